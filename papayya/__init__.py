@@ -1,0 +1,86 @@
+"""Durable AI agents and LLM batch jobs on Temporal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from papayya import durable
+    from papayya.client.client import Client, Papayya, RunResult, papayya
+    from papayya.client.direct import agent
+    from papayya.client.mapping import iter as iter
+    from papayya.client.mapping import map as map
+    from papayya.durable.ambient import (
+        active_item,
+        active_run_id,
+        idempotency_key,
+        llm,
+        mark_degraded,
+        mark_outcome,
+        sleep,
+        step,
+    )
+    from papayya.durable.item import Item, PapayyaRun
+    from papayya.errors import (
+        CreditExhausted,
+        ItemCancelled,
+        NonRetriable,
+        PapayyaAPIError,
+        PapayyaError,
+        WorkloadPaused,
+    )
+    from papayya.models.prices import set_price
+    from papayya.models.provider_errors import classify_provider_error
+
+# `map` and `iter` are left out, so that a star import does not hide the built-ins.
+__all__ = [
+    "Client",
+    "CreditExhausted",
+    "Item",
+    "ItemCancelled",
+    "NonRetriable",
+    "Papayya",
+    "PapayyaAPIError",
+    "PapayyaError",
+    "PapayyaRun",
+    "RunResult",
+    "WorkloadPaused",
+    "active_item",
+    "active_run_id",
+    "agent",
+    "classify_provider_error",
+    "durable",
+    "idempotency_key",
+    "llm",
+    "mark_degraded",
+    "mark_outcome",
+    "papayya",
+    "set_price",
+    "sleep",
+    "step",
+]
+
+# Each name is loaded on first use, so that a program pays only for the parts that it needs.
+_EXPORTS = {
+    "client.client": "Client Papayya RunResult papayya",
+    "client.direct": "agent",
+    "client.mapping": "iter map",
+    "durable.ambient": "active_item active_run_id idempotency_key llm mark_degraded mark_outcome sleep step",
+    "durable.item": "Item PapayyaRun",
+    "errors": "CreditExhausted ItemCancelled NonRetriable PapayyaAPIError PapayyaError WorkloadPaused",
+    "models.prices": "set_price",
+    "models.provider_errors": "classify_provider_error",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "durable":
+            return importlib.import_module("papayya.durable")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'papayya' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"papayya.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, *_HOMES})

@@ -1,0 +1,3 @@
+from papayya.cli import main
+
+main()

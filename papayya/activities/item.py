@@ -1,0 +1,170 @@
+"""The three activities: a step, `drive` and `settle`."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from papayya.activities.heartbeat import beat_until
+from papayya.activities.link import Link, OpenStep, Summary
+from papayya.activities.outbox import LINGER_SECONDS
+from papayya.activities.site import Site
+from papayya.db import decisions, items, leases
+from papayya.db.items import ItemRow
+from papayya.durable import previews, values
+from papayya.durable.gate import Retry
+from papayya.errors import EncodingError, PapayyaAPIError
+from papayya.threads import resolve, result_of
+from papayya.workflows import messages
+from papayya.workflows.messages import (
+    DriveOrder,
+    Origin,
+    Report,
+    Settlement,
+    SettleOrder,
+    StepOrder,
+    StepResult,
+)
+
+logger = logging.getLogger("papayya")
+
+Claim = Callable[[str, str, bool], Awaitable[None]]
+"""Takes an item if it is on offer, and starts its body: id, agent, and whether to take a failed one."""
+
+_EXPECTED = ApplicationErrorCategory.BENIGN
+_RECORDED_EARLIER = Summary({"reason": "this step had already ended; `papayya logs` shows it"})
+
+
+class Activities:
+    def __init__(self, site: Site, host_id: str, links: Mapping[str, Link]) -> None:
+        self._site, self._host_id, self._links = site, host_id, links
+        self._refused: set[str | None] = set()
+
+    @activity.defn(dynamic=True)
+    async def step(self, arguments: Sequence[RawValue]) -> dict[str, Any]:
+        """Let the body run one attempt of a step, and return its summary with whatever comes next."""
+        order = StepOrder.model_validate(activity.payload_converter().from_payload(arguments[0].payload))
+        link = self._link(order.epoch)
+        if link is None:
+            return StepResult(**_RECORDED_EARLIER.shown, next=await self._from_ledger()).wire()
+        with link.outbox.attached(order.seen):
+            step = link.steps.get(order.number)
+            ended = await _attempt(step) if step else link.summaries.get(order.number, _RECORDED_EARLIER)
+            if isinstance(ended, Retry):
+                raise ApplicationError(
+                    previews.shorten(ended.message, 500),
+                    type=ended.error_type,
+                    next_retry_delay=timedelta(seconds=max(ended.delay, 0.001)),
+                    category=_EXPECTED,
+                )
+            report = await link.outbox.carry(LINGER_SECONDS)
+            link.outbox.answered(order.number)
+        result = StepResult(**ended.shown, next=report).wire()
+        if ended.failure is None:
+            return result
+        kind, _, message = ended.failure.partition(": ")
+        raise ApplicationError(message or kind, result, type=kind, non_retryable=True, category=_EXPECTED)
+
+    async def take(self, wire: dict[str, Any], claim: Claim) -> dict[str, Any]:
+        """`drive` on an agent's queue: become the item's host, and report its first move."""
+        order, info = DriveOrder.model_validate(wire), activity.info()
+        id = await self._find(order.origin)
+        # A workflow started anew under the id of a failed item is a request to try it again.
+        again = order.origin.ledger is None and info.attempt == 1
+        # A claim that has begun must be seen through, even if this activity is cancelled.
+        claiming = asyncio.ensure_future(claim(id, str(info.workflow_type), again))
+        await beat_until(claiming)
+        claiming.result()
+        link = self._link()
+        if link is None:
+            return (await self._from_ledger()).wire()
+        with link.outbox.attached(0):
+            link.outbox.rewind(0, None)
+            return (await link.outbox.carry(LINGER_SECONDS, with_standing=True)).wire()
+
+    @activity.defn(name=messages.DRIVE)
+    async def drive(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """`drive` on the host's own queue: wait for the body's next move."""
+        order = DriveOrder.model_validate(wire)
+        link = self._link(order.epoch)
+        if link is None:
+            return (await self._from_ledger()).wire()
+        with link.outbox.attached(order.seen):
+            link.outbox.rewind(order.seen, order.note)
+            return (await link.outbox.carry(math.inf)).wire()
+
+    @activity.defn(name=messages.SETTLE)
+    async def settle(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """Apply a signal in the ledger, free the item if its host is dead, and say how it stands."""
+        order, ledger = SettleOrder.model_validate(wire), self._site.ledger
+        id = await self._find(order.origin)
+        row, refusal = await result_of(ledger.write(leases.evict_dead_host, id, self._host_id)), None
+        if order.decision is not None:
+            row, refusal = await result_of(ledger.write(decisions.decide, id, **order.decision.model_dump()))
+        report = await self._site.report(row)
+        return Settlement(report=report, refusal=refusal and previews.shorten(refusal)).wire()
+
+    def _link(self, epoch: int | None = None) -> Link | None:
+        link = self._links.get(str(activity.info().workflow_id))
+        return link if link and link.bound and epoch in (None, link.lease.epoch) else None
+
+    async def _from_ledger(self) -> Report:
+        id, ledger = str(activity.info().workflow_id), self._site.ledger
+        unlinked = id not in self._links
+        row = await result_of(ledger.write(items.lock, id))
+        if row.host_id == self._host_id and unlinked and id not in self._links:
+            # A claim was committed, but the answer was lost and no body started.
+            lease = leases.Lease(id, self._host_id, row.epoch)
+            row = await result_of(ledger.write(leases.release, lease, leases.Release()))
+        return await self._site.report(row)
+
+    async def _find(self, origin: Origin) -> str:
+        """The item's id, once it is known to be in this ledger. One started from outside is created."""
+        info, ledger = activity.info(), self._site.ledger
+        id = str(info.workflow_id)
+        try:
+            self._site.check_ledger(origin, id)
+        except ApplicationError as error:
+            if origin.ledger not in self._refused:
+                self._refused.add(origin.ledger)
+                logger.warning("%s", error.message)
+            raise
+        try:
+            if origin.ledger is None:
+                tree = values.encode(origin.input, "The item's input")
+                row = ItemRow(
+                    id=id,
+                    run_id=id,
+                    agent=str(info.workflow_type),
+                    partition_key=info.priority.fairness_key or None,
+                    status="queued",
+                    submitted=True,
+                    call_style="input",
+                    task_queue=origin.task_queue,
+                    input_fingerprint=previews.fingerprint(tree),
+                )
+                await result_of(ledger.write(items.ensure, row, values.write(tree)))
+            elif info.attempt > 1 and await result_of(ledger.read(items.get, id)) is None:
+                raise items.unknown(id)
+        except (PapayyaAPIError, EncodingError) as error:
+            raise ApplicationError(
+                str(error), type="InputError", non_retryable=True, category=_EXPECTED
+            ) from None
+        return id
+
+
+async def _attempt(step: OpenStep) -> Retry | Summary:
+    attempt: asyncio.Future[Retry | Summary] = step.attempt
+    # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
+    await beat_until(attempt, step.not_before - time.monotonic())
+    if not attempt.done():
+        resolve(step.ticket, None)
+    await beat_until(attempt)
+    return attempt.result()

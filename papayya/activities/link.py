@@ -1,0 +1,226 @@
+"""The gate of an item that runs on Temporal: its workflow admits the steps, and the ledger stores them."""
+
+import asyncio
+import collections
+import dataclasses
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from papayya.activities.outbox import Outbox
+from papayya.activities.site import Site
+from papayya.db import leases
+from papayya.db.items import ItemRow, ItemValues
+from papayya.db.leases import Lease, LeaseLost, Release
+from papayya.durable import previews, rows, values
+from papayya.durable.calls import Call
+from papayya.durable.drive import Drive
+from papayya.durable.entries import noted
+from papayya.durable.gate import Ending, Retry
+from papayya.durable.types import RunCheckpoint, TaskEntry
+from papayya.errors import SetupError
+from papayya.threads import BackgroundLoop, post, resolve, result_of
+
+MAX_OPEN_STEPS = 200
+"""Per item and level of nesting. Further steps wait their turn."""
+_SUMMARIES_KEPT = 16
+
+Opener = Callable[["Link", RunCheckpoint], Future[RunCheckpoint]]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A step that is over, as its activity shows it."""
+
+    shown: dict[str, Any]
+    failure: str | None = None
+
+
+@dataclass(eq=False)
+class OpenStep:
+    """A step between the body's asking and its activity's ending."""
+
+    call: Call
+    ticket: Future[None]
+    number: int | None = None
+    not_before: float = 0.0
+    attempt: asyncio.Future[Retry | Summary] = field(default_factory=asyncio.Future)
+
+
+class Link:
+    """Its `Gate` methods are called from any thread. The rest runs on the host's loop."""
+
+    drive: Drive
+    outbox: Outbox
+    lease: Lease
+
+    def __init__(self, background: BackgroundLoop, opener: Opener) -> None:
+        self.bound = False
+        self.steps: dict[int, OpenStep] = {}
+        self.summaries: dict[int, Summary] = {}
+        self._background = background
+        self._opener = opener
+        self._open: dict[Call, OpenStep] = {}
+        self._in_flight: collections.Counter[int] = collections.Counter()
+        self._waiting: dict[int, collections.deque[OpenStep]] = collections.defaultdict(collections.deque)
+
+    def bind(self, site: Site, row: ItemRow, on_release: Callable[[], None]) -> None:
+        """The host has claimed the item."""
+        assert row.host_id is not None
+        self._site, self._on_release = site, on_release
+        self.lease = Lease(row.id, row.host_id, row.epoch)
+        self.outbox = Outbox(site, row, self._refuse)
+        self.bound = True
+        self.drive.earlier_ms = row.active_ms
+
+    def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
+        self.drive = drive
+        return self._opener(self, new)
+
+    def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
+        if not call.inline:
+            post(self._background.loop, self._admit, call, ticket, retry)
+        elif retry is None:
+            resolve(ticket, None)
+        else:
+            post(self._background.loop, self._background.loop.call_later, retry.delay, resolve, ticket, None)
+
+    def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
+        saved: Future[None] = Future()
+
+        def committed(write: Future[ItemRow]) -> None:
+            if (error := write.exception()) is None:
+                post(self._background.loop, self.outbox.update, write.result())
+                saved.set_result(None)
+            elif isinstance(error, LeaseLost):
+                lost = Ending(status="lost")
+                self.drive.stop(lost, now=True)
+                saved.set_exception(lost.error(self.lease.item))
+            else:
+                saved.set_exception(error)
+
+        step = rows.step_row(entry)
+        self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms).add_done_callback(committed)
+        return saved
+
+    def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
+        if not call.inline:
+            post(self._background.loop, self._finish, call, _summarise(entry, shown))
+
+    def note(self, reason: str | None) -> None:
+        post(self._background.loop, self.outbox.note, reason)
+
+    def pack(self, output: Any) -> str:
+        return values.dumps(output, "The item's output")
+
+    def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
+        return self._background.submit(self._close(ending, active_ms))
+
+    async def check_lease(self) -> None:
+        """The ledger no longer shows this drive as running. Find out why, and make way."""
+        if self.outbox.closing:
+            return
+        row = await result_of(self._site.ledger.insist(self._hold))
+        if not self.lease.covers(row):
+            self.drive.stop(Ending(status="lost"), now=not self.outbox.closing)
+        elif row.status != "running":
+            self.drive.stop(Ending(status=row.status, reason=row.reason, from_outside=True))
+        else:
+            self.outbox.update(row)
+
+    def _hold(self, db: Any) -> ItemRow:
+        # Once the drive has let go, asking again must not take the item back.
+        return self.outbox.row if self.outbox.closing else leases.hold(db, self.lease)
+
+    def _refuse(self, message: str) -> None:
+        self.drive.stop(Ending(status="released", keep_from_workers=True, raises=lambda: SetupError(message)))
+
+    def _admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
+        if retry is None:
+            step = self._open[call] = OpenStep(call, ticket)
+            self._waiting[call.depth].append(step)
+            self._request_steps(call.depth)
+        else:
+            step = self._open[call]
+            step.ticket, step.not_before = ticket, time.monotonic() + retry.delay
+            failed, step.attempt = step.attempt, asyncio.Future()
+            failed.set_result(retry)
+
+    def _request_steps(self, depth: int) -> None:
+        # Each level has its own allowance, so outer steps cannot crowd out those they are waiting for.
+        while self._waiting[depth] and self._in_flight[depth] < MAX_OPEN_STEPS:
+            step = self._waiting[depth].popleft()
+            if (call := step.call) in self._open:
+                self._in_flight[depth] += 1
+                label, name = previews.shorten(call.label, 150), previews.shorten(call.name, 80)
+                step.number = self.outbox.request(label, name, call.kind, call.arguments)
+                self.steps[step.number] = step
+
+    def _finish(self, call: Call, summary: Summary) -> None:
+        step = self._open.pop(call, None)
+        if step is None or step.number is None:
+            return
+        step.attempt.set_result(summary)
+        del self.steps[step.number]
+        self.summaries[step.number] = summary
+        if len(self.summaries) > _SUMMARIES_KEPT:
+            del self.summaries[next(iter(self.summaries))]
+        self._in_flight[call.depth] -= 1
+        self._request_steps(call.depth)
+
+    async def _close(self, ending: Ending, active_ms: int) -> Ending:
+        self.outbox.closing = True
+        release = _release(ending, active_ms)
+        try:
+            row = await result_of(self._site.ledger.insist(leases.release, self.lease, release))
+        finally:
+            self._on_release()
+        for call in list(self._open):
+            self._finish(call, _summarise(None, None))
+        if row.epoch != self.lease.epoch:
+            return ending if ending.status == "lost" else Ending(status="lost")
+        stored = release.status in (None, row.status)
+        self.outbox.end(row, self._site.standing(row, release.result if stored else None))
+        # A caller may exit next, and then nothing would be left to move the workflow on.
+        await self.outbox.acknowledged(by_workflow=not self.drive.on_worker)
+        if ending.from_outside or not stored or (release.status is None and row.status == "cancelled"):
+            status = "released" if row.status == "queued" else row.status
+            return dataclasses.replace(ending, status=status, reason=row.reason, raises=None)
+        return ending
+
+
+def _release(ending: Ending, active_ms: int) -> Release:
+    if ending.from_outside or ending.status in ("released", "lost"):
+        return Release(keep_from_workers=ending.keep_from_workers, active_ms=active_ms)
+    failure = ending.failure
+    result = ItemValues(output=ending.output) if ending.status == "completed" else None
+    if failure is not None:
+        result = ItemValues(error=failure.error, traceback=failure.traceback)
+    return Release(
+        status="running" if ending.status == "sleeping" else ending.status,
+        reason=previews.shorten(failure.error, 500) if failure else ending.reason,
+        pause_reason=ending.pause_reason,
+        error_code=failure.code if failure else None,
+        wake_at=ending.wake_at,
+        result=result,
+        amended=[rows.step_row(entry) for entry in ending.amended],
+        active_ms=active_ms,
+    )
+
+
+def _summarise(entry: TaskEntry | None, result: Any) -> Summary:
+    if entry is None:
+        return Summary({"outcome": "unfinished", "reason": "the step was stopped, and nothing was recorded"})
+    reason = entry.outcome_reason and previews.shorten(entry.outcome_reason, 500)
+    shown = {
+        "result": previews.preview(values.sketch(result)),
+        "outcome": entry.outcome_status,
+        "reason": reason,
+        "model": entry.llm_model and previews.shorten(entry.llm_model),
+        "tokens": entry.llm_total_tokens,
+        "cost_usd": entry.cost_usd,
+        "cost_priced": entry.cost_priced,
+    }
+    return Summary(shown, reason if noted(entry, "error") else None)

@@ -1,0 +1,1 @@
+"""How programs start items and read them: the client, direct calls of agents, `map` and `iter`."""

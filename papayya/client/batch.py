@@ -1,0 +1,264 @@
+"""One run that this process hosts: an item for each element, found again when the run is continued."""
+
+import asyncio
+import collections
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from papayya.client.opening import host_item
+from papayya.client.progress import Progress
+from papayya.db import items, runs
+from papayya.db.items import ItemRow
+from papayya.db.ledger import Ledger
+from papayya.durable import entries, previews, values
+from papayya.durable.agents import AgentSpec, CallStyle
+from papayya.durable.calls import hints_of, is_async
+from papayya.durable.drive import Drive, check_id
+from papayya.durable.endings import run_body
+from papayya.durable.gate import Ending
+from papayya.durable.item import Item
+from papayya.durable.stores.file import FileStore
+from papayya.durable.stores.memory import MemoryStore
+from papayya.durable.stores.sqlite import SQLiteStore
+from papayya.durable.types import CheckpointStore, DurableRunConfig
+from papayya.durable.waiting import Raised, Waiter, run_sync
+from papayya.errors import ItemBusy, Suspended
+from papayya.settings import Settings
+from papayya.threads import in_thread, resolve, result_of, running_loop
+from papayya.worker.project import Project
+
+_BUSY_PAUSE_SECONDS = 0.5
+_NEW = object()
+
+
+@dataclass(frozen=True)
+class Element:
+    id: str
+    """Its item's id, which follows from the run, the element's key and its content."""
+    value: Any
+    item_id: str | None
+    partition_key: str | None
+
+
+class Batch:
+    def __init__(
+        self,
+        agent: AgentSpec,
+        *,
+        run_id: str | None,
+        store: CheckpointStore | None = None,
+        call_style: CallStyle | None = None,
+        name: str | None = None,
+    ) -> None:
+        check_id("The agent's name", agent.name)
+        if run_id is not None:
+            check_id("run_id", run_id)
+        self.id = run_id or str(uuid.uuid4())
+        self.progress = Progress(agent.name)
+        self.interrupted: Future[None] = Future()
+        self._agent, self._store, self._call_style, self._name = agent, store, call_style, name
+        self._project = Project.of(Settings.load())
+        self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
+        self._earlier: dict[str, ItemRow] = {}
+        """The items of earlier passes that no element has matched yet."""
+        self._keys: set[str | None] = set()
+        self._repeats: collections.Counter[str] = collections.Counter()
+        self._drives: set[Drive] = set()
+
+    async def begin(self, waiter: Waiter) -> None:
+        if self._store is None:
+            self._ledger = (await waiter.result(self._project.background.submit(self._project.site()))).ledger
+        if self._ledger is None:
+            return
+        if not await waiter.result(self._ledger.write(runs.begin, self.id, self._agent.name, self._name)):
+            found = await waiter.result(self._ledger.read(items.search, run_id=self.id))
+            self._earlier = {row.id: row for row in found}
+
+    async def end(self, waiter: Waiter) -> None:
+        """Every element has had its turn. An earlier item whose element has changed no longer counts."""
+        if self._ledger is not None:
+            stale = [row.id for row in self._earlier.values() if row.item_id and row.item_id in self._keys]
+            await waiter.result(self._ledger.write(runs.end, self.id, stale))
+
+    def element(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
+        """Identify the next element. `label` is an `item_id` to show where there is no key to match by."""
+        item_id = None if key is None else str(key)
+        identity = previews.digest([self.id, item_id, previews.fingerprint(values.sketch(value))])
+        self._repeats[identity] += 1
+        self._keys.add(item_id or label)
+        id = uuid.UUID(previews.digest([identity, self._repeats[identity]]), version=4)
+        return Element(str(id), value, item_id or label, None if tenant is None else str(tenant))
+
+    async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
+        """The element's opened item or, if an earlier pass completed it, `None` and its output."""
+        row = self._earlier.pop(element.id, None)
+        while (output := await self._stored_output(element, row, waiter)) is _NEW:
+            item = self._item_for(element)
+            try:
+                await item._drive.open(waiter)
+            except ItemBusy:  # A worker took it over while no caller was there. Let that finish it.
+                assert self._ledger is not None
+                await waiter.sleep(_BUSY_PAUSE_SECONDS, unless=self.interrupted)
+                if self.interrupted.done():
+                    raise
+                row = await waiter.result(self._ledger.read(items.get, element.id))
+            else:
+                return item, None
+        return None, output
+
+    def count(self, item: Item) -> None:
+        drive = item._drive
+        with drive.lock:
+            tasks = drive.history.tasks
+        status = drive.ending.status if drive.ending else "released"
+        self.progress.add(status, entries.roll_up(tasks)[0], sum(task.cost_usd or 0 for task in tasks))
+
+    def interrupt(self, *, keep_from_workers: bool = True) -> None:
+        """Start no more items, and let go of each open one once its steps in flight are recorded."""
+        resolve(self.interrupted, None)
+        for drive in list(self._drives):
+            drive.stop(Ending(status="released", reason="interrupted", keep_from_workers=keep_from_workers))
+
+    def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
+        """Each element's output or, with `keep_going`, its exception."""
+        if concurrency > 1 or is_async(self._agent.fn):
+            return list(
+                _block_on(partial(self.run_async, elements, concurrency=concurrency, keep_going=keep_going))
+            )
+        run_sync(self.begin)
+        results = []
+        for element in self._until_interrupted(elements):
+            result = self._process_here(element)
+            if isinstance(result, Raised) and self._is_fatal(result, keep_going):
+                raise result.error
+            results.append(result.error if isinstance(result, Raised) else result)
+        if not self.interrupted.done():
+            run_sync(self.end)
+        return results
+
+    async def run_async(
+        self, elements: Iterable[Element], *, concurrency: int, keep_going: bool
+    ) -> list[Any]:
+        await self.begin(Waiter(is_async=True))
+        results: list[Any] = []
+        fatal: list[BaseException] = []
+        tasks: set[asyncio.Task[None]] = set()
+        room = asyncio.Semaphore(concurrency)
+
+        async def process(index: int, element: Element) -> None:
+            try:
+                if is_async(self._agent.fn):
+                    result = await self._process(element, Waiter(is_async=True))
+                else:
+                    result = await result_of(
+                        in_thread(partial(self._process_here, element), name="papayya-map")
+                    )
+                if isinstance(result, Raised) and self._is_fatal(result, keep_going):
+                    fatal.append(result.error)
+                results[index] = result.error if isinstance(result, Raised) else result
+            finally:
+                room.release()
+
+        try:
+            await room.acquire()
+            for element in self._until_interrupted(elements):
+                results.append(None)
+                tasks.add(task := asyncio.create_task(process(len(results) - 1, element)))
+                task.add_done_callback(tasks.discard)
+                await room.acquire()
+                if fatal:
+                    break
+            await asyncio.gather(*tasks)
+        except asyncio.CancelledError:
+            self.interrupt()
+            for task in tasks:
+                task.cancel()
+            raise
+        finally:
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if fatal:
+            raise fatal[0]
+        if not self.interrupted.done():
+            await self.end(Waiter(is_async=True))
+        return results
+
+    def _until_interrupted(self, elements: Iterable[Element]) -> Iterator[Element]:
+        for element in elements:
+            if self.interrupted.done():
+                return
+            yield element
+
+    def _is_fatal(self, result: Raised, keep_going: bool) -> bool:
+        if isinstance(result.error, Suspended) and self.interrupted.done():
+            return False
+        return not (keep_going and isinstance(result.error, Exception))
+
+    def _process_here(self, element: Element) -> Any:
+        async def boxed(waiter: Waiter) -> list[Any]:
+            return [await self._process(element, waiter)]
+
+        box = run_sync(boxed)
+        return (box if isinstance(box, list) else _block_on(lambda: box))[0]
+
+    async def _process(self, element: Element, waiter: Waiter) -> Any:
+        """The element's output, or `Raised`."""
+        item = None
+        try:
+            item, output = await self.open(element, waiter)
+            if item is None:
+                return output
+            self._drives.add(item._drive)
+            if self.interrupted.done():
+                self.interrupt()
+            agent, style = self._agent, self._call_style or "element"
+            opened = item
+            return await run_body(
+                item, lambda: agent.body(opened, *agent.arguments(element.value, style))(), waiter
+            )
+        except (Exception, Suspended, SystemExit) as error:
+            if item is None:
+                self.progress.add("released", "ok", 0)
+            return Raised(error)
+        finally:
+            if item is not None:
+                self._drives.discard(item._drive)
+                self.count(item)
+
+    def _item_for(self, element: Element) -> Item:
+        config = DurableRunConfig(
+            self._agent.name,
+            run_id=element.id,
+            store=self._store,
+            item_id=element.item_id,
+            partition_key=element.partition_key,
+            invocation_id=self.id,
+            input_snapshot=element.value,
+        )
+        return host_item(config, project=self._project, agent=self._agent, call_style=self._call_style)
+
+    async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
+        if self._ledger is not None:
+            if row is None or row.status != "completed":
+                return _NEW
+            self.progress.add(row.status, row.outcome, row.cost_usd or 0)
+            output = values.loads((await waiter.result(self._ledger.read(items.values_of, row.id))).output)
+        else:
+            assert self._store is not None
+            found = self._store.load(element.id)
+            # A custom store need not give the output back. Driving the body again recovers it.
+            keeps_output = isinstance(self._store, MemoryStore | FileStore)
+            if found is None or found.status != "completed" or (found.output is None and not keeps_output):
+                return _NEW
+            self.progress.add(found.status, found.worst_outcome_status, 0)
+            output = found.output
+        return values.revive(output, hints_of(self._agent.fn).get("return"))
+
+
+def _block_on(work: Callable[[], Any]) -> Any:
+    if running_loop() is None:
+        return asyncio.run(work())
+    return in_thread(lambda: asyncio.run(work()), name="papayya-map").result()

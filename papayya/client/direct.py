@@ -1,0 +1,119 @@
+"""`@agent`, and what happens when such a function is called directly."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from papayya.client.opening import host_item
+from papayya.durable import context
+from papayya.durable.agents import AgentSpec
+from papayya.durable.calls import is_async, name_of
+from papayya.durable.drive import Limits, check_id
+from papayya.durable.endings import run_body
+from papayya.durable.item import Item
+from papayya.durable.types import DurableRunConfig
+from papayya.durable.waiting import Work, run_async, run_sync
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class AgentOptions(TypedDict, total=False):
+    model: str
+    """Descriptive only."""
+    max_steps: int | None
+    """The most LLM steps that one item may make."""
+    max_duration_seconds: float | None
+    """The longest that one item may run, not counting time parked or asleep."""
+    agent_version: str | None
+    """Defaults to `PAPAYYA_AGENT_VERSION`, else git's short hash, else `"unknown"`."""
+
+
+class _TakesItem(Protocol[P, R_co]):
+    def __call__(self, run: Item, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: _TakesItem[P, R], /) -> Callable[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]: ...
+
+
+@overload
+def agent(name: _TakesItem[P, R], **options: Unpack[AgentOptions]) -> Callable[P, R]: ...
+@overload
+def agent(name: Callable[P, R], **options: Unpack[AgentOptions]) -> Callable[P, R]: ...
+@overload
+def agent(name: str | None = None, **options: Unpack[AgentOptions]) -> _Decorator: ...
+def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
+    """Make a function an agent: each call of it is an item, and workers can run it by name.
+
+    Use it bare, or with a name and options. A first parameter called `run` receives the `Item`.
+    Called while another item is active, the function joins that item.
+    """
+    if unknown := sorted(options.keys() - AgentOptions.__optional_keys__):
+        known = ", ".join(sorted(AgentOptions.__optional_keys__))
+        raise TypeError(f"@agent has no option {unknown[0]!r}. Its options are {known}.")
+    limits = Limits(
+        max_steps=options.get("max_steps"), max_duration_seconds=options.get("max_duration_seconds")
+    )
+    for option, limit in vars(limits).items():
+        if limit is not None and not limit > 0:
+            raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
+
+    def decorate(fn: Callable[..., Any], name: str | None) -> Callable[..., Any]:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(f"@agent takes a function that returns its result, not {fn!r}.")
+        if name is None and (name := name_of(fn)) is None:
+            raise ValueError('A lambda has no name, so its agent needs one: agent("name")(lambda ...).')
+        check_id("The agent's name", name)
+        model, version = options.get("model", ""), options.get("agent_version")
+        return _callable(AgentSpec(name=name, fn=fn, model=model, limits=limits, declared_version=version))
+
+    return decorate(name, None) if callable(name) else functools.partial(decorate, name=name)
+
+
+def _callable(spec: AgentSpec) -> Callable[..., Any]:
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if frame := context.current():
+            return await spec.body(frame.item, args, kwargs)()
+        return await run_async(_direct_call(spec, args, kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if frame := context.current():
+            return spec.body(frame.item, args, kwargs)()
+        return run_sync(_direct_call(spec, args, kwargs))
+
+    wrapper = functools.update_wrapper(call_async if is_async(spec.fn) else call, spec.fn)
+    vars(wrapper).update(_papayya_agent=(spec, wrapper), __signature__=spec.signature)
+    return wrapper
+
+
+def _direct_call(spec: AgentSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
+    bound = spec.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    named = {**bound.arguments, **kwargs}
+    item_id = named.get("item_id")
+    first = next(iter(args or bound.arguments.values()), None)
+    if item_id is None and type(first) in (str, int):
+        item_id = _as_item_id(str(first))
+    config = DurableRunConfig(
+        spec.name,
+        item_id=item_id,
+        partition_key=named.get("partition_key"),
+        input_snapshot=dict(bound.arguments),
+    )
+    item = host_item(config, agent=spec, call_style="arguments")
+    return functools.partial(run_body, item, spec.body(item, args, kwargs))
+
+
+def _as_item_id(text: str) -> str | None:
+    """A first argument that is a whole prompt, or blank, is no key."""
+    try:
+        check_id("item_id", text)
+    except ValueError:
+        return None
+    return text

@@ -1,0 +1,40 @@
+"""Builds the `Item` for work that this process hosts."""
+
+import dataclasses
+
+from papayya.durable import context
+from papayya.durable.agents import AgentSpec, CallStyle, default_version
+from papayya.durable.drive import Drive, new_checkpoint
+from papayya.durable.gate import Gate, LocalGate
+from papayya.durable.item import Item
+from papayya.durable.types import DurableRunConfig, RunCheckpoint
+from papayya.durable.values import SURROGATE
+from papayya.settings import Settings
+from papayya.worker.project import Project
+
+
+def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoint:
+    """The checked description of a new item, as a child of the active item if there is one."""
+    parent = config.parent_run_id or context.spawning_run_id()
+    checkpoint = new_checkpoint(dataclasses.replace(config, parent_run_id=parent), version)
+    for what, name in (("The agent's name", checkpoint.agent), ("run_id", checkpoint.run_id)):
+        if config.store is None and ("\0" in name or SURROGATE.search(name)):
+            raise ValueError(f"{what} names a workflow, so it cannot hold NUL or a lone surrogate: {name!r}.")
+    return checkpoint
+
+
+def host_item(
+    config: DurableRunConfig,
+    *,
+    project: Project | None = None,
+    agent: AgentSpec | None = None,
+    call_style: CallStyle | None = None,
+) -> Item:
+    """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
+    checkpoint = describe_item(config, agent.version if agent else default_version())
+    gate: Gate
+    if config.store is not None:
+        gate = LocalGate(config.store)
+    else:
+        gate = (project or Project.of(Settings.load())).link(call_style, agent.model if agent else "")
+    return Item._on(Drive(checkpoint, gate, limits=agent.limits if agent else None))

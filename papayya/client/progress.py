@@ -1,0 +1,54 @@
+"""A run's progress bar, shown when standard error is a terminal."""
+
+import collections
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+_one_bar = threading.Lock()
+
+
+class Progress:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._cost = 0.0
+        self._lock = threading.Lock()
+        self._show: Callable[[int, str], None] | None = None
+
+    def add(self, status: str, outcome: str, cost: float) -> None:
+        if status not in ("completed", "failed", "cancelled"):
+            status = "parked"
+        with self._lock:
+            self._counts["degraded" if status == "completed" and outcome != "ok" else status] += 1
+            self._cost += cost
+            if self._show is not None:
+                tally = ", ".join(f"{count} {name}" for name, count in sorted(self._counts.items()))
+                self._show(self._counts.total(), f"{tally}  ${self._cost:.4f}" if self._cost else tally)
+
+    @contextlib.contextmanager
+    def shown(self, total: int | None) -> Iterator[None]:
+        """Draw the bar, unless there is no terminal or another run is drawing one."""
+        if sys.stderr is None or not sys.stderr.isatty() or not _one_bar.acquire(blocking=False):
+            yield
+            return
+        from rich import console, progress  # Only a terminal pays for the import.
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.fields[tally]}", markup=False),
+            console=console.Console(stderr=True),
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        task = bar.add_task(self._title, total=total, tally="")
+        self._show = lambda done, tally: bar.update(task, completed=done, tally=tally)
+        try:
+            with bar:
+                yield
+        finally:
+            self._show = None
+            _one_bar.release()

@@ -1,0 +1,136 @@
+"""Reads items from the ledger, and asks Temporal about those that are still open."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from papayya.db import items, leases
+from papayya.db.items import ItemRow
+from papayya.errors import PapayyaAPIError, SetupError
+from papayya.threads import result_of
+from papayya.worker.project import Project
+from papayya.worker.reconcile import reconcile
+from papayya.workflows import display, messages
+
+logger = logging.getLogger("papayya")
+
+MAX_RECONCILED = 200
+"""How many open items of one listing are checked against Temporal."""
+_AT_ONCE = 20
+_RECONCILE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Reading:
+    row: ItemRow
+    waiting: str | None = None
+    """What an open item is waiting for, where the ledger alone does not say."""
+    has_worker: bool = False
+    in_ledger: bool = True
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing more can happen without a person."""
+        return self.row.status not in ("queued", "running") and not (self.row.offered and self.has_worker)
+
+
+async def read_item(project: Project, key: str) -> Reading:
+    """The item with this id or `item_id`. Raises a 404 if there is none."""
+    ledger = await project.ledger()
+    if row := await result_of(ledger.read(items.find, key)):
+        return (await refresh(project, [row]))[0]
+    if row := await _started_outside(project, key):
+        return Reading(row, display.no_worker(row.agent), in_ledger=False)
+    raise PapayyaAPIError(
+        404,
+        f"There is no item {key!r} in the ledger at {ledger.location}. "
+        "Check the id and PAPAYYA_DATABASE_URL.",
+    )
+
+
+async def _started_outside(project: Project, id: str) -> ItemRow | None:
+    """An item that Temporal's own tools started, which enters the ledger when a worker takes it."""
+    if project.embedded and not (project.settings.home / "temporal").is_dir():
+        return None
+    with contextlib.suppress(SetupError, RPCError, UnicodeError):
+        workflow = await (await project.site()).describe(id)
+        ours = workflow is not None and workflow.task_queue == project.settings.task_queue
+        running = ours and workflow is not None and workflow.status == WorkflowExecutionStatus.RUNNING
+        if workflow is not None and running and await workflow.memo_value("Ledger", None) is None:
+            return ItemRow(id=id, run_id=id, agent=workflow.workflow_type, status="queued")
+    return None
+
+
+async def refresh(project: Project, rows: Sequence[ItemRow]) -> list[Reading]:
+    """The items as they truly stand. If Temporal cannot be reached, as the ledger has them."""
+    readings = {row.id: Reading(row) for row in rows}
+    open_rows = [row for row in rows if row.status in items.OPEN and row.task_queue][:MAX_RECONCILED]
+    if open_rows:
+        try:
+            site = await project.site()
+            served = await result_of(site.ledger.read(leases.served_queues))
+            for start in range(0, len(open_rows), _AT_ONCE):
+                checks = (reconcile(site, row) for row in open_rows[start : start + _AT_ONCE])
+                for row, workflow in await asyncio.gather(*checks):
+                    has_worker = messages.agent_queue(row.task_queue or "", row.agent) in served
+                    readings[row.id] = Reading(row, _waiting(row, workflow, has_worker, served), has_worker)
+        except (SetupError, RPCError) as error:
+            logger.warning("Open items are shown as the ledger last saw them. %s", error)
+    return list(readings.values())
+
+
+def _waiting(
+    row: ItemRow, workflow: WorkflowExecutionDescription | None, has_worker: bool, served: set[str]
+) -> str | None:
+    if row.status not in ("queued", "running"):
+        return None
+    pending = list(workflow.raw_description.pending_activities) if workflow else []
+    if retrying := next((task for task in pending if task.last_failure.message), None):
+        kind = retrying.last_failure.application_failure_info.type
+        if kind == "WrongLedger" or not retrying.activity_type.name.startswith("papayya."):
+            said = retrying.last_failure.message
+            return (
+                said
+                if kind == "WrongLedger"
+                else f"retrying {retrying.activity_type.name} after {kind}: {said}"
+            )
+    if row.host_id is not None:
+        names = list(dict.fromkeys(task.activity_type.name for task in pending))
+        steps = [name for name in names if not name.startswith("papayya.")]
+        doing = f"in step {', '.join(steps[:5])}" if steps else row.reason or "between steps"
+        return f"{doing}, on {row.host_id}"
+    if row.wake_at is not None and row.wake_at > time.time():
+        return None
+    if has_worker:
+        return "waiting for a worker to have room"
+    prefix = messages.agent_queue(row.task_queue or "", "")
+    others = sorted(queue.removeprefix(prefix) for queue in served if queue.startswith(prefix))
+    return display.no_worker(row.agent) + (f" (running workers have: {', '.join(others)})" if others else "")
+
+
+async def wait_until_settled(project: Project, key: str, timeout: float | None) -> Reading:
+    ledger = await project.ledger()
+    started = checked = time.monotonic()
+    reading, pause, warned = await read_item(project, key), 0.01, False
+    while not reading.settled:
+        waited = time.monotonic() - started
+        if timeout is not None and waited >= timeout:
+            why = reading.waiting or reading.row.reason or "no reason is known"
+            raise TimeoutError(
+                f"Item {reading.row.id!r} is still {reading.row.status} after {timeout:g} s: {why}."
+            )
+        if waited > 3 and reading.row.status == "queued" and not reading.has_worker and not warned:
+            warned = True
+            logger.warning("Item %s is not running: %s", reading.row.id, reading.waiting)
+        await asyncio.sleep(pause if timeout is None else min(pause, timeout - waited))
+        pause = min(pause * 1.5, 0.25)
+        row = await result_of(ledger.read(items.get, reading.row.id))
+        if (row and row.revision != reading.row.revision) or time.monotonic() - checked > _RECONCILE_SECONDS:
+            reading, checked = await read_item(project, reading.row.id), time.monotonic()
+    return reading

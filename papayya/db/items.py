@@ -1,0 +1,233 @@
+"""Creates, changes and finds items."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from papayya.clock import timestamp
+from papayya.db.tables import item_values, items
+from papayya.errors import PapayyaAPIError
+
+FINISHED = ("completed", "failed", "cancelled")
+OPEN = ("queued", "running", "paused", "quarantine")
+DETACHED = "detached"
+NANOS = 10**9
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ItemRow:
+    """An item without its values and steps."""
+
+    number: int = 0
+    id: str
+    run_id: str
+    agent: str
+    agent_version: str | None = None
+    item_id: str | None = None
+    partition_key: str | None = None
+    parent_run_id: str | None = None
+    metadata: str | None = None
+    model: str | None = None
+    max_steps: int | None = None
+    task_queue: str | None = None
+    """The shared queue of its workflow; `None` for an item that runs without Temporal."""
+    submitted: bool = False
+    call_style: str | None = None
+    """How a worker passes the input to the agent; `None` when no worker can rebuild the call."""
+    input_fingerprint: str | None = None
+    status: str = "running"
+    reason: str | None = None
+    pause_reason: str | None = None
+    error_code: str | None = None
+    quarantine_disposition: str | None = None
+    superseded: bool = False
+    """Its element was edited and run afresh as another item, so its run no longer counts it."""
+    wake_at: float | None = None
+    host_id: str | None = None
+    epoch: int = 0
+    """Rises with each drive. Every write by a host checks it."""
+    revision: int = 1
+    """Rises with each change of status or host, so that the workflow can tell old news from new."""
+    crashes: int = 0
+    active_ms: int = 0
+    last_position: int = 0
+    step_count: int = 0
+    degraded_steps: int = 0
+    failed_steps: int = 0
+    outcome_reason: str | None = None
+    tokens: int = 0
+    cost_nanos: int = 0
+    unpriced_steps: int = 0
+    created_at: str = dataclasses.field(default_factory=timestamp)
+    updated_at: str = dataclasses.field(default_factory=timestamp)
+
+    @property
+    def step_outcome(self) -> str:
+        return "failed" if self.failed_steps else "degraded" if self.degraded_steps else "ok"
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.status == "failed" else self.step_outcome
+
+    @property
+    def cost_usd(self) -> float | None:
+        return dollars(self.cost_nanos, self.unpriced_steps)
+
+    @property
+    def detached(self) -> bool:
+        return self.status == "paused" and self.pause_reason == DETACHED
+
+    @property
+    def offered(self) -> bool:
+        """Whether a worker that has the agent may take it now."""
+        return self.status == "queued" or (self.detached and self.call_style is not None)
+
+
+@dataclass(frozen=True)
+class ItemValues:
+    """An item's input and output as encoded text, and its error."""
+
+    input: str | None = None
+    output: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+
+def dollars(nanos: int, unpriced_steps: int) -> float | None:
+    """The priced part of a cost. A cost that is wholly unknown is `None`, never zero."""
+    return None if unpriced_steps and not nanos else nanos / NANOS
+
+
+_COLUMNS = [column.name for column in items.c]
+_GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
+_LOCK = _GET.with_for_update(key_share=True)
+_UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
+_INSERT = {
+    name: dialect.insert(items).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    for name, dialect in (("sqlite", sqlite), ("postgresql", postgresql))
+}
+_INSERT_VALUES = item_values.insert()
+_UPDATE_VALUES = item_values.update().where(item_values.c.item == sa.bindparam("key"))
+
+
+def to_row(found: sa.Row[*tuple[Any, ...]]) -> ItemRow:
+    return ItemRow(**dict(zip(_COLUMNS, found, strict=False)))
+
+
+def get(db: sa.Connection, id: str) -> ItemRow | None:
+    found = db.execute(_GET, {"key": id}).first()
+    return to_row(found) if found else None
+
+
+def lock(db: sa.Connection, id: str) -> ItemRow:
+    """The item, locked until the transaction ends."""
+    if found := db.execute(_LOCK, {"key": id}).first():
+        return to_row(found)
+    raise unknown(id)
+
+
+def unknown(id: str) -> PapayyaAPIError:
+    return PapayyaAPIError(404, f"There is no item {id!r} in this ledger.")
+
+
+def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
+    """Store a new item. False if its id is taken."""
+    fields = {name: getattr(row, name) for name in _COLUMNS if name != "number"}
+    if not db.execute(_INSERT[db.dialect.name], fields).rowcount:
+        return False
+    db.execute(_INSERT_VALUES, {"item": row.id, "input": input})
+    return True
+
+
+def ensure(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[ItemRow, bool]:
+    """The item with this id, locked, and whether it had to be created. It must be the same work."""
+    if create(db, row, input):
+        return row, True
+    found = lock(db, row.id)
+    if found.agent != row.agent:
+        raise PapayyaAPIError(
+            409, f"The id {row.id!r} belongs to an item of agent {found.agent!r}. Use a new id."
+        )
+    if row.input_fingerprint and found.input_fingerprint not in (None, row.input_fingerprint):
+        raise PapayyaAPIError(
+            409, f"The id {row.id!r} was already used with a different input. Use a new id."
+        )
+    return found, False
+
+
+def delete_unstarted(db: sa.Connection, id: str) -> bool:
+    return db.execute(items.delete().where(items.c.id == id, items.c.epoch == 0)).rowcount > 0
+
+
+def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
+    fields.setdefault("updated_at", timestamp())
+    db.execute(_UPDATE, {"key": row.id, **fields})
+    return dataclasses.replace(row, **fields)
+
+
+def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any) -> ItemRow:
+    """Change a locked item's status or host."""
+    cleared = {"pause_reason": None, "wake_at": None, "error_code": None}
+    return update(db, row, status=status, reason=reason, revision=row.revision + 1, **{**cleared, **fields})
+
+
+def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
+    fields = {"output": result.output, "error": result.error, "traceback": result.traceback}
+    db.execute(_UPDATE_VALUES, {"key": id, **fields})
+
+
+def values_of(db: sa.Connection, id: str) -> ItemValues:
+    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
+    return ItemValues(*db.execute(sa.select(*columns).where(item_values.c.item == id)).one())
+
+
+def search(
+    db: sa.Connection,
+    /,
+    *,
+    limit: int | None = None,
+    statuses: Sequence[str] = (),
+    item_id_prefix: str | None = None,
+    before: int | None = None,
+    **equal: str | None,
+) -> list[ItemRow]:
+    """Items that match every filter given, newest first."""
+    query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
+    query = query.where(*(items.c[name] == value for name, value in equal.items() if value is not None))
+    if statuses:
+        query = query.where(items.c.status.in_(statuses))
+    if item_id_prefix:
+        query = query.where(starts_with(items.c.item_id, item_id_prefix))
+    if before is not None:
+        query = query.where(items.c.number < before)
+    return [to_row(found) for found in db.execute(query)]
+
+
+def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, ItemValues]]:
+    """These items, in this order, each with its values."""
+    found = {}
+    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
+    for start in range(0, len(ids), 500):
+        query = sa.select(items, *columns).join(item_values).where(items.c.id.in_(ids[start : start + 500]))
+        for row in db.execute(query):
+            found[row.id] = (to_row(row), ItemValues(*row[len(_COLUMNS) :]))
+    return [found[id] for id in ids if id in found]
+
+
+def find(db: sa.Connection, key: str) -> ItemRow | None:
+    """The item with this id, else the newest with this `item_id`."""
+    return get(db, key) or next(iter(search(db, item_id=key, limit=1)), None)
+
+
+def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
+    return list(db.scalars(sa.select(items.c.id).where(starts_with(items.c.id, prefix)).limit(limit)))
+
+
+def starts_with(column: sa.Column[str], prefix: str) -> sa.ColumnElement[bool]:
+    # SQLite's LIKE ignores case, and the prefix may hold wildcards.
+    text = sa.literal(prefix, column.type)
+    return sa.func.substr(column, 1, sa.func.length(text), type_=column.type) == text

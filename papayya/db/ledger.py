@@ -1,0 +1,126 @@
+"""Opens the ledger and runs operations on it."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from sqlalchemy import Connection
+
+from papayya.db import migrate
+from papayya.db.sqlite import SQLite
+from papayya.errors import SetupError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Operation = Callable[Concatenate[Connection, P], T]
+
+logger = logging.getLogger("papayya")
+
+_RETRY_SECONDS = 1.0
+
+
+class Database(Protocol):
+    location: str
+    """Where it is, without credentials."""
+
+    def run(self, operation: Callable[[Connection], T], *, writes: bool) -> Future[T]: ...
+
+    def fault(self, error: BaseException) -> str | None:
+        """A description of the error if the database, not the operation, is to blame."""
+
+    def close(self) -> Future[Any]: ...
+
+
+class LedgerUnavailable(SetupError):
+    """The database did not answer, or could not write."""
+
+
+class Ledger:
+    """An open, up-to-date ledger. Opening blocks; everything else returns a future."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.location = database.location
+        self._troubled = False
+        try:
+            self.id = (
+                self.read(migrate.current_id, self.location).result()
+                or self.write(migrate.upgrade, self.location).result()
+            )
+        except BaseException:
+            database.close()
+            raise
+
+    @classmethod
+    def open(cls, url: str) -> "Ledger":
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.partition("+")[0]
+        if scheme == "sqlite" and len(rest) > 1 and rest.startswith("/"):
+            return cls(SQLite(Path(rest[1:])))
+        if scheme not in ("postgres", "postgresql") or not rest:
+            raise SetupError(
+                "PAPAYYA_DATABASE_URL is not a SQLite or Postgres address. Use sqlite:///relative.db, "
+                "sqlite:////absolute.db or postgresql://user:password@host/database."
+            )
+        try:
+            from papayya.db.postgres import Postgres
+        except ModuleNotFoundError as error:
+            raise SetupError(
+                f"PAPAYYA_DATABASE_URL names Postgres, which needs {error.name}. Run `pip install asyncpg`."
+            ) from error
+        return cls(Postgres(f"postgresql://{rest}"))
+
+    def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self._run(lambda db: operation(db, *args, **kwargs), writes=False, patient=False)
+
+    def write(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Run the operation in a transaction. The future resolves once that is durably committed."""
+        return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=False)
+
+    def insist(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Like `write`, but waits out an outage. The operation must be safe to repeat."""
+        return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=True)
+
+    def close(self, *, wait: bool = True) -> None:
+        closed = self._database.close()
+        if wait:
+            closed.result()
+
+    def _run(self, operation: Callable[[Connection], T], *, writes: bool, patient: bool) -> Future[T]:
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+
+        def attempt() -> None:
+            self._database.run(operation, writes=writes).add_done_callback(finish)
+
+        def finish(tried: Future[T]) -> None:
+            if (error := tried.exception()) is None:
+                self._troubled = False
+                result.set_result(tried.result())
+            elif (fault := self._database.fault(error)) is None:
+                result.set_exception(error)
+            elif patient:
+                self._retry(attempt, fault)
+            else:
+                result.set_exception(
+                    LedgerUnavailable(
+                        f"Cannot use the ledger at {self.location}: {fault}. "
+                        "Check that database, or correct PAPAYYA_DATABASE_URL."
+                    )
+                )
+
+        attempt()
+        return result
+
+    def _retry(self, attempt: Callable[[], Any], fault: str) -> None:
+        if not self._troubled:
+            self._troubled = True
+            logger.warning("Cannot write to the ledger at %s: %s. Waiting for it.", self.location, fault)
+        timer = threading.Timer(_RETRY_SECONDS, attempt)
+        timer.daemon = True
+        with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+            timer.start()

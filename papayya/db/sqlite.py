@@ -1,0 +1,169 @@
+"""Runs ledger operations on a SQLite file: one thread reads, one writes and commits in groups."""
+
+import contextlib
+import os
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+T = TypeVar("T")
+_Job = tuple[Callable[[sa.Connection], Any], Future[Any]]
+
+_BUSY_SECONDS = 30
+_GROUP_SIZE = 100
+
+
+class SQLite:
+    def __init__(self, path: Path) -> None:
+        self._path = path.expanduser().absolute()
+        self.location = str(self._path)
+        self._engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
+        self._lanes: dict[bool, _Lane] = {}
+
+    def run(self, operation: Callable[[sa.Connection], T], *, writes: bool) -> Future[T]:
+        future: Future[T] = Future()
+        with _lanes_lock:
+            lane = self._lanes.get(writes)
+            if lane is None or lane not in _lanes:
+                lane = self._lanes[writes] = _Lane(self._engine, writes)
+            lane.jobs.put((operation, future))
+        return future
+
+    def fault(self, error: BaseException) -> str | None:
+        cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
+        broken = isinstance(cause, sqlite3.OperationalError | OSError) or type(cause) is sqlite3.DatabaseError
+        return str(cause) if broken else None
+
+    def close(self) -> Future[None]:
+        """Safe in a finalizer: it takes no lock."""
+        lanes, self._lanes = [lane for lane in self._lanes.values() if lane in _lanes], {}
+        closed: Future[None] = Future()
+
+        def close_next(_: object = None) -> None:
+            if not lanes:
+                closed.set_result(None)
+                return
+            lane = lanes.pop()
+            lane.closed.add_done_callback(close_next)
+            lane.jobs.put(None)
+
+        close_next()
+        return closed
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode=WAL")
+                break
+            except sqlite3.OperationalError as error:
+                # Two processes that switch a new file at once are refused without the busy timeout.
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        db.execute("PRAGMA synchronous=FULL")
+        db.execute("PRAGMA foreign_keys=ON")
+        return db
+
+
+class _Lane:
+    """One connection and the thread that uses it."""
+
+    def __init__(self, engine: sa.Engine, writes: bool) -> None:
+        self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self.busy = threading.Lock()
+        self.closed: Future[None] = Future()
+        self._engine = engine
+        self._writes = writes
+        self._db: sa.Connection | None = None
+        threading.Thread(target=self._serve, name="papayya-sqlite", daemon=True).start()
+        _lanes.add(self)
+
+    def disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+    def _serve(self) -> None:
+        while self._serve_group():
+            pass
+        with _lanes_lock:
+            _lanes.discard(self)
+            self.disconnect()
+        while not self.jobs.empty():
+            self._serve_group()
+            self.disconnect()
+        self.closed.set_result(None)
+
+    def _serve_group(self) -> bool:
+        jobs = [self.jobs.get()]
+        while self._writes and len(jobs) < _GROUP_SIZE and not self.jobs.empty():
+            jobs.append(self.jobs.get())
+        if group := [job for job in jobs if job]:
+            self._settle(group)
+        return None not in jobs
+
+    def _settle(self, group: list[_Job]) -> None:
+        try:
+            with self.busy:
+                results = self._transact(group)
+        except Exception as error:
+            if len(group) == 1:
+                group[0][1].set_exception(error)
+            else:  # One of them is to blame, and the rest must not share its fate.
+                for job in group:
+                    self._settle([job])
+        else:
+            for (_, future), result in zip(group, results, strict=True):
+                future.set_result(result)
+
+    def _transact(self, group: list[_Job]) -> list[Any]:
+        db = self._db = self._db or self._engine.connect()
+        try:
+            db.exec_driver_sql("BEGIN IMMEDIATE" if self._writes else "BEGIN")
+            results = [operation(db) for operation, _ in group]
+            db.commit()
+        except BaseException:
+            with contextlib.suppress(sa.exc.SQLAlchemyError):
+                db.rollback()
+            raise
+        return results
+
+
+_lanes: set[_Lane] = set()
+_lanes_lock = threading.Lock()
+
+
+# A child that inherits an open connection believes it holds the parent's file locks, and can corrupt
+# the file. So no connection is open across a fork; each side reconnects when it next needs to.
+def _before_fork() -> None:
+    _lanes_lock.acquire()
+    for lane in _lanes:
+        lane.busy.acquire()
+        lane.disconnect()
+
+
+def _after_fork_in_parent() -> None:
+    for lane in _lanes:
+        lane.busy.release()
+    _lanes_lock.release()
+
+
+def _after_fork_in_child() -> None:
+    _lanes.clear()
+    _lanes_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,84 @@
+"""Records steps, and keeps their item's totals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya.db import items
+from papayya.db.items import ItemRow
+from papayya.db.tables import steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRow:
+    label: str
+    execution: str
+    """Saving the same execution again replaces it."""
+    outcome: str | None
+    """`None` for a step that has only started."""
+    reason: str | None
+    model: str | None
+    tokens: int
+    cost_nanos: int | None
+    """`None` when it could not be priced."""
+    entry: str
+    item_id: str | None
+
+
+_SAME_LABEL = (
+    sa.select(steps.c.position, steps.c.execution, steps.c.outcome)
+    .where(steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("name"))
+    .order_by(steps.c.position)
+)
+_INSERT = steps.insert()
+_UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.position == sa.bindparam("at"))
+
+
+def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> ItemRow:
+    """Store a step of a locked item, and return the item with its new totals."""
+    fields = {name: value for name, value in vars(step).items() if name != "item_id"}
+    earlier = db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
+    same = next((found for found in earlier if found.execution == step.execution), None)
+    if same is not None and same.outcome is not None:
+        if step.outcome is not None:
+            db.execute(_UPDATE, {"key": row.id, "at": same.position, "entry": step.entry})
+        return row
+    position = row.last_position + 1
+    if same is None:
+        db.execute(_INSERT, {"item": row.id, "position": position, **fields})
+    else:
+        db.execute(_UPDATE, {"key": row.id, "at": same.position, "position": position, **fields})
+    if row.item_id is None and step.item_id is not None:
+        changes["item_id"] = step.item_id
+    if step.outcome is not None:
+        # Outcomes follow each label's latest execution. Money was spent by all of them.
+        replaced = next((found.outcome for found in reversed(earlier) if found.outcome), None)
+        changes.update(
+            step_count=row.step_count + 1,
+            degraded_steps=row.degraded_steps + (step.outcome == "degraded") - (replaced == "degraded"),
+            failed_steps=row.failed_steps + (step.outcome == "failed") - (replaced == "failed"),
+            tokens=row.tokens + step.tokens,
+            cost_nanos=row.cost_nanos + (step.cost_nanos or 0),
+            unpriced_steps=row.unpriced_steps + (step.cost_nanos is None),
+        )
+        if replaced not in (None, "ok"):
+            changes["outcome_reason"] = _worst_reason(db, row.id)
+        elif step.outcome not in ("ok", row.step_outcome) and not row.failed_steps:
+            changes["outcome_reason"] = step.reason
+    return items.update(db, row, last_position=position, **changes)
+
+
+def _worst_reason(db: sa.Connection, id: str) -> str | None:
+    """The reason of the first step with the worst outcome."""
+    query = sa.select(steps.c.label, steps.c.outcome, steps.c.reason).order_by(steps.c.position)
+    latest = {step.label: step for step in db.execute(query.where(steps.c.item == id)) if step.outcome}
+    reasons = (
+        s.reason for outcome in ("failed", "degraded") for s in latest.values() if s.outcome == outcome
+    )
+    return next(reasons, None)
+
+
+def entries(db: sa.Connection, id: str) -> list[str]:
+    """The item's encoded entries, in execution order."""
+    return list(db.scalars(sa.select(steps.c.entry).where(steps.c.item == id).order_by(steps.c.position)))

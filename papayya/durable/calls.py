@@ -1,0 +1,218 @@
+"""A step's definition, one call of it, and the scope that calls are numbered in."""
+
+import collections
+import functools
+import inspect
+import typing
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from papayya.durable import previews, values
+from papayya.durable.outcomes import Verdict
+from papayya.durable.types import TaskEntry
+
+RESERVED_PREFIX = "papayya."
+MAX_LABEL_LENGTH = 500
+
+
+class _Auto:
+    def __repr__(self) -> str:
+        return "<auto>"
+
+
+AUTO: Any = _Auto()
+
+
+def name_of(fn: Callable[..., Any]) -> str | None:
+    """The function's own name. A lambda has none."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return None if name == "<lambda>" else name
+
+
+def is_async(fn: Any) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    """The function's annotations, less any that cannot be resolved."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    hints = {}
+    for name, annotation in getattr(fn, "__annotations__", {}).items():
+        holder = type("Holder", (), {"__annotations__": {name: annotation}})
+        try:
+            scope = getattr(inspect.unwrap(fn), "__globals__", {})
+            hints.update(typing.get_type_hints(holder, scope, {}, include_extras=True))
+        except Exception:  # An annotation is an expression, and may raise anything.
+            continue
+    return hints
+
+
+@dataclass(kw_only=True)
+class Step:
+    """A function and the options it was wrapped with."""
+
+    label: str
+    fn: Callable[..., Any]
+    kind: str | None = None
+    item_id: str | None = None
+    snapshot: Any = AUTO
+    retries: int | None = None
+    timeout: float | None = None
+    allow_empty: bool = False
+    repeatable: bool = True
+    inline: bool = False
+    key: Any = None
+    note: bool = False
+    """One of papayya's own entries, which has no side effect to protect."""
+    any_record: bool = False
+    """With no exact match, the next unclaimed record of this label will do."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(
+                f"Step {self.label!r} was given a {type(self.fn).__name__}, not a function. "
+                "Pass the function itself, then call the result: item.step(label, fn)(arguments)."
+            )
+        if not self.label.strip() or len(self.label) > MAX_LABEL_LENGTH:
+            raise ValueError(
+                f"A step's label must have 1 to {MAX_LABEL_LENGTH} characters, and not be blank."
+            )
+        if self.label.startswith(RESERVED_PREFIX) and not self.note:
+            raise ValueError(
+                f"Labels that start with {RESERVED_PREFIX!r} are reserved. Rename {self.label!r}."
+            )
+        if self.retries is not None and not isinstance(self.retries, int):
+            raise TypeError(f"Step {self.label!r}: retries must be a whole number, not {self.retries!r}.")
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"Step {self.label!r}: timeout must be a positive number of seconds.")
+        if self.inline and self.kind == "llm":
+            raise ValueError(
+                f"Step {self.label!r} calls a model, so it cannot be inline. Remove inline=True."
+            )
+        if self.key is not None:
+            values.encode(self.key, f"The key of step {self.label!r}")
+        if self.retries is None and not self.repeatable:
+            self.retries = 0
+        if self.item_id is not None:
+            self.item_id = str(self.item_id)
+
+    @functools.cached_property
+    def returns(self) -> Any:
+        """The declared return type, or `None` if there is none."""
+        return hints_of(self.fn).get("return")
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self.fn.func if isinstance(self.fn, functools.partial) else self.fn)
+        except (TypeError, ValueError):
+            return None
+
+
+class Arguments:
+    """The arguments of one call, as they were before it ran."""
+
+    def __init__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(step.fn, functools.partial):
+            args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
+        try:
+            self._bound = step.signature.bind(*args, **kwargs) if step.signature else None
+        except TypeError:
+            self._bound = None
+        # Binding makes f(1) and f(x=1) the same call, and lets a parameter be renamed.
+        if self._bound:
+            args, kwargs = self._bound.args, self._bound.kwargs
+        by_position = [values.sketch(value) for value in args]
+        by_name = {name: values.sketch(value) for name, value in kwargs.items()}
+        identity = [by_position, list(map(list, sorted(by_name.items())))]
+        self.fingerprint = previews.fingerprint(identity if step.key is None else [values.encode(step.key)])
+        self.anonymous = step.key is None and all(
+            isinstance(tree, dict) and tree.get("$") == "opaque" for tree in (*by_position, *by_name.values())
+        )
+        parameters = step.signature.parameters.values() if self._bound and step.signature else ()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
+        self.preview = previews.preview({**named, **by_name})
+
+    def snapshot(self, choice: Any) -> Any:
+        if choice is not AUTO:
+            return None if choice is False else previews.snapshot(choice)
+        if self._bound is None:
+            return None
+        self._bound.apply_defaults()
+        return previews.snapshot(dict(self._bound.arguments))
+
+
+@dataclass(eq=False)
+class Scope:
+    """The body's own code, or one attempt of a step, as the place that calls are made from."""
+
+    call: "Call | None" = None
+    counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    taken: set[str] = field(default_factory=set)
+    """The numbered labels that calls from here have claimed."""
+    numbers: dict[str, int] = field(default_factory=dict)
+    """For each label, a number below which all are taken."""
+    unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
+    open: set["Call"] = field(default_factory=set)
+    failures: list[str] = field(default_factory=list)
+    """Steps that failed here, and that the code has not yet gone past."""
+
+    @property
+    def key(self) -> str:
+        return self.call.key if self.call else ""
+
+    def name(self, label: str, number: int) -> str:
+        prefix = f"{self.call.name}/" if self.call else ""
+        return f"{prefix}{label}" if number == 1 else f"{prefix}{label}#{number}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Call:
+    """One call of a step, across its attempts. It refers to nothing of the user's."""
+
+    scope: Scope
+    label: str
+    name: str
+    """The numbered label."""
+    key: str
+    kind: str | None
+    inline: bool
+    repeatable: bool
+    arguments: Any
+    """A preview."""
+    recorded: TaskEntry | None
+    execution: str = field(default_factory=lambda: uuid.uuid4().hex)
+    attempt: int = 1
+    concurrent: bool = False
+    awaited: bool = False
+    pinned: Future[None] | None = None
+    """The saving of its intent, which fixes its number across a crash."""
+    ticket: Future[None] | None = None
+    running: bool = False
+    blocked: bool = False
+    """A step that it called was refused, so it cannot finish."""
+    interrupt: Callable[[], None] | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def depth(self) -> int:
+        return self.scope.call.depth + 1 if self.scope.call else 0
+
+    def notes(self, **more: Any) -> dict[str, Any]:
+        """The `call` field of its entry."""
+        flags = {"concurrent": self.concurrent, "awaited": self.awaited, "unrepeatable": not self.repeatable}
+        return {
+            "id": self.execution,
+            "key": self.key,
+            "scope": self.scope.key,
+            "label": self.label,
+            "arguments": self.arguments,
+            **{name: value for name, value in {**flags, **more}.items() if value},
+        }

@@ -1,0 +1,75 @@
+"""Finds the class that a stored value names, among those already imported. Nothing is imported by name."""
+
+import sys
+import typing
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+_found: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def name_of(cls: type) -> str:
+    """The name to store for a class. It is remembered, so a class local to a function is found again."""
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    _found[name] = cls
+    return name
+
+
+def find_class(name: str, declared: Any = None) -> type | None:
+    """The class called `name`: one in the declared type, else in its module, else wherever it has moved."""
+    module, _, qualname = name.partition(":")
+    for cls in _classes_in(declared):
+        if cls.__qualname__ == qualname:
+            return cls
+    if known := _found.get(name):
+        return known
+    target: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        target = getattr(target, "__dict__", {}).get(part)
+    found = target if isinstance(target, type) else _search(module, qualname)
+    if found is None and "[" in qualname:  # A generic model that nothing has parametrised yet.
+        return find_class(f"{module}:{qualname.partition('[')[0]}", declared)
+    if found is not None:
+        _found[name] = found
+    return found
+
+
+def _classes_in(annotation: Any) -> Iterator[type]:
+    if isinstance(annotation, type):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _classes_in(argument)
+
+
+_missing: dict[tuple[str, str], int] = {}
+
+
+def _search(module: str, qualname: str) -> type | None:
+    # Walking every class takes milliseconds, so a miss stands until another module is imported.
+    if _missing.get((module, qualname)) == len(sys.modules) and "<locals>" not in qualname:
+        return None
+    seen: dict[int, type] = {}
+    stack: list[type] = [object]
+    while stack:
+        subclasses: list[type] = type.__subclasses__(stack.pop())
+        for cls in subclasses:
+            if id(cls) not in seen:
+                seen[id(cls)] = cls
+                stack.append(cls)
+    namesakes = [cls for cls in seen.values() if cls.__qualname__ == qualname]
+    at_home = [cls for cls in namesakes if cls.__module__ == module]
+    if at_home:
+        return at_home[0]
+    # A script's classes live in __main__ when it is run, and under its own name when a worker loads it.
+    moved = [cls for cls in namesakes if not _is_library(cls.__module__)]
+    if len(moved) == 1 and not _is_library(module):
+        return moved[0]
+    _missing[module, qualname] = len(sys.modules)
+    return None
+
+
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path

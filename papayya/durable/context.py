@@ -1,0 +1,59 @@
+"""Tracks which item, and which step of it, the running code belongs to."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from papayya.durable.calls import Scope
+from papayya.durable.drive import Drive
+
+if TYPE_CHECKING:
+    from papayya.durable.item import Item
+
+
+@dataclass
+class Frame:
+    item: "Item | None"
+    """`None` once it has been left from elsewhere, as when a generator is closed in another context."""
+    drive: Drive
+    scope: Scope
+    outer: "Frame | None"
+
+
+_frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("papayya_frame", default=None)
+
+
+def current(drive: Drive | None = None) -> Frame | None:
+    """The innermost live frame, of this drive if one is given."""
+    frame = _frame.get()
+    while frame is not None and (frame.item is None or (drive is not None and frame.drive is not drive)):
+        frame = frame.outer
+    return frame if frame is not None and frame.drive.pid == os.getpid() else None
+
+
+def scope_in(drive: Drive) -> Scope:
+    frame = current(drive)
+    return frame.scope if frame else drive.root
+
+
+def spawning_run_id() -> str | None:
+    """The run of the active item: the `parent_run_id` of any item created now."""
+    frame = current()
+    return (frame.drive.checkpoint.invocation_id or frame.drive.id) if frame else None
+
+
+@contextlib.contextmanager
+def entered(item: "Item", drive: Drive, scope: Scope) -> Iterator[None]:
+    frame = Frame(item, drive, scope, current())
+    _frame.set(frame)
+    try:
+        yield
+    finally:
+        # Tasks that copied the context keep the frame, so their steps are never run unrecorded.
+        if _frame.get() is frame:
+            _frame.set(frame.outer)
+        else:
+            frame.item = None

@@ -1,0 +1,276 @@
+"""One pass of a body over an item: which steps are open, and how the pass ends."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NoReturn
+
+from papayya.clock import timestamp
+from papayya.durable.calls import Call, Scope
+from papayya.durable.failures import Failure
+from papayya.durable.gate import Ending, Gate, Retry
+from papayya.durable.history import History
+from papayya.durable.types import DurableRunConfig, RunCheckpoint, TaskEntry
+from papayya.durable.waiting import Waiter
+from papayya.threads import resolve
+
+MAX_ID_BYTES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_steps: int | None = None
+    max_duration_seconds: float | None = None
+
+
+def check_id(what: str, value: object) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{what} must be a non-empty string, not {value!r}.")
+    if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
+        raise ValueError(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
+
+
+def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCheckpoint:
+    """Check a config, and give the item that it describes."""
+    tenant = config.partition_key
+    if config.metadata is not None and not isinstance(config.metadata, dict):
+        raise ValueError(f"metadata must be a dict, not {type(config.metadata).__name__}.")
+    if tenant is None and config.metadata and isinstance(config.metadata.get("partition_key"), str):
+        tenant = config.metadata["partition_key"]
+    item_id = None if config.item_id is None else str(config.item_id)
+    check_id("The agent's name", config.agent)
+    for what, value in (("run_id", config.run_id), ("item_id", item_id), ("partition_key", tenant)):
+        if value is not None:
+            check_id(what, value)
+    now = timestamp()
+    return RunCheckpoint(
+        run_id=config.run_id or str(uuid.uuid4()),
+        agent=config.agent,
+        tasks=[],
+        status="running",
+        created_at=now,
+        updated_at=now,
+        item_id=item_id,
+        input_snapshot=config.input_snapshot,
+        agent_version=agent_version,
+        metadata=config.metadata,
+        partition_key=tenant,
+        parent_run_id=config.parent_run_id,
+        invocation_id=config.invocation_id,
+    )
+
+
+class Drive:
+    """Shared by the body's threads and by the host, which may stop it at any time.
+
+    A stopped drive starts no more steps. Once those in flight are recorded it lets go of the item.
+    """
+
+    def __init__(
+        self,
+        checkpoint: RunCheckpoint,
+        gate: Gate,
+        *,
+        limits: Limits | None = None,
+        on_worker: bool = False,
+    ) -> None:
+        self.id = checkpoint.run_id
+        self.checkpoint = checkpoint
+        """The item's own fields. Its steps are in `history`."""
+        self.gate = gate
+        self.limits = limits or Limits()
+        self.on_worker = on_worker
+        self.has_body = False
+        """False for a bare handle, which nothing but its holder will finish."""
+        self.pid = os.getpid()
+        self.lock = threading.RLock()
+        self.history = History()
+        self.root = Scope()
+        self.ending: Ending | None = None
+        self.stopped: Future[None] = Future()
+        self.released: Future[Ending] = Future()
+        self.calls: set[Call] = set()
+        self.awaited_code: set[object] = set()
+        self.deadlines: list[float] = []
+        """When each sleep under way ends."""
+        self.last_busy = time.monotonic()
+        self.earlier_ms = 0
+        self._opening: Future[RunCheckpoint] | None = None
+        self._opened = False
+        self._letting_go = False
+        self._since = self._asleep_since = time.monotonic()
+
+    async def open(self, waiter: Waiter) -> None:
+        """Load or create the item, once."""
+        if self._opened:
+            return
+        with self.lock:
+            if self._opening is None:
+                if self.ending is not None:
+                    raise self.ending.error(self.id)
+                self._opening = self.gate.open(self, self.checkpoint)
+            opening = self._opening
+        try:
+            checkpoint = await waiter.result(opening)
+        except Exception:
+            self._opening = None
+            raise
+        with self.lock:
+            if not self._opened:
+                self.history = History([*checkpoint.started, *checkpoint.tasks])
+                self.checkpoint = dataclasses.replace(checkpoint, tasks=[], started=[])
+                self._since = time.monotonic()
+                self._opened = True
+
+    @property
+    def active_ms(self) -> int:
+        """How long the item has run, over all its drives, not counting sleep."""
+        until = self._asleep_since if self.deadlines else time.monotonic()
+        return self.earlier_ms + round((until - self._since) * 1000)
+
+    @contextlib.contextmanager
+    def asleep(self, deadline: float) -> Iterator[None]:
+        with self.lock:
+            if not self.deadlines:
+                self._asleep_since = time.monotonic()
+            self.deadlines.append(deadline)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.deadlines.remove(deadline)
+                if not self.deadlines:
+                    self._since += time.monotonic() - self._asleep_since
+
+    def check_duration(self) -> None:
+        limit = self.limits.max_duration_seconds
+        if limit is not None and self._opened and self.active_ms > limit * 1000:
+            self.exceed(TimeoutError, f"The item ran for more than max_duration_seconds={limit:g}.", now=True)
+
+    def exceed(self, kind: type[Exception], message: str, *, now: bool = False) -> None:
+        """Fail the item in a way that its body cannot swallow."""
+        failure = Failure.of(kind(message))
+        self.stop(Ending(status="failed", failure=failure, raises=lambda: kind(message)), now=now)
+
+    def refuses(self, scope: Scope) -> bool:
+        """Whether a step called from this scope may not run."""
+        if self.ending is None:
+            return False
+        inside_step = scope.call is not None and scope.call.running
+        return self._letting_go or not (inside_step and self.ending.lets_steps_finish)
+
+    def enter(self, call: Call) -> None:
+        with self.lock:
+            if len(call.scope.open) == 1:
+                next(iter(call.scope.open)).concurrent = True
+            call.scope.open.add(call)
+            self.calls.add(call)
+
+    def leave(self, call: Call) -> None:
+        with self.lock:
+            call.running = False
+            call.scope.open.discard(call)
+            self.calls.discard(call)
+            self.last_busy = time.monotonic()
+        self._let_go_if_idle()
+
+    async def admit(self, call: Call, retry: Retry | None, waiter: Waiter) -> bool:
+        """Wait until the call's next attempt may run. False if it may not."""
+        ticket: Future[None] = Future()
+        with self.lock:
+            call.running, call.ticket = False, ticket
+            if self.refuses(call.scope):
+                return False
+        self.gate.admit(call, ticket, retry)
+        await waiter.result(ticket)
+        with self.lock:
+            call.running = not self.refuses(call.scope)
+            return call.running
+
+    def save(self, entry: TaskEntry) -> Future[None]:
+        if self._letting_go and self.ending is not None:
+            raise self.ending.error(self.id)
+        saved = self.gate.save(entry, self.active_ms)
+        with self.lock:
+            self.history.add(entry)
+        return saved
+
+    def stop(self, ending: Ending, *, now: bool = False) -> bool:
+        """Start no more steps. True if this is the drive's ending, False if it already had one.
+
+        A cancellation also interrupts async steps. `now` does too, and waits for no step at all.
+        """
+        if os.getpid() != self.pid:  # A forked child has no say over its parent's items.
+            return False
+        with self.lock:
+            first = self.ending is None
+            if first or (ending.status in ("cancelled", "lost") and not self._letting_go):
+                self.ending = ending
+            calls = list(self.calls)
+        resolve(self.stopped, None)
+        for call in calls:
+            if call.ticket is not None and (now or self.refuses(call.scope)):
+                resolve(call.ticket, None)
+            if (interrupt := call.interrupt) and (now or ending.status == "cancelled"):
+                call.blocked = True
+                interrupt()
+        self._let_go_if_idle(now=now)
+        return first
+
+    def drop(self) -> None:
+        """The handle is gone or closed, so nothing will finish the item."""
+        message = f"This handle on item {self.id!r} was closed. Open the item again with the same run_id."
+        self.stop(Ending(status="released", raises=lambda: RuntimeError(message)))
+
+    async def unwind(self, scope: Scope, waiter: Waiter) -> None:
+        """Prepare to raise from a scope of a stopped drive."""
+        call = scope.call
+        while call is not None:
+            call.blocked = True
+            call = call.scope.call
+        self._let_go_if_idle()
+        # Raising early could make a task group cancel the steps in flight. A thread has no such
+        # siblings, and may be the very thing that one of those steps is waiting for.
+        if waiter.is_async or self._letting_go:
+            await waiter.result(self.released)
+
+    async def halt(self, scope: Scope, waiter: Waiter) -> NoReturn:
+        """Raise the exception that tells the body why the drive has stopped."""
+        await self.unwind(scope, waiter)
+        assert self.ending is not None
+        raise self.ending.error(self.id)
+
+    def _let_go_if_idle(self, *, now: bool = False) -> None:
+        with self.lock:
+            if self.ending is None or self._letting_go:
+                return
+            if not now and any(call.running and not call.blocked for call in self.calls):
+                return
+            self._letting_go = True
+            ending, opening = self.ending, self._opening
+        if opening is None:
+            self.released.set_result(ending)
+        else:
+            opening.add_done_callback(lambda opened: self._close(ending, opened))
+
+    def _close(self, ending: Ending, opened: Future[RunCheckpoint]) -> None:
+        if opened.exception() is not None:
+            self.released.set_result(ending)
+            return
+        try:
+            self.gate.close(ending, self.active_ms).add_done_callback(self._closed)
+        except Exception as error:  # A store's failure goes to whoever is finishing the item.
+            self.released.set_exception(error)
+
+    def _closed(self, closed: Future[Ending]) -> None:
+        if error := closed.exception():
+            self.released.set_exception(error)
+        else:
+            self.ending = closed.result()
+            self.released.set_result(self.ending)

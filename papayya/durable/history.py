@@ -1,0 +1,168 @@
+"""Matches the calls of a drive to the steps that earlier drives recorded."""
+
+import collections
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from papayya.durable import entries
+from papayya.durable.calls import Arguments, Call, Scope, Step
+from papayya.durable.entries import noted
+from papayya.durable.previews import digest
+from papayya.durable.types import TaskEntry
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Why a call must not run until a person says so."""
+
+    unknown_outcome: bool
+    reason: str
+    disputed: list[TaskEntry]
+    """Entries to store with the parked item, so that a resume lets the call run."""
+
+
+def answers(entry: TaskEntry | None) -> bool:
+    """Whether the entry is served to its call, rather than the step being run."""
+    if entry is None or noted(entry, "started"):
+        return False
+    return noted(entry, "error") is None or bool(noted(entry, "passed"))
+
+
+class History:
+    """An item's entries. The drive's lock guards it."""
+
+    def __init__(self, recorded: Iterable[TaskEntry] = ()) -> None:
+        self._executions: dict[str, TaskEntry] = {}
+        self._latest: dict[str, TaskEntry] = {}
+        self._name_of: dict[str, str] = {}
+        self._key_of: dict[str, str] = {}
+        self._names: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
+        self._reran = False
+        self.llm_steps: set[str] = set()
+        for entry in recorded:
+            self.add(entry)
+
+    @property
+    def tasks(self) -> list[TaskEntry]:
+        return entries.split(self._executions.values())[0]
+
+    def add(self, entry: TaskEntry) -> None:
+        entries.add(self._executions, entry)
+        self._latest[entry.label] = self._executions[entries.execution_of(entry)]
+        if entry.kind == "llm":
+            self.llm_steps.add(entry.label)
+        if key := noted(entry, "key"):
+            self._bind(key, entry.label)
+            self._names[noted(entry, "scope"), noted(entry, "label")][entry.label] = None
+
+    def match(self, scope: Scope, step: Step, arguments: Arguments) -> Call:
+        """Give the call its identity, its number and its record, if it has one."""
+        label = step.label
+        scope.counts[label, arguments.fingerprint] += 1
+        key = digest([scope.key, label, arguments.fingerprint, scope.counts[label, arguments.fingerprint]])
+        name = self._name_of.get(key)
+        if name is None or name in scope.taken:
+            name = self._inherited_name(scope, step) or self._new_name(scope, label)
+            self._bind(key, name)
+        scope.taken.add(name)
+        self._unclaimed(scope, label).pop(name, None)
+        call = Call(
+            scope=scope,
+            label=label,
+            name=name,
+            key=key,
+            kind=step.kind,
+            inline=step.inline,
+            repeatable=step.repeatable,
+            arguments=arguments.preview,
+            recorded=self._latest.get(name),
+            concurrent=bool(scope.open),
+        )
+        if call.recorded is not None:
+            call.attempt = call.recorded.attempt
+            if noted(call.recorded, "started"):
+                call.execution = entries.execution_of(call.recorded)
+            elif not answers(call.recorded):
+                self._reran = True
+        return call
+
+    def doubt(self, call: Call, step: Step) -> Doubt | None:
+        """Why this call, which has no answer on record, may repeat a side effect."""
+        others = [] if call.recorded else list(self._unclaimed(call.scope, call.label))
+        suspects = [call.recorded] if call.recorded else [self._latest[name] for name in others]
+        if any(noted(entry, "disputed") for entry in suspects):
+            self._reran = True
+        suspects = [entry for entry in suspects if not noted(entry, "disputed")]
+        unknown = [e for e in suspects if noted(e, "started") and noted(e, "unrepeatable")]
+        if unknown and (call.recorded or not noted(unknown[0], "concurrent")):
+            reason = (
+                f"step {unknown[0].label!r} is not repeatable and was cut off, so its outcome is unknown; "
+                "check whether it took effect, then release the item to run it again, or discard it"
+            )
+            return Doubt(True, reason, [entries.amend(unknown[0], disputed=True)])
+        if call.recorded or call.concurrent or step.note or step.kind == "llm" or self._reran:
+            return None
+        suspects = [e for e in suspects if not noted(e, "concurrent") and noted(e, "error") is None]
+        if not suspects:
+            return None
+        before, now = (json.dumps(shown) for shown in (noted(suspects[0], "arguments"), call.arguments))
+        reason = (
+            f"diverged: step {suspects[0].label!r} was recorded with {before}, and is now called with {now}; "
+            "resume to run the new call, or give the step a key= if the two are the same work"
+        )
+        return Doubt(False, reason, [entries.amend(entry, disputed=True) for entry in suspects])
+
+    def next_call(self, scope: Scope, label: str) -> tuple[str, int]:
+        """The numbered label and attempt of the next call with this label."""
+        for number in itertools.count(self._lowest_free(scope, label)):
+            name = scope.name(label, number)
+            entry = self._latest.get(name)
+            if name not in scope.taken and not (entry and noted(entry, "disputed") and answers(entry)):
+                break
+        return name, entry.attempt if entry else 1
+
+    def set_passed(self, names: Iterable[str], passed: bool) -> list[TaskEntry]:
+        """Record whether the body went on after these failures. Returns the entries that changed."""
+        changed = []
+        for name in names:
+            entry = self._latest.get(name)
+            if entry and noted(entry, "error") and bool(noted(entry, "passed")) != passed:
+                changed.append(entries.amend(entry, passed=passed))
+                self.add(changed[-1])
+        return changed
+
+    def _bind(self, key: str, name: str) -> None:
+        if (earlier := self._key_of.get(name)) and self._name_of.get(earlier) == name:
+            del self._name_of[earlier]
+        self._name_of[key], self._key_of[name] = name, key
+
+    def _unclaimed(self, scope: Scope, label: str) -> dict[str, None]:
+        if label not in scope.unclaimed:
+            scope.unclaimed[label] = dict(self._names.get((scope.key, label), {}))
+        return scope.unclaimed[label]
+
+    def _inherited_name(self, scope: Scope, step: Step) -> str | None:
+        """The name of a record that a call without an exact match takes over."""
+        for name in self._unclaimed(scope, step.label):
+            entry = self._latest[name]
+            # Where a step failed and its arguments have been corrected, the new call replaces it.
+            corrected = noted(entry, "error") and not answers(entry) and not noted(entry, "concurrent")
+            if step.any_record or (corrected and not scope.open):
+                return name
+        # A custom store may drop `call`, which leaves only the numbered label to go by.
+        name = scope.name(step.label, self._lowest_free(scope, step.label))
+        bare = self._latest.get(name)
+        return name if bare and not bare.call and bare.outcome_status != "failed" else None
+
+    def _new_name(self, scope: Scope, label: str) -> str:
+        names = (scope.name(label, number) for number in itertools.count(self._lowest_free(scope, label)))
+        return next(name for name in names if name not in self._key_of)
+
+    def _lowest_free(self, scope: Scope, label: str) -> int:
+        number = scope.numbers.get(label, 1)
+        while scope.name(label, number) in scope.taken:
+            number += 1
+        scope.numbers[label] = number
+        return number

@@ -1,0 +1,31 @@
+"""Decides whether a failed attempt is followed by another, and when. Both gates use these rules."""
+
+import random
+
+from papayya.errors import NonRetriable, PapayyaError
+from papayya.models.provider_errors import (
+    PROGRAMMING_ERRORS,
+    is_transient_status,
+    reports_no_credit,
+    retry_after,
+    status_of,
+)
+
+DEFAULT_RETRIES = 4
+MAX_RETRY_AFTER_SECONDS = 3600
+
+
+def retry_delay(error: Exception, *, retried: int, retries: int | None) -> float | None:
+    """Seconds until the next attempt, or `None` when there is to be none."""
+    if retried >= (DEFAULT_RETRIES if retries is None else retries):
+        return None
+    if isinstance(error, NonRetriable | PapayyaError) or reports_no_credit(error):
+        return None
+    if status := status_of(error):
+        if not is_transient_status(status):
+            return None
+    elif retries is None and isinstance(error, PROGRAMMING_ERRORS):
+        return None
+    if (asked := retry_after(error)) is not None:
+        return min(asked, MAX_RETRY_AFTER_SECONDS)
+    return float(2 ** min(retried, 3) * random.uniform(0.8, 1.2))

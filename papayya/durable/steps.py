@@ -1,0 +1,322 @@
+"""Runs one call of a step: serves its record, or executes, inspects and commits it."""
+
+import asyncio
+import functools
+import inspect
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from papayya.clock import timestamp
+from papayya.durable import context, failures, previews, values
+from papayya.durable.calls import Arguments, Call, Scope, Step, is_async
+from papayya.durable.drive import Drive
+from papayya.durable.endings import pause_for
+from papayya.durable.entries import noted
+from papayya.durable.gate import Ending, Retry
+from papayya.durable.history import answers
+from papayya.durable.outcomes import OK, Verdict, inspect_result
+from papayya.durable.retries import retry_delay
+from papayya.durable.types import TaskEntry
+from papayya.durable.waiting import Raised, Waiter, run_async, run_sync
+from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded
+from papayya.models.prices import cost_of
+from papayya.models.provider_errors import classify_provider_error, message_of
+from papayya.models.replies import Reply, read_reply
+from papayya.threads import post, running_loop
+
+if TYPE_CHECKING:
+    from papayya.durable.item import Item
+
+_REASON_CHARACTERS = 2000
+
+
+def wrap(step: Step, find_item: Callable[[], "Item | None"]) -> Callable[..., Any]:
+    """The step's function, made to run as a step of whichever item `find_item` gives at the call."""
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if (item := find_item()) is None:
+            return await step.fn(*args, **kwargs)
+        return await run_async(functools.partial(execute, item, step, args, kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (item := find_item()) is None:
+            return step.fn(*args, **kwargs)
+        # Some SDKs hide async methods behind a sync decorator, and a lambda may return a coroutine.
+        hidden = is_async(inspect.unwrap(step.fn)) or _code_of(step) in item._drive.awaited_code
+        run = run_async if hidden and running_loop() else run_sync
+        return run(functools.partial(execute, item, step, args, kwargs))
+
+    return functools.update_wrapper(call_async if is_async(step.fn) else call, step.fn, updated=())
+
+
+def _code_of(step: Step) -> object:
+    return step.label, getattr(step.fn, "__code__", None)
+
+
+async def execute(
+    item: "Item", step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], waiter: Waiter
+) -> Any:
+    """The step's result, or `Raised`."""
+    drive = item._drive
+    await drive.open(waiter)
+    scope = context.scope_in(drive)
+    arguments = Arguments(step, args, kwargs)
+    drive.check_duration()
+    if drive.refuses(scope):
+        await drive.halt(scope, waiter)
+    with drive.lock:
+        call = drive.history.match(scope, step, arguments)
+        passed = drive.history.set_passed(scope.failures, True)
+        scope.failures.clear()
+        if drive.checkpoint.item_id is None:
+            drive.checkpoint.item_id = step.item_id
+        objection = None if answers(call.recorded) else _objection(drive, call, step)
+        if not answers(call.recorded):
+            drive.enter(call)
+    if call.recorded is not None and answers(call.recorded):
+        await _save_all(drive, passed, waiter)
+        return await _serve(drive, call, call.recorded, step, waiter)
+
+    execution = _Execution(item, step, call, arguments, waiter)
+    try:
+        await _save_all(drive, passed, waiter)
+        if objection is not None:
+            objection()
+            result: Any = _REFUSED
+        else:
+            result = await execution.run(functools.partial(step.fn, *args, **kwargs))
+    finally:
+        drive.gate.finish(call, execution.entry, execution.shown)
+        drive.leave(call)
+    if result is _REFUSED:
+        await drive.halt(scope, waiter)
+    if isinstance(result, Raised) and execution.entry is None:
+        await drive.unwind(scope, waiter)
+    return result
+
+
+_REFUSED = object()
+
+
+def _objection(drive: Drive, call: Call, step: Step) -> Callable[[], object] | None:
+    """What stops the drive, if this new call may not run."""
+    if doubt := drive.history.doubt(call, step):
+        ending = Ending(
+            status="quarantine" if doubt.unknown_outcome else "paused",
+            pause_reason=None if doubt.unknown_outcome else "diverged",
+            reason=doubt.reason,
+            amended=doubt.disputed,
+        )
+        return functools.partial(drive.stop, ending)
+    if step.kind == "llm":
+        drive.history.llm_steps.add(call.name)
+        if (limit := drive.limits.max_steps) is not None and len(drive.history.llm_steps) > limit:
+            message = f"Step {call.name!r} would be more LLM calls than max_steps={limit} allows."
+            return functools.partial(drive.exceed, StepLimitExceeded, message)
+    return None
+
+
+async def _serve(drive: Drive, call: Call, entry: TaskEntry, step: Step, waiter: Waiter) -> Any:
+    if noted(entry, "awaited") and running_loop() and not waiter.is_async:
+        await waiter.become_async()
+    if record := noted(entry, "error"):
+        error = failures.decode_exception(record)
+        failures.blame(error, drive.id, call.name)
+        return Raised(error)
+    return values.revive(entry.result, step.returns)
+
+
+async def _save_all(drive: Drive, amended: list[TaskEntry], waiter: Waiter) -> None:
+    for entry in amended:
+        await waiter.result(drive.save(entry))
+
+
+def pin(drive: Drive, call: Call) -> Future[None]:
+    """Commit that the call has started, so that it keeps its number, and so its key, after a crash."""
+    with drive.lock:
+        if call.pinned is None:
+            notes = call.notes(started=True)
+            intent = TaskEntry(
+                call.name, None, 0, timestamp(), kind=call.kind, attempt=call.attempt, call=notes
+            )
+            call.pinned = drive.save(intent)
+        return call.pinned
+
+
+class _Execution:
+    """The attempts of one call that has no answer on record."""
+
+    def __init__(self, item: "Item", step: Step, call: Call, arguments: Arguments, waiter: Waiter) -> None:
+        self._item, self._drive = item, item._drive
+        self._step, self._call, self._waiter = step, call, waiter
+        self._item_id = step.item_id or self._drive.checkpoint.item_id
+        self._input = arguments.snapshot(step.snapshot) if self._item_id is not None else None
+        self._anonymous = arguments.anonymous
+        self._retry: Retry | None = None
+        self._retried = 0
+        self._seconds = 0.0
+        self._replies: list[Reply] = []
+        self.entry: TaskEntry | None = None
+        self.shown: Any = None
+
+    async def run(self, fn: Callable[[], Any]) -> Any:
+        """The result, `Raised` or `_REFUSED`. Only a result or a final failure leaves an entry."""
+        drive, call = self._drive, self._call
+        self._warn_if_ambiguous()
+        if call.scope.call is not None:
+            await self._waiter.result(pin(drive, call.scope.call))
+        while await drive.admit(call, self._retry, self._waiter):
+            if not call.repeatable:
+                await self._waiter.result(pin(drive, call))
+            result = await self._attempt(fn)
+            if call.blocked:
+                break
+            if not isinstance(result, Raised):
+                return await self._succeed(result)
+            assert isinstance(result.error, Exception)
+            if ending := pause_for(result.error):
+                drive.stop(ending)
+                return result
+            inner = failures.blamed_steps(result.error, drive.id)
+            with drive.lock:
+                reopened = drive.history.set_passed(inner, False)
+            await _save_all(drive, reopened, self._waiter)
+            # An inner step has had its own retries; repeating them all is not the default.
+            retries = 0 if inner and self._step.retries is None else self._step.retries
+            delay = retry_delay(result.error, retried=self._retried, retries=retries)
+            if delay is None:
+                return await self._fail(result.error)
+            message = message_of(result.error)[:_REASON_CHARACTERS]
+            self._retry = Retry(delay, type(result.error).__name__, message)
+            self._retried += 1
+        return _REFUSED
+
+    async def _attempt(self, fn: Callable[[], Any]) -> Any:
+        call, step = self._call, self._step
+        scope = Scope(call)
+        call.verdict = None
+        started = time.monotonic()
+        try:
+            with context.entered(self._item, self._drive, scope):
+                result = fn()
+            if inspect.isawaitable(result):
+                result = await self._await(result, scope)
+            if step.kind == "llm":
+                self._replies.append(read_reply(result))
+            if step.timeout is not None and not call.awaited and time.monotonic() - started > step.timeout:
+                raise self._timeout()
+        except Exception as error:
+            is_provider = step.kind == "llm" and not isinstance(error, CreditExhausted)
+            if is_provider and classify_provider_error(error) == "credit":
+                credit = CreditExhausted(message_of(error))
+                credit.__cause__ = error
+                return Raised(credit)
+            return Raised(error)
+        finally:
+            self._seconds += time.monotonic() - started
+        return result
+
+    async def _await(self, awaitable: Any, scope: Scope) -> Any:
+        call = self._call
+        call.awaited = True
+        self._drive.awaited_code.add(_code_of(self._step))
+        await self._waiter.become_async()
+        loop = asyncio.get_running_loop()
+        limit = asyncio.timeout(self._step.timeout)
+
+        def expire() -> None:
+            if call.interrupt is not None and not limit.expired():
+                limit.reschedule(loop.time())
+
+        try:
+            async with limit:
+                call.interrupt = functools.partial(post, loop, expire)
+                with context.entered(self._item, self._drive, scope):
+                    return await awaitable
+        except TimeoutError as error:
+            if limit.expired() and not call.blocked:
+                raise self._timeout() from error
+            raise
+        finally:
+            call.interrupt = None
+
+    def _timeout(self) -> TimeoutError:
+        return TimeoutError(f"Step {self._call.name!r} timed out after {self._step.timeout:g} seconds.")
+
+    async def _succeed(self, result: Any) -> Any:
+        step = self._step
+        reply = self._replies[-1] if self._replies else Reply()
+        verdict = self._call.verdict or (OK if step.note else None)
+        if verdict is None:
+            allow_none = result is None and step.returns is type(None)
+            verdict = inspect_result(result, reply, allow_empty=step.allow_empty, allow_none=allow_none)
+        try:
+            await self._commit(result, verdict)
+        except EncodingError as error:
+            return await self._fail(error)
+        self.shown = reply.text or result
+        return result
+
+    async def _fail(self, error: Exception) -> Raised:
+        reason = failures.describe(error)[:_REASON_CHARACTERS]
+        await self._commit(None, Verdict("failed", reason), error=failures.encode_exception(error))
+        failures.blame(error, self._drive.id, self._call.name)
+        with self._drive.lock:
+            self._call.scope.failures.append(self._call.name)
+        return Raised(error)
+
+    async def _commit(self, result: Any, verdict: Verdict, **notes: Any) -> None:
+        call, checkpoint = self._call, self._drive.checkpoint
+        entry = TaskEntry(
+            call.name,
+            result,
+            round(self._seconds * 1000),
+            timestamp(),
+            item_id=self._item_id,
+            input_snapshot=self._input,
+            output_snapshot=None if self._item_id is None else previews.snapshot(result),
+            kind=call.kind,
+            partition_key=checkpoint.partition_key,
+            metadata=checkpoint.metadata,
+            outcome_status=verdict.status,
+            outcome_reason=verdict.reason,
+            agent_version=checkpoint.agent_version,
+            attempt=call.attempt,
+            retry_count=self._retried,
+            call=call.notes(**notes),
+        )
+        if self._retry is not None:
+            entry.retry_reason = f"{self._retry.error_type}: {self._retry.message}"[:_REASON_CHARACTERS]
+        if self._replies:
+            _add_usage(entry, self._replies)
+        await self._waiter.result(self._drive.save(entry))
+        self.entry = entry
+
+    def _warn_if_ambiguous(self) -> None:
+        call = self._call
+        if not self._anonymous or self._step.note or not call.concurrent:
+            return
+        with self._drive.lock:
+            twin = any(other is not call and other.label == call.label for other in call.scope.open)
+        if twin:
+            warnings.warn(
+                f"Concurrent calls of step {call.label!r} have no arguments to tell them apart, so after a "
+                "restart one could be given another's result. Pass what varies as an argument, or set key=.",
+                stacklevel=1,
+            )
+
+
+def _add_usage(entry: TaskEntry, replies: list[Reply]) -> None:
+    reply = replies[-1]
+    entry.llm_prompt_tokens = reply.prompt_tokens
+    entry.llm_completion_tokens = reply.completion_tokens
+    entry.llm_total_tokens = reply.total_tokens
+    entry.llm_model = reply.model
+    entry.llm_stop_reason = reply.stop_reason
+    entry.llm_provider_shape = reply.shape
+    # A reply that came after its timeout was paid for too.
+    costs = [cost_of(each) for each in replies]
+    entry.cost_usd = None if None in costs else sum(cost or 0 for cost in costs)

@@ -1,0 +1,1 @@
+"""The checkpoint stores for items that run without Temporal."""

@@ -1,0 +1,1 @@
+"""What papayya reads from model providers: usage, prices and error classes."""

@@ -1,0 +1,58 @@
+"""Turns a reply's tokens into dollars."""
+
+import math
+from dataclasses import dataclass
+
+from papayya.models.replies import Reply
+
+
+@dataclass(frozen=True)
+class _Price:
+    input: float
+    output: float
+    cached_input: float
+
+
+_own_prices: dict[str, _Price] = {}
+
+
+def set_price(model: str, *, input: float, output: float, cached_input: float | None = None) -> None:
+    """Price `model`, as its responses name it, in dollars per million tokens.
+
+    This overrides the bundled price list. Call it in the module that defines the agent, so that
+    every process that runs the agent knows the price. `cached_input` defaults to `input`.
+    """
+    price = _Price(input, output, input if cached_input is None else cached_input)
+    if not all(math.isfinite(dollars) and dollars >= 0 for dollars in vars(price).values()):
+        raise ValueError(f"Prices for {model!r} must be zero or more dollars per million tokens.")
+    _own_prices[model] = price
+
+
+def cost_of(reply: Reply) -> float | None:
+    """The reply's cost in dollars, or `None` when its model has no price or it reports no usage."""
+    if reply.model is None or reply.total_tokens is None:
+        return None
+    cached = reply.cache_read_tokens + reply.cache_write_tokens
+    tokens_in = max((reply.prompt_tokens or 0) + reply.extra_input_tokens, cached)
+    tokens_out = (reply.completion_tokens or 0) + reply.extra_output_tokens
+    if own := _own_prices.get(reply.model):
+        fresh = tokens_in - reply.cache_read_tokens
+        return (
+            fresh * own.input + reply.cache_read_tokens * own.cached_input + tokens_out * own.output
+        ) / 1e6
+
+    import genai_prices  # Its price list takes a fifth of a second to load.
+
+    usage = genai_prices.Usage(
+        input_tokens=tokens_in,
+        output_tokens=tokens_out,
+        cache_read_tokens=reply.cache_read_tokens,
+        cache_write_tokens=reply.cache_write_tokens,
+    )
+    # Gateways put the maker in front: "openai/gpt-4o", "models/gemini-2.5-flash".
+    for name in dict.fromkeys([reply.model, reply.model.rpartition("/")[2]]):
+        try:
+            return float(genai_prices.calc_price(usage, name).total_price)
+        except (LookupError, ValueError):
+            continue
+    return None

@@ -1,0 +1,179 @@
+"""Reads usage and content from a provider's response, whether an SDK object or a dict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What an LLM step's response says about itself. Absent values are `None`."""
+
+    shape: str = "unknown"
+    model: str | None = None
+    stop_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    extra_input_tokens: int = 0
+    """Billed as input, but left out of `prompt_tokens` by the provider."""
+    extra_output_tokens: int = 0
+    """Billed as output, but left out of `completion_tokens` by the provider."""
+    text: str = ""
+    refused: bool = False
+    empty: bool = False
+    """The response has a place for content, and holds neither text nor a tool call."""
+
+
+def field(value: Any, *path: str | int) -> Any:
+    """Follow attributes, keys and indexes, giving `None` wherever the path ends early."""
+    for part in path:
+        try:
+            if isinstance(part, int):
+                value = value[part]
+            else:
+                value = value.get(part) if isinstance(value, Mapping) else getattr(value, part, None)
+        except Exception:  # A property of a foreign object may raise anything.
+            return None
+    return value
+
+
+def read_reply(response: Any) -> Reply:
+    """Recognise a response by its shape. Never raises."""
+    if field(response, "usage_metadata", "prompt_token_count") is not None or _has(response, "candidates"):
+        reply = _gemini(response)
+    elif field(response, "object") == "response" or (_has(response, "output") and _uses(response, "input")):
+        reply = _responses(response)
+    elif _has(response, "choices") or _uses(response, "prompt"):
+        reply = _chat(response)
+    elif _uses(response, "input") or (_has(response, "content") and field(response, "stop_reason")):
+        reply = _anthropic(response)
+    else:
+        return Reply()
+    total = reply.total_tokens
+    if total is None and (reply.prompt_tokens, reply.completion_tokens) != (None, None):
+        total = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
+    keyed = isinstance(response, Mapping) and reply.shape in ("openai", "anthropic")
+    return replace(
+        reply,
+        shape=f"dict-{reply.shape}" if keyed else reply.shape,
+        model=reply.model or _word(field(response, "model")),
+        total_tokens=total,
+    )
+
+
+def _chat(response: Any) -> Reply:
+    usage, choice = field(response, "usage"), field(response, "choices", 0)
+    message = field(choice, "message")
+    content = field(message, "content") or field(choice, "text")
+    text = content if isinstance(content, str) else _join(_list(content))
+    acted = any(field(message, name) for name in ("tool_calls", "function_call", "audio", "images"))
+    has_place = message is not None or field(response, "choices") == [] or field(choice, "text") is not None
+    return Reply(
+        shape="openai",
+        stop_reason=_word(field(choice, "finish_reason")) or _word(field(response, "stop_reason")),
+        prompt_tokens=_count(usage, "prompt_tokens"),
+        completion_tokens=_count(usage, "completion_tokens"),
+        total_tokens=_count(usage, "total_tokens"),
+        cache_read_tokens=_count(usage, "prompt_tokens_details", "cached_tokens") or 0,
+        cache_write_tokens=_count(usage, "prompt_tokens_details", "cache_write_tokens") or 0,
+        text=text,
+        refused=bool(_word(field(message, "refusal"))),
+        empty=has_place and not acted and not text.strip(),
+    )
+
+
+def _responses(response: Any) -> Reply:
+    usage, output = field(response, "usage"), _list(field(response, "output"))
+    parts = [part for item in output if _kind(item) == "message" for part in _list(field(item, "content"))]
+    text = _join(parts)
+    acted = any(_kind(item) not in ("message", "reasoning") for item in output)
+    return Reply(
+        shape="openai-responses",
+        stop_reason=_word(field(response, "incomplete_details", "reason") or field(response, "status")),
+        prompt_tokens=_count(usage, "input_tokens"),
+        completion_tokens=_count(usage, "output_tokens"),
+        total_tokens=_count(usage, "total_tokens"),
+        cache_read_tokens=_count(usage, "input_tokens_details", "cached_tokens") or 0,
+        cache_write_tokens=_count(usage, "input_tokens_details", "cache_write_tokens") or 0,
+        text=text,
+        refused=any(_kind(part) == "refusal" for part in parts),
+        empty=not acted and not text.strip(),
+    )
+
+
+def _anthropic(response: Any) -> Reply:
+    usage, blocks = field(response, "usage"), _list(field(response, "content"))
+    text = _join(blocks)
+    acted = any(_kind(block) not in (None, "text", "thinking", "redacted_thinking") for block in blocks)
+    read = _count(usage, "cache_read_input_tokens") or 0
+    written = _count(usage, "cache_creation_input_tokens") or 0
+    return Reply(
+        shape="anthropic",
+        stop_reason=_word(field(response, "stop_reason")),
+        prompt_tokens=_count(usage, "input_tokens"),
+        completion_tokens=_count(usage, "output_tokens"),
+        total_tokens=_count(usage, "total_tokens"),
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        extra_input_tokens=read + written,
+        text=text,
+        refused=any(_kind(block) == "refusal" for block in blocks),
+        empty=_has(response, "content") and not acted and not text.strip(),
+    )
+
+
+def _gemini(response: Any) -> Reply:
+    usage, candidate = field(response, "usage_metadata"), field(response, "candidates", 0)
+    content = field(candidate, "content")
+    parts = [part for part in _list(field(content, "parts")) if not field(part, "thought")]
+    text = _join(parts)
+    acted = any(field(p, name) for p in parts for name in ("function_call", "inline_data", "executable_code"))
+    blocked = field(response, "prompt_feedback", "block_reason")
+    return Reply(
+        shape="gemini",
+        model=_word(field(response, "model_version")),
+        stop_reason=_word(field(candidate, "finish_reason") or blocked),
+        prompt_tokens=_count(usage, "prompt_token_count"),
+        completion_tokens=_count(usage, "candidates_token_count"),
+        total_tokens=_count(usage, "total_token_count"),
+        cache_read_tokens=_count(usage, "cached_content_token_count") or 0,
+        extra_input_tokens=_count(usage, "tool_use_prompt_token_count") or 0,
+        extra_output_tokens=_count(usage, "thoughts_token_count") or 0,
+        text=text,
+        empty=(content is not None or field(response, "candidates") == []) and not acted and not text.strip(),
+    )
+
+
+def _has(response: Any, name: str) -> bool:
+    return isinstance(field(response, name), list | tuple)
+
+
+def _uses(response: Any, prefix: str) -> bool:
+    return _count(response, "usage", f"{prefix}_tokens") is not None
+
+
+def _list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _kind(block: Any) -> str | None:
+    return _word(field(block, "type"))
+
+
+def _join(parts: list[Any]) -> str:
+    return "".join(text for part in parts if isinstance(text := field(part, "text"), str))
+
+
+def _count(value: Any, *path: str) -> int | None:
+    number = field(value, *path)
+    return number if type(number) is int and 0 <= number < 2**40 else None
+
+
+def _word(value: Any) -> str | None:
+    if isinstance(value, Enum):
+        return str(value.value) if isinstance(value.value, str) else value.name
+    return value if isinstance(value, str) and value else None

@@ -1,0 +1,37 @@
+"""Where Temporal and the ledger are, read from the environment."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One project's settings. Equal settings share one connection within a process."""
+
+    home: Path
+    database_url: str = field(repr=False)
+    task_queue: str
+    temporal_env: tuple[tuple[str, str], ...] = field(repr=False)
+    """The `TEMPORAL_*` variables, which Temporal's SDK interprets."""
+
+    @classmethod
+    def load(cls, *, address: str | None = None, api_key: str | None = None) -> "Settings":
+        home = Path(os.environ.get("PAPAYYA_HOME") or ".papayya").expanduser().absolute()
+        temporal = {name: os.environ[name] for name in os.environ if name.startswith("TEMPORAL_")}
+        if address:
+            temporal["TEMPORAL_ADDRESS"] = address
+        if api_key:
+            temporal["TEMPORAL_API_KEY"] = api_key
+        return cls(
+            home=home,
+            database_url=os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}",
+            task_queue=os.environ.get("PAPAYYA_TASK_QUEUE") or "papayya",
+            temporal_env=tuple(sorted((name, value) for name, value in temporal.items() if value)),
+        )
+
+    def make_home(self) -> None:
+        """Create the home folder, hidden from git."""
+        if not self.home.is_dir():
+            self.home.mkdir(parents=True, exist_ok=True)
+            (self.home / ".gitignore").write_text("*\n")

@@ -1,0 +1,90 @@
+"""Background event loops, and futures that cross between threads."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+logger = logging.getLogger("papayya")
+
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+class BackgroundLoop:
+    """An event loop on a daemon thread. Work given to it sees none of the caller's context variables."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, name=name, daemon=True).start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self.loop)
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call back on `loop` from any thread, in an empty context. A closed loop is ignored."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that nobody awaits. Its failure is logged."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_reap)
+    return task
+
+
+def _reap(task: asyncio.Task[Any]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        logger.error("A background task failed", exc_info=error)
+
+
+def done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def resolve(future: Future[T] | asyncio.Future[T], value: T) -> None:
+    """Give a future its result, unless it has one."""
+    with contextlib.suppress(InvalidStateError, asyncio.InvalidStateError):
+        future.set_result(value)
+
+
+async def result_of(future: Future[T]) -> T:
+    """Await a thread's future. Unlike `asyncio.wrap_future`, cancelling the wait leaves it alone."""
+    if not future.done():
+        loop = asyncio.get_running_loop()
+        woken: asyncio.Future[None] = loop.create_future()
+        future.add_done_callback(lambda _: post(loop, resolve, woken, None))
+        await woken
+    return future.result()
+
+
+def in_thread(fn: Callable[[], T], *, name: str) -> Future[T]:
+    """Run `fn` on a new daemon thread, with the caller's context variables."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name=name, daemon=True).start()
+    return future
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

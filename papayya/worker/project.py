@@ -1,0 +1,218 @@
+"""A process's one set of connections for a project's settings, each made when first needed."""
+
+import asyncio
+import atexit
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+from urllib.parse import quote
+
+from temporalio.service import RPCError
+
+from papayya.activities.link import Link
+from papayya.activities.site import Site
+from papayya.db.ledger import Ledger, Operation
+from papayya.durable import previews, rows, values
+from papayya.durable.gate import Ending, pack_input
+from papayya.durable.types import RunCheckpoint
+from papayya.errors import SetupError
+from papayya.settings import Settings
+from papayya.threads import BackgroundLoop, in_thread, result_of, spawn
+from papayya.worker import connect
+from papayya.worker.embedded import ServerFolder, ServerState, use_server
+from papayya.worker.host import Host
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EXIT_SECONDS = 15
+_HAND_OVER_SECONDS = 30
+
+_projects: dict[tuple[int, Settings], "Project"] = {}
+"""By process id too, so that a forked child builds its own and never touches its parent's."""
+
+
+class Project:
+    """Its coroutines run on its own loop: reach them through `run` or `background.submit`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.running_host: Host | None = None
+        self._made: dict[str, asyncio.Task[Any]] = {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Project":
+        return _projects.setdefault((os.getpid(), settings), cls(settings))
+
+    @property
+    def background(self) -> BackgroundLoop:
+        return _background(os.getpid())
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block until the work is done. It is safe on any other thread, even one with a running loop."""
+        future = self.background.submit(work)
+        try:
+            return future.result()
+        except RPCError as error:
+            raise connect.unreachable(self.address, error) from None
+        finally:
+            future.cancel()
+
+    def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Block until the ledger has answered."""
+        return self.run(self.ledger()).read(operation, *args, **kwargs).result()
+
+    @functools.cached_property
+    def _options(self) -> dict[str, Any]:
+        return connect.temporal_options(self.settings)
+
+    @property
+    def embedded(self) -> bool:
+        return "target_host" not in self._options
+
+    @property
+    def address(self) -> str:
+        return str(self._options.get("target_host") or ServerFolder(self.settings.home).read().address)
+
+    def ui_url(self, *, item: str | None = None, run: str | None = None) -> str | None:
+        """A link into Temporal's Web UI, if its address is known."""
+        base = os.environ.get("PAPAYYA_TEMPORAL_UI", "").rstrip("/")
+        if not base and self.embedded:
+            base = ServerFolder(self.settings.home).read().ui_url
+        if not base or (item is None and run is None):
+            return base or None
+        workflows = f"{base}/namespaces/{quote(self._options.get('namespace', 'default'), safe='')}/workflows"
+        if item is not None:
+            return f"{workflows}/{quote(item, safe='')}"
+        return f"{workflows}?query={quote(f'PapayyaRun={json.dumps(run)}', safe='')}"
+
+    async def ledger(self) -> Ledger:
+        return await self._once(
+            "ledger", lambda: result_of(in_thread(self._open_ledger, name="papayya-open"))
+        )
+
+    async def site(self) -> Site:
+        return await self._once("site", self._connect)
+
+    async def host(self) -> Host:
+        return await self._once("host", self._start_host)
+
+    def link(self, call_style: str | None = None, model: str = "") -> Link:
+        """The gate of an item that this process calls. With a `call_style`, a worker may take it over."""
+        _hand_over_on_sigterm()
+
+        def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
+            input = pack_input(new.input_snapshot)
+            sketch = values.sketch(new.input_snapshot)
+            row = dataclasses.replace(
+                rows.item_row(new),
+                task_queue=self.settings.task_queue,
+                model=model or None,
+                call_style=None if input is None else call_style,
+                input_fingerprint=None if new.input_snapshot is None else previews.fingerprint(sketch),
+            )
+            shown = previews.preview(sketch)
+
+            async def claim() -> RunCheckpoint:
+                return await (await self.host()).open(link, row, input, shown) or new
+
+            return self.background.submit(claim())
+
+        return Link(self.background, opener)
+
+    async def _once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        """What `make` gave the first time. A failure is shared by those waiting, and then tried afresh."""
+        task = self._made.get(name)
+        if task is None or (task.done() and task.exception() is not None):
+            task = self._made[name] = asyncio.ensure_future(make())
+        result: T = task.result() if task.done() else await asyncio.shield(task)
+        return result
+
+    def _open_ledger(self) -> Ledger:
+        url = self.settings.database_url
+        previews.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
+        if str(self.settings.home) in url:
+            self.settings.make_home()
+        return Ledger.open(url)
+
+    async def _connect(self) -> Site:
+        ledger, options = await self.ledger(), self._options
+        if self.embedded:
+            self.settings.make_home()
+            options = {"target_host": (await self._use_embedded_server()).address}
+        client = await connect.connect(options, embedded=self.embedded)
+        indexed = await connect.register_search_attributes(client)
+        if self.embedded:
+            spawn(self._keep_embedded_server())
+        return Site(ledger=ledger, temporal=client, task_queue=self.settings.task_queue, indexed=indexed)
+
+    async def _use_embedded_server(self) -> ServerState:
+        return await result_of(in_thread(lambda: use_server(self.settings.home), name="papayya-open"))
+
+    async def _keep_embedded_server(self) -> None:
+        """The supervisor restarts the server. This restarts the supervisor."""
+        folder = ServerFolder(self.settings.home)
+        while True:
+            await asyncio.sleep(2)
+            if folder.users.is_dir() and not folder.read().supervised:
+                with contextlib.suppress(SetupError):
+                    await self._use_embedded_server()
+
+    async def _start_host(self) -> Host:
+        host = Host(await self.site())
+        await host.start()
+        self.running_host = host
+        return host
+
+
+_loops: dict[int, BackgroundLoop] = {}
+
+
+def _background(pid: int) -> BackgroundLoop:
+    # Two threads may both build one, but only the first is ever used.
+    return _loops.get(pid) or _loops.setdefault(pid, BackgroundLoop("papayya"))
+
+
+def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) -> None:
+    hosts = [
+        p.running_host for (pid, _), p in list(_projects.items()) if pid == os.getpid() and p.running_host
+    ]
+
+    async def act() -> None:
+        await asyncio.gather(*map(action, hosts))
+
+    if hosts:
+        with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+            _background(os.getpid()).submit(act()).result(seconds)
+
+
+atexit.register(_on_every_host, Host.stop, _EXIT_SECONDS)
+
+
+def _hand_over_on_sigterm() -> None:
+    """Where SIGTERM would end the process at once, have it record the steps in flight first."""
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, _on_sigterm)
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ending = Ending(status="released", raises=lambda: SystemExit(128 + number))
+
+    def hand_over_and_die() -> None:
+        _on_every_host(lambda host: host.hand_over(ending), _HAND_OVER_SECONDS)
+        _on_every_host(Host.stop, _EXIT_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    in_thread(hand_over_and_die, name="papayya-sigterm")

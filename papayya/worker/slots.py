@@ -1,0 +1,48 @@
+"""Has a worker ask Temporal for an item only while it has room for one."""
+
+import asyncio
+
+from temporalio import worker
+
+from papayya.threads import post
+
+
+class Slots(worker.CustomSlotSupplier):
+    """A slot is held by a poll for an item, and then by that item's body until it is let go."""
+
+    def __init__(self, count: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._free = count
+        self._freed = asyncio.Event()
+
+    def occupy(self) -> None:
+        self._free -= 1
+
+    def vacate(self) -> None:
+        self._free += 1
+        self._freed.set()
+
+    async def reserve_slot(self, ctx: worker.SlotReserveContext) -> worker.SlotPermit:
+        while self._free <= 0:
+            self._freed.clear()
+            await self._freed.wait()
+        self.occupy()
+        return worker.SlotPermit()
+
+    def try_reserve_slot(self, ctx: worker.SlotReserveContext) -> None:
+        """An agent's queue has no workflows, so nothing on it is eager."""
+
+    def mark_slot_used(self, ctx: worker.SlotMarkUsedContext) -> None:
+        """A used slot counts the same as a reserved one."""
+
+    def release_slot(self, ctx: worker.SlotReleaseContext) -> None:
+        post(self._loop, self.vacate)
+
+    def tuner(self) -> worker.WorkerTuner:
+        unused = worker.FixedSizeSlotSupplier(2)
+        return worker.WorkerTuner.create_composite(
+            workflow_supplier=unused,
+            activity_supplier=self,
+            local_activity_supplier=unused,
+            nexus_supplier=unused,
+        )

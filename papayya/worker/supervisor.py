@@ -1,0 +1,116 @@
+"""The process that keeps the embedded server up for as long as anything uses it."""
+
+import ctypes
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from papayya.processes import is_running, process_mark
+from papayya.worker.embedded import START_SECONDS, ServerFolder, ServerState
+
+IDLE_SECONDS = 10
+"""Long enough for the next command of a script to find the server warm."""
+
+_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL")
+_DYNAMIC_CONFIG = (
+    "history.transferProcessorMaxPollRPS=1000",
+    "system.enableEagerWorkflowStart=true",
+    "matching.numTaskqueueReadPartitions=1",
+    "matching.numTaskqueueWritePartitions=1",
+)
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    folder, binary = ServerFolder(Path(sys.argv[1])), sys.argv[2]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    server = _start(folder, binary, folder.read())
+    last_used = time.monotonic()
+    try:
+        while folder.users.is_dir():
+            time.sleep(0.25)
+            if _in_use(folder):
+                last_used = time.monotonic()
+                if server.poll() is not None:
+                    server = _start(folder, binary, folder.read())
+            elif time.monotonic() - last_used > IDLE_SECONDS and folder.users.is_dir():
+                with folder.lock():
+                    if not _in_use(folder):
+                        _stop(server)
+                        folder.write(dataclasses.replace(folder.read(), supervisor=None, server=None))
+                        return
+    finally:
+        _stop(server)
+
+
+def _in_use(folder: ServerFolder) -> bool:
+    for user in folder.users.glob("[0-9]*"):
+        if is_running(user.name):
+            return True
+        user.unlink(missing_ok=True)
+    return False
+
+
+def _start(folder: ServerFolder, binary: str, wanted: ServerState) -> subprocess.Popen[bytes]:
+    for attempt in range(3):  # Another project may take a port between our look and the server's bind.
+        port, ui_port = (_free_port(0 if attempt else port) for port in (wanted.port, wanted.ui_port))
+        command = [binary, "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "error"]
+        command += ["--port", str(port), "--ui-port", str(ui_port), "--db-filename", str(folder.database)]
+        command += [part for pragma in _PRAGMAS for part in ("--sqlite-pragma", pragma)]
+        command += [part for value in _DYNAMIC_CONFIG for part in ("--dynamic-config-value", value)]
+        server = subprocess.Popen(
+            command,
+            env={"GOGC": "400", **os.environ},
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+        if _listens(server, {port, ui_port}):
+            folder.write(ServerState(port, ui_port, process_mark(os.getpid()), process_mark(server.pid)))
+            return server
+        _stop(server)
+    sys.exit(1)
+
+
+def _free_port(wanted: int) -> int:
+    with socket.socket() as probe:
+        if sys.platform != "win32":
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _listens(server: subprocess.Popen[bytes], ports: set[int]) -> bool:
+    """Whether this server, and not some other, has come to listen on the ports."""
+    deadline = time.monotonic() + START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            process = psutil.Process(server.pid)
+            family = [process, *process.children(recursive=True)]  # `temporal` may be a wrapper script.
+            if ports <= {c.laddr.port for p in family for c in p.net_connections() if c.status == "LISTEN"}:
+                return True
+        except psutil.Error:
+            pass
+        time.sleep(0.03)
+    return False
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()
+    try:
+        server.wait(2)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()

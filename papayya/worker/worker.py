@@ -1,0 +1,140 @@
+"""The worker: a host that takes submitted items, and those whose callers have gone."""
+
+import asyncio
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.worker import PollerBehaviorSimpleMaximum
+
+from papayya.activities.link import Link
+from papayya.db import leases
+from papayya.db.items import ItemRow
+from papayya.durable.agents import AgentSpec
+from papayya.durable.calls import is_async
+from papayya.durable.drive import Drive
+from papayya.durable.endings import run_body
+from papayya.durable.gate import Ending
+from papayya.durable.item import Item
+from papayya.durable.previews import shorten
+from papayya.durable.types import RunCheckpoint
+from papayya.durable.waiting import Waiter, run_sync
+from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
+from papayya.worker.host import Host
+from papayya.worker.reconcile import sweep_forever
+from papayya.worker.slots import Slots
+from papayya.workflows import messages
+
+logger = logging.getLogger("papayya")
+
+DEFAULT_CONCURRENCY = 50
+
+
+class ItemWorker:
+    """Runs on the host's loop. Sync bodies get a thread each, and async bodies share one other loop."""
+
+    def __init__(
+        self, host: Host, background: BackgroundLoop, agents: Sequence[AgentSpec], concurrency: int
+    ) -> None:
+        self._host, self._background = host, background
+        self._agents = {agent.name: agent for agent in agents}
+        self._slots = {name: Slots(concurrency) for name in self._agents}
+        self._versions = {name: agent.version for name, agent in self._agents.items()}
+        self._bodies = BackgroundLoop("papayya-bodies")
+
+    async def start(self) -> None:
+        host = self._host
+        host.agent_queues = [messages.agent_queue(host.site.task_queue, name) for name in self._agents]
+        await host.renew_lease()
+        polls = PollerBehaviorSimpleMaximum(4)
+        self._pollers = [
+            host.poll(
+                queue, activities=[self.drive], tuner=slots.tuner(), activity_task_poller_behavior=polls
+            )
+            for queue, slots in zip(host.agent_queues, self._slots.values(), strict=True)
+        ]
+        self._sweep = spawn(sweep_forever(host.site))
+
+    async def stop(self) -> None:
+        """Take no more items, finish the steps in flight, and hand the items over."""
+        self._sweep.cancel()
+        self._host.agent_queues = []
+        handing_over = self._host.hand_over(Ending(status="released", reason="the worker is stopping"))
+        await asyncio.gather(handing_over, *(poller.shutdown() for poller in self._pollers))
+
+    @activity.defn(name=messages.DRIVE)
+    async def drive(self, order: dict[str, Any]) -> dict[str, Any]:
+        """`drive` on an agent's queue."""
+        return await self._host.activities.take(order, self._claim)
+
+    async def _claim(self, id: str, name: str, again: bool) -> None:
+        host, agent = self._host, self._agents[name]
+        if host.leaving is not None:
+            raise ApplicationError("This worker is stopping.", category=ApplicationErrorCategory.BENIGN)
+        if id in host.links:
+            return
+        link = Link(self._background, lambda link, checkpoint: done(checkpoint))
+        with host.reserve(id, link):
+            claim = host.site.ledger.insist(
+                leases.claim_for_worker, id, host.id, self._versions[name], again=again
+            )
+            row = await result_of(claim)
+            if row.host_id != host.id or row.status != "running":
+                return
+            checkpoint = await host.load(row)
+            limits = dataclasses.replace(agent.limits, max_steps=row.max_steps or agent.limits.max_steps)
+            run_sync(Drive(checkpoint, link, limits=limits, on_worker=True).open)
+            self._slots[name].occupy()
+            host.bind(link, row, self._slots[name].vacate)
+        self._start(agent, link, row, checkpoint)
+        if host.leaving is not None:
+            link.drive.stop(host.leaving)
+
+    def _start(self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint) -> None:
+        drive = link.drive
+        drive.has_body = True
+        drive.released.add_done_callback(lambda _: _log_ending(link))
+        item = Item._on(drive)
+
+        def body() -> Any:
+            return agent.body(item, *agent.arguments(checkpoint.input_snapshot, row.call_style))()
+
+        def run_on_loop(work: Coroutine[Any, Any, Any]) -> None:
+            task = self._bodies.submit(_quietly(work))
+            # A body that has been let go can do nothing more, whatever it is awaiting.
+            drive.released.add_done_callback(
+                lambda ended: ended.result().status == "completed" or task.cancel()
+            )
+
+        def run_in_thread(work: Callable[[Waiter], Coroutine[Any, Any, Any]]) -> None:
+            if inspect.iscoroutine(rest := run_sync(work)):
+                run_on_loop(rest)
+
+        if is_async(agent.fn):
+            run_on_loop(run_body(item, body, Waiter(is_async=True)))
+        else:
+            in_thread(partial(run_in_thread, partial(run_body, item, body)), name=f"papayya-{agent.name}")
+
+
+async def _quietly(work: Coroutine[Any, Any, Any]) -> None:
+    """The item has recorded whatever its body raised, and `SystemExit` would stop the shared loop."""
+    try:
+        await work
+    except asyncio.CancelledError:
+        raise
+    except BaseException:
+        logger.debug("A body raised", exc_info=True)
+
+
+def _log_ending(link: Link) -> None:
+    row, ending = link.outbox.row, link.drive.ending
+    status = ending.status if ending else row.status
+    if status == "completed" and row.outcome != "ok":
+        status = "degraded"
+    reason = (ending.reason if ending else None) or row.reason or row.outcome_reason
+    logger.info("%s %s %s%s", row.agent, row.id, status, f": {shorten(reason, 200)!r}" if reason else "")

@@ -1,0 +1,77 @@
+"""What an item shows in Temporal's Web UI and CLI."""
+
+import re
+from typing import Any
+
+from temporalio.common import SearchAttributePair
+
+from papayya.workflows.messages import ITEM_ID, OUTCOME, RUN, STATUS, TENANT
+from papayya.workflows.state import ItemState
+
+
+def no_worker(agent: str) -> str:
+    return f"waiting for a worker that has agent {agent!r}; start one with: papayya worker APP"
+
+
+def status(state: ItemState, agent: str) -> dict[str, Any]:
+    """The answer to the `status` query."""
+    standing, totals = state.standing, state.totals
+    reason = standing.reason or (state.note if standing.host else None)
+    if standing.status == "queued":
+        reason = no_worker(agent)
+    elif state.doubts_host:
+        reason = "its host has stopped answering; checking whether it is alive"
+    elif state.finished:
+        reason = standing.error or reason or totals.outcome_reason
+    return {
+        "state": standing.status,
+        "reason": reason,
+        "outcome": totals.outcome,
+        "steps": totals.steps,
+        "pending_steps": [request.name for request in state.requests[:20]] if standing.host else [],
+        "tokens": totals.tokens,
+        "cost_usd": totals.cost_usd,
+        "cost_priced": totals.cost_priced,
+        "ignored_signals": state.ignored,
+        "revision": standing.revision,
+    }
+
+
+def details(state: ItemState, agent: str) -> str:
+    """Markdown for the workflow's current details."""
+    now = status(state, agent)
+    lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_spending(state)}"]
+    if now["reason"]:
+        lines.append(code(now["reason"]))
+    return "\n\n".join(lines)
+
+
+def memo(state: ItemState) -> dict[str, str]:
+    """The item's bottom line. Unlike the current details, it shows with no worker up."""
+    standing, totals = state.standing, state.totals
+    reason = standing.reason or totals.outcome_reason
+    outcome = f"{standing.status}, {totals.outcome}" + (f": {reason}" if reason else "")
+    return {"Outcome": outcome, "Cost": _spending(state)}
+
+
+def search_attributes(state: ItemState) -> list[SearchAttributePair[str]]:
+    standing = state.standing
+    outcome = None if standing.host or standing.status == "queued" else state.totals.outcome
+    keys = (RUN, ITEM_ID, TENANT, STATUS, OUTCOME)
+    found = (standing.run, standing.item_id, standing.tenant, standing.status, outcome)
+    pairs = [SearchAttributePair(key, value) for key, value in zip(keys, found, strict=True) if value]
+    return pairs if standing.indexed else []
+
+
+def code(text: str) -> str:
+    """Markdown that shows someone's text as text."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.split())} {fence}"
+
+
+def _spending(state: ItemState) -> str:
+    totals = state.totals
+    cost = "unpriced" if totals.cost_usd is None else f"${totals.cost_usd:.6f}"
+    if totals.cost_usd is not None and not totals.cost_priced:
+        cost += " plus unpriced calls"
+    return f"{cost}, {totals.tokens} tokens, {totals.steps} step{'' if totals.steps == 1 else 's'}"

@@ -1,0 +1,138 @@
+"""What the item workflow and its host say to each other. They travel as plain JSON objects."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+from temporalio.common import SearchAttributeKey
+
+DRIVE = "papayya.drive"
+SETTLE = "papayya.settle"
+REPORT = "papayya.report"
+ENVELOPE = "papayya"
+"""The key of the workflow's second argument, which only papayya itself sends."""
+
+HEARTBEAT_SECONDS = 14
+
+RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
+    SearchAttributeKey.for_keyword(f"Papayya{name}")
+    for name in ("Run", "ItemId", "Tenant", "Status", "Outcome")
+]
+
+
+def agent_queue(task_queue: str, agent: str) -> str:
+    return f"{task_queue}/{agent}"
+
+
+def host_queue(task_queue: str, host_id: str) -> str:
+    return f"{task_queue}@{host_id}"
+
+
+class Message(BaseModel):
+    def wire(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+
+class Totals(Message):
+    steps: int = 0
+    tokens: int = 0
+    cost_usd: float | None = 0.0
+    cost_priced: bool = True
+    outcome: str = "ok"
+    outcome_reason: str | None = None
+
+
+class Standing(Message):
+    """The ledger's word on an item. Of two, the one with the higher revision is right."""
+
+    ledger: str | None = None
+    revision: int = 0
+    epoch: int = 0
+    status: str = "queued"
+    reason: str | None = None
+    host: str | None = None
+    """The task queue of the host that holds it."""
+    offered: bool = False
+    """Whether a worker that has the agent may take it."""
+    wake_at: float | None = None
+    run: str | None = None
+    item_id: str | None = None
+    tenant: str | None = None
+    indexed: bool = False
+    """Whether the namespace has papayya's search attributes."""
+    output: Any = None
+    error: str | None = None
+    error_code: str | None = None
+
+
+class StepRequest(Message):
+    number: int
+    """Counts up within a drive, so that a request heard twice is scheduled once."""
+    label: str
+    name: str
+    kind: str | None = None
+    input: Any = None
+
+
+class Report(Message):
+    """News of an item. It repeats every request not known to have arrived, so losing one is harmless."""
+
+    epoch: int = 0
+    number: int = 0
+    steps: list[StepRequest] = Field(default_factory=list)
+    totals: Totals = Totals()
+    note: str | None = None
+    standing: Standing | None = None
+
+
+class Origin(Message):
+    """What a process needs to find an item, or to create one that was started from outside papayya."""
+
+    task_queue: str
+    ledger: str | None = None
+    input: Any = None
+
+
+class DriveOrder(Message):
+    origin: Origin
+    epoch: int = 0
+    seen: int = 0
+    """The highest request number that the workflow has."""
+    note: str | None = None
+
+
+class StepOrder(Message):
+    step: str
+    input: Any = None
+    number: int
+    epoch: int
+    seen: int
+
+
+class StepResult(Message):
+    result: Any = None
+    outcome: str | None = None
+    reason: str | None = None
+    model: str | None = None
+    tokens: int | None = None
+    cost_usd: float | None = None
+    cost_priced: bool = True
+    next: Report
+
+
+class Decision(Message):
+    action: str
+    request_id: str
+    reason: str | None = None
+    by: str | None = None
+    malformed: str | None = None
+    """What is wrong with the signal, which is then only recorded."""
+
+
+class SettleOrder(Message):
+    origin: Origin
+    decision: Decision | None = None
+
+
+class Settlement(Message):
+    report: Report
+    refusal: str | None = None

@@ -1,0 +1,50 @@
+"""All that the item workflow knows. It is the workflow's input, and what it continues as new with."""
+
+from typing import Any
+
+from pydantic import Field
+
+from papayya.workflows.messages import Decision, Message, Report, Standing, StepRequest, Totals
+
+_IGNORED_KEPT = 20
+
+
+class ItemState(Message):
+    standing: Standing = Standing(offered=True)
+    totals: Totals = Totals()
+    note: str | None = None
+    heard: int = 0
+    """The number of the latest report from this drive."""
+    seen: int = 0
+    requests: list[StepRequest] = Field(default_factory=list)
+    """Steps whose activities have not ended."""
+    decisions: list[Decision] = Field(default_factory=list)
+    """Signals that the ledger has yet to settle."""
+    ignored: list[str] = Field(default_factory=list)
+    doubts_host: bool = False
+    outside_input: Any = None
+    """The input of a start from outside papayya, until the ledger has it."""
+
+    def hear(self, report: Report) -> None:
+        standing = report.standing
+        if standing is not None and standing.revision > self.standing.revision:
+            if standing.epoch != self.standing.epoch:
+                self.heard, self.seen, self.requests, self.note = 0, 0, [], None
+            self.standing, self.outside_input = standing, None
+        if report.epoch != self.standing.epoch:
+            return
+        if report.totals.steps >= self.totals.steps:
+            self.totals = report.totals
+        if report.number > self.heard:
+            self.heard, self.note = report.number, report.note
+        for request in report.steps:
+            if request.number > self.seen:
+                self.seen = request.number
+                self.requests.append(request)
+
+    def ignore(self, why: str) -> None:
+        self.ignored = [*self.ignored, why][-_IGNORED_KEPT:]
+
+    @property
+    def finished(self) -> bool:
+        return self.standing.status in ("completed", "failed", "cancelled")
