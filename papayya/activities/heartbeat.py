@@ -1,21 +1,33 @@
-"""Waiting inside an activity."""
+"""Shows Temporal that the host is alive for as long as an activity waits."""
 
 import asyncio
-import math
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from papayya.workflows.messages import HEARTBEAT_SECONDS
 
 BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 
 
-async def beat_until(future: asyncio.Future[Any], seconds: float = math.inf) -> None:
-    """Wait for the future, or for this long, while showing Temporal that the host is alive."""
+@contextlib.contextmanager
+def heartbeating(note: str | None = None) -> Iterator[None]:
+    """`note`, what the body is waiting for, goes into each heartbeat, starting at once."""
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    while not future.done() and (left := deadline - loop.time()) > 0:
-        await asyncio.wait([future], timeout=min(left, BEAT_SECONDS))
-        if not future.done() and left > BEAT_SECONDS:
-            activity.heartbeat()
+
+    def beat() -> None:
+        nonlocal timer
+        activity.heartbeat(*filter(None, [note]))
+        timer = loop.call_later(BEAT_SECONDS, beat)
+
+    timer = loop.call_later(0 if note else BEAT_SECONDS, beat)
+    try:
+        yield
+    except asyncio.CancelledError:
+        # Routine: the workflow has moved on, and the body is not affected. The SDK would log a traceback.
+        message = "The activity was withdrawn; its step belongs to the host and goes on."
+        raise ApplicationError(message, type="Withdrawn", category=ApplicationErrorCategory.BENIGN) from None
+    finally:
+        timer.cancel()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
@@ -12,7 +11,7 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from papayya.activities.heartbeat import beat_until
+from papayya.activities.heartbeat import heartbeating
 from papayya.activities.link import Link, OpenStep, Summary
 from papayya.activities.outbox import LINGER_SECONDS
 from papayya.activities.site import Site
@@ -54,7 +53,7 @@ class Activities:
         link = self._link(order.epoch)
         if link is None:
             return StepResult(**_RECORDED_EARLIER.shown, next=await self._from_ledger()).wire()
-        with link.outbox.attached(order.seen):
+        with heartbeating(), link.outbox.attached(order.seen):
             step = link.steps.get(order.number)
             ended = await _attempt(step) if step else link.summaries.get(order.number, _RECORDED_EARLIER)
             if isinstance(ended, Retry):
@@ -79,13 +78,12 @@ class Activities:
         # A workflow started anew under the id of a failed item is a request to try it again.
         again = order.origin.ledger is None and info.attempt == 1
         # A claim that has begun must be seen through, even if this activity is cancelled.
-        claiming = asyncio.ensure_future(claim(id, str(info.workflow_type), again))
-        await beat_until(claiming)
-        claiming.result()
+        with heartbeating():
+            await asyncio.shield(claim(id, str(info.workflow_type), again))
         link = self._link()
         if link is None:
             return (await self._from_ledger()).wire()
-        with link.outbox.attached(0):
+        with heartbeating(), link.outbox.attached(0):
             link.outbox.rewind(0, None)
             return (await link.outbox.carry(LINGER_SECONDS, with_standing=True)).wire()
 
@@ -96,9 +94,9 @@ class Activities:
         link = self._link(order.epoch)
         if link is None:
             return (await self._from_ledger()).wire()
-        with link.outbox.attached(order.seen):
+        with heartbeating(order.note), link.outbox.attached(order.seen):
             link.outbox.rewind(order.seen, order.note)
-            return (await link.outbox.carry(math.inf)).wire()
+            return (await link.outbox.carry(None)).wire()
 
     @activity.defn(name=messages.SETTLE)
     async def settle(self, wire: dict[str, Any]) -> dict[str, Any]:
@@ -163,8 +161,8 @@ class Activities:
 async def _attempt(step: OpenStep) -> Retry | Summary:
     attempt: asyncio.Future[Retry | Summary] = step.attempt
     # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
-    await beat_until(attempt, step.not_before - time.monotonic())
+    if (early := step.not_before - time.monotonic()) > 0:
+        await asyncio.wait([attempt], timeout=early)
     if not attempt.done():
         resolve(step.ticket, None)
-    await beat_until(attempt)
-    return attempt.result()
+    return await asyncio.shield(attempt)

@@ -180,11 +180,14 @@ class Link:
         for call in list(self._open):
             self._finish(call, _summarise(None, None))
         if row.epoch != self.lease.epoch:
+            self.outbox.abandon()
             return ending if ending.status == "lost" else Ending(status="lost")
         stored = release.status in (None, row.status)
+        await self.outbox.take_turn()
         self.outbox.end(row, self._site.standing(row, release.result if stored else None))
         # A caller may exit next, and then nothing would be left to move the workflow on.
         await self.outbox.acknowledged(by_workflow=not self.drive.on_worker)
+        self.outbox.end_turn()
         if ending.from_outside or not stored or (release.status is None and row.status == "cancelled"):
             status = "released" if row.status == "queued" else row.status
             return dataclasses.replace(ending, status=status, reason=row.reason, raises=None)

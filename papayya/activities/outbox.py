@@ -16,7 +16,6 @@ from temporalio.client import WorkflowHistoryEventFilterType, WorkflowQueryFaile
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from papayya.activities.heartbeat import beat_until
 from papayya.activities.site import Site, stopped_from_outside, totals_of
 from papayya.db import decisions, items
 from papayya.db.items import ItemRow
@@ -30,6 +29,8 @@ LINGER_SECONDS = 0.25
 """How long a finished step's activity waits for the body's next move, to save a message."""
 _GATHER_SECONDS = 0.005
 _ACKNOWLEDGE_SECONDS = 10
+_TURN_SECONDS = 5
+_CLOSING_SECONDS = 60
 _SILENCE_SECONDS = 20
 _WARN_EVERY_SECONDS = 30
 
@@ -56,6 +57,7 @@ class Outbox:
         self._sender: asyncio.Task[None] | None = None
         self._must_send = False
         self._needs_start = False
+        self._turn: asyncio.TimerHandle | None = None
         self._input: Any = None
         self._attached = 0
         self._silence = _SILENCE_SECONDS
@@ -94,6 +96,13 @@ class Outbox:
         self._revision_sent = 0
         self._flush()
 
+    def abandon(self) -> None:
+        """Another drive speaks for the item now, so activities that wait here have nothing to wait for."""
+        self._ended, self._needs_start, self._must_send = True, False, False
+        self._revision_sent = 0
+        if self._carrier is not None:
+            resolve(self._carrier, None)
+
     async def acknowledged(self, *, by_workflow: bool) -> None:
         """Wait, for a while, until the ending is on its way, or has taken effect in the workflow."""
         handle = self._site.temporal.get_workflow_handle(self.row.id)
@@ -116,6 +125,7 @@ class Outbox:
         """Held by each activity of this drive. `seen` is the highest request that the workflow had."""
         self._acknowledged = max(self._acknowledged, seen)
         self._attached += 1
+        self.end_turn()
         self._silence = _SILENCE_SECONDS
         try:
             yield
@@ -130,16 +140,16 @@ class Outbox:
         """The workflow has nothing out, and knows only this much."""
         self._sent, self._note_sent = max(seen, self._acknowledged), note
 
-    async def carry(self, seconds: float, *, with_standing: bool = False) -> Report:
+    async def carry(self, seconds: float | None, *, with_standing: bool = False) -> Report:
         """Wait, as an activity, for something to report."""
         if not self._has_news():
             if self._carrier is not None:
                 resolve(self._carrier, None)
             carrier = self._carrier = asyncio.get_running_loop().create_future()
             try:
-                await beat_until(carrier, seconds)
+                await asyncio.wait([carrier], timeout=seconds)
                 if self.closing:
-                    await beat_until(carrier, 10 * LINGER_SECONDS)
+                    await asyncio.wait([carrier], timeout=_CLOSING_SECONDS)
             finally:
                 if self._carrier is carrier:
                     self._carrier = None
@@ -148,9 +158,22 @@ class Outbox:
             self._delivered.set()
         return report
 
+    async def take_turn(self) -> None:
+        """Wait until the server is not already busy with many of this process's other items."""
+        if self._turn is None:
+            await self._site.turns.acquire()
+            self.end_turn()
+            self._turn = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.end_turn)
+
+    def end_turn(self) -> None:
+        if self._turn is not None:
+            self._turn.cancel()
+            self._turn = None
+            self._site.turns.release()
+
     def watch(self) -> None:
         """Called now and then. Speaks up if the workflow has gone quiet, or a report may have been lost."""
-        waiting = not self._attached or self._acknowledged < self._sent
+        waiting = self._sender is None and (not self._attached or self._acknowledged < self._sent)
         if waiting and not self._ended and time.monotonic() - self._quiet_since > self._silence:
             self._silence = min(self._silence * 2, 600)
             self._quiet_since = time.monotonic()
@@ -216,6 +239,8 @@ class Outbox:
             self._sender = None
 
     async def _deliver(self) -> None:
+        if self._needs_start:
+            await self.take_turn()
         site, row, ended = self._site, self.row, self._ended
         report, highest = self._report(True), self._highest
         if self._needs_start:

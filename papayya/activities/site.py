@@ -1,7 +1,8 @@
 """A process's connections, and how it tells a workflow what the ledger says."""
 
+import asyncio
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,7 @@ from papayya.workflows.state import ItemState
 MAX_RESULT_CHARACTERS = 64 * 1024
 RPC_TIMEOUT = timedelta(seconds=10)
 
+_TURNS = 64
 _FAIRNESS_KEY_BYTES = 64
 _STOPPED_FROM_OUTSIDE = {
     WorkflowExecutionStatus.TERMINATED: "its workflow was terminated",
@@ -56,6 +58,8 @@ class Site:
     temporal: Client
     task_queue: str
     indexed: bool
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
+    """One is held from asking something of a workflow until it answers, so a burst cannot swamp Temporal."""
 
     def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
         standing = Standing(

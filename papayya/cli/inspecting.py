@@ -1,7 +1,7 @@
 """`papayya status`, `logs` and `resume`."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,8 @@ from papayya.cli import summaries, terminal
 from papayya.cli.terminal import as_json, dollars, print_table, printable
 from papayya.client import reading
 from papayya.client.items import Items
-from papayya.client.records import ItemRecord
 from papayya.db import items, runs
-from papayya.durable import entries, previews, rows, values
+from papayya.durable import entries, rows
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.errors import PapayyaAPIError
@@ -33,7 +32,7 @@ def status(id: Id, json: Json = False) -> None:
         if json:
             print(as_json({**record, "url": url}, indent=2))
             return
-        print_table(out, _item_lines(record))
+        summaries.print_item(out, record)
     else:
         open_items = project.read(items.search, run_id=id, statuses=items.OPEN, limit=reading.MAX_RECONCILED)
         project.run(reading.refresh(project, open_items))
@@ -106,38 +105,14 @@ def _identify(project: Project, given: str) -> tuple[bool, str]:
     return matches[0] if matches else (False, given)
 
 
-def _item_lines(record: ItemRecord) -> list[tuple[str, str]]:
-    lines = {
-        "item": record["id"],
-        "item_id": record["item_id"],
-        "agent": record["agent"]
-        + (f" (version {record['agent_version']})" if record["agent_version"] else ""),
-        "run": record["group_id"] if record["group_id"] != record["id"] else None,
-        "tenant": record["partition_key"],
-        "status": record["status"],
-        "outcome": record["outcome"],
-        "reason": record["reason"],
-        "error code": record["error_code"],
-        "steps": str(record["step_count"]),
-        "cost": f"{dollars(record['cost_usd'], record['cost_priced'])}, {record['tokens']:,} tokens",
-        "input": _shown(record["input"], 300) if record["input"] is not None else None,
-        "output": _shown(record["output"], 300) if record["status"] == "completed" else None,
-    }
-    return [(name, value) for name, value in lines.items() if value]
-
-
 def _step_line(entry: TaskEntry) -> tuple[str, ...]:
     result = (read_reply(entry.result).text if entry.kind == "llm" else None) or entry.result
     notes = [
         entry.outcome_reason and printable(entry.outcome_reason, 200),
         entry.retry_count and f"(retried {entry.retry_count}x)",
-        not noted(entry, "error") and _shown(result, 120),
+        not noted(entry, "error") and terminal.brief(result, 120),
     ]
     cost = dollars(entry.cost_usd) if entry.llm_provider_shape else ""
     shown = printable(as_json(noted(entry, "arguments") or {}), 80)
     seconds = f"{entry.duration_ms / 1000:.2f}s"
     return entry.label, entry.outcome_status, seconds, cost, shown, " ".join(str(n) for n in notes if n)
-
-
-def _shown(value: Any, limit: int) -> str:
-    return printable(as_json(previews.preview(values.sketch(value))), limit)

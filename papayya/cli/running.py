@@ -72,9 +72,15 @@ def run(
         files.write_results(out, _results(project, elements))
     summary = project.read(runs.summary, batch.id)
     assert summary is not None
-    if file is None and summary.status == "completed":
-        print(results[0] if isinstance(results[0], str) else terminal.as_json(results[0], indent=2))
-    summaries.print_run(messages, project, summary)
+    record = None if file else project.read(items.with_values, [elements[0].id])
+    if record:
+        [(row, stored)] = record
+        if row.status == "completed":
+            output = values.loads(stored.output)
+            print(output if isinstance(output, str) else terminal.as_json(output, indent=2), flush=True)
+        summaries.print_item(messages, item_record(row, stored), with_values=False)
+    else:
+        summaries.print_run(messages, project, summary)
     messages.print()
     if out is not None:
         messages.print(terminal.printable(f"Results: {out}"))
@@ -84,7 +90,9 @@ def run(
         )
     elif summary.counts.get("failed"):
         messages.print(terminal.printable(f"To try the failed items again, add: --run-id {batch.id}"))
-    summaries.print_link(messages, project, project.ui_url(run=batch.id))
+    summaries.print_link(
+        messages, project, project.ui_url(item=elements[0].id) if record else project.ui_url(run=batch.id)
+    )
     if unavailable := next((result for result in results if isinstance(result, SetupError)), None):
         raise unavailable
     failed = summary.counts.keys() & {"failed", "cancelled"}

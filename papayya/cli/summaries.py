@@ -2,7 +2,8 @@
 
 from rich.console import Console
 
-from papayya.cli.terminal import dollars, print_table, printable
+from papayya.cli.terminal import brief, dollars, print_table, printable
+from papayya.client.records import ItemRecord
 from papayya.db import runs
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunSummary
@@ -31,6 +32,26 @@ def print_run(out: Console, project: Project, run: RunSummary) -> None:
         print_table(out, map(_trouble, troubles), ("item", "item_id", "", "reason"))
         if (more := total - run.counts.get("completed", 0) - _live(run) - len(troubles)) > 0:
             out.print(f"… and {more} more")
+
+
+def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) -> None:
+    lines = {
+        "item": record["id"],
+        "item_id": record["item_id"],
+        "agent": record["agent"]
+        + (f" (version {record['agent_version']})" if record["agent_version"] else ""),
+        "run": record["group_id"] if record["group_id"] != record["id"] else None,
+        "tenant": record["partition_key"],
+        "status": record["status"],
+        "outcome": record["outcome"],
+        "reason": record["reason"],
+        "error code": record["error_code"],
+        "steps": str(record["step_count"]),
+        "cost": f"{dollars(record['cost_usd'], record['cost_priced'])}, {record['tokens']:,} tokens",
+        "input": brief(record["input"], 300) if with_values and record["input"] is not None else None,
+        "output": brief(record["output"], 300) if with_values and record["status"] == "completed" else None,
+    }
+    print_table(out, [(name, value) for name, value in lines.items() if value])
 
 
 def print_link(out: Console, project: Project, url: str | None) -> None:

@@ -48,3 +48,7 @@ def print_table(out: Console, rows: Iterable[Sequence[str]], header: Sequence[st
     with out.capture() as captured:
         out.print(table, soft_wrap=False)
     out.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def brief(value: Any, limit: int) -> str:
+    return printable(as_json(previews.preview(values.sketch(value))), limit)

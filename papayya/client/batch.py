@@ -2,12 +2,13 @@
 
 import asyncio
 import collections
+import contextlib
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from papayya.client.opening import host_item
 from papayya.client.progress import Progress
@@ -30,6 +31,8 @@ from papayya.errors import ItemBusy, Suspended
 from papayya.settings import Settings
 from papayya.threads import in_thread, resolve, result_of, running_loop
 from papayya.worker.project import Project
+
+T = TypeVar("T")
 
 _BUSY_PAUSE_SECONDS = 0.5
 _NEW = object()
@@ -126,16 +129,20 @@ class Batch:
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
         """Each element's output or, with `keep_going`, its exception."""
         if concurrency > 1 or is_async(self._agent.fn):
-            return list(
-                _block_on(partial(self.run_async, elements, concurrency=concurrency, keep_going=keep_going))
-            )
+            work = self.run_async(elements, concurrency=concurrency, keep_going=keep_going)
+            return _off_loop(partial(asyncio.run, work))
         run_sync(self.begin)
         results = []
-        for element in self._until_interrupted(elements):
-            result = self._process_here(element)
-            if isinstance(result, Raised) and self._is_fatal(result, keep_going):
-                raise result.error
-            results.append(result.error if isinstance(result, Raised) else result)
+        # One loop for all of them, if they need one: an async client cannot move between loops.
+        runner = asyncio.Runner()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(_off_loop, runner.close)
+            for element in self._until_interrupted(elements):
+                box = self._process_sync(element)
+                [result] = box if isinstance(box, list) else _off_loop(partial(runner.run, box))
+                if isinstance(result, Raised) and self._is_fatal(result, keep_going):
+                    raise result.error
+                results.append(result.error if isinstance(result, Raised) else result)
         if not self.interrupted.done():
             run_sync(self.end)
         return results
@@ -154,9 +161,8 @@ class Batch:
                 if is_async(self._agent.fn):
                     result = await self._process(element, Waiter(is_async=True))
                 else:
-                    result = await result_of(
-                        in_thread(partial(self._process_here, element), name="papayya-map")
-                    )
+                    box = await result_of(in_thread(partial(self._process_sync, element), name="papayya-map"))
+                    [result] = box if isinstance(box, list) else await box
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     fatal.append(result.error)
                 results[index] = result.error if isinstance(result, Raised) else result
@@ -197,12 +203,13 @@ class Batch:
             return False
         return not (keep_going and isinstance(result.error, Exception))
 
-    def _process_here(self, element: Element) -> Any:
+    def _process_sync(self, element: Element) -> Any:
+        """A list that holds what `_process` gives, or a coroutine for one if the function returned one."""
+
         async def boxed(waiter: Waiter) -> list[Any]:
             return [await self._process(element, waiter)]
 
-        box = run_sync(boxed)
-        return (box if isinstance(box, list) else _block_on(lambda: box))[0]
+        return run_sync(boxed)
 
     async def _process(self, element: Element, waiter: Waiter) -> Any:
         """The element's output, or `Raised`."""
@@ -258,7 +265,6 @@ class Batch:
         return values.revive(output, hints_of(self._agent.fn).get("return"))
 
 
-def _block_on(work: Callable[[], Any]) -> Any:
-    if running_loop() is None:
-        return asyncio.run(work())
-    return in_thread(lambda: asyncio.run(work()), name="papayya-map").result()
+def _off_loop(run: Callable[[], T]) -> T:
+    """Call something that runs an event loop, on another thread if this one already has its own."""
+    return run() if running_loop() is None else in_thread(run, name="papayya-map").result()

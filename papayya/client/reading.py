@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
@@ -93,7 +95,9 @@ def _waiting(
     pending = list(workflow.raw_description.pending_activities) if workflow else []
     if retrying := next((task for task in pending if task.last_failure.message), None):
         kind = retrying.last_failure.application_failure_info.type
-        if kind == "WrongLedger" or not retrying.activity_type.name.startswith("papayya."):
+        if kind == "WrongLedger" or not (
+            kind == "Withdrawn" or retrying.activity_type.name.startswith("papayya.")
+        ):
             said = retrying.last_failure.message
             return (
                 said
@@ -103,7 +107,7 @@ def _waiting(
     if row.host_id is not None:
         names = list(dict.fromkeys(task.activity_type.name for task in pending))
         steps = [name for name in names if not name.startswith("papayya.")]
-        doing = f"in step {', '.join(steps[:5])}" if steps else row.reason or "between steps"
+        doing = f"in step {', '.join(steps[:5])}" if steps else _last_note(pending) or "between steps"
         return f"{doing}, on {row.host_id}"
     if row.wake_at is not None and row.wake_at > time.time():
         return None
@@ -112,6 +116,12 @@ def _waiting(
     prefix = messages.agent_queue(row.task_queue or "", "")
     others = sorted(queue.removeprefix(prefix) for queue in served if queue.startswith(prefix))
     return display.no_worker(row.agent) + (f" (running workers have: {', '.join(others)})" if others else "")
+
+
+def _last_note(pending: Sequence[PendingActivityInfo]) -> str | None:
+    """What the body says it is waiting for, which `drive` puts in its heartbeat."""
+    notes = (json.loads(payload.data) for task in pending for payload in task.heartbeat_details.payloads)
+    return next((str(note) for note in notes), None)
 
 
 async def wait_until_settled(project: Project, key: str, timeout: float | None) -> Reading:

@@ -248,7 +248,9 @@ class _Execution:
 
     async def _succeed(self, result: Any) -> Any:
         step = self._step
-        reply = self._replies[-1] if self._replies else Reply()
+        reply = self._replies[-1] if self._replies else read_reply(result)
+        if step.kind != "llm" and reply.total_tokens is None:  # Any dict may have a key called "choices".
+            reply = Reply()
         verdict = self._call.verdict or (OK if step.note else None)
         if verdict is None:
             allow_none = result is None and step.returns is type(None)

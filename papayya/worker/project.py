@@ -194,7 +194,10 @@ def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) ->
             _background(os.getpid()).submit(act()).result(seconds)
 
 
-atexit.register(_on_every_host, Host.stop, _EXIT_SECONDS)
+@atexit.register
+def stop_hosts() -> None:
+    """Detach this process's unfinished items, and stop polling."""
+    _on_every_host(Host.stop, _EXIT_SECONDS)
 
 
 def _hand_over_on_sigterm() -> None:
@@ -212,7 +215,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
 
     def hand_over_and_die() -> None:
         _on_every_host(lambda host: host.hand_over(ending), _HAND_OVER_SECONDS)
-        _on_every_host(Host.stop, _EXIT_SECONDS)
+        stop_hosts()
         os.kill(os.getpid(), signal.SIGTERM)
 
     in_thread(hand_over_and_die, name="papayya-sigterm")

@@ -10,8 +10,8 @@ from papayya.threads import post
 class Slots(worker.CustomSlotSupplier):
     """A slot is held by a poll for an item, and then by that item's body until it is let go."""
 
-    def __init__(self, count: int) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, count: int, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._free = count
         self._freed = asyncio.Event()
 

@@ -43,7 +43,7 @@ class ItemWorker:
     ) -> None:
         self._host, self._background = host, background
         self._agents = {agent.name: agent for agent in agents}
-        self._slots = {name: Slots(concurrency) for name in self._agents}
+        self._slots = {name: Slots(concurrency, background.loop) for name in self._agents}
         self._versions = {name: agent.version for name, agent in self._agents.items()}
         self._bodies = BackgroundLoop("papayya-bodies")
 

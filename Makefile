@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-live lint format bench constraints
+
+demo: $(VENV)/.base
+	@mkdir -p build
+	$(BIN)/papayya run examples/tickets.py --file examples/tickets.csv --out build/replies.jsonl
+	@echo
+	@echo "Every call returned, but a degraded item did not work. To see its steps: $(BIN)/papayya logs T-1023"
+	@echo "To open the Web UI, run $(BIN)/papayya dev and follow the link above."
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-live: $(VENV)/.live
+	$(BIN)/pytest -m live $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.base
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/in_flight.py
+	$(BIN)/python benchmarks/takeover.py
+
+# Pins the newest versions that pyproject.toml allows.
+constraints:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/python -m pip install --quiet --upgrade pip
+	build/pins/bin/python -m pip install --quiet --editable '.[all]' --group dev --group live
+	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "papayya needs Python 3.11 or newer: make PYTHON=python3.12")'
+	@echo "Installing papayya into $(VENV) ..."
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(INSTALL) 'pip>=25.1'
+	@$(INSTALL) --editable '.[all]'
+	@touch $@
+
+$(VENV)/.dev $(VENV)/.live: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) --group dev --group $*
+	@touch $@

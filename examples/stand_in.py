@@ -1,0 +1,53 @@
+"""An offline stand-in for a model: a chat-completions server that answers by keyword."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "stand-in"
+
+KEYWORDS = {
+    "billing": ("invoice", "charge", "refund", "vat", "card"),
+    "bug": ("error", "crash", "blank", "wrong", "stuck", "twice"),
+    "account": ("password", "sign in", "login", "user", "owner"),
+    "shipping": ("parcel", "deliver", "tracking", "label", "courier"),
+}
+
+
+def answer(prompt: str) -> str:
+    instruction, _, ticket = prompt.partition("\n")
+    found = (topic for topic, words in KEYWORDS.items() if any(word in ticket.lower() for word in words))
+    topic = next(found, "question")
+    if "one word" in instruction:
+        return topic
+    return f"Thank you for writing in. We have passed your {topic} ticket on, and will answer within a day."
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt, limit = request["messages"][-1]["content"], request["max_completion_tokens"]
+        words = answer(prompt).split()
+        message = {"role": "assistant", "content": " ".join(words[:limit])}
+        choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
+        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words[:limit])}
+        reply = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": MODEL}
+        body = json.dumps({**reply, "choices": [choice], "usage": usage}).encode()
+        time.sleep(0.2)  # A model takes a moment.
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments: object) -> None:
+        """Keep quiet."""
+
+
+def start() -> str:
+    """Serve until the process exits, and return the base URL."""
+    ThreadingHTTPServer.request_queue_size = 128
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}/v1"

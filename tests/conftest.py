@@ -1,0 +1,176 @@
+import os
+import uuid
+
+import pytest
+from projects import Project
+from provider import Provider
+from servers import Postgres, Temporal, postgres_programs
+
+import papayya
+from papayya.durable import FileStore, MemoryStore, SQLiteStore
+from papayya.worker.project import stop_hosts
+
+
+def pytest_configure():
+    # No test may reach the developer's own Temporal, database or provider account.
+    for name in list(os.environ):
+        if (
+            name.startswith(("TEMPORAL_", "PAPAYYA_", "OPENAI_", "ANTHROPIC_"))
+            and name != "PAPAYYA_TEMPORAL_BIN"
+        ):
+            del os.environ[name]
+    os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    server = Temporal(tmp_path_factory.mktemp("temporal"))
+    yield server
+    stop_hosts()  # As at exit, but while the server is still there.
+    server.kill()
+
+
+@pytest.fixture
+def own_temporal(tmp_path):
+    """A server that the test may kill."""
+    server = Temporal(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres_bin():
+    if programs := postgres_programs():
+        return programs
+    reason = "POSTGRES IS NOT BEING TESTED: install micromamba, mamba, conda or Postgres itself"
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def postgres(postgres_bin, temporal):
+    server = Postgres(postgres_bin)
+    yield server
+    stop_hosts()
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    return request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+
+
+@pytest.fixture
+def make_project(tmp_path):
+    made = []
+
+    def make(temporal=None, database_url=None):
+        folder = tmp_path / f"project{len(made)}"
+        folder.mkdir()
+        made.append(Project(folder, temporal, database_url))
+        return made[-1]
+
+    yield make
+    for project in made:
+        project.close()
+
+
+@pytest.fixture
+def project(make_project, temporal):
+    """A project on SQLite, for tests whose programs run in processes of their own."""
+    return make_project(temporal)
+
+
+@pytest.fixture
+def each_project(make_project, temporal, database_url):
+    """The same, on each database."""
+    return make_project(temporal, database_url)
+
+
+@pytest.fixture(scope="session")
+def shared_projects():
+    return {}
+
+
+@pytest.fixture
+def hosted_on(request, shared_projects, temporal, tmp_path_factory, monkeypatch):
+    """Make the test's own process a caller. Tests share a project, as each keeps pollers until exit."""
+
+    def use(database):
+        if database not in shared_projects:
+            url = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
+            shared_projects[database] = Project(tmp_path_factory.mktemp(database), temporal, url)
+        for name, value in shared_projects[database].settings.items():
+            monkeypatch.setenv(name, value)
+        return shared_projects[database]
+
+    return use
+
+
+@pytest.fixture
+def here(hosted_on):
+    return hosted_on("sqlite")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def client(request, hosted_on):
+    """A client on Temporal, with each database."""
+    hosted_on(request.param)
+    with papayya.Papayya() as client:
+        yield client
+
+
+class JustFourMethods:
+    """The least that a custom store can be."""
+
+    def __init__(self):
+        self.items = {}
+
+    def load(self, run_id):
+        return self.items.get(run_id)
+
+    def save_task(self, run_id, entry):
+        self.items[run_id].tasks.append(entry)
+
+    def set_status(self, run_id, status, output=None):
+        self.items[run_id].status = status
+
+    def create(self, checkpoint):
+        self.items[checkpoint.run_id] = checkpoint
+
+
+STORES = {
+    "memory": lambda folder: MemoryStore(),
+    "file": lambda folder: FileStore(folder / "new" / "checkpoints"),
+    "sqlite-store": lambda folder: SQLiteStore(folder / "new" / "local.db"),
+    "custom": lambda folder: JustFourMethods(),
+}
+
+
+@pytest.fixture(params=["memory", "file", "sqlite-store"])
+def store(request, tmp_path):
+    return STORES[request.param](tmp_path)
+
+
+@pytest.fixture(params=[*STORES, "sqlite", "postgres"])
+def any_store(request, tmp_path):
+    """Each store, then `None` for Temporal with each database."""
+    if request.param in STORES:
+        return STORES[request.param](tmp_path)
+    request.getfixturevalue("hosted_on")(request.param)
+    return None
+
+
+@pytest.fixture
+def reopen(any_store):
+    """Each call gives a new handle on the same item, on every kind of store."""
+    run_id = str(uuid.uuid4())
+    with papayya.Papayya(store=any_store) as client:
+        yield lambda **options: client.item("tester", run_id=run_id, **options)
+
+
+@pytest.fixture
+def provider():
+    server = Provider()
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,0 +1,247 @@
+"""`@agent`, `map` and `iter`."""
+
+import asyncio
+import threading
+import uuid
+
+import pytest
+
+import papayya
+from papayya import agent, llm, step
+
+
+@pytest.fixture
+def key():
+    return str(uuid.uuid4())
+
+
+def test_a_direct_call_is_a_full_item(client, key):
+    @agent("enricher", model="gpt-4o", agent_version="v7")
+    def enrich(run, company, depth=2, partition_key=None):
+        assert papayya.active_item() is run and papayya.active_run_id() == run.id
+        return run.step("look", lambda: {"depth": depth})(), partition_key
+
+    assert enrich(key, partition_key="acme") == ({"depth": 2}, "acme")
+    record = client.items.get(key)
+    assert record["input"] == {"company": key, "depth": 2, "partition_key": "acme"}
+    assert record["output"] == ({"depth": 2}, "acme")
+    assert [record[name] for name in ("agent", "agent_version", "model", "partition_key", "status")] == [
+        "enricher", "v7", "gpt-4o", "acme", "completed",
+    ]  # fmt: skip
+    assert papayya.active_item() is None
+
+
+def test_an_exception_fails_the_item_and_propagates(client, key):
+    @papayya.durable
+    async def broken(text, item_id):
+        raise KeyError("billing")
+
+    with pytest.raises(KeyError):
+        asyncio.run(broken("a long prompt " * 100, item_id=key))
+    record = client.items.get(key)
+    assert (record["outcome"], record["error"], record["error_code"]) == (
+        "failed",
+        "KeyError: 'billing'",
+        "logic_error",
+    )
+
+
+def test_an_agent_called_inside_an_item_joins_it(here, key):
+    @agent
+    def inner(n):
+        return step(abs)(n), papayya.active_run_id()
+
+    @agent
+    def outer(key):
+        return inner(-1)
+
+    result, id = outer(key)
+    assert (result, papayya.Papayya().items.get(key)["id"]) == (1, id)
+
+
+def test_lineage(client, key):
+    @agent
+    def parent(n):
+        opened = client.item("child")
+        opened.complete()
+        explicit = client.item("child", parent_run_id="chosen")
+        explicit.complete()
+        return papayya.active_run_id(), opened.id, explicit.id, client.items.create("child", 1)["run_id"]
+
+    own, *children = parent(1)
+    assert [client.items.get(id)["parent_run_id"] for id in (own, *children)] == [None, own, "chosen", own]
+    [(_, in_a_run, *_)] = papayya.map(parent, [1], run_id=key)
+    assert client.items.get(in_a_run)["parent_run_id"] == key
+
+
+def test_max_steps_counts_model_calls_and_cannot_be_swallowed(here, key):
+    calls = []
+
+    @agent(max_steps=2)
+    def chatty(key):
+        for n in range(4):
+            step(abs)(n)
+            try:
+                llm(lambda n: calls.append(n) or "reply", label="ask")(n)
+            except papayya.PapayyaError:
+                return "swallowed"
+        return "never"
+
+    with pytest.raises(papayya.PapayyaError, match="max_steps=2"):
+        chatty(key)
+    assert (calls, papayya.Papayya().items.get(key)["status"]) == ([0, 1], "failed")
+
+
+def test_max_duration_interrupts_a_hung_step_but_not_a_sleep(here, key):
+    @step
+    async def hang():
+        await asyncio.Event().wait()
+
+    @agent(max_duration_seconds=2)
+    async def slow(key):
+        await papayya.sleep.aio(3)
+        papayya.mark_outcome("ok", "woke")
+        await hang()
+
+    with pytest.raises(TimeoutError, match="max_duration_seconds=2"):
+        asyncio.run(slow(key))
+    items = papayya.Papayya().items
+    assert (items.get(key)["error_code"], items.steps(key)[-1]["outcome_reason"]) == ("timeout", "woke")
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 0}, {"max_duration_seconds": -1}])
+def test_limits_must_be_positive(limit):
+    with pytest.raises(ValueError, match="positive"):
+        agent(**limit)
+
+
+def test_the_version_comes_from_the_environment(here, key, monkeypatch):
+    monkeypatch.setenv("PAPAYYA_AGENT_VERSION", "release-3")
+    agent("versioned")(lambda key: 1)(key)
+    assert papayya.Papayya().items.get(key)["agent_version"] == "release-3"
+
+
+def test_without_an_item_steps_are_plain_calls(caplog):
+    assert step(abs)(-1) == llm(abs)(-1) == 1
+    papayya.sleep(0)
+    papayya.mark_degraded("nobody is listening")
+    assert "no item is active" in caplog.text
+
+
+def test_cancelling_map_detaches_its_items_and_starts_no_more(here, key):
+    began = []
+
+    @step
+    async def hang(n):
+        began.append(n)
+        await asyncio.Event().wait()
+
+    @agent
+    async def waiter(n):
+        await hang(n)
+
+    async def main():
+        run = asyncio.create_task(papayya.map.aio(waiter, range(100), concurrency=3, run_id=key))
+        while len(began) < 3:
+            await asyncio.sleep(0.01)
+        run.cancel()
+        await asyncio.wait([run])
+
+    asyncio.run(main())
+    assert [record["pause_reason"] for record in papayya.Papayya().items.list(run_id=key)] == ["detached"] * 3
+
+
+def test_map_continues_a_run_in_any_order(any_store, key):
+    calls = []
+
+    def shout(row):
+        return step(lambda text: calls.append(text) or text.upper(), label="shout")(row["text"])
+
+    def run(*rows):
+        rows = [{"id": id, "text": text} for id, text in rows]
+        return papayya.map(shout, iter(rows), item_id=lambda row: row["id"], run_id=key, store=any_store)
+
+    assert run((1, "a"), (2, "b")) == ["A", "B"]
+    assert run((3, "c"), (2, "edited"), (1, "a")) == ["C", "EDITED", "A"]
+    assert calls == ["a", "b", "c", "edited"]
+
+
+def test_map_matches_by_content_and_keeps_duplicates_apart(any_store, key):
+    calls = []
+    count = step(lambda n: calls.append(n) or len(calls), label="count")
+
+    assert papayya.map(count, [7, 7, 8], run_id=key, store=any_store) == [1, 2, 3]
+    assert papayya.map(count, [8, 7, 7, 7], run_id=key, store=any_store) == [3, 1, 2, 4]
+
+
+def test_map_records_each_element(client, key):
+    papayya.map(len, ["ab", "c"], item_id=len, partition_key=lambda text: text[0], run_id=key)
+
+    newest, oldest = client.items.list(run_id=key)
+    assert [oldest[name] for name in ("agent", "item_id", "partition_key", "input", "output", "group_id")] == [
+        "len", "2", "a", "ab", 2, key,
+    ]  # fmt: skip
+    assert newest["input"] == "c" and papayya.map(len, []) == []
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_map_errors(here, key, concurrency):
+    with pytest.raises(ZeroDivisionError):
+        papayya.map(lambda n: 1 / n, [0, *range(1, 50)], run_id=key, concurrency=concurrency)
+    assert len(papayya.Papayya().items.list(run_id=key)) < 50
+
+    one, failure, half = papayya.map(lambda n: 1 / n, [1, 0, 2], on_error="continue", concurrency=concurrency)
+    assert (one, type(failure), half) == (1, ZeroDivisionError, 0.5)
+
+
+def test_map_runs_sync_and_async_functions_together(here):
+    threads, tasks = threading.Barrier(3), {}
+
+    def in_threads(n):
+        threads.wait(60)
+        return n
+
+    async def in_tasks(n):
+        await tasks.setdefault(asyncio.get_running_loop(), asyncio.Barrier(3)).wait()
+        return n
+
+    async def inside_a_loop():
+        return [
+            await papayya.map.aio(in_threads, range(3), concurrency=3),
+            await papayya.map.aio(in_tasks, range(3), concurrency=3),
+            await papayya.map.aio(lambda n: in_tasks(n), range(3), concurrency=3),
+            papayya.map(in_tasks, range(3), concurrency=3),
+        ]
+
+    assert papayya.map(in_threads, range(3), concurrency=3) == [0, 1, 2]
+    assert asyncio.run(inside_a_loop()) == [[0, 1, 2]] * 4
+
+
+def test_iter_is_lazy_and_the_innermost_loop_wins(client, key):
+    pulled, seen = [], []
+    source = (pulled.append(n) or n for n in (1, 2))
+    for n in papayya.iter(source, agent="outer", run_id=key):
+        assert pulled[-1] == n
+        for _ in papayya.iter("x", agent="inner"):
+            seen.append(papayya.active_item().agent)
+        seen.append(papayya.active_item().agent)
+
+    assert seen == ["inner", "outer"] * 2 and papayya.active_item() is None
+    assert [(r["status"], r["input"]) for r in client.items.list(run_id=key)] == [
+        ("completed", 2),
+        ("completed", 1),
+    ]
+
+
+def test_leaving_iter_early_fails_the_item_and_a_second_pass_picks_it_up(client, key):
+    with pytest.raises(ZeroDivisionError):
+        for n in papayya.iter([1, 0, 2], agent="divide", run_id=key):
+            step(lambda n: 1 / n, label="divide")(n)
+    failed, _ = client.items.list(run_id=key)
+    assert (failed["status"], failed["error"]) == ("failed", "ZeroDivisionError: division by zero")
+
+    for n in papayya.iter([1, 0, 2], agent="divide", run_id=key):
+        assert n == 0
+        break
+    assert client.items.get(failed["id"])["status"] == "failed"
+    assert list(papayya.iter([1, 0, 2], agent="divide", run_id=key)) == [0, 2]

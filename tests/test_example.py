@@ -1,0 +1,95 @@
+"""The example, against its stand-in, scripted providers and (with `make test-live`) a real model."""
+
+import re
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+from provider import chat, message
+from servers import TOOLS, conda_programs, free_port, until
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TICKETS = (EXAMPLES / "tickets.csv").read_text().splitlines(keepends=True)
+
+
+def run_example(project, rows, **env):
+    (project.folder / "tickets.csv").write_text("".join(TICKETS[: rows + 1]))
+    return project.cli("run", EXAMPLES / "tickets.py", "--file", "tickets.csv", "--out", "out.jsonl", **env)
+
+
+def test_offline_it_says_so_and_catches_one_silent_failure(make_project):
+    project = make_project()
+    result = run_example(project, 36)
+
+    assert "offline stand-in" in result.stderr and "Web UI: http://127.0.0.1" in result.stdout
+    assert re.search(r"completed +35 .*\n +degraded +1 .*\n +failed +0", result.stdout)
+    assert re.search(r"T-1023 +degraded +empty_dict", result.stdout)
+    assert project.jsonl("out.jsonl")[0]["output"]["topic"] == "billing"
+
+
+@pytest.mark.parametrize("maker", ["OPENAI", "ANTHROPIC"])
+def test_with_a_key_it_calls_that_provider(project, provider, maker):
+    provider.script = [chat("billing") if maker == "OPENAI" else message("billing")]
+    result = run_example(project, 2, **{f"{maker}_API_KEY": "test", f"{maker}_BASE_URL": provider.url})
+
+    assert "stand-in" not in result.stderr and len(provider.requests) == 4
+    assert [(row["outcome"], row["cost_usd"] > 0) for row in project.jsonl("out.jsonl")] == [("ok", True)] * 2
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    from small_model import convert
+
+    programs = conda_programs("llama", "llama.cpp=*=cpu*")
+    assert programs, "llama-server comes from conda-forge: install micromamba, mamba or conda"
+    model, port = TOOLS / "smollm2.gguf", free_port()
+    if not model.exists():
+        convert(model)
+    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--ctx-size", "8192", "--temp", "0"]
+    command = [programs / "llama-server", "--model", model, "--alias", "smollm2", *options]
+
+    def ready():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+        except OSError:
+            return False
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        until(ready, "llama-server")
+        yield f"http://127.0.0.1:{port}"
+        server.kill()
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(("protocol", "cut_off"), [("openai", "length"), ("anthropic", "max_tokens")])
+def test_a_real_models_reply_that_is_cut_off_is_degraded(make_project, llama_server, protocol, cut_off):
+    project = make_project()
+    env = {"OPENAI_BASE_URL": f"{llama_server}/v1"}
+    if protocol == "anthropic":
+        env = {"ANTHROPIC_BASE_URL": llama_server, "ANTHROPIC_API_KEY": "none"}
+    shown = run_example(project, 4, MODEL="smollm2", REPLY_TOKENS="5", **env).stdout
+
+    assert "No price is known for smollm2" in shown
+    for row in project.jsonl("out.jsonl"):
+        assert (row["status"], row["outcome"], row["cost_usd"]) == ("completed", "degraded", None)
+        draft = project.client.items.steps(row["item_id"])[-1]
+        assert (draft["outcome_reason"], draft["llm_completion_tokens"]) == (f"llm_stop_reason:{cut_off}", 5)
+        assert row["output"]["reply"].strip()
+
+
+@pytest.mark.live
+def test_a_real_models_whole_reply_is_ok(make_project, llama_server):
+    project = make_project()
+    project.write("""
+        import openai
+
+        @agent
+        def capital(country: str):
+            messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+            reply = llm(openai.OpenAI(api_key="none").chat.completions.create)(model="smollm2", messages=messages)
+            return reply.choices[0].message.content
+    """)
+    result = project.cli("run", "app.py", "France", OPENAI_BASE_URL=f"{llama_server}/v1")
+
+    assert "Paris" in result.stdout and re.search("outcome +ok", result.stderr)

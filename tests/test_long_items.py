@@ -1,0 +1,51 @@
+"""Items that outgrow one workflow history."""
+
+import pytest
+
+
+def runs_of(project, id):
+    async def count(handle):
+        client = await project.client.temporal()
+        return (await client.count_workflows(f"WorkflowId='{id}'")).count
+
+    return project.handle(id, count)
+
+
+@pytest.mark.timeout(800)
+def test_an_item_of_5000_steps_finishes_in_one_drive(project):
+    project.write("""
+        @step
+        async def count(n): return n
+
+        async def lane(start): return sum([await count(n) for n in range(start, 5000, 20)])
+
+        @agent
+        async def long(n):
+            did("drive")
+            return sum(await asyncio.gather(*map(lane, range(20))))
+    """)
+    project.worker()
+    id = project.client.items.create("long", 1)["run_id"]
+
+    assert project.handle(id, lambda handle: handle.result()) == sum(range(5000))
+    assert (project.client.items.get(id)["step_count"], project.effects) == (5000, ["drive"])
+    assert runs_of(project, id) > 3
+
+
+def test_a_step_in_flight_carries_on_through_continue_as_new(project):
+    project.write("""
+        @step
+        def inner(n): return did(n)
+
+        @step
+        def outer():
+            did("outer")
+            return sum(inner(n) for n in range(750))
+
+        with papayya.Papayya().item("long", run_id=ID):
+            print(outer())
+    """)
+
+    assert project.python() == f"{sum(range(750))}\n"
+    assert project.effects == ["outer", *map(str, range(750))]
+    assert runs_of(project, project.id) == 2

@@ -1,0 +1,83 @@
+"""The public names, and the package as it is installed."""
+
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+import papayya
+import papayya.durable.types
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_public_names():
+    root = """
+        Client CreditExhausted Item ItemCancelled NonRetriable Papayya PapayyaAPIError PapayyaError PapayyaRun
+        RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
+        idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step
+    """
+    types = "CheckpointStore DurableRunConfig DurableRunResult RunCheckpoint TaskEntry"
+    durable = f"{types} FileStore Item MemoryStore PapayyaRun SQLiteStore papayya"
+    for module, names in ((papayya, root), (papayya.durable, durable), (papayya.durable.types, types)):
+        assert sorted(module.__all__) == sorted(names.split())
+        assert all(getattr(module, name) for name in module.__all__)
+    assert papayya.Client is papayya.Papayya and papayya.PapayyaRun is papayya.Item
+    assert callable(papayya.map) and callable(papayya.iter)
+
+
+def test_small_public_types():
+    result = papayya.RunResult("text", "id", "completed")
+    assert (result, result.output, result.run_id, result.status) == ("text", "text", "id", "completed")
+    paused = pickle.loads(pickle.dumps(papayya.WorkloadPaused("budget", "id")))
+    assert (str(paused), paused.reason, paused.run_id) == ("budget", "budget", "id")
+
+
+def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
+    project.write("""
+        from papayya import *
+        import papayya.cli
+        Papayya().item("job"), Papayya(base_url="127.0.0.1:1").close()
+        print([name for name in ("openai", "anthropic", "mcp", "genai_prices", "asyncpg") if name in sys.modules])
+    """)
+    assert project.python() == "[]\n"
+    assert not (project.folder / ".papayya").exists()
+
+
+def test_the_readmes_program_runs(project, provider):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    (project.folder / "app.py").write_text(program)
+    (project.folder / "rows.csv").write_text("id,text\n1,A long story.\n")
+    env = {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "test"}
+    project.cli("run", "app.py", "--file", "rows.csv", "--out", "results.jsonl", **env)
+
+    assert project.jsonl("results.jsonl")[0]["output"] == "Hello."
+
+
+@pytest.mark.timeout(600)
+def test_it_runs_installed_from_a_wheel_and_from_a_git_url(make_project, tmp_path):
+    source, environment = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(ROOT / "papayya", source / "papayya", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test", "--no-gpg-sign"]):
+        subprocess.run([*git, *command], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    venv.create(environment)
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", environment / "bin" / "python"]
+
+    for target in (*(source / "dist").glob("*.whl"), f"git+{source.as_uri()}"):
+        subprocess.run([*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", target], check=True)
+        assert next(environment.glob("lib/*/site-packages/papayya/py.typed"))
+        project = make_project()
+        project.write("@agent\ndef double(n: int): return step(lambda: n * 2, label='double')()")
+        command = [environment / "bin" / "papayya", "run", "app.py", "21"]
+        assert subprocess.check_output(command, cwd=project.folder, env=project.env(), text=True) == "42\n"
+        subprocess.run([*pip, "uninstall", "--yes", "papayya"], check=True)
+    assert len(list(tmp_path.glob("project*/.papayya/papayya.db"))) == 2

@@ -1,0 +1,204 @@
+"""Items that wait: for a timer, a caller or a person."""
+
+import gc
+import uuid
+
+import pytest
+from servers import until
+
+import papayya
+
+
+def test_a_long_sleep_frees_its_slot_and_survives_a_restart(each_project):
+    project = each_project
+    project.write("""
+        @step
+        def now(name): did(name); return time.time()
+
+        @agent
+        def job(seconds: float):
+            did("drive")
+            began = now(f"before {seconds}")
+            papayya.sleep(seconds)
+            return now(f"after {seconds}") - began
+    """)
+    first = project.worker("--concurrency", "1")
+    items = project.client.items
+    day, short = items.create("job", 86400)["run_id"], items.create("job", 12)["run_id"]
+    until(lambda: first.output.count("sleeping until") == 2, "both items to park")
+    deadline = items.get(day)["reason"]
+    first.crash()
+    project.worker()
+
+    assert items.wait(short)["output"] >= 12
+    assert project.effects.count("drive") == 3 and project.effects.count("before 12.0") == 1
+    assert (items.get(day)["status"], items.get(day)["reason"]) == ("running", deadline)
+    assert project.query(day)["reason"] == deadline
+    assert not project.handle(day, lambda handle: handle.describe()).raw_description.pending_activities
+    assert items.cancel(day)["status"] == "cancelled"
+
+
+def test_a_sleeping_branch_lets_the_others_finish_before_it_parks(project):
+    project.write("""
+        @step
+        async def work(n): await asyncio.sleep(0.4); return did(f"work {n}")
+
+        async def busy(): return [await work(n) for n in range(3)]
+
+        @agent
+        async def job(n): await asyncio.gather(papayya.sleep.aio(3600), busy())
+    """)
+    worker = project.worker()
+    project.client.items.create("job", 1)
+    until(lambda: "sleeping until" in worker.output)
+
+    assert project.effects == ["work 0", "work 1", "work 2"]
+
+
+def test_a_restart_does_not_reset_a_callers_sleep(project):
+    project.write("""
+        with papayya.Papayya().item("job", run_id=ID):
+            papayya.sleep(float(sys.argv[1]))
+    """)
+    deadlines = set()
+    for seconds in ("3600", "7200"):
+        caller = project.start("app.py", seconds)
+        until(lambda: project.client.items.list(status="running"))
+        deadlines.add(project.wait_until(project.id, reason="sleeping until")["reason"].partition(",")[0])
+        caller.crash()
+
+    assert len(deadlines) == 1
+    assert [step["label"] for step in project.client.items.steps(project.id)] == ["papayya.sleep"]
+
+
+def test_a_caller_that_exits_leaves_its_item_detached(project):
+    project.write("""
+        item = papayya.Papayya().item("job", run_id=ID)
+        item.step("work", did)("work")
+        if sys.argv[1:]:
+            item.complete("done")
+    """)
+    assert project.python() == ""
+
+    record = project.client.items.get(project.id)
+    assert (record["status"], record["pause_reason"]) == ("paused", "detached")
+    assert "same run_id" in project.handle(project.id, lambda handle: _memo(handle))["Outcome"]
+    with pytest.raises(papayya.PapayyaAPIError, match="Only its caller"):
+        project.client.items.resume(project.id)
+    project.python("app.py", "finish")
+    assert project.handle(project.id, lambda handle: handle.result()) == "done"
+    assert project.effects == ["work"]
+
+
+async def _memo(handle):
+    return await (await handle.describe()).memo()
+
+
+def test_a_dropped_handle_detaches_its_item(client):
+    item = client.item("job")
+    id = item.run_id
+    item.step("work", lambda: 1)()
+    del item
+    gc.collect()
+
+    until(lambda: client.items.get(id)["pause_reason"] == "detached")
+
+
+def test_closing_the_client_detaches_its_items(client):
+    item = client.item("job")
+    item.init()
+    client.close()
+
+    assert client.items.get(item.id)["pause_reason"] == "detached"
+    with pytest.raises(RuntimeError, match="was closed"):
+        item.step("late", lambda: 1)()
+
+
+def test_changed_arguments_park_the_item_until_it_is_resumed(client):
+    id, sent = str(uuid.uuid4()), []
+
+    def drive(stamp):
+        with client.item("job", run_id=id) as item:
+            item.step("send", lambda at: sent.append(at) or "sent")(stamp)
+
+    drive("09:00")
+    for stamp in ("09:01", "09:02"):
+        with pytest.raises(papayya.WorkloadPaused, match=r"diverged.*09:00.*09:01"):
+            drive(stamp)
+    record = client.items.get(id)
+    assert (record["status"], record["pause_reason"], sent) == ("paused", "diverged", ["09:00"])
+
+    assert client.items.resume(id)["redriven"] is False
+    drive("09:03")
+    assert sent == ["09:00", "09:03"]
+
+
+def test_a_pause_cannot_be_swallowed(client):
+    ran = []
+
+    @papayya.step
+    def broke():
+        raise papayya.CreditExhausted("no credit")
+
+    @papayya.agent
+    def stubborn(key):
+        with pytest.raises(papayya.CreditExhausted):
+            broke()
+        with pytest.raises(papayya.WorkloadPaused):
+            papayya.step(lambda: ran.append(1), label="next")()
+        return "done anyway"
+
+    key = str(uuid.uuid4())
+    with pytest.raises(papayya.WorkloadPaused):
+        stubborn(key)
+
+    record = client.items.get(key)
+    assert (record["status"], record["pause_reason"], ran) == ("paused", "credit", [])
+    assert client.items.steps(key) == []
+
+
+QUARANTINABLE = """
+    @step
+    def slow(): did("slow"); wait_for("slow"); return 1
+
+    @step
+    def after(): return did("after")
+
+    @agent
+    def job(n): return [slow(), after()]
+"""
+
+
+def test_quarantine_holds_an_item_after_its_step_in_flight(each_project):
+    project, items = each_project, each_project.client.items
+    project.write(QUARANTINABLE)
+    worker = project.worker()
+    id = items.create("job", 1)["run_id"]
+    project.wait_for("slow")
+
+    assert items.quarantine(id, "looks odd")["status"] == "quarantine"
+    project.open("slow")
+    until(lambda: f"{id} quarantine" in worker.output)
+    assert (project.effects, project.query(id)["reason"]) == (["slow"], "looks odd")
+    assert items.release(id)["quarantine_disposition"] == "released"
+    assert items.wait(id)["output"] == [1, "after"]
+    assert project.effects == ["slow", "after"]
+
+
+def test_decisions_take_effect_with_no_worker_up(each_project):
+    project, items = each_project, each_project.client.items
+    project.write(QUARANTINABLE)
+    project.open("slow")
+    kept, dropped = (items.create("job", n)["run_id"] for n in (1, 2))
+    for id in (kept, dropped):
+        items.quarantine(id, "hold on")
+    items.release(kept)
+    assert items.discard(dropped)["quarantine_disposition"] == "discarded"
+    with pytest.raises(papayya.PapayyaAPIError) as refused:
+        items.release(dropped)
+    assert refused.value.status == 409
+    project.worker()
+
+    assert items.wait(kept)["status"] == "completed"
+    assert items.wait(dropped)["status"] == "cancelled"
+    assert project.effects == ["slow", "after"]
