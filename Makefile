@@ -49,5 +49,5 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.live: $(VENV)/.%: $(VENV)/.base
-	$(INSTALL) --group dev --group $*
+	@$(INSTALL) --group dev --group $*
 	@touch $@

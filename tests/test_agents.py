@@ -178,9 +178,8 @@ def test_map_records_each_element(client, key):
     papayya.map(len, ["ab", "c"], item_id=len, partition_key=lambda text: text[0], run_id=key)
 
     newest, oldest = client.items.list(run_id=key)
-    assert [oldest[name] for name in ("agent", "item_id", "partition_key", "input", "output", "group_id")] == [
-        "len", "2", "a", "ab", 2, key,
-    ]  # fmt: skip
+    fields = ("agent", "item_id", "partition_key", "input", "output", "group_id")
+    assert [oldest[name] for name in fields] == ["len", "2", "a", "ab", 2, key]
     assert newest["input"] == "c" and papayya.map(len, []) == []
 
 

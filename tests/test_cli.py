@@ -64,8 +64,8 @@ def test_a_file_goes_in_and_results_come_out_in_order(each_project):
     assert re.search(r"r1 +degraded +llm_stop_reason:length", shown) and "bad \\x1b[31m [bold]row" in shown
     fine, long, broken, good = project.jsonl("out.jsonl")
     assert fine == {
-        "item_id": "r0", "status": "completed", "outcome": "ok", "reason": None, "output": "fine", "error": None,
-        "cost_usd": 0.00021,
+        "item_id": "r0", "status": "completed", "outcome": "ok", "reason": None, "output": "fine",
+        "error": None, "cost_usd": 0.00021,
     }  # fmt: skip
     assert (long["outcome"], broken["status"], good["output"]) == ("degraded", "failed", "good")
 

@@ -119,7 +119,7 @@ def test_an_unknown_agent_waits_and_says_why(project):
     id = project.client.items.create("ordr", {"quantity": 1})["run_id"]
 
     with pytest.raises(
-        TimeoutError, match="has agent 'ordr'.*papayya worker APP.*workers have: chatty, order"
+        TimeoutError, match=r"has agent 'ordr'.*papayya worker APP.*workers have: chatty, order"
     ):
         project.client.items.wait(id, timeout=0.2)
     project.write(APP.replace("agent_version=", '"ordr", agent_version='))

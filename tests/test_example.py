@@ -87,7 +87,8 @@ def test_a_real_models_whole_reply_is_ok(make_project, llama_server):
         @agent
         def capital(country: str):
             messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
-            reply = llm(openai.OpenAI(api_key="none").chat.completions.create)(model="smollm2", messages=messages)
+            ask = llm(openai.OpenAI(api_key="none").chat.completions.create)
+            reply = ask(model="smollm2", messages=messages)
             return reply.choices[0].message.content
     """)
     result = project.cli("run", "app.py", "France", OPENAI_BASE_URL=f"{llama_server}/v1")

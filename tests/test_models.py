@@ -117,9 +117,9 @@ def test_an_unpriced_call_is_never_free(client, provider, ask):
 
 def test_an_async_sdk_method_is_a_step(here, provider):
     async def main():
-        async with openai.AsyncOpenAI(base_url=provider.url, api_key="test") as sdk:
-            async with papayya.Papayya().item("job") as item:
-                return await item.llm_step("ask", sdk.chat.completions.create)(**ASK)
+        sdk = openai.AsyncOpenAI(base_url=provider.url, api_key="test")
+        async with sdk, papayya.Papayya().item("job") as item:
+            return await item.llm_step("ask", sdk.chat.completions.create)(**ASK)
 
     assert asyncio.run(main()).choices[0].message.content == "Hello."
 

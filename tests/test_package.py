@@ -43,7 +43,7 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
         from papayya import *
         import papayya.cli
         Papayya().item("job"), Papayya(base_url="127.0.0.1:1").close()
-        print([name for name in ("openai", "anthropic", "mcp", "genai_prices", "asyncpg") if name in sys.modules])
+        print(list({"openai", "anthropic", "mcp", "genai_prices", "asyncpg"} & sys.modules.keys()))
     """)
     assert project.python() == "[]\n"
     assert not (project.folder / ".papayya").exists()

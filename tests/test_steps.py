@@ -310,7 +310,7 @@ def test_a_timeout_interrupts_an_async_step(reopen):
     async def hang():
         await asyncio.Event().wait()
 
-    with pytest.raises(TimeoutError, match="'hang' timed out after 0.05"):
+    with pytest.raises(TimeoutError, match=r"'hang' timed out after 0\.05"):
         asyncio.run(reopen().step(hang, timeout=0.05, retries=0)())
 
 

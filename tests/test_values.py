@@ -40,7 +40,8 @@ TYPES = """
     order = Order(Total=1, anything=(Point(1), {1}), surprise=b"x")
     order._seen = 5
     VALUES = [
-        None, True, 0, -1.5, 10**5000, float("inf"), 1j, "", "nul \\0 lone \\ud800 split \\ud83d\\ude00 \\uffff0041 é😀",
+        None, True, 0, -1.5, 10**5000, float("inf"), 1j, "",
+        "nul \\0 lone \\ud800 split \\ud83d\\ude00 \\uffff0041 é😀",
         b"\\0\\xff", bytearray(b"a"), (1, (2,)), {1, 2}, frozenset({(1, 2)}), [[], {}],
         {1: "a", (1, 2): "b", None: "c", Point(1): "d", "\\udfff": 1}, {"$": "tuple", "v": [1]},
         dt.datetime(2026, 1, 2, 3, 4, 5, 6), dt.datetime(2026, 1, 2, tzinfo=dt.UTC),
@@ -58,7 +59,8 @@ TYPES = """
         for n, value in enumerate(VALUES):
             result = item.step(f"value {n}", lambda: did(n) is None or value)()
             assert result == value and type(result) is type(value), n
-            assert isinstance(value, int | set | frozenset) or "Point" in repr(value) or repr(result) == repr(value), n
+            unordered = isinstance(value, int | set | frozenset) or "Point" in repr(value)
+            assert unordered or repr(result) == repr(value), n
     print(len(VALUES))
 """
 

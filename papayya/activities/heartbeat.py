@@ -16,6 +16,7 @@ BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 def heartbeating(note: str | None = None) -> Iterator[None]:
     """`note`, what the body is waiting for, goes into each heartbeat, starting at once."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def beat() -> None:
         nonlocal timer
