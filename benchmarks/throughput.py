@@ -82,7 +82,24 @@ async def direct(items: int) -> float:
     return await steps_per_second(five_steps, items)
 
 
-CONTENDERS = {"hand-written": hand_written, "papayya": direct}
+async def on_a_worker(items: int) -> float:
+    client = await Client.connect(os.environ["TEMPORAL_ADDRESS"])
+
+    async def run_one(n: int) -> int:
+        return await client.execute_workflow("five_steps", n, id=str(uuid.uuid4()), task_queue="papayya")
+
+    command = [sys.executable, "-m", "papayya", "worker", __file__]
+    worker = await asyncio.create_subprocess_exec(
+        *command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        return await steps_per_second(run_one, items)
+    finally:
+        worker.terminate()
+        await worker.wait()
+
+
+CONTENDERS = {"hand-written": hand_written, "direct": direct, "worker": on_a_worker}
 
 
 def main() -> None:
@@ -104,11 +121,16 @@ def main() -> None:
                 found.append(
                     float(subprocess.check_output(command, env={**os.environ, "TEMPORAL_ADDRESS": address}))
                 )
+    too_slow = False
     for name, found in rates.items():
-        print(f"{name:<13}{statistics.median(found):5.0f} steps/s ({min(found):.0f} to {max(found):.0f})")
-    ratios = [ours / theirs for theirs, ours in zip(*rates.values(), strict=True)]
-    print(f"{'ratio':<13}{statistics.median(ratios):5.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    sys.exit(statistics.median(ratios) < REQUIRED)
+        ratios = [ours / theirs for ours, theirs in zip(found, rates["hand-written"], strict=True)]
+        print(f"{name:<13}{spread(found, 0)} steps/s, ratio {spread(ratios, 2)}")
+        too_slow |= statistics.median(ratios) < REQUIRED
+    sys.exit(too_slow)
+
+
+def spread(figures: list[float], digits: int) -> str:
+    return f"{statistics.median(figures):.{digits}f} ({min(figures):.{digits}f} to {max(figures):.{digits}f})"
 
 
 if __name__ == "__main__":

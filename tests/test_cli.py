@@ -132,8 +132,8 @@ def test_paused_work_exits_3_and_can_be_resumed(app):
     assert sorted(app.effects) == ["broke", "broke", "fine"]
 
 
-def test_an_edited_row_replaces_its_item(app):
-    app.cli(*rows(app, "break", "fine"), "--run-id", app.id, expect=1)
+def test_edited_and_removed_rows_no_longer_count(app):
+    app.cli(*rows(app, "break", "fine", "break"), "--run-id", app.id, expect=1)
     assert re.search(r"failed +0", app.cli(*rows(app, "mended", "fine"), "--run-id", app.id).stdout)
 
 

@@ -52,7 +52,7 @@ class Activities:
         order = StepOrder.model_validate(activity.payload_converter().from_payload(arguments[0].payload))
         link = self._link(order.epoch)
         if link is None:
-            return StepResult(**_RECORDED_EARLIER.shown, next=await self._from_ledger()).wire()
+            return StepResult(**_RECORDED_EARLIER.shown, workflow_report=await self._from_ledger()).wire()
         with heartbeating(), link.outbox.attached(order.seen):
             step = link.steps.get(order.number)
             ended = await _attempt(step) if step else link.summaries.get(order.number, _RECORDED_EARLIER)
@@ -65,7 +65,7 @@ class Activities:
                 )
             report = await link.outbox.carry(LINGER_SECONDS)
             link.outbox.answered(order.number)
-        result = StepResult(**ended.shown, next=report).wire()
+        result = StepResult(**ended.shown, workflow_report=report).wire()
         if ended.failure is None:
             return result
         kind, _, message = ended.failure.partition(": ")

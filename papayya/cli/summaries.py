@@ -29,7 +29,7 @@ def print_run(out: Console, project: Project, run: RunSummary) -> None:
     troubles = project.read(runs.troubles, run.id, _TROUBLES_SHOWN)
     if troubles:
         out.print()
-        print_table(out, map(_trouble, troubles), ("item", "item_id", "", "reason"))
+        print_table(out, [_trouble(*each) for each in troubles], ("item", "item_id", "", "reason", "step"))
         if (more := total - run.counts.get("completed", 0) - _live(run) - len(troubles)) > 0:
             out.print(f"… and {more} more")
 
@@ -63,7 +63,8 @@ def _live(run: RunSummary) -> int:
     return run.counts.get("running", 0) + run.counts.get("queued", 0)
 
 
-def _trouble(row: ItemRow) -> tuple[str, ...]:
+def _trouble(row: ItemRow, step: str | None) -> tuple[str, ...]:
     reason = row.reason or row.outcome_reason or ""
+    blamed = step if row.outcome_reason and reason[:100] == row.outcome_reason[:100] else None
     status = "degraded" if row.status == "completed" else row.status
-    return row.id[:8], printable(row.item_id or "", 30), status, printable(reason, 300)
+    return row.id[:8], printable(row.item_id or "", 30), status, printable(reason, 300), blamed or ""

@@ -84,7 +84,12 @@ class Batch:
     async def end(self, waiter: Waiter) -> None:
         """Every element has had its turn. An earlier item whose element has changed no longer counts."""
         if self._ledger is not None:
-            stale = [row.id for row in self._earlier.values() if row.item_id and row.item_id in self._keys]
+            # A named run is given all its elements each time, so one that is missing has been removed.
+            stale = [
+                row.id
+                for row in self._earlier.values()
+                if self._name is not None or (row.item_id and row.item_id in self._keys)
+            ]
             await waiter.result(self._ledger.write(runs.end, self.id, stale))
 
     def element(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
@@ -92,7 +97,7 @@ class Batch:
         item_id = None if key is None else str(key)
         identity = previews.digest([self.id, item_id, previews.fingerprint(values.sketch(value))])
         self._repeats[identity] += 1
-        self._keys.add(item_id or label)
+        self._keys.add(item_id)
         id = uuid.UUID(previews.digest([identity, self._repeats[identity]]), version=4)
         return Element(str(id), value, item_id or label, None if tenant is None else str(tenant))
 

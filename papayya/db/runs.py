@@ -61,12 +61,16 @@ def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
     return list(db.scalars(sa.select(runs.c.id).where(starts_with(runs.c.id, prefix)).limit(limit)))
 
 
-def troubles(db: sa.Connection, id: str, limit: int) -> list[ItemRow]:
-    """The run's first items that did not work, or that wait for a person."""
+def troubles(db: sa.Connection, id: str, limit: int) -> list[tuple[ItemRow, str | None]]:
+    """The run's first items that did not work or that wait for a person, each with the step to blame."""
     flawed = (items.c.status == "completed") & (items.c.degraded_steps + items.c.failed_steps > 0)
     stopped = items.c.status.in_(("failed", "cancelled", "paused", "quarantine"))
-    query = sa.select(items).where(items.c.run_id == id, ~items.c.superseded, flawed | stopped)
-    return [to_row(row) for row in db.execute(query.order_by(flawed, items.c.number).limit(limit))]
+    blamed = sa.select(steps.c.label).where(
+        steps.c.item == items.c.id, steps.c.reason == items.c.outcome_reason
+    )
+    label = blamed.order_by(steps.c.position).limit(1).scalar_subquery()
+    query = sa.select(items, label).where(items.c.run_id == id, ~items.c.superseded, flawed | stopped)
+    return [(to_row(row), row[-1]) for row in db.execute(query.order_by(flawed, items.c.number).limit(limit))]
 
 
 def unpriced_models(db: sa.Connection, id: str) -> list[str]:

@@ -321,4 +321,4 @@ def _add_usage(entry: TaskEntry, replies: list[Reply]) -> None:
     entry.llm_provider_shape = reply.shape
     # A reply that came after its timeout was paid for too.
     costs = [cost_of(each) for each in replies]
-    entry.cost_usd = None if None in costs else sum(cost or 0 for cost in costs)
+    entry.cost_usd = None if None in costs else round(sum(cost or 0 for cost in costs), 12)

@@ -89,7 +89,8 @@ class Project:
             base = ServerFolder(self.settings.home).read().ui_url
         if not base or (item is None and run is None):
             return base or None
-        workflows = f"{base}/namespaces/{quote(self._options.get('namespace', 'default'), safe='')}/workflows"
+        namespace = "default" if self.embedded else self._options.get("namespace", "default")
+        workflows = f"{base}/namespaces/{quote(namespace, safe='')}/workflows"
         if item is not None:
             return f"{workflows}/{quote(item, safe='')}"
         return f"{workflows}?query={quote(f'PapayyaRun={json.dumps(run)}', safe='')}"

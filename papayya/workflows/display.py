@@ -1,11 +1,13 @@
 """What an item shows in Temporal's Web UI and CLI."""
 
+import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from temporalio.common import SearchAttributePair
 
-from papayya.workflows.messages import ITEM_ID, OUTCOME, RUN, STATUS, TENANT
+from papayya.workflows.messages import ITEM_ID, OUTCOME, RUN, STATUS, TENANT, StepRequest, StepResult
 from papayya.workflows.state import ItemState
 
 
@@ -37,13 +39,36 @@ def status(state: ItemState, agent: str) -> dict[str, Any]:
     }
 
 
-def details(state: ItemState, agent: str) -> str:
+def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     """Markdown for the workflow's current details."""
     now = status(state, agent)
     lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_spending(state)}"]
     if now["reason"]:
         lines.append(code(now["reason"]))
+    if recent_steps:
+        lines.append("\n".join(recent_steps))
     return "\n\n".join(lines)
+
+
+def step_summary(request: StepRequest) -> str:
+    """What the timeline shows beside a step's label."""
+    name = "" if request.name == request.label else f"{request.name} "
+    return _brief(name + json.dumps(request.input, ensure_ascii=False), 48)
+
+
+def step_line(request: StepRequest, result: StepResult) -> str:
+    """One finished step, as a line of the current details."""
+    facts = [
+        f"**{result.outcome or 'ended'}**" + (f" {code(_brief(result.reason))}" if result.reason else "")
+    ]
+    if request.kind == "llm":
+        facts.append("unpriced" if result.cost_usd is None else f"${result.cost_usd:.6f}")
+    got, gave = (code(_brief(json.dumps(v, ensure_ascii=False))) for v in (request.input, result.result))
+    return f"- {code(request.name)} {', '.join(facts)}: {got} → {gave}"
+
+
+def _brief(text: str, limit: int = 100) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
 def memo(state: ItemState) -> dict[str, str]:

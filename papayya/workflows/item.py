@@ -6,6 +6,7 @@ and a timeout of any of them is how the workflow learns that the host may be dea
 """
 
 import asyncio
+import collections
 from collections.abc import Coroutine, Sequence
 from datetime import timedelta
 from typing import Any
@@ -32,6 +33,7 @@ from papayya.workflows.signals import read_signal
 from papayya.workflows.state import ItemState
 
 _CONTINUE_AT_EVENTS = 2000
+_STEPS_SHOWN = 20
 _PICKUP_SECONDS = 5
 _MAX_PICKUP_SECONDS = 120
 _UNLIMITED = timedelta(days=3650)
@@ -63,6 +65,7 @@ class ItemWorkflow:
         self._cancelled = False
         self._news = False
         self._shown = 0
+        self._recent: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
         given = _decode(arguments)
         self._input = given[0] if given else None
         self.state = ItemState(outside_input=self._input)
@@ -155,11 +158,9 @@ class ItemWorkflow:
 
     def _schedule(self, request: StepRequest, host: str) -> bool:
         epoch, seen = self.state.standing.epoch, self.state.seen
-        order = StepOrder(
-            step=request.name, input=request.input, number=request.number, epoch=epoch, seen=seen
-        )
+        order = StepOrder(input=request.input, number=request.number, epoch=epoch, seen=seen)
         try:
-            activity = self._on_host(request.label, order, host, summary=request.name)
+            activity = self._on_host(request.label, order, host, summary=display.step_summary(request))
         except StepRefused:
             return False
         self._steps[request.number] = self._start(self._await_step(request, activity))
@@ -189,7 +190,8 @@ class ItemWorkflow:
         except ValidationError:  # Someone completed the activity by hand. The step itself is still open.
             return None
         self.state.requests = [other for other in self.state.requests if other is not request]
-        return self._hear(result.next)
+        self._recent.append(display.step_line(request, result))
+        return self._hear(result.workflow_report)
 
     async def _drive_body(self) -> None:
         state = self.state
@@ -261,7 +263,7 @@ class ItemWorkflow:
 
     def _show(self) -> None:
         state = self.state
-        workflow.set_current_details(display.details(state, self._agent))
+        workflow.set_current_details(display.details(state, self._agent, self._recent))
         if self._shown == state.standing.revision:
             return
         self._shown = state.standing.revision

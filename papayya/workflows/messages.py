@@ -101,7 +101,6 @@ class DriveOrder(Message):
 
 
 class StepOrder(Message):
-    step: str
     input: Any = None
     number: int
     epoch: int
@@ -116,7 +115,8 @@ class StepResult(Message):
     tokens: int | None = None
     cost_usd: float | None = None
     cost_priced: bool = True
-    next: Report
+    workflow_report: Report
+    """Named to sort last, since the Web UI shows keys in order."""
 
 
 class Decision(Message):
