@@ -70,7 +70,7 @@ def test_a_file_goes_in_and_results_come_out_in_order(each_project):
     assert (long["outcome"], broken["status"], good["output"]) == ("degraded", "failed", "good")
 
     project.open("mended")
-    project.cli(*command)
+    project.cli(*command[:-2])
     assert sorted(project.effects) == ["break", "break", "fine", "good", "long"]
     assert json.loads(project.cli("status", project.id, "--json").stdout)["counts"] == {
         "completed": 3,
@@ -88,7 +88,7 @@ def test_the_same_command_continues_after_a_kill_and_starts_afresh_once_finished
     assert "Continuing run" in app.cli(*command).stdout
     assert app.effects == ["a", "b", "wait", "wait", "c"]
     assert [row["output"] for row in app.jsonl("out.jsonl")] == ["a", "b", "wait", "c"]
-    assert "Continuing run" not in app.cli(*command).stdout and len(app.effects) == 9
+    assert "Running every row again" in app.cli(*command).stdout and len(app.effects) == 9
 
 
 def test_a_run_waits_for_the_worker_that_took_its_item_over(app):
@@ -115,19 +115,22 @@ def test_a_signal_stops_a_run_without_repeating_anything(app, number, concurrenc
     until(lambda: "Stopping" in first.output)
     app.open("model")
 
-    assert "Run this command again" in first.finish(expect=3)
+    assert re.search(r"not started +\d\n +total +3 .*Run this command again", first.finish(expect=3), re.S)
     assert app.jsonl("out.jsonl")[-1]["reason"] == "not started"
     app.cli(*command)
     assert sorted(app.effects) == ["later", "wait", "wait"]
 
 
 def test_paused_work_exits_3_and_can_be_resumed(app):
-    command = (*rows(app, "broke", "fine"), "--run-id", app.id)
-    assert re.search("r0 +paused +credit", app.cli(*command, expect=3).stdout)
+    command = rows(app, "broke", "fine")
+    shown = app.cli(*command, expect=3).stdout
+    assert re.search("r0 +paused +credit", shown) and app.jsonl("out.jsonl")[0]["outcome"] is None
     app.open("mended")
     app.cli(*command, expect=3)
 
-    assert "Resumed" in app.cli("resume", app.id).stdout
+    app.worker()
+    assert "Resumed" in app.cli("resume", re.search(r"papayya resume (\S+)", shown)[1]).stdout
+    assert app.client.items.wait("r0")["status"] == "completed"
     app.cli(*command)
     assert sorted(app.effects) == ["broke", "broke", "fine"]
 
@@ -164,6 +167,8 @@ def test_inputs_are_read_as_the_agent_declares_them(project):
     assert json.loads(project.cli("run", "app.py:pair", '{"name": "a", "age": "3"}').stdout) == {"next": 4}
     assert "several agents: text, pair" in project.refusal("run", "app.py", "1")
     assert "no agent 'txt'. Use one of: text, pair" in project.refusal("run", "app.py:txt", "1")
+    assert "has no words (it has Words)" in project.refusal("run", "app.py:text", '{"Words": "a"}')
+    assert "not valid JSON" in project.refusal("run", "app.py:pair", "{name: 1}")
     assert "needs an INPUT" in project.cli("run", "app.py:text", expect=2).stderr
 
 
@@ -183,6 +188,26 @@ def test_file_formats(app, name, content):
     assert [(row["item_id"], row["output"]) for row in app.jsonl("out.jsonl")] == [("1", "a;\r\né" * 2)]
 
 
+def test_a_blank_cell_where_no_text_fits_means_no_value(project):
+    project.write("""
+        import pydantic
+
+        class Review(pydantic.BaseModel):
+            text: str
+            stars: int = 3
+
+        @agent
+        def whole(review: Review): return [review.text, review.stars]
+
+        @agent
+        def spread(text: str, note: str, weight: float | None, stars: int = 3): return [text, weight, stars]
+    """)
+    (project.folder / "rows.csv").write_text("text,stars,weight,note\n,,,x\n")
+    for agent, output in (("whole", ["", 3]), ("spread", ["", None, 3])):
+        project.cli("run", f"app.py:{agent}", "--file", "rows.csv", "--out", "out.jsonl")
+        assert project.jsonl("out.jsonl")[0]["output"] == output
+
+
 def test_csv_results_hold_no_formula(app):
     app.cli(*rows(app, "=1+1", "plain")[:-1], "out.csv", "--tenant-column", "text")
     with (app.folder / "out.csv").open(newline="") as file:
@@ -198,6 +223,7 @@ def test_csv_results_hold_no_formula(app):
         ("text\na\n", ["--id-column", "key"], "no column 'key'.*Its columns are text"),
         ("text,times\na,1,2\n", [], "line 2: 3 cells under 2"),
         ('text\n"a\n', [], "line 2: .*quotation marks"),
+        ("text\n", [], "has no rows"),
         ("text\na\n", ["--out", "rows.csv"], "would overwrite"),
         ("text\na\n", ["--out", "missing/out.csv"], "folder that exists"),
     ],

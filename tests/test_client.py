@@ -32,7 +32,9 @@ APP = """
     def sleeper(name): did(name); wait_for("all"); return name
 
     @agent
-    async def quitter(n): sys.exit(3)
+    async def quitter(n):
+        async def leave(): sys.exit(3)
+        await asyncio.gather(step(leave)())
 """
 
 

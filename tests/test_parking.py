@@ -38,15 +38,23 @@ def test_a_long_sleep_frees_its_slot_and_survives_a_restart(each_project):
     assert items.cancel(day)["status"] == "cancelled"
 
 
-def test_a_sleeping_branch_lets_the_others_finish_before_it_parks(project):
+def test_a_body_parks_only_once_nothing_else_in_it_is_going_on(project):
     project.write("""
         @step
-        async def work(n): await asyncio.sleep(0.4); return did(f"work {n}")
+        async def work(n): return did(f"work {n}")
 
-        async def busy(): return [await work(n) for n in range(3)]
+        async def busy(numbers):
+            for n in numbers:
+                await asyncio.sleep(1.5)
+                await work(n)
 
         @agent
-        async def job(n): await asyncio.gather(papayya.sleep.aio(3600), busy())
+        async def job(n):
+            branches = [asyncio.create_task(each) for each in (papayya.sleep.aio(3600), busy([0]))]
+            await asyncio.wait(branches, return_when=asyncio.FIRST_COMPLETED)
+            branches[0].cancel()
+            background = asyncio.create_task(busy([1, 2]))
+            await papayya.sleep.aio(7200)
     """)
     worker = project.worker()
     project.client.items.create("job", 1)

@@ -118,6 +118,31 @@ def test_sigterm_lets_a_nested_step_finish(project):
     assert project.effects == ["outer", "inner 1", "inner 2", "inner 3"]
 
 
+def test_a_failure_during_a_handover_is_not_run_again(project):
+    project.write("""
+        @step
+        def pay(): did("pay"); wait_for("bank"); raise papayya.NonRetriable("declined")
+
+        @agent
+        def job(n):
+            try:
+                pay()
+            except papayya.NonRetriable:
+                return step(did)("apologised")
+    """)
+    first = project.worker()
+    id = project.client.items.create("job", 1)["run_id"]
+    project.wait_for("pay")
+    first.terminate()
+    until(lambda: "Stopping" in first.output)
+    project.open("bank")
+    first.finish()
+    project.worker()
+
+    assert project.client.items.wait(id)["output"] == "apologised"
+    assert project.effects == ["pay", "apologised"]
+
+
 def test_sigterm_to_a_plain_script_records_the_step_in_flight(project):
     project.write("""
         @step

@@ -176,15 +176,20 @@ def test_the_step_that_ended_an_item_runs_again(reopen, calls, any_store):
         assert papayya.Papayya().items.get(id)["outcome"] == "ok"
 
 
-def test_correcting_a_failed_steps_arguments_replaces_it(reopen):
+def test_a_failed_call_that_was_corrected_keeps_its_key_to_itself_and_stops_counting(reopen, any_store):
     item = reopen()
     with pytest.raises(ValueError, match="invalid literal"):
         item.step("parse", lambda text: int(text))("seven")
     item.fail("bad input")
 
     again = reopen()
-    assert again.step("parse", lambda text: int(text))("7") == 7
-    assert again.completed_tasks == ["parse"]
+    assert again.step("parse", lambda text: papayya.idempotency_key())("7") == f"{item.id}:parse#2:1"
+    again.complete()
+
+    if any_store is None:
+        assert papayya.Papayya().items.get(item.id)["outcome"] == "ok"
+    else:
+        assert any_store.load(item.id).worst_outcome_status == "ok"
 
 
 def test_steps_in_flight_are_recorded_when_a_sibling_fails(reopen, calls):

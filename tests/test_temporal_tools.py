@@ -218,6 +218,21 @@ def test_a_reset_repeats_no_step(project):
     assert project.effects == ["once"]
 
 
+def test_a_reset_in_mid_item_leaves_it_running(project):
+    project.write(APP + "\n    @agent\n    async def two(n): return [ask('first')['id'], await hang()]")
+    project.worker()
+    start(project, "start", "two", 1)
+    project.wait_for("began")
+    project.temporal.cli(
+        "workflow", "reset", "-w", project.id, "--type", "FirstWorkflowTask", "--reason", "test"
+    )
+    until(lambda: project.query(project.id)["pending_steps"] == ["hang"])
+    project.open("hang")
+
+    assert project.handle(project.id, lambda handle: handle.result()) == ["chatcmpl-1", 1]
+    assert project.effects == ["first", "began"]
+
+
 def test_histories_replay(project):
     project.write(APP)
     project.worker()

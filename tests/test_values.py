@@ -23,6 +23,11 @@ TYPES = """
         x: int
         tags: frozenset = frozenset("ab")
 
+    @dataclasses.dataclass
+    class Derived:
+        text: str
+        def __post_init__(self): self.size, self.me = len(self.text), self
+
     class Pair(typing.NamedTuple):
         left: int
         right: typing.Any
@@ -49,7 +54,7 @@ TYPES = """
         dt.timedelta(days=-1, microseconds=1), decimal.Decimal("1.10"), uuid.UUID(int=7), pathlib.Path("a/b"),
         Colour.RED, Level.HIGH, Point(1), Pair(1, (2,)), order, Box[Point](content=Point(2)),
         collections.OrderedDict(b=1, a=2), collections.Counter("aab"), collections.defaultdict(list, a=[1]),
-        pydantic.AnyUrl("https://example.com/a"),
+        pydantic.AnyUrl("https://example.com/a"), collections.deque([1], 2), Derived("abc"),
         openai.types.chat.ChatCompletion.model_validate(chat(novel_field=1)),
         anthropic.types.Message.model_validate(message()),
     ]
@@ -59,6 +64,7 @@ TYPES = """
         for n, value in enumerate(VALUES):
             result = item.step(f"value {n}", lambda: did(n) is None or value)()
             assert result == value and type(result) is type(value), n
+            assert getattr(result, "size", None) == getattr(value, "size", None), n
             unordered = isinstance(value, int | set | frozenset) or "Point" in repr(value)
             assert unordered or repr(result) == repr(value), n
     print(len(VALUES))

@@ -24,7 +24,7 @@ from papayya.errors import SetupError
 from papayya.threads import BackgroundLoop, post, resolve, result_of
 
 MAX_OPEN_STEPS = 200
-"""Per item and level of nesting. Further steps wait their turn."""
+"""Per item and level of nesting. Further async steps wait their turn."""
 _SUMMARIES_KEPT = 16
 
 Opener = Callable[["Link", RunCheckpoint], Future[RunCheckpoint]]
@@ -140,8 +140,11 @@ class Link:
     def _admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if retry is None:
             step = self._open[call] = OpenStep(call, ticket)
-            self._waiting[call.depth].append(step)
-            self._request_steps(call.depth)
+            if call.blocking:  # It may be blocking the very loop that the open steps need.
+                self._request(step)
+            else:
+                self._waiting[call.depth].append(step)
+                self._request_steps(call.depth)
         else:
             step = self._open[call]
             step.ticket, step.not_before = ticket, time.monotonic() + retry.delay
@@ -152,11 +155,15 @@ class Link:
         # Each level has its own allowance, so outer steps cannot crowd out those they are waiting for.
         while self._waiting[depth] and self._in_flight[depth] < MAX_OPEN_STEPS:
             step = self._waiting[depth].popleft()
-            if (call := step.call) in self._open:
-                self._in_flight[depth] += 1
-                label, name = previews.shorten(call.label, 150), previews.shorten(call.name, 80)
-                step.number = self.outbox.request(label, name, call.kind, call.arguments)
-                self.steps[step.number] = step
+            if step.call in self._open:
+                self._request(step)
+
+    def _request(self, step: OpenStep) -> None:
+        call = step.call
+        self._in_flight[call.depth] += 1
+        label, name = previews.shorten(call.label, 150), previews.shorten(call.name, 80)
+        step.number = self.outbox.request(label, name, call.kind, call.arguments)
+        self.steps[step.number] = step
 
     def _finish(self, call: Call, summary: Summary) -> None:
         step = self._open.pop(call, None)
@@ -195,8 +202,9 @@ class Link:
 
 
 def _release(ending: Ending, active_ms: int) -> Release:
+    amended = [rows.step_row(entry) for entry in ending.amended]
     if ending.from_outside or ending.status in ("released", "lost"):
-        return Release(keep_from_workers=ending.keep_from_workers, active_ms=active_ms)
+        return Release(keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms)
     failure = ending.failure
     result = ItemValues(output=ending.output) if ending.status == "completed" else None
     if failure is not None:
@@ -208,7 +216,7 @@ def _release(ending: Ending, active_ms: int) -> Release:
         error_code=failure.code if failure else None,
         wake_at=ending.wake_at,
         result=result,
-        amended=[rows.step_row(entry) for entry in ending.amended],
+        amended=amended,
         active_ms=active_ms,
     )
 

@@ -137,8 +137,8 @@ class Outbox:
             self._quiet_since = time.monotonic()
 
     def rewind(self, seen: int, note: str | None) -> None:
-        """The workflow has nothing out, and knows only this much."""
-        self._sent, self._note_sent = max(seen, self._acknowledged), note
+        """The workflow has nothing out, and knows only this much: after a reset, less than it once did."""
+        self._sent, self._acknowledged, self._note_sent = seen, seen, note
 
     async def carry(self, seconds: float | None, *, with_standing: bool = False) -> Report:
         """Wait, as an activity, for something to report."""

@@ -1,6 +1,8 @@
 """The `papayya` command."""
 
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -24,6 +26,21 @@ for command in (
     inspecting.resume,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("papayya"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -25,8 +25,7 @@ class Row:
 
 
 def read_rows(path: Path) -> list[Row]:
-    readers = {".csv": _table, ".tsv": _table, ".json": _array, ".jsonl": _lines, ".ndjson": _lines}
-    if (reader := readers.get(path.suffix.lower())) is None:
+    if (reader := READERS.get(path.suffix.lower())) is None:
         raise InputError(f"Cannot tell the format of {path}. Name it .csv, .tsv, .json or .jsonl.")
     try:
         data = path.read_bytes()
@@ -38,7 +37,11 @@ def read_rows(path: Path) -> list[Row]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return list(reader(path, text))
+    if not (rows := list(reader(path, text)) if text.strip() else []):
+        raise InputError(
+            f"{path} has no rows. A table needs a line of column names, then a line for each item."
+        )
+    return rows
 
 
 def _table(path: Path, text: str) -> Iterator[Row]:
@@ -91,6 +94,9 @@ def _lines(path: Path, text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             yield Row(f"{path}, line {number}", _parse(line, path, number))
+
+
+READERS = {".csv": _table, ".tsv": _table, ".json": _array, ".jsonl": _lines, ".ndjson": _lines}
 
 
 def check_writable(path: Path, source: Path | None) -> None:

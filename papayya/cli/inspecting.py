@@ -1,6 +1,7 @@
 """`papayya status`, `logs` and `resume`."""
 
 import dataclasses
+import os
 from typing import Annotated
 
 import typer
@@ -13,7 +14,7 @@ from papayya.db import items, runs
 from papayya.durable import entries, rows
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
-from papayya.errors import PapayyaAPIError
+from papayya.errors import PapayyaAPIError, SetupError
 from papayya.models.replies import read_reply
 from papayya.settings import Settings
 from papayya.worker.project import Project
@@ -87,12 +88,22 @@ def resume(id: Id) -> None:
         )
     for item in ids:
         resumed = Items(project.settings).resume(item)
-        where = "on a worker that has its agent, or " if resumed["redriven"] else ""
-        print(printable(f"Resumed {resumed['run_id']}. It goes on {where}when its caller runs again."))
+        who = (
+            "A worker that has its agent, or its caller run again,"
+            if resumed["redriven"]
+            else "Its caller, run again,"
+        )
+        print(printable(f"Resumed {resumed['run_id']}. {who} will continue it."))
 
 
 def _identify(project: Project, given: str) -> tuple[bool, str]:
     """Whether the id is a run's, and the id in full. One that matches nothing is returned as it is."""
+    settings = project.settings
+    if project.embedded and not os.environ.get("PAPAYYA_DATABASE_URL") and not settings.home.is_dir():
+        raise SetupError(
+            f"Nothing has been run here: there is no {settings.home}. "
+            "Change to the project's folder, or set PAPAYYA_HOME or PAPAYYA_DATABASE_URL."
+        )
     if project.read(runs.summary, given):
         return True, given
     if row := project.read(items.find, given):

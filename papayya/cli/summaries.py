@@ -5,33 +5,47 @@ from rich.console import Console
 from papayya.cli.terminal import brief, dollars, print_table, printable
 from papayya.client.records import ItemRecord
 from papayya.db import runs
-from papayya.db.items import ItemRow
+from papayya.db.items import FINISHED, ItemRow
 from papayya.db.runs import RunSummary
 from papayya.worker.project import Project
 
-_ORDER = ("completed", "degraded", "failed", "cancelled", "paused", "quarantine", "running", "queued")
-_ALWAYS_SHOWN = _ORDER[:3]
+_WORKED_OR_NOT = ("completed", "degraded", "failed")
+_TROUBLED = ("degraded", "failed", "cancelled", "paused", "quarantine")
+_ORDER = ("completed", *_TROUBLED, "detached", "running", "queued")
 _TROUBLES_SHOWN = 10
 
 
-def print_run(out: Console, project: Project, run: RunSummary) -> None:
-    total = sum(run.counts.values())
-    out.print(printable(f"Run {run.id} of {run.agent}: {run.status}"))
-    shown = [key for key in _ORDER if key in run.counts or key in _ALWAYS_SHOWN]
+def print_run(out: Console, project: Project, run: RunSummary, rows: int = 0) -> None:
+    """`rows` is how many items the run is meant to have, where that is known."""
+    total = max(sum(run.counts.values()), rows)
     lines = [
-        ("", key, f"{run.counts.get(key, 0):>{len(str(total))}}", dollars(run.costs.get(key, 0)))
-        for key in shown
+        (key, run.counts.get(key, 0), dollars(run.costs.get(key, 0)))
+        for key in _ORDER
+        if key in run.counts or key in _WORKED_OR_NOT
     ]
-    print_table(out, [*lines, ("", "total", str(total), f"{dollars(run.cost_usd, run.cost_priced)}")])
+    if unstarted := total - sum(run.counts.values()):
+        lines.append(("not started", unstarted, ""))
+    lines.append(("total", total, dollars(run.cost_usd, run.cost_priced)))
+    out.print(printable(f"Run {run.id} of {run.agent}: {run.status}"))
+    print_table(out, [("", key, f"{count:>{len(str(total))}}", cost) for key, count, cost in lines])
+    if replaced := run.costs.get("superseded"):
+        out.print(f"The total includes {dollars(replaced)} for rows that have since been edited or removed.")
     if not run.cost_priced:
-        models = ", ".join(project.read(runs.unpriced_models, run.id)) or "a response without usage"
-        out.print(printable(f"No price is known for {models}. Give one with papayya.set_price()."))
-    troubles = project.read(runs.troubles, run.id, _TROUBLES_SHOWN)
-    if troubles:
+        print_unpriced(out, project, run.id)
+    if troubles := project.read(runs.troubles, run.id, _TROUBLES_SHOWN):
         out.print()
         print_table(out, [_trouble(*each) for each in troubles], ("item", "item_id", "", "reason", "step"))
-        if (more := total - run.counts.get("completed", 0) - _live(run) - len(troubles)) > 0:
+        if (more := sum(run.counts.get(key, 0) for key in _TROUBLED) - len(troubles)) > 0:
             out.print(f"… and {more} more")
+
+
+def print_unpriced(out: Console, project: Project, run_id: str) -> None:
+    if models := ", ".join(project.read(runs.unpriced_models, run_id)):
+        out.print(printable(f"No price is known for {models}. Give one with papayya.set_price()."))
+    else:
+        out.print(
+            "An LLM step reported no usage. Have it return the provider's whole response, not its text."
+        )
 
 
 def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) -> None:
@@ -43,7 +57,7 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
         "run": record["group_id"] if record["group_id"] != record["id"] else None,
         "tenant": record["partition_key"],
         "status": record["status"],
-        "outcome": record["outcome"],
+        "outcome": record["outcome"] if record["step_count"] or record["status"] in FINISHED else None,
         "reason": record["reason"],
         "error code": record["error_code"],
         "steps": str(record["step_count"]),
@@ -57,10 +71,6 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
 def print_link(out: Console, project: Project, url: str | None) -> None:
     if url is not None:
         out.print(f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if project.embedded else ""))
-
-
-def _live(run: RunSummary) -> int:
-    return run.counts.get("running", 0) + run.counts.get("queued", 0)
 
 
 def _trouble(row: ItemRow, step: str | None) -> tuple[str, ...]:

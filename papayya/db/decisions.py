@@ -14,6 +14,11 @@ _ALLOWED_FROM = {
     "release": ("quarantine",),
     "discard": ("quarantine",),
 }
+_REMEDIES = {
+    "failed": " To try it again, start it again with the same id.",
+    "paused": " Resume it instead.",
+    "quarantine": " Release it instead.",
+}
 
 
 def decide(
@@ -46,7 +51,8 @@ def decide(
 def refusal_of(row: ItemRow, action: str) -> str | None:
     if row.status not in _ALLOWED_FROM[action]:
         allowed = " or ".join(_ALLOWED_FROM[action])
-        return f"Cannot {action} item {row.id!r}: its status is {row.status}, not {allowed}."
+        remedy = _REMEDIES.get(row.status, "") if action in ("resume", "release") else ""
+        return f"Cannot {action} item {row.id!r}: its status is {row.status}, not {allowed}.{remedy}"
     if action == "resume" and row.detached and not row.offered:
         return f"Only its caller can continue item {row.id!r}. Run that code again with the same run_id."
     return None

@@ -176,10 +176,10 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     row = hold(db, lease)
     if not lease.covers(row):
         return row
-    if row.status != "running":
-        return _unhost(db, row)
     for step in ending.amended:
         row = steps.save(db, row, step)
+    if row.status != "running":
+        return _unhost(db, row)
     if ending.status is None:
         call_style = None if ending.keep_from_workers and not row.submitted else row.call_style
         return requeue(db, items.update(db, row, active_ms=ending.active_ms, call_style=call_style))

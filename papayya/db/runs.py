@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya.clock import timestamp
-from papayya.db.items import ItemRow, dollars, starts_with, to_row
+from papayya.db.items import DETACHED, ItemRow, dollars, starts_with, to_row
 from papayya.db.tables import items, runs, steps
 from papayya.errors import PapayyaAPIError
 
@@ -20,9 +20,9 @@ class RunSummary:
     created_at: str
     status: str
     counts: dict[str, int]
-    """Items by status, with `degraded` (completed, but not `ok`) taken out of `completed`."""
+    """Items by status, with `degraded` taken out of `completed`, and `detached` out of `paused`."""
     costs: dict[str, float | None]
-    """Dollars, by the same keys."""
+    """Dollars, by the same keys and `superseded`."""
     tokens: int
     cost_usd: float | None
     cost_priced: bool
@@ -31,13 +31,14 @@ class RunSummary:
 def begin(db: sa.Connection, id: str, agent: str, name: str | None) -> bool:
     """Create the run or reopen it. True if it is new."""
     found = db.execute(sa.select(runs.c.agent).where(runs.c.id == id)).first()
+    unfinished = {"exhausted": False, "delivered": False}
     if found is None:
-        run = {"id": id, "agent": agent, "name": name, "exhausted": False, "created_at": timestamp()}
+        run = {"id": id, "agent": agent, "name": name, "created_at": timestamp(), **unfinished}
         db.execute(runs.insert(), run)
     elif found.agent != agent:
         raise PapayyaAPIError(409, f"Run {id!r} belongs to agent {found.agent!r}. Use a new run id.")
     else:
-        db.execute(runs.update().where(runs.c.id == id), {"exhausted": False})
+        db.execute(runs.update().where(runs.c.id == id), unfinished)
     return found is None
 
 
@@ -49,12 +50,15 @@ def end(db: sa.Connection, id: str, superseded: Sequence[str]) -> None:
         db.execute(items.update().where(items.c.id == item), {"superseded": True})
 
 
-def unfinished(db: sa.Connection, agent: str, name: str) -> str | None:
-    """The id of the latest run with this name, if it has work left."""
-    query = sa.select(runs.c.id).where(runs.c.agent == agent, runs.c.name == name)
-    id = db.scalar(query.order_by(runs.c.created_at.desc()).limit(1))
-    run = summary(db, id) if id else None
-    return run.id if run and run.status in ("queued", "running", "paused") else None
+def latest(db: sa.Connection, agent: str, name: str) -> tuple[str | None, bool]:
+    """The id of the latest run with this name, and whether its caller has seen it complete."""
+    query = sa.select(runs.c.id, runs.c.delivered).where(runs.c.agent == agent, runs.c.name == name)
+    found = db.execute(query.order_by(runs.c.created_at.desc()).limit(1)).first()
+    return (found.id, found.delivered) if found else (None, False)
+
+
+def deliver(db: sa.Connection, id: str) -> None:
+    db.execute(runs.update().where(runs.c.id == id), {"delivered": True})
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
@@ -64,7 +68,8 @@ def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
 def troubles(db: sa.Connection, id: str, limit: int) -> list[tuple[ItemRow, str | None]]:
     """The run's first items that did not work or that wait for a person, each with the step to blame."""
     flawed = (items.c.status == "completed") & (items.c.degraded_steps + items.c.failed_steps > 0)
-    stopped = items.c.status.in_(("failed", "cancelled", "paused", "quarantine"))
+    paused = (items.c.status == "paused") & (items.c.pause_reason != DETACHED)
+    stopped = items.c.status.in_(("failed", "cancelled", "quarantine")) | paused
     blamed = sa.select(steps.c.label).where(
         steps.c.item == items.c.id, steps.c.reason == items.c.outcome_reason
     )
@@ -84,14 +89,15 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
         return None
     flawed = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
     totals = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
-    groups = [items.c.status, flawed, items.c.superseded]
+    groups = [items.c.status, items.c.pause_reason, flawed, items.c.superseded]
     query = sa.select(*groups, sa.func.count(), *totals).where(items.c.run_id == id).group_by(*groups)
     counts: dict[str, int] = {}
     spent: dict[str, tuple[int, int]] = {}
     tokens = 0
     groups_found: Sequence[Any] = db.execute(query).all()
-    for status, is_flawed, superseded, count, nanos, unpriced, used in groups_found:
-        key = "superseded" if superseded else "degraded" if status == "completed" and is_flawed else status
+    for status, pause, is_flawed, superseded, count, nanos, unpriced, used in groups_found:
+        key = "degraded" if status == "completed" and is_flawed else DETACHED if pause == DETACHED else status
+        key = "superseded" if superseded else key
         if not superseded:
             counts[key] = counts.get(key, 0) + count
         before = spent.get(key, (0, 0))
@@ -117,7 +123,7 @@ def _status(present: set[str], exhausted: bool) -> str:
         return "running"
     if "queued" in present:
         return "queued"
-    if present & {"paused", "quarantine"} or not exhausted:
+    if present & {"paused", DETACHED, "quarantine"} or not exhausted:
         return "paused"
     if not present & {"failed", "cancelled"}:
         return "completed"

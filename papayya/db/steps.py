@@ -16,7 +16,7 @@ class StepRow:
     execution: str
     """Saving the same execution again replaces it."""
     outcome: str | None
-    """`None` for a step that has only started."""
+    """As it counts for the item; `None` for a step that has only started."""
     reason: str | None
     model: str | None
     tokens: int
@@ -41,9 +41,7 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
     earlier = db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
     same = next((found for found in earlier if found.execution == step.execution), None)
     if same is not None and same.outcome is not None:
-        if step.outcome is not None:
-            db.execute(_UPDATE, {"key": row.id, "at": same.position, "entry": step.entry})
-        return row
+        return row if step.outcome is None else _amend(db, row, step, same.position, same.outcome)
     position = row.last_position + 1
     if same is None:
         db.execute(_INSERT, {"item": row.id, "position": position, **fields})
@@ -67,6 +65,13 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         elif step.outcome not in ("ok", row.step_outcome) and not row.failed_steps:
             changes["outcome_reason"] = step.reason
     return items.update(db, row, last_position=position, **changes)
+
+
+def _amend(db: sa.Connection, row: ItemRow, step: StepRow, position: int, outcome_before: str) -> ItemRow:
+    db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "outcome": step.outcome})
+    if (outcome_before, step.outcome) != ("failed", "ok"):
+        return row
+    return items.update(db, row, failed_steps=row.failed_steps - 1, outcome_reason=_worst_reason(db, row.id))
 
 
 def _worst_reason(db: sa.Connection, id: str) -> str | None:

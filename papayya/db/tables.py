@@ -45,7 +45,8 @@ runs = sa.Table(
     sa.Column("id", AnyText, primary_key=True),
     sa.Column("agent", AnyText, nullable=False),
     sa.Column("name", AnyText),
-    sa.Column("exhausted", sa.Boolean, nullable=False),
+    sa.Column("exhausted", sa.Boolean, nullable=False),  # Every element has had its turn.
+    sa.Column("delivered", sa.Boolean, nullable=False),  # Its caller has seen every item completed.
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Index("papayya_runs_by_agent", "agent", "created_at"),
 )

@@ -1,5 +1,6 @@
 """Agents as hosts know them: their names, limits and versions, and how an input becomes a call."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -94,21 +95,39 @@ class AgentSpec:
             try:
                 return {first.name: self._convert(first.name, input)}
             except InputError:
-                if not (isinstance(input, dict) and first.name in input):
+                wants_a_cell = hints_of(self.fn).get(first.name) in (str, int, float, bool)
+                if not (isinstance(input, dict) and (first.name in input or wants_a_cell)):
                     raise
+                required = required or ([] if first.name in input else [first.name])
         # An object whose keys are the parameters' names, such as a row of a file, is spread over them.
         if missing := [name for name in required if not isinstance(input, dict) or name not in input]:
+            has = f" (it has {shorten(', '.join(map(str, input)), 200)})" if isinstance(input, dict) else ""
             raise InputError(
-                f"The input does not fit agent {self.name!r}: it lacks {', '.join(missing)}. "
-                f"Give an object with the keys {', '.join(required)}."
+                f"The input does not fit agent {self.name!r}: it has no {', '.join(missing)}{has}. "
+                f"Give it the keys or columns {', '.join(required)}."
             )
-        return {name: self._convert(name, input[name]) for name in names if name in input}
+        given = [name for name in names if name in input]
+        return {
+            n: self._convert(n, input[n]) for n in given if n in required or not self._is_gap(n, input[n])
+        }
+
+    def _is_gap(self, name: str, value: Any) -> bool:
+        """Whether the value is a blank cell where no text fits, which stands for no value."""
+        try:
+            if _is_blank(value) and name in self._adapters:
+                self._adapters[name].validate_python(value)
+        except pydantic.ValidationError:
+            return True
+        return False
 
     def _convert(self, name: str, value: Any) -> Any:
         adapter = self._adapters.get(name)
         try:
             return adapter.validate_python(value) if adapter else value
         except pydantic.ValidationError as error:
+            for meant in _without_blanks(value, error):
+                with contextlib.suppress(pydantic.ValidationError):
+                    return self._adapters[name].validate_python(meant)
             problems = [
                 f"{'.'.join(map(str, (name, *problem['loc'])))}: {problem['msg']}"
                 + ("" if problem["type"] == "missing" else f", got {shorten(repr(problem['input']), 60)}")
@@ -129,6 +148,21 @@ class AgentSpec:
                 except pydantic.PydanticSchemaGenerationError:
                     continue  # No stored input can be of a class that Pydantic does not know.
         return adapters
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _without_blanks(value: Any, error: pydantic.ValidationError) -> list[Any]:
+    """What a value may mean whose blank cells did not fit: that they are left out, or `None`."""
+    if not isinstance(value, dict):
+        return [None] if _is_blank(value) else []
+    misfits = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+    gaps = [key for key in misfits if _is_blank(value.get(key))]
+    return (
+        [{k: v for k, v in value.items() if k not in gaps}, {**value, **dict.fromkeys(gaps)}] if gaps else []
+    )
 
 
 def spec_of(fn: object) -> AgentSpec | None:

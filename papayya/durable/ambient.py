@@ -22,7 +22,6 @@ logger = logging.getLogger("papayya")
 
 PARK_AFTER_SECONDS = 5
 MAX_SLEEP_SECONDS = 100 * 365 * 86400
-_QUIET_SECONDS = 0.25
 
 
 def active_item() -> Item | None:
@@ -103,7 +102,8 @@ class _Sleep:
     """A durable timer: a restart does not reset it. In async code, `await sleep.aio(seconds)`.
 
     On a worker, a sleep of over five seconds parks the item, which then holds no thread or slot; the
-    body is driven again when it ends. A caller waits in place, since it is owed a return value.
+    body is driven again when it ends. A caller waits in place, since it is owed a return value, and
+    so does a body with other work going on.
     """
 
     def __call__(self, seconds: float) -> None:
@@ -132,18 +132,17 @@ async def _sleep(seconds: float, waiter: Waiter) -> Any:
         return deadline
     if deadline <= time.time():
         return None
+    with drive.lock:
+        in_branch = scope.in_branch()
     with drive.asleep(deadline):
         drive.gate.note(_sleeping(min(drive.deadlines)))
         while (left := deadline - time.time()) > 0 and not drive.refuses(scope):
-            may_park = drive.on_worker and scope.call is None and left > PARK_AFTER_SECONDS
-            with drive.lock:
-                wake_at = min(drive.deadlines)
-                # Other branches of the body get to run until they too have nothing to do but wait.
-                quiet = not drive.calls and time.monotonic() - drive.last_busy > _QUIET_SECONDS
-            if may_park and quiet and wake_at - time.time() > PARK_AFTER_SECONDS:
-                drive.stop(Ending(status="sleeping", reason=_sleeping(wake_at), wake_at=wake_at))
+            may_park = drive.on_worker and scope.call is None and left > PARK_AFTER_SECONDS and not in_branch
+            # Parking unwinds the whole body, so it waits until nothing else in it is going on.
+            if may_park and not drive.calls and all(task.done() for task in list(drive.tasks)):
+                drive.stop(Ending(status="sleeping", reason=_sleeping(deadline), wake_at=deadline))
             news = drive.released if drive.stopped.done() else drive.stopped
-            await waiter.sleep(min(left, _QUIET_SECONDS if may_park else 3600), unless=news)
+            await waiter.sleep(min(left, 1 if may_park else 3600), unless=news)
     if drive.refuses(scope):
         await drive.halt(scope, waiter)
     drive.gate.note(_sleeping(min(drive.deadlines)) if drive.deadlines else None)

@@ -1,10 +1,14 @@
 """A step's definition, one call of it, and the scope that calls are numbered in."""
 
+import asyncio
 import collections
+import enum
 import functools
 import inspect
+import threading
 import typing
 import uuid
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,6 +17,7 @@ from typing import Any
 from papayya.durable import previews, values
 from papayya.durable.outcomes import Verdict
 from papayya.durable.types import TaskEntry
+from papayya.threads import running_loop
 
 RESERVED_PREFIX = "papayya."
 MAX_LABEL_LENGTH = 500
@@ -71,7 +76,7 @@ class Step:
     note: bool = False
     """One of papayya's own entries, which has no side effect to protect."""
     any_record: bool = False
-    """With no exact match, the next unclaimed record of this label will do."""
+    """With no exact match, a sequential call takes the next unclaimed record of its label."""
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -115,10 +120,18 @@ class Step:
             return None
 
 
+def _is_key_of(item: str, text: str) -> bool:
+    return (
+        text.startswith(f"{item}:")
+        and text.count(":") > item.count(":") + 1
+        and text.rpartition(":")[2].isdigit()
+    )
+
+
 class Arguments:
     """The arguments of one call, as they were before it ran."""
 
-    def __init__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item: str) -> None:
         if isinstance(step.fn, functools.partial):
             args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
         try:
@@ -131,7 +144,9 @@ class Arguments:
         by_position = [values.sketch(value) for value in args]
         by_name = {name: values.sketch(value) for name, value in kwargs.items()}
         identity = [by_position, list(map(list, sorted(by_name.items())))]
-        self.fingerprint = previews.fingerprint(identity if step.key is None else [values.encode(step.key)])
+        chosen = identity if step.key is None else [values.encode(step.key)]
+        # The item's own idempotency keys follow from the order of calls, so they cannot identify one.
+        self.fingerprint = previews.fingerprint(chosen, ignore=functools.partial(_is_key_of, item))
         self.anonymous = step.key is None and all(
             isinstance(tree, dict) and tree.get("$") == "opaque" for tree in (*by_position, *by_name.values())
         )
@@ -149,6 +164,20 @@ class Arguments:
         return previews.snapshot(dict(self._bound.arguments))
 
 
+class Passing(enum.Enum):
+    """What followed a step's failure."""
+
+    NOTHING = enum.auto()
+    HANDLER = enum.auto()
+    """Only steps in an `except` or `finally` block."""
+    BRANCH = enum.auto()
+    """Only concurrent steps, which may know nothing of it."""
+
+
+def _current_task() -> asyncio.Task[Any] | None:
+    return asyncio.current_task() if running_loop() else None
+
+
 @dataclass(eq=False)
 class Scope:
     """The body's own code, or one attempt of a step, as the place that calls are made from."""
@@ -161,8 +190,22 @@ class Scope:
     """For each label, a number below which all are taken."""
     unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
     open: set["Call"] = field(default_factory=set)
-    failures: list[str] = field(default_factory=list)
-    """Steps that failed here, and that the code has not yet gone past."""
+    failures: dict[str, Passing] = field(default_factory=dict)
+    """Steps that failed here, and that the code may not have got over."""
+    _thread: int | None = None
+    _task: weakref.ref[asyncio.Task[Any]] | None = None
+
+    def own(self) -> None:
+        """The running task or thread is the scope's main line. Any other is a branch."""
+        task = _current_task()
+        self._thread, self._task = threading.get_ident(), weakref.ref(task) if task else None
+
+    def in_branch(self) -> bool:
+        owner = self._task() if self._task else None
+        if self._thread in (None, threading.get_ident()) and (owner is None or owner.done()):
+            self.own()  # As when each step gets an `asyncio.run` of its own.
+            return False
+        return self._thread != threading.get_ident() or owner is not _current_task()
 
     @property
     def key(self) -> str:
@@ -191,7 +234,10 @@ class Call:
     execution: str = field(default_factory=lambda: uuid.uuid4().hex)
     attempt: int = 1
     concurrent: bool = False
-    awaited: bool = False
+    awaited: str | None = None
+    """`declared` for an async function, `hidden` for another that returned an awaitable."""
+    blocking: bool = False
+    """Its caller blocks a thread, and perhaps an event loop, while it waits."""
     pinned: Future[None] | None = None
     """The saving of its intent, which fixes its number across a crash."""
     ticket: Future[None] | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from papayya.durable.item import Item
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
     item: "Item | None"
     """`None` once it has been left from elsewhere, as when a generator is closed in another context."""
@@ -24,6 +25,13 @@ class Frame:
 
 
 _frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("papayya_frame", default=None)
+_entered: set[Frame] = set()
+
+
+def lost_by_thread() -> bool:
+    """Whether this looks like a thread that a body started without passing on its context."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return not in_main and any(frame.drive.pid == os.getpid() for frame in list(_entered))
 
 
 def current(drive: Drive | None = None) -> Frame | None:
@@ -49,9 +57,12 @@ def spawning_run_id() -> str | None:
 def entered(item: "Item", drive: Drive, scope: Scope) -> Iterator[None]:
     frame = Frame(item, drive, scope, current())
     _frame.set(frame)
+    scope.own()
+    _entered.add(frame)
     try:
         yield
     finally:
+        _entered.discard(frame)
         # Tasks that copied the context keep the frame, so their steps are never run unrecorded.
         if _frame.get() is frame:
             _frame.set(frame.outer)

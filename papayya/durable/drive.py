@@ -1,18 +1,23 @@
 """One pass of a body over an item: which steps are open, and how the pass ends."""
 
+import asyncio
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from papayya.clock import timestamp
+from papayya.durable import values
 from papayya.durable.calls import Call, Scope
+from papayya.durable.entries import noted
 from papayya.durable.failures import Failure
 from papayya.durable.gate import Ending, Gate, Retry
 from papayya.durable.history import History
@@ -21,6 +26,7 @@ from papayya.durable.waiting import Waiter
 from papayya.threads import resolve
 
 MAX_ID_BYTES = 256
+_UNWIND_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +72,11 @@ def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCh
     )
 
 
+def _lineage(call: Call | None) -> list[Call]:
+    """The call and those that enclose it, innermost first."""
+    return [call, *_lineage(call.scope.call)] if call else []
+
+
 class Drive:
     """Shared by the body's threads and by the host, which may stop it at any time.
 
@@ -99,11 +110,13 @@ class Drive:
         self.awaited_code: set[object] = set()
         self.deadlines: list[float] = []
         """When each sleep under way ends."""
-        self.last_busy = time.monotonic()
+        self.tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        """On a worker, the tasks that the body has started."""
         self.earlier_ms = 0
         self._opening: Future[RunCheckpoint] | None = None
         self._opened = False
         self._letting_go = False
+        self._stopped_at = math.inf
         self._since = self._asleep_since = time.monotonic()
 
     async def open(self, waiter: Waiter) -> None:
@@ -177,7 +190,6 @@ class Drive:
             call.running = False
             call.scope.open.discard(call)
             self.calls.discard(call)
-            self.last_busy = time.monotonic()
         self._let_go_if_idle()
 
     async def admit(self, call: Call, retry: Retry | None, waiter: Waiter) -> bool:
@@ -198,7 +210,11 @@ class Drive:
             raise self.ending.error(self.id)
         saved = self.gate.save(entry, self.active_ms)
         with self.lock:
-            self.history.add(entry)
+            # When an enclosing step is retried, it must not find what its last attempt did to this result.
+            nested = noted(entry, "scope")
+            self.history.add(
+                dataclasses.replace(entry, result=values.copy(entry.result)) if nested else entry
+            )
         return saved
 
     def stop(self, ending: Ending, *, now: bool = False) -> bool:
@@ -210,6 +226,7 @@ class Drive:
             return False
         with self.lock:
             first = self.ending is None
+            self._stopped_at = min(self._stopped_at, time.monotonic())
             if first or (ending.status in ("cancelled", "lost") and not self._letting_go):
                 self.ending = ending
             calls = list(self.calls)
@@ -230,14 +247,21 @@ class Drive:
 
     async def unwind(self, scope: Scope, waiter: Waiter) -> None:
         """Prepare to raise from a scope of a stopped drive."""
-        call = scope.call
-        while call is not None:
+        enclosing = _lineage(scope.call)
+        for call in enclosing:
             call.blocked = True
-            call = call.scope.call
         self._let_go_if_idle()
-        # Raising early could make a task group cancel the steps in flight. A thread has no such
-        # siblings, and may be the very thing that one of those steps is waiting for.
-        if waiter.is_async or self._letting_go:
+        # Raising early could make a task group cancel the steps in flight beside this one. But the code
+        # may hold a lock that some step is waiting for, so the wait is narrow and, in a pause, bounded.
+        # A thread has no such siblings.
+        patience = math.inf if self.ending and self.ending.status == "released" else _UNWIND_SECONDS
+        while waiter.is_async and not self._letting_go and time.monotonic() < self._stopped_at + patience:
+            with self.lock:
+                busy = [call for call in self.calls if call.running and not call.blocked]
+            if enclosing and not any(enclosing[-1] in _lineage(call) for call in busy):
+                break
+            await waiter.sleep(0.05, unless=self.released)
+        if self._letting_go:
             await waiter.result(self.released)
 
     async def halt(self, scope: Scope, waiter: Waiter) -> NoReturn:
@@ -254,6 +278,10 @@ class Drive:
                 return
             self._letting_go = True
             ending, opening = self.ending, self._opening
+            if self.has_body and ending.status != "failed":
+                # The body was not given the chance to show whether it catches these; the next drive will.
+                passed = self.history.set_passed(self.root.failures, True)
+                ending = dataclasses.replace(ending, amended=[*ending.amended, *passed])
         if opening is None:
             self.released.set_result(ending)
         else:

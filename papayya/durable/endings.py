@@ -32,7 +32,8 @@ async def complete(drive: Drive, output: Any, waiter: Waiter) -> None:
     drive.check_duration()
     packed = None if drive.ending else drive.gate.pack(output)
     with drive.lock:
-        amended = [] if drive.ending else drive.history.set_passed(drive.root.failures, True)
+        history = drive.history
+        amended = [] if drive.ending else history.set_passed(drive.root.failures, True) + history.supersede()
     first = await _end(drive, Ending(status="completed", output=packed, amended=amended), waiter)
     assert drive.ending is not None
     if not first or drive.ending.status != "completed":
@@ -44,8 +45,8 @@ async def fail(drive: Drive, error: object, cause: BaseException | None, waiter:
     if drive.ending is None:
         await drive.open(waiter)
     with drive.lock:
-        blamed = () if drive.ending else failures.blamed_steps(cause, drive.id)
-        amended = drive.history.set_passed(blamed, False)
+        blamed = None if cause is None else failures.blamed_steps(cause, drive.id)
+        amended = [] if drive.ending else drive.history.reopen(drive.root, blamed)
     await _end(drive, Ending(status="failed", failure=failures.Failure.of(error), amended=amended), waiter)
 
 
@@ -78,7 +79,9 @@ async def abandon(drive: Drive, error: BaseException, waiter: Waiter) -> None:
 async def _end(drive: Drive, ending: Ending, waiter: Waiter) -> bool:
     # Steps in flight are given time to be recorded, except where waiting here would block them.
     with drive.lock:
-        blocks_loop = not waiter.is_async and running_loop() and any(c.awaited for c in drive.calls)
+        blocks_loop = (
+            not waiter.is_async and running_loop() and any(c.awaited or not c.blocking for c in drive.calls)
+        )
     first = drive.stop(ending, now=bool(blocks_loop or context.scope_in(drive).call))
     await waiter.result(drive.released)
     return first

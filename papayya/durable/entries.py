@@ -7,11 +7,12 @@
 | `id` | The execution. Saving it again replaces it |
 | `key`, `scope`, `label` | What a call is matched by |
 | `arguments` | A preview, to show when a call diverges |
-| `concurrent` | It overlapped another step of its scope |
+| `concurrent` | It ran in a branch of its scope, or overlapped another step there |
 | `awaited` | Its function returned an awaitable |
 | `started` | It has no result yet |
 | `unrepeatable` | It must not run again if its outcome is unknown |
 | `error`, `passed` | The exception, and whether the body went on after it |
+| `superseded` | It failed, and the item has since completed without making that call |
 | `disputed` | It has parked the item once, and a resume overrules it |
 """
 
@@ -58,9 +59,13 @@ def split(entries: Iterable[TaskEntry]) -> tuple[list[TaskEntry], list[TaskEntry
     return ended, started
 
 
+def counted_outcome(entry: TaskEntry) -> str:
+    return "ok" if noted(entry, "superseded") else entry.outcome_status
+
+
 def roll_up(tasks: Iterable[TaskEntry]) -> tuple[str, int]:
     """The worst outcome and the number of steps that are not `ok`, by each label's latest execution."""
-    outcomes = {entry.label: entry.outcome_status for entry in tasks}.values()
+    outcomes = {entry.label: counted_outcome(entry) for entry in tasks}.values()
     return worst(outcomes), sum(outcome != "ok" for outcome in outcomes)
 
 

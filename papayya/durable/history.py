@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from papayya.durable import entries
-from papayya.durable.calls import Arguments, Call, Scope, Step
+from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
 from papayya.durable.entries import noted
 from papayya.durable.previews import digest
 from papayya.durable.types import TaskEntry
@@ -43,6 +43,7 @@ class History:
         self.llm_steps: set[str] = set()
         for entry in recorded:
             self.add(entry)
+        self._unretried = {name for name, entry in self._latest.items() if self._awaits_retry(entry)}
 
     @property
     def tasks(self) -> list[TaskEntry]:
@@ -62,11 +63,12 @@ class History:
         label = step.label
         scope.counts[label, arguments.fingerprint] += 1
         key = digest([scope.key, label, arguments.fingerprint, scope.counts[label, arguments.fingerprint]])
-        name = self._name_of.get(key)
+        name, concurrent = self._name_of.get(key), scope.in_branch() or bool(scope.open)
         if name is None or name in scope.taken:
-            name = self._inherited_name(scope, step) or self._new_name(scope, label)
+            name = self._inherited_name(scope, step, concurrent) or self._new_name(scope, label)
             self._bind(key, name)
         scope.taken.add(name)
+        self._unretried.discard(name)
         self._unclaimed(scope, label).pop(name, None)
         call = Call(
             scope=scope,
@@ -78,7 +80,7 @@ class History:
             repeatable=step.repeatable,
             arguments=arguments.preview,
             recorded=self._latest.get(name),
-            concurrent=bool(scope.open),
+            concurrent=concurrent,
         )
         if call.recorded is not None:
             call.attempt = call.recorded.attempt
@@ -90,6 +92,8 @@ class History:
 
     def doubt(self, call: Call, step: Step) -> Doubt | None:
         """Why this call, which has no answer on record, may repeat a side effect."""
+        if call.recorded is None and (step.note or (call.concurrent and step.repeatable)):
+            return None
         others = [] if call.recorded else list(self._unclaimed(call.scope, call.label))
         suspects = [call.recorded] if call.recorded else [self._latest[name] for name in others]
         if any(noted(entry, "disputed") for entry in suspects):
@@ -102,7 +106,9 @@ class History:
                 "check whether it took effect, then release the item to run it again, or discard it"
             )
             return Doubt(True, reason, [entries.amend(unknown[0], disputed=True)])
-        if call.recorded or call.concurrent or step.note or step.kind == "llm" or self._reran:
+        # A call that takes the place of a failed one has had its arguments corrected.
+        self._reran = self._reran or any(entry.label in self._unretried for entry in suspects)
+        if call.recorded or call.concurrent or step.kind == "llm" or self._reran:
             return None
         suspects = [e for e in suspects if not noted(e, "concurrent") and noted(e, "error") is None]
         if not suspects:
@@ -116,12 +122,55 @@ class History:
 
     def next_call(self, scope: Scope, label: str) -> tuple[str, int]:
         """The numbered label and attempt of the next call with this label."""
+        in_branch = scope.in_branch()
         for number in itertools.count(self._lowest_free(scope, label)):
             name = scope.name(label, number)
             entry = self._latest.get(name)
-            if name not in scope.taken and not (entry and noted(entry, "disputed") and answers(entry)):
+            # Branches arrive in any order, so the next call may be new, and must not get a used key.
+            used = entry is not None and answers(entry) and (in_branch or noted(entry, "disputed"))
+            if name not in scope.taken and not used:
                 break
         return name, entry.attempt if entry else 1
+
+    def go_past(self, call: Call, handled: set[str]) -> list[TaskEntry]:
+        """A call has followed its scope's failures. `handled` are those whose exception is being handled."""
+        failures = call.scope.failures
+        changed = self.set_passed(failures, True)
+        for name in list(failures):
+            if name in handled:
+                failures[name] = Passing.HANDLER
+            elif call.concurrent:
+                failures[name] = Passing.BRANCH
+            else:
+                del failures[name]
+        return changed
+
+    def reopen(self, scope: Scope, blamed: set[str] | None) -> list[TaskEntry]:
+        """The scope's code has failed. Have the steps that may be why run again on a resume.
+
+        `blamed` are the steps that its exception came from, or `None` if there is no exception to go by.
+        """
+        names = set(blamed or ())
+        for name, passing in scope.failures.items():
+            careful = passing is Passing.HANDLER or noted(self._latest[name], "unrepeatable")
+            if blamed is None or not careful:
+                names.add(name)
+        return self.set_passed(sorted(names), False)
+
+    def supersede(self) -> list[TaskEntry]:
+        """The item has completed, so failed calls that today's code did not make again no longer count."""
+        changed = [entries.amend(self._latest[name], superseded=True) for name in sorted(self._unretried)]
+        for entry in changed:
+            self.add(entry)
+        return changed
+
+    def _awaits_retry(self, entry: TaskEntry) -> bool:
+        if not noted(entry, "error") or noted(entry, "superseded"):
+            return False
+        enclosing: TaskEntry | None = entry
+        while enclosing is not None and not answers(enclosing):
+            enclosing = self._latest.get(self._name_of.get(noted(enclosing, "scope"), ""))
+        return enclosing is None
 
     def set_passed(self, names: Iterable[str], passed: bool) -> list[TaskEntry]:
         """Record whether the body went on after these failures. Returns the entries that changed."""
@@ -143,14 +192,12 @@ class History:
             scope.unclaimed[label] = dict(self._names.get((scope.key, label), {}))
         return scope.unclaimed[label]
 
-    def _inherited_name(self, scope: Scope, step: Step) -> str | None:
+    def _inherited_name(self, scope: Scope, step: Step, concurrent: bool) -> str | None:
         """The name of a record that a call without an exact match takes over."""
-        for name in self._unclaimed(scope, step.label):
-            entry = self._latest[name]
-            # Where a step failed and its arguments have been corrected, the new call replaces it.
-            corrected = noted(entry, "error") and not answers(entry) and not noted(entry, "concurrent")
-            if step.any_record or (corrected and not scope.open):
-                return name
+        if step.any_record and not concurrent:
+            for name in self._unclaimed(scope, step.label):
+                if not noted(self._latest[name], "concurrent"):
+                    return name
         # A custom store may drop `call`, which leaves only the numbered label to go by.
         name = scope.name(step.label, self._lowest_free(scope, step.label))
         bare = self._latest.get(name)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from papayya.durable import values
@@ -41,23 +42,25 @@ def plain(tree: Any) -> Any:
     return f"<{content}>" if kind == "opaque" else plain(content)
 
 
-def fingerprint(tree: Any) -> str:
+def fingerprint(tree: Any, ignore: Callable[[str], bool] = lambda text: False) -> str:
     """A digest that equal values share, in any process and wherever their classes are defined."""
-    return digest(_canonical(tree))
+    return digest(_canonical(tree, ignore))
 
 
 def digest(data: Any) -> str:
     return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
-def _canonical(tree: Any) -> Any:
+def _canonical(tree: Any, ignore: Callable[[str], bool]) -> Any:
+    if isinstance(tree, str) and ignore(tree):
+        return {"$": "ignored"}
     if isinstance(tree, list):
-        return [_canonical(part) for part in tree]
+        return [_canonical(part, ignore) for part in tree]
     if not isinstance(tree, dict):
         return tree
     if "$" not in tree:
-        return {key: _canonical(part) for key, part in tree.items()}
-    kind, content = tree["$"], _canonical(tree["v"])
+        return {key: _canonical(part, ignore) for key, part in tree.items()}
+    kind, content = tree["$"], _canonical(tree["v"], ignore)
     if kind in ("set", "frozenset", "dict", "Counter"):
         content = sorted(content, key=digest)
     if kind in ("model", "dataclass", "namedtuple", "enum"):

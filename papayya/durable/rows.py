@@ -17,7 +17,7 @@ def step_row(entry: TaskEntry) -> steps.StepRow:
     return steps.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
-        outcome=None if entries.noted(entry, "started") else entry.outcome_status,
+        outcome=None if entries.noted(entry, "started") else entries.counted_outcome(entry),
         reason=entry.outcome_reason and entry.outcome_reason[:_REASON_CHARACTERS],
         model=entry.llm_model,
         tokens=entry.llm_total_tokens or 0,

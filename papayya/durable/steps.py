@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import inspect
+import logging
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from papayya.clock import timestamp
 from papayya.durable import context, failures, previews, values
-from papayya.durable.calls import Arguments, Call, Scope, Step, is_async
+from papayya.durable.calls import Arguments, Call, Passing, Scope, Step, is_async, name_of
 from papayya.durable.drive import Drive
 from papayya.durable.endings import pause_for
 from papayya.durable.entries import noted
@@ -30,6 +32,8 @@ from papayya.threads import post, running_loop
 if TYPE_CHECKING:
     from papayya.durable.item import Item
 
+retry_log = logging.getLogger("papayya.retries")
+
 _REASON_CHARACTERS = 2000
 
 
@@ -43,6 +47,12 @@ def wrap(step: Step, find_item: Callable[[], "Item | None"]) -> Callable[..., An
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (item := find_item()) is None:
+            if context.lost_by_thread():
+                warnings.warn(
+                    f"Step {step.label!r} ran in a thread with no active item, so it was neither "
+                    "recorded nor priced. Use contextvars.copy_context().run, or item.step.",
+                    stacklevel=2,
+                )
             return step.fn(*args, **kwargs)
         # Some SDKs hide async methods behind a sync decorator, and a lambda may return a coroutine.
         hidden = is_async(inspect.unwrap(step.fn)) or _code_of(step) in item._drive.awaited_code
@@ -63,14 +73,15 @@ async def execute(
     drive = item._drive
     await drive.open(waiter)
     scope = context.scope_in(drive)
-    arguments = Arguments(step, args, kwargs)
+    arguments = Arguments(step, args, kwargs, drive.id)
     drive.check_duration()
     if drive.refuses(scope):
         await drive.halt(scope, waiter)
     with drive.lock:
         call = drive.history.match(scope, step, arguments)
-        passed = drive.history.set_passed(scope.failures, True)
-        scope.failures.clear()
+        call.blocking = not waiter.is_async
+        handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
+        passed = drive.history.go_past(call, handled)
         if drive.checkpoint.item_id is None:
             drive.checkpoint.item_id = step.item_id
         objection = None if answers(call.recorded) else _objection(drive, call, step)
@@ -88,6 +99,11 @@ async def execute(
             result: Any = _REFUSED
         else:
             result = await execution.run(functools.partial(step.fn, *args, **kwargs))
+    except asyncio.CancelledError:
+        # The body may go on, and a later drive must know that this call was made.
+        if drive.ending is None and execution.entry is None:
+            pin(drive, call)
+        raise
     finally:
         drive.gate.finish(call, execution.entry, execution.shown)
         drive.leave(call)
@@ -120,13 +136,14 @@ def _objection(drive: Drive, call: Call, step: Step) -> Callable[[], object] | N
 
 
 async def _serve(drive: Drive, call: Call, entry: TaskEntry, step: Step, waiter: Waiter) -> Any:
-    if noted(entry, "awaited") and running_loop() and not waiter.is_async:
+    awaited = noted(entry, "awaited")
+    if awaited == "hidden" or (awaited and name_of(step.fn) is None and running_loop()):
         await waiter.become_async()
     if record := noted(entry, "error"):
         error = failures.decode_exception(record)
         failures.blame(error, drive.id, call.name)
         return Raised(error)
-    return values.revive(entry.result, step.returns)
+    return values.revive(values.copy(entry.result) if call.scope.call else entry.result, step.returns)
 
 
 async def _save_all(drive: Drive, amended: list[TaskEntry], waiter: Waiter) -> None:
@@ -171,7 +188,8 @@ class _Execution:
         while await drive.admit(call, self._retry, self._waiter):
             if not call.repeatable:
                 await self._waiter.result(pin(drive, call))
-            result = await self._attempt(fn)
+            scope = Scope(call)
+            result = await self._attempt(fn, scope)
             if call.blocked:
                 break
             if not isinstance(result, Raised):
@@ -182,7 +200,7 @@ class _Execution:
                 return result
             inner = failures.blamed_steps(result.error, drive.id)
             with drive.lock:
-                reopened = drive.history.set_passed(inner, False)
+                reopened = drive.history.reopen(scope, inner)
             await _save_all(drive, reopened, self._waiter)
             # An inner step has had its own retries; repeating them all is not the default.
             retries = 0 if inner and self._step.retries is None else self._step.retries
@@ -192,11 +210,11 @@ class _Execution:
             message = message_of(result.error)[:_REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
             self._retried += 1
+            retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
         return _REFUSED
 
-    async def _attempt(self, fn: Callable[[], Any]) -> Any:
+    async def _attempt(self, fn: Callable[[], Any], scope: Scope) -> Any:
         call, step = self._call, self._step
-        scope = Scope(call)
         call.verdict = None
         started = time.monotonic()
         try:
@@ -221,7 +239,7 @@ class _Execution:
 
     async def _await(self, awaitable: Any, scope: Scope) -> Any:
         call = self._call
-        call.awaited = True
+        call.awaited = "declared" if is_async(self._step.fn) else "hidden"
         self._drive.awaited_code.add(_code_of(self._step))
         await self._waiter.become_async()
         loop = asyncio.get_running_loop()
@@ -264,10 +282,12 @@ class _Execution:
 
     async def _fail(self, error: Exception) -> Raised:
         reason = failures.describe(error)[:_REASON_CHARACTERS]
-        await self._commit(None, Verdict("failed", reason), error=failures.encode_exception(error))
+        # Only a failure of the whole item, never a crash, may run an unrepeatable step again.
+        notes = {"error": failures.encode_exception(error), "passed": not self._call.repeatable}
+        await self._commit(None, Verdict("failed", reason), **notes)
         failures.blame(error, self._drive.id, self._call.name)
         with self._drive.lock:
-            self._call.scope.failures.append(self._call.name)
+            self._call.scope.failures[self._call.name] = Passing.NOTHING
         return Raised(error)
 
     async def _commit(self, result: Any, verdict: Verdict, **notes: Any) -> None:
@@ -294,8 +314,9 @@ class _Execution:
             entry.retry_reason = f"{self._retry.error_type}: {self._retry.message}"[:_REASON_CHARACTERS]
         if self._replies:
             _add_usage(entry, self._replies)
-        await self._waiter.result(self._drive.save(entry))
+        saved = self._drive.save(entry)
         self.entry = entry
+        await self._waiter.result(saved)
 
     def _warn_if_ambiguous(self) -> None:
         call = self._call

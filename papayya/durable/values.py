@@ -7,10 +7,12 @@ rebuilt without validation, so validators do not run twice and an `Any` field ke
 
 import base64
 import collections
+import contextlib
 import dataclasses
 import datetime as dt
 import enum
 import functools
+import inspect
 import json
 import logging
 import math
@@ -31,10 +33,13 @@ logger = logging.getLogger("papayya")
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100
+_ATTRIBUTE_DEPTH = MAX_DEPTH - 20
+"""Attributes beside the fields are encoded from here on. They may point back at their owner, so
+anything this deep has no such attributes encoded in turn."""
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset, collections.deque)}
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, collections.OrderedDict, collections.Counter)}
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 _BASES = (str, int, float, bytes, dict, list, tuple, set, frozenset)
@@ -125,6 +130,14 @@ def encode(value: Any, what: str = "The value") -> Any:
         ) from None
 
 
+def copy(value: Any) -> Any:
+    """The value as it would be loaded, or the value itself if it cannot be encoded."""
+    try:
+        return decode(encode(value))
+    except EncodingError:
+        return value
+
+
 def sketch(value: Any) -> Any:
     """Like `encode`, but any part that cannot be encoded is replaced by the name of its type."""
     try:
@@ -167,38 +180,49 @@ def _encode(value: Any, depth: int, lenient: bool) -> Any:
         return [inner(part) for part in value]
     if cls is dict and all(type(key) is str and key != "$" and _is_clean(key) for key in value):
         return {key: inner(part) for key, part in value.items()}
+    if cls is collections.deque:
+        return _tag("deque", [inner(part) for part in value], m=value.maxlen)
     if _COLLECTIONS.get(cls.__name__) is cls:
         return _tag(cls.__name__, [inner(part) for part in value])
     if _MAPPINGS.get(cls.__name__) is cls:
         return _tag(cls.__name__, [[inner(key), inner(part)] for key, part in value.items()])
     if cls is collections.defaultdict:
+        if not lenient and value.default_factory not in (None, *_FACTORIES.values()):
+            raise _Unencodable("holds a defaultdict whose default is a function of your own")
         return _tag("defaultdict", inner(dict(value)), f=getattr(value.default_factory, "__name__", None))
     if cls is StandIn:
         return {**value._tree, "v": inner(dict(value))}
     if isinstance(value, enum.Enum):
         return _tag("enum", inner(value.value), cls)
     if isinstance(value, pydantic.BaseModel):
-        return _encode_model(value, inner)
+        return _encode_model(value, inner, with_private=depth < _ATTRIBUTE_DEPTH)
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
-        return _tag("dataclass", inner({name: getattr(value, name) for name in names}), cls)
+        attributes = getattr(value, "__dict__", {}) if depth < _ATTRIBUTE_DEPTH else {}
+        others = encodable_parts({name: part for name, part in attributes.items() if name not in names})
+        fields = inner({name: getattr(value, name) for name in names})
+        return _tag("dataclass", fields, cls, **({"p": others} if others else {}))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return _tag("namedtuple", inner(value._asdict()), cls)
     if tree := _encode_other(value, inner):
         return tree
     if lenient:
         return _tag("opaque", cls.__name__)
+    if inspect.isawaitable(value):
+        raise _Unencodable("holds a coroutine, so an `await` is probably missing")
     raise _Unencodable(f"{'holds' if depth else 'is'} a value of type {cls.__module__}.{cls.__qualname__}")
 
 
-def _encode_model(model: pydantic.BaseModel, inner: Callable[[Any], Any]) -> dict[str, Any]:
+def _encode_model(
+    model: pydantic.BaseModel, inner: Callable[[Any], Any], *, with_private: bool
+) -> dict[str, Any]:
     declared = type(model).model_fields
     fields = {name: part for name, part in vars(model).items() if name in declared}
     fields.update(model.__pydantic_extra__ or {})
     tree = _tag("model", inner(fields), type(model))
     if unset := [name for name in fields if name in declared and name not in model.model_fields_set]:
         tree["u"] = unset
-    if private := encodable_parts(model.__pydantic_private__ or {}):
+    if with_private and (private := encodable_parts(model.__pydantic_private__ or {})):
         tree["p"] = private
     return tree
 
@@ -207,10 +231,8 @@ def encodable_parts(attributes: dict[str, Any]) -> dict[str, Any]:
     """Encode each attribute that can be encoded, and leave out the rest."""
     parts = {}
     for name, value in attributes.items():
-        try:
-            parts[name] = _encode(value, MAX_DEPTH // 2, lenient=False)
-        except _Unencodable:
-            continue
+        with contextlib.suppress(_Unencodable):
+            parts[name] = _encode(value, _ATTRIBUTE_DEPTH, lenient=False)
     return parts
 
 
@@ -260,6 +282,8 @@ def decode(tree: Any, declared: Any = None) -> Any:
         return _COLLECTIONS[kind](content)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(content))
+    if kind == "deque":
+        return collections.deque(content, tree["m"])
     if kind == "defaultdict":
         return collections.defaultdict(_FACTORIES.get(tree["f"]), content)
     if cls := find_class(tree["c"], declared):
@@ -276,7 +300,7 @@ def _rebuild(kind: str, cls: Any, content: Any, tree: dict[str, Any]) -> Any:
     if kind == "model" and issubclass(cls, pydantic.BaseModel):
         return _rebuild_model(cls, content, tree)
     if kind == "dataclass" and dataclasses.is_dataclass(cls):
-        return _rebuild_dataclass(cls, content)
+        return _rebuild_dataclass(cls, content, decode(tree.get("p", {})))
     if kind == "namedtuple" and issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return cls(**{name: content[name] for name in cls._fields if name in content})
     if (kind == "enum" and issubclass(cls, enum.Enum)) or (kind == "subclass" and issubclass(cls, _BASES)):
@@ -312,8 +336,9 @@ def _rebuild_model(cls: type[pydantic.BaseModel], content: dict[str, Any], tree:
     return model
 
 
-def _rebuild_dataclass(cls: Any, content: dict[str, Any]) -> Any:
+def _rebuild_dataclass(cls: Any, content: dict[str, Any], others: dict[str, Any]) -> Any:
     value = cls.__new__(cls)
+    getattr(value, "__dict__", {}).update(others)
     for field in dataclasses.fields(cls):
         if field.name in content:
             object.__setattr__(value, field.name, content[field.name])

@@ -141,6 +141,8 @@ def _code_from_type(exc: BaseException, message: str) -> str | None:
         if status < 500 and status != 429 and _CODE_WORDS["provider_context"].search(message):
             return "provider_context"
         return _CODE_BY_STATUS.get(status, "provider_server" if status >= 500 else "provider_bad_request")
+    if type(exc).__name__ == "APIConnectionError":  # Both providers' SDKs call it that.
+        return "provider_server"
     if isinstance(exc, StepLimitExceeded):
         return "budget_exceeded"
     if isinstance(exc, TimeoutError):

@@ -15,6 +15,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum
 from papayya.activities.link import Link
 from papayya.db import leases
 from papayya.db.items import ItemRow
+from papayya.durable import context
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import is_async
 from papayya.durable.drive import Drive
@@ -24,6 +25,7 @@ from papayya.durable.item import Item
 from papayya.durable.previews import shorten
 from papayya.durable.types import RunCheckpoint
 from papayya.durable.waiting import Waiter, run_sync
+from papayya.errors import Suspended
 from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
 from papayya.worker.host import Host
 from papayya.worker.reconcile import sweep_forever
@@ -46,6 +48,8 @@ class ItemWorker:
         self._slots = {name: Slots(concurrency, background.loop) for name in self._agents}
         self._versions = {name: agent.version for name, agent in self._agents.items()}
         self._bodies = BackgroundLoop("papayya-bodies")
+        self._bodies.loop.set_task_factory(_tracked_task)
+        self._bodies.loop.set_exception_handler(_report_unless_suspended)
 
     async def start(self) -> None:
         host = self._host
@@ -105,7 +109,7 @@ class ItemWorker:
             return agent.body(item, *agent.arguments(checkpoint.input_snapshot, row.call_style))()
 
         def run_on_loop(work: Coroutine[Any, Any, Any]) -> None:
-            task = self._bodies.submit(_quietly(work))
+            task = self._bodies.submit(work)
             # A body that has been let go can do nothing more, whatever it is awaiting.
             drive.released.add_done_callback(
                 lambda ended: ended.result().status == "completed" or task.cancel()
@@ -121,14 +125,17 @@ class ItemWorker:
             in_thread(partial(run_in_thread, partial(run_body, item, body)), name=f"papayya-{agent.name}")
 
 
-async def _quietly(work: Coroutine[Any, Any, Any]) -> None:
-    """The item has recorded whatever its body raised, and `SystemExit` would stop the shared loop."""
-    try:
-        await work
-    except asyncio.CancelledError:
-        raise
-    except BaseException:
-        logger.debug("A body raised", exc_info=True)
+def _tracked_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    task = asyncio.Task(work, loop=loop, **options)
+    # What a step starts, such as a connection's keep-alive, is not the body's own work.
+    if (frame := context.current()) and frame.scope.call is None:
+        frame.drive.tasks.add(task)
+    return task
+
+
+def _report_unless_suspended(loop: asyncio.AbstractEventLoop, problem: dict[str, Any]) -> None:
+    if not isinstance(problem.get("exception"), Suspended):
+        loop.default_exception_handler(problem)
 
 
 def _log_ending(link: Link) -> None:
