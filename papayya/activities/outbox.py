@@ -66,9 +66,11 @@ class Outbox:
     def announce(self, input: Any) -> None:
         """Start the workflow, with the first step if that comes soon."""
         self._needs_start, self._input = True, input
-        asyncio.get_running_loop().call_later(
-            LINGER_SECONDS, lambda: self.probe() if self._needs_start else None
-        )
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, self._start_anyway)
+
+    def _start_anyway(self) -> None:
+        if self._needs_start and self._sender is None:
+            self.probe()
 
     def request(self, label: str, name: str, kind: str | None, input: Any) -> int:
         self._highest += 1

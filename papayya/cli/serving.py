@@ -1,5 +1,6 @@
 """`papayya worker` and `papayya dev`."""
 
+import gc
 import logging
 import signal
 import threading
@@ -60,6 +61,7 @@ def _serve(agents: list[AgentSpec], concurrency: int) -> None:
     host = project.run(project.host())
     item_worker = ItemWorker(host, project.background, agents, concurrency)
     project.run(item_worker.start())
+    gc.freeze()  # Everything imported lives for good, and need not be walked at each full collection.
     lines = {
         "Temporal": project.address + (" (embedded)" if project.embedded else ""),
         "Web UI": project.ui_url(),
