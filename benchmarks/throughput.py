@@ -5,6 +5,7 @@ Each contender runs in a fresh process, in turn, on one embedded server. Exits 1
 
 import argparse
 import asyncio
+import collections
 import os
 import statistics
 import subprocess
@@ -105,7 +106,7 @@ CONTENDERS = {"hand-written": hand_written, "direct": direct, "worker": on_a_wor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--only", choices=CONTENDERS, help="measure one contender, and print its figure")
     options = parser.parse_args()
     if options.only:
@@ -115,8 +116,10 @@ def main() -> None:
         os.environ["PAPAYYA_HOME"] = home
         address = asyncio.run(papayya.Papayya().temporal()).service_client.config.target_host
         rates = {name: [] for name in CONTENDERS}
+        turns = collections.deque(rates.items())
         for _ in range(options.rounds):
-            for name, found in rates.items():
+            turns.rotate()  # The server slows as its database grows, and each leaves work for the next.
+            for name, found in turns:
                 command = [sys.executable, __file__, "--only", name, "--items", str(options.items)]
                 found.append(
                     float(subprocess.check_output(command, env={**os.environ, "TEMPORAL_ADDRESS": address}))

@@ -1,4 +1,4 @@
-"""The three activities: a step, `drive` and `settle`."""
+"""What a host does for its workflows: steps, `drive` and `settle`."""
 
 import asyncio
 import logging

@@ -7,11 +7,12 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from papayya.activities.heartbeat import BEAT_SECONDS
@@ -48,6 +49,8 @@ class Host:
         self.links: dict[str, Link] = {}
         self.activities = Activities(site, self.id, self.links)
         self.agent_queues: list[str] = []
+        self.on_offer: Callable[[dict[str, Any]], Awaitable[dict[str, Any] | None]] | None = None
+        """A worker's answer when a workflow task in this process offers it a new item."""
         self.leaving: Ending | None = None
         """Set once the host takes no more items."""
         self._parting: set[Drive] = set()
@@ -61,7 +64,7 @@ class Host:
         self.poll(
             site.task_queue,
             workflows=[ItemWorkflow],
-            activities=[self.activities.settle],
+            activities=[self.activities.settle, self._offer],
             interceptors=[FenceInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             workflow_task_executor=_OnLoop(),
@@ -77,6 +80,10 @@ class Host:
             activity_task_poller_behavior=_POLLERS,
         )
         self._tasks = [spawn(self._keep_lease()), spawn(self._watch_items())]
+
+    @activity.defn(name=messages.OFFER)
+    async def _offer(self, order: dict[str, Any]) -> dict[str, Any] | None:
+        return await self.on_offer(order) if self.on_offer else None
 
     def poll(self, task_queue: str, **options: Any) -> Worker:
         worker = Worker(

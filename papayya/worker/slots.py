@@ -6,6 +6,8 @@ from temporalio import worker
 
 from papayya.threads import post
 
+POLLS = 2
+
 
 class Slots(worker.CustomSlotSupplier):
     """A slot is held by a poll for an item, and then by that item's body until it is let go."""
@@ -13,7 +15,14 @@ class Slots(worker.CustomSlotSupplier):
     def __init__(self, count: int, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._free = count
+        self._polls = 0
+        """Slots reserved by polls that have not been given an item."""
         self._freed = asyncio.Event()
+
+    @property
+    def spare(self) -> bool:
+        """Whether there is room, while the queue is so empty that every poll is left waiting."""
+        return self._free > 0 and self._polls >= POLLS
 
     def occupy(self) -> None:
         self._free -= 1
@@ -27,16 +36,22 @@ class Slots(worker.CustomSlotSupplier):
             self._freed.clear()
             await self._freed.wait()
         self.occupy()
+        self._polls += 1
         return worker.SlotPermit()
 
     def try_reserve_slot(self, ctx: worker.SlotReserveContext) -> None:
         """An agent's queue has no workflows, so nothing on it is eager."""
 
     def mark_slot_used(self, ctx: worker.SlotMarkUsedContext) -> None:
-        """A used slot counts the same as a reserved one."""
+        post(self._loop, self._poll_ended)
 
     def release_slot(self, ctx: worker.SlotReleaseContext) -> None:
+        if ctx.slot_info is None:
+            post(self._loop, self._poll_ended)
         post(self._loop, self.vacate)
+
+    def _poll_ended(self) -> None:
+        self._polls -= 1
 
     def tuner(self) -> worker.WorkerTuner:
         unused = worker.FixedSizeSlotSupplier(2)

@@ -29,7 +29,7 @@ from papayya.errors import Suspended
 from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
 from papayya.worker.host import Host
 from papayya.worker.reconcile import sweep_forever
-from papayya.worker.slots import Slots
+from papayya.worker.slots import POLLS, Slots
 from papayya.workflows import messages
 
 logger = logging.getLogger("papayya")
@@ -55,13 +55,14 @@ class ItemWorker:
         host = self._host
         host.agent_queues = [messages.agent_queue(host.site.task_queue, name) for name in self._agents]
         await host.renew_lease()
-        polls = PollerBehaviorSimpleMaximum(4)
+        polls = PollerBehaviorSimpleMaximum(POLLS)
         self._pollers = [
             host.poll(
                 queue, activities=[self.drive], tuner=slots.tuner(), activity_task_poller_behavior=polls
             )
             for queue, slots in zip(host.agent_queues, self._slots.values(), strict=True)
         ]
+        host.on_offer = self._offer
         self._sweep = spawn(sweep_forever(host.site))
 
     async def stop(self) -> None:
@@ -75,6 +76,17 @@ class ItemWorker:
     async def drive(self, order: dict[str, Any]) -> dict[str, Any]:
         """`drive` on an agent's queue."""
         return await self._host.activities.take(order, self._claim)
+
+    async def _offer(self, order: dict[str, Any]) -> dict[str, Any] | None:
+        """Take a new item without the queue, if there is room to spare, and so nothing queued before it."""
+        slots = self._slots.get(str(activity.info().workflow_type))
+        if slots is None or not slots.spare:
+            return None
+        slots.occupy()
+        try:
+            return await self.drive(order)
+        finally:
+            slots.vacate()
 
     async def _claim(self, id: str, name: str, again: bool) -> None:
         host, agent = self._host, self._agents[name]

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from papayya.workflows import display, messages
 from papayya.workflows.fences import StepRefused
@@ -38,6 +38,8 @@ _PICKUP_SECONDS = 5
 _MAX_PICKUP_SECONDS = 120
 _UNLIMITED = timedelta(days=3650)
 _HEARTBEAT = timedelta(seconds=messages.HEARTBEAT_SECONDS)
+_OFFER_TIMEOUT = timedelta(seconds=5)
+_ONCE = RetryPolicy(maximum_attempts=1)
 _KEEP_TRYING = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=3))
 # The host counts a step's attempts and sets their delays. Silence is not retried but looked into.
 _UNTIL_SILENT = RetryPolicy(
@@ -200,6 +202,8 @@ class ItemWorkflow:
             seconds = max(standing.wake_at - workflow.time(), 0.001)
             await workflow.sleep(seconds, summary=standing.reason)
         order = DriveOrder(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
+        if standing.epoch == 0 and await self._take_here(order):
+            return
         if standing.host is not None:
             activity = self._on_host(messages.DRIVE, order, standing.host, state.note or "code between steps")
         else:
@@ -221,6 +225,19 @@ class ItemWorkflow:
                 self._lost_contact(error)
         except ValidationError:
             pass
+
+    async def _take_here(self, order: DriveOrder) -> bool:
+        """Offer a new item to the process that is running this workflow task, which saves a round trip."""
+        try:
+            answer = await workflow.execute_local_activity(
+                messages.OFFER, order.wire(), start_to_close_timeout=_OFFER_TIMEOUT, retry_policy=_ONCE
+            )
+        except FailureError:  # The agent's queue will meet the same trouble, and report it.
+            answer = None
+        if answer is not None:
+            self._hear(Report.model_validate(answer))
+        # If the item moved on meanwhile, this task was cancelled, and must not offer it further.
+        return answer is not None or self._drive is not asyncio.current_task()
 
     def _lost_contact(self, error: ActivityError) -> None:
         if isinstance(error.cause, TimeoutError):

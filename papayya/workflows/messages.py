@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 from temporalio.common import SearchAttributeKey
 
 DRIVE = "papayya.drive"
+OFFER = "papayya.offer"
 SETTLE = "papayya.settle"
 REPORT = "papayya.report"
 ENVELOPE = "papayya"
