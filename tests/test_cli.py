@@ -167,7 +167,8 @@ def test_inputs_are_read_as_the_agent_declares_them(project):
     assert json.loads(project.cli("run", "app.py:pair", '{"name": "a", "age": "3"}').stdout) == {"next": 4}
     assert "several agents: text, pair" in project.refusal("run", "app.py", "1")
     assert "no agent 'txt'. Use one of: text, pair" in project.refusal("run", "app.py:txt", "1")
-    assert "has no words (it has Words)" in project.refusal("run", "app.py:text", '{"Words": "a"}')
+    (project.folder / "rows.csv").write_text("Words\na\n")
+    assert "has no words (it has Words)" in project.refusal("run", "app.py:text", "--file", "rows.csv")
     assert "not valid JSON" in project.refusal("run", "app.py:pair", "{name: 1}")
     assert "needs an INPUT" in project.cli("run", "app.py:text", expect=2).stderr
 

@@ -141,7 +141,7 @@ class Activities:
                     id=id,
                     run_id=id,
                     agent=str(info.workflow_type),
-                    partition_key=info.priority.fairness_key or None,
+                    partition_key=origin.tenant,
                     status="queued",
                     submitted=True,
                     call_style="input",

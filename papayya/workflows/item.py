@@ -275,8 +275,11 @@ class ItemWorkflow:
             self._failure = ApplicationError(str(cause))
 
     def _origin(self) -> Origin:
-        ledger, task_queue = self.state.standing.ledger, workflow.info().task_queue
-        return Origin(task_queue=task_queue, ledger=ledger, input=self.state.outside_input)
+        info, state = workflow.info(), self.state
+        tenant = info.priority.fairness_key or None
+        return Origin(
+            task_queue=info.task_queue, ledger=state.standing.ledger, input=state.outside_input, tenant=tenant
+        )
 
     def _show(self) -> None:
         state = self.state

@@ -91,6 +91,7 @@ class Origin(Message):
     task_queue: str
     ledger: str | None = None
     input: Any = None
+    tenant: str | None = None
 
 
 class DriveOrder(Message):
