@@ -24,6 +24,9 @@ import papayya
 STEPS = 5
 AT_ONCE = 50
 REQUIRED = 0.8
+# The server handles each activity's timer when it comes due, even if the activity is long over. With a
+# short timeout, the baseline's timers would fall due while another contender is being measured.
+TIMEOUT = timedelta(hours=1)
 
 
 @activity.defn
@@ -36,7 +39,7 @@ class HandWritten:
     @workflow.run
     async def run(self, n: int) -> int:
         for i in range(STEPS):
-            await workflow.execute_activity(plain_step, i, start_to_close_timeout=timedelta(seconds=60))
+            await workflow.execute_activity(plain_step, i, start_to_close_timeout=TIMEOUT)
         return n
 
 

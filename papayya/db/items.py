@@ -18,9 +18,9 @@ DETACHED = "detached"
 NANOS = 10**9
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True)
 class ItemRow:
-    """An item without its values and steps."""
+    """An item without its values and steps. It is never changed in place; freezing it is just too slow."""
 
     number: int = 0
     id: str
@@ -166,7 +166,7 @@ def delete_unstarted(db: sa.Connection, id: str) -> bool:
 def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
     fields.setdefault("updated_at", timestamp())
     db.execute(_UPDATE, {"key": row.id, **fields})
-    return dataclasses.replace(row, **fields)
+    return ItemRow(**{**vars(row), **fields})
 
 
 def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any) -> ItemRow:
