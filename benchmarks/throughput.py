@@ -109,7 +109,7 @@ CONTENDERS = {"hand-written": hand_written, "direct": direct, "worker": on_a_wor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=CONTENDERS, help="measure one contender, and print its figure")
     options = parser.parse_args()
     if options.only:
