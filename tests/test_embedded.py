@@ -1,6 +1,7 @@
 """The server that runs when nothing is configured."""
 
 import re
+import urllib.error
 import urllib.request
 
 import psutil
@@ -20,6 +21,15 @@ def family(project):
     home = str(project.folder / ".papayya")
     everyone = psutil.process_iter(["cmdline"])
     return [process for process in everyone if any(home in part for part in process.info["cmdline"] or ())]
+
+
+def fetch(url):
+    """The page, or `None` while the Web UI has yet to reach its server."""
+    try:
+        with urllib.request.urlopen(url) as page:
+            return page.read()
+    except urllib.error.HTTPError:
+        return None
 
 
 def server_of(project):
@@ -46,8 +56,9 @@ def test_it_is_shared_keeps_its_data_and_stops_by_itself(make_project):
     until(lambda: dev.output.count("completed") == 3, "the items submitted earlier to run")
     assert "had no workflow" not in dev.output
     ui = re.search(r"Web UI: +(\S+)", dev.output)[1]
-    with urllib.request.urlopen(f"{ui}/api/v1/namespaces/default/workflows/{ids[0]}") as page:
-        assert b'"job"' in page.read()
+    assert b'"job"' in until(
+        lambda: fetch(f"{ui}/api/v1/namespaces/default/workflows/{ids[0]}"), "the Web UI"
+    )
     assert f"{ui}/namespaces/default/workflows/{ids[0]}" in project.cli("status", ids[0]).stdout
     dev.terminate()
     dev.finish()
