@@ -383,7 +383,7 @@ def test_a_worker_takes_over_a_direct_call_only_if_it_can_rebuild_it(project, li
     assert project.effects == ["priced"]
 
 
-def test_a_forked_child_runs_items_of_its_own(each_project):
+def test_a_child_runs_items_if_forked_before_the_first_and_is_told_why_not_after(each_project):
     each_project.write("""
         import multiprocessing
 
@@ -393,11 +393,18 @@ def test_a_forked_child_runs_items_of_its_own(each_project):
         @agent
         def job(n): return work(n)
 
-        job(0)
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            print(pool.map(job, [1, 2]))
-        print(job(3))
+        with multiprocessing.get_context("fork").Pool(2) as early:
+            print(job(0), early.map(job, [1, 2]))
+        with multiprocessing.get_context("fork").Pool(1) as late:
+            try:
+                late.map(job, [3])
+            except papayya.PapayyaError as error:
+                print(error)
+        print(job(4))
     """)
 
-    assert "['work 1', 'work 2']\nwork 3" in each_project.python()
+    ran, refusal, after = each_project.python().splitlines()
+
+    assert (ran, after) == ("work 0 ['work 1', 'work 2']", "work 4")
+    assert "forked after" in refusal and "spawn" in refusal
     assert [record["status"] for record in each_project.client.items.list()] == ["completed"] * 4

@@ -40,12 +40,24 @@ def temporal_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
+def refuse_if_forked() -> None:
+    """Temporal's native core keeps a table of its sleeping threads, which a fork leaves dangling.
+
+    A child that starts a runtime of its own then crashes or hangs, now and then.
+    """
+    if _runtime.cache_info().currsize and _runtime()[0] != os.getpid():
+        raise SetupError(
+            "This process was forked after papayya had connected to Temporal, whose SDK does not survive "
+            'a fork. Use multiprocessing.get_context("spawn"), or fork before the first item.'
+        )
+
+
 @functools.cache
-def _runtime(pid: int) -> Runtime:
-    """A forked child cannot use its parent's runtime."""
+def _runtime() -> tuple[int, Runtime]:
+    """The one runtime, and the process that it belongs to."""
     # The core warns of every activity that outlives its workflow run, which is routine here.
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
-    return Runtime(telemetry=TelemetryConfig(logging=quiet), worker_heartbeat_interval=None)
+    return os.getpid(), Runtime(telemetry=TelemetryConfig(logging=quiet), worker_heartbeat_interval=None)
 
 
 async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
@@ -55,7 +67,7 @@ async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
     while True:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                client = await Client.connect(**options, runtime=_runtime(os.getpid()))
+                client = await Client.connect(**options, runtime=_runtime()[1])
                 await client.workflow_service.describe_namespace(
                     DescribeNamespaceRequest(namespace=client.namespace)
                 )

@@ -37,7 +37,7 @@ _EXIT_SECONDS = 15
 _HAND_OVER_SECONDS = 30
 
 _projects: dict[tuple[int, Settings], "Project"] = {}
-"""By process id too, so that a forked child builds its own and never touches its parent's."""
+"""By process id too, so that a forked child never touches its parent's."""
 
 
 class Project:
@@ -145,6 +145,7 @@ class Project:
         return Ledger.open(url)
 
     async def _connect(self) -> Site:
+        connect.refuse_if_forked()
         ledger, options = await self.ledger(), self._options
         if self.embedded:
             self.settings.make_home()
