@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-live lint format bench constraints
+.PHONY: demo test soak test-live lint format bench constraints
 
 demo: $(VENV)/.base
 	@mkdir -p build
@@ -14,6 +14,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+soak: $(VENV)/.dev
+	SOAK=1 $(BIN)/pytest -m soak $(ARGS)
 
 test-live: $(VENV)/.live
 	$(BIN)/pytest -m live $(ARGS)
@@ -32,6 +35,8 @@ bench: $(VENV)/.base
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/in_flight.py
 	$(BIN)/python benchmarks/takeover.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/reads.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from papayya import durable
     from papayya.client.client import Client, Papayya, RunResult, papayya
-    from papayya.client.direct import agent
+    from papayya.client.direct import agent, schedule
     from papayya.client.mapping import iter as iter
     from papayya.client.mapping import map as map
     from papayya.durable.ambient import (
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         step,
     )
     from papayya.durable.item import Item, PapayyaRun
+    from papayya.durable.judge import llm_judge
+    from papayya.durable.outcomes import CheckVerdict
     from papayya.errors import (
         CreditExhausted,
         ItemCancelled,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 # `map` and `iter` are left out, so that a star import does not hide the built-ins.
 __all__ = [
+    "CheckVerdict",
     "Client",
     "CreditExhausted",
     "Item",
@@ -51,9 +54,11 @@ __all__ = [
     "durable",
     "idempotency_key",
     "llm",
+    "llm_judge",
     "mark_degraded",
     "mark_outcome",
     "papayya",
+    "schedule",
     "set_price",
     "sleep",
     "step",
@@ -62,10 +67,12 @@ __all__ = [
 # Each name is loaded on first use, so that a program pays only for the parts that it needs.
 _EXPORTS = {
     "client.client": "Client Papayya RunResult papayya",
-    "client.direct": "agent",
+    "client.direct": "agent schedule",
     "client.mapping": "iter map",
     "durable.ambient": "active_item active_run_id idempotency_key llm mark_degraded mark_outcome sleep step",
     "durable.item": "Item PapayyaRun",
+    "durable.judge": "llm_judge",
+    "durable.outcomes": "CheckVerdict",
     "errors": "CreditExhausted ItemCancelled NonRetriable PapayyaAPIError PapayyaError WorkloadPaused",
     "models.prices": "set_price",
     "models.provider_errors": "classify_provider_error",

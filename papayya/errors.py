@@ -41,6 +41,10 @@ class ItemCancelled(PapayyaError):
     """The item was cancelled, so no further step runs."""
 
 
+class RunCancelled(ItemCancelled):
+    """The item's run was cancelled, so no further item starts."""
+
+
 class StepLimitExceeded(PapayyaError):
     """The item asked for more LLM steps than `max_steps` allows."""
 

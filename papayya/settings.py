@@ -1,8 +1,11 @@
-"""Where Temporal and the ledger are, read from the environment."""
+"""What the environment says: where Temporal and the ledger are, and how strict the fences."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from papayya.errors import SetupError
+from papayya.fences import RateRule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +38,24 @@ class Settings:
         if not self.home.is_dir():
             self.home.mkdir(parents=True, exist_ok=True)
             (self.home / ".gitignore").write_text("*\n")
+
+
+def rate_rule() -> RateRule:
+    usual = RateRule()
+    return RateRule(
+        window=_number("PAPAYYA_WORKLOAD_PAUSE_WINDOW", usual.window, 10_000),
+        minimum=_number("PAPAYYA_WORKLOAD_PAUSE_MIN_DEGRADED", usual.minimum, 10_000),
+        percent=_number("PAPAYYA_WORKLOAD_PAUSE_PCT", usual.percent, 100),
+    )
+
+
+def streak_limit(configured: int | None) -> int:
+    return _number("PAPAYYA_PAUSE_AFTER_DEGRADED", 3 if configured is None else configured, 10_000)
+
+
+def _number(name: str, default: int, highest: int) -> int:
+    if not (text := os.environ.get(name, "").strip()):
+        return default
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= highest):
+        raise SetupError(f"{name} must be a whole number from 0 to {highest:,}, not {text!r}.")
+    return int(text)

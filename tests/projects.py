@@ -1,15 +1,15 @@
 """A user's project folder, and the processes that they would start in it."""
 
 import asyncio
+import itertools
 import json
 import os
-import subprocess
-import sys
 import textwrap
 import uuid
 from pathlib import Path
 from unittest import mock
 
+from processes import Process
 from servers import until
 
 import papayya
@@ -20,25 +20,6 @@ import papayya
 from papayya import agent, llm, step
 from effects import await_gate, did, die_once, wait_for
 """
-
-
-class Process(subprocess.Popen):
-    def __init__(self, command, folder, env):
-        self.log = folder / f"process-{uuid.uuid4().hex[:6]}.log"
-        with self.log.open("w") as log:
-            super().__init__(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-
-    @property
-    def output(self):
-        return self.log.read_text()
-
-    def finish(self, expect=0):
-        assert self.wait(200) == expect, self.output
-        return self.output
-
-    def crash(self):
-        self.kill()
-        self.wait()
 
 
 class Project:
@@ -53,6 +34,8 @@ class Project:
         self.id = f"item-{uuid.uuid4().hex[:8]}"
         """An id for the test's item, which programs find in `ID`."""
         self.processes = []
+        self.cold = False
+        """Set it where a test is about what a new interpreter has, or has not, imported."""
 
     def env(self, **more):
         here = str(Path(__file__).parent)
@@ -67,30 +50,30 @@ class Project:
         (self.folder / name).write_text(f"{HEADER}ID = {self.id!r}\n{textwrap.dedent(source)}")
 
     def start(self, *arguments, **env):
-        self.processes.append(Process([sys.executable, "-u", *arguments], self.folder, self.env(**env)))
+        self.processes.append(Process(arguments, self.folder, self.env(**env), cold=self.cold))
         return self.processes[-1]
 
     def python(self, name="app.py", *arguments, expect=0, **env):
         return self.start(name, *arguments, **env).finish(expect)
 
     def worker(self, *arguments, **env):
-        process = self.start("-m", "papayya", "worker", "app.py", *arguments, **env)
-        until(lambda: "Ready" in process.output or process.poll() is not None, "the worker to start")
-        assert process.poll() is None, process.output
-        return process
+        return self.workers(1, *arguments, **env)[0]
+
+    def workers(self, count, *arguments, **env):
+        started = [self.start("-m", "papayya", "worker", "app.py", *arguments, **env) for _ in range(count)]
+        until(
+            lambda: all("Ready" in p.output or p.poll() is not None for p in started), "the workers to start"
+        )
+        for process in started:
+            assert process.poll() is None, process.output
+        return started
 
     def cli(self, *arguments, expect=0, input="", **env):
-        result = subprocess.run(
-            [sys.executable, "-m", "papayya", *arguments],
-            cwd=self.folder,
-            env=self.env(**env),
-            input=input,
-            capture_output=True,
-            text=True,
-            timeout=200,
-        )
-        assert result.returncode == expect, result.stdout + result.stderr
-        return result
+        command = ("-m", "papayya", *arguments)
+        process = Process(command, self.folder, self.env(**env), cold=self.cold, input=input, split=True)
+        self.processes.append(process)
+        process.finish(expect)
+        return process
 
     def refusal(self, *arguments, **env):
         """The one line that a command fails with."""
@@ -105,17 +88,28 @@ class Project:
     def wait_for(self, effect, times=1):
         until(lambda: self.effects.count(effect) >= times, f"{effect!r} to happen")
 
+    def most_at_once(self):
+        """How many pairs of the effects `in` and `out` overlapped."""
+        return max(itertools.accumulate({"in": 1, "out": -1}.get(effect, 0) for effect in self.effects))
+
+    def open_workflows(self):
+        async def count():
+            query = f"TaskQueue = '{self.queue}' AND ExecutionStatus = 'Running'"
+            return (await (await self.client.temporal()).count_workflows(query)).count
+
+        return asyncio.run(count())
+
     def open(self, gate):
         (self.folder / f"{gate}.open").touch()
 
-    def wait_until(self, id, **fields):
+    def wait_until(self, id, seconds=90, **fields):
         """The item's record, once each field has this value or contains this text."""
 
         def matching():
             record = self.client.items.get(id)
             return all(wanted in (record[name] or "") for name, wanted in fields.items()) and record
 
-        return until(matching, f"item {id} to have {fields}")
+        return until(matching, f"item {id} to have {fields}", seconds)
 
     def handle(self, id, action):
         """The result of `action(workflow handle)`."""
@@ -139,4 +133,4 @@ class Project:
     def close(self):
         for process in self.processes:
             process.crash()
-            print(f"--- {process.args[2:]}\n{process.output[-3000:]}")
+            print(f"--- {process.arguments}\n{process.output[-3000:]}")

@@ -1,6 +1,7 @@
 """A scripted model provider, as an HTTP server for the real SDKs to call."""
 
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -44,21 +45,33 @@ def error(status, text="It went wrong.", headers=None, **fields):
 
 
 class Provider(ThreadingHTTPServer):
-    """Gives the replies in `script` in order, and then repeats the last."""
+    """Gives the replies in `script` in order, and then repeats the last. Or `answer(prompt)` gives each."""
+
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script = [chat()]
-        self.requests = []
+        self.answer = None
+        self.requests, self.asked = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # A killed caller does not wait for its reply.
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
-        server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        reply = server.script.pop(0) if len(server.script) > 1 else server.script[0]
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append(request)
+        if server.answer is not None:
+            server.asked.append(prompt := request["messages"][-1]["content"])
+            reply = server.answer(prompt)
+        else:
+            reply = server.script.pop(0) if len(server.script) > 1 else server.script[0]
         status, body, headers = reply if isinstance(reply, tuple) else (200, reply, {})
         data = json.dumps(body).encode()
         self.send_response(status)

@@ -14,6 +14,13 @@ from papayya.worker.binary import temporal_binary
 
 # Not under the home folder: Postgres refuses to run as root, and another user must be able to read it.
 TOOLS = Path(tempfile.gettempdir()) / f"papayya-test-tools-{os.getuid()}"
+FULL_SIZE = bool(os.environ.get("SOAK"))
+DYNAMIC_CONFIG = (
+    "history.transferProcessorMaxPollRPS=1000",
+    "matching.enableFairness=true",  # It holds within a partition, so there is only one.
+    "matching.numTaskqueueReadPartitions=1",
+    "matching.numTaskqueueWritePartitions=1",
+)
 UNPRIVILEGED = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.getuid() == 0 else {}
 
 
@@ -65,9 +72,12 @@ class Temporal:
         command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
         command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
         command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL"]
-        command += ["--dynamic-config-value", "history.transferProcessorMaxPollRPS=1000", *self.options]
+        command += [part for value in DYNAMIC_CONFIG for part in ("--dynamic-config-value", value)]
+        command += self.options
         with (self.folder / "temporal.log").open("a") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, env={**os.environ, "GOGC": "400"}
+            )
         until(lambda: self.cli("workflow", "count", check=False).returncode == 0, "Temporal to start")
 
     def kill(self):

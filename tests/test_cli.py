@@ -61,7 +61,10 @@ def test_a_file_goes_in_and_results_come_out_in_order(each_project):
         r"total +4 +\$0.000630",
     ):
         assert re.search(line, shown)
-    assert re.search(r"r1 +degraded +llm_stop_reason:length", shown) and "bad \\x1b[31m [bold]row" in shown
+    assert (
+        re.search(r"1 degraded at ask, .*: llm_stop_reason:length\n +Example: r1 ", shown)
+        and "bad \\x1b[31m [bold]row" in shown
+    )
     fine, long, broken, good = project.jsonl("out.jsonl")
     assert fine == {
         "item_id": "r0", "status": "completed", "outcome": "ok", "reason": None, "output": "fine",
@@ -124,7 +127,10 @@ def test_a_signal_stops_a_run_without_repeating_anything(app, number, concurrenc
 def test_paused_work_exits_3_and_can_be_resumed(app):
     command = rows(app, "broke", "fine")
     shown = app.cli(*command, expect=3).stdout
-    assert re.search("r0 +paused +credit", shown) and app.jsonl("out.jsonl")[0]["outcome"] is None
+    assert (
+        re.search("1 paused, .*: credit\n +Example: r0 ", shown)
+        and app.jsonl("out.jsonl")[0]["outcome"] is None
+    )
     app.open("mended")
     app.cli(*command, expect=3)
 
@@ -167,8 +173,8 @@ def test_inputs_are_read_as_the_agent_declares_them(project):
     assert json.loads(project.cli("run", "app.py:pair", '{"name": "a", "age": "3"}').stdout) == {"next": 4}
     assert "several agents: text, pair" in project.refusal("run", "app.py", "1")
     assert "no agent 'txt'. Use one of: text, pair" in project.refusal("run", "app.py:txt", "1")
-    (project.folder / "rows.csv").write_text("Words\na\n")
-    assert "has no words (it has Words)" in project.refusal("run", "app.py:text", "--file", "rows.csv")
+    (project.folder / "rows.csv").write_text("Wordz\na\n")
+    assert "has no words (it has Wordz)" in project.refusal("run", "app.py:text", "--file", "rows.csv")
     assert "not valid JSON" in project.refusal("run", "app.py:pair", "{name: 1}")
     assert "needs an INPUT" in project.cli("run", "app.py:text", expect=2).stderr
 

@@ -60,8 +60,7 @@ def test_it_is_shared_keeps_its_data_and_stops_by_itself(make_project):
         lambda: fetch(f"{ui}/api/v1/namespaces/default/workflows/{ids[0]}"), "the Web UI"
     )
     assert f"{ui}/namespaces/default/workflows/{ids[0]}" in project.cli("status", ids[0]).stdout
-    dev.terminate()
-    dev.finish()
+    dev.stop()
 
 
 def test_it_comes_back_when_killed_and_never_outlives_its_supervisor(make_project):

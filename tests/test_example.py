@@ -24,7 +24,7 @@ def test_offline_it_says_so_and_catches_one_silent_failure(make_project):
 
     assert "offline stand-in" in result.stderr and "Web UI: http://127.0.0.1" in result.stdout
     assert re.search(r"completed +35 .*\n +degraded +1 .*\n +failed +0", result.stdout)
-    assert re.search(r"T-1023 +degraded +empty_dict", result.stdout)
+    assert re.search(r"1 degraded at find_account, .*: empty_dict\n +Example: T-1023 ", result.stdout)
     assert project.jsonl("out.jsonl")[0]["output"]["topic"] == "billing"
 
 

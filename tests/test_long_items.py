@@ -1,6 +1,7 @@
 """Items that outgrow one workflow history."""
 
 import pytest
+from servers import FULL_SIZE
 
 
 def runs_of(project, id):
@@ -11,25 +12,27 @@ def runs_of(project, id):
     return project.handle(id, count)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(800)
-def test_an_item_of_5000_steps_finishes_in_one_drive(project):
+def test_an_item_of_thousands_of_steps_finishes_in_one_drive(project):
+    steps = 5000 if FULL_SIZE else 2000
     project.write("""
         @step
         async def count(n): return n
 
-        async def lane(start): return sum([await count(n) for n in range(start, 5000, 20)])
+        async def lane(start, end): return sum([await count(n) for n in range(start, end, 20)])
 
         @agent
         async def long(n):
             did("drive")
-            return sum(await asyncio.gather(*map(lane, range(20))))
+            return sum(await asyncio.gather(*(lane(start, n) for start in range(20))))
     """)
     project.worker()
-    id = project.client.items.create("long", 1)["run_id"]
+    id = project.client.items.create("long", steps)["run_id"]
 
-    assert project.handle(id, lambda handle: handle.result()) == sum(range(5000))
-    assert (project.client.items.get(id)["step_count"], project.effects) == (5000, ["drive"])
-    assert runs_of(project, id) > 3
+    assert project.handle(id, lambda handle: handle.result()) == sum(range(steps))
+    assert (project.client.items.get(id)["step_count"], project.effects) == (steps, ["drive"])
+    assert runs_of(project, id) > steps // 1500
 
 
 def test_a_step_in_flight_carries_on_through_continue_as_new(project):

@@ -21,6 +21,7 @@ def test_the_public_names():
         Client CreditExhausted Item ItemCancelled NonRetriable Papayya PapayyaAPIError PapayyaError PapayyaRun
         RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
         idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step
+        CheckVerdict llm_judge schedule
     """
     types = "CheckpointStore DurableRunConfig DurableRunResult RunCheckpoint TaskEntry"
     durable = f"{types} FileStore Item MemoryStore PapayyaRun SQLiteStore papayya"
@@ -39,6 +40,7 @@ def test_small_public_types():
 
 
 def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
+    project.cold = True
     project.write("""
         from papayya import *
         import papayya.cli
@@ -50,6 +52,7 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
 
 
 def test_the_readmes_program_runs(project, provider):
+    project.cold = True
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     (project.folder / "app.py").write_text(program)
     (project.folder / "rows.csv").write_text("id,text\n1,A long story.\n")

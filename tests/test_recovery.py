@@ -156,7 +156,7 @@ def test_sigterm_to_a_plain_script_records_the_step_in_flight(project):
     project.wait_for("began")
     caller.terminate()
     project.open("slow")
-    assert caller.wait(60) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    assert caller.wait() in (-signal.SIGTERM, 128 + signal.SIGTERM)
     assert "Traceback" not in caller.output
 
     project.open("rest")

@@ -72,6 +72,7 @@ TYPES = """
 
 
 def test_every_type_comes_back_equal_after_a_restart(each_project):
+    each_project.cold = True
     each_project.write(TYPES)
     count = int(each_project.python())
 
@@ -115,11 +116,13 @@ def test_exceptions_come_back_as_they_were_after_a_restart(project):
                     print(ascii([type(e), str(e), [getattr(e, name, None) for name in names]]))
     """)
 
+    project.settings["PAPAYYA_PAUSE_AFTER_DEGRADED"] = "0"  # Its steps fail one after another.
     assert project.python() == project.python()
     assert len(project.effects) == 7
 
 
 def test_a_recorded_class_may_be_renamed_changed_or_not_yet_imported(project):
+    project.cold = True
     body = """
         @step
         def lazy():

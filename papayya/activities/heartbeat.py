@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -13,17 +13,17 @@ BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 
 
 @contextlib.contextmanager
-def heartbeating(note: str | None = None) -> Iterator[None]:
-    """`note`, what the body is waiting for, goes into each heartbeat, starting at once."""
+def heartbeating(note: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+    """`note` says what the body is waiting for. It goes into each heartbeat, at once if there is one."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
     def beat() -> None:
         nonlocal timer
-        activity.heartbeat(*filter(None, [note]))
+        activity.heartbeat(*filter(None, [note()]))
         timer = loop.call_later(BEAT_SECONDS, beat)
 
-    timer = loop.call_later(0 if note else BEAT_SECONDS, beat)
+    timer = loop.call_later(0 if note() else BEAT_SECONDS, beat)
     try:
         yield
     except asyncio.CancelledError:

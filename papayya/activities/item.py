@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,15 +11,16 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from papayya.activities.heartbeat import heartbeating
-from papayya.activities.link import Link, OpenStep, Summary
+from papayya.activities.link import Link, Summary
 from papayya.activities.outbox import LINGER_SECONDS
 from papayya.activities.site import Site
-from papayya.db import decisions, items, leases
+from papayya.db import claims, decisions, items, leases
 from papayya.db.items import ItemRow
 from papayya.durable import previews, values
 from papayya.durable.gate import Retry
 from papayya.errors import EncodingError, PapayyaAPIError
-from papayya.threads import resolve, result_of
+from papayya.fences import Trip
+from papayya.threads import result_of
 from papayya.workflows import messages
 from papayya.workflows.messages import (
     DriveOrder,
@@ -34,8 +34,11 @@ from papayya.workflows.messages import (
 
 logger = logging.getLogger("papayya")
 
-Claim = Callable[[str, str, bool], Awaitable[None]]
-"""Takes an item if it is on offer, and starts its body: id, agent, and whether to take a failed one."""
+Claim = Callable[[str, str, bool], Awaitable[Trip | None]]
+"""Takes an item if it is on offer, and starts its body: id, agent, and whether to take a failed one.
+
+It gives the ledger's refusal, if a fence keeps the item from starting.
+"""
 
 _EXPECTED = ApplicationErrorCategory.BENIGN
 _RECORDED_EARLIER = Summary({"reason": "this step had already ended; `papayya logs` shows it"})
@@ -48,14 +51,21 @@ class Activities:
 
     @activity.defn(dynamic=True)
     async def step(self, arguments: Sequence[RawValue]) -> dict[str, Any]:
-        """Let the body run one attempt of a step, and return its summary with whatever comes next."""
+        """Let the body run one attempt of a step, and return its summary with whatever comes next.
+
+        It is `park` too, where a fence has objected to the step.
+        """
         order = StepOrder.model_validate(activity.payload_converter().from_payload(arguments[0].payload))
         link = self._link(order.epoch)
         if link is None:
             return StepResult(**_RECORDED_EARLIER.shown, workflow_report=await self._from_ledger()).wire()
-        with heartbeating(), link.outbox.attached(order.seen):
-            step = link.steps.get(order.number)
-            ended = await _attempt(step) if step else link.summaries.get(order.number, _RECORDED_EARLIER)
+        step = link.steps.get(order.number)
+        with heartbeating(lambda: step.waiting if step else None), link.outbox.attached(order.seen):
+            earlier = link.summaries.get(order.number, _RECORDED_EARLIER)
+            ended = await link.let_go(step, order.trip) if step else earlier
+            if isinstance(ended, Trip):
+                report = (await link.outbox.carry(0)).model_copy(update={"refusal": ended})
+                return StepResult(outcome="refused", reason=ended.reason, workflow_report=report).wire()
             if isinstance(ended, Retry):
                 raise ApplicationError(
                     previews.shorten(ended.message, 500),
@@ -79,10 +89,10 @@ class Activities:
         again = order.origin.ledger is None and info.attempt == 1
         # A claim that has begun must be seen through, even if this activity is cancelled.
         with heartbeating():
-            await asyncio.shield(claim(id, str(info.workflow_type), again))
+            refusal = await asyncio.shield(claim(id, str(info.workflow_type), again))
         link = self._link()
         if link is None:
-            return (await self._from_ledger()).wire()
+            return (await self._from_ledger()).model_copy(update={"refusal": refusal}).wire()
         with heartbeating(), link.outbox.attached(0):
             link.outbox.rewind(0, None)
             return (await link.outbox.carry(LINGER_SECONDS, with_standing=True)).wire()
@@ -94,9 +104,16 @@ class Activities:
         link = self._link(order.epoch)
         if link is None:
             return (await self._from_ledger()).wire()
-        with heartbeating(order.note), link.outbox.attached(order.seen):
+        with heartbeating(lambda: order.note), link.outbox.attached(order.seen):
             link.outbox.rewind(order.seen, order.note)
             return (await link.outbox.carry(None)).wire()
+
+    @activity.defn(name=messages.PARK)
+    async def park(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """`park` on the shared queue, for an item that has not started."""
+        id = await self._find(DriveOrder.model_validate(wire).origin)
+        row = await result_of(self._site.ledger.write(claims.hold_back, id))
+        return (await self._site.report(row)).wire()
 
     @activity.defn(name=messages.SETTLE)
     async def settle(self, wire: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +123,8 @@ class Activities:
         row, refusal = await result_of(ledger.write(leases.evict_dead_host, id, self._host_id)), None
         if order.decision is not None:
             row, refusal = await result_of(ledger.write(decisions.decide, id, **order.decision.model_dump()))
+            if refusal is None and row.run_id != row.id and order.decision.action != "cancel":
+                await self._site.wake_run(row.run_id)
         report = await self._site.report(row)
         return Settlement(report=report, refusal=refusal and previews.shorten(refusal)).wire()
 
@@ -128,7 +147,7 @@ class Activities:
         info, ledger = activity.info(), self._site.ledger
         id = str(info.workflow_id)
         try:
-            self._site.check_ledger(origin, id)
+            self._site.check_ledger(origin.ledger, id)
         except ApplicationError as error:
             if origin.ledger not in self._refused:
                 self._refused.add(origin.ledger)
@@ -156,13 +175,3 @@ class Activities:
                 str(error), type="InputError", non_retryable=True, category=_EXPECTED
             ) from None
         return id
-
-
-async def _attempt(step: OpenStep) -> Retry | Summary:
-    attempt: asyncio.Future[Retry | Summary] = step.attempt
-    # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
-    if (early := step.not_before - time.monotonic()) > 0:
-        await asyncio.wait([attempt], timeout=early)
-    if not attempt.done():
-        resolve(step.ticket, None)
-    return await asyncio.shield(attempt)

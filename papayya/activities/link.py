@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from papayya.activities.allowance import Allowance
 from papayya.activities.outbox import Outbox
 from papayya.activities.site import Site
 from papayya.db import leases
@@ -17,11 +18,12 @@ from papayya.db.leases import Lease, LeaseLost, Release
 from papayya.durable import previews, rows, values
 from papayya.durable.calls import Call
 from papayya.durable.drive import Drive
-from papayya.durable.entries import noted
+from papayya.durable.entries import noted, was_paid
 from papayya.durable.gate import Ending, Retry
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
-from papayya.threads import BackgroundLoop, post, resolve, result_of
+from papayya.fences import RateRule, Trip
+from papayya.threads import BackgroundLoop, post, resolve, result_of, spawn
 
 MAX_OPEN_STEPS = 200
 """Per item and level of nesting. Further async steps wait their turn."""
@@ -46,7 +48,16 @@ class OpenStep:
     ticket: Future[None]
     number: int | None = None
     not_before: float = 0.0
+    begun: bool = False
+    """An attempt has been let go, so the fences have had their say."""
+    payment: asyncio.Task[Trip | None] | None = None
+    """The asking for the next attempt's money."""
     attempt: asyncio.Future[Retry | Summary] = field(default_factory=asyncio.Future)
+
+    @property
+    def waiting(self) -> str | None:
+        asking = self.payment is not None and not self.payment.done()
+        return "waiting for its run's other calls to settle, to see if the cap covers it" if asking else None
 
 
 class Link:
@@ -71,9 +82,13 @@ class Link:
         assert row.host_id is not None
         self._site, self._on_release = site, on_release
         self.lease = Lease(row.id, row.host_id, row.epoch)
-        self.outbox = Outbox(site, row, self._refuse)
+        self.outbox = Outbox(site, row, self.drive.gauges, self._refuse)
+        self._allowance = Allowance(site, row)
         self.bound = True
-        self.drive.earlier_ms = row.active_ms
+        drive = self.drive
+        drive.earlier_ms = row.active_ms
+        own = {name: value for name in ("max_steps", "budget_nanos") if (value := getattr(row, name))}
+        drive.limits = dataclasses.replace(drive.limits, **own)
 
     def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
         self.drive = drive
@@ -83,6 +98,7 @@ class Link:
         if not call.inline:
             post(self._background.loop, self._admit, call, ticket, retry)
         elif retry is None:
+            self.drive.apply_fences(call)
             resolve(ticket, None)
         else:
             post(self._background.loop, self._background.loop.call_later, retry.delay, resolve, ticket, None)
@@ -102,12 +118,14 @@ class Link:
                 saved.set_exception(error)
 
         step = rows.step_row(entry)
-        self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms).add_done_callback(committed)
+        reservation = self._allowance.reserved.get(step.execution)
+        commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, reservation)
+        commit.add_done_callback(committed)
         return saved
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         if not call.inline:
-            post(self._background.loop, self._finish, call, _summarise(entry, shown))
+            post(self._background.loop, self._finish, call, entry, _summarise(entry, shown))
 
     def note(self, reason: str | None) -> None:
         post(self._background.loop, self.outbox.note, reason)
@@ -117,6 +135,26 @@ class Link:
 
     def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
         return self._background.submit(self._close(ending, active_ms))
+
+    async def let_go(self, step: OpenStep, trip: Trip | None) -> Trip | Retry | Summary:
+        """Let the body make the step's next attempt, or park it at a fence. A `Trip` is the run's refusal."""
+        attempt = step.attempt
+        if trip is not None and (trip.shared or not step.begun) and not step.ticket.done():
+            self.drive.park(trip)
+            return await asyncio.shield(attempt)
+        # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
+        if (early := step.not_before - time.monotonic()) > 0:
+            await asyncio.wait([attempt], timeout=early)
+        if not attempt.done() and not step.ticket.done() and self._allowance.governs(step.call):
+            payment = step.payment = step.payment or spawn(self._allowance.obtain(step.call, attempt))
+            either: list[asyncio.Future[Any]] = [payment, attempt]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not attempt.done() and (refusal := payment.result()):
+                return refusal
+        if not attempt.done():
+            step.begun = True
+            resolve(step.ticket, None)
+        return await asyncio.shield(attempt)
 
     async def check_lease(self) -> None:
         """The ledger no longer shows this drive as running. Find out why, and make way."""
@@ -147,7 +185,8 @@ class Link:
                 self._request_steps(call.depth)
         else:
             step = self._open[call]
-            step.ticket, step.not_before = ticket, time.monotonic() + retry.delay
+            self._allowance.close(call)
+            step.ticket, step.not_before, step.payment = ticket, time.monotonic() + retry.delay, None
             failed, step.attempt = step.attempt, asyncio.Future()
             failed.set_result(retry)
 
@@ -165,7 +204,8 @@ class Link:
         step.number = self.outbox.request(label, name, call.kind, call.arguments)
         self.steps[step.number] = step
 
-    def _finish(self, call: Call, summary: Summary) -> None:
+    def _finish(self, call: Call, entry: TaskEntry | None, summary: Summary) -> None:
+        self._allowance.close(call, paid=entry is not None and was_paid(entry))
         step = self._open.pop(call, None)
         if step is None or step.number is None:
             return
@@ -179,13 +219,14 @@ class Link:
 
     async def _close(self, ending: Ending, active_ms: int) -> Ending:
         self.outbox.closing = True
-        release = _release(ending, active_ms)
+        release = _release(ending, active_ms, self.drive.rate_rule)
         try:
             row = await result_of(self._site.ledger.insist(leases.release, self.lease, release))
         finally:
             self._on_release()
         for call in list(self._open):
-            self._finish(call, _summarise(None, None))
+            self._finish(call, None, _summarise(None, None))
+        await self._allowance.closed()
         if row.epoch != self.lease.epoch:
             self.outbox.abandon()
             return ending if ending.status == "lost" else Ending(status="lost")
@@ -201,7 +242,7 @@ class Link:
         return ending
 
 
-def _release(ending: Ending, active_ms: int) -> Release:
+def _release(ending: Ending, active_ms: int, rate_rule: RateRule) -> Release:
     amended = [rows.step_row(entry) for entry in ending.amended]
     if ending.from_outside or ending.status in ("released", "lost"):
         return Release(keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms)
@@ -213,6 +254,8 @@ def _release(ending: Ending, active_ms: int) -> Release:
         status="running" if ending.status == "sleeping" else ending.status,
         reason=previews.shorten(failure.error, 500) if failure else ending.reason,
         pause_reason=ending.pause_reason,
+        trip=ending.trip,
+        rate_rule=rate_rule,
         error_code=failure.code if failure else None,
         wake_at=ending.wake_at,
         result=result,

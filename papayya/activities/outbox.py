@@ -19,6 +19,7 @@ from temporalio.service import RPCError
 from papayya.activities.site import Site, stopped_from_outside, totals_of
 from papayya.db import decisions, items
 from papayya.db.items import ItemRow
+from papayya.fences import Gauges
 from papayya.threads import resolve, result_of, spawn
 from papayya.workflows import messages
 from papayya.workflows.messages import Report, Standing, StepRequest
@@ -38,12 +39,14 @@ _last_warning = -math.inf
 
 
 class Outbox:
-    def __init__(self, site: Site, row: ItemRow, refuse: Callable[[str], None]) -> None:
+    def __init__(
+        self, site: Site, row: ItemRow, gauges: Callable[[], Gauges], refuse: Callable[[str], None]
+    ) -> None:
         self.row = row
         self.closing = False
         self._site = site
         self._epoch = row.epoch
-        self._refuse = refuse
+        self._gauges, self._refuse = gauges, refuse
         self._requests: dict[int, StepRequest] = {}
         """Those whose activities have not ended."""
         self._highest = self._sent = self._acknowledged = self._reports = 0
@@ -203,6 +206,7 @@ class Outbox:
             number=self._reports,
             steps=[] if self._ended else [r for n, r in self._requests.items() if n > self._acknowledged],
             totals=totals_of(self.row),
+            gauges=self._gauges(),
             note=self._note,
             standing=self._standing if with_standing else None,
         )

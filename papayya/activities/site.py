@@ -1,25 +1,32 @@
 """A process's connections, and how it tells a workflow what the ledger says."""
 
 import asyncio
+import contextlib
 import json
+import logging
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.common import Priority, TypedSearchAttributes
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.common import Priority, SearchAttributePair, TypedSearchAttributes
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from papayya.db import items
+from papayya.db import items, runs
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.ledger import Ledger
+from papayya.db.runs import RunRow
 from papayya.durable.previews import digest, plain, shorten
 from papayya.threads import result_of
 from papayya.workflows import display, messages
-from papayya.workflows.messages import Origin, Report, Standing, Totals
+from papayya.workflows.messages import Report, RunOrder, Standing, Totals
 from papayya.workflows.state import ItemState
 
+logger = logging.getLogger("papayya")
+
+IN_THE_LEDGER = "(in the ledger)"
 MAX_RESULT_CHARACTERS = 64 * 1024
 RPC_TIMEOUT = timedelta(seconds=10)
 
@@ -75,6 +82,7 @@ class Site:
             item_id=_short(row.item_id),
             tenant=_short(row.partition_key),
             indexed=self.indexed,
+            has_callback=row.callback_url is not None,
             error_code=row.error_code,
         )
         if result is not None:
@@ -89,9 +97,9 @@ class Site:
             result = await result_of(self.ledger.read(items.values_of, row.id))
         return Report(epoch=row.epoch, totals=totals_of(row), standing=self.standing(row, result))
 
-    def check_ledger(self, origin: Origin, item: str) -> None:
+    def check_ledger(self, ledger: str | None, item: str) -> None:
         """Refuse another ledger's item, leaving it for a process that has that ledger."""
-        if origin.ledger not in (None, self.ledger.id):
+        if ledger not in (None, self.ledger.id):
             raise ApplicationError(
                 f"Item {item!r} is in a different ledger from this process's ({self.ledger.location}). "
                 "Give every worker and client of this task queue the same PAPAYYA_DATABASE_URL.",
@@ -119,6 +127,39 @@ class Site:
             rpc_timeout=RPC_TIMEOUT,
         )
 
+    async def restart_workflow(self, id: str) -> None:
+        """Give an open item a workflow: its submitter died before starting one, or Temporal has lost it."""
+        row = await result_of(self.ledger.read(items.get, id))
+        if row is not None and row.status in items.OPEN and row.turn is None:
+            with contextlib.suppress(WorkflowAlreadyStartedError):
+                await self.start_workflow(row, IN_THE_LEDGER, await self.report(row))
+                logger.info("Item %s had no workflow, so one was started.", row.id)
+
+    async def start_run(self, run: RunRow) -> None:
+        """Start the workflow of a submitted run, unless it has an open one."""
+        attributes = [SearchAttributePair(messages.RUN, run.id)] if self.indexed else []
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await self.temporal.start_workflow(
+                messages.RUN_WORKFLOW,
+                RunOrder(ledger=self.ledger.id).wire(),
+                id=run.id,
+                task_queue=run.task_queue or self.task_queue,
+                memo={"Ledger": self.ledger.id},
+                search_attributes=TypedSearchAttributes(attributes),
+                static_summary=display.code(shorten(" ".join(filter(None, (run.agent, run.name))), 80)),
+                rpc_timeout=RPC_TIMEOUT,
+            )
+
+    async def wake_run(self, id: str) -> None:
+        """Have a submitted run look at its items now, rather than when its timer fires."""
+        run = await result_of(self.ledger.read(runs.get, id))
+        if run is not None and run.task_queue and not run.delivered:
+            await self.tell(id, messages.WAKE, None)
+
+    async def cancel(self, id: str) -> bool:
+        """Ask for a workflow's cancellation. False if there is no open one."""
+        return await _reached(self.temporal.get_workflow_handle(id).cancel(rpc_timeout=RPC_TIMEOUT))
+
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         try:
             return await self.temporal.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
@@ -128,14 +169,20 @@ class Site:
             return None
 
     async def tell(self, id: str, signal: str, body: Any) -> bool:
-        """Signal the item's workflow. False if it has no open one."""
-        try:
-            await self.temporal.get_workflow_handle(id).signal(signal, body, rpc_timeout=RPC_TIMEOUT)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return False
-        return True
+        """Signal a workflow. False if there is no open one."""
+        return await _reached(
+            self.temporal.get_workflow_handle(id).signal(signal, body, rpc_timeout=RPC_TIMEOUT)
+        )
+
+
+async def _reached(request: Awaitable[None]) -> bool:
+    try:
+        await request
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return False
+    return True
 
 
 def _workflow_result(id: str, output: str | None) -> Any:

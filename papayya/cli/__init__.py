@@ -6,26 +6,23 @@ from typing import Annotated
 
 import typer
 
-from papayya.cli import inspecting, running, serving
-from papayya.cli.terminal import printable
+from papayya.cli import inspecting, items, running, runs, schedules, serving, steering, triage
+from papayya.cli.terminal import group, printable
 from papayya.errors import PapayyaError
 
-app = typer.Typer(
-    help="Run AI agents and LLM batch jobs durably on Temporal.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = group("Run AI agents and LLM batch jobs durably on Temporal.")
 for command in (
     running.run,
     serving.worker,
     serving.dev,
     inspecting.status,
     inspecting.logs,
-    inspecting.resume,
+    steering.resume,
+    steering.replay,
 ):
     app.command()(command)
+for module in (triage, runs, items, schedules):
+    app.add_typer(module.commands, name=module.__name__.rpartition(".")[2])
 
 
 def _print_version(asked: bool) -> None:

@@ -12,6 +12,17 @@ from papayya.durable.failures import describe
 from papayya.errors import InputError
 
 
+def is_app(name: str) -> bool:
+    """Whether this names code to load, rather than just an agent."""
+    module = Path(*name.partition(":")[0].split("."))
+    return (
+        name.endswith(".py")
+        or ":" in name
+        or Path(f"{module}.py").is_file()
+        or (module / "__init__.py").is_file()
+    )
+
+
 def load_agents(app: str) -> list[AgentSpec]:
     target, _, name = app.rpartition(":")
     if not target or Path(app).is_file() or name.endswith(".py"):

@@ -1,20 +1,29 @@
-"""Reads a file of inputs, and writes a file of results."""
+"""Reads the rows of a file of inputs, one at a time."""
 
 import codecs
+import collections
 import csv
-import io
+import itertools
 import json
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from papayya.cli.terminal import as_json
-from papayya.durable.values import MAX_BYTES
+from papayya.cli.columns import Columns, plain_name
+from papayya.durable.values import MAX_DEPTH
 from papayya.errors import InputError
 
-RESULT_COLUMNS = ("item_id", "status", "outcome", "reason", "output", "error", "cost_usd")
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+MAX_ROW_CHARACTERS = 64 * 2**20
+
+_HEAD_LINES = 200
+_HEADER_WITHIN_ROWS = 30
+_SAMPLE_BYTES = 2**18
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+# What Windows and its spreadsheets save as, where they do not write UTF-8. The commonest is first.
+_ENCODINGS = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 932, 949, 950)]
+_ENCODINGS += ["gb18030", "utf_16_le", "utf_16_be"]
 
 
 @dataclass(frozen=True)
@@ -24,117 +33,200 @@ class Row:
     value: Any
 
 
-def read_rows(path: Path) -> list[Row]:
-    if (reader := READERS.get(path.suffix.lower())) is None:
-        raise InputError(f"Cannot tell the format of {path}. Name it .csv, .tsv, .json or .jsonl.")
+class InputFile:
+    """Each pass over it reads the file again. Only a `.json` array is held in memory whole."""
+
+    def __init__(self, path: Path, columns: Columns, encoding: str | None) -> None:
+        self.path, self._columns, self._suffix = path, columns, path.suffix.lower()
+        self.notices: list[str] = []
+        """What was inferred about the file that its owner may want to correct."""
+        self.delimiter: str | None = None
+        if self._suffix not in SUFFIXES:
+            raise InputError(f"Cannot tell the format of {path}. Save it as .csv, .tsv, .json or .jsonl.")
+        try:
+            self._encoding = codecs.lookup(encoding).name if encoding else self._find_encoding()
+            "".encode(self._encoding)
+        except LookupError:
+            raise InputError(f"There is no encoding {encoding!r}. Use a name like utf-8 or cp1252.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        if self._suffix in (".csv", ".tsv"):
+            csv.field_size_limit(MAX_ROW_CHARACTERS)
+            self._find_header()
+
+    def __iter__(self) -> Iterator[Row]:
+        return (
+            self._table()
+            if self.delimiter
+            else self._array()
+            if self._suffix == ".json"
+            else self._json_lines()
+        )
+
+    def _find_encoding(self) -> str:
+        with self.path.open("rb") as file:
+            start = file.read(_SAMPLE_BYTES)
+            if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+                return marked
+            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise InputError(f"{self.path} is a workbook, not text. Save its sheet as CSV.")
+            file.seek(0)
+            if start.count(0) * 4 < len(start) or not start:
+                lines = iter(lambda: file.readline(4 * MAX_ROW_CHARACTERS), b"")
+                unusual = (line for line in lines if not line.isascii())
+                start = next(unusual, b"")
+                if _is_utf8(start):  # Any later line that is not is then named, rather than guessed at.
+                    return "utf-8"
+                start = b"".join([start, *itertools.islice(unusual, 500)])
+        import charset_normalizer
+
+        matches = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS, threshold=0.5)
+        if (best := matches.best()) is None:
+            raise InputError(f"Cannot tell how {self.path} is encoded. Save it as UTF-8, or give --encoding.")
+        as_good = {name for m in matches if m.chaos <= best.chaos for name in m.could_be_from_charset}
+        name = "cp1252" if "cp1252" in as_good else best.encoding
+        self.notices.append(
+            f"{self.path} is not UTF-8, and is read as {name}. If that is wrong, give --encoding."
+        )
+        return name
+
+    def _lines(self, newline: str = "") -> Iterator[str]:
+        with self.path.open(encoding=self._encoding, errors="surrogateescape", newline=newline) as file:
+            for number in itertools.count(1):
+                try:
+                    line = file.readline(MAX_ROW_CHARACTERS + 1)
+                    line.encode()
+                except UnicodeError:
+                    raise InputError(
+                        f"{self.path}, line {number}: this is not {self._encoding} text. "
+                        "Save the file as UTF-8, or give --encoding."
+                    ) from None
+                if len(line) > MAX_ROW_CHARACTERS:
+                    raise self._too_long(number)
+                if not line:
+                    return
+                yield line.removeprefix("\ufeff")
+
+    def _too_long(self, line: int) -> InputError:
+        return InputError(
+            f"{self.path}, line {line}: a row is limited to {MAX_ROW_CHARACTERS // 2**20} Mi characters. "
+            "Put large content in a file of its own, and its path in the row."
+        )
+
+    def _find_header(self) -> None:
+        """It is the row that names the most of the agent's columns, else the first that is no title."""
+        head = list(itertools.islice(self._lines(), _HEAD_LINES))
+        best: tuple[float, ...] = ()
+        for delimiter in "\t,;|" if self._suffix == ".tsv" else ",;\t|":
+            rows = list(_filled_rows(head, delimiter))
+            widths = collections.Counter(len(cells) for _, cells in rows)
+            width, count = max(widths.items(), key=lambda pair: pair[::-1], default=(0, 0))
+            for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN_ROWS]):
+                named = len({plain_name(cell) for cell in cells} & self._columns.known)
+                filled = sum(map(bool, map(str.strip, cells)))
+                # Over a regular table, a row with few cells is a title.
+                is_title = count >= 2 and count >= 0.8 * (len(rows) - index - 1) and filled * 2 <= width
+                score = (named, filled > 1 and not is_title, not is_title, -line, count * (width > 1), filled)
+                if score > best and (named or index == 0 or count >= 0.8 * (len(rows) - index)):
+                    best, self.delimiter, self._header_line = score, delimiter, line
+        if not best:
+            self.delimiter, self._header_line = ",", 1
+        skipped = [line for line in head[: self._header_line - 1] if line.strip(" \t,;\r\n")]
+        if skipped and not skipped[0].lower().startswith("sep="):
+            self.notices.append(
+                f"{self.path}: line {self._header_line} is the header. What is above it is skipped."
+            )
+        header = head[self._header_line - 1] if head else ""
+        self._padded = all(cell.startswith(" ") for cell in header.split(self.delimiter)[1:] or [""])
+
+    def _table(self) -> Iterator[Row]:
+        assert self.delimiter is not None
+        lines = itertools.islice(self._lines(), self._header_line - 1, None)
+        reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=self._padded)
+        header: list[str] = []
+        names: list[str] = []
+        line = self._header_line
+        try:
+            for cells in reader:
+                place, line = f"{self.path}, line {line}", self._header_line + reader.line_num
+                if cells == header or not any(cell.strip() for cell in cells):
+                    continue
+                if not header:
+                    header, names = cells, self._columns.names_for(cells, place)
+                    while not names[-1]:
+                        names.pop()
+                elif any(cell.strip() for cell in cells[len(header) :]):
+                    raise InputError(
+                        f"{place}: {len(cells)} cells under {len(names)} column names. "
+                        f"Put quotes around text that holds {self.delimiter!r}."
+                    )
+                else:
+                    # Some programs leave out empty cells at the end. A lone cell is more likely a footer.
+                    cells += [""] * (len(names) - len(cells)) * (len(cells) > 1 or len(names) == 2)
+                    yield Row(
+                        place, {name: _text(cell) for name, cell in zip(names, cells, strict=False) if name}
+                    )
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise self._too_long(line) from None
+            raise InputError(f"{self.path}, line {line}: {error}. Check the quotation marks there.") from None
+
+    def _parse(self, text: str, first_line: int) -> Any:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            line = first_line + error.lineno - 1
+            raise InputError(
+                f"{self.path}, line {line}: this is not valid JSON ({error.msg}). Correct it."
+            ) from None
+        except RecursionError:
+            raise InputError(
+                f"{self.path}, line {first_line}: a row may be nested {MAX_DEPTH} deep at most. Flatten it."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{self.path}, line {first_line}: this JSON cannot be read ({error}).") from None
+
+    def _array(self) -> Iterator[Row]:
+        try:
+            text = self.path.read_text(self._encoding).removeprefix("\ufeff")
+        except UnicodeError:
+            text = "".join(self._lines())  # Which names the line.
+        rows = self._parse(text, 1) if text.strip() else []
+        if not isinstance(rows, list):
+            raise InputError(
+                f"{self.path} must hold one JSON array, with an element for each item. Put [ ] around it."
+            )
+        return (self._keyed(f"{self.path}, element {number}", value) for number, value in enumerate(rows, 1))
+
+    def _json_lines(self) -> Iterator[Row]:
+        for number, line in enumerate(self._lines(), 1):
+            if line.strip():
+                yield self._keyed(f"{self.path}, line {number}", self._parse(line.rstrip(), number))
+
+    def _keyed(self, place: str, value: Any) -> Row:
+        return Row(place, self._columns.renamed(value) if isinstance(value, dict) else value)
+
+
+def _is_utf8(data: bytes) -> bool:
     try:
-        data = path.read_bytes()
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if not (rows := list(reader(path, text)) if text.strip() else []):
-        raise InputError(
-            f"{path} has no rows. A table needs a line of column names, then a line for each item."
-        )
-    return rows
+        codecs.utf_8_decode(data, "strict", False)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
-def _table(path: Path, text: str) -> Iterator[Row]:
-    csv.field_size_limit(MAX_BYTES)
-    first_line = text.lstrip().partition("\n")[0]
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first_line.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    header: list[str] = []
-    line = 1
+def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line that it starts on."""
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            place, line = f"{path}, line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = [cell.strip() for cell in cells]
-                if twice := next((name for name in header if name and header.count(name) > 1), None):
-                    raise InputError(f"{place}: two columns are called {twice!r}. Rename one.")
-            elif any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{place}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put quotes around text that holds {delimiter!r}, and the header on the first line."
-                )
-            else:
-                yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check the quotation marks there.") from None
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:  # The real reading reports it.
+        return
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: this is not valid JSON ({error.msg}). Correct it.") from None
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path}, line {first_line}: this JSON cannot be read ({error}).") from None
-
-
-def _array(path: Path, text: str) -> Iterator[Row]:
-    rows = _parse(text, path, 1)
-    if not isinstance(rows, list):
-        raise InputError(
-            f"{path} must hold one JSON array, with an element for each item. Put [ ] around it."
-        )
-    return (Row(f"{path}, element {number}", value) for number, value in enumerate(rows, 1))
-
-
-def _lines(path: Path, text: str) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield Row(f"{path}, line {number}", _parse(line, path, number))
-
-
-READERS = {".csv": _table, ".tsv": _table, ".json": _array, ".jsonl": _lines, ".ndjson": _lines}
-
-
-def check_writable(path: Path, source: Path | None) -> None:
-    """Refuse, before any money is spent, a results file that could not be written."""
-    if path.suffix.lower() not in (".csv", ".jsonl"):
-        raise InputError(f"Cannot tell which format to write {path} in. Name it .csv or .jsonl.")
-    if source is not None and path.resolve() == source.resolve():
-        raise InputError(f"--out would overwrite the input file {source}. Choose another name.")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}. Choose a file in a folder that exists and is writable.")
-
-
-def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            if path.suffix.lower() == ".csv":
-                writer = csv.writer(file)
-                writer.writerow(RESULT_COLUMNS)
-                writer.writerows([_cell(result[name]) for name in RESULT_COLUMNS] for result in results)
-            else:
-                file.writelines(as_json({name: r[name] for name in RESULT_COLUMNS}) + "\n" for r in results)
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. The results are safe in the ledger."
-        ) from None
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        value = json.loads(text := as_json(value))
-        if not isinstance(value, str):
-            return text
-    # A spreadsheet would run these as formulas.
-    return (
-        f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r") else value
-    )
+def _text(cell: str) -> str:
+    """Spreadsheets are told to keep leading zeros by `="007"`."""
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') and cell[2:-1].isdigit() else cell

@@ -11,21 +11,19 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from papayya.cli import apps, files, inputs, summaries, terminal
-from papayya.cli.files import Row
+from papayya.cli import apps, ids, inputs, problems, results, summaries, terminal
 from papayya.client.batch import Batch, Element
-from papayya.client.records import ItemRecord, item_record
 from papayya.db import items, runs
-from papayya.db.runs import RunSummary
+from papayya.db import summaries as ledger_summaries
+from papayya.db.summaries import RunSummary
 from papayya.durable import previews, values
 from papayya.durable.agents import AgentSpec
+from papayya.durable.records import ItemRecord, item_record
 from papayya.durable.steps import retry_log
-from papayya.errors import SetupError
+from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
 from papayya.settings import Settings
 from papayya.threads import in_thread
 from papayya.worker.project import Project
-
-_PAGE = 200
 
 
 def run(
@@ -33,12 +31,18 @@ def run(
     input: Annotated[
         str | None, typer.Argument(help="One input, as JSON or text; - reads standard input.")
     ] = None,
-    file: Annotated[Path | None, typer.Option(help="Inputs, one a row: .csv, .tsv, .json or .jsonl.")] = None,
+    file: Annotated[Path | None, typer.Option(help=inputs.FILE_HELP)] = None,
     out: Annotated[Path | None, typer.Option(help="Write a result for each row: .jsonl or .csv.")] = None,
-    id_column: Annotated[str | None, typer.Option(help="Each row's key. Default: item_id or id.")] = None,
-    tenant_column: Annotated[str | None, typer.Option(help="Each row's tenant.")] = None,
+    id_column: inputs.IdColumn = None,
+    tenant_column: inputs.TenantColumn = None,
+    budget: Annotated[
+        float | None, ids.budget_option("The run's cap. To raise it, run again with a higher one.")
+    ] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="How many items run at once.")] = 10,
     run_id: Annotated[str | None, typer.Option(help="Start or continue the run with this id.")] = None,
+    encoding: inputs.Encoding = None,
+    decimal: inputs.Decimal = None,
+    dates: inputs.Dates = None,
 ) -> None:
     """Run an agent here, on one input or on every row of a file.
 
@@ -47,59 +51,88 @@ def run(
     if file is not None and input is not None:
         raise typer.BadParameter("give an INPUT or --file, not both")
     if out is not None:
-        files.check_writable(out, file)
+        results.check_writable(out, file)
     agent = apps.load_agent(app)
-    rows = files.read_rows(file) if file is not None else [Row("INPUT", inputs.parse(agent, input))]
-    if file is not None and id_column is None:
-        id_column = inputs.default_id_column(rows)
-    keys = inputs.check_rows(agent, rows, id_column, tenant_column)
+    if file is None:
+        rows = [inputs.parse(agent, input)]
+    else:
+        rows = list(
+            inputs.Inputs(
+                file,
+                agent,
+                id_column=id_column,
+                tenant_column=tenant_column,
+                encoding=encoding,
+                decimal=decimal,
+                dates=dates,
+            )
+        )
 
     project, console = Project.of(Settings.load()), terminal.console(stderr=file is None)
-    name = str(file.resolve()) if file else f"input {previews.fingerprint(values.encode(rows[0].value))}"
+    source = str(file.resolve()) if file else f"input {previews.fingerprint(values.encode(rows[0].value))}"
     if run_id is None:
-        run_id = _run_to_continue(console, project, agent, name, announce_new=file is not None)
+        run_id = _run_to_continue(console, project, agent, source, announce_new=file is not None)
     try:
-        batch = Batch(agent, run_id=run_id, call_style="input", name=name)
+        batch = Batch(
+            agent,
+            run_id=run_id,
+            call_style="input",
+            budget_usd=budget,
+            source=source,
+            name=file.name if file else None,
+            app=app,
+            direct=file is None,
+        )
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     elements = [
-        batch.element(row.value, key, tenant, label=str(number) if file else None)
-        for number, (row, (key, tenant)) in enumerate(zip(rows, keys, strict=True), 1)
+        batch.element(row.value, row.key, row.tenant, label=str(number) if file else None)
+        for number, row in enumerate(rows, 1)
     ]
     _mention_retries()
-    with _stopping_gently(batch), batch.progress.shown(len(elements)) if file else contextlib.nullcontext():
-        results = batch.run(elements, concurrency=min(concurrency, len(elements)), keep_going=True)
+    outputs = []
+    with (
+        _stopping_gently(batch),
+        batch.progress.shown(len(elements)) if file else contextlib.nullcontext(),
+        contextlib.suppress(WorkloadPaused, CreditExhausted, RunCancelled),  # The summary tells of these.
+    ):
+        outputs = batch.run(elements, concurrency=min(concurrency, len(elements)), keep_going=True)
 
     if out is not None:
-        files.write_results(out, _results(project, elements))
-    summary = project.read(runs.summary, batch.id)
+        results.write(out, _results(project, elements))
+    summary = project.read(ledger_summaries.summary, batch.id)
     assert summary is not None
     if file is None and (found := project.read(items.with_values, [elements[0].id])):
         _print_single(console, project, item_record(*found[0]))
         url = project.ui_url(item=elements[0].id)
+        if "paused" in summary.counts:
+            console.print(terminal.printable(problems.item_advice(found[0][0], summary.run)))
     else:
-        summaries.print_run(console, project, summary, len(elements))
+        summaries.print_run(console, project, batch.id, rows=len(elements))
         url = project.ui_url(run=batch.id)
     console.print()
     for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary)]):
         console.print(terminal.printable(line))
     summaries.print_link(console, project, url)
-    if unavailable := next((result for result in results if isinstance(result, SetupError)), None):
+    if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):
         raise unavailable
-    if summary.status != "completed":
-        raise typer.Exit(1 if summary.counts.keys() & {"failed", "cancelled"} else 3)
-    project.run(project.ledger()).write(runs.deliver, batch.id).result()
+    summaries.exit_for(summary.status, summary.counts)
+    project.run(project.ledger()).write(runs.update, batch.id, delivered=True).result()
 
 
 def _run_to_continue(
-    console: Console, project: Project, agent: AgentSpec, name: str, *, announce_new: bool
+    console: Console, project: Project, agent: AgentSpec, source: str, *, announce_new: bool
 ) -> str | None:
-    last, delivered = project.read(runs.latest, agent.name, name)
-    if last is not None and not delivered:
-        console.print(terminal.printable(f"Continuing run {last}. To start afresh, pass a new --run-id."))
-        return last
-    if last is not None and announce_new:
-        console.print(terminal.printable(f"Running every row again. To add to the last run: --run-id {last}"))
+    last = project.read(runs.latest, agent.name, source)
+    if last is None or last.cancelled:
+        return None
+    if not last.delivered:
+        console.print(terminal.printable(f"Continuing run {last.id}. To start afresh, pass a new --run-id."))
+        return last.id
+    if announce_new:
+        console.print(
+            terminal.printable(f"Running every row again. To add to the last run: --run-id {last.id}")
+        )
     return None
 
 
@@ -113,10 +146,11 @@ def _print_single(console: Console, project: Project, record: ItemRecord) -> Non
 
 
 def _advice(run: RunSummary) -> Iterator[str]:
-    if "paused" in run.counts:
-        yield f"Once the cause of the pause is dealt with: papayya resume {run.id}"
-    if run.status in ("paused", "queued", "running"):
-        yield "Work is left. Run this command again to continue."
+    if run.status == "budget_exceeded":
+        yield "Work is left."
+    elif run.status in ("paused", "queued", "running"):
+        first = " Once it is resumed, run" if run.run.fence or "paused" in run.counts else " Run"
+        yield f"Work is left.{first} this command again to continue."
     elif "failed" in run.counts:
         yield "Run this command again to retry what failed. Steps that returned a result do not run again."
 
@@ -156,11 +190,8 @@ def _interrupt(batch: Batch, number: int) -> None:
 
 
 def _results(project: Project, elements: list[Element]) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(elements), _PAGE):
-        page = elements[start : start + _PAGE]
-        stored = project.read(items.with_values, [element.id for element in page])
-        records = {row.id: item_record(row, found) for row, found in stored}
-        for element in page:
-            unstarted = {**dict.fromkeys(files.RESULT_COLUMNS), "status": "queued", "reason": "not started"}
-            result: dict[str, Any] = {**records.get(element.id, unstarted), "item_id": element.item_id}
-            yield result if result["status"] in ("completed", "failed") else {**result, "outcome": None}
+    for start in range(0, len(elements), results.PAGE):
+        page = elements[start : start + results.PAGE]
+        found = project.read(results.read, [element.id for element in page])
+        unstarted = {**dict.fromkeys(results.COLUMNS), "status": "queued", "reason": "not started"}
+        yield from ({**found.get(element.id, unstarted), "item_id": element.item_id} for element in page)

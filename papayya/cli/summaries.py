@@ -1,46 +1,106 @@
 """Prints how a run or an item stands."""
 
+import typer
 from rich.console import Console
 
-from papayya.cli.terminal import brief, dollars, print_table, printable
-from papayya.client.records import ItemRecord
-from papayya.db import runs
-from papayya.db.items import FINISHED, ItemRow
-from papayya.db.runs import RunSummary
+from papayya.cli import problems
+from papayya.cli.terminal import brief, counted, dollars, print_table, printable
+from papayya.db import summaries, triage
+from papayya.db.items import FINISHED
+from papayya.db.summaries import RunSummary, Tally
+from papayya.durable.records import ItemRecord
+from papayya.fences import NANOS
 from papayya.worker.project import Project
 
 _WORKED_OR_NOT = ("completed", "degraded", "failed")
-_TROUBLED = ("degraded", "failed", "cancelled", "paused", "quarantine")
-_ORDER = ("completed", *_TROUBLED, "detached", "running", "queued")
-_TROUBLES_SHOWN = 10
+_ORDER = (*_WORKED_OR_NOT, "cancelled", "paused", "quarantine", "detached", "running", "queued")
+_CLUSTERS_SHOWN = 5
+_TENANTS_SHOWN = 10
 
 
-def print_run(out: Console, project: Project, run: RunSummary, rows: int = 0) -> None:
+def print_run(
+    out: Console, project: Project, id: str, *, rows: int = 0, waiting: str | None = None
+) -> RunSummary:
     """`rows` is how many items the run is meant to have, where that is known."""
-    total = max(sum(run.counts.values()), rows)
+    summary = project.read(summaries.summary, id)
+    assert summary is not None
+    run, total = summary.run, max(summary.total.items, rows)
     lines = [
-        (key, run.counts.get(key, 0), dollars(run.costs.get(key, 0)))
+        (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, Tally())))
         for key in _ORDER
-        if key in run.counts or key in _WORKED_OR_NOT
+        if key in summary.counts or key in _WORKED_OR_NOT
     ]
-    if unstarted := total - sum(run.counts.values()):
+    if unstarted := total - summary.total.items:
         lines.append(("not started", unstarted, ""))
-    lines.append(("total", total, dollars(run.cost_usd, run.cost_priced)))
-    out.print(printable(f"Run {run.id} of {run.agent}: {run.status}"))
+    lines.append(("total", total, _cost(summary.total)))
+    name, reason = f" ({run.name})" if run.name else "", summary.reason or waiting
+    why = f" ({reason})" if reason and summary.status != "budget_exceeded" else ""
+    out.print(printable(f"Run {run.id}{name} of {run.agent}: {summary.status}{why}"))
     print_table(out, [("", key, f"{count:>{len(str(total))}}", cost) for key, count, cost in lines])
-    if replaced := run.costs.get("superseded"):
-        out.print(f"The total includes {dollars(replaced)} for rows that have since been edited or removed.")
-    if not run.cost_priced:
-        print_unpriced(out, project, run.id)
-    if troubles := project.read(runs.troubles, run.id, _TROUBLES_SHOWN):
+    _print_money(out, project, summary)
+    if summary.replay:
+        _print_replay(out, summary)
+    if run.callback_status:
+        out.print(printable(f"Callback: {run.callback_status}"))
+    clusters = project.read(triage.clusters, triage.Slice(run_id=id, kind="all"), _CLUSTERS_SHOWN + 1)
+    shown = [each for each in clusters[:_CLUSTERS_SHOWN] if not each.example.detached]
+    problems.print_clusters(out, project, shown, id)
+    if len(clusters) > _CLUSTERS_SHOWN:
+        out.print(printable(f"\nThere are more: papayya triage --run {problems.short(id)}").lstrip())
+    told = any(each.example.status == "paused" for each in shown)
+    if run.fence and summary.status in ("paused", "budget_exceeded") and not told:
         out.print()
-        print_table(out, [_trouble(*each) for each in troubles], ("item", "item_id", "", "reason", "step"))
-        if (more := sum(run.counts.get(key, 0) for key in _TROUBLED) - len(troubles)) > 0:
-            out.print(f"… and {more} more")
+        out.print(printable(problems.resume_advice(run)))
+    return summary
+
+
+def exit_for(status: str, counts: dict[str, int]) -> None:
+    """Exit 1 if an item failed or was cancelled, and 3 if work is left."""
+    if status != "completed":
+        raise typer.Exit(1 if status == "cancelled" or counts.keys() & {"failed", "cancelled"} else 3)
+
+
+def _cost(tally: Tally) -> str:
+    return dollars(tally.cost_usd, not tally.unpriced_steps)
+
+
+def _print_money(out: Console, project: Project, summary: RunSummary) -> None:
+    if (replaced := summary.groups.get("superseded")) and replaced.nanos:
+        out.print(f"The total includes {_cost(replaced)} for rows that have since been edited or removed.")
+    if cap := summary.run.cap_nanos:
+        held = summary.held
+        lost = (
+            f" It also counts {dollars(held.lost_nanos / NANOS)} for {counted(held.lost_calls, 'call')} "
+            "that may have been billed, but reported no cost."
+        )
+        out.print(f"The cap is {dollars(cap / NANOS)}.{lost if held.lost_calls else ''}")
+    if summary.total.unpriced_steps:
+        print_unpriced(out, project, summary.run.id)
+    if summary.tenants.keys() - {None}:
+        dearest = sorted(summary.tenants.items(), key=lambda pair: -pair[1].nanos)
+        lines = [
+            (name or "(none)", str(t.items), str(t.not_ok), _cost(t)) for name, t in dearest[:_TENANTS_SHOWN]
+        ]
+        out.print()
+        print_table(out, lines, ("tenant", "items", "not ok", "cost"))
+        if len(dearest) > _TENANTS_SHOWN:
+            out.print(f"… and {len(dearest) - _TENANTS_SHOWN:,} more, which --json lists")
+
+
+def _print_replay(out: Console, summary: RunSummary) -> None:
+    report = summary.replay
+    assert report is not None
+    names = ("recovered", "still_not_ok", "newly_broken", "still_ok")
+    moves = ", ".join(f"{getattr(report, name):,} {name.replace('_', ' ')}" for name in names)
+    out.print(printable(f"Against {summary.run.replayed_from}: {moves}."))
+    out.print(f"These items cost {_cost(report.source)} before, and {_cost(summary.total)} to replay.")
+    if report.recovered and summary.status in summaries.FINISHED and summary.run.task_queue:
+        source = problems.short(summary.run.replayed_from or "")
+        out.print(printable(f"For the results with these in place: papayya runs export {source} --out FILE"))
 
 
 def print_unpriced(out: Console, project: Project, run_id: str) -> None:
-    if models := ", ".join(project.read(runs.unpriced_models, run_id)):
+    if models := ", ".join(project.read(summaries.unpriced_models, run_id)):
         out.print(printable(f"No price is known for {models}. Give one with papayya.set_price()."))
     else:
         out.print(
@@ -60,6 +120,10 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
         "outcome": record["outcome"] if record["step_count"] or record["status"] in FINISHED else None,
         "reason": record["reason"],
         "error code": record["error_code"],
+        "replay of": record["replayed_from"],
+        "triaged": (record["replayed_by"] and f"replayed as {record['replayed_by']}")
+        or record["dlq_disposition"],
+        "callback": record["callback_status"],
         "steps": str(record["step_count"]),
         "cost": f"{dollars(record['cost_usd'], record['cost_priced'])}, {record['tokens']:,} tokens",
         "input": brief(record["input"], 300) if with_values and record["input"] is not None else None,
@@ -71,10 +135,3 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
 def print_link(out: Console, project: Project, url: str | None) -> None:
     if url is not None:
         out.print(f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if project.embedded else ""))
-
-
-def _trouble(row: ItemRow, step: str | None) -> tuple[str, ...]:
-    reason = row.reason or row.outcome_reason or ""
-    blamed = step if row.outcome_reason and reason[:100] == row.outcome_reason[:100] else None
-    status = "degraded" if row.status == "completed" else row.status
-    return row.id[:8], printable(row.item_id or "", 30), status, printable(reason, 300), blamed or ""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -12,7 +13,15 @@ from rich.text import Text
 from papayya.durable import previews, values
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_COLOURS = {"completed": "green", "ok": "green", "degraded": "yellow", "failed": "red", "partial": "yellow"}
+COLOURS = {
+    "completed": "green",
+    "ok": "green",
+    "degraded": "yellow",
+    "failed": "red",
+    "partial": "yellow",
+    "paused": "cyan",
+    "quarantine": "cyan",
+}
 
 
 def printable(text: str, limit: int | None = None) -> str:
@@ -34,6 +43,24 @@ def dollars(amount: float | None, priced: bool = True) -> str:
     return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def moment(timestamp: str) -> str:
+    return f"{timestamp[:10]} {timestamp[11:16]}Z"
+
+
+def group(help: str, *, needs_command: bool = True) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=needs_command,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
 def console(*, stderr: bool = False) -> Console:
     out = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not out.is_terminal:
@@ -44,7 +71,7 @@ def console(*, stderr: bool = False) -> Console:
 def print_table(out: Console, rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
     table = Table(*header, box=None, show_header=bool(header), pad_edge=False, header_style="dim")
     for row in rows:
-        table.add_row(*(Text(printable(cell), _COLOURS.get(cell, ""), overflow="fold") for cell in row))
+        table.add_row(*(Text(printable(cell), COLOURS.get(cell, ""), overflow="fold") for cell in row))
     with out.capture() as captured:
         out.print(table, soft_wrap=False)
     out.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

@@ -3,7 +3,9 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,13 +14,14 @@ from typing import Any, TypeVar
 
 from papayya.client.opening import host_item
 from papayya.client.progress import Progress
-from papayya.db import items, runs
+from papayya.db import items, replays, runs
 from papayya.db.items import ItemRow
-from papayya.db.ledger import Ledger
+from papayya.db.ledger import Ledger, LedgerUnavailable
+from papayya.db.runs import RunRow
 from papayya.durable import entries, previews, values
 from papayya.durable.agents import AgentSpec, CallStyle
-from papayya.durable.calls import hints_of, is_async
-from papayya.durable.drive import Drive, check_id
+from papayya.durable.calls import is_async
+from papayya.durable.drive import Drive, check_agent_name, check_id
 from papayya.durable.endings import run_body
 from papayya.durable.gate import Ending
 from papayya.durable.item import Item
@@ -27,7 +30,8 @@ from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.stores.sqlite import SQLiteStore
 from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.durable.waiting import Raised, Waiter, run_sync
-from papayya.errors import ItemBusy, Suspended
+from papayya.errors import CreditExhausted, ItemBusy, RunCancelled, Suspended, WorkloadPaused
+from papayya.fences import to_nanos
 from papayya.settings import Settings
 from papayya.threads import in_thread, resolve, result_of, running_loop
 from papayya.worker.project import Project
@@ -55,42 +59,57 @@ class Batch:
         run_id: str | None,
         store: CheckpointStore | None = None,
         call_style: CallStyle | None = None,
+        budget_usd: float | None = None,
+        source: str | None = None,
         name: str | None = None,
+        app: str | None = None,
+        direct: bool = False,
     ) -> None:
-        check_id("The agent's name", agent.name)
+        """With a `source`, every element is given each time. `direct` is for one input, asked for by hand."""
+        if budget_usd is not None and store is not None:
+            raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
+        check_agent_name(agent.name)
         if run_id is not None:
             check_id("run_id", run_id)
         self.id = run_id or str(uuid.uuid4())
         self.progress = Progress(agent.name)
         self.interrupted: Future[None] = Future()
-        self._agent, self._store, self._call_style, self._name = agent, store, call_style, name
+        self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
+        cap = to_nanos("budget_usd", budget_usd)
+        self._run = RunRow(id=self.id, agent=agent.name, name=name, source=source, app=app, cap_nanos=cap)
         self._project = Project.of(Settings.load())
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: dict[str, ItemRow] = {}
         """The items of earlier passes that no element has matched yet."""
         self._keys: set[str | None] = set()
         self._repeats: collections.Counter[str] = collections.Counter()
-        self._drives: set[Drive] = set()
+        self._drives: weakref.WeakSet[Drive] = weakref.WeakSet()
 
     async def begin(self, waiter: Waiter) -> None:
         if self._store is None:
-            self._ledger = (await waiter.result(self._project.background.submit(self._project.site()))).ledger
+            host = await self._project.call(self._project.host(), waiter)
+            self._ledger, self._run = host.site.ledger, dataclasses.replace(self._run, host_id=host.id)
         if self._ledger is None:
             return
-        if not await waiter.result(self._ledger.write(runs.begin, self.id, self._agent.name, self._name)):
+        if not await waiter.result(self._ledger.write(runs.begin, self._run)):
             found = await waiter.result(self._ledger.read(items.search, run_id=self.id))
             self._earlier = {row.id: row for row in found}
 
     async def end(self, waiter: Waiter) -> None:
         """Every element has had its turn. An earlier item whose element has changed no longer counts."""
         if self._ledger is not None:
-            # A named run is given all its elements each time, so one that is missing has been removed.
             stale = [
                 row.id
                 for row in self._earlier.values()
-                if self._name is not None or (row.item_id and row.item_id in self._keys)
+                if self._run.source is not None or (row.item_id and row.item_id in self._keys)
             ]
             await waiter.result(self._ledger.write(runs.end, self.id, stale))
+
+    async def leave(self, waiter: Waiter) -> None:
+        """This process feeds the run no more, however that came about."""
+        if self._ledger is not None and self._run.host_id is not None:
+            with contextlib.suppress(LedgerUnavailable):
+                await waiter.result(self._ledger.write(runs.update, self.id, host_id=None))
 
     def element(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
         """Identify the next element. `label` is an `item_id` to show where there is no key to match by."""
@@ -106,6 +125,7 @@ class Batch:
         row = self._earlier.pop(element.id, None)
         while (output := await self._stored_output(element, row, waiter)) is _NEW:
             item = self._item_for(element)
+            self._drives.add(item._drive)  # It may wait here for its tenant to have room.
             try:
                 await item._drive.open(waiter)
             except ItemBusy:  # A worker took it over while no caller was there. Let that finish it.
@@ -141,6 +161,7 @@ class Batch:
         # One loop for all of them, if they need one: an async client cannot move between loops.
         runner = asyncio.Runner()
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(run_sync, self.leave)
             cleanup.callback(_off_loop, runner.close)
             for element in self._until_interrupted(elements):
                 box = self._process_sync(element)
@@ -191,6 +212,7 @@ class Batch:
             raise
         finally:
             await asyncio.gather(*tasks, return_exceptions=True)
+            await self.leave(Waiter(is_async=True))
         if fatal:
             raise fatal[0]
         if not self.interrupted.done():
@@ -206,7 +228,12 @@ class Batch:
     def _is_fatal(self, result: Raised, keep_going: bool) -> bool:
         if isinstance(result.error, Suspended) and self.interrupted.done():
             return False
-        return not (keep_going and isinstance(result.error, Exception))
+        error = result.error
+        if isinstance(error, WorkloadPaused) and error.run_id == self.id:
+            return True
+        if self._store is None and isinstance(error, RunCancelled | CreditExhausted):
+            return True
+        return not (keep_going and isinstance(error, Exception))
 
     def _process_sync(self, element: Element) -> Any:
         """A list that holds what `_process` gives, or a coroutine for one if the function returned one."""
@@ -223,22 +250,25 @@ class Batch:
             item, output = await self.open(element, waiter)
             if item is None:
                 return output
-            self._drives.add(item._drive)
             if self.interrupted.done():
                 self.interrupt()
             agent, style = self._agent, self._call_style or "element"
             opened = item
-            return await run_body(
+            result = await run_body(
                 item, lambda: agent.body(opened, *agent.arguments(element.value, style))(), waiter
             )
         except (Exception, Suspended, SystemExit) as error:
-            if item is None:
+            result = Raised(error)
+            if item is None and not self._is_fatal(result, keep_going=True):
                 self.progress.add("released", "ok", 0)
-            return Raised(error)
         finally:
             if item is not None:
                 self._drives.discard(item._drive)
                 self.count(item)
+        ending = item and item._drive.ending
+        if ending and ending.trip and ending.trip.shared and isinstance(result, Raised):
+            return Raised(WorkloadPaused(ending.trip.reason, self.id))
+        return result
 
     def _item_for(self, element: Element) -> Item:
         config = DurableRunConfig(
@@ -250,10 +280,14 @@ class Batch:
             invocation_id=self.id,
             input_snapshot=element.value,
         )
-        return host_item(config, project=self._project, agent=self._agent, call_style=self._call_style)
+        return host_item(
+            config, project=self._project, agent=self._agent, call_style=self._call_style, direct=self._direct
+        )
 
     async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
         if self._ledger is not None:
+            if row is not None and row.replayed_by is not None:
+                row = await waiter.result(self._ledger.read(replays.standing_for, row))
             if row is None or row.status != "completed":
                 return _NEW
             self.progress.add(row.status, row.outcome, row.cost_usd or 0)
@@ -267,7 +301,7 @@ class Batch:
                 return _NEW
             self.progress.add(found.status, found.worst_outcome_status, 0)
             output = found.output
-        return values.revive(output, hints_of(self._agent.fn).get("return"))
+        return values.revive(output, self._agent.hints.get("return"))
 
 
 def _off_loop(run: Callable[[], T]) -> T:

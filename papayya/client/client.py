@@ -6,13 +6,28 @@ from typing import Any, Self
 
 import temporalio.client
 
-from papayya.client.items import Items
+from papayya.client.agents import Agents, AsyncAgents
+from papayya.client.items import AsyncItems, Items
 from papayya.client.opening import host_item
+from papayya.client.runs import AsyncRuns, Runs
+from papayya.client.schedules import AsyncSchedules, Schedules
+from papayya.client.triage import AsyncTriage, Triage
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.settings import Settings
 from papayya.threads import result_of
 from papayya.worker.project import Project
+
+
+class AsyncResources:
+    """The client's resources, with coroutines for methods."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.items = AsyncItems(settings)
+        self.runs = AsyncRuns(settings)
+        self.triage = AsyncTriage(settings)
+        self.agents = AsyncAgents(settings)
+        self.schedules = AsyncSchedules(settings)
 
 
 class Papayya:
@@ -29,6 +44,11 @@ class Papayya:
         self._store = store
         self._opened: weakref.WeakSet[Item] = weakref.WeakSet()
         self.items = Items(self._settings)
+        self.runs = Runs(self._settings)
+        self.triage = Triage(self._settings)
+        self.agents = Agents(self._settings)
+        self.schedules = Schedules(self._settings)
+        self.aio = AsyncResources(self._settings)
 
     def item(
         self,

@@ -1,21 +1,28 @@
-"""`@agent`, and what happens when such a function is called directly."""
+"""`@agent` and `@schedule`, and what happens when such a function is called directly."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from papayya.client.opening import host_item
+from papayya.db.room import TenantLimits
 from papayya.durable import context
-from papayya.durable.agents import AgentSpec
+from papayya.durable.agents import AgentSpec, spec_of
 from papayya.durable.calls import is_async, name_of
-from papayya.durable.drive import Limits, check_id
+from papayya.durable.checks import Check, as_checks
+from papayya.durable.crons import Cron
+from papayya.durable.drive import Limits, check_agent_name, check_id
 from papayya.durable.endings import run_body
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
 from papayya.durable.waiting import Work, run_async, run_sync
+from papayya.errors import InputError
+from papayya.fences import to_nanos
+from papayya.options import refuse_unknown
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
@@ -27,6 +34,16 @@ class AgentOptions(TypedDict, total=False):
     """The most LLM steps that one item may make."""
     max_duration_seconds: float | None
     """The longest that one item may run, not counting time parked or asleep."""
+    budget_usd: float | None
+    """An item that has cost this much pauses before its next step."""
+    pause_after_degraded: int | None
+    """How many steps in a row that are not `ok` pause an item: 3 by default, and 0 for no such limit."""
+    checks: Sequence[Check] | None
+    """Each maps a step's result to `None` or a `CheckVerdict`."""
+    concurrency_per_key: int | None
+    """The most items of one tenant in flight."""
+    rate_limit: str | None
+    """The most starts for one tenant, as `"N/min"` or `"N/sec"`."""
     agent_version: str | None
     """Defaults to `PAPAYYA_AGENT_VERSION`, else git's short hash, else `"unknown"`."""
 
@@ -54,26 +71,55 @@ def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
     Use it bare, or with a name and options. A first parameter called `run` receives the `Item`.
     Called while another item is active, the function joins that item.
     """
-    if unknown := sorted(options.keys() - AgentOptions.__optional_keys__):
-        known = ", ".join(sorted(AgentOptions.__optional_keys__))
-        raise TypeError(f"@agent has no option {unknown[0]!r}. Its options are {known}.")
+    refuse_unknown("@agent", options, AgentOptions)
     limits = Limits(
-        max_steps=options.get("max_steps"), max_duration_seconds=options.get("max_duration_seconds")
+        max_steps=options.get("max_steps"),
+        max_duration_seconds=options.get("max_duration_seconds"),
+        budget_nanos=to_nanos("budget_usd", options.get("budget_usd")),
+        pause_after_degraded=options.get("pause_after_degraded"),
+        checks=as_checks(options.get("checks")),
     )
-    for option, limit in vars(limits).items():
-        if limit is not None and not limit > 0:
-            raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
+    per_tenant = TenantLimits(concurrency=options.get("concurrency_per_key"), rate=options.get("rate_limit"))
 
     def decorate(fn: Callable[..., Any], name: str | None) -> Callable[..., Any]:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(f"@agent takes a function that returns its result, not {fn!r}.")
         if name is None and (name := name_of(fn)) is None:
             raise ValueError('A lambda has no name, so its agent needs one: agent("name")(lambda ...).')
-        check_id("The agent's name", name)
+        check_agent_name(name)
         model, version = options.get("model", ""), options.get("agent_version")
-        return _callable(AgentSpec(name=name, fn=fn, model=model, limits=limits, declared_version=version))
+        return _callable(
+            AgentSpec(
+                name=name,
+                fn=fn,
+                model=model,
+                limits=limits,
+                tenant_limits=per_tenant,
+                declared_version=version,
+            )
+        )
 
     return decorate(name, None) if callable(name) else functools.partial(decorate, name=name)
+
+
+def schedule(cron: str, *, timezone: str = "UTC") -> Callable[[F], F]:
+    """Above `@agent`: a worker that has the agent keeps a Temporal Schedule, which runs it with no input."""
+    when = Cron(cron, timezone)
+
+    def decorate(fn: F) -> F:
+        if (spec := spec_of(fn)) is None:
+            raise TypeError("@schedule needs an agent. Put @papayya.agent directly beneath it.")
+        try:
+            spec.arguments(None, "input")
+        except InputError:
+            raise TypeError(
+                f"@schedule runs agent {spec.name!r} with no input. Give its parameters defaults, "
+                "or use client.schedules.create(input=...)."
+            ) from None
+        spec.schedules.append(when)
+        return fn
+
+    return decorate
 
 
 def _callable(spec: AgentSpec) -> Callable[..., Any]:

@@ -1,31 +1,40 @@
 """`client.items`: submits single items, reads them, and acts on them."""
 
+import asyncio
 import builtins
-import dataclasses
-import uuid
-from collections.abc import Sequence
-from typing import Any, TypedDict
+import contextlib
+import json
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Any, NotRequired, TypedDict
 
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
 
-from papayya.activities.site import RPC_TIMEOUT, totals_of
+from papayya.activities import steering
+from papayya.activities.callbacks import check_url
 from papayya.client import reading
-from papayya.client.opening import describe_item
 from papayya.client.reading import Reading
-from papayya.client.records import ItemRecord, StepRecord, item_record, step_record
-from papayya.db import decisions, items
+from papayya.client.resource import Blocking, Resource, blocking, blocking_iterator, check_choice, checking
+from papayya.client.submitting import new_item
+from papayya.clock import timestamp
+from papayya.db import decisions, items, replays, steps, triage
 from papayya.db.items import ItemRow, ItemValues
-from papayya.durable import entries, previews, rows, values
+from papayya.db.triage import Slice
+from papayya.durable import entries, previews, rows
 from papayya.durable.history import answers
+from papayya.durable.records import ItemRecord, StepRecord, TriageRow, item_record, step_record, triage_row
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import EncodingError, PapayyaAPIError
-from papayya.settings import Settings
+from papayya.errors import PapayyaAPIError
+from papayya.fences import to_nanos
+from papayya.options import check_count
 from papayya.threads import result_of
-from papayya.worker.project import Project
-from papayya.worker.reconcile import restart_workflow
-from papayya.workflows.messages import Report
 
 STATUSES = (*items.OPEN, *items.FINISHED)
+
+_STREAM_SECONDS = 0.1
+_STREAM_LOOKS = 10
+"""How many looks at the ledger go by between checks with Temporal."""
 
 
 class Resumed(TypedDict):
@@ -37,17 +46,31 @@ class Resumed(TypedDict):
     """How many recorded steps will run again."""
 
 
-class Items:
+class Replayed(TypedDict):
+    run_id: str
+    replayed_from: str
+    status: str
+    reused_steps: int
+    """How many steps it will reuse, if today's code makes the same calls."""
+
+
+class StreamEvent(TypedDict):
+    event: str
+    """`step`, or finally `terminal`."""
+    id: NotRequired[int]
+    data: Any
+
+
+class Cohort(TypedDict):
+    members: list[TriageRow]
+    total: int
+    truncated: bool
+
+
+class AsyncItems(Resource):
     """Wherever a method takes an id, the user's own `item_id` works too: the newest item with it is meant."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    @property
-    def _project(self) -> Project:
-        return Project.of(self._settings)
-
-    def create(
+    async def create(
         self,
         agent_id: str,
         input: Any,
@@ -55,39 +78,37 @@ class Items:
         item_id: str | None = None,
         model: str | None = None,
         max_steps: int | None = None,
+        budget_cents: float | None = None,
+        callback_url: str | None = None,
         parent_run_id: str | None = None,
+        partition_key: str | None = None,
+        metadata: dict[str, Any] | None = None,
     ) -> ItemRecord:
         """Submit an item to the workers that have this agent, without waiting. It queues until one does."""
-        try:
-            if max_steps is not None and (type(max_steps) is not int or not 0 < max_steps < 2**31):
-                raise ValueError(f"max_steps must be a positive whole number, not {max_steps!r}.")
-            config = DurableRunConfig(agent_id, item_id=item_id, parent_run_id=parent_run_id)
-            row = rows.item_row(describe_item(config, None))
-            tree = values.encode(input, "The item's input")
-            text = values.write(tree, "The item's input")
-        except (ValueError, EncodingError) as error:
-            raise PapayyaAPIError(400, str(error)) from None
-        row = dataclasses.replace(
-            row,
-            status="queued",
-            submitted=True,
-            call_style="input",
-            model=model,
-            max_steps=max_steps,
-            task_queue=self._settings.task_queue,
-            input_fingerprint=previews.fingerprint(tree),
-        )
-        self._project.run(self._submit(row, text, previews.preview(tree)))
+        with checking():
+            check_count("max_steps", max_steps)
+            check_url(callback_url)
+            config = DurableRunConfig(agent_id, None, metadata, None, item_id, partition_key, parent_run_id)
+            row, text, tree = new_item(
+                config,
+                input,
+                self._settings.task_queue,
+                model=model,
+                max_steps=max_steps,
+                budget_nanos=to_nanos("budget_cents", budget_cents, per_dollar=100),
+                callback_url=callback_url,
+            )
+        await self._call(self._submit(row, text, previews.preview(tree)))
         return item_record(row, ItemValues(input=text))
 
-    def get(self, item_id: str) -> ItemRecord:
-        return self._records([self._read(item_id)])[0]
+    async def get(self, item_id: str) -> ItemRecord:
+        return await self._record(await self._find(item_id))
 
-    def resolve(self, item_id: str) -> builtins.list[ItemRecord]:
+    async def resolve(self, item_id: str) -> builtins.list[ItemRecord]:
         """Every item with this `item_id`, newest first."""
-        return self.list(item_id=item_id)
+        return await self.list(item_id=item_id)
 
-    def list(
+    async def list(
         self,
         *,
         run_id: str | None = None,
@@ -97,13 +118,17 @@ class Items:
         item_id_prefix: str | None = None,
         status: str | None = None,
         limit: int | None = None,
+        after: str | None = None,
     ) -> builtins.list[ItemRecord]:
-        """The items that match every filter, newest first. `run_id` is a run's id here."""
-        if status is not None and status not in STATUSES:
-            raise PapayyaAPIError(400, f"There is no status {status!r}. Use one of {', '.join(STATUSES)}.")
-        if limit is not None and limit < 0:
-            raise PapayyaAPIError(400, f"limit must be zero or more, not {limit}.")
-        found = self._project.read(
+        """The items that match every filter, newest first. `run_id` is a run's id here.
+
+        For the next page, pass the `id` of the last record as `after`.
+        """
+        if status is not None:
+            check_choice("status", status, STATUSES)
+        with checking():
+            check_count("limit", limit, 0)
+        found = await self._read(
             items.search,
             run_id=run_id,
             agent=agent,
@@ -111,104 +136,223 @@ class Items:
             item_id=None if item_id is None else str(item_id),
             item_id_prefix=item_id_prefix,
             statuses=[status] if status else [],
+            before=None if after is None else (await self._row(after)).number,
             limit=limit,
         )
-        readings = self._project.run(reading.refresh(self._project, found))
-        return self._records([each for each in readings if status in (None, each.row.status)])
+        readings = await self._call(reading.refresh(self._project, found))
+        return await self._records([each for each in readings if status in (None, each.row.status)])
 
-    def steps(self, run_id: str) -> builtins.list[StepRecord]:
+    async def steps(self, run_id: str) -> builtins.list[StepRecord]:
         """The item's recorded steps, in execution order."""
-        row = self._project.read(items.find, str(run_id)) or self._read(run_id).row
-        return [
-            step_record(entry) for entry in entries.split(self._project.read(rows.load_entries, row.id))[0]
-        ]
+        recorded = await self._read(rows.load_entries, (await self._row(run_id)).id)
+        return [step_record(entry) for entry in entries.split(recorded)[0]]
 
-    def wait(self, run_id: str, *, timeout: float | None = None) -> ItemRecord:
+    async def stream(self, run_id: str, *, from_step: int | None = None) -> AsyncIterator[StreamEvent]:
+        """Past and then live steps, numbered from 1, after `from_step`. It ends where `wait` would."""
+        with checking():
+            check_count("from_step", from_step, 0)
+        current, position, number, looks = await self._find(run_id), 0, 0, 0
+        while True:
+            for at, text in await self._read(steps.ended_after, current.row.id, position):
+                position, number = at, number + 1
+                if number > (from_step or 0):
+                    yield StreamEvent(event="step", id=number, data=step_record(rows.read_entry(text)))
+            if current.settled:
+                break
+            await self._call(asyncio.sleep(_STREAM_SECONDS))
+            looks += 1
+            row = await self._read(items.get, current.row.id)
+            if (row and row.revision != current.row.revision) or looks % _STREAM_LOOKS == 0:
+                current = await self._find(current.row.id)
+        row = current.row
+        reason = current.waiting or row.reason or row.outcome_reason
+        yield StreamEvent(
+            event="terminal", data={"status": row.status, "outcome": row.outcome, "reason": reason}
+        )
+
+    async def wait(self, run_id: str, *, timeout: float | None = None) -> ItemRecord:
         """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
-        settled = self._project.run(reading.wait_until_settled(self._project, str(run_id), timeout))
-        return self._records([settled])[0]
+        return await self._record(
+            await self._call(reading.wait_until_settled(self._project, str(run_id), timeout))
+        )
 
-    def cancel(self, run_id: str) -> ItemRecord:
+    async def cancel(self, run_id: str) -> ItemRecord:
         """Stop an unfinished item. Async steps are interrupted; a sync one in flight is still recorded."""
-        return self._records([self._decide(run_id, "cancel")])[0]
+        return await self._record(await self._decide(run_id, "cancel"))
 
-    def resume(self, run_id: str) -> Resumed:
-        """Let a paused item go on."""
-        row = self._decide(run_id, "resume").row
-        latest = {
-            entry.label: entry for entry in entries.split(self._project.read(rows.load_entries, row.id))[0]
-        }
-        again = sum(not answers(entry) for entry in latest.values())
+    async def resume(self, run_id: str, *, budget_usd: float | None = None) -> Resumed:
+        """Let a paused item go on. `budget_usd` is its new budget, in all."""
+        with checking():
+            to_nanos("budget_usd", budget_usd)
+        recorded = await self._read(rows.load_entries, (await self._row(run_id)).id)
+        latest = {entry.label: entry for entry in entries.split(recorded)[0]}
+        row = (await self._decide(run_id, "resume", budget_usd=budget_usd and float(budget_usd))).row
+        again = sum(
+            not answers(entry) and not entries.noted(entry, "superseded") for entry in latest.values()
+        )
         return Resumed(
             run_id=row.id, status=row.status, redriven=row.call_style is not None, reexecuting=again
         )
 
-    def quarantine(self, run_id: str, reason: str) -> ItemRecord:
+    async def quarantine(self, run_id: str, reason: str) -> ItemRecord:
         """Hold an unfinished item, with all its state, until it is released or discarded."""
         if not isinstance(reason, str) or not reason.strip():
             raise PapayyaAPIError(400, "A quarantine needs a reason. Say why the item is being held.")
-        return self._records([self._decide(run_id, "quarantine", reason)])[0]
+        return await self._record(await self._decide(run_id, "quarantine", reason=reason))
 
-    def release(self, run_id: str) -> ItemRecord:
+    async def release(self, run_id: str) -> ItemRecord:
         """Let a quarantined item go on."""
-        return self._records([self._decide(run_id, "release")])[0]
+        return await self._record(await self._decide(run_id, "release"))
 
-    def discard(self, run_id: str) -> ItemRecord:
+    async def discard(self, run_id: str) -> ItemRecord:
         """Cancel a quarantined item."""
-        return self._records([self._decide(run_id, "discard")])[0]
+        return await self._record(await self._decide(run_id, "discard"))
 
-    def _read(self, key: str) -> Reading:
-        return self._project.run(reading.read_item(self._project, str(key)))
+    async def dismiss(self, run_id: str) -> ItemRecord:
+        """Take a failed or degraded item out of triage, as `skipped`."""
+        return await self._dispose(run_id, "skipped")
 
-    def _records(self, readings: Sequence[Reading]) -> builtins.list[ItemRecord]:
-        stored = self._project.read(items.with_values, [each.row.id for each in readings])
+    async def acknowledge(self, run_id: str) -> ItemRecord:
+        """Take a failed or degraded item out of triage, as `acknowledged`."""
+        return await self._dispose(run_id, "acknowledged")
+
+    async def replay(
+        self, run_id: str, *, from_step: str | int | None = None, force: bool = False, fresh: bool = False
+    ) -> Replayed:
+        """Submit a new item with the same input, to run under today's code.
+
+        It reuses the `ok` steps before the first that was not, or before `from_step`: a label, or a
+        position from 1. `fresh` reuses none. `force` allows an item that worked, or was replayed before.
+        """
+        if fresh and from_step is not None:
+            raise PapayyaAPIError(400, "fresh reuses no step, so it cannot be given with from_step.")
+        source, site = (await self._find(run_id)).row, await self._site()
+        row, reused = await self._write(
+            replays.replay,
+            source.id,
+            task_queue=site.task_queue,
+            from_step=from_step,
+            fresh=fresh,
+            force=force,
+        )
+        input = (await self._read(items.values_of, row.id)).input or "null"
+        await self._call(self._start(row, previews.preview(json.loads(input))))
+        return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
+
+    async def cohort(
+        self,
+        *,
+        agent: str | None = None,
+        tenant: str | None = None,
+        run_id: str | None = None,
+        outcome: str | None = None,
+        since: str | datetime | None = None,
+        until: str | datetime | None = None,
+        include_triaged: bool = False,
+        limit: int | None = None,
+    ) -> Cohort:
+        """The finished or quarantined items with this outcome, newest first, by when they were created."""
+        check_choice("outcome", outcome := outcome or "not_ok", triage.OUTCOMES)
+        with checking():
+            check_count("limit", limit, 0)
+            slice = Slice(
+                agent=agent,
+                partition_key=tenant,
+                run_id=run_id,
+                outcome=outcome,
+                since=_moment("since", since),
+                until=_moment("until", until),
+                include_triaged=include_triaged,
+            )
+        members, total = (
+            await self._read(triage.page, slice, limit=limit),
+            await self._read(triage.total, slice),
+        )
+        return Cohort(
+            members=[triage_row(row) for row in members], total=total, truncated=total > len(members)
+        )
+
+    async def _find(self, key: str) -> Reading:
+        return await self._call(reading.read_item(self._project, str(key)))
+
+    async def _row(self, key: str) -> ItemRow:
+        """Without asking Temporal, if the ledger has it."""
+        return await self._read(items.find, str(key)) or (await self._find(key)).row
+
+    async def _record(self, found: Reading) -> ItemRecord:
+        return (await self._records([found]))[0]
+
+    async def _records(self, readings: Sequence[Reading]) -> builtins.list[ItemRecord]:
+        stored = await self._read(items.with_values, [each.row.id for each in readings])
         found = {row.id: values for row, values in stored}
         return [
             item_record(each.row, found.get(each.row.id, ItemValues()), each.waiting) for each in readings
         ]
 
-    def _decide(self, key: str, action: str, reason: str | None = None) -> Reading:
-        current = self._read(key)
-        if refusal := decisions.refusal_of(current.row, action):
+    async def _dispose(self, key: str, disposition: str) -> ItemRecord:
+        return await self._record(
+            Reading(await self._write(triage.dispose, (await self._row(key)).id, disposition))
+        )
+
+    async def _decide(
+        self, key: str, action: str, *, reason: str | None = None, budget_usd: float | None = None
+    ) -> Reading:
+        current = await self._find(key)
+        if refusal := await self._read(decisions.refusal_of, current.row, action):
             raise PapayyaAPIError(409, refusal)
-        return self._project.run(self._send(current, action, reason))
+        site = await self._site()
+        if not current.in_ledger:
+            await self._write(items.create, current.row, None)
+        row = await self._call(
+            steering.decide(site, current.row.id, action, reason=reason, budget_usd=budget_usd)
+        )
+        if row.run_id != row.id:
+            await self._call(site.wake_run(row.run_id))
+        return Reading(row)
 
     async def _submit(self, row: ItemRow, input: str, shown: Any) -> None:
         site = await self._project.site()
         await result_of(site.ledger.write(items.create, row, input))
         try:
-            await site.start_workflow(row, shown, Report(totals=totals_of(row), standing=site.standing(row)))
+            await self._start(row, shown)
         except RPCError:
             # The error says that nothing was submitted, so make that so, unless a worker already has it.
             if await result_of(site.ledger.write(items.delete_unstarted, row.id)):
                 raise
 
-    async def _send(self, current: Reading, action: str, reason: str | None) -> Reading:
-        """Signal the workflow, then learn the result from the ledger, which needs no worker."""
-        site, id, request_id = await self._project.site(), current.row.id, str(uuid.uuid4())
-        if action == "cancel":
-            heard = await self._cancel_workflow(id)
-        else:
-            shown = reason and previews.shorten(reason, 1900)
-            heard = await site.tell(id, action, {"request_id": request_id, "reason": shown})
-        if not current.in_ledger:
-            await result_of(site.ledger.write(items.create, current.row, None))
-        decided = site.ledger.write(decisions.decide, id, action=action, request_id=request_id, reason=reason)
-        row, refusal = await result_of(decided)
-        # A cancellation carries no request id, so the workflow may have applied this very one.
-        if refusal and not (action == "cancel" and row.status == "cancelled"):
-            raise PapayyaAPIError(409, refusal)
-        if not heard and row.task_queue and row.host_id is None:
-            await restart_workflow(site, id)
-        return Reading(row)
+    async def _start(self, row: ItemRow, shown: Any) -> None:
+        site = await self._project.site()
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await site.start_workflow(row, shown, await site.report(row))
 
-    async def _cancel_workflow(self, id: str) -> bool:
-        try:
-            await (
-                (await self._project.site()).temporal.get_workflow_handle(id).cancel(rpc_timeout=RPC_TIMEOUT)
-            )
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return False
-        return True
+
+def _moment(what: str, given: str | datetime | None) -> str | None:
+    if given is None:
+        return None
+    try:
+        moment = given if isinstance(given, datetime) else datetime.fromisoformat(given.upper())
+        if moment.tzinfo is not None:
+            return timestamp(moment.timestamp())
+    except (ValueError, AttributeError, OverflowError):
+        pass
+    raise ValueError(f'{what} must be a time with its zone, like "2026-03-01T00:00:00Z", not {given!r}.')
+
+
+class Items(Blocking):
+    twin = AsyncItems
+    create = blocking(AsyncItems.create)
+    get = blocking(AsyncItems.get)
+    resolve = blocking(AsyncItems.resolve)
+    list = blocking(AsyncItems.list)
+    steps = blocking(AsyncItems.steps)
+    stream = blocking_iterator(AsyncItems.stream)
+    wait = blocking(AsyncItems.wait)
+    cancel = blocking(AsyncItems.cancel)
+    resume = blocking(AsyncItems.resume)
+    quarantine = blocking(AsyncItems.quarantine)
+    release = blocking(AsyncItems.release)
+    discard = blocking(AsyncItems.discard)
+    dismiss = blocking(AsyncItems.dismiss)
+    acknowledge = blocking(AsyncItems.acknowledge)
+    replay = blocking(AsyncItems.replay)
+    cohort = blocking(AsyncItems.cohort)

@@ -14,6 +14,7 @@ from papayya.durable.entries import noted
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore
 from papayya.durable.waiting import run_sync
+from papayya.options import refuse_unknown
 
 T = TypeVar("T")
 KeyOf = Callable[[Any], object] | None
@@ -28,6 +29,8 @@ class MapOptions(TypedDict, total=False):
     """Gives an element's tenant."""
     run_id: str | None
     """Pass the same one again to continue the run: completed elements return their stored output."""
+    budget_usd: float | None
+    """The run's cap. To go on after it is reached, call again with the same `run_id` and a higher one."""
     concurrency: int
     """How many items run at once; 1 by default. Above that, a sync function runs in threads."""
     on_error: Literal["raise", "continue"]
@@ -65,6 +68,7 @@ def iter(
     item_id: KeyOf = None,
     partition_key: KeyOf = None,
     run_id: str | None = None,
+    budget_usd: float | None = None,
     store: CheckpointStore | None = None,
 ) -> Iterator[T]:
     """Yield each element with its item active, and complete that item when the loop comes round.
@@ -72,12 +76,23 @@ def iter(
     Leaving the loop, by `break` or an exception, fails the current item. When `run_id` continues a
     run, the elements that it completed are skipped.
     """
-    batch = Batch(AgentSpec(name=agent, fn=lambda element: None), run_id=run_id, store=store)
+    batch = Batch(
+        AgentSpec(name=agent, fn=lambda element: None), run_id=run_id, store=store, budget_usd=budget_usd
+    )
     return _iterate(batch, _elements(batch, items, item_id, partition_key))
 
 
 def _iterate(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
     run_sync(batch.begin)
+    try:
+        yield from _in_turn(batch, elements)
+        run_sync(batch.end)
+    finally:
+        if not sys.is_finalizing():
+            run_sync(batch.leave)
+
+
+def _in_turn(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
     for element in elements:
         item, _ = run_sync(partial(batch.open, element))
         if item is None:
@@ -91,7 +106,6 @@ def _iterate(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
             _fail_early_exit(item)
             raise
         run_sync(partial(endings.conclude, drive, None))
-    run_sync(batch.end)
 
 
 def _fail_early_exit(item: Item) -> None:
@@ -107,9 +121,7 @@ def _fail_early_exit(item: Item) -> None:
 def _prepare(
     fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
 ) -> tuple[Batch, Iterator[Element], dict[str, Any]]:
-    if unknown := sorted(options.keys() - MapOptions.__optional_keys__):
-        known = ", ".join(sorted(MapOptions.__optional_keys__))
-        raise TypeError(f"map has no option {unknown[0]!r}. Its options are {known}.")
+    refuse_unknown("map", options, MapOptions)
     if not callable(fn):
         raise TypeError(
             f"map takes the function first and the elements second, but got a {type(fn).__name__}."
@@ -127,6 +139,7 @@ def _prepare(
         spec,
         run_id=options.get("run_id"),
         store=options.get("store"),
+        budget_usd=options.get("budget_usd"),
         call_style="element" if spec is declared else None,
     )
     elements = _elements(batch, items, options.get("item_id"), options.get("partition_key"))

@@ -29,6 +29,7 @@ def host_item(
     project: Project | None = None,
     agent: AgentSpec | None = None,
     call_style: CallStyle | None = None,
+    direct: bool = True,
 ) -> Item:
     """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
     checkpoint = describe_item(config, agent.version if agent else default_version())
@@ -36,5 +37,5 @@ def host_item(
     if config.store is not None:
         gate = LocalGate(config.store)
     else:
-        gate = (project or Project.of(Settings.load())).link(call_style, agent.model if agent else "")
+        gate = (project or Project.of(Settings.load())).link(agent, call_style, direct=direct)
     return Item._on(Drive(checkpoint, gate, limits=agent.limits if agent else None))

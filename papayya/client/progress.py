@@ -23,9 +23,21 @@ class Progress:
         with self._lock:
             self._counts["degraded" if status == "completed" and outcome != "ok" else status] += 1
             self._cost += cost
-            if self._show is not None:
-                tally = ", ".join(f"{count} {name}" for name, count in sorted(self._counts.items()))
-                self._show(self._counts.total(), f"{tally}  ${self._cost:.4f}" if self._cost else tally)
+            self._redraw()
+
+    def set(self, counts: dict[str, int], cost: float) -> None:
+        with self._lock:
+            self._counts, self._cost = collections.Counter(counts), cost
+            self._redraw()
+
+    @property
+    def is_shown(self) -> bool:
+        return self._show is not None
+
+    def _redraw(self) -> None:
+        if self._show is not None:
+            tally = ", ".join(f"{count} {name}" for name, count in sorted(self._counts.items()))
+            self._show(self._counts.total(), f"{tally}  ${self._cost:.4f}" if self._cost else tally)
 
     @contextlib.contextmanager
     def shown(self, total: int | None) -> Iterator[None]:

@@ -5,14 +5,14 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from papayya.db import items, leases
+from papayya.db import hosts, items, runs
 from papayya.db.items import ItemRow
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.threads import result_of
@@ -35,11 +35,14 @@ class Reading:
     """What an open item is waiting for, where the ledger alone does not say."""
     has_worker: bool = False
     in_ledger: bool = True
+    held: bool = False
+    """It awaits its turn in a run that is paused."""
 
     @property
     def settled(self) -> bool:
         """Whether nothing more can happen without a person."""
-        return self.row.status not in ("queued", "running") and not (self.row.offered and self.has_worker)
+        moving = self.row.status in ("queued", "running") or (self.row.offered and self.has_worker)
+        return self.held or not moving
 
 
 async def read_item(project: Project, key: str) -> Reading:
@@ -72,11 +75,14 @@ async def _started_outside(project: Project, id: str) -> ItemRow | None:
 async def refresh(project: Project, rows: Sequence[ItemRow]) -> list[Reading]:
     """The items as they truly stand. If Temporal cannot be reached, as the ledger has them."""
     readings = {row.id: Reading(row) for row in rows}
-    open_rows = [row for row in rows if row.status in items.OPEN and row.task_queue][:MAX_RECONCILED]
+    open_rows = [row for row in rows if row.status in items.OPEN and row.task_queue and row.turn is None]
+    del open_rows[MAX_RECONCILED:]
+    if waiting := [row for row in rows if row.status == "queued" and row.turn is not None]:
+        readings.update(await _awaiting_turns(project, waiting))
     if open_rows:
         try:
             site = await project.site()
-            served = await result_of(site.ledger.read(leases.served_queues))
+            served = await result_of(site.ledger.read(hosts.served_queues))
             for start in range(0, len(open_rows), _AT_ONCE):
                 checks = (reconcile(site, row) for row in open_rows[start : start + _AT_ONCE])
                 for row, workflow in await asyncio.gather(*checks):
@@ -87,8 +93,33 @@ async def refresh(project: Project, rows: Sequence[ItemRow]) -> list[Reading]:
     return list(readings.values())
 
 
+async def _awaiting_turns(project: Project, rows: Sequence[ItemRow]) -> dict[str, Reading]:
+    ledger = await project.ledger()
+    served = await result_of(ledger.read(hosts.served_queues))
+    their_runs = {id: await result_of(ledger.read(runs.get, id)) for id in {row.run_id for row in rows}}
+    readings = {}
+    for row in rows:
+        run, has_worker = (
+            their_runs[row.run_id],
+            messages.agent_queue(row.task_queue or "", row.agent) in served,
+        )
+        why = (
+            "waiting for its turn in its run" if has_worker else no_worker(row.agent, row.task_queue, served)
+        )
+        if run and run.fence:
+            why = f"its run is paused: {run.pause_reason}"
+        readings[row.id] = Reading(row, why, has_worker, held=bool(run and run.fence))
+    return readings
+
+
+def no_worker(agent: str, task_queue: str | None, served: Collection[str]) -> str:
+    prefix = messages.agent_queue(task_queue or "", "")
+    others = sorted(queue.removeprefix(prefix) for queue in served if queue.startswith(prefix))
+    return display.no_worker(agent) + (f" (running workers have: {', '.join(others)})" if others else "")
+
+
 def _waiting(
-    row: ItemRow, workflow: WorkflowExecutionDescription | None, has_worker: bool, served: set[str]
+    row: ItemRow, workflow: WorkflowExecutionDescription | None, has_worker: bool, served: Collection[str]
 ) -> str | None:
     if row.status not in ("queued", "running"):
         return None
@@ -107,19 +138,17 @@ def _waiting(
     if row.host_id is not None:
         names = list(dict.fromkeys(task.activity_type.name for task in pending))
         steps = [name for name in names if not name.startswith("papayya.")]
-        doing = f"in step {', '.join(steps[:5])}" if steps else _last_note(pending) or "between steps"
+        doing = _last_note(pending) or (f"in step {', '.join(steps[:5])}" if steps else "between steps")
         return f"{doing}, on {row.host_id}"
     if row.wake_at is not None and row.wake_at > time.time():
         return None
     if has_worker:
         return "waiting for a worker to have room"
-    prefix = messages.agent_queue(row.task_queue or "", "")
-    others = sorted(queue.removeprefix(prefix) for queue in served if queue.startswith(prefix))
-    return display.no_worker(row.agent) + (f" (running workers have: {', '.join(others)})" if others else "")
+    return no_worker(row.agent, row.task_queue, served)
 
 
 def _last_note(pending: Sequence[PendingActivityInfo]) -> str | None:
-    """What the body says it is waiting for, which `drive` puts in its heartbeat."""
+    """What the body says it is waiting for, which its activities put in their heartbeats."""
     notes = (json.loads(payload.data) for task in pending for payload in task.heartbeat_details.payloads)
     return next((str(note) for note in notes), None)
 

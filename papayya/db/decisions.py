@@ -3,9 +3,10 @@
 import sqlalchemy as sa
 
 from papayya.clock import timestamp
-from papayya.db import items, leases
+from papayya.db import items, leases, rates, runs
 from papayya.db.items import ItemRow
 from papayya.db.tables import decisions
+from papayya.fences import CAP, CREDIT, RATE, UNPRICED, to_nanos
 
 _ALLOWED_FROM = {
     "cancel": items.OPEN,
@@ -29,6 +30,7 @@ def decide(
     request_id: str,
     reason: str | None = None,
     by: str | None = None,
+    budget_usd: float | None = None,
     malformed: str | None = None,
 ) -> tuple[ItemRow, str | None]:
     """The item after the decision, and why the decision was refused, if it was.
@@ -40,32 +42,40 @@ def decide(
     query = sa.select(decisions.c.refusal).where(decisions.c.item == id, decisions.c.request_id == request_id)
     if earlier := db.execute(query).first():
         return row, earlier.refusal
-    refusal = malformed or refusal_of(row, action)
+    refusal = malformed or refusal_of(db, row, action)
     if refusal is None:
+        if budget_usd is not None:
+            row = items.update(db, row, budget_nanos=to_nanos("budget_usd", budget_usd))
         row = _apply(db, row, action, reason)
     record = {"item": id, "request_id": request_id, "action": action, "decided_by": by, "refusal": refusal}
     db.execute(decisions.insert(), {**record, "created_at": timestamp()})
     return row, refusal
 
 
-def refusal_of(row: ItemRow, action: str) -> str | None:
+def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:
     if row.status not in _ALLOWED_FROM[action]:
         allowed = " or ".join(_ALLOWED_FROM[action])
         remedy = _REMEDIES.get(row.status, "") if action in ("resume", "release") else ""
         return f"Cannot {action} item {row.id!r}: its status is {row.status}, not {allowed}.{remedy}"
     if action == "resume" and row.detached and not row.offered:
         return f"Only its caller can continue item {row.id!r}. Run that code again with the same run_id."
+    if action == "resume" and row.fence == CAP and (run := runs.get(db, row.run_id)) and run.fence == CAP:
+        return f"Item {row.id!r} is held by the cap of run {run.id!r}. Resume that run with a higher budget."
     return None
 
 
 def _apply(db: sa.Connection, row: ItemRow, action: str, reason: str | None) -> ItemRow:
     # A host that still holds the item keeps it until its steps in flight are recorded.
     if action == "cancel":
-        return items.move(db, row, "cancelled", reason or "cancelled by an operator")
+        return items.move(db, row, "cancelled", reason or "cancelled by an operator", turn=None)
     if action == "discard":
-        return items.move(db, row, "cancelled", "discarded", quarantine_disposition="discarded")
+        return items.move(db, row, "cancelled", "discarded", quarantine_disposition="discarded", turn=None)
     if action == "quarantine":
         return items.move(db, row, "quarantine", reason, quarantine_disposition=None)
     if action == "release":
         row = items.update(db, row, quarantine_disposition="released", crashes=0)
+    if row.fence in (CREDIT, UNPRICED, RATE):  # These hold its whole run, and would park it again at once.
+        runs.lift(db, row.run_id, row.fence)
+    if row.fence == RATE:
+        rates.reset(db, row.agent)
     return items.move(db, row, "running") if row.host_id else leases.requeue(db, row)

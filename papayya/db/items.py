@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from papayya.clock import timestamp
-from papayya.db.tables import item_values, items
+from papayya.db import causes
+from papayya.db.tables import insert_new, item_values, items
 from papayya.errors import PapayyaAPIError
+from papayya.fences import NANOS
 
 FINISHED = ("completed", "failed", "cancelled")
 OPEN = ("queued", "running", "paused", "quarantine")
 DETACHED = "detached"
-NANOS = 10**9
+FLAWED = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
 
 
 @dataclass(kw_only=True)
@@ -33,16 +34,34 @@ class ItemRow:
     metadata: str | None = None
     model: str | None = None
     max_steps: int | None = None
+    budget_nanos: int | None = None
+    """Overrides its agent's."""
     task_queue: str | None = None
     """The shared queue of its workflow; `None` for an item that runs without Temporal."""
     submitted: bool = False
+    direct: bool = False
+    """Someone asked for this one item, so it neither feeds the rate fence nor is held by it."""
+    turn: int | None = None
+    """Its place among its tenant's items, for as long as it waits to be let into its run."""
     call_style: str | None = None
     """How a worker passes the input to the agent; `None` when no worker can rebuild the call."""
     input_fingerprint: str | None = None
     status: str = "running"
     reason: str | None = None
     pause_reason: str | None = None
+    fence: str | None = None
+    """What parked it, or the limit that it is waiting on."""
     error_code: str | None = None
+    cluster: str | None = None
+    """Shared by the items that need a person for the same cause."""
+    cause: str | None = None
+    dlq_disposition: str | None = None
+    replayed_from: str | None = None
+    replayed_by: str | None = None
+    reuse_before: int = 0
+    """A position among the steps of the item that it replays."""
+    callback_url: str | None = None
+    callback_status: str | None = None
     quarantine_disposition: str | None = None
     superseded: bool = False
     """Its element was edited and run afresh as another item, so its run no longer counts it."""
@@ -59,6 +78,7 @@ class ItemRow:
     degraded_steps: int = 0
     failed_steps: int = 0
     outcome_reason: str | None = None
+    outcome_step: str | None = None
     tokens: int = 0
     cost_nanos: int = 0
     unpriced_steps: int = 0
@@ -76,6 +96,19 @@ class ItemRow:
     @property
     def cost_usd(self) -> float | None:
         return dollars(self.cost_nanos, self.unpriced_steps)
+
+    @property
+    def blamed_step(self) -> str | None:
+        """The step that its reason comes from, without its number."""
+        if self.outcome_step is None or self.status not in ("completed", "failed"):
+            return None
+        from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
+        return causes.unnumbered(self.outcome_step) if from_step else None
+
+    @property
+    def replay_style(self) -> str | None:
+        """How a worker would pass its input to a replay. An element of a run is passed as it is."""
+        return self.call_style or ("element" if self.run_id != self.id else None)
 
     @property
     def detached(self) -> bool:
@@ -106,16 +139,16 @@ _COLUMNS = [column.name for column in items.c]
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
-_INSERT = {
-    name: dialect.insert(items).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
-    for name, dialect in (("sqlite", sqlite), ("postgresql", postgresql))
-}
 _INSERT_VALUES = item_values.insert()
 _UPDATE_VALUES = item_values.update().where(item_values.c.item == sa.bindparam("key"))
 
 
 def to_row(found: sa.Row[*tuple[Any, ...]]) -> ItemRow:
     return ItemRow(**dict(zip(_COLUMNS, found, strict=False)))
+
+
+def fields_of(row: ItemRow) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in _COLUMNS if name != "number"}
 
 
 def get(db: sa.Connection, id: str) -> ItemRow | None:
@@ -136,8 +169,7 @@ def unknown(id: str) -> PapayyaAPIError:
 
 def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
     """Store a new item. False if its id is taken."""
-    fields = {name: getattr(row, name) for name in _COLUMNS if name != "number"}
-    if not db.execute(_INSERT[db.dialect.name], fields).rowcount:
+    if not db.execute(insert_new(db, items), fields_of(row)).rowcount:
         return False
     db.execute(_INSERT_VALUES, {"item": row.id, "input": input})
     return True
@@ -171,8 +203,20 @@ def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
 
 def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any) -> ItemRow:
     """Change a locked item's status or host."""
-    cleared = {"pause_reason": None, "wake_at": None, "error_code": None}
-    return update(db, row, status=status, reason=reason, revision=row.revision + 1, **{**cleared, **fields})
+    cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
+    changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
+    if status not in ("queued", "running", "cancelled"):
+        changes.update(_trouble(ItemRow(**{**vars(row), **changes})))
+    return update(db, row, **changes)
+
+
+def _trouble(row: ItemRow) -> dict[str, str]:
+    """The cause and cluster of an item that needs a person."""
+    if row.dlq_disposition or (row.status == "completed" and row.outcome == "ok"):
+        return {}
+    cause = causes.fold(row.reason or row.outcome_reason or row.outcome, row.item_id)
+    traits = (row.agent, row.status, row.fence, row.error_code, row.blamed_step, cause)
+    return {"cause": cause, "cluster": causes.cluster_id(*traits)}
 
 
 def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
@@ -193,18 +237,43 @@ def search(
     statuses: Sequence[str] = (),
     item_id_prefix: str | None = None,
     before: int | None = None,
+    admitted: bool = False,
     **equal: str | None,
 ) -> list[ItemRow]:
-    """Items that match every filter given, newest first."""
+    """Items that match every filter given, newest first. `admitted` skips those that await their turn."""
     query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
     query = query.where(*(items.c[name] == value for name, value in equal.items() if value is not None))
     if statuses:
         query = query.where(items.c.status.in_(statuses))
+    if admitted:
+        query = query.where(items.c.turn.is_(None))
     if item_id_prefix:
         query = query.where(starts_with(items.c.item_id, item_id_prefix))
     if before is not None:
         query = query.where(items.c.number < before)
     return [to_row(found) for found in db.execute(query)]
+
+
+def of_run(db: sa.Connection, run_id: str, after: int, limit: int) -> list[tuple[int, str]]:
+    """The number and id of a page of a run's items, oldest first."""
+    query = sa.select(items.c.number, items.c.id).where(items.c.run_id == run_id, items.c.number > after)
+    return [
+        (n, id)
+        for n, id in db.execute(query.where(~items.c.superseded).order_by(items.c.number).limit(limit))
+    ]
+
+
+def count(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> int:
+    return db.execute(sa.select(sa.func.count()).select_from(items).where(*conditions)).scalar_one()
+
+
+def exist(db: sa.Connection, condition: sa.ColumnElement[bool]) -> bool:
+    return bool(db.scalar(sa.select(sa.exists().where(condition))))
+
+
+def unindexed(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    """The same condition, kept from the planner, where another in the query narrows things far more."""
+    return sa.func.coalesce(condition, sa.false(), type_=sa.Boolean)
 
 
 def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, ItemValues]]:

@@ -1,22 +1,15 @@
-"""Which host may run an item: leases, claims, and what becomes of an item when its host lets go."""
+"""What the host of an item may write, and what becomes of the item when that host lets go or dies."""
 
-import dataclasses
-import json
-import os
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from papayya.db import items, steps
+from papayya.db import hosts, items, rates, runs, spend, steps
 from papayya.db.items import DETACHED, ItemRow, ItemValues
-from papayya.db.tables import hosts
 from papayya.db.tables import items as items_table
-from papayya.errors import ItemBusy, ItemCancelled, WorkloadPaused
-from papayya.processes import is_running, machine, process_mark
+from papayya.fences import CREDIT, STREAK, UNPRICED, RateRule, Trip, unpriced_reason
 
-LEASE_SECONDS = 8
 MAX_CRASHES = 3
 
 
@@ -43,46 +36,14 @@ class Release:
     status: str | None = None
     reason: str | None = None
     pause_reason: str | None = None
+    trip: Trip | None = None
     error_code: str | None = None
     wake_at: float | None = None
     result: ItemValues | None = None
     amended: Sequence[steps.StepRow] = ()
     keep_from_workers: bool = False
     active_ms: int = 0
-
-
-def _now(db: sa.Connection) -> float:
-    """The database's clock, which every machine shares."""
-    if db.dialect.name == "sqlite":
-        return time.time()
-    return float(db.execute(sa.select(sa.extract("epoch", sa.func.clock_timestamp()))).scalar_one())
-
-
-def renew(db: sa.Connection, host_id: str, queues: Sequence[str]) -> None:
-    """Extend a host's lease. `queues` are the agents' queues that it serves."""
-    now = _now(db)
-    lease = {"lease_until": now + LEASE_SECONDS, "queues": json.dumps(queues)}
-    if not db.execute(hosts.update().where(hosts.c.id == host_id), lease).rowcount:
-        db.execute(hosts.delete().where(hosts.c.lease_until < now - 3600))
-        host = {"id": host_id, "machine": machine(), "process": process_mark(os.getpid())}
-        db.execute(hosts.insert(), {**host, **lease})
-
-
-def retire(db: sa.Connection, host_id: str) -> None:
-    db.execute(hosts.delete().where(hosts.c.id == host_id))
-
-
-def is_alive(db: sa.Connection, host_id: str) -> bool:
-    host = db.execute(sa.select(hosts).where(hosts.c.id == host_id)).first()
-    if host is None or (host.machine == machine() and not is_running(host.process)):
-        return False
-    return bool(host.lease_until > _now(db))
-
-
-def served_queues(db: sa.Connection) -> set[str]:
-    """The agents' queues that live workers serve. Temporal cannot tell: a full worker does not poll."""
-    workers = db.execute(sa.select(hosts.c.id, hosts.c.queues).where(hosts.c.queues != "[]")).all()
-    return {queue for id, queues in workers if is_alive(db, id) for queue in json.loads(queues)}
+    rate_rule: RateRule = field(default_factory=RateRule)
 
 
 def still_running(db: sa.Connection, host_id: str) -> dict[str, int]:
@@ -94,12 +55,13 @@ def still_running(db: sa.Connection, host_id: str) -> dict[str, int]:
 def evict_dead_host(db: sa.Connection, id: str, asking_host: str | None = None) -> ItemRow:
     """The item, freed from its host if that has died."""
     row = items.lock(db, id)
-    return row if row.host_id == asking_host else _evict(db, row)
+    return row if row.host_id == asking_host else evict(db, row)
 
 
-def _evict(db: sa.Connection, row: ItemRow) -> ItemRow:
-    if row.host_id is None or is_alive(db, row.host_id):
+def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
+    if row.host_id is None or hosts.is_alive(db, row.host_id):
         return row
+    spend.abandon(db, row.id)
     row = items.update(db, row, crashes=row.crashes + 1)
     if row.crashes >= MAX_CRASHES and row.status == "running":
         reason = f"its host died {row.crashes} times in a row before another step was recorded"
@@ -119,42 +81,6 @@ def requeue(db: sa.Connection, row: ItemRow) -> ItemRow:
     return items.move(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
 
 
-def claim_for_caller(
-    db: sa.Connection, new: ItemRow, input: str | None, host_id: str
-) -> tuple[ItemRow, bool]:
-    """Create or reopen an item in the process that calls it. Also says whether it is new."""
-    row, created = items.ensure(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
-    if created:
-        return row, True
-    if row.host_id not in (None, host_id) and is_alive(db, row.host_id):
-        raise ItemBusy(
-            f"Item {row.id!r} is being run by {row.host_id}. Wait for it to finish, or stop that process."
-        )
-    if row.status == "cancelled":
-        raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
-    if row.status in ("paused", "quarantine") and not row.detached:
-        raise WorkloadPaused(row.reason or row.status, row.id)
-    call_style = row.call_style if row.submitted else new.call_style
-    return _take(db, row, host_id, crashes=0, call_style=call_style, task_queue=new.task_queue), False
-
-
-def claim_for_worker(db: sa.Connection, id: str, host_id: str, version: str, *, again: bool) -> ItemRow:
-    """Take an item that is on offer, and return it either way. `again` also takes a failed one."""
-    row = items.lock(db, id)
-    if row.host_id == host_id and row.status == "running":
-        return _take(db, row, host_id)  # An earlier claim was committed, but its answer was lost.
-    row = _evict(db, row)
-    if row.host_id is None and (row.offered or row.wake_at is not None or (again and row.status == "failed")):
-        return _take(db, row, host_id, agent_version=row.agent_version or version)
-    return row
-
-
-def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
-    if row.status in items.FINISHED:
-        items.set_result(db, row.id, ItemValues())
-    return items.move(db, row, "running", None, host_id=host_id, epoch=row.epoch + 1, **fields)
-
-
 def hold(db: sa.Connection, lease: Lease) -> ItemRow:
     """The item, locked. A host that was given up for dead gets it back if no other drive has begun."""
     row = items.lock(db, lease.item)
@@ -163,12 +89,22 @@ def hold(db: sa.Connection, lease: Lease) -> ItemRow:
     return row
 
 
-def commit_step(db: sa.Connection, lease: Lease, step: steps.StepRow, active_ms: int) -> ItemRow:
-    """Record a step on behalf of the drive that holds the item."""
+def commit_step(
+    db: sa.Connection, lease: Lease, step: steps.StepRow, active_ms: int, reservation: str | None
+) -> ItemRow:
+    """Record a step on behalf of the drive that holds the item, and settle its cost with its run."""
     row = hold(db, lease)
     if not lease.covers(row):
         raise LeaseLost
-    return steps.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
+    saved = steps.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
+    if step.paid_as is not None and row.run_id != row.id and saved.step_count > row.step_count:
+        if step.cost_nanos is not None:
+            spend.charge(db, row.run_id, step.paid_as, step.cost_nanos)
+        elif reservation is not None:
+            runs.pause(db, row.run_id, UNPRICED, unpriced_reason(step.paid_as, step.model))
+        if reservation is not None:
+            spend.close(db, reservation, lost=False)
+    return saved
 
 
 def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
@@ -178,22 +114,32 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         return row
     for step in ending.amended:
         row = steps.save(db, row, step)
+    if row.run_id != row.id:
+        spend.abandon(db, row.id)
     if row.status != "running":
         return _unhost(db, row)
-    if ending.status is None:
+    trip = ending.trip
+    resumed_meanwhile = trip is not None and trip.shared and runs.lock(db, row.run_id).fence is None
+    if ending.status is None or resumed_meanwhile:
         call_style = None if ending.keep_from_workers and not row.submitted else row.call_style
         return requeue(db, items.update(db, row, active_ms=ending.active_ms, call_style=call_style))
     if ending.result is not None:
         items.set_result(db, row.id, ending.result)
-    return items.move(
+    row = items.move(
         db,
         row,
         ending.status,
         ending.reason,
         host_id=None,
         pause_reason=ending.pause_reason,
+        fence=trip and trip.fence,
         error_code=ending.error_code,
         wake_at=ending.wake_at,
         active_ms=ending.active_ms,
         quarantine_disposition=None if ending.status == "quarantine" else row.quarantine_disposition,
     )
+    if row.fence == CREDIT:
+        runs.pause(db, row.run_id, CREDIT, CREDIT)
+    if not row.direct and (row.status in items.FINISHED or row.fence == STREAK):
+        rates.count(db, row.agent, ending.rate_rule, worked=row.outcome == "ok")
+    return row

@@ -1,5 +1,6 @@
-"""Records runs, and sums up their items."""
+"""Creates runs, and pauses, resumes and cancels them."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,126 +8,180 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya.clock import timestamp
-from papayya.db.items import DETACHED, ItemRow, dollars, starts_with, to_row
-from papayya.db.tables import items, runs, steps
+from papayya.db import rates
+from papayya.db.items import OPEN, starts_with
+from papayya.db.tables import insert_new, items, runs
 from papayya.errors import PapayyaAPIError
+from papayya.fences import CAP, NANOS, RATE, Trip
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSummary:
+class RunRow:
     id: str
     agent: str
-    name: str | None
-    created_at: str
-    status: str
-    counts: dict[str, int]
-    """Items by status, with `degraded` taken out of `completed`, and `detached` out of `paused`."""
-    costs: dict[str, float | None]
-    """Dollars, by the same keys and `superseded`."""
-    tokens: int
-    cost_usd: float | None
-    cost_priced: bool
+    name: str | None = None
+    source: str | None = None
+    """What `papayya run` read its inputs from."""
+    app: str | None = None
+    """The APP that `papayya run` was given."""
+    task_queue: str | None = None
+    """The queue of its workflow; `None` for a run that its caller feeds."""
+    host_id: str | None = None
+    """The caller that is feeding it."""
+    exhausted: bool = False
+    """It has all its items."""
+    delivered: bool = False
+    """Its caller has seen every item completed, or its workflow has ended."""
+    cancelled: bool = False
+    fence: str | None = None
+    pause_reason: str | None = None
+    cap_nanos: int | None = None
+    spent_nanos: int = 0
+    """Kept up only under a cap."""
+    needs_repricing: bool = False
+    concurrency_cap: int | None = None
+    replayed_from: str | None = None
+    callback_url: str | None = None
+    callback_status: str | None = None
+    created_at: str = dataclasses.field(default_factory=timestamp)
+
+    @property
+    def trip(self) -> Trip | None:
+        return Trip(self.fence, self.pause_reason or self.fence, shared=True) if self.fence else None
 
 
-def begin(db: sa.Connection, id: str, agent: str, name: str | None) -> bool:
-    """Create the run or reopen it. True if it is new."""
-    found = db.execute(sa.select(runs.c.agent).where(runs.c.id == id)).first()
-    unfinished = {"exhausted": False, "delivered": False}
-    if found is None:
-        run = {"id": id, "agent": agent, "name": name, "created_at": timestamp(), **unfinished}
-        db.execute(runs.insert(), run)
-    elif found.agent != agent:
-        raise PapayyaAPIError(409, f"Run {id!r} belongs to agent {found.agent!r}. Use a new run id.")
-    else:
-        db.execute(runs.update().where(runs.c.id == id), unfinished)
-    return found is None
+_GET = sa.select(runs).where(runs.c.id == sa.bindparam("key"))
+_LOCK = _GET.with_for_update(key_share=True)
+
+
+def to_run(found: sa.Row[*tuple[Any, ...]]) -> RunRow:
+    return RunRow(**found._asdict())
+
+
+def get(db: sa.Connection, id: str) -> RunRow | None:
+    found = db.execute(_GET, {"key": id}).first()
+    return to_run(found) if found else None
+
+
+def lock(db: sa.Connection, id: str) -> RunRow:
+    """The run, locked until the transaction ends. Lock an item before its run, and never after."""
+    if found := db.execute(_LOCK, {"key": id}).first():
+        return to_run(found)
+    raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger.")
+
+
+def update(db: sa.Connection, id: str, /, **fields: Any) -> None:
+    db.execute(runs.update().where(runs.c.id == id), fields)
+
+
+def create(db: sa.Connection, run: RunRow) -> bool:
+    """Store a new run. False if its id is taken."""
+    return db.execute(insert_new(db, runs), vars(run)).rowcount > 0
+
+
+def begin(db: sa.Connection, new: RunRow) -> bool:
+    """Create a run that its caller feeds, or reopen it. True if it is new."""
+    if create(db, new):
+        return True
+    run = lock(db, new.id)
+    if run.agent != new.agent:
+        raise PapayyaAPIError(409, f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
+    if run.cancelled or run.task_queue:
+        why = "was cancelled" if run.cancelled else "was submitted to workers"
+        raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
+    update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id)
+    if new.cap_nanos not in (None, run.cap_nanos):
+        _set_cap(db, run, new.cap_nanos)
+        lift(db, run.id, CAP)
+    return False
 
 
 def end(db: sa.Connection, id: str, superseded: Sequence[str]) -> None:
     """Note that every element has had its turn."""
-    db.execute(runs.update().where(runs.c.id == id), {"exhausted": True})
+    update(db, id, exhausted=True, host_id=None)
     db.execute(items.update().where(items.c.run_id == id, items.c.superseded), {"superseded": False})
     for item in superseded:
         db.execute(items.update().where(items.c.id == item), {"superseded": True})
 
 
-def latest(db: sa.Connection, agent: str, name: str) -> tuple[str | None, bool]:
-    """The id of the latest run with this name, and whether its caller has seen it complete."""
-    query = sa.select(runs.c.id, runs.c.delivered).where(runs.c.agent == agent, runs.c.name == name)
+def pause(db: sa.Connection, id: str, fence: str, reason: str) -> None:
+    """Start no more items. Any fence but the rate stops model calls too, and so outranks it."""
+    unpaused = runs.update().where(runs.c.id == id, runs.c.fence.is_(None) | (runs.c.fence == RATE))
+    db.execute(unpaused, {"fence": fence, "pause_reason": reason})
+
+
+def lift(db: sa.Connection, id: str, fence: str) -> None:
+    paused = runs.update().where(runs.c.id == id, runs.c.fence == fence)
+    db.execute(paused, {"fence": None, "pause_reason": None, "needs_repricing": True})
+
+
+def hold_on(db: sa.Connection, id: str, agent: str) -> Trip | None:
+    """Why no further item of this run may start. A run of one item has no row, and only its agent's rate."""
+    run = get(db, id)
+    if run is not None and run.trip:
+        return run.trip
+    if (reason := rates.pause_reason(db, agent)) is None:
+        return None
+    pause(db, id, RATE, reason)
+    return Trip(RATE, reason, shared=True)
+
+
+def resume(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
+    """Lift the run's pause, with a new cap if one is given. Its items are resumed one by one."""
+    run = lock(db, id)
+    if run.cancelled:
+        raise PapayyaAPIError(409, f"Cannot resume run {id!r}: it was cancelled. Replay it instead.")
+    if run.fence == CAP and run.cap_nanos is not None and (cap_nanos or 0) <= run.cap_nanos:
+        raise PapayyaAPIError(
+            409,
+            f"Run {id!r} has reached its cap of ${run.cap_nanos / NANOS:g}. "
+            "Resume it with a higher one: budget_usd=, or --budget.",
+        )
+    paused = sa.exists().where(items.c.run_id == id, items.c.status == "paused")
+    unfinished = sa.exists().where(items.c.run_id == id, items.c.status.in_(OPEN))
+    new_cap = cap_nanos is not None and (not run.exhausted or db.scalar(sa.select(unfinished)))
+    if not (run.fence or new_cap or db.scalar(sa.select(paused))):
+        raise PapayyaAPIError(409, f"Nothing in run {id!r} is paused, so there is nothing to resume.")
+    if cap_nanos is not None:
+        _set_cap(db, run, cap_nanos)
+    if run.fence:
+        lift(db, id, run.fence)
+    rates.reset(db, run.agent)
+
+
+def _set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
+    if run.cap_nanos is None:
+        spent = db.scalar(sa.select(sa.func.sum(items.c.cost_nanos)).where(items.c.run_id == run.id))
+        update(db, run.id, spent_nanos=int(spent or 0), needs_repricing=True)
+    update(db, run.id, cap_nanos=cap_nanos)
+
+
+def resume_agent(db: sa.Connection, agent: str) -> list[str]:
+    """Start a fresh window, and lift the rate fence from the agent's runs. Gives their ids."""
+    held = list(db.scalars(sa.select(runs.c.id).where(runs.c.agent == agent, runs.c.fence == RATE)))
+    for id in held:
+        lift(db, id, RATE)
+    rates.reset(db, agent)
+    return held
+
+
+def latest(db: sa.Connection, agent: str, source: str) -> RunRow | None:
+    """The latest run of `papayya run` over these inputs."""
+    query = sa.select(runs).where(runs.c.agent == agent, runs.c.source == source)
     found = db.execute(query.order_by(runs.c.created_at.desc()).limit(1)).first()
-    return (found.id, found.delivered) if found else (None, False)
+    return to_run(found) if found else None
 
 
-def deliver(db: sa.Connection, id: str) -> None:
-    db.execute(runs.update().where(runs.c.id == id), {"delivered": True})
+def with_workflows(db: sa.Connection, task_queue: str) -> list[RunRow]:
+    """The submitted runs that should have an open workflow."""
+    query = sa.select(runs).where(runs.c.task_queue == task_queue, runs.c.exhausted, ~runs.c.delivered)
+    return [to_run(found) for found in db.execute(query)]
+
+
+def paused(db: sa.Connection) -> list[RunRow]:
+    query = sa.select(runs).where(runs.c.fence.is_not(None), ~runs.c.cancelled, ~runs.c.delivered)
+    return [to_run(found) for found in db.execute(query.order_by(runs.c.created_at.desc()))]
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
     return list(db.scalars(sa.select(runs.c.id).where(starts_with(runs.c.id, prefix)).limit(limit)))
-
-
-def troubles(db: sa.Connection, id: str, limit: int) -> list[tuple[ItemRow, str | None]]:
-    """The run's first items that did not work or that wait for a person, each with the step to blame."""
-    flawed = (items.c.status == "completed") & (items.c.degraded_steps + items.c.failed_steps > 0)
-    paused = (items.c.status == "paused") & (items.c.pause_reason != DETACHED)
-    stopped = items.c.status.in_(("failed", "cancelled", "quarantine")) | paused
-    blamed = sa.select(steps.c.label).where(
-        steps.c.item == items.c.id, steps.c.reason == items.c.outcome_reason
-    )
-    label = blamed.order_by(steps.c.position).limit(1).scalar_subquery()
-    query = sa.select(items, label).where(items.c.run_id == id, ~items.c.superseded, flawed | stopped)
-    return [(to_row(row), row[-1]) for row in db.execute(query.order_by(flawed, items.c.number).limit(limit))]
-
-
-def unpriced_models(db: sa.Connection, id: str) -> list[str]:
-    unpriced = items.c.run_id == id, steps.c.cost_nanos.is_(None), steps.c.model.is_not(None)
-    return list(db.scalars(sa.select(steps.c.model).distinct().join(items).where(*unpriced).limit(5)))
-
-
-def summary(db: sa.Connection, id: str) -> RunSummary | None:
-    run = db.execute(sa.select(runs).where(runs.c.id == id)).first()
-    if run is None:
-        return None
-    flawed = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
-    totals = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
-    groups = [items.c.status, items.c.pause_reason, flawed, items.c.superseded]
-    query = sa.select(*groups, sa.func.count(), *totals).where(items.c.run_id == id).group_by(*groups)
-    counts: dict[str, int] = {}
-    spent: dict[str, tuple[int, int]] = {}
-    tokens = 0
-    groups_found: Sequence[Any] = db.execute(query).all()
-    for status, pause, is_flawed, superseded, count, nanos, unpriced, used in groups_found:
-        key = "degraded" if status == "completed" and is_flawed else DETACHED if pause == DETACHED else status
-        key = "superseded" if superseded else key
-        if not superseded:
-            counts[key] = counts.get(key, 0) + count
-        before = spent.get(key, (0, 0))
-        spent[key] = (before[0] + int(nanos), before[1] + int(unpriced))
-        tokens += int(used)
-    unpriced = sum(steps for _, steps in spent.values())
-    return RunSummary(
-        id=id,
-        agent=run.agent,
-        name=run.name,
-        created_at=run.created_at,
-        status=_status(set(counts), run.exhausted),
-        counts=counts,
-        costs={key: dollars(*amounts) for key, amounts in spent.items()},
-        tokens=tokens,
-        cost_usd=dollars(sum(nanos for nanos, _ in spent.values()), unpriced),
-        cost_priced=not unpriced,
-    )
-
-
-def _status(present: set[str], exhausted: bool) -> str:
-    if "running" in present:
-        return "running"
-    if "queued" in present:
-        return "queued"
-    if present & {"paused", DETACHED, "quarantine"} or not exhausted:
-        return "paused"
-    if not present & {"failed", "cancelled"}:
-        return "completed"
-    if present & {"completed", "degraded"}:
-        return "partial"
-    return "failed" if "failed" in present else "cancelled"

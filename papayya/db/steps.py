@@ -24,6 +24,8 @@ class StepRow:
     """`None` when it could not be priced."""
     entry: str
     item_id: str | None
+    paid_as: str | None
+    """For a call that was paid for, its label without a number."""
 
 
 _SAME_LABEL = (
@@ -37,7 +39,7 @@ _UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.posi
 
 def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> ItemRow:
     """Store a step of a locked item, and return the item with its new totals."""
-    fields = {name: value for name, value in vars(step).items() if name != "item_id"}
+    fields = {name: value for name, value in vars(step).items() if name in steps.c}
     earlier = db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
     same = next((found for found in earlier if found.execution == step.execution), None)
     if same is not None and same.outcome is not None:
@@ -61,29 +63,48 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
             unpriced_steps=row.unpriced_steps + (step.cost_nanos is None),
         )
         if replaced not in (None, "ok"):
-            changes["outcome_reason"] = _worst_reason(db, row.id)
+            changes.update(_worst(db, row.id))
         elif step.outcome not in ("ok", row.step_outcome) and not row.failed_steps:
-            changes["outcome_reason"] = step.reason
+            changes.update(outcome_reason=step.reason, outcome_step=step.label)
     return items.update(db, row, last_position=position, **changes)
 
 
 def _amend(db: sa.Connection, row: ItemRow, step: StepRow, position: int, outcome_before: str) -> ItemRow:
     db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "outcome": step.outcome})
-    if (outcome_before, step.outcome) != ("failed", "ok"):
+    if outcome_before == "ok" or step.outcome != "ok":
         return row
-    return items.update(db, row, failed_steps=row.failed_steps - 1, outcome_reason=_worst_reason(db, row.id))
+    tally = f"{outcome_before}_steps"
+    return items.update(db, row, **{tally: getattr(row, tally) - 1}, **_worst(db, row.id))
 
 
-def _worst_reason(db: sa.Connection, id: str) -> str | None:
-    """The reason of the first step with the worst outcome."""
+def _worst(db: sa.Connection, id: str) -> dict[str, Any]:
+    """The reason and label of the first step with the worst outcome."""
     query = sa.select(steps.c.label, steps.c.outcome, steps.c.reason).order_by(steps.c.position)
     latest = {step.label: step for step in db.execute(query.where(steps.c.item == id)) if step.outcome}
-    reasons = (
-        s.reason for outcome in ("failed", "degraded") for s in latest.values() if s.outcome == outcome
-    )
-    return next(reasons, None)
+    bad = (s for outcome in ("failed", "degraded") for s in latest.values() if s.outcome == outcome)
+    worst = next(bad, None)
+    return {"outcome_reason": worst and worst.reason, "outcome_step": worst and worst.label}
 
 
 def entries(db: sa.Connection, id: str) -> list[str]:
     """The item's encoded entries, in execution order."""
     return list(db.scalars(sa.select(steps.c.entry).where(steps.c.item == id).order_by(steps.c.position)))
+
+
+def ended_after(db: sa.Connection, id: str, position: int) -> list[tuple[int, str]]:
+    """The position and encoded entry of each step that has ended since this one."""
+    later = steps.c.item == id, steps.c.position > position, steps.c.outcome.is_not(None)
+    query = sa.select(steps.c.position, steps.c.entry).where(*later).order_by(steps.c.position)
+    return [(position, entry) for position, entry in db.execute(query)]
+
+
+def unpriced(db: sa.Connection, id: str) -> list[tuple[int, str]]:
+    query = sa.select(steps.c.position, steps.c.entry).where(steps.c.item == id, steps.c.cost_nanos.is_(None))
+    return [(position, entry) for position, entry in db.execute(query)]
+
+
+def price(db: sa.Connection, row: ItemRow, position: int, step: StepRow) -> ItemRow:
+    """Give an unpriced step of a locked item its cost."""
+    db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "cost_nanos": step.cost_nanos})
+    cost = row.cost_nanos + (step.cost_nanos or 0)
+    return items.update(db, row, cost_nanos=cost, unpriced_steps=row.unpriced_steps - 1)

@@ -1,8 +1,10 @@
 """The current schema. Each change to it needs a migration in `migrations/versions`."""
 
+import functools
 import re
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{4})")
@@ -39,16 +41,39 @@ hosts = sa.Table(
     sa.Column("lease_until", sa.Double, nullable=False),
 )
 
+agents = sa.Table(
+    "papayya_agents",
+    metadata,
+    sa.Column("name", AnyText, primary_key=True),
+    sa.Column("recent", sa.Text, nullable=False),
+    sa.Column("pause_reason", sa.Text),
+)
+
 runs = sa.Table(
     "papayya_runs",
     metadata,
     sa.Column("id", AnyText, primary_key=True),
     sa.Column("agent", AnyText, nullable=False),
     sa.Column("name", AnyText),
-    sa.Column("exhausted", sa.Boolean, nullable=False),  # Every element has had its turn.
-    sa.Column("delivered", sa.Boolean, nullable=False),  # Its caller has seen every item completed.
+    sa.Column("source", AnyText),
+    sa.Column("app", AnyText),
+    sa.Column("task_queue", sa.Text),
+    sa.Column("host_id", sa.Text),
+    sa.Column("exhausted", sa.Boolean, nullable=False),
+    sa.Column("delivered", sa.Boolean, nullable=False),
+    sa.Column("cancelled", sa.Boolean, nullable=False),
+    sa.Column("fence", sa.Text),
+    sa.Column("pause_reason", AnyText),
+    sa.Column("cap_nanos", sa.BigInteger),
+    sa.Column("spent_nanos", sa.BigInteger, nullable=False),
+    sa.Column("needs_repricing", sa.Boolean, nullable=False),
+    sa.Column("concurrency_cap", sa.Integer),
+    sa.Column("replayed_from", AnyText),
+    sa.Column("callback_url", AnyText),
+    sa.Column("callback_status", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Index("papayya_runs_by_agent", "agent", "created_at"),
+    sa.Index("papayya_runs_by_age", "created_at"),
 )
 
 items = sa.Table(
@@ -65,14 +90,26 @@ items = sa.Table(
     sa.Column("metadata", sa.Text),
     sa.Column("model", AnyText),
     sa.Column("max_steps", sa.Integer),
+    sa.Column("budget_nanos", sa.BigInteger),
     sa.Column("task_queue", sa.Text),
     sa.Column("submitted", sa.Boolean, nullable=False),
+    sa.Column("direct", sa.Boolean, nullable=False),
+    sa.Column("turn", sa.BigInteger),
     sa.Column("call_style", sa.Text),
     sa.Column("input_fingerprint", sa.Text),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("reason", AnyText),
     sa.Column("pause_reason", AnyText),
+    sa.Column("fence", sa.Text),
     sa.Column("error_code", sa.Text),
+    sa.Column("cluster", sa.Text),
+    sa.Column("cause", AnyText),
+    sa.Column("dlq_disposition", sa.Text),
+    sa.Column("replayed_from", AnyText),
+    sa.Column("replayed_by", AnyText),
+    sa.Column("reuse_before", sa.Integer, nullable=False),
+    sa.Column("callback_url", AnyText),
+    sa.Column("callback_status", AnyText),
     sa.Column("quarantine_disposition", sa.Text),
     sa.Column("superseded", sa.Boolean, nullable=False),
     sa.Column("wake_at", sa.Double),
@@ -86,6 +123,7 @@ items = sa.Table(
     sa.Column("degraded_steps", sa.Integer, nullable=False),
     sa.Column("failed_steps", sa.Integer, nullable=False),
     sa.Column("outcome_reason", AnyText),
+    sa.Column("outcome_step", AnyText),
     sa.Column("tokens", sa.BigInteger, nullable=False),
     sa.Column("cost_nanos", sa.BigInteger, nullable=False),
     sa.Column("unpriced_steps", sa.Integer, nullable=False),
@@ -95,7 +133,10 @@ items = sa.Table(
     sa.Index("papayya_items_by_agent", "agent", "number"),
     sa.Index("papayya_items_by_status", "status", "number"),
     sa.Index("papayya_items_by_key", "item_id"),
-    sa.Index("papayya_items_by_tenant", "partition_key"),
+    sa.Index("papayya_items_by_turn", "run_id", "status", "turn", "number"),
+    sa.Index("papayya_items_by_tenant", "partition_key", "number"),
+    sa.Index("papayya_items_by_fence", "fence", "number"),
+    sa.Index("papayya_items_by_cluster", "cluster", "number"),
     sa.Index("papayya_items_by_host", "host_id"),
 )
 
@@ -136,3 +177,46 @@ decisions = sa.Table(
     sa.Column("refusal", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
 )
+
+reservations = sa.Table(
+    "papayya_reservations",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("run_id", AnyText, sa.ForeignKey(runs.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("item", AnyText, nullable=False),
+    sa.Column("host_id", sa.Text, nullable=False),
+    sa.Column("label", AnyText, nullable=False),
+    sa.Column("lost", sa.Boolean, nullable=False),
+    sa.Index("papayya_reservations_by_run", "run_id"),
+    sa.Index("papayya_reservations_by_item", "item"),
+)
+
+# The dearest call of each step of a run that has a cap.
+estimates = sa.Table(
+    "papayya_estimates",
+    metadata,
+    sa.Column("run_id", AnyText, sa.ForeignKey(runs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("label", AnyText, primary_key=True),
+    sa.Column("nanos", sa.BigInteger, nullable=False),
+)
+
+# The latest starts of each tenant that has a rate limit.
+starts = sa.Table(
+    "papayya_starts",
+    metadata,
+    sa.Column("agent", AnyText, nullable=False),
+    sa.Column("tenant", AnyText, nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Index("papayya_starts_by_tenant", "agent", "tenant", "at"),
+)
+
+
+def insert_new(db: sa.Connection, table: sa.Table) -> sa.Insert:
+    """An insert that skips rows whose key is taken."""
+    return _insert_new(db.dialect.name, table)
+
+
+@functools.cache
+def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return insert.on_conflict_do_nothing().execution_options(preserve_rowcount=True)

@@ -11,7 +11,9 @@ from typing import Any, Literal
 
 import pydantic
 
+from papayya.db.room import TenantLimits
 from papayya.durable.calls import hints_of
+from papayya.durable.crons import Cron
 from papayya.durable.drive import Limits
 from papayya.durable.previews import shorten
 from papayya.errors import InputError
@@ -43,6 +45,8 @@ class AgentSpec:
     fn: Callable[..., Any]
     model: str = ""
     limits: Limits = field(default_factory=Limits)
+    tenant_limits: TenantLimits = field(default_factory=TenantLimits)
+    schedules: list[Cron] = field(default_factory=list)
     declared_version: str | None = None
     is_declared: bool = True
     """False for a plain function given to `map`, whose `run` parameter means nothing special."""
@@ -50,6 +54,10 @@ class AgentSpec:
     @property
     def version(self) -> str:
         return self.declared_version or default_version()
+
+    @functools.cached_property
+    def hints(self) -> dict[str, Any]:
+        return hints_of(self.fn)
 
     @functools.cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -95,7 +103,7 @@ class AgentSpec:
             try:
                 return {first.name: self._convert(first.name, input)}
             except InputError:
-                wants_a_cell = hints_of(self.fn).get(first.name) in (str, int, float, bool)
+                wants_a_cell = self.hints.get(first.name) in (str, int, float, bool)
                 if not (isinstance(input, dict) and (first.name in input or wants_a_cell)):
                     raise
                 required = required or ([] if first.name in input else [first.name])
@@ -141,7 +149,7 @@ class AgentSpec:
     @functools.cached_property
     def _adapters(self) -> dict[str, pydantic.TypeAdapter[Any]]:
         adapters = {}
-        for name, hint in hints_of(self.fn).items():
+        for name, hint in self.hints.items():
             if name in self.signature.parameters:
                 try:
                     adapters[name] = pydantic.TypeAdapter(hint)

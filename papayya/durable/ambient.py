@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from papayya.clock import timestamp
-from papayya.durable import context, steps
+from papayya.durable import context, entries, steps
 from papayya.durable.calls import Step
 from papayya.durable.gate import Ending
 from papayya.durable.item import Item, LLMStepOptions, StepOptions, make_step
@@ -94,8 +94,8 @@ def _deadline(seconds: float) -> float:
     return time.time() + seconds
 
 
-_mark = steps.wrap(Step(label="papayya.mark", fn=mark_outcome, inline=True, note=True), active_item)
-_TIMER = Step(label="papayya.sleep", fn=_deadline, inline=True, note=True, any_record=True)
+_mark = steps.wrap(Step(label=entries.MARK, fn=mark_outcome, inline=True, note=True), active_item)
+_TIMER = Step(label=entries.SLEEP, fn=_deadline, inline=True, note=True, any_record=True)
 
 
 class _Sleep:

@@ -246,10 +246,19 @@ class Call:
     """A step that it called was refused, so it cannot finish."""
     interrupt: Callable[[], None] | None = None
     verdict: Verdict | None = None
+    spends: bool = False
+    """It calls a model, or a judge will."""
+    billable: bool = False
+    """Its latest attempt has begun, and is not known to have been free."""
 
     @property
     def depth(self) -> int:
         return self.scope.call.depth + 1 if self.scope.call else 0
+
+    @property
+    def lineage(self) -> list["Call"]:
+        """This call and those that enclose it, innermost first."""
+        return [self, *self.scope.call.lineage] if self.scope.call else [self]
 
     def notes(self, **more: Any) -> dict[str, Any]:
         """The `call` field of its entry."""

@@ -54,6 +54,16 @@ def spawning_run_id() -> str | None:
 
 
 @contextlib.contextmanager
+def outside() -> Iterator[None]:
+    """No item is active here, so a step is a plain call."""
+    token = _frame.set(None)
+    try:
+        yield
+    finally:
+        _frame.reset(token)
+
+
+@contextlib.contextmanager
 def entered(item: "Item", drive: Drive, scope: Scope) -> Iterator[None]:
     frame = Frame(item, drive, scope, current())
     _frame.set(frame)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 import threading
 import time
 import uuid
@@ -15,14 +16,19 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from papayya.clock import timestamp
-from papayya.durable import values
-from papayya.durable.calls import Call, Scope
+from papayya.durable import entries, values
+from papayya.durable.calls import RESERVED_PREFIX, Call, Scope
+from papayya.durable.checks import Check
 from papayya.durable.entries import noted
 from papayya.durable.failures import Failure
 from papayya.durable.gate import Ending, Gate, Retry
 from papayya.durable.history import History
+from papayya.durable.previews import shorten
 from papayya.durable.types import DurableRunConfig, RunCheckpoint, TaskEntry
 from papayya.durable.waiting import Waiter
+from papayya.fences import STREAK, UNPRICED, Gauges, Trip, tripped, unpriced_reason
+from papayya.options import check_count
+from papayya.settings import rate_rule, streak_limit
 from papayya.threads import resolve
 
 MAX_ID_BYTES = 256
@@ -31,8 +37,19 @@ _UNWIND_SECONDS = 60
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    """What an item is held to."""
+
     max_steps: int | None = None
     max_duration_seconds: float | None = None
+    budget_nanos: int | None = None
+    pause_after_degraded: int | None = None
+    checks: tuple[Check, ...] = ()
+
+    def __post_init__(self) -> None:
+        for option in ("max_steps", "max_duration_seconds"):
+            if (limit := getattr(self, option)) is not None and not limit > 0:
+                raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
+        check_count("pause_after_degraded", self.pause_after_degraded, 0)
 
 
 def check_id(what: str, value: object) -> None:
@@ -40,6 +57,14 @@ def check_id(what: str, value: object) -> None:
         raise ValueError(f"{what} must be a non-empty string, not {value!r}.")
     if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
         raise ValueError(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
+
+
+def check_agent_name(name: object) -> None:
+    check_id("The agent's name", name)
+    if str(name).startswith(RESERVED_PREFIX):
+        raise ValueError(
+            f"Names that start with {RESERVED_PREFIX!r} are reserved. Rename the agent {name!r}."
+        )
 
 
 def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCheckpoint:
@@ -50,7 +75,7 @@ def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCh
     if tenant is None and config.metadata and isinstance(config.metadata.get("partition_key"), str):
         tenant = config.metadata["partition_key"]
     item_id = None if config.item_id is None else str(config.item_id)
-    check_id("The agent's name", config.agent)
+    check_agent_name(config.agent)
     for what, value in (("run_id", config.run_id), ("item_id", item_id), ("partition_key", tenant)):
         if value is not None:
             check_id(what, value)
@@ -72,11 +97,6 @@ def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCh
     )
 
 
-def _lineage(call: Call | None) -> list[Call]:
-    """The call and those that enclose it, innermost first."""
-    return [call, *_lineage(call.scope.call)] if call else []
-
-
 class Drive:
     """Shared by the body's threads and by the host, which may stop it at any time.
 
@@ -96,6 +116,8 @@ class Drive:
         """The item's own fields. Its steps are in `history`."""
         self.gate = gate
         self.limits = limits or Limits()
+        self.streak_limit = streak_limit(self.limits.pause_after_degraded)
+        self.rate_rule = rate_rule()
         self.on_worker = on_worker
         self.has_body = False
         """False for a bare handle, which nothing but its holder will finish."""
@@ -171,6 +193,38 @@ class Drive:
         failure = Failure.of(kind(message))
         self.stop(Ending(status="failed", failure=failure, raises=lambda: kind(message)), now=now)
 
+    def gauges(self) -> Gauges:
+        budget = self.limits.budget_nanos
+        with self.lock:
+            streak, cost = self.history.streak(self.streak_limit), self.history.cost_nanos
+            unpriced = None if budget is None else next(iter(self.history.unpriced.values()), None)
+        return Gauges(
+            cost_nanos=0 if budget is None else cost,
+            budget_nanos=budget,
+            unpriced=shorten(unpriced_reason(unpriced.label, noted(unpriced, "unpriced")), 1000)
+            if unpriced
+            else None,
+            streak=len(streak),
+            streak_limit=self.streak_limit if streak else 0,
+            streak_reason=shorten(streak[0].outcome_reason or streak[0].outcome_status) if streak else None,
+        )
+
+    def apply_fences(self, call: Call) -> None:
+        """Park the item if a fence has tripped. For a step that no workflow decides on."""
+        if not call.label.startswith(RESERVED_PREFIX) and (trip := tripped(self.gauges())):
+            self.park(trip)
+
+    def park(self, trip: Trip) -> None:
+        """Stop at a fence, noting what it objected to so that a resume can get past it."""
+        with self.lock:
+            amended = []
+            if trip.fence == STREAK:
+                amended = self.history.fence_off(self.history.streak(self.streak_limit))
+            elif trip.fence == UNPRICED:
+                amended = [entries.amend(entry, conceded=True) for entry in self.history.unpriced.values()]
+            finished = self.ending is not None and self.ending.status in ("completed", "failed")
+        self.stop(Ending.paused_by(trip, amended), now=finished)
+
     def refuses(self, scope: Scope) -> bool:
         """Whether a step called from this scope may not run."""
         if self.ending is None:
@@ -227,7 +281,9 @@ class Drive:
         with self.lock:
             first = self.ending is None
             self._stopped_at = min(self._stopped_at, time.monotonic())
-            if first or (ending.status in ("cancelled", "lost") and not self._letting_go):
+            # A step that is let finish during a handover may still meet a fence.
+            fenced = ending.trip is not None and self.ending is not None and self.ending.status == "released"
+            if first or ((fenced or ending.status in ("cancelled", "lost")) and not self._letting_go):
                 self.ending = ending
             calls = list(self.calls)
         resolve(self.stopped, None)
@@ -247,7 +303,7 @@ class Drive:
 
     async def unwind(self, scope: Scope, waiter: Waiter) -> None:
         """Prepare to raise from a scope of a stopped drive."""
-        enclosing = _lineage(scope.call)
+        enclosing = scope.call.lineage if scope.call else []
         for call in enclosing:
             call.blocked = True
         self._let_go_if_idle()
@@ -257,8 +313,8 @@ class Drive:
         patience = math.inf if self.ending and self.ending.status == "released" else _UNWIND_SECONDS
         while waiter.is_async and not self._letting_go and time.monotonic() < self._stopped_at + patience:
             with self.lock:
-                busy = [call for call in self.calls if call.running and not call.blocked]
-            if enclosing and not any(enclosing[-1] in _lineage(call) for call in busy):
+                busy = self._busy()
+            if enclosing and not any(enclosing[-1] in call.lineage for call in busy):
                 break
             await waiter.sleep(0.05, unless=self.released)
         if self._letting_go:
@@ -270,16 +326,24 @@ class Drive:
         assert self.ending is not None
         raise self.ending.error(self.id)
 
+    def _busy(self) -> list[Call]:
+        return [call for call in self.calls if call.running and not call.blocked]
+
     def _let_go_if_idle(self, *, now: bool = False) -> None:
         with self.lock:
             if self.ending is None or self._letting_go:
                 return
-            if not now and any(call.running and not call.blocked for call in self.calls):
+            if not now and self._busy():
                 return
             self._letting_go = True
             ending, opening = self.ending, self._opening
-            if self.has_body and ending.status != "failed":
-                # The body was not given the chance to show whether it catches these; the next drive will.
+            for entry in ending.amended:
+                self.history.add(entry)
+            if ending.trip and ending.trip.fence == STREAK:  # Steps that were in flight may have added to it.
+                later = self.history.fence_off(self.history.streak(sys.maxsize))
+                ending = dataclasses.replace(ending, amended=[*ending.amended, *later])
+            if ending.status == "completed" or (self.has_body and ending.status != "failed"):
+                # The body got over these, or had no chance to show whether it does; then the next drive will.
                 passed = self.history.set_passed(self.root.failures, True)
                 ending = dataclasses.replace(ending, amended=[*ending.amended, *passed])
         if opening is None:

@@ -9,6 +9,7 @@ from papayya.durable.drive import Drive
 from papayya.durable.gate import Ending
 from papayya.durable.waiting import Raised, Waiter
 from papayya.errors import CreditExhausted, Suspended, WorkloadPaused
+from papayya.fences import CREDIT, Trip, tripped
 from papayya.threads import running_loop
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 def pause_for(error: BaseException) -> Ending | None:
     """The ending that a pause exception asks for."""
     if isinstance(error, CreditExhausted):
-        return Ending(status="paused", reason="credit", pause_reason="credit")
+        return Ending.paused_by(Trip(CREDIT, CREDIT))
     if isinstance(error, WorkloadPaused):
         return Ending(status="paused", reason=str(error.reason), pause_reason=str(error.reason))
     if isinstance(error, BaseExceptionGroup):
@@ -32,9 +33,12 @@ async def complete(drive: Drive, output: Any, waiter: Waiter) -> None:
     drive.check_duration()
     packed = None if drive.ending else drive.gate.pack(output)
     with drive.lock:
-        history = drive.history
-        amended = [] if drive.ending else history.set_passed(drive.root.failures, True) + history.supersede()
-    first = await _end(drive, Ending(status="completed", output=packed, amended=amended), waiter)
+        amended = [] if drive.ending else drive.history.supersede()
+    trip = tripped(drive.gauges())
+    ending = Ending(
+        status="completed", output=packed, amended=amended, pause_reason=trip.reason if trip else None
+    )
+    first = await _end(drive, ending, waiter)
     assert drive.ending is not None
     if not first or drive.ending.status != "completed":
         raise drive.ending.error(drive.id)

@@ -12,7 +12,10 @@
 | `started` | It has no result yet |
 | `unrepeatable` | It must not run again if its outcome is unknown |
 | `error`, `passed` | The exception, and whether the body went on after it |
-| `superseded` | It failed, and the item has since completed without making that call |
+| `superseded` | It was to be made again, and the item has since completed without making that call |
+| `fenced`, `objected` | It was part of a streak that paused the item, and whether it is to run again |
+| `usage`, `unpriced` | What its calls used, while they have no price, and the model to blame |
+| `conceded` | It paused the item for having no price, and a resume overrules that |
 | `disputed` | It has parked the item once, and a resume overrules it |
 """
 
@@ -24,6 +27,9 @@ from typing import Any
 from papayya.durable import values
 from papayya.durable.outcomes import worst
 from papayya.durable.types import TaskEntry
+from papayya.fences import NANOS
+
+MARK, SLEEP = "papayya.mark", "papayya.sleep"
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TaskEntry)}
 
@@ -57,6 +63,15 @@ def split(entries: Iterable[TaskEntry]) -> tuple[list[TaskEntry], list[TaskEntry
     for entry in entries:
         (started if noted(entry, "started") else ended).append(entry)
     return ended, started
+
+
+def was_paid(entry: TaskEntry) -> bool:
+    """Whether a model answered this very execution, at a known price or not."""
+    return entry.reused_from is None and (entry.cost_usd is not None or not entry.cost_priced)
+
+
+def nanos_of(entry: TaskEntry) -> int:
+    return round((entry.cost_usd or 0) * NANOS)
 
 
 def counted_outcome(entry: TaskEntry) -> str:

@@ -13,6 +13,7 @@ from papayya.durable.stores.file import FileStore
 from papayya.durable.stores.sqlite import SQLiteStore
 from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
+from papayya.fences import Trip
 from papayya.threads import done, resolve
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Ending:
     """An item's status, or `sleeping`, `released` (to its next host) or `lost` (to another host)."""
     reason: str | None = None
     pause_reason: str | None = None
+    trip: Trip | None = None
     output: Any = None
     """As `Gate.pack` returned it."""
     failure: Failure | None = None
@@ -37,6 +39,10 @@ class Ending:
     """The status is already in the ledger, and the drive is only making way."""
     raises: Callable[[], BaseException] | None = None
     """What a later step raises, in place of the status's usual exception."""
+
+    @classmethod
+    def paused_by(cls, trip: Trip, amended: Sequence[TaskEntry] = ()) -> "Ending":
+        return cls(status="paused", reason=trip.reason, pause_reason=trip.reason, trip=trip, amended=amended)
 
     @property
     def lets_steps_finish(self) -> bool:
@@ -101,7 +107,7 @@ class LocalGate:
         self._id = ""
 
     def open(self, drive: "Drive", new: RunCheckpoint) -> Future[RunCheckpoint]:
-        self._id = new.run_id
+        self._id, self._drive = new.run_id, drive
         if (checkpoint := self._store.load(new.run_id)) is not None:
             return done(checkpoint)
         if self._encodes:
@@ -111,6 +117,7 @@ class LocalGate:
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if retry is None:
+            self._drive.apply_fences(call)
             resolve(ticket, None)
         else:
             timer = threading.Timer(retry.delay, resolve, (ticket, None))

@@ -1,11 +1,13 @@
 """Matches the calls of a drive to the steps that earlier drives recorded."""
 
 import collections
+import dataclasses
 import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from papayya.clock import timestamp
 from papayya.durable import entries
 from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
 from papayya.durable.entries import noted
@@ -25,7 +27,7 @@ class Doubt:
 
 def answers(entry: TaskEntry | None) -> bool:
     """Whether the entry is served to its call, rather than the step being run."""
-    if entry is None or noted(entry, "started"):
+    if entry is None or noted(entry, "started") or noted(entry, "objected"):
         return False
     return noted(entry, "error") is None or bool(noted(entry, "passed"))
 
@@ -40,7 +42,11 @@ class History:
         self._key_of: dict[str, str] = {}
         self._names: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
         self._reran = False
+        self._reusable: dict[str, TaskEntry] = {}
         self.llm_steps: set[str] = set()
+        self.cost_nanos = 0
+        self.unpriced: dict[str, TaskEntry] = {}
+        """By execution, those that have not yet paused the item."""
         for entry in recorded:
             self.add(entry)
         self._unretried = {name for name, entry in self._latest.items() if self._awaits_retry(entry)}
@@ -50,8 +56,14 @@ class History:
         return entries.split(self._executions.values())[0]
 
     def add(self, entry: TaskEntry) -> None:
+        execution = entries.execution_of(entry)
+        earlier = self._executions.get(execution)
         entries.add(self._executions, entry)
-        self._latest[entry.label] = self._executions[entries.execution_of(entry)]
+        entry = self._latest[entry.label] = self._executions[execution]
+        self.cost_nanos += entries.nanos_of(entry) - (entries.nanos_of(earlier) if earlier else 0)
+        self.unpriced.pop(execution, None)
+        if not (entry.cost_priced or noted(entry, "conceded")):
+            self.unpriced[execution] = entry
         if entry.kind == "llm":
             self.llm_steps.add(entry.label)
         if key := noted(entry, "key"):
@@ -83,12 +95,61 @@ class History:
             concurrent=concurrent,
         )
         if call.recorded is not None:
-            call.attempt = call.recorded.attempt
+            call.attempt = call.recorded.attempt + bool(noted(call.recorded, "objected"))
             if noted(call.recorded, "started"):
                 call.execution = entries.execution_of(call.recorded)
             elif not answers(call.recorded):
                 self._reran = True
+            self._reran = self._reran or call.attempt > 1
+        elif not self._reran:
+            # A call that takes the place of a failed one has had its arguments corrected.
+            self._reran = any(name in self._unclaimed(scope, label) for name in self._unretried)
         return call
+
+    def offer(self, source: str | None, reusable: Iterable[TaskEntry]) -> None:
+        """Let new calls take over these entries of the item that this one replays."""
+        self._reusable = {
+            noted(entry, "key"): dataclasses.replace(entry, reused_from=entry.reused_from or source)
+            for entry in reusable
+        }
+
+    def reuse(self, call: Call) -> TaskEntry | None:
+        """A copy, to be saved as this item's own, of the entry that the same call left in its source."""
+        if call.recorded is not None or (entry := self._reusable.get(call.key)) is None:
+            return None
+        return dataclasses.replace(
+            entry,
+            label=call.name,
+            completed_at=timestamp(),
+            attempt=1,
+            cost_usd=None if entry.cost_priced and entry.cost_usd is None else 0.0,
+            call=call.notes(awaited=noted(entry, "awaited")),
+        )
+
+    def streak(self, limit: int) -> list[TaskEntry]:
+        """The latest entries that are not `ok`, up to so many, newest first. A pause ends a streak."""
+        found: list[TaskEntry] = []
+        for entry in reversed(self._executions.values()):
+            if len(found) >= limit or noted(entry, "fenced") or not entry.call:
+                break
+            if (
+                answers(entry)
+                and self._latest[entry.label] is entry
+                and noted(entry, "label") != entries.SLEEP
+            ):
+                if entries.counted_outcome(entry) == "ok":
+                    break
+                found.append(entry)
+        return found
+
+    def fence_off(self, streak: Iterable[TaskEntry]) -> list[TaskEntry]:
+        """Have a resume run these again, except those that have probably had their effect."""
+        changed = []
+        for entry in streak:
+            acted = entry.outcome_reason == "empty_none" and entry.kind != "llm"
+            spared = acted or noted(entry, "label") == entries.MARK or noted(entry, "unrepeatable")
+            changed.append(entries.amend(entry, fenced=True, objected=not spared))
+        return changed
 
     def doubt(self, call: Call, step: Step) -> Doubt | None:
         """Why this call, which has no answer on record, may repeat a side effect."""
@@ -106,8 +167,6 @@ class History:
                 "check whether it took effect, then release the item to run it again, or discard it"
             )
             return Doubt(True, reason, [entries.amend(unknown[0], disputed=True)])
-        # A call that takes the place of a failed one has had its arguments corrected.
-        self._reran = self._reran or any(entry.label in self._unretried for entry in suspects)
         if call.recorded or call.concurrent or step.kind == "llm" or self._reran:
             return None
         suspects = [e for e in suspects if not noted(e, "concurrent") and noted(e, "error") is None]
@@ -130,7 +189,7 @@ class History:
             used = entry is not None and answers(entry) and (in_branch or noted(entry, "disputed"))
             if name not in scope.taken and not used:
                 break
-        return name, entry.attempt if entry else 1
+        return name, entry.attempt + bool(noted(entry, "objected")) if entry else 1
 
     def go_past(self, call: Call, handled: set[str]) -> list[TaskEntry]:
         """A call has followed its scope's failures. `handled` are those whose exception is being handled."""
@@ -158,15 +217,17 @@ class History:
         return self.set_passed(sorted(names), False)
 
     def supersede(self) -> list[TaskEntry]:
-        """The item has completed, so failed calls that today's code did not make again no longer count."""
+        """The item has completed, so failed and fenced calls that it did not make again no longer count."""
         changed = [entries.amend(self._latest[name], superseded=True) for name in sorted(self._unretried)]
         for entry in changed:
             self.add(entry)
         return changed
 
     def _awaits_retry(self, entry: TaskEntry) -> bool:
-        if not noted(entry, "error") or noted(entry, "superseded"):
+        if noted(entry, "started") or noted(entry, "superseded"):
             return False
+        if noted(entry, "fenced") and noted(entry, "label") == entries.MARK:
+            return True
         enclosing: TaskEntry | None = entry
         while enclosing is not None and not answers(enclosing):
             enclosing = self._latest.get(self._name_of.get(noted(enclosing, "scope"), ""))
@@ -197,6 +258,10 @@ class History:
         if step.any_record and not concurrent:
             for name in self._unclaimed(scope, step.label):
                 if not noted(self._latest[name], "concurrent"):
+                    return name
+        if self._unretried and not concurrent:  # A step that is run again may get new arguments.
+            for name in self._unclaimed(scope, step.label):
+                if name in self._unretried and noted(self._latest[name], "objected"):
                     return name
         # A custom store may drop `call`, which leaves only the numbered label to go by.
         name = scope.name(step.label, self._lowest_free(scope, step.label))

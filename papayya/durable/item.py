@@ -11,12 +11,14 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from papayya.durable import context, endings, steps
 from papayya.durable.agents import default_version
 from papayya.durable.calls import Step, name_of
-from papayya.durable.drive import Drive, new_checkpoint
+from papayya.durable.checks import as_checks
+from papayya.durable.drive import Drive, Limits, new_checkpoint
 from papayya.durable.entries import noted
 from papayya.durable.gate import Ending, LocalGate
 from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.types import DurableRunConfig, DurableRunResult
 from papayya.durable.waiting import Waiter, run_async, run_sync
+from papayya.options import refuse_unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,9 +48,7 @@ class StepOptions(LLMStepOptions, total=False):
 
 
 def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
-    if unknown := sorted(options.keys() - StepOptions.__optional_keys__):
-        known = ", ".join(sorted(StepOptions.__optional_keys__))
-        raise TypeError(f"A step has no option {unknown[0]!r}. Its options are {known}.")
+    refuse_unknown("A step", options, StepOptions)
     if label is None and callable(fn) and (label := name_of(fn)) is None:
         raise ValueError('A lambda has no name, so its step needs a label: item.step("label", lambda: ...).')
     if not isinstance(label, str):
@@ -67,7 +67,8 @@ class Item:
 
     def __init__(self, config: DurableRunConfig) -> None:
         gate = LocalGate(MemoryStore() if config.store is None else config.store)
-        self._attach(Drive(new_checkpoint(config, default_version()), gate))
+        limits = Limits(pause_after_degraded=config.pause_after_degraded, checks=as_checks(config.checks))
+        self._attach(Drive(new_checkpoint(config, default_version()), gate, limits=limits))
 
     @classmethod
     def _on(cls, drive: Drive) -> Self:

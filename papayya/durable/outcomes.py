@@ -1,6 +1,7 @@
 """Inspects a step's result for signs that it ran but did not work."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from papayya.models.replies import Reply, field
@@ -22,6 +23,18 @@ class Verdict(NamedTuple):
 
 
 OK = Verdict("ok")
+
+
+@dataclass(frozen=True)
+class CheckVerdict:
+    """What a check says of a result: `ok`, `degraded` or `failed`, and why."""
+
+    status: str
+    reason: str
+
+    def __post_init__(self) -> None:
+        if self.status not in SEVERITY:
+            raise ValueError(f"A verdict is 'ok', 'degraded' or 'failed', not {self.status!r}.")
 
 
 def worst(statuses: Iterable[str]) -> str:

@@ -4,9 +4,10 @@ import json
 
 import sqlalchemy as sa
 
-from papayya.db import items, steps
+from papayya.db import items, replays, spend, steps
 from papayya.db.items import ItemRow
-from papayya.durable import entries, values
+from papayya.db.tables import items as items_table
+from papayya.durable import entries, usage, values
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
 _REASON_CHARACTERS = 2000
@@ -14,16 +15,18 @@ _REASON_CHARACTERS = 2000
 
 def step_row(entry: TaskEntry) -> steps.StepRow:
     """Raises `EncodingError` if the entry cannot be stored."""
+    paid = entries.was_paid(entry)
     return steps.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
         outcome=None if entries.noted(entry, "started") else entries.counted_outcome(entry),
         reason=entry.outcome_reason and entry.outcome_reason[:_REASON_CHARACTERS],
-        model=entry.llm_model,
-        tokens=entry.llm_total_tokens or 0,
-        cost_nanos=round((entry.cost_usd or 0) * items.NANOS) if entry.cost_priced else None,
+        model=entry.llm_model if entry.cost_priced else entries.noted(entry, "unpriced"),
+        tokens=entry.llm_total_tokens or 0 if paid else 0,
+        cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
         entry=values.write(entries.encode_entry(entry), f"The result of step {entry.label!r}"),
         item_id=entry.item_id,
+        paid_as=entries.noted(entry, "label") or entry.label if paid else None,
     )
 
 
@@ -44,8 +47,33 @@ def item_row(checkpoint: RunCheckpoint) -> ItemRow:
     )
 
 
+def read_entry(text: str) -> TaskEntry:
+    return entries.decode_entry(json.loads(text))
+
+
 def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
-    return [entries.decode_entry(json.loads(text)) for text in steps.entries(db, id)]
+    return [read_entry(text) for text in steps.entries(db, id)]
+
+
+def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
+    """What a replay may take over from its source."""
+    return [read_entry(text) for text in replays.reusable(db, row.replayed_from or "", row.reuse_before)]
+
+
+def reprice_item(db: sa.Connection, id: str) -> ItemRow:
+    """Price the item's unpriced steps, as far as this process now can."""
+    row = items.lock(db, id)
+    for position, text in steps.unpriced(db, id):
+        step = step_row(usage.repriced(read_entry(text)))
+        if step.cost_nanos is not None:
+            row = steps.price(db, row, position, step)
+            spend.charge(db, row.run_id, step.paid_as or step.label, step.cost_nanos)
+    return row
+
+
+def unpriced_items(db: sa.Connection, run_id: str) -> list[str]:
+    unpriced = items_table.c.run_id == run_id, items_table.c.unpriced_steps > 0
+    return list(db.scalars(sa.select(items_table.c.id).where(*unpriced)))
 
 
 def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from papayya.clock import timestamp
-from papayya.durable import context, failures, previews, values
+from papayya.durable import checks, context, failures, previews, values
 from papayya.durable.calls import Arguments, Call, Passing, Scope, Step, is_async, name_of
 from papayya.durable.drive import Drive
 from papayya.durable.endings import pause_for
@@ -22,10 +22,10 @@ from papayya.durable.history import answers
 from papayya.durable.outcomes import OK, Verdict, inspect_result
 from papayya.durable.retries import retry_delay
 from papayya.durable.types import TaskEntry
+from papayya.durable.usage import add_usage
 from papayya.durable.waiting import Raised, Waiter, run_async, run_sync
 from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded
-from papayya.models.prices import cost_of
-from papayya.models.provider_errors import classify_provider_error, message_of
+from papayya.models.provider_errors import classify_provider_error, message_of, was_free
 from papayya.models.replies import Reply, read_reply
 from papayya.threads import post, running_loop
 
@@ -82,6 +82,9 @@ async def execute(
         call.blocking = not waiter.is_async
         handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
         passed = drive.history.go_past(call, handled)
+        if reused := drive.history.reuse(call):
+            call.recorded = reused
+            passed.append(reused)
         if drive.checkpoint.item_id is None:
             drive.checkpoint.item_id = step.item_id
         objection = None if answers(call.recorded) else _objection(drive, call, step)
@@ -176,6 +179,9 @@ class _Execution:
         self._retried = 0
         self._seconds = 0.0
         self._replies: list[Reply] = []
+        self._checks = () if step.note else self._drive.limits.checks
+        self._checked = checks.Checked(OK)
+        call.spends = step.kind == "llm" or checks.calls_a_model(self._checks, self._drive.id)
         self.entry: TaskEntry | None = None
         self.shown: Any = None
 
@@ -215,7 +221,7 @@ class _Execution:
 
     async def _attempt(self, fn: Callable[[], Any], scope: Scope) -> Any:
         call, step = self._call, self._step
-        call.verdict = None
+        call.verdict, call.billable = None, step.kind == "llm"
         started = time.monotonic()
         try:
             with context.entered(self._item, self._drive, scope):
@@ -227,8 +233,10 @@ class _Execution:
             if step.timeout is not None and not call.awaited and time.monotonic() - started > step.timeout:
                 raise self._timeout()
         except Exception as error:
+            call.billable = call.billable and not was_free(error)
             is_provider = step.kind == "llm" and not isinstance(error, CreditExhausted)
             if is_provider and classify_provider_error(error) == "credit":
+                call.billable = False
                 credit = CreditExhausted(message_of(error))
                 credit.__cause__ = error
                 return Raised(credit)
@@ -273,6 +281,12 @@ class _Execution:
         if verdict is None:
             allow_none = result is None and step.returns is type(None)
             verdict = inspect_result(result, reply, allow_empty=step.allow_empty, allow_none=allow_none)
+        if self._checks:
+            with context.outside():
+                self._checked = await checks.apply(
+                    self._checks, result, verdict, self._drive.id, self._waiter
+                )
+            verdict = self._checked.verdict
         try:
             await self._commit(result, verdict)
         except EncodingError as error:
@@ -308,12 +322,12 @@ class _Execution:
             agent_version=checkpoint.agent_version,
             attempt=call.attempt,
             retry_count=self._retried,
+            check_errors=self._checked.errors,
             call=call.notes(**notes),
         )
         if self._retry is not None:
             entry.retry_reason = f"{self._retry.error_type}: {self._retry.message}"[:_REASON_CHARACTERS]
-        if self._replies:
-            _add_usage(entry, self._replies)
+        entry = add_usage(entry, self._replies, self._checked.replies)
         saved = self._drive.save(entry)
         self.entry = entry
         await self._waiter.result(saved)
@@ -330,16 +344,3 @@ class _Execution:
                 "restart one could be given another's result. Pass what varies as an argument, or set key=.",
                 stacklevel=1,
             )
-
-
-def _add_usage(entry: TaskEntry, replies: list[Reply]) -> None:
-    reply = replies[-1]
-    entry.llm_prompt_tokens = reply.prompt_tokens
-    entry.llm_completion_tokens = reply.completion_tokens
-    entry.llm_total_tokens = reply.total_tokens
-    entry.llm_model = reply.model
-    entry.llm_stop_reason = reply.stop_reason
-    entry.llm_provider_shape = reply.shape
-    # A reply that came after its timeout was paid for too.
-    costs = [cost_of(each) for each in replies]
-    entry.cost_usd = None if None in costs else round(sum(cost or 0 for cost in costs), 12)

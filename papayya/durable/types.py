@@ -1,5 +1,6 @@
 """The records of an item and its steps, and the protocol for storing them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -36,14 +37,16 @@ class TaskEntry:
     retry_reason: str | None = None
     reused_from: str | None = None
     cost_usd: float | None = None
-    """`None` for a plain step, and for an LLM step that could not be priced."""
+    """Its judges' calls included. `None` if it called no model, or one that could not be priced."""
+    check_errors: int = field(default=0, kw_only=True)
+    """How many checks raised instead of giving a verdict."""
     call: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)
     """Opaque JSON data by which a later drive matches this entry to its call. Stores must keep it."""
 
     @property
     def cost_priced(self) -> bool:
-        """False for an LLM step that answered, but whose cost is unknown."""
-        return self.cost_usd is not None or self.llm_provider_shape is None
+        """False for a step whose model answered, but whose cost is unknown."""
+        return self.cost_usd is not None or not (self.llm_provider_shape or (self.call or {}).get("usage"))
 
 
 @dataclass
@@ -101,6 +104,10 @@ class DurableRunConfig:
     parent_run_id: str | None = None
     invocation_id: str | None = None
     input_snapshot: Any = None
+    pause_after_degraded: int | None = None
+    """The length of the streak that pauses the item: 3 by default, and 0 for none."""
+    checks: Sequence[Callable[[Any], Any]] | None = None
+    """Each maps a step's result to `None` or a `CheckVerdict`."""
 
 
 @dataclass

@@ -33,8 +33,9 @@ class Waiter:
         return await result_of(future) if self.is_async else future.result()
 
     async def sleep(self, seconds: float, *, unless: Future[Any]) -> None:
+        """Wait, until the future is done at the latest. Its exception is left for whoever reads it."""
         if self.is_async:
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(Exception):
                 async with asyncio.timeout(seconds):
                     await result_of(unless)
         else:

@@ -51,6 +51,7 @@ _CODE_BY_STATUS = {
 }
 # Anthropic reports an error in mid-stream under status 200, with only its type to go by.
 _STATUS_BY_TYPE = {"overloaded_error": 529, "rate_limit_error": 429, "api_error": 500}
+_NOT_CONNECTED = ("ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror")
 _SCANNED_CHARACTERS = 4000
 
 PROGRAMMING_ERRORS = (
@@ -98,6 +99,18 @@ def status_of(exc: BaseException) -> int | None:
             return int(status)
     kind = field(exc, "type")
     return _STATUS_BY_TYPE.get(kind) if isinstance(kind, str) else None
+
+
+def was_free(exc: BaseException) -> bool:
+    """Whether a call that failed so cannot have been billed: it was refused, or never got through."""
+    cause: BaseException | None = exc
+    for _ in range(10):
+        if cause is None:
+            break
+        if status_of(cause) or isinstance(cause, CreditExhausted) or type(cause).__name__ in _NOT_CONNECTED:
+            return True
+        cause = cause.__cause__
+    return False
 
 
 def is_transient_status(status: int) -> bool:

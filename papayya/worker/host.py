@@ -13,29 +13,37 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
+from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from papayya.activities.callbacks import Callbacks
 from papayya.activities.heartbeat import BEAT_SECONDS
 from papayya.activities.item import Activities
 from papayya.activities.link import Link
+from papayya.activities.run import RunActivities
 from papayya.activities.site import Site
-from papayya.db import leases
+from papayya.db import claims, hosts, leases, room
+from papayya.db.claims import Claim
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
+from papayya.db.room import NoRoom, TenantLimits
 from papayya.durable import rows
 from papayya.durable.drive import Drive
 from papayya.durable.gate import Ending
 from papayya.durable.types import RunCheckpoint
-from papayya.errors import ItemBusy
+from papayya.errors import ItemBusy, WorkloadPaused
+from papayya.fences import Trip
 from papayya.threads import post, result_of, spawn
 from papayya.workflows import messages
 from papayya.workflows.fences import FenceInterceptor
 from papayya.workflows.item import ItemWorkflow
+from papayya.workflows.run import FireWorkflow, RunWorkflow
 
 logger = logging.getLogger("papayya")
 
 _TICK_SECONDS = 1
-_RENEW_SECONDS = leases.LEASE_SECONDS / 4
+_RENEW_SECONDS = hosts.LEASE_SECONDS / 4
+_ROOM_SECONDS = 0.2
 _CACHED_WORKFLOWS = 5000
 _POLLERS = PollerBehaviorSimpleMaximum(8)
 
@@ -48,23 +56,29 @@ class Host:
         self.id = f"{os.getpid()}@{socket.gethostname()}-{secrets.token_hex(3)}"
         self.links: dict[str, Link] = {}
         self.activities = Activities(site, self.id, self.links)
-        self.agent_queues: list[str] = []
+        self.agent_queues: dict[str, int] = {}
+        """Those that it serves as a worker, with its slots for each."""
         self.on_offer: Callable[[dict[str, Any]], Awaitable[dict[str, Any] | None]] | None = None
         """A worker's answer when a workflow task in this process offers it a new item."""
         self.leaving: Ending | None = None
         """Set once the host takes no more items."""
         self._parting: set[Drive] = set()
         """Released in the ledger, with their workflows yet to hear."""
+        self._waits_told: set[str] = set()
         self._workers: list[Worker] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        site = self.site
-        await result_of(site.ledger.write(leases.renew, self.id, []))
+        site, runs = self.site, RunActivities(self.site)
+        await result_of(site.ledger.write(hosts.renew, self.id, {}))
         self.poll(
             site.task_queue,
-            workflows=[ItemWorkflow],
-            activities=[self.activities.settle, self._offer],
+            workflows=[ItemWorkflow, RunWorkflow, FireWorkflow],
+            activities=[
+                *(self.activities.settle, self.activities.park, self._offer, Callbacks(site).send),
+                *(runs.feed, runs.resume, runs.cancel, runs.submit),
+            ],
+            max_concurrent_activities=10_000,
             interceptors=[FenceInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             workflow_task_executor=_OnLoop(),
@@ -97,20 +111,32 @@ class Host:
         spawn(worker.run())
         return worker
 
-    async def open(self, link: Link, new: ItemRow, input: str | None, shown: Any) -> RunCheckpoint | None:
+    async def open(
+        self, link: Link, new: ItemRow, input: str | None, shown: Any, limits: TenantLimits
+    ) -> RunCheckpoint | None:
         """Claim an item for code in this process. Gives its checkpoint, or `None` if it is new."""
-        if self.leaving is not None:
-            raise self.leaving.error(new.id)
         await self._make_way(new.id)
         with self.reserve(new.id, link):
-            claim = self.site.ledger.write(leases.claim_for_caller, new, input, self.id)
-            row, created = await result_of(claim)
-            checkpoint = None if created else await self.load(row)
-            self.bind(link, row)
+            claim = await self._claim(link.drive, new, input, limits)
+            checkpoint = None if claim.created else await self.load(claim.row)
+            self.bind(link, claim)
         link.outbox.announce(shown)
         if self.leaving is not None:
             link.drive.stop(self.leaving)
         return checkpoint
+
+    async def _claim(self, drive: Drive, new: ItemRow, input: str | None, limits: TenantLimits) -> Claim:
+        while not (ending := self.leaving or drive.ending):
+            answer = await result_of(self.site.ledger.write(claims.for_caller, new, input, self.id, limits))
+            if isinstance(answer, Trip):
+                raise WorkloadPaused(answer.reason, new.run_id)
+            if not isinstance(answer, NoRoom):
+                return answer
+            if answer.limit not in self._waits_told:
+                self._waits_told.add(answer.limit)
+                logger.warning("Items of %s are %s.", new.agent, answer.reason)
+            await asyncio.sleep(min(answer.seconds, 1 if answer.limit == room.TENANT_RATE else _ROOM_SECONDS))
+        raise ending.error(new.id)
 
     @contextlib.contextmanager
     def reserve(self, id: str, link: Link) -> Iterator[None]:
@@ -122,20 +148,31 @@ class Host:
             if not link.bound:
                 del self.links[id]
 
-    def bind(self, link: Link, row: ItemRow, on_release: Callable[[], None] = lambda: None) -> None:
+    def bind(self, link: Link, claim: Claim, on_release: Callable[[], None] = lambda: None) -> None:
+        row = claim.row
+
         def released() -> None:
             del self.links[row.id]
             self._parting.add(link.drive)
             loop = asyncio.get_running_loop()
             link.drive.released.add_done_callback(lambda _: post(loop, self._parting.discard, link.drive))
             on_release()
+            if claim.limited:
+                spawn(self._wake_next(row))
 
         link.bind(self.site, row, released)
+
+    async def _wake_next(self, left: ItemRow) -> None:
+        with contextlib.suppress(RPCError, LedgerUnavailable):  # Each waiting item has a timer too.
+            for row in await result_of(self.site.ledger.write(room.wake_next, left)):
+                await self.site.tell(row.id, messages.REPORT, (await self.site.report(row)).wire())
 
     async def load(self, row: ItemRow) -> RunCheckpoint:
         """The checkpoint of an item just claimed. The claim is undone if it cannot be read."""
         ledger = self.site.ledger
         try:
+            if row.unpriced_steps:
+                await result_of(ledger.write(rows.reprice_item, row.id))
             checkpoint = await result_of(ledger.read(rows.load_checkpoint, row.id))
         except BaseException:
             ledger.insist(leases.release, leases.Lease(row.id, self.id, row.epoch), leases.Release())
@@ -157,7 +194,7 @@ class Host:
         await self.hand_over(Ending(status="released"), now=True)
         for task in self._tasks:
             task.cancel()
-        retired = self.site.ledger.write(leases.retire, self.id)
+        retired = self.site.ledger.write(hosts.retire, self.id)
         await asyncio.gather(
             result_of(retired), *(w.shutdown() for w in self._workers), return_exceptions=True
         )
@@ -177,7 +214,7 @@ class Host:
             await self.renew_lease()
 
     async def renew_lease(self) -> None:
-        await result_of(self.site.ledger.insist(leases.renew, self.id, self.agent_queues))
+        await result_of(self.site.ledger.insist(hosts.renew, self.id, self.agent_queues))
 
     async def _watch_items(self) -> None:
         """Notice what was decided elsewhere: a cancellation, a quarantine, or another host's claim."""

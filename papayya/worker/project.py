@@ -20,9 +20,12 @@ from temporalio.service import RPCError
 from papayya.activities.link import Link
 from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
+from papayya.db.room import TenantLimits
 from papayya.durable import previews, rows, values
+from papayya.durable.agents import AgentSpec
 from papayya.durable.gate import Ending, pack_input
 from papayya.durable.types import RunCheckpoint
+from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import SetupError
 from papayya.settings import Settings
 from papayya.threads import BackgroundLoop, in_thread, result_of, spawn
@@ -58,9 +61,14 @@ class Project:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Block until the work is done. It is safe on any other thread, even one with a running loop."""
+        result: T = run_sync(functools.partial(self.call, work))
+        return result
+
+    async def call(self, work: Coroutine[Any, Any, T], waiter: Waiter) -> T:
+        """The same, for a caller that may be async."""
         future = self.background.submit(work)
         try:
-            return future.result()
+            return await waiter.result(future)
         except RPCError as error:
             raise connect.unreachable(self.address, error) from None
         finally:
@@ -106,9 +114,10 @@ class Project:
     async def host(self) -> Host:
         return await self._once("host", self._start_host)
 
-    def link(self, call_style: str | None = None, model: str = "") -> Link:
+    def link(self, agent: AgentSpec | None, call_style: str | None, *, direct: bool) -> Link:
         """The gate of an item that this process calls. With a `call_style`, a worker may take it over."""
         _hand_over_on_sigterm()
+        limits = agent.tenant_limits if agent else TenantLimits()
 
         def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
             input = pack_input(new.input_snapshot)
@@ -116,14 +125,15 @@ class Project:
             row = dataclasses.replace(
                 rows.item_row(new),
                 task_queue=self.settings.task_queue,
-                model=model or None,
+                model=agent.model or None if agent else None,
+                direct=direct,
                 call_style=None if input is None else call_style,
                 input_fingerprint=None if new.input_snapshot is None else previews.fingerprint(sketch),
             )
             shown = previews.preview(sketch)
 
             async def claim() -> RunCheckpoint:
-                return await (await self.host()).open(link, row, input, shown) or new
+                return await (await self.host()).open(link, row, input, shown, limits) or new
 
             return self.background.submit(claim())
 

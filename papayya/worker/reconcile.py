@@ -1,23 +1,21 @@
-"""Squares open items with Temporal, where a workflow can be closed without any of our code running."""
+"""Squares open items and runs with Temporal, which can close a workflow without running our code."""
 
 import asyncio
 import contextlib
-import logging
 import time
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from papayya.activities import steering
 from papayya.activities.site import Site, stopped_from_outside
 from papayya.clock import timestamp
-from papayya.db import decisions, items, leases
+from papayya.db import decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
+from papayya.db.runs import RunRow
 from papayya.threads import result_of
 from papayya.workflows import messages
-
-logger = logging.getLogger("papayya")
 
 _SWEEP_SECONDS = 15
 _SWEEP_PAGE = 100
@@ -31,21 +29,38 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
     if reason := stopped_from_outside(workflow):
         decided = ledger.write(decisions.decide, row.id, action="cancel", request_id=reason, reason=reason)
         return (await result_of(decided))[0], None
-    if row.host_id is not None and not await result_of(ledger.read(leases.is_alive, row.host_id)):
+    if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
         await site.tell(row.id, messages.REPORT, (await site.report(row)).wire())
     return row, workflow if workflow and workflow.status == WorkflowExecutionStatus.RUNNING else None
 
 
+async def reconcile_run(site: Site, run: RunRow) -> None:
+    """Cancel a submitted run whose workflow was stopped, and give a workflow to one that has none."""
+    workflow = await site.describe(run.id)
+    if stopped_from_outside(workflow):
+        await steering.cancel_run(site, run.id)
+    elif workflow is None or workflow.status != WorkflowExecutionStatus.RUNNING:
+        latest = await result_of(site.ledger.read(runs.get, run.id))
+        if latest is not None and not latest.delivered:
+            await site.start_run(latest)
+
+
 async def sweep_forever(site: Site) -> None:
-    """Go round the open items, a page at a time."""
-    before = None
+    """Go round the open runs, and the open items a page at a time."""
+    before, is_new = None, True
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
+            for run in await result_of(site.ledger.read(runs.with_workflows, site.task_queue)):
+                await reconcile_run(site, run)
+                if is_new:  # It may have been waiting for this very worker.
+                    await site.wake_run(run.id)
+            is_new = False
             search = site.ledger.read(
                 items.search,
                 statuses=items.OPEN,
                 task_queue=site.task_queue,
+                admitted=True,
                 before=before,
                 limit=_SWEEP_PAGE,
             )
@@ -61,13 +76,4 @@ async def _sweep(site: Site, row: ItemRow) -> None:
         return
     row, workflow = await reconcile(site, row)
     if workflow is None and row.status in items.OPEN and row.host_id is None:
-        await restart_workflow(site, row.id)
-
-
-async def restart_workflow(site: Site, id: str) -> None:
-    """Give an open item a workflow: its submitter died before starting one, or Temporal has lost it."""
-    row = await result_of(site.ledger.read(items.get, id))
-    if row is not None and row.status in items.OPEN:
-        with contextlib.suppress(WorkflowAlreadyStartedError):
-            await site.start_workflow(row, "(in the ledger)", await site.report(row))
-            logger.info("Item %s had no workflow, so one was started.", row.id)
+        await site.restart_workflow(row.id)

@@ -1,7 +1,6 @@
 """The worker: a host that takes submitted items, and those whose callers have gone."""
 
 import asyncio
-import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Coroutine, Sequence
@@ -13,9 +12,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import PollerBehaviorSimpleMaximum
 
 from papayya.activities.link import Link
-from papayya.db import leases
+from papayya.db import claims
 from papayya.db.items import ItemRow
-from papayya.durable import context
+from papayya.durable import context, rows
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import is_async
 from papayya.durable.drive import Drive
@@ -26,7 +25,9 @@ from papayya.durable.previews import shorten
 from papayya.durable.types import RunCheckpoint
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import Suspended
+from papayya.fences import Trip
 from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
+from papayya.worker import schedules
 from papayya.worker.host import Host
 from papayya.worker.reconcile import sweep_forever
 from papayya.worker.slots import POLLS, Slots
@@ -44,6 +45,7 @@ class ItemWorker:
         self, host: Host, background: BackgroundLoop, agents: Sequence[AgentSpec], concurrency: int
     ) -> None:
         self._host, self._background = host, background
+        self._concurrency = concurrency
         self._agents = {agent.name: agent for agent in agents}
         self._slots = {name: Slots(concurrency, background.loop) for name in self._agents}
         self._versions = {name: agent.version for name, agent in self._agents.items()}
@@ -53,7 +55,9 @@ class ItemWorker:
 
     async def start(self) -> None:
         host = self._host
-        host.agent_queues = [messages.agent_queue(host.site.task_queue, name) for name in self._agents]
+        await schedules.declare(host.site, list(self._agents.values()))
+        queues = (messages.agent_queue(host.site.task_queue, name) for name in self._agents)
+        host.agent_queues = dict.fromkeys(queues, self._concurrency)
         await host.renew_lease()
         polls = PollerBehaviorSimpleMaximum(POLLS)
         self._pollers = [
@@ -68,7 +72,7 @@ class ItemWorker:
     async def stop(self) -> None:
         """Take no more items, finish the steps in flight, and hand the items over."""
         self._sweep.cancel()
-        self._host.agent_queues = []
+        self._host.agent_queues = {}
         handing_over = self._host.hand_over(Ending(status="released", reason="the worker is stopping"))
         await asyncio.gather(handing_over, *(poller.shutdown() for poller in self._pollers))
 
@@ -88,28 +92,34 @@ class ItemWorker:
         finally:
             slots.vacate()
 
-    async def _claim(self, id: str, name: str, again: bool) -> None:
+    async def _claim(self, id: str, name: str, again: bool) -> Trip | None:
         host, agent = self._host, self._agents[name]
         if host.leaving is not None:
             raise ApplicationError("This worker is stopping.", category=ApplicationErrorCategory.BENIGN)
         if id in host.links:
-            return
+            return None
         link = Link(self._background, lambda link, checkpoint: done(checkpoint))
         with host.reserve(id, link):
-            claim = host.site.ledger.insist(
-                leases.claim_for_worker, id, host.id, self._versions[name], again=again
+            ledger, version = host.site.ledger, self._versions[name]
+            claim = await result_of(
+                ledger.insist(claims.for_worker, id, host.id, version, agent.tenant_limits, again=again)
             )
-            row = await result_of(claim)
+            if isinstance(claim, Trip):
+                return claim
+            row = claim.row
             if row.host_id != host.id or row.status != "running":
-                return
+                return None
             checkpoint = await host.load(row)
-            limits = dataclasses.replace(agent.limits, max_steps=row.max_steps or agent.limits.max_steps)
-            run_sync(Drive(checkpoint, link, limits=limits, on_worker=True).open)
+            reusable = await result_of(ledger.insist(rows.load_reusable, row)) if row.reuse_before else []
+            drive = Drive(checkpoint, link, limits=agent.limits, on_worker=True)
+            run_sync(drive.open)
+            drive.history.offer(row.replayed_from, reusable)
             self._slots[name].occupy()
-            host.bind(link, row, self._slots[name].vacate)
+            host.bind(link, claim, self._slots[name].vacate)
         self._start(agent, link, row, checkpoint)
         if host.leaving is not None:
             link.drive.stop(host.leaving)
+        return None
 
     def _start(self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint) -> None:
         drive = link.drive

@@ -7,7 +7,16 @@ from typing import Any
 
 from temporalio.common import SearchAttributePair
 
-from papayya.workflows.messages import ITEM_ID, OUTCOME, RUN, STATUS, TENANT, StepRequest, StepResult
+from papayya.workflows.messages import (
+    ITEM_ID,
+    OUTCOME,
+    RUN,
+    STATUS,
+    TENANT,
+    Progress,
+    StepRequest,
+    StepResult,
+)
 from papayya.workflows.state import ItemState
 
 
@@ -20,7 +29,7 @@ def status(state: ItemState, agent: str) -> dict[str, Any]:
     standing, totals = state.standing, state.totals
     reason = standing.reason or (state.note if standing.host else None)
     if standing.status == "queued":
-        reason = no_worker(agent)
+        reason = reason or no_worker(agent)
     elif state.doubts_host:
         reason = "its host has stopped answering; checking whether it is alive"
     elif state.finished:
@@ -96,7 +105,32 @@ def code(text: str) -> str:
 
 def _spending(state: ItemState) -> str:
     totals = state.totals
-    cost = "unpriced" if totals.cost_usd is None else f"${totals.cost_usd:.6f}"
-    if totals.cost_usd is not None and not totals.cost_priced:
-        cost += " plus unpriced calls"
+    cost = _dollars(totals.cost_usd, totals.cost_priced)
     return f"{cost}, {totals.tokens} tokens, {totals.steps} step{'' if totals.steps == 1 else 's'}"
+
+
+def _dollars(amount: float | None, priced: bool) -> str:
+    return "unpriced" if amount is None else f"${amount:.6f}" + ("" if priced else " plus unpriced calls")
+
+
+def run_details(progress: Progress) -> str:
+    """Markdown for a run's current details."""
+    lines = [
+        f"**{progress.state}**: {_counts(progress)}; {_dollars(progress.cost_usd, progress.cost_priced)}"
+    ]
+    return "\n\n".join([*lines, code(progress.reason)] if progress.reason else lines)
+
+
+def run_memo(progress: Progress) -> dict[str, str]:
+    settled = progress.state not in ("queued", "running")
+    outcome = progress.state + (f": {progress.reason}" if progress.reason else "")
+    cost = _dollars(progress.cost_usd, progress.cost_priced)
+    return {
+        "Outcome": outcome,
+        "Items": _counts(progress) if settled else "",
+        "Cost": cost if settled else "",
+    }
+
+
+def _counts(progress: Progress) -> str:
+    return ", ".join(f"{count} {status}" for status, count in sorted(progress.counts.items())) or "no items"

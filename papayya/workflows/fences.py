@@ -1,32 +1,25 @@
-"""The interceptor that decides whether a step may run."""
+"""The interceptor that decides whether an item may start, and whether each of its steps may run."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
 from typing import Any
 
 from temporalio import worker, workflow
 
-from papayya.workflows.messages import DRIVE, SETTLE, StepRequest
+from papayya.fences import tripped
+from papayya.workflows.messages import DRIVE, PARK
 from papayya.workflows.state import ItemState
 
-Fence = Callable[[ItemState, StepRequest], str | None]
-"""Gives the reason that a step may not run now, or `None`. It must be a pure function."""
 
-
-def held(state: ItemState, step: StepRequest) -> str | None:
-    """No step starts while an operator holds the item, even before its host has heard."""
-    standing = state.standing
-    return None if standing.status == "running" else standing.reason or standing.status
-
-
-FENCES: Sequence[Fence] = (held,)
-
-
-class StepRefused(Exception):
-    """Raised in the workflow in place of scheduling a step's activity."""
+class StepHeld(Exception):
+    """Raised in the workflow in place of scheduling a step, while an operator holds the item."""
 
 
 class FenceInterceptor(worker.Interceptor):
-    """Puts the fences in front of every step of an item. Other workflows pass through untouched."""
+    """Schedules `papayya.park` in place of what a fence objects to. Other workflows pass untouched.
+
+    The item's own fences go by the gauges in its host's reports. Those that span items go by the
+    ledger, whose refusal comes back as an activity's result.
+    """
 
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
@@ -42,9 +35,21 @@ class _Inbound(worker.WorkflowInboundInterceptor):
 class _Outbound(worker.WorkflowOutboundInterceptor):
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
         state = getattr(workflow.instance(), "state", None)
-        if isinstance(state, ItemState) and input.activity not in (DRIVE, SETTLE):
-            step = next(request for request in state.requests if request.number == input.args[0]["number"])
-            for fence in FENCES:
-                if reason := fence(state, step):
-                    raise StepRefused(reason)
-        return super().start_activity(input)
+        return super().start_activity(_fenced(state, input) if isinstance(state, ItemState) else input)
+
+
+def _fenced(state: ItemState, input: worker.StartActivityInput) -> worker.StartActivityInput:
+    host = state.standing.host
+    if host is None and input.activity == DRIVE and state.refusal:
+        trip, state.refusal = state.refusal, None
+        queue = workflow.info().task_queue
+        return dataclasses.replace(input, activity=PARK, task_queue=queue, summary=trip.reason[:150])
+    if host is None or input.task_queue != host or input.activity == DRIVE:
+        return input
+    if state.standing.status != "running":  # Its host may not have heard yet.
+        raise StepHeld
+    if objection := tripped(state.gauges) or state.refusal:
+        order = {**input.args[0], "trip": dataclasses.asdict(objection)}
+        summary = f"before {input.activity}: {objection.reason}"[:150]
+        return dataclasses.replace(input, activity=PARK, args=[order], summary=summary)
+    return input

@@ -17,7 +17,8 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from papayya.workflows import display, messages
-from papayya.workflows.fences import StepRefused
+from papayya.workflows.callbacks import call_back
+from papayya.workflows.fences import StepHeld
 from papayya.workflows.messages import (
     Decision,
     DriveOrder,
@@ -29,7 +30,7 @@ from papayya.workflows.messages import (
     StepRequest,
     StepResult,
 )
-from papayya.workflows.signals import read_signal
+from papayya.workflows.signals import decode, read_signal
 from papayya.workflows.state import ItemState
 
 _CONTINUE_AT_EVENTS = 2000
@@ -47,13 +48,6 @@ _UNTIL_SILENT = RetryPolicy(
 )
 
 
-def _decode(arguments: Sequence[RawValue]) -> list[Any] | None:
-    try:
-        return workflow.payload_converter().from_payloads([argument.payload for argument in arguments])
-    except (KeyError, ValueError, RuntimeError):
-        return None
-
-
 @workflow.defn(dynamic=True, sandboxed=False)
 class ItemWorkflow:
     @workflow.init
@@ -68,7 +62,7 @@ class ItemWorkflow:
         self._news = False
         self._shown = 0
         self._recent: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
-        given = _decode(arguments)
+        given = decode(arguments)
         self._input = given[0] if given else None
         self.state = ItemState(outside_input=self._input)
         if given and len(given) == 2 and isinstance(given[1], dict) and messages.ENVELOPE in given[1]:
@@ -82,6 +76,8 @@ class ItemWorkflow:
         while self._failure is None:
             self._show()
             if self.state.finished and not self.state.decisions:
+                if self.state.standing.has_callback:
+                    await call_back(self.state.standing.ledger)
                 return self._result()
             self._continue_if_long()
             self._dispatch()
@@ -97,16 +93,14 @@ class ItemWorkflow:
 
     @workflow.signal(dynamic=True)
     def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
-        given = _decode(arguments)
+        given = decode(arguments)
         self._news = True
         if name == messages.REPORT and given:
             try:
                 return self._hear(Report.model_validate(given[0]))
             except ValidationError:
                 pass
-        self.state.decisions.append(
-            read_signal(name, [...] if given is None else given, str(workflow.uuid4()))
-        )
+        self.state.decisions.append(read_signal(name, given, str(workflow.uuid4())))
         return None
 
     @workflow.query(description="The item's state, what it is waiting for, and its cost")
@@ -163,7 +157,7 @@ class ItemWorkflow:
         order = StepOrder(input=request.input, number=request.number, epoch=epoch, seen=seen)
         try:
             activity = self._on_host(request.label, order, host, summary=display.step_summary(request))
-        except StepRefused:
+        except StepHeld:
             return False
         self._steps[request.number] = self._start(self._await_step(request, activity))
         return True
@@ -191,8 +185,9 @@ class ItemWorkflow:
             result = StepResult.model_validate(answer)
         except ValidationError:  # Someone completed the activity by hand. The step itself is still open.
             return None
-        self.state.requests = [other for other in self.state.requests if other is not request]
-        self._recent.append(display.step_line(request, result))
+        if result.workflow_report.refusal is None:  # Otherwise it is scheduled again, and meets the fence.
+            self.state.requests = [other for other in self.state.requests if other is not request]
+            self._recent.append(display.step_line(request, result))
         return self._hear(result.workflow_report)
 
     async def _drive_body(self) -> None:
@@ -202,7 +197,7 @@ class ItemWorkflow:
             seconds = max(standing.wake_at - workflow.time(), 0.001)
             await workflow.sleep(seconds, summary=standing.reason)
         order = DriveOrder(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
-        if standing.epoch == 0 and await self._take_here(order):
+        if standing.epoch == 0 and not state.refusal and await self._take_here(order):
             return
         if standing.host is not None:
             activity = self._on_host(messages.DRIVE, order, standing.host, state.note or "code between steps")

@@ -1,14 +1,27 @@
-"""What the item workflow and its host say to each other. They travel as plain JSON objects."""
+"""What workflows and their activities say to each other. They travel as plain JSON objects."""
 
 from typing import Any
 
 from pydantic import BaseModel, Field
 from temporalio.common import SearchAttributeKey
 
+from papayya.fences import Gauges, Trip
+
+RUN_WORKFLOW = "papayya.run"
+FIRE_WORKFLOW = "papayya.schedule"
+
 DRIVE = "papayya.drive"
 OFFER = "papayya.offer"
 SETTLE = "papayya.settle"
+PARK = "papayya.park"
+CALLBACK = "papayya.callback"
+FEED = "papayya.feed"
+RESUME_RUN = "papayya.resume"
+CANCEL_RUN = "papayya.cancel"
+SUBMIT = "papayya.submit"
+
 REPORT = "papayya.report"
+WAKE = "papayya.wake"
 ENVELOPE = "papayya"
 """The key of the workflow's second argument, which only papayya itself sends."""
 
@@ -60,6 +73,7 @@ class Standing(Message):
     tenant: str | None = None
     indexed: bool = False
     """Whether the namespace has papayya's search attributes."""
+    has_callback: bool = False
     output: Any = None
     error: str | None = None
     error_code: str | None = None
@@ -81,8 +95,11 @@ class Report(Message):
     number: int = 0
     steps: list[StepRequest] = Field(default_factory=list)
     totals: Totals = Totals()
+    gauges: Gauges = Gauges()
     note: str | None = None
     standing: Standing | None = None
+    refusal: Trip | None = None
+    """The ledger would not let the item start, or pay for a step."""
 
 
 class Origin(Message):
@@ -107,6 +124,8 @@ class StepOrder(Message):
     number: int
     epoch: int
     seen: int
+    trip: Trip | None = None
+    """A fence objects to the step, so the item is to be parked instead."""
 
 
 class StepResult(Message):
@@ -126,6 +145,7 @@ class Decision(Message):
     request_id: str
     reason: str | None = None
     by: str | None = None
+    budget_usd: float | None = None
     malformed: str | None = None
     """What is wrong with the signal, which is then only recorded."""
 
@@ -138,3 +158,34 @@ class SettleOrder(Message):
 class Settlement(Message):
     report: Report
     refusal: str | None = None
+
+
+class RunOrder(Message):
+    ledger: str | None = None
+    budget_usd: float | None = None
+
+
+class Progress(Message):
+    state: str = "queued"
+    reason: str | None = None
+    counts: dict[str, int] = Field(default_factory=dict)
+    cost_usd: float | None = 0.0
+    cost_priced: bool = True
+    finished: bool = False
+    busy: bool = False
+    """Its items are moving, so it is to be fed again at once."""
+    has_callback: bool = False
+
+
+class FireOrder(Message):
+    """A schedule's settings, which each of its fires is given."""
+
+    ledger: str
+    schedule: str
+    agent: str
+    cron: str
+    timezone: str
+    input: str = "null"
+    """Encoded."""
+    budget_cents: float | None = None
+    in_code: bool = False

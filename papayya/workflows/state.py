@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from papayya.fences import Gauges, Trip
 from papayya.workflows.messages import Decision, Message, Report, Standing, StepRequest, Totals
 
 _IGNORED_KEPT = 20
@@ -12,6 +13,8 @@ _IGNORED_KEPT = 20
 class ItemState(Message):
     standing: Standing = Standing(offered=True)
     totals: Totals = Totals()
+    gauges: Gauges = Gauges()
+    refusal: Trip | None = None
     note: str | None = None
     heard: int = 0
     """The number of the latest report from this drive."""
@@ -30,13 +33,15 @@ class ItemState(Message):
         if standing is not None and standing.revision > self.standing.revision:
             if standing.epoch != self.standing.epoch:
                 self.heard, self.seen, self.requests, self.note = 0, 0, [], None
+                self.gauges, self.refusal = Gauges(), None
             self.standing, self.outside_input = standing, None
         if report.epoch != self.standing.epoch:
             return
         if report.totals.steps >= self.totals.steps:
             self.totals = report.totals
         if report.number > self.heard:
-            self.heard, self.note = report.number, report.note
+            self.heard, self.note, self.gauges = report.number, report.note, report.gauges
+        self.refusal = report.refusal or self.refusal
         for request in report.steps:
             if request.number > self.seen:
                 self.seen = request.number

@@ -1,0 +1,78 @@
+"""Triage and listing over a ledger of 100,000 items, a tenth of which did not work.
+
+The items are submitted as usual, and then given endings in the ledger, since running them would take an
+hour. `PAPAYYA_DATABASE_URL` may name an empty Postgres database. Exits 1 if a read takes 1.5 s or more.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+import sqlalchemy as sa
+
+import papayya
+from papayya.db import items, runs
+from papayya.db.tables import items as table
+from papayya.settings import Settings
+from papayya.worker.project import Project
+
+ITEMS = 100_000
+LIMIT_SECONDS = 1.5
+ERRORS = ("KeyError: 'topic'", "TimeoutError: order {} timed out", "ValueError: row {} has no customer")
+
+
+def finish(db: sa.Connection, run_id: str, first: int) -> None:
+    page = table.c.number.between(first, first + 4999)
+    db.execute(
+        table.update().where(page), {"status": "completed", "turn": None, "epoch": 1, "cost_nanos": 210_000}
+    )
+    for found in db.execute(sa.select(table).where(page, table.c.number % 10 == 0)).all():
+        items.move(db, items.to_row(found), "failed", ERRORS[found.number % 3].format(found.number))
+    runs.update(db, run_id, delivered=True)
+
+
+def main() -> None:
+    client, project = papayya.Papayya(), Project.of(Settings.load())
+    rows = (
+        {"input": f"row {n}", "item_id": f"key-{n}", "partition_key": f"tenant-{n % 97}"}
+        for n in range(ITEMS)
+    )
+    started = time.perf_counter()
+    id = client.runs.create("job", rows)["id"]
+    print(f"{ITEMS:,} items submitted in {time.perf_counter() - started:.0f} s")
+    for first in range(1, ITEMS + 1, 5000):
+        project.run(project.ledger()).write(finish, id, first).result()
+    assert [cluster["count"] for cluster in client.triage.clusters()] == [3334, 3333, 3333]
+
+    reads = {
+        "triage.clusters()": client.triage.clusters,
+        "triage.list()": client.triage.list,
+        "triage.list(), last page": lambda: client.triage.list(cursor="500"),
+        "triage.list(tenant=)": lambda: client.triage.list(tenant="tenant-5"),
+        "items.list(limit=50)": lambda: client.items.list(limit=50),
+        "items.list(run_id=, status=, limit=50)": lambda: client.items.list(
+            run_id=id, status="failed", limit=50
+        ),
+        "items.list(item_id_prefix=)": lambda: client.items.list(item_id_prefix="key-9999"),
+        "items.cohort(run_id=, limit=50)": lambda: client.items.cohort(run_id=id, limit=50),
+        "runs.get()": lambda: client.runs.get(id),
+        "runs.list(limit=20)": lambda: client.runs.list(limit=20),
+    }
+    slowest = 0.0
+    for name, read in reads.items():
+        seconds = []
+        for _ in range(5):
+            started = time.perf_counter()
+            assert read()
+            seconds.append(time.perf_counter() - started)
+        slowest = max(slowest, statistics.median(seconds))
+        print(f"{name:<42}{statistics.median(seconds):.3f} s")
+    sys.exit(slowest >= LIMIT_SECONDS)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        os.environ["PAPAYYA_HOME"] = home
+        main()

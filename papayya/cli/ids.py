@@ -1,0 +1,74 @@
+"""The arguments that many commands share, and what an ID on the command line stands for."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from papayya.db import items, runs
+from papayya.errors import PapayyaAPIError, SetupError
+from papayya.fences import to_nanos
+from papayya.settings import Settings
+from papayya.worker.project import Project
+
+
+def _check_budget(dollars: float | None) -> float | None:
+    try:
+        to_nanos("a budget", dollars)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return dollars
+
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="An id, the start of one, or your own item_id.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every value in full.")]
+Agent = Annotated[str | None, typer.Option(help="Only this agent's.")]
+Run = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run's.")]
+Tenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most to show.")]
+
+
+def budget_option(help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="DOLLARS", callback=_check_budget, help=help)
+    return option
+
+
+def existing_project() -> Project:
+    """For a command that only makes sense where something has been run."""
+    project = Project.of(Settings.load())
+    home = project.settings.home
+    if project.embedded and not os.environ.get("PAPAYYA_DATABASE_URL") and not home.is_dir():
+        raise SetupError(
+            f"Nothing has been run here: there is no {home}. "
+            "Change to the project's folder, or set PAPAYYA_HOME or PAPAYYA_DATABASE_URL."
+        )
+    return project
+
+
+def identify(project: Project, given: str) -> tuple[bool, str]:
+    """Whether the id is a run's, and the id in full. One that matches nothing is returned as it is."""
+    if project.read(runs.get, given):
+        return True, given
+    if row := project.read(items.find, given):
+        return False, row.id
+    matches = [(True, id) for id in project.read(runs.ids_starting, given, 3)]
+    matches += [(False, id) for id in project.read(items.ids_starting, given, 3)]
+    if len(matches) > 1 or not given:
+        some = ", ".join(id for _, id in matches[:3])
+        raise PapayyaAPIError(400, f"Several ids start with {given!r}, such as {some}. Give more of it.")
+    return matches[0] if matches else (False, given)
+
+
+def run_id(given: str) -> str:
+    project = existing_project()
+    matches = [given] if project.read(runs.get, given) else project.read(runs.ids_starting, given, 2)
+    return matches[0] if len(matches) == 1 and given else identify(project, given)[1]
+
+
+def item_id(given: str) -> str:
+    is_run, id = identify(existing_project(), given)
+    if is_run:
+        raise PapayyaAPIError(
+            400, f"{id!r} is a run, not an item. See its items: papayya items list --run {id}"
+        )
+    return id

@@ -1,0 +1,100 @@
+"""Prints clusters of items, each with the command that deals with it."""
+
+import shlex
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from papayya.cli.terminal import COLOURS, dollars, printable
+from papayya.db import hosts, runs
+from papayya.db.items import ItemRow
+from papayya.db.runs import RunRow
+from papayya.db.triage import Cluster
+from papayya.fences import BUDGET, CAP, CREDIT, NANOS, RATE, STREAK, UNPRICED
+from papayya.worker.project import Project
+from papayya.workflows.messages import agent_queue
+
+_FIRST = {
+    "provider_auth": "Correct the API key, then",
+    "provider_rate_limit": "Lower the concurrency, then",
+    "provider_overloaded": "Once the provider is back",
+    "provider_server": "Once the provider is back",
+    "provider_context": "Shorten the prompt, then",
+    CREDIT: "Top up the provider's account, then",
+    UNPRICED: "Once it can be priced",
+    STREAK: "Fix the cause, then",
+    RATE: "Fix the cause, then",
+}
+
+
+def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], run: str | None) -> None:
+    """`run` is the run that they were counted in, if only in one."""
+    width = max((len(f"{cluster.tally.items:,}") for cluster in clusters), default=0)
+    for cluster in clusters:
+        row, tally = cluster.example, cluster.tally
+        status = "degraded" if row.status == "completed" else row.status
+        where = " in ".join(filter(None, [row.blamed_step, None if run else row.agent]))
+        reason = row.reason or row.outcome_reason or ""
+        cause = (reason if tally.items == 1 or row.fence else row.cause) or status
+        heading = Text.assemble(
+            (f"{tally.items:>{width},} {status}", COLOURS.get(status, "")),
+            printable(
+                f"{f' at {where}' if where else ''}, {dollars(tally.cost_usd, not tally.unpriced_steps)}: "
+            ),
+            (printable(cause, 300), "bold"),
+        )
+        example = printable(row.item_id, 40) + " " if row.item_id else ""
+        out.print()
+        out.print(heading)
+        out.print(f"{'':{width}} Example: {example}(papayya logs {printable(short(row.id))})")
+        out.print(printable(f"{'':{width}} {_remedy(project, cluster, run)}"))
+
+
+def short(id: str) -> str:
+    """As a word of a command. A UUID is cut to a start that is still unique among millions."""
+    return id[:13] if len(id) == 36 and id.count("-") == 4 else shlex.quote(id)
+
+
+def resume_advice(run: RunRow) -> str:
+    command = f"papayya resume {short(run.id)}"
+    if run.fence == CAP and run.cap_nanos:
+        higher = f"--budget {2 * run.cap_nanos / NANOS:.9f}".rstrip("0").rstrip(".")
+        return (
+            f"To go on under a higher cap: {'run the same command with' if run.source else command} {higher}"
+        )
+    return f"{_FIRST.get(run.fence or '', 'To go on')}: {command}"
+
+
+def item_advice(row: ItemRow, run: RunRow) -> str:
+    if run.fence:
+        return resume_advice(run)
+    more = " --budget DOLLARS" if row.fence == BUDGET else ""
+    return f"{_FIRST.get(row.fence or '', 'To go on')}: papayya resume {short(row.id)}{more}"
+
+
+def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
+    row = cluster.example
+    run = project.read(runs.get, row.run_id)
+    members = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
+    if row.detached:
+        return "Run the same command or code again to continue."
+    if row.status == "quarantine":
+        return f"To release: papayya triage retry {members}   To discard: papayya triage dismiss {members}"
+    if row.status == "paused":
+        if run is not None and run.fence and cluster.runs == 1:
+            return resume_advice(run)
+        if row.fence in (BUDGET, CAP):
+            whose = "each item" if row.fence == BUDGET else "each run"
+            return f"To allow {whose} more: papayya triage retry {members} --budget DOLLARS"
+        return f"{_FIRST.get(row.fence or '', 'To go on')}: papayya triage retry {members}"
+    if row.replay_style is None or (row.reason or "").startswith("InputError"):
+        return f"Correct it and run it again, then: papayya triage dismiss {members}"
+    first = _FIRST.get(row.error_code or "", "Fix the cause, then")
+    return f"{first}: papayya triage retry {members}{_hosting(project, row, run)}"
+
+
+def _hosting(project: Project, row: ItemRow, run: RunRow | None) -> str:
+    if agent_queue(project.settings.task_queue, row.agent) in project.read(hosts.served_queues):
+        return ""
+    return f" --app {shlex.quote(run.app) if run and run.app else 'APP'}"

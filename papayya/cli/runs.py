@@ -1,0 +1,158 @@
+"""`papayya runs`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from papayya.cli import apps, ids, inputs, inspecting, problems, results, summaries, terminal, waiting
+from papayya.cli.ids import Id, Json
+from papayya.cli.terminal import as_json, counted, dollars, print_table, printable
+from papayya.client.runs import Runs
+from papayya.db import items
+from papayya.settings import Settings
+from papayya.worker.project import Project
+
+commands = terminal.group("Submit a file to workers, and follow or stop runs.")
+
+
+@commands.command()
+def submit(
+    app: Annotated[
+        str,
+        typer.Argument(help="A Python file or module, to check the rows against; or just an agent's name."),
+    ],
+    file: Annotated[Path, typer.Option(help=inputs.FILE_HELP)],
+    id_column: inputs.IdColumn = None,
+    tenant_column: inputs.TenantColumn = None,
+    budget: Annotated[float | None, ids.budget_option("The run's cap.")] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, help="The most items at once, on all workers.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Default: the file's name.")] = None,
+    callback_url: Annotated[str | None, typer.Option(help="Where to POST the run's final record.")] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="With the same key, nothing is submitted twice.")
+    ] = None,
+    encoding: inputs.Encoding = None,
+    decimal: inputs.Decimal = None,
+    dates: inputs.Dates = None,
+    wait: waiting.Wait = False,
+    json: Json = False,
+) -> None:
+    """Submit every row of a file as one run, for workers to take."""
+    agent = apps.load_agent(app) if apps.is_app(app) else None
+    rows = inputs.Inputs(
+        file,
+        agent,
+        id_column=id_column,
+        tenant_column=tenant_column,
+        encoding=encoding,
+        decimal=decimal,
+        dates=dates,
+    )
+    project = Project.of(Settings.load())
+    run = Runs(project.settings).create(
+        agent.name if agent else app,
+        (
+            {"input": row.value, "item_id": row.key or str(number), "partition_key": row.tenant}
+            for number, row in enumerate(rows, 1)
+        ),
+        name=name or file.name[:60],
+        budget_cents_cap=budget and budget * 100,
+        concurrency_cap=concurrency,
+        callback_url=callback_url,
+        idempotency_key=idempotency_key,
+    )
+    if not json:
+        print(printable(f"Run {run['id']} has {counted(run['item_count'], 'item')}, and is {run['status']}."))
+    if wait:
+        waiting.follow(project, [run["id"]], json=json)
+    elif json:
+        print(as_json(run, indent=2))
+    else:
+        if run["reason"]:
+            print(printable(f"It is {run['reason']}".replace(" APP", f" {app}" if agent else " APP")))
+        print(f"To follow it: papayya runs wait {problems.short(run['id'])}")
+
+
+@commands.command("list")
+def list_runs(
+    agent: ids.Agent = None,
+    item_id: Annotated[str | None, typer.Option(help="Only those that have an item with this key.")] = None,
+    limit: ids.Limit = 20,
+    json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    found = Runs(ids.existing_project().settings).list(agent=agent, item_id=item_id, limit=limit)
+    if json:
+        print(as_json(found, indent=2))
+        return
+    lines = [
+        (
+            problems.short(run["id"]),
+            run["agent"],
+            run["name"] or "",
+            run["status"],
+            *(str(run[count]) for count in ("item_count", "degraded_count", "failed_count")),
+            dollars(run["cost_usd"], run["cost_priced"]),
+            terminal.moment(run["created_at"]),
+        )
+        for run in found
+    ]
+    header = ("run", "agent", "name", "status", "items", "not ok", "failed", "cost", "created")
+    print_table(terminal.console(), lines, header)
+
+
+@commands.command()
+def get(id: Id, json: Json = False) -> None:
+    """Show how a run stands."""
+    inspecting.show_run(ids.existing_project(), ids.run_id(id), json)
+
+
+@commands.command("wait")
+def wait_for_run(
+    id: Id,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after this many seconds.")] = None,
+    json: Json = False,
+) -> None:
+    """Wait until nothing more can happen in a run without a person."""
+    waiting.follow(ids.existing_project(), [ids.run_id(id)], timeout=timeout, json=json)
+
+
+@commands.command()
+def export(
+    id: Id,
+    out: Annotated[
+        Path | None, typer.Option(help=".jsonl or .csv. Default: JSON Lines on standard output.")
+    ] = None,
+) -> None:
+    """Write each item's result, in order. A replay that completed stands in for its source."""
+    if out is not None:
+        results.check_writable(out, None)
+    project = ids.existing_project()
+    found = _results(project, Runs(project.settings).get(ids.run_id(id))["id"])
+    if out is None:
+        results.write_lines(sys.stdout, found)
+    else:
+        results.write(out, found)
+
+
+@commands.command()
+def cancel(id: Id, json: Json = False) -> None:
+    """Stop a run's unfinished items."""
+    project = ids.existing_project()
+    run = Runs(project.settings).cancel(ids.run_id(id))
+    if json:
+        print(as_json(run, indent=2))
+    else:
+        summaries.print_run(terminal.console(), project, run["id"])
+
+
+def _results(project: Project, run_id: str) -> Iterator[dict[str, Any]]:
+    after = 0
+    while page := project.read(items.of_run, run_id, after, results.PAGE):
+        yield from project.read(results.read, [id for _, id in page]).values()
+        after = page[-1][0]

@@ -1,0 +1,278 @@
+"""`client.runs`: submits many items as one run, follows it, and acts on it."""
+
+import asyncio
+import builtins
+import collections
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import Any
+
+from temporalio.service import RPCError
+
+from papayya.activities import steering
+from papayya.activities.callbacks import check_url
+from papayya.client import reading
+from papayya.client.items import AsyncItems
+from papayya.client.opening import describe_item
+from papayya.client.resource import Blocking, Resource, blocking, check_choice, checking
+from papayya.client.submitting import Pages
+from papayya.db import hosts, items, rates, replays, runs, submissions, summaries, triage
+from papayya.db.runs import RunRow
+from papayya.db.summaries import RunSummary
+from papayya.db.triage import Slice
+from papayya.durable import previews
+from papayya.durable.drive import check_id
+from papayya.durable.records import RunRecord, run_record
+from papayya.durable.types import DurableRunConfig
+from papayya.errors import PapayyaAPIError, SetupError
+from papayya.fences import to_nanos
+from papayya.options import check_count
+from papayya.worker.reconcile import reconcile_run
+from papayya.workflows import messages
+
+logger = logging.getLogger("papayya")
+
+_RECONCILE_SECONDS = 3
+
+
+class AsyncRuns(Resource):
+    """An item that was created directly is a run of one, with the item's id."""
+
+    async def create(
+        self,
+        agent_id: str,
+        items: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        *,
+        name: str | None = None,
+        budget_cents_cap: float | None = None,
+        concurrency_cap: int | None = None,
+        callback_url: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> RunRecord:
+        """Submit dicts of `input` and, optionally, `item_id`, `partition_key` and `metadata`.
+
+        They are streamed into the ledger, and none starts until all are there. If one is refused, none
+        is kept. A repeated `idempotency_key` gives the same run, completing it if that was cut off.
+        """
+        with checking():
+            describe_item(DurableRunConfig(agent_id), None)
+            for what, text in (("name", name), ("idempotency_key", idempotency_key)):
+                if text is not None:
+                    check_id(what, text)
+            check_count("concurrency_cap", concurrency_cap)
+            check_url(callback_url)
+            cap = to_nanos("budget_cents_cap", budget_cents_cap, per_dollar=100)
+            kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
+            if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
+                raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
+        site = await self._site()
+        keyed = uuid.UUID(previews.digest([site.ledger.id, agent_id, idempotency_key]), version=4)
+        run = RunRow(
+            id=str(uuid.uuid4() if idempotency_key is None else keyed),
+            agent=agent_id,
+            name=name,
+            task_queue=self._settings.task_queue,
+            cap_nanos=cap,
+            concurrency_cap=concurrency_cap,
+            callback_url=callback_url,
+        )
+        if not await self._write(runs.create, run):
+            earlier = await self._write(runs.lock, run.id)
+            if earlier.exhausted or earlier.cancelled:
+                return await self.get(run.id)
+        try:
+            await self._store(run, items)
+        except (Exception, KeyboardInterrupt):
+            with contextlib.suppress(SetupError):
+                while not await self._write(submissions.withdraw, run.id):
+                    pass
+            raise
+        return await self._launch(run)
+
+    async def get(self, run_id: str) -> RunRecord:
+        await self._reconcile(await self._find(run_id))
+        return await self._record(run_id)
+
+    async def list(
+        self, *, agent: str | None = None, item_id: str | None = None, limit: int | None = None
+    ) -> builtins.list[RunRecord]:
+        """Newest first. `item_id` finds the runs that have an item with that key."""
+        with checking():
+            check_count("limit", limit, 0)
+        key = None if item_id is None else str(item_id)
+        found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
+        served = await self._read(hosts.served_queues)
+        described = await self._read(lambda db: [summaries.summarise(db, run) for run in found])
+        return [run_record(summary, self._waiting(summary, served)) for summary in described]
+
+    async def wait(self, run_id: str, *, timeout: float | None = None) -> RunRecord:
+        """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
+        run, started = await self._find(run_id), time.monotonic()
+        checked, pause, warned = started, 0.02, False
+        while not await self._read(summaries.is_settled, run.id):
+            waited = time.monotonic() - started
+            if timeout is not None and waited >= timeout:
+                record = await self._record(run.id)
+                why = record["reason"] or ", ".join(f"{n} {key}" for key, n in record["counts"].items())
+                raise TimeoutError(f"Run {run.id!r} is still {record['status']} after {timeout:g} s: {why}.")
+            if time.monotonic() - checked > _RECONCILE_SECONDS:
+                run, checked = await self._find(run.id), time.monotonic()
+                await self._reconcile(run, with_items=False)
+                served = await self._read(hosts.served_queues)
+                if not warned and run.host_id is None and self._queue_of(run) not in served:
+                    warned = True
+                    logger.warning(
+                        "Run %s is not running: %s", run.id, (await self._record(run.id))["reason"]
+                    )
+            await self._call(asyncio.sleep(pause if timeout is None else min(pause, timeout - waited)))
+            pause = min(pause * 1.5, 0.3)
+        return await self._record(run.id)
+
+    async def resume(self, run_id: str, *, budget_usd: float | None = None) -> RunRecord:
+        """Lift the run's pause and resume its paused items. `budget_usd` is its new cap, in all."""
+        with checking():
+            cap = to_nanos("budget_usd", budget_usd)
+        run = await self._find(run_id)
+        if await self._is_single(run):
+            await self._items.resume(run.id, budget_usd=budget_usd)
+        else:
+            await self._call(steering.resume_run(await self._site(), run.id, cap))
+        return await self._record(run.id)
+
+    async def cancel(self, run_id: str) -> RunRecord:
+        """Stop the run's unfinished items. Those that have finished keep their results."""
+        run = await self._find(run_id)
+        if await self._is_single(run):
+            await self._items.cancel(run.id)
+            return await self._record(run.id)
+        status = (await self._record(run.id))["status"]
+        if status in summaries.FINISHED and (run.delivered or not run.cancelled):
+            raise PapayyaAPIError(409, f"Cannot cancel run {run.id!r}: it is already {status}.")
+        await self._write(runs.update, run.id, cancelled=True)
+        site = await self._site()
+        if run.task_queue:
+            await self._call(site.cancel(run.id))
+        await self._call(steering.cancel_run(site, run.id))
+        return await self._record(run.id)
+
+    async def replay(
+        self,
+        run_id: str,
+        *,
+        tenant: str | None = None,
+        outcome: str = "not_ok",
+        fresh: bool = False,
+        cluster: str | None = None,
+    ) -> RunRecord:
+        """Submit a new run that replays a slice of this one, leaving out items already triaged.
+
+        It has the same cap and `concurrency_cap`. Its record reports what changed, as its items finish.
+        """
+        check_choice("outcome", outcome, triage.OUTCOMES)
+        source, site = await self._find(run_id), await self._site()
+        slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster)
+        run = RunRow(
+            id=str(uuid.uuid4()),
+            agent=source.agent,
+            name=source.name,
+            app=source.app,
+            task_queue=site.task_queue,
+            cap_nanos=source.cap_nanos,
+            concurrency_cap=source.concurrency_cap,
+            replayed_from=source.id,
+        )
+        await self._write(runs.create, run)
+        turns: collections.Counter[str | None] = collections.Counter()
+        after = 0
+        try:
+            while page := await self._read(triage.following, slice, after):
+                places = {}
+                for row in page:
+                    turns[row.partition_key] += 1
+                    places[row.id] = turns[row.partition_key]
+                await self._write(replays.replay_all, run, places, fresh=fresh)
+                after = page[-1].number
+            await self._write(rates.reset, run.agent)  # The failures in the window are being dealt with.
+        finally:
+            record = await self._launch(run)  # Its sources are marked, so what is there must run.
+        return record
+
+    @property
+    def _items(self) -> AsyncItems:
+        return AsyncItems(self._settings, blocks=self._blocks)
+
+    async def _store(self, run: RunRow, given: Iterable[object] | AsyncIterable[object]) -> None:
+        pages = Pages(run)
+        if isinstance(given, Iterable):
+            for item in given:
+                if pages.add(item):
+                    await self._write(submissions.add, run.id, pages.take())
+        else:
+            async for item in given:
+                if pages.add(item):
+                    await self._write(submissions.add, run.id, pages.take())
+        await self._write(submissions.add, run.id, pages.take())
+
+    async def _launch(self, run: RunRow) -> RunRecord:
+        await self._write(runs.update, run.id, exhausted=True)
+        try:
+            await self._call((await self._site()).start_run(run))
+        except SetupError as error:
+            logger.warning("Run %s is stored, and a worker will start it once it can. %s", run.id, error)
+        return await self._record(run.id)
+
+    async def _find(self, id: str) -> RunRow:
+        if run := await self._read(summaries.find, str(id)):
+            return run
+        item = await self._read(items.get, str(id))
+        hint = (
+            f"That is an item of run {item.run_id!r}." if item else "Check the id and PAPAYYA_DATABASE_URL."
+        )
+        raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger. {hint}")
+
+    async def _is_single(self, run: RunRow) -> bool:
+        return await self._read(runs.get, run.id) is None
+
+    async def _reconcile(self, run: RunRow, *, with_items: bool = True) -> None:
+        if run.task_queue and run.exhausted and not run.delivered:
+            try:
+                await self._call(reconcile_run(await self._site(), run))
+            except (SetupError, RPCError) as error:
+                logger.warning("The run is shown as the ledger last saw it. %s", error)
+                return
+        if with_items or not run.task_queue:
+            moving = await self._read(
+                items.search, run_id=run.id, statuses=items.OPEN, admitted=True, limit=reading.MAX_RECONCILED
+            )
+            await self._call(reading.refresh(self._project, moving))
+
+    async def _record(self, id: str) -> RunRecord:
+        summary = await self._read(summaries.summarise, await self._find(id))
+        return run_record(summary, self._waiting(summary, await self._read(hosts.served_queues)))
+
+    def _queue_of(self, run: RunRow) -> str:
+        return messages.agent_queue(run.task_queue or self._settings.task_queue, run.agent)
+
+    def _waiting(self, summary: RunSummary, served: Mapping[str, int]) -> str | None:
+        run = summary.run
+        if summary.status == "materializing":
+            return (
+                "its items are being submitted; if that was cut off, repeat its idempotency_key or cancel it"
+            )
+        if "queued" in summary.counts and self._queue_of(run) not in served:
+            return reading.no_worker(run.agent, run.task_queue or self._settings.task_queue, served)
+        return None
+
+
+class Runs(Blocking):
+    twin = AsyncRuns
+    create = blocking(AsyncRuns.create)
+    get = blocking(AsyncRuns.get)
+    list = blocking(AsyncRuns.list)
+    wait = blocking(AsyncRuns.wait)
+    resume = blocking(AsyncRuns.resume)
+    cancel = blocking(AsyncRuns.cancel)
+    replay = blocking(AsyncRuns.replay)

@@ -1,0 +1,99 @@
+"""Gives an item to a host, unless a fence holds it or there is no room for it."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from papayya.db import hosts, items, leases, room, runs, spend
+from papayya.db.items import ItemRow, ItemValues
+from papayya.db.room import NoRoom, TenantLimits
+from papayya.errors import ItemBusy, ItemCancelled, RunCancelled, WorkloadPaused
+from papayya.fences import CAP, RATE, Trip
+
+
+@dataclass(frozen=True)
+class Claim:
+    row: ItemRow
+    created: bool = False
+    limited: bool = False
+    """Others may be waiting for its place."""
+
+
+def for_caller(
+    db: sa.Connection, new: ItemRow, input: str | None, host_id: str, limits: TenantLimits
+) -> Claim | Trip | NoRoom:
+    """Create or reopen an item in the process that calls it. One that may not start is not created."""
+    limited = limits != TenantLimits()
+    if new.run_id != new.id or limited:
+        found, run = items.get(db, new.id), runs.get(db, new.run_id)
+        if run is not None and run.cancelled:
+            raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
+        starting = found is None or found.status == "failed" or found.fence in (CAP, RATE)
+        if trip := _hold_on(db, new) if starting else None:
+            return trip
+        if no_room := room.take(db, found or new, limits, None, starting=found is None):
+            return no_room
+    row, created = items.ensure(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
+    if created:
+        return Claim(row, created=True, limited=limited)
+    if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
+        raise ItemBusy(
+            f"Item {row.id!r} is being run by {row.host_id}. Wait for it to finish, or stop that process."
+        )
+    if row.status == "cancelled":
+        raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
+    outgrown = row.fence == CAP and row.run_id == new.run_id  # Its run has been given a new cap.
+    if row.status in ("paused", "quarantine") and not row.detached and not outgrown:
+        raise WorkloadPaused(row.reason or row.status, row.id)
+    call_style = row.call_style if row.submitted else new.call_style
+    taken = _take(db, row, host_id, crashes=0, call_style=call_style, task_queue=new.task_queue)
+    return Claim(taken, limited=limited)
+
+
+def for_worker(
+    db: sa.Connection, id: str, host_id: str, version: str, limits: TenantLimits, *, again: bool
+) -> Claim | Trip:
+    """Take an item that is on offer, and return it either way. `again` also takes a failed one."""
+    row = items.lock(db, id)
+    if row.host_id == host_id and row.status == "running":
+        # An earlier claim was committed, but its answer was lost.
+        return Claim(_take(db, row, host_id), limited=True)
+    row = leases.evict(db, row)
+    if row.host_id or not (row.offered or row.wake_at is not None or (again and row.status == "failed")):
+        return Claim(row)
+    run = runs.get(db, row.run_id) if row.run_id != row.id else None
+    if run is not None and run.cancelled:
+        return Claim(items.move(db, row, "cancelled", "its run was cancelled", turn=None))
+    if trip := _hold_on(db, row) if row.epoch == 0 else None:
+        return trip
+    run_cap = run.concurrency_cap if run else None
+    if no_room := room.take(db, row, limits, run_cap, starting=row.epoch == 0):
+        waiting = {"fence": no_room.limit, "wake_at": hosts.now(db) + no_room.seconds, "turn": None}
+        return Claim(items.move(db, row, "queued", no_room.reason, **waiting))
+    taken = _take(db, row, host_id, agent_version=row.agent_version or version)
+    return Claim(taken, limited=run_cap is not None or limits != TenantLimits())
+
+
+def hold_back(db: sa.Connection, id: str) -> ItemRow:
+    """Park an item that has not started, if the fence that refused it still stands."""
+    row = items.lock(db, id)
+    if row.status != "queued" or (trip := _hold_on(db, row)) is None:
+        return row
+    return items.move(db, row, "paused", trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None)
+
+
+def _hold_on(db: sa.Connection, row: ItemRow) -> Trip | None:
+    if not row.direct:
+        return runs.hold_on(db, row.run_id, row.agent)
+    run = runs.get(db, row.run_id)
+    return run.trip if run else None
+
+
+def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
+    if row.status in items.FINISHED:
+        items.set_result(db, row.id, ItemValues())
+        fields["dlq_disposition"] = None
+    if row.host_id is not None:
+        spend.abandon(db, row.id)
+    return items.move(db, row, "running", None, host_id=host_id, epoch=row.epoch + 1, turn=None, **fields)

@@ -1,0 +1,118 @@
+"""Makes a new item from one that did not work."""
+
+import contextlib
+import uuid
+
+import sqlalchemy as sa
+
+from papayya.db import items, runs
+from papayya.db.items import ItemRow
+from papayya.db.tables import steps
+from papayya.errors import PapayyaAPIError
+
+_COPIED = ("agent", "item_id", "partition_key", "parent_run_id", "metadata", "model", "max_steps")
+
+
+def reusable(db: sa.Connection, id: str, before: int) -> list[str]:
+    """The encoded entries of the `ok` steps before a position, by each label's latest execution."""
+    return [
+        step.entry
+        for step in _latest(db, id, steps.c.entry)
+        if step.outcome == "ok" and step.position < before
+    ]
+
+
+def _latest(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[sa.Row[*tuple[object, ...]]]:
+    query = sa.select(steps.c.position, steps.c.label, steps.c.outcome, *more).order_by(steps.c.position)
+    found = {
+        step.label: step for step in db.execute(query.where(steps.c.item == id, steps.c.outcome.is_not(None)))
+    }
+    return sorted(found.values(), key=lambda step: step.position)
+
+
+def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
+    if source.status not in (*items.FINISHED, "quarantine"):
+        remedy = "Resume it instead." if source.status == "paused" else "Wait for it to finish."
+        return f"Cannot replay item {source.id!r}: it is {source.status}. {remedy}"
+    if not force and source.status == "completed" and source.outcome == "ok":
+        return f"Item {source.id!r} worked. To run it again all the same, use force."
+    if not force and source.replayed_by is not None:
+        return (
+            f"Item {source.id!r} was already replayed as {source.replayed_by!r}. Replay that, or use force."
+        )
+    return None
+
+
+def replay(
+    db: sa.Connection,
+    id: str,
+    *,
+    task_queue: str,
+    run_id: str | None = None,
+    turn: int | None = None,
+    from_step: str | int | None = None,
+    fresh: bool = False,
+    force: bool = False,
+) -> tuple[ItemRow, int]:
+    """The new item, and how many steps it may reuse. Without a `run_id` it is a run of one."""
+    source = items.lock(db, id)
+    if refusal := _refusal_of(source, force=force):
+        raise PapayyaAPIError(409, refusal)
+    input = items.values_of(db, id).input
+    if input is None or source.replay_style is None:
+        raise PapayyaAPIError(
+            409, f"No worker can replay item {id!r}, since its call was not stored whole. Run its code again."
+        )
+    recorded = _latest(db, id)
+    before = 0 if fresh else _cut(db, source, from_step)
+    new_id = str(uuid.uuid4())
+    row = ItemRow(
+        id=new_id,
+        run_id=run_id or new_id,
+        status="queued",
+        submitted=True,
+        direct=run_id is None,
+        task_queue=task_queue,
+        call_style=source.replay_style,
+        turn=turn,
+        budget_nanos=source.budget_nanos,
+        replayed_from=source.id,
+        reuse_before=before,
+        **{name: getattr(source, name) for name in _COPIED},
+    )
+    items.create(db, row, input)
+    items.update(db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None)
+    return row, sum(step.outcome == "ok" and step.position < before for step in recorded)
+
+
+def replay_all(db: sa.Connection, run: runs.RunRow, turns: dict[str, int], *, fresh: bool) -> None:
+    """Add a replay of each of these items to a run. One that cannot be replayed now is skipped."""
+    assert run.task_queue is not None
+    for id, turn in turns.items():
+        source = items.lock(db, id)
+        if source.dlq_disposition is None:
+            with contextlib.suppress(PapayyaAPIError):
+                replay(db, id, task_queue=run.task_queue, run_id=run.id, turn=turn, fresh=fresh, force=True)
+
+
+def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int:
+    """The position of the first step that runs again."""
+    if from_step is None:
+        bad = (step.position for step in _latest(db, source.id) if step.outcome != "ok")
+        return int(next(bad, source.last_position + 1))
+    query = sa.select(steps.c.position, steps.c.label).where(steps.c.item == source.id)
+    ended = db.execute(query.where(steps.c.outcome.is_not(None)).order_by(steps.c.position)).all()
+    for number, step in reversed(list(enumerate(ended, 1))):
+        if from_step in (number, step.label):
+            return int(step.position)
+    labels = ", ".join(step.label for step in ended[:20]) or "none"
+    raise PapayyaAPIError(400, f"Item {source.id!r} has no step {from_step!r}. Its steps are: {labels}.")
+
+
+def standing_for(db: sa.Connection, row: ItemRow) -> ItemRow:
+    """The latest replay of this item that completed, else the item itself."""
+    best: ItemRow = row
+    while row.replayed_by is not None and (later := items.get(db, row.replayed_by)):
+        row = later
+        best = row if row.status == "completed" else best
+    return best

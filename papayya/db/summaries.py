@@ -1,0 +1,210 @@
+"""Sums up the items of runs. An item that was created directly is a run of one."""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya.db import hosts, items, runs, spend
+from papayya.db.items import DETACHED, FLAWED, ItemRow, dollars
+from papayya.db.runs import RunRow
+from papayya.db.tables import items as table
+from papayya.db.tables import runs as runs_table
+from papayya.db.tables import steps
+from papayya.fences import CAP
+
+FINISHED = ("completed", "partial", "failed", "cancelled")
+
+_ZERO = sa.literal_column("0", sa.Integer)
+"""Postgres cannot group by an expression that has a parameter."""
+
+
+@dataclass
+class Tally:
+    items: int = 0
+    not_ok: int = 0
+    nanos: int = 0
+    unpriced_steps: int = 0
+    tokens: int = 0
+
+    @property
+    def cost_usd(self) -> float | None:
+        return dollars(self.nanos, self.unpriced_steps)
+
+    @classmethod
+    def of(cls, parts: Iterable["Tally"]) -> "Tally":
+        return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayReport:
+    recovered: int
+    still_not_ok: int
+    newly_broken: int
+    still_ok: int
+    source: Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    run: RunRow
+    status: str
+    reason: str | None
+    groups: dict[str, Tally]
+    """By status, and `superseded`. `degraded` is taken out of `completed`, and `detached` of `paused`."""
+    tenants: dict[str | None, Tally]
+    worst_outcome: str
+    held: spend.Held
+    replay: ReplayReport | None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {key: group.items for key, group in self.groups.items() if key != "superseded"}
+
+    @property
+    def total(self) -> Tally:
+        return Tally.of(self.groups.values())
+
+
+def find(db: sa.Connection, id: str) -> RunRow | None:
+    if run := runs.get(db, id):
+        return run
+    row = items.get(db, id)
+    return _run_of_one(row) if row and row.run_id == id else None
+
+
+def _run_of_one(row: ItemRow) -> RunRow:
+    return RunRow(
+        id=row.id,
+        agent=row.agent,
+        exhausted=True,
+        callback_status=row.callback_status,
+        replayed_from=row.replayed_from,
+        created_at=row.created_at,
+    )
+
+
+def newest(db: sa.Connection, *, agent: str | None, item_id: str | None, limit: int | None) -> list[RunRow]:
+    many = sa.select(runs_table).order_by(runs_table.c.created_at.desc()).limit(limit)
+    single = sa.select(table).where(table.c.run_id == table.c.id).order_by(table.c.number.desc()).limit(limit)
+    if agent is not None:
+        many, single = many.where(runs_table.c.agent == agent), single.where(table.c.agent == agent)
+    if item_id is not None:
+        many = many.where(runs_table.c.id.in_(sa.select(table.c.run_id).where(table.c.item_id == item_id)))
+        single = single.where(table.c.item_id == item_id)
+    found = [*map(runs.to_run, db.execute(many)), *(_run_of_one(items.to_row(r)) for r in db.execute(single))]
+    return sorted(found, key=lambda run: run.created_at, reverse=True)[:limit]
+
+
+def is_settled(db: sa.Connection, id: str) -> bool:
+    """Whether nothing more can happen in the run without a person. Unlike a summary, this is cheap."""
+    run, alive = find(db, id), hosts.alive(db)
+    if run is None:
+        return True
+    if run.host_id in alive or (run.task_queue and not run.exhausted and not run.cancelled):
+        return False
+    own = table.c.run_id == id
+    queued = own & (table.c.status == "queued")
+    moving = [
+        own & (table.c.status == "running"),
+        queued & table.c.turn.is_(None) if run.fence else queued,
+        table.c.host_id.in_(alive) & items.unindexed(own),
+    ]
+    if any(queue.endswith(f"/{run.agent}") for queue in hosts.served_queues(db)):
+        offered = (table.c.pause_reason == DETACHED) & table.c.call_style.is_not(None)
+        moving.append(own & (table.c.status == "paused") & offered)
+    return not any(items.exist(db, condition) for condition in moving)
+
+
+def summary(db: sa.Connection, id: str) -> RunSummary | None:
+    run = find(db, id)
+    return summarise(db, run) if run else None
+
+
+def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
+    keys = [table.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
+    flags = [FLAWED, table.c.failed_steps > _ZERO, table.c.epoch > _ZERO]
+    sums = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
+    query = sa.select(*keys, *flags, sa.func.count(), *sums).where(table.c.run_id == run.id)
+    groups: dict[str, list[Tally]] = collections.defaultdict(list)
+    tenants: dict[str | None, list[Tally]] = collections.defaultdict(list)
+    pauses: collections.Counter[str] = collections.Counter()
+    worst, begun = "ok", False
+    found: Iterable[Any] = db.execute(query.group_by(*keys, *flags))
+    for status, pause, superseded, tenant, flawed, broken, started, count, *amounts in found:
+        key = "degraded" if status == "completed" and flawed else DETACHED if pause == DETACHED else status
+        counted = 0 if superseded else count
+        tally = Tally(counted, counted if flawed or status == "failed" else 0, *map(int, amounts))
+        groups["superseded" if superseded else key].append(tally)
+        tenants[tenant].append(tally)
+        begun = begun or started
+        if tally.not_ok and worst != "failed":
+            worst = "failed" if broken or status == "failed" else "degraded"
+        if counted and key in ("paused", "quarantine"):
+            pauses[pause or "quarantine"] += count
+    fed = run.host_id is not None and hosts.is_alive(db, run.host_id)
+    status = _status(run, groups.keys() - {"superseded"}, begun=begun, fed=fed)
+    reason = None
+    if status in ("paused", "budget_exceeded"):
+        reason = run.pause_reason or next((text for text, _ in pauses.most_common(1)), DETACHED)
+    return RunSummary(
+        run=run,
+        status=status,
+        reason=reason,
+        groups={key: Tally.of(parts) for key, parts in groups.items()},
+        tenants={key: Tally.of(parts) for key, parts in tenants.items()},
+        worst_outcome=worst,
+        held=spend.held_by(db, run.id) if run.cap_nanos else spend.Held(),
+        replay=_replay_report(db, run.id) if run.replayed_from else None,
+    )
+
+
+def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> str:
+    if run.cancelled:
+        return "cancelled"
+    if run.task_queue and not run.exhausted:
+        return "materializing"
+    unfinished = not run.exhausted or present & {*items.OPEN, DETACHED}
+    if unfinished and run.fence:
+        return "budget_exceeded" if run.fence == CAP else "paused"
+    if fed or "running" in present:
+        return "running"
+    if "queued" in present:
+        return "running" if begun and len(present) > 1 else "queued"
+    if unfinished:
+        return "paused"
+    if not present & {"failed", "cancelled"}:
+        return "completed"
+    if present & {"completed", "degraded"}:
+        return "partial"
+    return "failed" if "failed" in present else "cancelled"
+
+
+def _replay_report(db: sa.Connection, id: str) -> ReplayReport:
+    old = table.alias("old")
+    keys = [table.c.status, FLAWED, old.c.status, old.c.degraded_steps + old.c.failed_steps > _ZERO]
+    query = sa.select(
+        *keys, sa.func.count(), sa.func.sum(old.c.cost_nanos), sa.func.sum(old.c.unpriced_steps)
+    )
+    query = query.join_from(table, old, old.c.id == table.c.replayed_from).where(table.c.run_id == id)
+    moves: collections.Counter[tuple[bool, bool]] = collections.Counter()
+    source = Tally()
+    found: Iterable[Any] = db.execute(query.group_by(*keys))
+    for status, flawed, old_status, old_flawed, count, nanos, unpriced in found:
+        source = Tally.of([source, Tally(count, 0, int(nanos), int(unpriced))])
+        if status in ("completed", "failed"):
+            moves[old_status == "completed" and not old_flawed, status == "completed" and not flawed] += count
+    return ReplayReport(
+        recovered=moves[False, True],
+        still_not_ok=moves[False, False],
+        newly_broken=moves[True, False],
+        still_ok=moves[True, True],
+        source=source,
+    )
+
+
+def unpriced_models(db: sa.Connection, id: str) -> list[str]:
+    unpriced = table.c.run_id == id, steps.c.cost_nanos.is_(None), steps.c.model.is_not(None)
+    return list(db.scalars(sa.select(steps.c.model).distinct().join(table).where(*unpriced).limit(5)))

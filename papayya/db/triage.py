@@ -1,0 +1,129 @@
+"""Finds the items that need a person. Such an item has a `cluster`, until it moves on or is dealt with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya.db import items
+from papayya.db.items import FLAWED, ItemRow
+from papayya.db.summaries import Tally
+from papayya.db.tables import items as table
+from papayya.errors import PapayyaAPIError
+
+KINDS = {"dlq": ("completed", "failed"), "quarantine": ("quarantine",), "paused": ("paused",), "approval": ()}
+"""The statuses of each kind."""
+_FAILED = (table.c.status == "failed") | (table.c.failed_steps > 0)
+OUTCOMES = {
+    "not_ok": (table.c.status == "failed") | FLAWED,
+    "any": sa.true(),
+    "degraded": FLAWED & ~_FAILED,
+    "failed": _FAILED,
+}
+_SUMS = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
+_PAGE = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice:
+    """Items that match every field given."""
+
+    agent: str | None = None
+    partition_key: str | None = None
+    run_id: str | None = None
+    cluster: str | None = None
+    since: str | None = None
+    until: str | None = None
+    kind: str | None = None
+    """Of those that need a person: one of `KINDS`, `waiting` (any but `dlq`) or `all`."""
+    outcome: str | None = None
+    """Of those that are finished or quarantined: one of `OUTCOMES`."""
+    include_triaged: bool = False
+
+    @property
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        equal = ((name, getattr(self, name)) for name in ("agent", "partition_key", "run_id", "cluster"))
+        conditions = [~table.c.superseded, *(table.c[name] == value for name, value in equal if value)]
+        if self.since is not None:
+            conditions.append(table.c.created_at >= self.since)
+        if self.until is not None:
+            conditions.append(table.c.created_at < self.until)
+        if self.kind is not None:
+            conditions.append(table.c.cluster.is_not(None))
+        if self.kind in KINDS:
+            conditions.append(table.c.status.in_(KINDS[self.kind]))
+        if self.kind == "waiting":
+            conditions.append(table.c.status.in_(("paused", "quarantine")))
+        if self.outcome is not None:
+            conditions += [table.c.status.in_((*items.FINISHED, "quarantine")), OUTCOMES[self.outcome]]
+            if not self.include_triaged:
+                conditions.append(table.c.dlq_disposition.is_(None))
+        return conditions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    example: ItemRow
+    """Its first item."""
+    tally: Tally
+    runs: int
+
+
+def total(db: sa.Connection, slice: Slice) -> int:
+    return items.count(db, *slice.conditions)
+
+
+def size(db: sa.Connection, slice: Slice) -> tuple[int, Tally]:
+    """How many clusters there are, and the sum of them."""
+    query = sa.select(sa.func.count(table.c.cluster.distinct()), sa.func.count(), *_SUMS).where(
+        *slice.conditions
+    )
+    found: Any = db.execute(query).one()
+    return found[0], Tally(found[1], found[1], *(int(amount or 0) for amount in found[2:]))
+
+
+def page(db: sa.Connection, slice: Slice, *, before: int | None = None, limit: int | None) -> list[ItemRow]:
+    """Newest first."""
+    query = sa.select(table).where(*slice.conditions).order_by(table.c.number.desc()).limit(limit)
+    query = query if before is None else query.where(table.c.number < before)
+    return [items.to_row(found) for found in db.execute(query)]
+
+
+def following(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
+    """A page of items, oldest first."""
+    query = sa.select(table).where(*slice.conditions, table.c.number > after).order_by(table.c.number)
+    return [items.to_row(found) for found in db.execute(query.limit(_PAGE))]
+
+
+def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster]:
+    """The largest first."""
+    count, first = sa.func.count(), sa.func.min(table.c.number)
+    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, *_SUMS).where(*slice.conditions)
+    found: Iterable[Any] = db.execute(
+        query.group_by(table.c.cluster).order_by(count.desc(), first).limit(limit)
+    )
+    return [
+        Cluster(
+            example=items.to_row(db.execute(sa.select(table).where(table.c.number == number)).one()),
+            tally=Tally(size, size, *map(int, amounts)),
+            runs=runs,
+        )
+        for number, runs, size, *amounts in list(found)
+    ]
+
+
+def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:
+    """Take a failed or degraded item off the list, leaving its status as it is."""
+    row = items.lock(db, id)
+    if row.dlq_disposition is not None:
+        raise PapayyaAPIError(409, f"Item {id!r} has already been triaged: it was {row.dlq_disposition}.")
+    if row.status not in KINDS["dlq"] or row.outcome == "ok":
+        state = "completed and ok" if row.status == "completed" else row.status
+        raise PapayyaAPIError(409, f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
+    return items.update(db, row, dlq_disposition=disposition, cluster=None)
+
+
+def dispose_all(db: sa.Connection, slice: Slice, disposition: str) -> int:
+    members = table.update().where(*slice.conditions)
+    return db.execute(members, {"dlq_disposition": disposition, "cluster": None}).rowcount

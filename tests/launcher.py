@@ -1,0 +1,60 @@
+"""Starts Python processes for the tests without paying for the imports each time.
+
+It imports papayya once, connects to nothing, and forks for each request. The child then runs its
+program as `python` would, to the interpreter's own exit.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import sys
+from pathlib import Path
+
+PRELOADED = """
+    papayya.cli papayya.client.client papayya.client.direct papayya.client.mapping papayya.durable.ambient
+    papayya.db.postgres alembic.command genai_prices.data openai.resources.chat
+"""
+
+
+def serve():
+    """Returns only in a child, with its request."""
+    endings = {}
+    while True:
+        if select.select([0], [], [], 0.02)[0]:
+            if not (line := sys.stdin.readline()):
+                os._exit(0)
+            request = json.loads(line)
+            if not (pid := os.fork()):
+                return request
+            endings[pid] = Path(request["ending"])
+            print(pid, flush=True)
+        while endings and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            endings.pop(ended[0]).write_text(f"{os.waitstatus_to_exitcode(ended[1])}\n")
+
+
+def become(request):
+    for number, path in enumerate(request["streams"]):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.path.insert(0, request["folder"])
+    program, *arguments = request["arguments"]
+    if program == "-m":
+        sys.argv = arguments
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = [program, *arguments]
+        main = sys.modules["__main__"] = type(sys)("__main__")
+        main.__file__ = str(Path(program).absolute())
+        exec(compile(Path(program).read_text(), main.__file__, "exec"), vars(main))
+
+
+if __name__ == "__main__":
+    for name in PRELOADED.split():
+        importlib.import_module(name)
+    gc.freeze()
+    become(serve())

@@ -1,0 +1,153 @@
+"""Files as people save them. Each is submitted with the command, and read back from the ledger."""
+
+import json
+import re
+import sys
+import uuid
+
+import pytest
+
+import papayya
+from papayya.cli import main
+
+APP = """
+import datetime, decimal, enum
+import pydantic, papayya
+
+class Size(enum.Enum):
+    SMALL = "small"
+
+class Order(pydantic.BaseModel):
+    id: str
+    customer_name: str
+    total: decimal.Decimal
+    units: int = 1
+    day: datetime.date | None = None
+    size: Size = Size.SMALL
+
+@papayya.agent("{name}")
+def typed(order: Order): ...
+
+@papayya.agent("{name}-loose")
+def loose(row: dict): ...
+"""
+CLEAN = """\
+id,customer_name,total,units,day
+007,Zoë Müller,1234.5,2000,2026-03-04
+008,Señor Ávila,0.25,3,2026-03-25
+"""
+EXPECTED = [
+    {"id": "007", "customer_name": "Zoë Müller", "total": "1234.5", "units": "2000", "day": "2026-03-04"},
+    {"id": "008", "customer_name": "Señor Ávila", "total": "0.25", "units": "3", "day": "2026-03-25"},
+]
+GERMAN = """\
+id;customer_name;total;units;day
+007;Zoë Müller;1.234,5;2.000;04.03.2026
+008;Señor Ávila;0,25;3;25.03.2026
+"""
+
+
+@pytest.fixture
+def submit(here, tmp_path, monkeypatch, capsys):
+    """Gives the inputs that were submitted, or the line of the refusal."""
+    name = f"app_{uuid.uuid4().hex}"
+    (tmp_path / f"{name}.py").write_text(APP.format(name=name))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(content, *options, file="rows.csv", agent="typed"):
+        (tmp_path / file).write_bytes(content if isinstance(content, bytes) else content.encode())
+        command = ["papayya", "runs", "submit", f"{name}.py:{agent}", "--file", file, "--json", *options]
+        monkeypatch.setattr(sys, "argv", command)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        shown, client = capsys.readouterr(), papayya.Papayya()
+        if exit.value.code:
+            assert client.runs.list(agent=name) == []
+            [line] = shown.err.splitlines()
+            return line
+        id = json.loads(shown.out)["id"]
+        client.runs.cancel(id)
+        records = client.items.list(run_id=id)[::-1]
+        run.keys = [record["item_id"] for record in records]
+        return [record["input"] for record in records]
+
+    return run
+
+
+SAME = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "windows": CLEAN.encode("cp1252"),
+    "german": GERMAN.encode("cp1252"),
+    "sep line": "sep=;\n" + GERMAN,
+    "blank rows": "\n,,,,\n" + CLEAN.replace("\n", "\n\n , ,,,\n"),
+    "title": "Orders, March 2026\nExported by the shop,,,,\n\n" + CLEAN,
+    "headers": CLEAN.replace("id,customer_name,total", " ID ,Customer Name, TOTAL"),
+    "spaces": CLEAN.replace(",", ", "),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "kept zeros": CLEAN.replace("007", '="007"'),
+    "american": CLEAN.replace("1234.5,2000,2026-03-04", '"1,234.5","2,000",3/4/26').replace(
+        "2026-03-25", "3/25/26"
+    ),
+    "british": CLEAN.replace("2026-03-04", "04/03/2026").replace("2026-03-25", "25/03/2026"),
+    "named months": CLEAN.replace("2026-03-04", "4-Mar-26").replace("2026-03-25", '"March 25, 2026"'),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_each_gives_what_the_clean_file_does(submit, name):
+    assert submit(SAME[name]) == EXPECTED and submit.keys == ["007", "008"]
+
+
+def test_an_agent_that_declares_no_columns_gets_them_as_they_are(submit):
+    text = "Report\n\nName;Total\nИван Петров;1,5\nМария Соколова;2\n"  # noqa: RUF001
+    assert submit(text.encode("cp1251"), agent="loose") == [
+        {"Name": "Иван Петров", "Total": "1,5"},
+        {"Name": "Мария Соколова", "Total": "2"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "says", "option", "field", "meant"),
+    [
+        (
+            "1,a,1,03/04/2026",
+            r"line 2: day is '03/04/2026'.*--dates",
+            ["--dates", "dmy"],
+            "day",
+            "2026-04-03",
+        ),
+        ('1,a,"1,234",', r"line 2: total is '1,234'.*--decimal", ["--decimal", ","], "total", "1.234"),
+    ],
+)
+def test_what_is_ambiguous_is_named_and_an_option_settles_it(submit, content, says, option, field, meant):
+    content = f"id,customer_name,total,day\n{content}\n"
+    assert re.search(says, submit(content))
+    assert submit(content, *option)[0][field] == meant
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "says"),
+    [
+        (
+            "rows.csv",
+            CLEAN + "007,a,1,1,\n008,b,1,1,\n",
+            "line 4: The id '007' is also at rows.csv, line 2. Also repeated: '008'",
+        ),
+        ("rows.csv", CLEAN + "9,a,1,1,46085\n", "line 4: day is '46085', a number and not a date"),
+        ("rows.csv", CLEAN + "9,a,1,1,March 2026\n", "line 4: .*order.day"),
+        ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: .*customer_name"),
+        ("rows.csv", CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252"), "line 4: this is not utf-8"),
+        ("rows.csv", b"PK\x03\x04\x14\0\x06\0", "is a workbook"),
+        ("rows.jsonl", "\n" + "[" * 100_000, "line 2: a row may be nested 100 deep"),
+        ("rows.jsonl", "[" * 101 + "]" * 101, "line 1: .*100"),
+        ("rows.jsonl", lambda: '"' + "x" * 2**26 + '"', "line 1: a row is limited to 64"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_refused_with_its_row(submit, file, content, says):
+    assert re.search(says, submit(content() if callable(content) else content, file=file))
