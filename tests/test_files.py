@@ -103,6 +103,16 @@ def test_each_gives_what_the_clean_file_does(submit, name):
     assert submit(SAME[name]) == EXPECTED and submit.keys == ["007", "008"]
 
 
+def test_negatives_as_accountants_write_them_and_choices_in_any_case(submit):
+    rows = submit("id,customer_name,total,size\n1,a,(12.5), Small\n2,b,3-,SMALL\n")
+    assert [(row["total"], row["size"]) for row in rows] == [("-12.5", "small"), ("-3", "small")]
+
+
+def test_one_column_is_never_split(submit):
+    rows = submit('text\n"Hello, there"\nsecond, one\nthird; one\n', agent="loose")
+    assert [row["text"] for row in rows] == ["Hello, there", "second, one", "third; one"]
+
+
 def test_an_agent_that_declares_no_columns_gets_them_as_they_are(submit):
     text = "Report\n\nName;Total\nИван Петров;1,5\nМария Соколова;2\n"  # noqa: RUF001
     assert submit(text.encode("cp1251"), agent="loose") == [
@@ -140,7 +150,8 @@ def test_what_is_ambiguous_is_named_and_an_option_settles_it(submit, content, sa
         ),
         ("rows.csv", CLEAN + "9,a,1,1,46085\n", "line 4: day is '46085', a number and not a date"),
         ("rows.csv", CLEAN + "9,a,1,1,March 2026\n", "line 4: .*order.day"),
-        ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: .*customer_name"),
+        ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: one cell under 5 column names"),
+        ("rows.csv", CLEAN + "Total,,1234.75,2003,\n", "line 4: the last row is a total"),
         ("rows.csv", CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252"), "line 4: this is not utf-8"),
         ("rows.csv", b"PK\x03\x04\x14\0\x06\0", "is a workbook"),
         ("rows.jsonl", "\n" + "[" * 100_000, "line 2: a row may be nested 100 deep"),

@@ -11,6 +11,8 @@ from papayya.errors import InputError
 
 _NUMBER = re.compile(r"([+-]?)([0-9.,]*[0-9])[.,]?([eE][+-]?[0-9]+)?")
 _GROUPING = re.compile(r"(?<=[0-9])[ '\u2019\u00a0\u202f](?=[0-9]{3}(?![0-9]))")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\(([0-9.,]+)\)|([0-9.,]+)-")
+_WIDE_DIGITS = {0xFEE0 + ord(character): character for character in "0123456789.,-"}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{2,3})*,[0-9]{3}")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}($|[T ][0-9]{2}:[0-9]{2}(?!.*[AaPp][Mm]))")
 _DAY_AND_MONTH = re.compile(r"([0-9]{1,2})([/.-]) ?([0-9]{1,2})\2 ?[0-9]{2,4}(?![0-9])")
@@ -107,7 +109,10 @@ def _learnt(evidence: dict[str, set[str]], name: str) -> str | None:
 
 
 def _number(text: str) -> re.Match[str] | None:
-    return _NUMBER.fullmatch(_GROUPING.sub("", text).replace("\u2212", "-"))
+    text = _GROUPING.sub("", text.translate(_WIDE_DIGITS)).replace("\u2212", "-")
+    if negative := _ACCOUNTANTS_NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
+    return _NUMBER.fullmatch(text)
 
 
 def _decimal_mark(digits: str) -> str | None:

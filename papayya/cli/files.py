@@ -1,16 +1,17 @@
 """Reads the rows of a file of inputs, one at a time."""
 
 import codecs
-import collections
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from papayya.cli.columns import Columns, plain_name
+from papayya.cli.columns import Columns
+from papayya.cli.headers import find_header
 from papayya.durable.values import MAX_DEPTH
 from papayya.errors import InputError
 
@@ -18,7 +19,7 @@ SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 MAX_ROW_CHARACTERS = 64 * 2**20
 
 _HEAD_LINES = 200
-_HEADER_WITHIN_ROWS = 30
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*", re.I)
 _SAMPLE_BYTES = 2**18
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # What Windows and its spreadsheets save as, where they do not write UTF-8. The commonest is first.
@@ -114,23 +115,9 @@ class InputFile:
         )
 
     def _find_header(self) -> None:
-        """It is the row that names the most of the agent's columns, else the first that is no title."""
         head = list(itertools.islice(self._lines(), _HEAD_LINES))
-        best: tuple[float, ...] = ()
-        for delimiter in "\t,;|" if self._suffix == ".tsv" else ",;\t|":
-            rows = list(_filled_rows(head, delimiter))
-            widths = collections.Counter(len(cells) for _, cells in rows)
-            width, count = max(widths.items(), key=lambda pair: pair[::-1], default=(0, 0))
-            for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN_ROWS]):
-                named = len({plain_name(cell) for cell in cells} & self._columns.known)
-                filled = sum(map(bool, map(str.strip, cells)))
-                # Over a regular table, a row with few cells is a title.
-                is_title = count >= 2 and count >= 0.8 * (len(rows) - index - 1) and filled * 2 <= width
-                score = (named, filled > 1 and not is_title, not is_title, -line, count * (width > 1), filled)
-                if score > best and (named or index == 0 or count >= 0.8 * (len(rows) - index)):
-                    best, self.delimiter, self._header_line = score, delimiter, line
-        if not best:
-            self.delimiter, self._header_line = ",", 1
+        delimiters = "\t,;|" if self._suffix == ".tsv" else ",;\t|"
+        self.delimiter, self._header_line = find_header(head, delimiters, self._columns.known)
         skipped = [line for line in head[: self._header_line - 1] if line.strip(" \t,;\r\n")]
         if skipped and not skipped[0].lower().startswith("sep="):
             self.notices.append(
@@ -145,7 +132,7 @@ class InputFile:
         reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=self._padded)
         header: list[str] = []
         names: list[str] = []
-        line = self._header_line
+        line, total = self._header_line, None
         try:
             for cells in reader:
                 place, line = f"{self.path}, line {line}", self._header_line + reader.line_num
@@ -155,14 +142,20 @@ class InputFile:
                     header, names = cells, self._columns.names_for(cells, place)
                     while not names[-1]:
                         names.pop()
+                elif len(cells) == 1 and len(names) > 2:
+                    raise InputError(
+                        f"{place}: one cell under {len(names)} column names. If it is a note, remove it."
+                    )
                 elif any(cell.strip() for cell in cells[len(header) :]):
                     raise InputError(
                         f"{place}: {len(cells)} cells under {len(names)} column names. "
                         f"Put quotes around text that holds {self.delimiter!r}."
                     )
                 else:
-                    # Some programs leave out empty cells at the end. A lone cell is more likely a footer.
-                    cells += [""] * (len(names) - len(cells)) * (len(cells) > 1 or len(names) == 2)
+                    cells += [""] * (
+                        len(names) - len(cells)
+                    )  # Some programs leave out empty cells at the end.
+                    total = place if _TOTAL.fullmatch(cells[0]) and "" in cells[: len(names)] else None
                     yield Row(
                         place, {name: _text(cell) for name, cell in zip(names, cells, strict=False) if name}
                     )
@@ -170,6 +163,8 @@ class InputFile:
             if "field limit" in str(error):
                 raise self._too_long(line) from None
             raise InputError(f"{self.path}, line {line}: {error}. Check the quotation marks there.") from None
+        if total is not None:
+            raise InputError(f"{total}: the last row is a total, not an item. Remove it.")
 
     def _parse(self, text: str, first_line: int) -> Any:
         try:
@@ -213,18 +208,6 @@ def _is_utf8(data: bytes) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line that it starts on."""
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error:  # The real reading reports it.
-        return
 
 
 def _text(cell: str) -> str:

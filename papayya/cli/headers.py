@@ -1,0 +1,45 @@
+"""Finds a table's delimiter and header among its first lines."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence, Set
+
+from papayya.cli.columns import plain_name
+
+_WITHIN_ROWS = 30
+
+
+def find_header(lines: Sequence[str], delimiters: str, known: Set[str]) -> tuple[str, int]:
+    """The delimiter, and the line that the header is on.
+
+    That is the row that names the most `known` columns, else the start of a regular table, else the first.
+    """
+    if lines and (declared := re.fullmatch(r"sep=([^\w\"\r\n])\s*", lines[0], re.I)):  # As Excel reads it.
+        lines, delimiters = ["\n", *lines[1:]], declared[1]
+    candidates = []
+    for delimiter in delimiters:
+        rows = list(_filled_rows(lines, delimiter))
+        widths, above = [len(cells) for _, cells in rows], 0
+        for index, (line, cells) in enumerate(rows[:_WITHIN_ROWS]):
+            named = len({plain_name(cell) for cell in cells} & known)
+            filled, below = sum(bool(cell.strip()) for cell in cells), widths[index + 1 :]
+            fits = max(below, default=0) <= len(cells)
+            full = filled > 1 and filled * 2 > len(cells) and above * 2 <= len(cells)
+            above = max(above, filled)
+            regular = full and fits and below.count(len(cells)) >= max(0.8 * len(below), 1)
+            if named or regular or index == 0:
+                candidates.append(((named, regular, -line, filled, fits), delimiter, line))
+    _, delimiter, line = max(candidates, key=lambda each: each[0], default=((), delimiters[0], 1))
+    return delimiter, line
+
+
+def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line that it starts on."""
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:  # The real reading reports it.
+        return
