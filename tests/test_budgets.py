@@ -1,5 +1,6 @@
 """An item's budget and a run's cap."""
 
+import asyncio
 import collections
 import contextlib
 import threading
@@ -187,10 +188,42 @@ def test_a_refused_attempt_is_free_but_one_that_raised_after_its_answer_stays_ch
     assert (run["uncertain_calls"], run["uncertain_usd"]) == (1, pytest.approx(CALL_USD))
 
 
-def test_a_model_call_inside_another_does_not_wait_for_itself(here, ask):
-    inner = papayya.llm(ask, label="inner")
-    outer = papayya.llm(lambda text: inner(text) and ask(text), label="outer")
-    assert len(papayya.map(outer, "abc", agent=str(uuid.uuid4()), budget_usd=1, concurrency=3)) == 3
+@pytest.mark.parametrize("calls_each", [1, 2])
+def test_a_model_call_inside_another_does_not_wait_for_itself_and_is_priced_once(client, ask, calls_each):
+    id, inner = str(uuid.uuid4()), papayya.llm(ask, label="inner")
+    outer = papayya.llm(
+        lambda text: inner(text) if calls_each == 1 else inner(text) and ask(text), label="outer"
+    )
+
+    assert len(papayya.map(outer, "abc", agent=id, run_id=id, budget_usd=1, concurrency=3)) == 3
+    assert client.runs.get(id)["cost_usd"] == pytest.approx(3 * calls_each * CALL_USD)
+
+
+def test_a_sync_call_in_an_async_body_does_not_wait_for_the_loop_that_it_blocks(client, provider, ask):
+    id = str(uuid.uuid4())
+
+    @papayya.llm
+    async def first(text):
+        return await asyncio.to_thread(ask, text)
+
+    async def job(text):
+        await first(text)
+        papayya.llm(ask, label="second")(text)
+
+    with pytest.raises(papayya.WorkloadPaused, match="budget"):
+        papayya.map(job, "abcdefghij", agent=id, run_id=id, budget_usd=6 * CALL_USD, concurrency=10)
+    assert len(provider.asked) <= 6
+    papayya.map(job, "abcdefghij", agent=id, run_id=id, budget_usd=1, concurrency=10)
+    assert len(provider.asked) == 20
+
+
+def test_calls_that_never_report_a_cost_do_not_go_on_under_a_cap(here, provider, ask):
+    parse = papayya.llm(lambda text: int(ask(text).id), label="parse")
+    with pytest.raises(papayya.WorkloadPaused, match="3 calls such as 'parse' may have been billed"):
+        papayya.map(
+            parse, "abcdef", agent=str(uuid.uuid4()), budget_usd=1, concurrency=6, on_error="continue"
+        )
+    assert len(provider.asked) == 3
 
 
 @pytest.mark.parametrize("budget", [0, -1, float("nan"), float("inf"), "5", True])

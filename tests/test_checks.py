@@ -101,8 +101,34 @@ def test_a_named_judge_is_priced_and_counts_toward_budgets(here, provider, monke
         return await papayya.step(asyncio.sleep, label="echo")(0, text)
 
     with pytest.raises(papayya.WorkloadPaused, match="budget"):
-        papayya.map(job, "abcd", run_id=id, budget_usd=2 * cost, concurrency=4)
+        papayya.map(job, "abcdefgh", run_id=id, budget_usd=2 * cost, concurrency=4)
 
     run = papayya.Papayya().runs.get(id)
     assert (len(provider.requests), run["degraded_count"], run["cost_usd"]) == (2, 2, pytest.approx(2 * cost))
     assert provider.requests[0]["model"] == model
+
+
+def test_a_judge_neither_lets_inner_calls_past_a_cap_nor_is_free_when_it_times_out(here):
+    id, asked, never = str(uuid.uuid4()), [], threading.Event()
+    judge = llm_judge(
+        name="slow", model=lambda prompt: never.wait(), rubric="Is fine", sample_rate=1, timeout=0.01
+    )
+
+    @papayya.llm
+    async def ask(n):
+        return chat(asked.append(n) or "Hello.")
+
+    @papayya.step
+    async def fan():
+        return await asyncio.gather(*map(ask, range(12)))
+
+    @papayya.agent(id, checks=[judge])
+    async def job(text):
+        return await fan()
+
+    with pytest.raises(papayya.WorkloadPaused, match="budget"):
+        papayya.map(job, "a", run_id=id, budget_usd=6 * CALL_USD)
+    never.set()
+
+    run = papayya.Papayya().runs.get(id)
+    assert run["uncertain_calls"] >= 1 and len(asked) + run["uncertain_calls"] == 6

@@ -89,6 +89,17 @@ def test_a_repeated_key_creates_nothing_and_completes_a_submission_that_was_cut_
     assert runs.create("other", rows(1), idempotency_key="march")["id"] != cut_off["id"]
 
 
+def test_a_failed_repeat_of_a_key_takes_nothing_from_the_submission_under_way(here):
+    runs, agent = papayya.Papayya().runs, str(uuid.uuid4())
+
+    def streamed():
+        yield from rows(550)
+        with pytest.raises(papayya.PapayyaAPIError):
+            runs.create(agent, ["not an item"], idempotency_key="key")
+
+    assert runs.cancel(runs.create(agent, streamed(), idempotency_key="key")["id"])["item_count"] == 550
+
+
 @pytest.mark.parametrize(
     ("items", "options", "says"),
     [

@@ -192,6 +192,36 @@ def test_a_replay_reuses_the_good_steps_before_the_first_bad_one(project):
     assert (reused, effects, record["cost_usd"], record["output"]) == (2, [], 0, "long")
 
 
+def test_no_work_is_done_by_both_an_item_and_its_replay(here):
+    client, name, ran = papayya.Papayya(), str(uuid.uuid4()), []
+
+    @papayya.agent(name)
+    def job(run, text):
+        ran.append(text)
+        papayya.mark_degraded("odd")
+        if text == "fails":
+            raise ValueError("no")
+        client.items.quarantine(run.id, "look at this")
+
+    def run():
+        return papayya.map(
+            job,
+            ["fails", "replayed", "discarded", "held"],
+            run_id=name,
+            item_id=f"{name}-{{}}".format,
+            on_error="continue",
+        )
+
+    run()
+    client.items.replay(f"{name}-replayed")
+    client.items.discard(f"{name}-discarded")
+    replay = client.runs.replay(name)
+
+    assert [item["input"] for item in client.items.list(run_id=replay["id"])] == ["fails"]
+    assert client.runs.get(name)["counts"] == {"failed": 1, "cancelled": 2, "quarantine": 1}
+    assert "is being replayed" in str(run()[0]) and len(ran) == 4
+
+
 def test_a_replayed_step_whose_arguments_have_changed_runs(project):
     project.write(APP)
     items, first = project.client.items, project.worker()

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import uuid
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 from papayya.activities.site import Site
-from papayya.db import runs, spend
+from papayya.db import decisions, runs, spend
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
-from papayya.db.spend import Answer, Reservation
+from papayya.db.spend import Answer, Bill, Reservation
 from papayya.durable import rows
 from papayya.durable.calls import Call
 from papayya.fences import Trip
@@ -30,24 +30,25 @@ class _Line:
 
 
 _lines: weakref.WeakValueDictionary[tuple[str, str], _Line] = weakref.WeakValueDictionary()
+_open: dict[str, tuple[Call, Reservation]] = {}
+"""This process's reservations, by their calls' executions. A call has one at a time."""
 
 
 class Allowance:
-    """One drive's reservations. It lives on the host's loop."""
+    """One drive's dealings with its run. It lives on the host's loop."""
 
     def __init__(self, site: Site, row: ItemRow) -> None:
-        self.reserved: dict[str, str] = {}
-        """The id of each open one, by its call's execution."""
         self._ledger, self._row = site.ledger, row
-        self._line = _lines.setdefault((site.ledger.id, row.run_id), _Line())
-        self._closing: list[Future[None]] = []
+        self.has_run = row.run_id != row.id
+        self._line = _lines.setdefault((site.ledger.id, row.run_id), _Line()) if self.has_run else None
+        self._settling: list[Future[None]] = []
 
-    def governs(self, call: Call) -> bool:
-        return call.spends and self._row.run_id != self._row.id
-
-    async def obtain(self, call: Call, over: asyncio.Future[Any]) -> Trip | None:
-        """Wait until the call's next attempt is paid for, or is refused, or is `over` unmade."""
+    async def obtain(self, call: Call, label: str, over: Callable[[], bool]) -> Trip | None:
+        """Wait until a model call for this step is paid for, or is refused, or is `over` unmade."""
         row, ledger, line = self._row, self._ledger, self._line
+        if line is None:
+            return None
+        self.settle(call)
         try:
             run = await result_of(ledger.read(runs.get, row.run_id))
         except LedgerUnavailable:
@@ -56,42 +57,62 @@ class Allowance:
         if answer is Answer.GO or isinstance(answer, Trip):
             return answer if isinstance(answer, Trip) else None
         wanted = Reservation(
-            id=uuid.uuid4().hex, run_id=row.run_id, item=row.id, host_id=row.host_id or "", label=call.label
+            id=uuid.uuid4().hex, run_id=row.run_id, item=row.id, host_id=row.host_id or "", label=label
         )
-        # A call inside another could otherwise wait for its own enclosing call to settle.
-        nested = any(outer.execution in self.reserved for outer in call.lineage)
-        async with contextlib.nullcontext() if nested else line.turn:
-            while not over.done():
+        # One that keeps others from settling cannot queue behind a call that waits for them.
+        async with contextlib.nullcontext() if call.blocks_loop or _stalled_by(call) else line.turn:
+            while not over():
                 line.settled.clear()
-                answer = await result_of(ledger.insist(spend.reserve, wanted, may_wait=not nested))
+                answer = await result_of(ledger.insist(spend.reserve, wanted, _stalled_by(call)))
                 if isinstance(answer, Trip):
                     return answer
                 if answer is Answer.GO:
-                    self.reserved[call.execution] = wanted.id
+                    _open[call.execution] = call, wanted
                     break
                 if answer is Answer.REPRICE:
                     await self._reprice()
                     continue
+                if answer is Answer.CANCEL:
+                    why = decisions.RUN_CANCELLED
+                    await result_of(
+                        ledger.insist(decisions.decide, row.id, action="cancel", request_id=why, reason=why)
+                    )
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(line.settled.wait(), _RECHECK_SECONDS)
-        if over.done():
-            self.close(call)
+        if over():
+            self.settle(call)
         return None
 
-    def close(self, call: Call, *, paid: bool = False) -> None:
-        """The call's attempt is over. A `paid` one was settled when its step was recorded."""
-        lost, call.billable = call.billable, False
-        if (id := self.reserved.pop(call.execution, None)) is not None:
-            self._line.settled.set()
-            if not paid:
-                self._closing = [each for each in self._closing if not each.done()]
-                self._closing.append(self._ledger.insist(spend.close, id, lost=lost))
+    def take(self, execution: str) -> tuple[Reservation, Bill] | None:
+        """What the call owes, for whoever will settle it. It is safe on any thread."""
+        call, reservation = _open.pop(execution, (None, None))
+        return (reservation, call.bill) if call and reservation else None
 
-    async def closed(self) -> None:
-        await asyncio.gather(*map(result_of, self._closing))
+    def settle(self, call: Call) -> None:
+        """The call's latest model call is over. Settle it, unless recording its step has done that."""
+        if owed := self.take(call.execution):
+            self._settling = [each for each in self._settling if not each.done()]
+            self._settling.append(self._ledger.insist(spend.settle, *owed))
+        call.bill = spend.UNMADE
+        if self._line is not None:
+            self._line.settled.set()
+
+    async def settled(self) -> None:
+        await asyncio.gather(*map(result_of, self._settling))
 
     async def _reprice(self) -> None:
         ledger, run_id = self._ledger, self._row.run_id
         for id in await result_of(ledger.insist(rows.unpriced_items, run_id)):
             await result_of(ledger.insist(rows.reprice_item, id))
         await result_of(ledger.insist(runs.update, run_id, needs_repricing=False))
+
+
+def _stalled_by(call: Call) -> list[str]:
+    """The reservations that cannot settle while this call waits: those around it, or on a loop it blocks."""
+    if call.blocks_loop:
+        held = [
+            pair for pair in list(_open.values()) if pair[0].thread == call.thread or pair[0] in call.lineage
+        ]
+    else:
+        held = [pair for outer in call.lineage if (pair := _open.get(outer.execution))]
+    return [reservation.id for _, reservation in held]

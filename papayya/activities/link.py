@@ -18,7 +18,7 @@ from papayya.db.leases import Lease, LeaseLost, Release
 from papayya.durable import previews, rows, values
 from papayya.durable.calls import Call
 from papayya.durable.drive import Drive
-from papayya.durable.entries import noted, was_paid
+from papayya.durable.entries import noted
 from papayya.durable.gate import Ending, Retry
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
@@ -103,6 +103,16 @@ class Link:
         else:
             post(self._background.loop, self._background.loop.call_later, retry.delay, resolve, ticket, None)
 
+    def afford(self, call: Call, label: str) -> Future[bool]:
+        async def ask() -> bool:
+            refusal = await self._allowance.obtain(call, label, over)
+            return refusal is None and not over()
+
+        def over() -> bool:
+            return self.outbox.closing or (self.drive.ending is not None and self.drive.ending.from_outside)
+
+        return self._background.submit(ask())
+
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         saved: Future[None] = Future()
 
@@ -118,14 +128,16 @@ class Link:
                 saved.set_exception(error)
 
         step = rows.step_row(entry)
-        reservation = self._allowance.reserved.get(step.execution)
-        commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, reservation)
+        owed = self._allowance.take(step.execution) if step.outcome else None
+        commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, owed)
         commit.add_done_callback(committed)
         return saved
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         if not call.inline:
-            post(self._background.loop, self._finish, call, entry, _summarise(entry, shown))
+            post(self._background.loop, self._finish, call, _summarise(entry, shown))
+        elif entry is None:
+            post(self._background.loop, self._allowance.settle, call)
 
     def note(self, reason: str | None) -> None:
         post(self._background.loop, self.outbox.note, reason)
@@ -145,8 +157,15 @@ class Link:
         # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
         if (early := step.not_before - time.monotonic()) > 0:
             await asyncio.wait([attempt], timeout=early)
-        if not attempt.done() and not step.ticket.done() and self._allowance.governs(step.call):
-            payment = step.payment = step.payment or spawn(self._allowance.obtain(step.call, attempt))
+        if (
+            not attempt.done()
+            and not step.ticket.done()
+            and step.call.kind == "llm"
+            and self._allowance.has_run
+        ):
+            payment = step.payment = step.payment or spawn(
+                self._allowance.obtain(step.call, step.call.label, attempt.done)
+            )
             either: list[asyncio.Future[Any]] = [payment, attempt]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not attempt.done() and (refusal := payment.result()):
@@ -185,7 +204,7 @@ class Link:
                 self._request_steps(call.depth)
         else:
             step = self._open[call]
-            self._allowance.close(call)
+            self._allowance.settle(call)
             step.ticket, step.not_before, step.payment = ticket, time.monotonic() + retry.delay, None
             failed, step.attempt = step.attempt, asyncio.Future()
             failed.set_result(retry)
@@ -204,8 +223,8 @@ class Link:
         step.number = self.outbox.request(label, name, call.kind, call.arguments)
         self.steps[step.number] = step
 
-    def _finish(self, call: Call, entry: TaskEntry | None, summary: Summary) -> None:
-        self._allowance.close(call, paid=entry is not None and was_paid(entry))
+    def _finish(self, call: Call, summary: Summary) -> None:
+        self._allowance.settle(call)
         step = self._open.pop(call, None)
         if step is None or step.number is None:
             return
@@ -225,8 +244,8 @@ class Link:
         finally:
             self._on_release()
         for call in list(self._open):
-            self._finish(call, None, _summarise(None, None))
-        await self._allowance.closed()
+            self._finish(call, _summarise(None, None))
+        await self._allowance.settled()
         if row.epoch != self.lease.epoch:
             self.outbox.abandon()
             return ending if ending.status == "lost" else Ending(status="lost")

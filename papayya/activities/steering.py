@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from papayya.activities.site import Site
-from papayya.db import decisions, items, runs, submissions
+from papayya.db import decisions, items, resumes, runs, submissions
 from papayya.db.items import ItemRow
 from papayya.durable import previews
 from papayya.errors import PapayyaAPIError
@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 _AT_ONCE = 20
 _PAGE = 200
-_RUN_CANCELLED = "its run was cancelled"
 
 
 async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
@@ -60,7 +59,7 @@ async def decide(
 
 async def resume_run(site: Site, id: str, cap_nanos: int | None) -> int:
     """Lift the run's pause, and resume its paused items. Gives how many there were."""
-    await result_of(site.ledger.write(runs.resume, id, cap_nanos))
+    await result_of(site.ledger.write(resumes.resume_run, id, cap_nanos))
     await site.wake_run(id)
     resumed = await _decide_all(site, "resume", statuses=["paused"], run_id=id)
     await site.wake_run(id)
@@ -69,7 +68,7 @@ async def resume_run(site: Site, id: str, cap_nanos: int | None) -> int:
 
 async def resume_agent(site: Site, agent: str) -> int:
     """Lift the rate fence, and let the items that it held start. Gives how many there were."""
-    held = await result_of(site.ledger.write(runs.resume_agent, agent))
+    held = await result_of(site.ledger.write(resumes.resume_agent, agent))
     resumed = await _decide_all(site, "resume", statuses=["paused"], agent=agent, fence=RATE)
     await for_each(held, site.wake_run)
     return resumed
@@ -79,7 +78,7 @@ async def cancel_run(site: Site, id: str) -> None:
     """No model call or item starts once the first write is committed. It is safe to repeat."""
     await result_of(site.ledger.write(runs.update, id, cancelled=True))
     await _decide_all(site, "cancel", statuses=items.OPEN, run_id=id)
-    while not await result_of(site.ledger.write(submissions.cancel_waiting, id, _RUN_CANCELLED)):
+    while not await result_of(site.ledger.write(submissions.cancel_waiting, id, decisions.RUN_CANCELLED)):
         pass
     await _decide_all(site, "cancel", statuses=items.OPEN, run_id=id)  # Any that were let in meanwhile.
     await result_of(site.ledger.write(runs.update, id, delivered=True))
@@ -92,7 +91,9 @@ async def _decide_all(site: Site, action: str, *, statuses: Iterable[str], **equ
         nonlocal decided
         if action == "cancel" or not row.detached:
             with contextlib.suppress(PapayyaAPIError):  # It has moved on by itself.
-                await decide(site, row.id, action, reason=_RUN_CANCELLED if action == "cancel" else None)
+                await decide(
+                    site, row.id, action, reason=decisions.RUN_CANCELLED if action == "cancel" else None
+                )
                 decided += 1
 
     while page := await result_of(

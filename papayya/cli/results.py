@@ -29,7 +29,7 @@ def check_writable(path: Path, source: Path | None) -> None:
 
 
 def read(db: sa.Connection, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The result of each of these items that exists. A replay that completed stands in for its source."""
+    """The result of each of these items that exists. A replay stands in for its source."""
     found = {}
     for row, stored in items.with_values(db, ids):
         latest = replays.standing_for(db, row)

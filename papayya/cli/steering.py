@@ -52,7 +52,7 @@ def replay(
     fresh: Fresh = False,
     tenant: ids.Tenant = None,
     outcome: Annotated[
-        str | None, typer.Option(help="Of a run: not_ok (the default), degraded, failed or any.")
+        str | None, typer.Option(help="Of a run: not_ok (the default), degraded, failed, cancelled or any.")
     ] = None,
     app: waiting.App = None,
     wait: waiting.Wait = False,

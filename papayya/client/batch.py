@@ -30,7 +30,7 @@ from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.stores.sqlite import SQLiteStore
 from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.durable.waiting import Raised, Waiter, run_sync
-from papayya.errors import CreditExhausted, ItemBusy, RunCancelled, Suspended, WorkloadPaused
+from papayya.errors import CreditExhausted, ItemBusy, PapayyaAPIError, RunCancelled, Suspended, WorkloadPaused
 from papayya.fences import to_nanos
 from papayya.settings import Settings
 from papayya.threads import in_thread, resolve, result_of, running_loop
@@ -169,8 +169,8 @@ class Batch:
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     raise result.error
                 results.append(result.error if isinstance(result, Raised) else result)
-        if not self.interrupted.done():
-            run_sync(self.end)
+            if not self.interrupted.done():
+                run_sync(self.end)
         return results
 
     async def run_async(
@@ -205,6 +205,8 @@ class Batch:
                 if fatal:
                     break
             await asyncio.gather(*tasks)
+            if not fatal and not self.interrupted.done():
+                await self.end(Waiter(is_async=True))
         except asyncio.CancelledError:
             self.interrupt()
             for task in tasks:
@@ -215,8 +217,6 @@ class Batch:
             await self.leave(Waiter(is_async=True))
         if fatal:
             raise fatal[0]
-        if not self.interrupted.done():
-            await self.end(Waiter(is_async=True))
         return results
 
     def _until_interrupted(self, elements: Iterable[Element]) -> Iterator[Element]:
@@ -288,6 +288,11 @@ class Batch:
         if self._ledger is not None:
             if row is not None and row.replayed_by is not None:
                 row = await waiter.result(self._ledger.read(replays.standing_for, row))
+                if row.id != element.id and row.status in items.OPEN:
+                    raise PapayyaAPIError(
+                        409,
+                        f"Item {element.id!r} is being replayed as {row.id!r}. Wait for that, or cancel it.",
+                    )
             if row is None or row.status != "completed":
                 return _NEW
             self.progress.add(row.status, row.outcome, row.cost_usd or 0)

@@ -237,6 +237,9 @@ class AsyncItems(Resource):
         )
         input = (await self._read(items.values_of, row.id)).input or "null"
         await self._call(self._start(row, previews.preview(json.loads(input))))
+        if source.status == "quarantine":
+            await self._call(site.cancel(source.id))
+            await self._call(site.wake_run(source.run_id))
         return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
 
     async def cohort(

@@ -79,13 +79,11 @@ class AsyncRuns(Resource):
             concurrency_cap=concurrency_cap,
             callback_url=callback_url,
         )
-        if not await self._write(runs.create, run):
-            earlier = await self._write(runs.lock, run.id)
-            if earlier.exhausted or earlier.cancelled:
-                return await self.get(run.id)
+        if not await self._write(submissions.begin, run):
+            return await self.get(run.id)
         try:
             await self._store(run, items)
-        except (Exception, KeyboardInterrupt):
+        except (Exception, KeyboardInterrupt, asyncio.CancelledError):
             with contextlib.suppress(SetupError):
                 while not await self._write(submissions.withdraw, run.id):
                     pass
@@ -122,7 +120,8 @@ class AsyncRuns(Resource):
                 run, checked = await self._find(run.id), time.monotonic()
                 await self._reconcile(run, with_items=False)
                 served = await self._read(hosts.served_queues)
-                if not warned and run.host_id is None and self._queue_of(run) not in served:
+                stuck = run.task_queue and not run.exhausted
+                if not warned and run.host_id is None and (stuck or self._queue_of(run) not in served):
                     warned = True
                     logger.warning(
                         "Run %s is not running: %s", run.id, (await self._record(run.id))["reason"]
@@ -173,7 +172,7 @@ class AsyncRuns(Resource):
         """
         check_choice("outcome", outcome, triage.OUTCOMES)
         source, site = await self._find(run_id), await self._site()
-        slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster)
+        slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster, finished=True)
         run = RunRow(
             id=str(uuid.uuid4()),
             agent=source.agent,
@@ -195,7 +194,8 @@ class AsyncRuns(Resource):
                     places[row.id] = turns[row.partition_key]
                 await self._write(replays.replay_all, run, places, fresh=fresh)
                 after = page[-1].number
-            await self._write(rates.reset, run.agent)  # The failures in the window are being dealt with.
+            if after:  # The failures in the window are being dealt with.
+                await self._write(rates.reset, run.agent)
         finally:
             record = await self._launch(run)  # Its sources are marked, so what is there must run.
         return record

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya.db import hosts, items, leases, room, runs, spend
+from papayya.db import decisions, hosts, items, leases, rates, room, runs, spend
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.room import NoRoom, TenantLimits
 from papayya.errors import ItemBusy, ItemCancelled, RunCancelled, WorkloadPaused
@@ -26,7 +26,7 @@ def for_caller(
     """Create or reopen an item in the process that calls it. One that may not start is not created."""
     limited = limits != TenantLimits()
     if new.run_id != new.id or limited:
-        found, run = items.get(db, new.id), runs.get(db, new.run_id)
+        found, run = items.get(db, new.id) and items.lock(db, new.id), runs.get(db, new.run_id)
         if run is not None and run.cancelled:
             raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
         starting = found is None or found.status == "failed" or found.fence in (CAP, RATE)
@@ -64,7 +64,7 @@ def for_worker(
         return Claim(row)
     run = runs.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled:
-        return Claim(items.move(db, row, "cancelled", "its run was cancelled", turn=None))
+        return Claim(items.move(db, row, "cancelled", decisions.RUN_CANCELLED, turn=None))
     if trip := _hold_on(db, row) if row.epoch == 0 else None:
         return trip
     run_cap = run.concurrency_cap if run else None
@@ -78,6 +78,9 @@ def for_worker(
 def hold_back(db: sa.Connection, id: str) -> ItemRow:
     """Park an item that has not started, if the fence that refused it still stands."""
     row = items.lock(db, id)
+    if row.run_id != row.id:  # A resume must come wholly before this, or find the item parked.
+        runs.lock(db, row.run_id)
+    rates.lock(db, row.agent)
     if row.status != "queued" or (trip := _hold_on(db, row)) is None:
         return row
     return items.move(db, row, "paused", trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None)
@@ -93,7 +96,7 @@ def _hold_on(db: sa.Connection, row: ItemRow) -> Trip | None:
 def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
     if row.status in items.FINISHED:
         items.set_result(db, row.id, ItemValues())
-        fields["dlq_disposition"] = None
+        fields.update(dlq_disposition=None, replayed_by=None)
     if row.host_id is not None:
-        spend.abandon(db, row.id)
+        spend.abandon(db, row)
     return items.move(db, row, "running", None, host_id=host_id, epoch=row.epoch + 1, turn=None, **fields)

@@ -8,6 +8,8 @@ from papayya.db.items import ItemRow
 from papayya.db.tables import decisions
 from papayya.fences import CAP, CREDIT, RATE, UNPRICED, to_nanos
 
+RUN_CANCELLED = "its run was cancelled"
+
 _ALLOWED_FROM = {
     "cancel": items.OPEN,
     "resume": ("paused",),

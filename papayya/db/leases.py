@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from papayya.db import hosts, items, rates, runs, spend, steps
 from papayya.db.items import DETACHED, ItemRow, ItemValues
 from papayya.db.tables import items as items_table
-from papayya.fences import CREDIT, STREAK, UNPRICED, RateRule, Trip, unpriced_reason
+from papayya.fences import CREDIT, STREAK, RateRule, Trip
 
 MAX_CRASHES = 3
 
@@ -61,7 +61,7 @@ def evict_dead_host(db: sa.Connection, id: str, asking_host: str | None = None) 
 def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
     if row.host_id is None or hosts.is_alive(db, row.host_id):
         return row
-    spend.abandon(db, row.id)
+    spend.abandon(db, row)
     row = items.update(db, row, crashes=row.crashes + 1)
     if row.crashes >= MAX_CRASHES and row.status == "running":
         reason = f"its host died {row.crashes} times in a row before another step was recorded"
@@ -90,21 +90,19 @@ def hold(db: sa.Connection, lease: Lease) -> ItemRow:
 
 
 def commit_step(
-    db: sa.Connection, lease: Lease, step: steps.StepRow, active_ms: int, reservation: str | None
+    db: sa.Connection,
+    lease: Lease,
+    step: steps.StepRow,
+    active_ms: int,
+    owed: tuple[spend.Reservation, spend.Bill] | None,
 ) -> ItemRow:
     """Record a step on behalf of the drive that holds the item, and settle its cost with its run."""
     row = hold(db, lease)
     if not lease.covers(row):
         raise LeaseLost
-    saved = steps.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
-    if step.paid_as is not None and row.run_id != row.id and saved.step_count > row.step_count:
-        if step.cost_nanos is not None:
-            spend.charge(db, row.run_id, step.paid_as, step.cost_nanos)
-        elif reservation is not None:
-            runs.pause(db, row.run_id, UNPRICED, unpriced_reason(step.paid_as, step.model))
-        if reservation is not None:
-            spend.close(db, reservation, lost=False)
-    return saved
+    if owed is not None:
+        spend.settle(db, *owed)
+    return steps.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
 
 
 def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
@@ -115,7 +113,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     for step in ending.amended:
         row = steps.save(db, row, step)
     if row.run_id != row.id:
-        spend.abandon(db, row.id)
+        spend.abandon(db, row)
     if row.status != "running":
         return _unhost(db, row)
     trip = ending.trip

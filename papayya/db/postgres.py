@@ -13,6 +13,7 @@ from papayya.threads import BackgroundLoop
 T = TypeVar("T")
 
 POOL_SIZE = 8
+_DEADLOCK = "40P01"
 _CONNECT_SECONDS = 5
 _STATEMENT_SECONDS = 60
 # Connection, authorisation, unknown database, deadlock, out of resources, shutting down, read-only.
@@ -69,10 +70,11 @@ class Postgres:
             try:
                 result = await db.run_sync(operation)
             except sa.exc.DBAPIError as error:
-                if not (again and error.connection_invalidated):
+                deadlocked = getattr(error.orig, "sqlstate", None) == _DEADLOCK
+                if not (again and (error.connection_invalidated or deadlocked)):
                     raise
             else:
                 await db.commit()
                 return result
-        # A pooled connection outlived a restart of the server. Nothing was committed on it.
+        # It lost a deadlock, or its connection outlived a restart of the server. Nothing was committed.
         return await self._run(operation, writes, again=False)

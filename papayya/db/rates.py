@@ -27,5 +27,9 @@ def pause_reason(db: sa.Connection, agent: str) -> str | None:
     return found.pause_reason if found else None
 
 
+def lock(db: sa.Connection, agent: str) -> None:
+    db.execute(_LOCK, {"key": agent})
+
+
 def reset(db: sa.Connection, agent: str) -> None:
     db.execute(_UPDATE, {"key": agent, "recent": "", "pause_reason": None})

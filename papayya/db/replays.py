@@ -81,6 +81,10 @@ def replay(
         **{name: getattr(source, name) for name in _COPIED},
     )
     items.create(db, row, input)
+    if source.status == "quarantine":  # Releasing it later would do its work a second time.
+        source = items.move(
+            db, source, "cancelled", "replayed", quarantine_disposition="discarded", turn=None
+        )
     items.update(db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None)
     return row, sum(step.outcome == "ok" and step.position < before for step in recorded)
 
@@ -110,9 +114,10 @@ def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int
 
 
 def standing_for(db: sa.Connection, row: ItemRow) -> ItemRow:
-    """The latest replay of this item that completed, else the item itself."""
+    """The latest replay of this item that completed, else one that is unfinished, else the item itself."""
     best: ItemRow = row
     while row.replayed_by is not None and (later := items.get(db, row.replayed_by)):
         row = later
-        best = row if row.status == "completed" else best
+        if row.status == "completed" or (row.status in items.OPEN and best.status != "completed"):
+            best = row
     return best

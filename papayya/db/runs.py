@@ -9,10 +9,10 @@ import sqlalchemy as sa
 
 from papayya.clock import timestamp
 from papayya.db import rates
-from papayya.db.items import OPEN, starts_with
+from papayya.db.items import starts_with
 from papayya.db.tables import insert_new, items, runs
 from papayya.errors import PapayyaAPIError
-from papayya.fences import CAP, NANOS, RATE, Trip
+from papayya.fences import CAP, RATE, Trip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class RunRow:
     """The queue of its workflow; `None` for a run that its caller feeds."""
     host_id: str | None = None
     """The caller that is feeding it."""
+    resubmitted: bool = False
+    """A second submitter has repeated its key, so the first may not withdraw it."""
     exhausted: bool = False
     """It has all its items."""
     delivered: bool = False
@@ -91,17 +93,17 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
         raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
     update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id)
     if new.cap_nanos not in (None, run.cap_nanos):
-        _set_cap(db, run, new.cap_nanos)
+        set_cap(db, run, new.cap_nanos)
         lift(db, run.id, CAP)
     return False
 
 
 def end(db: sa.Connection, id: str, superseded: Sequence[str]) -> None:
     """Note that every element has had its turn."""
-    update(db, id, exhausted=True, host_id=None)
     db.execute(items.update().where(items.c.run_id == id, items.c.superseded), {"superseded": False})
     for item in superseded:
         db.execute(items.update().where(items.c.id == item), {"superseded": True})
+    update(db, id, exhausted=True, host_id=None)
 
 
 def pause(db: sa.Connection, id: str, fence: str, reason: str) -> None:
@@ -126,43 +128,11 @@ def hold_on(db: sa.Connection, id: str, agent: str) -> Trip | None:
     return Trip(RATE, reason, shared=True)
 
 
-def resume(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
-    """Lift the run's pause, with a new cap if one is given. Its items are resumed one by one."""
-    run = lock(db, id)
-    if run.cancelled:
-        raise PapayyaAPIError(409, f"Cannot resume run {id!r}: it was cancelled. Replay it instead.")
-    if run.fence == CAP and run.cap_nanos is not None and (cap_nanos or 0) <= run.cap_nanos:
-        raise PapayyaAPIError(
-            409,
-            f"Run {id!r} has reached its cap of ${run.cap_nanos / NANOS:g}. "
-            "Resume it with a higher one: budget_usd=, or --budget.",
-        )
-    paused = sa.exists().where(items.c.run_id == id, items.c.status == "paused")
-    unfinished = sa.exists().where(items.c.run_id == id, items.c.status.in_(OPEN))
-    new_cap = cap_nanos is not None and (not run.exhausted or db.scalar(sa.select(unfinished)))
-    if not (run.fence or new_cap or db.scalar(sa.select(paused))):
-        raise PapayyaAPIError(409, f"Nothing in run {id!r} is paused, so there is nothing to resume.")
-    if cap_nanos is not None:
-        _set_cap(db, run, cap_nanos)
-    if run.fence:
-        lift(db, id, run.fence)
-    rates.reset(db, run.agent)
-
-
-def _set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
+def set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
     if run.cap_nanos is None:
         spent = db.scalar(sa.select(sa.func.sum(items.c.cost_nanos)).where(items.c.run_id == run.id))
         update(db, run.id, spent_nanos=int(spent or 0), needs_repricing=True)
     update(db, run.id, cap_nanos=cap_nanos)
-
-
-def resume_agent(db: sa.Connection, agent: str) -> list[str]:
-    """Start a fresh window, and lift the rate fence from the agent's runs. Gives their ids."""
-    held = list(db.scalars(sa.select(runs.c.id).where(runs.c.agent == agent, runs.c.fence == RATE)))
-    for id in held:
-        lift(db, id, RATE)
-    rates.reset(db, agent)
-    return held
 
 
 def latest(db: sa.Connection, agent: str, source: str) -> RunRow | None:

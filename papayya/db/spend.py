@@ -5,15 +5,19 @@ never reported a cost, is `lost`, and stays charged.
 """
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from papayya.db import hosts, runs
+from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
 from papayya.db.tables import estimates, insert_new, reservations
 from papayya.db.tables import runs as runs_table
-from papayya.fences import CAP, RATE, Trip
+from papayya.fences import CAP, RATE, UNPRICED, Trip, unpriced_reason
+
+_MAX_UNCOUNTED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +29,24 @@ class Reservation:
     label: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Bill:
+    """How a model call ended."""
+
+    lost: bool = False
+    answered: bool = False
+    nanos: int | None = None
+    model: str | None = None
+    """Of one that was answered but has no price, if it named one."""
+
+
+UNMADE, LOST = Bill(), Bill(lost=True)
+
+
 class Answer(enum.Enum):
     GO = enum.auto()
     WAIT = enum.auto()
+    CANCEL = enum.auto()
     REPRICE = enum.auto()
     """The run was resumed, perhaps with prices that its earlier calls lacked."""
 
@@ -40,20 +59,23 @@ class Held:
     open_nanos: int = 0
     lost_calls: int = 0
     lost_nanos: int = 0
+    settling: bool = False
+    """A call is out that is worth waiting for."""
     guessing: bool = False
-    """A call is out whose step has no known cost."""
+    """The same, of a step whose cost is not yet known."""
 
 
 def answer_without_cap(run: RunRow) -> Answer | Trip | None:
     """The answer to a request for a model call, unless it takes a reservation."""
     if run.cancelled:
-        return Answer.WAIT  # The item is about to hear of it.
+        return Answer.CANCEL
     if run.trip and run.fence != RATE:
         return run.trip
     return Answer.GO if run.cap_nanos is None else None
 
 
-def reserve(db: sa.Connection, wanted: Reservation, *, may_wait: bool) -> Answer | Trip:
+def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> Answer | Trip:
+    """`stalled` cannot settle until this call is answered, so from now on nobody waits for them."""
     run = runs.lock(db, wanted.run_id)
     if answer := answer_without_cap(run):
         return answer
@@ -62,16 +84,26 @@ def reserve(db: sa.Connection, wanted: Reservation, *, may_wait: bool) -> Answer
         return Answer.REPRICE
     if db.scalar(sa.select(sa.exists().where(reservations.c.id == wanted.id))):
         return Answer.GO
+    if stalled:
+        marked = reservations.update().where(reservations.c.id.in_(stalled), ~reservations.c.stalled)
+        db.execute(marked, {"stalled": True})
     held, known = held_by(db, run.id), _estimate(db, run.id, wanted.label)
     cost = _estimate(db, run.id) or 0 if known is None else known
-    left = run.cap_nanos - run.spent_nanos - held.lost_nanos
-    if max(cost, 1) <= left - held.open_nanos and not (known is None and held.guessing and may_wait):
-        db.execute(reservations.insert(), {**vars(wanted), "lost": False})
+    left = run.cap_nanos - run.spent_nanos - held.lost_nanos - held.open_nanos
+    if max(cost, 1) <= left and not (known is None and held.guessing):
+        db.execute(reservations.insert(), {**vars(wanted), "stalled": False, "lost": False})
         return Answer.GO
-    if held.open_calls and may_wait:
+    if held.settling:
         return Answer.WAIT
     runs.update(db, run.id, fence=CAP, pause_reason="budget")
     return Trip(CAP, "budget", shared=True)
+
+
+def is_used_up(db: sa.Connection, run: RunRow) -> bool:
+    """Whether the cap cannot cover another of the run's dearest calls."""
+    held = held_by(db, run.id)
+    left = (run.cap_nanos or 0) - run.spent_nanos - held.lost_nanos - held.open_nanos
+    return left < (_estimate(db, run.id) or 1)
 
 
 def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int | None:
@@ -83,18 +115,19 @@ def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int |
 
 def held_by(db: sa.Connection, run_id: str) -> Held:
     same_step = (estimates.c.run_id == reservations.c.run_id) & (estimates.c.label == reservations.c.label)
-    groups = reservations.c.lost, reservations.c.host_id, estimates.c.nanos
+    groups = reservations.c.lost, reservations.c.stalled, reservations.c.host_id, estimates.c.nanos
     query = sa.select(*groups, sa.func.count()).select_from(reservations.outerjoin(estimates, same_step))
     held = Held()
     found = db.execute(query.where(reservations.c.run_id == run_id).group_by(*groups)).all()
     alive = hosts.alive(db) if found else []
-    for lost, host_id, nanos, count in found:
+    for lost, stalled, host_id, nanos, count in found:
         worth = count * (_estimate(db, run_id) or 0 if nanos is None else nanos)
         if lost or host_id not in alive:
             held.lost_calls, held.lost_nanos = held.lost_calls + count, held.lost_nanos + worth
         else:
             held.open_calls, held.open_nanos = held.open_calls + count, held.open_nanos + worth
-            held.guessing = held.guessing or nanos is None
+            held.settling = held.settling or not stalled
+            held.guessing = held.guessing or (nanos is None and not stalled)
     return held
 
 
@@ -108,11 +141,29 @@ def charge(db: sa.Connection, run_id: str, label: str, nanos: int) -> None:
             db.execute(cheaper, {"nanos": nanos})
 
 
-def close(db: sa.Connection, id: str, *, lost: bool) -> None:
-    statement = reservations.update().values(lost=True) if lost else reservations.delete()
-    db.execute(statement.where(reservations.c.id == id))
+def settle(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
+    """It is safe to repeat."""
+    run_id, label, own = reservation.run_id, reservation.label, reservations.c.id == reservation.id
+    runs.lock(db, run_id)
+    if bill.lost:
+        db.execute(reservations.update().where(own), {"lost": True})
+        lost = held_by(db, run_id)
+        if lost.lost_calls >= _MAX_UNCOUNTED and not lost.lost_nanos:
+            reason = (
+                f"unpriced: {lost.lost_calls} calls such as {label!r} may have been billed, but none has "
+                "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"
+            )
+            runs.pause(db, run_id, UNPRICED, reason)
+    elif db.execute(reservations.delete().where(own)).rowcount and bill.answered:
+        if bill.nanos is None:
+            runs.pause(db, run_id, UNPRICED, unpriced_reason(label, bill.model))
+        else:
+            charge(db, run_id, label, bill.nanos)
 
 
-def abandon(db: sa.Connection, item: str) -> None:
+def abandon(db: sa.Connection, row: ItemRow) -> None:
     """The item's drive is over, so any call that it still had out is lost."""
-    db.execute(reservations.update().where(reservations.c.item == item), {"lost": True})
+    out = (reservations.c.item == row.id) & ~reservations.c.lost
+    if db.scalar(sa.select(sa.exists().where(out))):
+        runs.lock(db, row.run_id)
+        db.execute(reservations.update().where(out), {"lost": True})

@@ -24,8 +24,6 @@ class StepRow:
     """`None` when it could not be priced."""
     entry: str
     item_id: str | None
-    paid_as: str | None
-    """For a call that was paid for, its label without a number."""
 
 
 _SAME_LABEL = (

@@ -20,6 +20,15 @@ _AT_ONCE = 100
 _SHOWN_CHARACTERS = 20_000
 
 
+def begin(db: sa.Connection, new: RunRow) -> bool:
+    """Create the run, or join an earlier submission of it. False if that needs no more items."""
+    if runs.create(db, new):
+        return True
+    earlier = runs.lock(db, new.id)
+    runs.update(db, new.id, resubmitted=True)
+    return not (earlier.exhausted or earlier.cancelled)
+
+
 def add(db: sa.Connection, run_id: str, new: Sequence[tuple[ItemRow, str | None]]) -> None:
     """Store items with their inputs. Those already there, from an earlier try, are left alone."""
     if runs.lock(db, run_id).cancelled:
@@ -31,8 +40,8 @@ def add(db: sa.Connection, run_id: str, new: Sequence[tuple[ItemRow, str | None]
 
 def withdraw(db: sa.Connection, run_id: str) -> bool:
     """Delete some of a run whose submission failed. True once nothing is left to delete."""
-    run = runs.get(db, run_id)
-    if run is None or run.exhausted or run.cancelled:
+    run = runs.get(db, run_id) and runs.lock(db, run_id)
+    if run is None or run.exhausted or run.cancelled or run.resubmitted:
         return True
     page = sa.select(table.c.id).where(table.c.run_id == run_id).limit(_PAGE)
     if db.execute(table.delete().where(table.c.id.in_(page))).rowcount:

@@ -59,6 +59,7 @@ runs = sa.Table(
     sa.Column("app", AnyText),
     sa.Column("task_queue", sa.Text),
     sa.Column("host_id", sa.Text),
+    sa.Column("resubmitted", sa.Boolean, nullable=False),
     sa.Column("exhausted", sa.Boolean, nullable=False),
     sa.Column("delivered", sa.Boolean, nullable=False),
     sa.Column("cancelled", sa.Boolean, nullable=False),
@@ -186,6 +187,7 @@ reservations = sa.Table(
     sa.Column("item", AnyText, nullable=False),
     sa.Column("host_id", sa.Text, nullable=False),
     sa.Column("label", AnyText, nullable=False),
+    sa.Column("stalled", sa.Boolean, nullable=False),  # It cannot settle until another call has been made.
     sa.Column("lost", sa.Boolean, nullable=False),
     sa.Index("papayya_reservations_by_run", "run_id"),
     sa.Index("papayya_reservations_by_item", "item"),

@@ -20,6 +20,7 @@ OUTCOMES = {
     "any": sa.true(),
     "degraded": FLAWED & ~_FAILED,
     "failed": _FAILED,
+    "cancelled": table.c.status == "cancelled",
 }
 _SUMS = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
 _PAGE = 500
@@ -40,6 +41,8 @@ class Slice:
     outcome: str | None = None
     """Of those that are finished or quarantined: one of `OUTCOMES`."""
     include_triaged: bool = False
+    finished: bool = False
+    """Leaves out the quarantined."""
 
     @property
     def conditions(self) -> list[sa.ColumnElement[bool]]:
@@ -58,7 +61,10 @@ class Slice:
         if self.outcome is not None:
             conditions += [table.c.status.in_((*items.FINISHED, "quarantine")), OUTCOMES[self.outcome]]
             if not self.include_triaged:
-                conditions.append(table.c.dlq_disposition.is_(None))
+                kept = table.c.quarantine_disposition.is_distinct_from("discarded")
+                conditions += [table.c.dlq_disposition.is_(None), kept]
+        if self.finished:
+            conditions.append(table.c.status != "quarantine")
         return conditions
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from papayya.db.spend import UNMADE, Bill
 from papayya.durable import previews, values
 from papayya.durable.outcomes import Verdict
 from papayya.durable.types import TaskEntry
@@ -218,7 +219,7 @@ class Scope:
 
 @dataclass(eq=False, kw_only=True)
 class Call:
-    """One call of a step, across its attempts. It refers to nothing of the user's."""
+    """One call of a step, across its attempts. Between them it refers to nothing of the user's."""
 
     scope: Scope
     label: str
@@ -246,10 +247,13 @@ class Call:
     """A step that it called was refused, so it cannot finish."""
     interrupt: Callable[[], None] | None = None
     verdict: Verdict | None = None
-    spends: bool = False
-    """It calls a model, or a judge will."""
-    billable: bool = False
-    """Its latest attempt has begun, and is not known to have been free."""
+    thread: int = field(default_factory=threading.get_ident)
+    blocks_loop: bool = False
+    """It waits on a thread whose event loop is running, and so holds up that loop's steps."""
+    bill: Bill = UNMADE
+    """How its latest model call stands."""
+    inner_replies: list[Any] = field(default_factory=list)
+    """During an attempt of an LLM step, what the LLM steps inside it have returned."""
 
     @property
     def depth(self) -> int:

@@ -2,14 +2,19 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from papayya.durable.calls import is_async, name_of
+from papayya.db.spend import LOST, UNMADE
+from papayya.durable.calls import Call, is_async, name_of
 from papayya.durable.judge import Judge
 from papayya.durable.outcomes import SEVERITY, CheckVerdict, Verdict
+from papayya.durable.usage import FREE, bill_for
 from papayya.durable.waiting import Waiter
-from papayya.models.replies import Reply
+from papayya.models.provider_errors import was_free
+from papayya.models.replies import Reply, read_reply
+
+if TYPE_CHECKING:
+    from papayya.durable.gate import Gate
 
 logger = logging.getLogger("papayya")
 
@@ -25,33 +30,46 @@ def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
     return tuple(checks or ())
 
 
-def calls_a_model(checks: Sequence[Check], item: str) -> bool:
-    return any(isinstance(check, Judge) and check.samples(item) for check in checks)
+class Checking:
+    """The checks of one step."""
 
+    def __init__(self, gate: "Gate", item: str, call: Call, waiter: Waiter) -> None:
+        self._gate, self._item, self._call, self._waiter = gate, item, call, waiter
+        self.errors = 0
+        self.replies: list[Reply] = []
+        """What the judges' calls used."""
 
-@dataclass
-class Checked:
-    verdict: Verdict
-    errors: int = 0
-    replies: list[Reply] = field(default_factory=list)
-    """What the judges' calls used."""
-
-
-async def apply(checks: Sequence[Check], result: Any, verdict: Verdict, item: str, waiter: Waiter) -> Checked:
-    checked = Checked(verdict)
-    for check in checks:
-        try:
-            if not isinstance(check, Judge):
-                said = check(result)
+    async def apply(self, checks: Sequence[Check], result: Any, verdict: Verdict) -> Verdict:
+        for check in checks:
+            try:
+                said = await self._judge(check, result) if isinstance(check, Judge) else check(result)
+                if said is not None and not isinstance(said, CheckVerdict):
+                    raise TypeError(f"a check returns None or a CheckVerdict, not {type(said).__name__}")
+            except Exception as error:
+                self.errors += 1
+                name = check.name if isinstance(check, Judge) else name_of(check) or "<lambda>"
+                logger.warning("Check %r gave no verdict on a step of item %s: %r", name, self._item, error)
             else:
-                said = await check.consult(result, waiter, checked.replies) if check.samples(item) else None
-            if said is not None and not isinstance(said, CheckVerdict):
-                raise TypeError(f"a check returns None or a CheckVerdict, not {type(said).__name__}")
+                if said is not None and SEVERITY[said.status] > SEVERITY[verdict.status]:
+                    verdict = Verdict(said.status, "user:" + str(said.reason).removeprefix("user:"))
+        return verdict
+
+    async def _judge(self, judge: Judge, result: Any) -> CheckVerdict | None:
+        if not judge.samples(self._item):
+            return None
+        call, waiter = self._call, self._waiter
+        ask = await judge.prepare(waiter)
+        if not await waiter.result(self._gate.afford(call, f"judge:{judge.name}")):
+            raise RuntimeError("the item's run has stopped, and makes no more model calls")
+        call.bill = LOST
+        try:
+            response = await judge.consult(ask, result, waiter)
         except Exception as error:
-            checked.errors += 1
-            name = check.name if isinstance(check, Judge) else name_of(check) or "<lambda>"
-            logger.warning("Check %r gave no verdict on a step of item %s: %r", name, item, error)
+            call.bill = UNMADE if was_free(error) else LOST
+            raise
+        if isinstance(response, str):
+            call.bill = FREE
         else:
-            if said is not None and SEVERITY[said.status] > SEVERITY[checked.verdict.status]:
-                checked.verdict = Verdict(said.status, "user:" + str(said.reason).removeprefix("user:"))
-    return checked
+            self.replies.append(read_reply(response))
+            call.bill = bill_for(self.replies[-1])
+        return judge.verdict(response)

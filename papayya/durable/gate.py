@@ -81,6 +81,9 @@ class Gate(Protocol):
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         """Resolve the ticket when the call's next attempt may run."""
 
+    def afford(self, call: Call, label: str) -> Future[bool]:
+        """Whether a running step's judge may call its model."""
+
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         """Commit an entry. Raises `EncodingError` at once if it cannot be stored."""
 
@@ -123,6 +126,9 @@ class LocalGate:
             timer = threading.Timer(retry.delay, resolve, (ticket, None))
             timer.daemon = True
             timer.start()
+
+    def afford(self, call: Call, label: str) -> Future[bool]:
+        return done(True)
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         with self._lock:

@@ -13,7 +13,7 @@ from papayya.durable import previews, values
 from papayya.durable.outcomes import CheckVerdict
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.models import providers
-from papayya.models.replies import Reply, read_reply
+from papayya.models.replies import read_reply
 from papayya.threads import in_thread
 
 MAX_JUDGED_CHARACTERS = 50_000
@@ -41,26 +41,32 @@ class Judge:
 
     def __call__(self, result: Any) -> CheckVerdict | None:
         """Judge this result, whatever the sample rate."""
-        verdict: CheckVerdict | None = run_sync(lambda waiter: self.consult(result, waiter, []))
-        return verdict
+
+        async def response(waiter: Waiter) -> Any:
+            return await self.consult(await self.prepare(waiter), result, waiter)
+
+        return self.verdict(run_sync(response))
 
     def samples(self, item: str) -> bool:
         return int(previews.digest([self.name, item]), 16) < self.sample_rate * 2**128
 
-    async def consult(self, result: Any, waiter: Waiter, paid: list[Reply]) -> CheckVerdict | None:
-        """The verdict. What the call used is added to `paid`, even if its reply cannot be read."""
-        ask = self.model
-        if isinstance(ask, str):  # Loading an SDK is slow, and is no part of the time limit.
-            loading = in_thread(partial(providers.asker, ask, timeout=self.timeout), name="papayya-judge")
-            ask = await waiter.result(loading)
+    async def prepare(self, waiter: Waiter) -> Callable[[str], Any]:
+        """The function to ask. Loading an SDK is slow, and is no part of the time limit."""
+        if not isinstance(self.model, str):
+            return self.model
+        load = partial(providers.asker, self.model, timeout=self.timeout)
+        return await waiter.result(in_thread(load, name="papayya-judge"))
+
+    async def consult(self, ask: Callable[[str], Any], result: Any, waiter: Waiter) -> Any:
+        """The model's response."""
         asked = in_thread(partial(_answer, ask, self._prompt(result)), name="papayya-judge")
         await waiter.sleep(self.timeout, unless=asked)
         if not asked.done():
             raise TimeoutError(f"the judge did not answer within {self.timeout:g} seconds")
-        text = response = asked.result()
-        if not isinstance(response, str):
-            paid.append(read_reply(response))
-            text = paid[-1].text
+        return asked.result()
+
+    def verdict(self, response: Any) -> CheckVerdict | None:
+        text = response if isinstance(response, str) else read_reply(response).text
         if (said := _VERDICT.match(text[:200])) is None:
             raise ValueError(f"the judge's reply is neither PASS nor FAIL: {previews.shorten(text, 100)!r}")
         return CheckVerdict("degraded", f"judge:{self.name}") if said[1].lower() == "fail" else None

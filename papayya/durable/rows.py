@@ -26,7 +26,6 @@ def step_row(entry: TaskEntry) -> steps.StepRow:
         cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
         entry=values.write(entries.encode_entry(entry), f"The result of step {entry.label!r}"),
         item_id=entry.item_id,
-        paid_as=entries.noted(entry, "label") or entry.label if paid else None,
     )
 
 
@@ -57,17 +56,19 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
 
 def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
     """What a replay may take over from its source."""
-    return [read_entry(text) for text in replays.reusable(db, row.replayed_from or "", row.reuse_before)]
+    recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
+    return [entry for entry in recorded if entry.outcome_status == "ok"]  # Not one that was superseded.
 
 
 def reprice_item(db: sa.Connection, id: str) -> ItemRow:
     """Price the item's unpriced steps, as far as this process now can."""
     row = items.lock(db, id)
     for position, text in steps.unpriced(db, id):
-        step = step_row(usage.repriced(read_entry(text)))
+        entry = usage.repriced(read_entry(text))
+        step = step_row(entry)
         if step.cost_nanos is not None:
             row = steps.price(db, row, position, step)
-            spend.charge(db, row.run_id, step.paid_as or step.label, step.cost_nanos)
+            spend.charge(db, row.run_id, entries.noted(entry, "label"), step.cost_nanos)
     return row
 
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from papayya.clock import timestamp
+from papayya.db.spend import LOST, UNMADE
 from papayya.durable import checks, context, failures, previews, values
 from papayya.durable.calls import Arguments, Call, Passing, Scope, Step, is_async, name_of
 from papayya.durable.drive import Drive
@@ -22,9 +24,9 @@ from papayya.durable.history import answers
 from papayya.durable.outcomes import OK, Verdict, inspect_result
 from papayya.durable.retries import retry_delay
 from papayya.durable.types import TaskEntry
-from papayya.durable.usage import add_usage
+from papayya.durable.usage import FREE, add_usage, bill_for
 from papayya.durable.waiting import Raised, Waiter, run_async, run_sync
-from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded
+from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded, WorkloadPaused
 from papayya.models.provider_errors import classify_provider_error, message_of, was_free
 from papayya.models.replies import Reply, read_reply
 from papayya.threads import post, running_loop
@@ -80,6 +82,7 @@ async def execute(
     with drive.lock:
         call = drive.history.match(scope, step, arguments)
         call.blocking = not waiter.is_async
+        call.blocks_loop = call.blocking and running_loop() is not None
         handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
         passed = drive.history.go_past(call, handled)
         if reused := drive.history.reuse(call):
@@ -92,7 +95,7 @@ async def execute(
             drive.enter(call)
     if call.recorded is not None and answers(call.recorded):
         await _save_all(drive, passed, waiter)
-        return await _serve(drive, call, call.recorded, step, waiter)
+        return _noting(call, await _serve(drive, call, call.recorded, step, waiter))
 
     execution = _Execution(item, step, call, arguments, waiter)
     try:
@@ -114,6 +117,15 @@ async def execute(
         await drive.halt(scope, waiter)
     if isinstance(result, Raised) and execution.entry is None:
         await drive.unwind(scope, waiter)
+    return _noting(call, result)
+
+
+def _noting(call: Call, result: Any) -> Any:
+    """An LLM step that only passes on this one's response must not be priced for it again."""
+    if call.kind == "llm":
+        for outer in call.lineage[1:]:
+            if outer.kind == "llm":
+                outer.inner_replies.append(result)
     return result
 
 
@@ -179,9 +191,7 @@ class _Execution:
         self._retried = 0
         self._seconds = 0.0
         self._replies: list[Reply] = []
-        self._checks = () if step.note else self._drive.limits.checks
-        self._checked = checks.Checked(OK)
-        call.spends = step.kind == "llm" or checks.calls_a_model(self._checks, self._drive.id)
+        self._checking = checks.Checking(self._drive.gate, self._drive.id, call, waiter)
         self.entry: TaskEntry | None = None
         self.shown: Any = None
 
@@ -221,27 +231,32 @@ class _Execution:
 
     async def _attempt(self, fn: Callable[[], Any], scope: Scope) -> Any:
         call, step = self._call, self._step
-        call.verdict, call.billable = None, step.kind == "llm"
+        call.verdict, call.bill = None, LOST if step.kind == "llm" else UNMADE
         started = time.monotonic()
         try:
             with context.entered(self._item, self._drive, scope):
                 result = fn()
             if inspect.isawaitable(result):
                 result = await self._await(result, scope)
-            if step.kind == "llm":
+            if any(result is inner for inner in call.inner_replies):
+                call.bill = FREE
+            elif step.kind == "llm":
                 self._replies.append(read_reply(result))
+                call.bill = bill_for(self._replies[-1])
             if step.timeout is not None and not call.awaited and time.monotonic() - started > step.timeout:
                 raise self._timeout()
         except Exception as error:
-            call.billable = call.billable and not was_free(error)
+            if call.bill is LOST and (was_free(error) or isinstance(error, WorkloadPaused)):
+                call.bill = UNMADE
             is_provider = step.kind == "llm" and not isinstance(error, CreditExhausted)
             if is_provider and classify_provider_error(error) == "credit":
-                call.billable = False
+                call.bill = UNMADE
                 credit = CreditExhausted(message_of(error))
                 credit.__cause__ = error
                 return Raised(credit)
             return Raised(error)
         finally:
+            call.inner_replies = []
             self._seconds += time.monotonic() - started
         return result
 
@@ -249,7 +264,9 @@ class _Execution:
         call = self._call
         call.awaited = "declared" if is_async(self._step.fn) else "hidden"
         self._drive.awaited_code.add(_code_of(self._step))
+        call.blocks_loop = False
         await self._waiter.become_async()
+        call.thread = threading.get_ident()
         loop = asyncio.get_running_loop()
         limit = asyncio.timeout(self._step.timeout)
 
@@ -281,12 +298,9 @@ class _Execution:
         if verdict is None:
             allow_none = result is None and step.returns is type(None)
             verdict = inspect_result(result, reply, allow_empty=step.allow_empty, allow_none=allow_none)
-        if self._checks:
+        if self._drive.limits.checks and not step.note:
             with context.outside():
-                self._checked = await checks.apply(
-                    self._checks, result, verdict, self._drive.id, self._waiter
-                )
-            verdict = self._checked.verdict
+                verdict = await self._checking.apply(self._drive.limits.checks, result, verdict)
         try:
             await self._commit(result, verdict)
         except EncodingError as error:
@@ -322,12 +336,12 @@ class _Execution:
             agent_version=checkpoint.agent_version,
             attempt=call.attempt,
             retry_count=self._retried,
-            check_errors=self._checked.errors,
+            check_errors=self._checking.errors,
             call=call.notes(**notes),
         )
         if self._retry is not None:
             entry.retry_reason = f"{self._retry.error_type}: {self._retry.message}"[:_REASON_CHARACTERS]
-        entry = add_usage(entry, self._replies, self._checked.replies)
+        entry = add_usage(entry, self._replies, self._checking.replies)
         saved = self._drive.save(entry)
         self.entry = entry
         await self._waiter.result(saved)

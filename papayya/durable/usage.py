@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
+from papayya.db.spend import Bill
 from papayya.durable.entries import amend, noted
 from papayya.durable.types import TaskEntry
+from papayya.fences import NANOS
 from papayya.models.prices import cost_of
 from papayya.models.replies import Reply
 
@@ -22,6 +24,19 @@ def add_usage(entry: TaskEntry, replies: Sequence[Reply], judges: Sequence[Reply
     return _priced(entry, [*replies, *judges]) if replies or judges else entry
 
 
+FREE = Bill(answered=True, nanos=0)
+
+
+def bill_for(reply: Reply) -> Bill:
+    cost = cost_of(reply)
+    return Bill(answered=True, nanos=None if cost is None else round(cost * NANOS), model=_culprit(reply))
+
+
+def _culprit(reply: Reply) -> str | None:
+    """The model to give a price for. A reply with no usage would not be helped by one."""
+    return None if reply.total_tokens is None else reply.model
+
+
 def repriced(entry: TaskEntry) -> TaskEntry:
     """An unpriced entry at today's prices."""
     usage = noted(entry, "usage")
@@ -33,6 +48,5 @@ def _priced(entry: TaskEntry, replies: Sequence[Reply]) -> TaskEntry:
     if None not in costs:
         entry = dataclasses.replace(entry, cost_usd=round(sum(cost or 0 for cost in costs), 12))
         return amend(entry, usage=None, unpriced=None) if noted(entry, "usage") else entry
-    culprit = replies[costs.index(None)]
     usage = [{name: value for name, value in vars(reply).items() if name != "text"} for reply in replies]
-    return amend(entry, usage=usage, unpriced=None if culprit.total_tokens is None else culprit.model)
+    return amend(entry, usage=usage, unpriced=_culprit(replies[costs.index(None)]))
