@@ -141,6 +141,16 @@ def test_paused_work_exits_3_and_can_be_resumed(app):
     assert sorted(app.effects) == ["broke", "broke", "fine"]
 
 
+def test_a_cap_that_a_resume_raised_stays_raised(app):
+    command = (*rows(app, *"abcdefgh"), "--budget", "0.0005", "--concurrency", "2", "--run-id", app.id)
+    assert "--budget 0.002" in app.cli(*command, expect=3).stdout and len(app.effects) == 2
+    assert re.search(r"not started +\d\n +total +8", app.cli("status", app.id).stdout)
+
+    app.cli("resume", app.id, "--budget", "0.002")
+    app.cli(*command)
+    assert sorted(app.effects) == [*"abcdefgh"]
+
+
 def test_edited_and_removed_rows_no_longer_count(app):
     app.cli(*rows(app, "break", "fine", "break"), "--run-id", app.id, expect=1)
     assert re.search(r"failed +0", app.cli(*rows(app, "mended", "fine"), "--run-id", app.id).stdout)

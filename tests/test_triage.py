@@ -260,9 +260,32 @@ def test_triage_shows_the_problems_and_its_commands_deal_with_them(project):
     assert project.cli("triage").stdout == "Nothing needs attention.\n"
     assert "any more" in project.refusal(*commands[2])
 
+    assert "would overwrite" in project.refusal("runs", "export", project.id, "--out", "rows.csv")
+    assert "Since replayed: 8 items" in project.cli("status", project.id).stdout
     project.cli("runs", "export", project.id, "--out", "out.csv")
     with (project.folder / "out.csv").open(newline="") as file:
         assert sorted(row["outcome"] for row in csv.DictReader(file)) == ["failed"] + ["ok"] * 24
+
+
+def test_a_replay_with_app_runs_only_its_own_items_and_only_on_that_code(project):
+    project.write(APP)
+    (project.folder / "rows.csv").write_text("text\nodd 1\nodd 2\nodd 3\nfine\n")
+    command = ("run", "app.py", "--file", "rows.csv", "--run-id", project.id)
+    assert "add --fresh" in project.cli(*command, expect=1).stdout
+    assert "3 still not ok" in project.cli("replay", project.id, "--app", "app.py", expect=1).stdout
+    project.cli(*command, expect=1)
+    assert project.client.triage.list()["total"] == 3
+
+    stale = project.worker()
+    project.write(APP.replace('"odd" in', '"none" in'))
+    assert "1 recovered" in project.cli("replay", "1", "--app", "app.py").stdout
+    assert "2 recovered" in project.cli("replay", project.id, "--app", "app.py").stdout
+    assert "Now ok: 3" in project.cli(*command).stdout and len(project.effects) == 8
+
+    stale.stop()
+    other = project.client.runs.create("job", rows(2))["id"]
+    project.cli("replay", "4", "--force", "--app", "app.py")
+    assert f"{other} of job has 2 items waiting for a worker" in project.cli("triage").stdout
 
 
 def test_a_submitted_run_from_the_command_line(project):

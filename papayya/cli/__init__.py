@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from papayya.cli import inspecting, items, running, runs, schedules, serving, steering, triage
+from papayya.cli import inspecting, items, replaying, resuming, running, runs, schedules, serving, triage
 from papayya.cli.terminal import group, printable
 from papayya.errors import PapayyaError
 
@@ -17,8 +17,8 @@ for command in (
     serving.dev,
     inspecting.status,
     inspecting.logs,
-    steering.resume,
-    steering.replay,
+    resuming.resume,
+    replaying.replay,
 ):
     app.command()(command)
 for module in (triage, runs, items, schedules):

@@ -62,7 +62,12 @@ def identify(project: Project, given: str) -> tuple[bool, str]:
 def run_id(given: str) -> str:
     project = existing_project()
     matches = [given] if project.read(runs.get, given) else project.read(runs.ids_starting, given, 2)
-    return matches[0] if len(matches) == 1 and given else identify(project, given)[1]
+    is_run, id = (True, matches[0]) if len(matches) == 1 and given else identify(project, given)
+    row = None if is_run else project.read(items.get, id)
+    if not is_run and (row is None or row.run_id != id):
+        hint = f"It is an item of run {row.run_id}." if row else "`papayya runs list` shows them."
+        raise PapayyaAPIError(404, f"There is no run {given!r}. {hint}")
+    return id
 
 
 def item_id(given: str) -> str:

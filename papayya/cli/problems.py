@@ -2,15 +2,18 @@
 
 import shlex
 from collections.abc import Sequence
+from decimal import Decimal
 
 from rich.console import Console
 from rich.text import Text
 
 from papayya.cli.terminal import COLOURS, dollars, printable
-from papayya.db import hosts, runs
+from papayya.db import hosts, runs, summaries
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
+from papayya.db.summaries import RunSummary
 from papayya.db.triage import Cluster
+from papayya.durable.entries import MARK
 from papayya.fences import BUDGET, CAP, CREDIT, NANOS, RATE, STREAK, UNPRICED
 from papayya.worker.project import Project
 from papayya.workflows.messages import agent_queue
@@ -49,6 +52,8 @@ def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], 
         out.print(heading)
         out.print(f"{'':{width}} Example: {example}(papayya logs {printable(short(row.id))})")
         out.print(printable(f"{'':{width}} {_remedy(project, cluster, run)}"))
+        if status in ("failed", "degraded") and row.step_count and row.blamed_step in (None, MARK):
+            out.print(f"{'':{width}} That reuses its recorded steps. If a reply is to blame, add --fresh.")
 
 
 def short(id: str) -> str:
@@ -56,19 +61,22 @@ def short(id: str) -> str:
     return id[:13] if len(id) == 36 and id.count("-") == 4 else shlex.quote(id)
 
 
-def resume_advice(run: RunRow) -> str:
+def resume_advice(summary: RunSummary) -> str:
+    run = summary.run
     command = f"papayya resume {short(run.id)}"
     if run.fence == CAP and run.cap_nanos:
-        higher = f"--budget {2 * run.cap_nanos / NANOS:.9f}".rstrip("0").rstrip(".")
-        return (
-            f"To go on under a higher cap: {'run the same command with' if run.source else command} {higher}"
-        )
+        finished = [summary.groups[key] for key in ("completed", "degraded") if key in summary.groups]
+        each = sum(group.nanos for group in finished) / max(sum(group.items for group in finished), 1)
+        likely = 1.2 * each * max(summary.total.items, run.planned or 0)
+        higher = f"{Decimal(f'{max(likely, 1.5 * run.cap_nanos) / NANOS:.2g}'):f}"
+        again = "repeat its `papayya run` with" if run.source and not run.task_queue else command
+        return f"To go on under a higher cap: {again} --budget {higher}"
     return f"{_FIRST.get(run.fence or '', 'To go on')}: {command}"
 
 
-def item_advice(row: ItemRow, run: RunRow) -> str:
-    if run.fence:
-        return resume_advice(run)
+def item_advice(row: ItemRow, summary: RunSummary) -> str:
+    if summary.run.fence:
+        return resume_advice(summary)
     more = " --budget DOLLARS" if row.fence == BUDGET else ""
     return f"{_FIRST.get(row.fence or '', 'To go on')}: papayya resume {short(row.id)}{more}"
 
@@ -83,7 +91,7 @@ def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
         return f"To release: papayya triage retry {members}   To discard: papayya triage dismiss {members}"
     if row.status == "paused":
         if run is not None and run.fence and cluster.runs == 1:
-            return resume_advice(run)
+            return resume_advice(project.read(summaries.summarise, run))
         if row.fence in (BUDGET, CAP):
             whose = "each item" if row.fence == BUDGET else "each run"
             return f"To allow {whose} more: papayya triage retry {members} --budget DOLLARS"

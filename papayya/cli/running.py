@@ -13,7 +13,7 @@ from rich.console import Console
 
 from papayya.cli import apps, ids, inputs, problems, results, summaries, terminal
 from papayya.client.batch import Batch, Element
-from papayya.db import items, runs
+from papayya.db import items, replays, runs
 from papayya.db import summaries as ledger_summaries
 from papayya.db.summaries import RunSummary
 from papayya.durable import previews, values
@@ -82,6 +82,7 @@ def run(
             name=file.name if file else None,
             app=app,
             direct=file is None,
+            planned=len(rows),
         )
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
@@ -92,7 +93,7 @@ def run(
     _mention_retries()
     outputs = []
     with (
-        _stopping_gently(batch),
+        stopping_gently(batch),
         batch.progress.shown(len(elements)) if file else contextlib.nullcontext(),
         contextlib.suppress(WorkloadPaused, CreditExhausted, RunCancelled),  # The summary tells of these.
     ):
@@ -102,13 +103,14 @@ def run(
         results.write(out, _results(project, elements))
     summary = project.read(ledger_summaries.summary, batch.id)
     assert summary is not None
-    if file is None and (found := project.read(items.with_values, [elements[0].id])):
+    if file is None and (row := project.read(items.get, elements[0].id)):
+        found = project.read(items.with_values, [project.read(replays.standing_for, row).id])
         _print_single(console, project, item_record(*found[0]))
         url = project.ui_url(item=elements[0].id)
         if "paused" in summary.counts:
-            console.print(terminal.printable(problems.item_advice(found[0][0], summary.run)))
+            console.print(terminal.printable(problems.item_advice(found[0][0], summary)))
     else:
-        summaries.print_run(console, project, batch.id, rows=len(elements))
+        summaries.print_run(console, project, batch.id)
         url = project.ui_url(run=batch.id)
     console.print()
     for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary)]):
@@ -116,7 +118,7 @@ def run(
     summaries.print_link(console, project, url)
     if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):
         raise unavailable
-    summaries.exit_for(summary.status, summary.counts)
+    summaries.exit_for(*summary.after_replays)
     project.run(project.ledger()).write(runs.update, batch.id, delivered=True).result()
 
 
@@ -151,7 +153,7 @@ def _advice(run: RunSummary) -> Iterator[str]:
     elif run.status in ("paused", "queued", "running"):
         first = " Once it is resumed, run" if run.run.fence or "paused" in run.counts else " Run"
         yield f"Work is left.{first} this command again to continue."
-    elif "failed" in run.counts:
+    elif "failed" in run.after_replays[1]:
         yield "Run this command again to retry what failed. Steps that returned a result do not run again."
 
 
@@ -170,7 +172,7 @@ def _mention_retries() -> None:
 
 
 @contextlib.contextmanager
-def _stopping_gently(batch: Batch) -> Iterator[None]:
+def stopping_gently(batch: Batch) -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         for each in before:
             signal.signal(each, signal.SIG_DFL)

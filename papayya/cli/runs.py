@@ -11,7 +11,7 @@ from papayya.cli import apps, ids, inputs, inspecting, problems, results, summar
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, counted, dollars, print_table, printable
 from papayya.client.runs import Runs
-from papayya.db import items
+from papayya.db import items, runs
 from papayya.settings import Settings
 from papayya.worker.project import Project
 
@@ -66,6 +66,8 @@ def submit(
         callback_url=callback_url,
         idempotency_key=idempotency_key,
     )
+    ledger = project.run(project.ledger())
+    ledger.write(runs.update, run["id"], source=str(file.resolve()), app=app if agent else None).result()
     if not json:
         print(printable(f"Run {run['id']} has {counted(run['item_count'], 'item')}, and is {run['status']}."))
     if wait:
@@ -130,10 +132,11 @@ def export(
     ] = None,
 ) -> None:
     """Write each item's result, in order. A replay that completed stands in for its source."""
+    project, id = ids.existing_project(), ids.run_id(id)
     if out is not None:
-        results.check_writable(out, None)
-    project = ids.existing_project()
-    found = _results(project, Runs(project.settings).get(ids.run_id(id))["id"])
+        run = project.read(runs.get, id)
+        results.check_writable(out, Path(run.source) if run and run.source else None)
+    found = _results(project, id)
     if out is None:
         results.write_lines(sys.stdout, found)
     else:

@@ -18,13 +18,10 @@ _CLUSTERS_SHOWN = 5
 _TENANTS_SHOWN = 10
 
 
-def print_run(
-    out: Console, project: Project, id: str, *, rows: int = 0, waiting: str | None = None
-) -> RunSummary:
-    """`rows` is how many items the run is meant to have, where that is known."""
+def print_run(out: Console, project: Project, id: str, *, waiting: str | None = None) -> RunSummary:
     summary = project.read(summaries.summary, id)
     assert summary is not None
-    run, total = summary.run, max(summary.total.items, rows)
+    run, total = summary.run, max(summary.total.items, summary.run.planned or 0)
     lines = [
         (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, Tally())))
         for key in _ORDER
@@ -40,17 +37,23 @@ def print_run(
     _print_money(out, project, summary)
     if summary.replay:
         _print_replay(out, summary)
+    if (again := summary.replays.tally).items:
+        worked = again.items - again.not_ok
+        out.print(
+            f"Since replayed: {counted(again.items, 'item')}, for {_cost(again)} more. Now ok: {worked:,}."
+        )
     if run.callback_status:
         out.print(printable(f"Callback: {run.callback_status}"))
     clusters = project.read(triage.clusters, triage.Slice(run_id=id, kind="all"), _CLUSTERS_SHOWN + 1)
     shown = [each for each in clusters[:_CLUSTERS_SHOWN] if not each.example.detached]
     problems.print_clusters(out, project, shown, id)
     if len(clusters) > _CLUSTERS_SHOWN:
-        out.print(printable(f"\nThere are more: papayya triage --run {problems.short(id)}").lstrip())
+        out.print()
+        out.print(printable(f"There are more: papayya triage --run {problems.short(id)}"))
     told = any(each.example.status == "paused" for each in shown)
     if run.fence and summary.status in ("paused", "budget_exceeded") and not told:
         out.print()
-        out.print(printable(problems.resume_advice(run)))
+        out.print(printable(problems.resume_advice(summary)))
     return summary
 
 

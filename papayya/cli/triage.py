@@ -2,24 +2,26 @@
 
 import contextlib
 import re
+import shlex
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from papayya.cli import ids, problems, steering, terminal, waiting
+from papayya.cli import ids, problems, replaying, terminal, waiting
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, counted, dollars, print_table, printable
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.client.triage import MAX_PAGE, Triage
-from papayya.db import items, runs, summaries, triage
+from papayya.db import hosts, items, runs, summaries, triage
 from papayya.db.summaries import Tally
 from papayya.db.triage import Slice
 from papayya.durable.records import TriageRow, cluster_record, triage_row
 from papayya.errors import PapayyaAPIError
 from papayya.fences import CAP
 from papayya.worker.project import Project
+from papayya.workflows.messages import agent_queue
 
 commands = terminal.group("Group what did not work by cause, and deal with it.", needs_command=False)
 
@@ -42,7 +44,9 @@ def overview(
             raise typer.BadParameter(f"put the options after {context.invoked_subcommand}")
         return
     project, out = ids.existing_project(), terminal.console()
-    run = run and Runs(project.settings).get(ids.run_id(run))["id"]
+    run = run and ids.run_id(run)
+    if (agent or tenant) and not project.read(items.search, agent=agent, partition_key=tenant, limit=1):
+        raise PapayyaAPIError(404, "No item matches that --agent or --tenant. Check its spelling.")
     found, sizes = {}, {}
     for kind in ("dlq", "waiting"):
         slice = Slice(run_id=run, agent=agent, partition_key=tenant, kind=kind)
@@ -54,12 +58,7 @@ def overview(
         print(as_json([cluster_record(each) for clusters in found.values() for each in clusters], indent=2))
         return
     told = {each.example.run_id for each in found["waiting"] if each.example.fence and each.runs == 1}
-    held = [
-        each
-        for each in project.read(runs.paused)
-        if run in (None, each.id) and agent in (None, each.agent) and each.id not in told
-        if project.read(summaries.summarise, each).status not in summaries.FINISHED
-    ]
+    held = _held_runs(project, run, agent, told)
     if not (held or found["dlq"] or found["waiting"]):
         out.print("Nothing needs attention.")
     for kind, what in (("dlq", "did not work"), ("waiting", "waiting for a person")):
@@ -70,10 +69,32 @@ def overview(
             problems.print_clusters(out, project, found[kind], run)
             if (more := sizes[kind][0] - len(found[kind])) > 0:
                 out.print(f"\n… and {counted(more, 'smaller problem')}. Raise --limit to see them.")
-    for each in held:
-        out.print()
-        out.print(printable(f"Run {each.id} of {each.agent} is paused: {each.pause_reason}"), style="bold")
-        out.print(printable(f"  {problems.resume_advice(each)}"))
+    for number, (heading, advice) in enumerate(held):
+        if number or found["dlq"] or found["waiting"]:
+            out.print()
+        out.print(printable(heading), style="bold")
+        out.print(printable(f"  {advice}"))
+
+
+def _held_runs(
+    project: Project, only: str | None, agent: str | None, told: set[str]
+) -> list[tuple[str, str]]:
+    """What is wrong with each run that is paused or has no worker, and the remedy."""
+    queue, served = project.settings.task_queue, project.read(hosts.served_queues)
+    unserved = (
+        r for r in project.read(runs.with_workflows, queue) if agent_queue(queue, r.agent) not in served
+    )
+    held = []
+    for run in {run.id: run for run in (*project.read(runs.paused), *unserved)}.values():
+        if only not in (None, run.id) or agent not in (None, run.agent) or run.id in told:
+            continue
+        summary, name = project.read(summaries.summarise, run), f"Run {run.id} of {run.agent}"
+        if run.fence and summary.status not in summaries.FINISHED:
+            held.append((f"{name} is paused: {run.pause_reason}", problems.resume_advice(summary)))
+        elif (queued := summary.counts.get("queued")) and not summary.fed:
+            advice = f"To start one: papayya worker {shlex.quote(run.app or 'APP')}"
+            held.append((f"{name} has {counted(queued, 'item')} waiting for a worker", advice))
+    return held
 
 
 def _print_headline(out: Console, what: str, clusters: int, total: Tally) -> None:
@@ -128,28 +149,28 @@ def retry(
     id: Target,
     run: ids.Run = None,
     budget: Annotated[float | None, ids.budget_option("The new budget of what is paused by one.")] = None,
-    fresh: steering.Fresh = False,
-    app: waiting.App = None,
+    fresh: replaying.Fresh = False,
+    app: replaying.App = None,
     wait: waiting.Wait = False,
 ) -> None:
     """Release what is quarantined, resume what is paused, and replay the rest."""
     project = ids.existing_project()
     rows, cluster = _members(project, id, run)
-    client, their_runs = Items(project.settings), Runs(project.settings)
     groups = list(dict.fromkeys(row["group_id"] for row in rows))
-    with waiting.hosting(project, waiting.load(app, rows[0]["agent"])):
-        if rows[0]["kind"] in ("quarantine", "paused"):
-            _let_go_on(project, rows, groups, budget)
-            if wait or app:
-                waiting.follow(project, groups)
-            return
-        singles = [row["run_id"] for row in rows if cluster is None or row["group_id"] == row["run_id"]]
-        started = [their_runs.get(client.replay(item, fresh=fresh)["run_id"]) for item in singles]
-        if cluster is not None:
-            started += [
-                their_runs.replay(id, cluster=cluster, fresh=fresh) for id in groups if id not in singles
-            ]
-        steering.report_replays(project, started, wait=wait or app is not None)
+    if rows[0]["kind"] in ("quarantine", "paused"):
+        if app or fresh:
+            raise typer.BadParameter("--app and --fresh are for a replay, and this goes on where it stopped")
+        _let_go_on(project, rows, groups, budget)
+        if wait:
+            waiting.follow(project, groups)
+        return
+    singles = {
+        row["group_id"]: row["run_id"] for row in rows if not cluster or row["group_id"] == row["run_id"]
+    }
+    requests = [
+        replaying.Request(run=id, item=singles.get(id), cluster=cluster, fresh=fresh) for id in groups
+    ]
+    replaying.carry_out(project, requests, app=app, wait=wait)
 
 
 def _let_go_on(project: Project, rows: list[TriageRow], groups: list[str], budget: float | None) -> None:

@@ -1,51 +1,22 @@
-"""Follows submitted runs to their end, hosting their agent here if asked to."""
+"""Follows submitted runs to their end."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from papayya.cli import apps, summaries, terminal
+from papayya.cli import problems, summaries, terminal
 from papayya.client.progress import Progress
 from papayya.client.runs import Runs
 from papayya.db import summaries as ledger_summaries
-from papayya.durable.agents import AgentSpec
 from papayya.durable.records import RunRecord
-from papayya.errors import InputError
 from papayya.threads import in_thread
 from papayya.worker.project import Project
-from papayya.worker.worker import ItemWorker
 
-App = Annotated[
-    str | None,
-    typer.Option("--app", metavar="APP", help="Host the agent here until it is done, with no other worker."),
-]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait until nothing more can happen without a person.")]
 
-_HOSTED_CONCURRENCY = 10
 _REDRAW_SECONDS = 1
-
-
-def load(app: str | None, agent: str) -> list[AgentSpec]:
-    """What `--app` names, before anything is submitted for it."""
-    agents = [spec for spec in apps.load_agents(app) if spec.name == agent] if app else []
-    if app and not agents:
-        raise InputError(f"{app} has no agent {agent!r}. Give --app the file that defines it.")
-    return agents
-
-
-@contextlib.contextmanager
-def hosting(project: Project, agents: Sequence[AgentSpec]) -> Iterator[None]:
-    if not agents:
-        yield
-        return
-    worker = ItemWorker(project.run(project.host()), project.background, agents, _HOSTED_CONCURRENCY)
-    project.run(worker.start())
-    try:
-        yield
-    finally:
-        project.run(worker.stop())
 
 
 def follow(project: Project, ids: Sequence[str], *, timeout: float | None = None, json: bool = False) -> None:
@@ -57,10 +28,18 @@ def follow(project: Project, ids: Sequence[str], *, timeout: float | None = None
         except TimeoutError as error:
             terminal.console(stderr=True).print(terminal.printable(str(error)))
             raise typer.Exit(3) from None
+        except KeyboardInterrupt:
+            said = f"The run goes on. To stop it: papayya runs cancel {problems.short(id)}"
+            terminal.console(stderr=True).print(terminal.printable(said))
+            raise typer.Exit(3) from None
         if json:
             print(terminal.as_json(records[-1], indent=2))
         else:
             summaries.print_run(out, project, id)
+    exit_for_all(records)
+
+
+def exit_for_all(records: Sequence[RunRecord]) -> None:
     for record in sorted(records, key=lambda record: not record["failed_count"]):
         summaries.exit_for(record["status"], record["counts"])
 

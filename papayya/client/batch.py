@@ -49,6 +49,8 @@ class Element:
     value: Any
     item_id: str | None
     partition_key: str | None
+    call_style: str | None = None
+    """Where it differs from its run's."""
 
 
 class Batch:
@@ -63,6 +65,7 @@ class Batch:
         source: str | None = None,
         name: str | None = None,
         app: str | None = None,
+        planned: int | None = None,
         direct: bool = False,
     ) -> None:
         """With a `source`, every element is given each time. `direct` is for one input, asked for by hand."""
@@ -76,7 +79,16 @@ class Batch:
         self.interrupted: Future[None] = Future()
         self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
         cap = to_nanos("budget_usd", budget_usd)
-        self._run = RunRow(id=self.id, agent=agent.name, name=name, source=source, app=app, cap_nanos=cap)
+        self._run = RunRow(
+            id=self.id,
+            agent=agent.name,
+            name=name,
+            source=source,
+            app=app,
+            planned=planned,
+            cap_nanos=cap,
+            given_cap_nanos=cap,
+        )
         self._project = Project.of(Settings.load())
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: dict[str, ItemRow] = {}
@@ -252,7 +264,7 @@ class Batch:
                 return output
             if self.interrupted.done():
                 self.interrupt()
-            agent, style = self._agent, self._call_style or "element"
+            agent, style = self._agent, element.call_style or self._call_style or "element"
             opened = item
             result = await run_body(
                 item, lambda: agent.body(opened, *agent.arguments(element.value, style))(), waiter

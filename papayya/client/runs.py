@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import collections
 import contextlib
 import logging
 import time
@@ -14,12 +13,12 @@ from temporalio.service import RPCError
 
 from papayya.activities import steering
 from papayya.activities.callbacks import check_url
-from papayya.client import reading
+from papayya.client import reading, replaying
 from papayya.client.items import AsyncItems
 from papayya.client.opening import describe_item
 from papayya.client.resource import Blocking, Resource, blocking, check_choice, checking
 from papayya.client.submitting import Pages
-from papayya.db import hosts, items, rates, replays, runs, submissions, summaries, triage
+from papayya.db import hosts, items, runs, submissions, summaries, triage
 from papayya.db.runs import RunRow
 from papayya.db.summaries import RunSummary
 from papayya.db.triage import Slice
@@ -173,29 +172,10 @@ class AsyncRuns(Resource):
         check_choice("outcome", outcome, triage.OUTCOMES)
         source, site = await self._find(run_id), await self._site()
         slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster, finished=True)
-        run = RunRow(
-            id=str(uuid.uuid4()),
-            agent=source.agent,
-            name=source.name,
-            app=source.app,
-            task_queue=site.task_queue,
-            cap_nanos=source.cap_nanos,
-            concurrency_cap=source.concurrency_cap,
-            replayed_from=source.id,
-        )
+        run = replaying.run_for(source, site.task_queue)
         await self._write(runs.create, run)
-        turns: collections.Counter[str | None] = collections.Counter()
-        after = 0
         try:
-            while page := await self._read(triage.following, slice, after):
-                places = {}
-                for row in page:
-                    turns[row.partition_key] += 1
-                    places[row.id] = turns[row.partition_key]
-                await self._write(replays.replay_all, run, places, fresh=fresh)
-                after = page[-1].number
-            if after:  # The failures in the window are being dealt with.
-                await self._write(rates.reset, run.agent)
+            await self._call(replaying.add_slice(site.ledger, run, slice, fresh=fresh))
         finally:
             record = await self._launch(run)  # Its sources are marked, so what is there must run.
         return record
@@ -229,7 +209,9 @@ class AsyncRuns(Resource):
             return run
         item = await self._read(items.get, str(id))
         hint = (
-            f"That is an item of run {item.run_id!r}." if item else "Check the id and PAPAYYA_DATABASE_URL."
+            f"That is an item of run {item.run_id!r}."
+            if item
+            else "Give its whole id, and check PAPAYYA_DATABASE_URL."
         )
         raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger. {hint}")
 
@@ -262,9 +244,9 @@ class AsyncRuns(Resource):
             return (
                 "its items are being submitted; if that was cut off, repeat its idempotency_key or cancel it"
             )
-        if "queued" in summary.counts and self._queue_of(run) not in served:
+        if "queued" in summary.counts and self._queue_of(run) not in served and not summary.fed:
             return reading.no_worker(run.agent, run.task_queue or self._settings.task_queue, served)
-        return None
+        return summary.limited
 
 
 class Runs(Blocking):

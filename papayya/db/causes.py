@@ -15,7 +15,8 @@ _FOLDS = [
         (r"\b(req|chatcmpl|msg|call|resp|toolu)[_-][A-Za-z0-9]{8,}", "<id>"),
         # A word with a digit in it, unless it is the exception's own name.
         (r"(?<=[^\w-])(?=[A-Za-z])[\w-]*\d[\w-]*", "<id>"),
-        (r"(?<!\w)\d[\w.,:-]*\w|(?<!\w)\d", "<n>"),
+        # A number, unless it is an HTTP status.
+        (r"(?<!\w)(?!(?<=code: )[45]\d\d\b)\d([\w.,:-]*\w)?", "<n>"),
         # The offending value, which ends many messages. A KeyError's is the cause itself.
         (r"(?<!^KeyError: )(?<= )('[^']*'|\"[^\"]*\")$", "<value>"),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya.db import decisions, hosts, items, leases, rates, room, runs, spend
+from papayya.db import decisions, hosts, items, leases, rates, replays, room, runs, spend
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.room import NoRoom, TenantLimits
 from papayya.errors import ItemBusy, ItemCancelled, RunCancelled, WorkloadPaused
@@ -29,10 +29,11 @@ def for_caller(
         found, run = items.get(db, new.id) and items.lock(db, new.id), runs.get(db, new.run_id)
         if run is not None and run.cancelled:
             raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
-        starting = found is None or found.status == "failed" or found.fence in (CAP, RATE)
-        if trip := _hold_on(db, new) if starting else None:
+        unstarted = found is None or found.epoch == 0
+        starting = unstarted or (found and (found.status == "failed" or found.fence in (CAP, RATE)))
+        if trip := _hold_on(db, found or new) if starting else None:
             return trip
-        if no_room := room.take(db, found or new, limits, None, starting=found is None):
+        if no_room := room.take(db, found or new, limits, None, starting=unstarted):
             return no_room
     row, created = items.ensure(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
     if created:
@@ -47,7 +48,10 @@ def for_caller(
     if row.status in ("paused", "quarantine") and not row.detached and not outgrown:
         raise WorkloadPaused(row.reason or row.status, row.id)
     call_style = row.call_style if row.submitted else new.call_style
-    taken = _take(db, row, host_id, crashes=0, call_style=call_style, task_queue=new.task_queue)
+    version = row.agent_version or new.agent_version
+    taken = _take(
+        db, row, host_id, agent_version=version, crashes=0, call_style=call_style, task_queue=new.task_queue
+    )
     return Claim(taken, limited=limited)
 
 
@@ -97,6 +101,8 @@ def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> It
     if row.status in items.FINISHED:
         items.set_result(db, row.id, ItemValues())
         fields.update(dlq_disposition=None, replayed_by=None)
+        if row.replayed_by is not None:
+            replays.overtake(db, row.id)
     if row.host_id is not None:
         spend.abandon(db, row)
     return items.move(db, row, "running", None, host_id=host_id, epoch=row.epoch + 1, turn=None, **fields)

@@ -58,6 +58,8 @@ class ItemRow:
     dlq_disposition: str | None = None
     replayed_from: str | None = None
     replayed_by: str | None = None
+    replay_root: str | None = None
+    """The first item of its line of replays."""
     reuse_before: int = 0
     """A position among the steps of the item that it replays."""
     callback_url: str | None = None

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from papayya.db import items, runs
 from papayya.db.items import ItemRow
+from papayya.db.tables import items as table
 from papayya.db.tables import steps
 from papayya.errors import PapayyaAPIError
 
@@ -35,11 +36,9 @@ def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
         remedy = "Resume it instead." if source.status == "paused" else "Wait for it to finish."
         return f"Cannot replay item {source.id!r}: it is {source.status}. {remedy}"
     if not force and source.status == "completed" and source.outcome == "ok":
-        return f"Item {source.id!r} worked. To run it again all the same, use force."
+        return f"Item {source.id!r} worked. To run it again all the same, use force=True or --force."
     if not force and source.replayed_by is not None:
-        return (
-            f"Item {source.id!r} was already replayed as {source.replayed_by!r}. Replay that, or use force."
-        )
+        return f"Item {source.id!r} was already replayed as {source.replayed_by!r}. Replay that one instead."
     return None
 
 
@@ -53,6 +52,7 @@ def replay(
     from_step: str | int | None = None,
     fresh: bool = False,
     force: bool = False,
+    direct: bool = True,
 ) -> tuple[ItemRow, int]:
     """The new item, and how many steps it may reuse. Without a `run_id` it is a run of one."""
     source = items.lock(db, id)
@@ -71,12 +71,13 @@ def replay(
         run_id=run_id or new_id,
         status="queued",
         submitted=True,
-        direct=run_id is None,
+        direct=direct,
         task_queue=task_queue,
         call_style=source.replay_style,
         turn=turn,
         budget_nanos=source.budget_nanos,
         replayed_from=source.id,
+        replay_root=source.replay_root or source.id,
         reuse_before=before,
         **{name: getattr(source, name) for name in _COPIED},
     )
@@ -86,6 +87,12 @@ def replay(
             db, source, "cancelled", "replayed", quarantine_disposition="discarded", turn=None
         )
     items.update(db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None)
+    if source.replay_root is not None:  # It may have been retried since, and is the same work.
+        retried = table.c.id == source.replay_root, table.c.status == "failed", table.c.replayed_by.is_(None)
+        db.execute(
+            table.update().where(*retried),
+            {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None},
+        )
     return row, sum(step.outcome == "ok" and step.position < before for step in recorded)
 
 
@@ -96,7 +103,16 @@ def replay_all(db: sa.Connection, run: runs.RunRow, turns: dict[str, int], *, fr
         source = items.lock(db, id)
         if source.dlq_disposition is None:
             with contextlib.suppress(PapayyaAPIError):
-                replay(db, id, task_queue=run.task_queue, run_id=run.id, turn=turn, fresh=fresh, force=True)
+                replay(
+                    db,
+                    id,
+                    task_queue=run.task_queue,
+                    run_id=run.id,
+                    turn=turn,
+                    fresh=fresh,
+                    force=True,
+                    direct=False,
+                )
 
 
 def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int:
@@ -111,6 +127,14 @@ def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int
             return int(step.position)
     labels = ", ".join(step.label for step in ended[:20]) or "none"
     raise PapayyaAPIError(400, f"Item {source.id!r} has no step {from_step!r}. Its steps are: {labels}.")
+
+
+def overtake(db: sa.Connection, id: str) -> None:
+    """The item itself is being run again, so its replays that did not work need nobody any more."""
+    stale = table.update().where(
+        table.c.replay_root == id, table.c.status.in_(items.FINISHED), table.c.cluster.is_not(None)
+    )
+    db.execute(stale, {"cluster": None, "dlq_disposition": "skipped"})
 
 
 def standing_for(db: sa.Connection, row: ItemRow) -> ItemRow:

@@ -21,9 +21,9 @@ class RunRow:
     agent: str
     name: str | None = None
     source: str | None = None
-    """What `papayya run` read its inputs from."""
+    """What a command read its inputs from."""
     app: str | None = None
-    """The APP that `papayya run` was given."""
+    """The APP that the command was given."""
     task_queue: str | None = None
     """The queue of its workflow; `None` for a run that its caller feeds."""
     host_id: str | None = None
@@ -38,6 +38,10 @@ class RunRow:
     fence: str | None = None
     pause_reason: str | None = None
     cap_nanos: int | None = None
+    given_cap_nanos: int | None = None
+    """What its caller last asked for. Asking for the same again does not undo a resume's."""
+    planned: int | None = None
+    """How many items its caller has for it, where that is known."""
     spent_nanos: int = 0
     """Kept up only under a cap."""
     needs_repricing: bool = False
@@ -91,8 +95,9 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
     if run.cancelled or run.task_queue:
         why = "was cancelled" if run.cancelled else "was submitted to workers"
         raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
-    update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id)
-    if new.cap_nanos not in (None, run.cap_nanos):
+    update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id, planned=new.planned)
+    if new.cap_nanos not in (None, run.given_cap_nanos):
+        update(db, run.id, given_cap_nanos=new.cap_nanos)
         set_cap(db, run, new.cap_nanos)
         lift(db, run.id, CAP)
     return False
@@ -137,7 +142,7 @@ def set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
 
 def latest(db: sa.Connection, agent: str, source: str) -> RunRow | None:
     """The latest run of `papayya run` over these inputs."""
-    query = sa.select(runs).where(runs.c.agent == agent, runs.c.source == source)
+    query = sa.select(runs).where(runs.c.agent == agent, runs.c.source == source, runs.c.task_queue.is_(None))
     found = db.execute(query.order_by(runs.c.created_at.desc()).limit(1)).first()
     return to_run(found) if found else None
 

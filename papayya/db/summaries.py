@@ -48,6 +48,16 @@ class ReplayReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Replays:
+    """What has become of a run's items that were replayed."""
+
+    tally: Tally
+    """`items` were replayed, and `not_ok` of them have not yet worked. The cost is of every try."""
+    mended: dict[str, int]
+    """Those that a replay has completed, by their own status."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSummary:
     run: RunRow
     status: str
@@ -58,6 +68,20 @@ class RunSummary:
     worst_outcome: str
     held: spend.Held
     replay: ReplayReport | None
+    replays: Replays
+    fed: bool
+    """A live caller is feeding it."""
+    limited: str | None
+    """Why an item is waiting for room, if one is."""
+
+    @property
+    def after_replays(self) -> tuple[str, dict[str, int]]:
+        """Its status and counts, if each item that a replay has completed is taken as completed."""
+        counts = collections.Counter(self.counts)
+        for status, count in self.replays.mended.items():
+            counts.update({status: -count, "completed": count})
+        whole = self.status in ("partial", "failed") and (+counts).keys() <= {"completed", "degraded"}
+        return "completed" if whole else self.status, dict(+counts)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -146,6 +170,8 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
             pauses[pause or "quarantine"] += count
     fed = run.host_id is not None and hosts.is_alive(db, run.host_id)
     status = _status(run, groups.keys() - {"superseded"}, begun=begun, fed=fed)
+    admitted = table.c.run_id == run.id, table.c.status == "queued", table.c.turn.is_(None)
+    limited = sa.select(table.c.reason).where(*admitted, table.c.fence.is_not(None))
     reason = None
     if status in ("paused", "budget_exceeded"):
         reason = run.pause_reason or next((text for text, _ in pauses.most_common(1)), DETACHED)
@@ -158,6 +184,9 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
         worst_outcome=worst,
         held=spend.held_by(db, run.id) if run.cap_nanos else spend.Held(),
         replay=_replay_report(db, run.id) if run.replayed_from else None,
+        replays=_replays(db, run.id),
+        fed=fed,
+        limited=db.scalar(limited.limit(1)) if "queued" in groups else None,
     )
 
 
@@ -180,6 +209,25 @@ def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> str:
     if present & {"completed", "degraded"}:
         return "partial"
     return "failed" if "failed" in present else "cancelled"
+
+
+def _replays(db: sa.Connection, id: str) -> Replays:
+    root = table.alias("root")
+    amounts = [table.c[name] for name in ("cost_nanos", "unpriced_steps", "tokens")]
+    query = sa.select(root.c.id, root.c.status, table.c.status, FLAWED, *amounts).where(
+        root.c.run_id == id, root.c.replayed_by.is_not(None), table.c.replay_root.is_not(None)
+    )
+    tally, roots, worked, mended = Tally(), set(), set(), {}
+    found: Iterable[Any] = db.execute(query.join_from(table, root, root.c.id == table.c.replay_root))
+    for item, own_status, status, flawed, *spent in found:
+        tally = Tally.of([tally, Tally(0, 0, *spent)])
+        roots.add(item)
+        if status == "completed" and not flawed:
+            worked.add(item)
+        if status == "completed" and own_status != "completed":
+            mended[item] = own_status
+    tally.items, tally.not_ok = len(roots), len(roots - worked)
+    return Replays(tally=tally, mended=collections.Counter(mended.values()))
 
 
 def _replay_report(db: sa.Connection, id: str) -> ReplayReport:

@@ -124,6 +124,8 @@ class Drive:
         self.pid = os.getpid()
         self.lock = threading.RLock()
         self.history = History()
+        self.reusable: list[TaskEntry] = []
+        """For a replay, set before it opens."""
         self.root = Scope()
         self.ending: Ending | None = None
         self.stopped: Future[None] = Future()
@@ -158,7 +160,7 @@ class Drive:
             raise
         with self.lock:
             if not self._opened:
-                self.history = History([*checkpoint.started, *checkpoint.tasks])
+                self.history = History([*checkpoint.started, *checkpoint.tasks], self.reusable)
                 self.checkpoint = dataclasses.replace(checkpoint, tasks=[], started=[])
                 self._since = time.monotonic()
                 self._opened = True

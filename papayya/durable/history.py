@@ -35,14 +35,15 @@ def answers(entry: TaskEntry | None) -> bool:
 class History:
     """An item's entries. The drive's lock guards it."""
 
-    def __init__(self, recorded: Iterable[TaskEntry] = ()) -> None:
+    def __init__(self, recorded: Iterable[TaskEntry] = (), reusable: Iterable[TaskEntry] = ()) -> None:
+        """New calls may take over `reusable`, the entries of the item that this one replays."""
         self._executions: dict[str, TaskEntry] = {}
         self._latest: dict[str, TaskEntry] = {}
         self._name_of: dict[str, str] = {}
         self._key_of: dict[str, str] = {}
         self._names: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
         self._reran = False
-        self._reusable: dict[str, TaskEntry] = {}
+        self._reusable = {noted(entry, "key"): entry for entry in reusable}
         self.llm_steps: set[str] = set()
         self.cost_nanos = 0
         self.unpriced: dict[str, TaskEntry] = {}
@@ -105,13 +106,6 @@ class History:
             # A call that takes the place of a failed one has had its arguments corrected.
             self._reran = any(name in self._unclaimed(scope, label) for name in self._unretried)
         return call
-
-    def offer(self, source: str | None, reusable: Iterable[TaskEntry]) -> None:
-        """Let new calls take over these entries of the item that this one replays."""
-        self._reusable = {
-            noted(entry, "key"): dataclasses.replace(entry, reused_from=entry.reused_from or source)
-            for entry in reusable
-        }
 
     def reuse(self, call: Call) -> TaskEntry | None:
         """A copy, to be saved as this item's own, of the entry that the same call left in its source."""

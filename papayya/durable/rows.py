@@ -1,5 +1,6 @@
 """Converts between checkpoints and the ledger's rows."""
 
+import dataclasses
 import json
 
 import sqlalchemy as sa
@@ -57,7 +58,8 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
 def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
     """What a replay may take over from its source."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
-    return [entry for entry in recorded if entry.outcome_status == "ok"]  # Not one that was superseded.
+    good = (entry for entry in recorded if entry.outcome_status == "ok")  # Not one that was superseded.
+    return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 
 def reprice_item(db: sa.Connection, id: str) -> ItemRow:

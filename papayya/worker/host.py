@@ -119,6 +119,7 @@ class Host:
         with self.reserve(new.id, link):
             claim = await self._claim(link.drive, new, input, limits)
             checkpoint = None if claim.created else await self.load(claim.row)
+            await self.offer_reuse(link.drive, claim.row)
             self.bind(link, claim)
         link.outbox.announce(shown)
         if self.leaving is not None:
@@ -179,6 +180,11 @@ class Host:
             raise
         assert checkpoint is not None
         return checkpoint
+
+    async def offer_reuse(self, drive: Drive, row: ItemRow) -> None:
+        """Give a replay's drive the steps that it may take over from its source."""
+        if row.reuse_before:
+            drive.reusable = await result_of(self.site.ledger.insist(rows.load_reusable, row))
 
     async def hand_over(self, ending: Ending, *, now: bool = False) -> None:
         """Take no more items, and let go of each as soon as its steps in flight are recorded."""

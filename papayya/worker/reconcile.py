@@ -37,6 +37,8 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
 
 async def reconcile_run(site: Site, run: RunRow) -> None:
     """Cancel a submitted run whose workflow was stopped, and give a workflow to one that has none."""
+    if run.host_id is not None and await result_of(site.ledger.read(hosts.is_alive, run.host_id)):
+        return  # A caller is hosting it, and starts its workflow afterwards.
     workflow = await site.describe(run.id)
     if stopped_from_outside(workflow):
         await steering.cancel_run(site, run.id)

@@ -14,7 +14,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum
 from papayya.activities.link import Link
 from papayya.db import claims
 from papayya.db.items import ItemRow
-from papayya.durable import context, rows
+from papayya.durable import context
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import is_async
 from papayya.durable.drive import Drive
@@ -110,10 +110,9 @@ class ItemWorker:
             if row.host_id != host.id or row.status != "running":
                 return None
             checkpoint = await host.load(row)
-            reusable = await result_of(ledger.insist(rows.load_reusable, row)) if row.reuse_before else []
             drive = Drive(checkpoint, link, limits=agent.limits, on_worker=True)
+            await host.offer_reuse(drive, row)
             run_sync(drive.open)
-            drive.history.offer(row.replayed_from, reusable)
             self._slots[name].occupy()
             host.bind(link, claim, self._slots[name].vacate)
         self._start(agent, link, row, checkpoint)
@@ -166,4 +165,7 @@ def _log_ending(link: Link) -> None:
     if status == "completed" and row.outcome != "ok":
         status = "degraded"
     reason = (ending.reason if ending else None) or row.reason or row.outcome_reason
-    logger.info("%s %s %s%s", row.agent, row.id, status, f": {shorten(reason, 200)!r}" if reason else "")
+    key = f" {shorten(row.item_id, 60)!r}" if row.item_id else ""
+    logger.info(
+        "%s %s%s %s%s", row.agent, row.id, key, status, f": {shorten(reason, 200)!r}" if reason else ""
+    )

@@ -54,6 +54,7 @@ def upgrade() -> None:
         sa.Column("dlq_disposition", sa.Text()),
         sa.Column("replayed_from", sa.Text()),
         sa.Column("replayed_by", sa.Text()),
+        sa.Column("replay_root", sa.Text()),
         sa.Column("reuse_before", sa.Integer(), nullable=False),
         sa.Column("callback_url", sa.Text()),
         sa.Column("callback_status", sa.Text()),
@@ -84,6 +85,7 @@ def upgrade() -> None:
     op.create_index("papayya_items_by_fence", "papayya_items", ["fence", "number"])
     op.create_index("papayya_items_by_host", "papayya_items", ["host_id"])
     op.create_index("papayya_items_by_key", "papayya_items", ["item_id"])
+    op.create_index("papayya_items_by_root", "papayya_items", ["replay_root"])
     op.create_index("papayya_items_by_run", "papayya_items", ["run_id", "number"])
     op.create_index("papayya_items_by_status", "papayya_items", ["status", "number"])
     op.create_index("papayya_items_by_tenant", "papayya_items", ["partition_key", "number"])
@@ -107,6 +109,8 @@ def upgrade() -> None:
         sa.Column("fence", sa.Text()),
         sa.Column("pause_reason", sa.Text()),
         sa.Column("cap_nanos", sa.BigInteger()),
+        sa.Column("given_cap_nanos", sa.BigInteger()),
+        sa.Column("planned", sa.BigInteger()),
         sa.Column("spent_nanos", sa.BigInteger(), nullable=False),
         sa.Column("needs_repricing", sa.Boolean(), nullable=False),
         sa.Column("concurrency_cap", sa.Integer()),
