@@ -10,6 +10,7 @@ demo: $(VENV)/.base
 	$(BIN)/papayya run examples/tickets.py --file examples/tickets.csv --out build/replies.jsonl
 	@echo
 	@echo "Every call returned, but a degraded item did not work. To see its steps: $(BIN)/papayya logs T-1023"
+	@echo "To see what did not work, by cause: $(BIN)/papayya triage"
 	@echo "To open the Web UI, run $(BIN)/papayya dev and follow the link above."
 
 test: $(VENV)/.dev

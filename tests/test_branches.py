@@ -185,3 +185,22 @@ def test_a_step_in_a_thread_without_the_context_gets_a_warning(again):
         with pytest.warns(UserWarning, match="neither recorded nor priced"):
             pool.submit(step(abs), -2).result()
     assert item.completed_tasks == ["abs"]
+
+
+def test_after_a_corrected_concurrent_call_a_later_step_may_get_new_arguments(reopen):
+    async def parse(text):
+        return int(text)
+
+    async def body(text):
+        async with reopen() as item:
+            parsed = await asyncio.gather(*map(item.step(parse), ["1", text]), return_exceptions=True)
+            total = item.step("total", lambda numbers: sum(numbers))(
+                [n for n in parsed if isinstance(n, int)]
+            )
+            if isinstance(parsed[1], Exception):
+                raise parsed[1]
+            return total
+
+    with pytest.raises(ValueError, match="two"):
+        asyncio.run(body("two"))
+    assert asyncio.run(body("2")) == 3

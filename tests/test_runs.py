@@ -1,6 +1,7 @@
 """Submitted runs."""
 
 import asyncio
+import socket
 import threading
 import uuid
 
@@ -201,6 +202,17 @@ def test_callbacks_are_retried_and_say_what_became_of_them(project, provider):
     assert project.handle(id, lambda handle: handle.result()) == 3
     assert client.items.get(id)["callback_status"] == "failed: status 404"
     assert [(sent["id"], sent["output"]) for sent in provider.requests[2:]] == [(id, 3)]
+
+
+def test_a_callback_that_is_never_answered_times_out(project):
+    project.write("@agent\ndef job(n: int): return n")
+    project.worker()
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        id = project.client.items.create("job", 1, callback_url=f"http://127.0.0.1:{deaf.getsockname()[1]}")[
+            "id"
+        ]
+        record = project.wait_until(id, callback_status="retrying: no answer")
+    assert record["status"] == "completed" and "Timeout" in record["callback_status"]
 
 
 def test_the_resources_as_coroutines_and_a_stream_of_steps(project):

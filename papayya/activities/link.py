@@ -157,12 +157,8 @@ class Link:
         # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
         if (early := step.not_before - time.monotonic()) > 0:
             await asyncio.wait([attempt], timeout=early)
-        if (
-            not attempt.done()
-            and not step.ticket.done()
-            and step.call.kind == "llm"
-            and self._allowance.has_run
-        ):
+        must_pay = step.call.kind == "llm" and self._allowance.has_run
+        if must_pay and not attempt.done() and not step.ticket.done():
             payment = step.payment = step.payment or spawn(
                 self._allowance.obtain(step.call, step.call.label, attempt.done)
             )
@@ -210,7 +206,7 @@ class Link:
             failed.set_result(retry)
 
     def _request_steps(self, depth: int) -> None:
-        # Each level has its own allowance, so outer steps cannot crowd out those they are waiting for.
+        # Each level has its own limit, so outer steps cannot crowd out those they are waiting for.
         while self._waiting[depth] and self._in_flight[depth] < MAX_OPEN_STEPS:
             step = self._waiting[depth].popleft()
             if step.call in self._open:

@@ -26,7 +26,7 @@ def for_caller(
     """Create or reopen an item in the process that calls it. One that may not start is not created."""
     limited = limits != TenantLimits()
     if new.run_id != new.id or limited:
-        found, run = items.get(db, new.id) and items.lock(db, new.id), runs.get(db, new.run_id)
+        found, run = items.lock_if_there(db, new.id), runs.get(db, new.run_id)
         if run is not None and run.cancelled:
             raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
         unstarted = found is None or found.epoch == 0

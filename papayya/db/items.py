@@ -160,9 +160,14 @@ def get(db: sa.Connection, id: str) -> ItemRow | None:
 
 def lock(db: sa.Connection, id: str) -> ItemRow:
     """The item, locked until the transaction ends."""
-    if found := db.execute(_LOCK, {"key": id}).first():
-        return to_row(found)
+    if row := lock_if_there(db, id):
+        return row
     raise unknown(id)
+
+
+def lock_if_there(db: sa.Connection, id: str) -> ItemRow | None:
+    found = db.execute(_LOCK, {"key": id}).first()
+    return to_row(found) if found else None
 
 
 def unknown(id: str) -> PapayyaAPIError:

@@ -93,10 +93,13 @@ class Ledger:
     def _run(self, operation: Callable[[Connection], T], *, writes: bool, patient: bool) -> Future[T]:
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
+        self._attempt(operation, result, writes, patient)
+        return result
 
-        def attempt() -> None:
-            self._database.run(operation, writes=writes).add_done_callback(finish)
-
+    def _attempt(
+        self, operation: Callable[[Connection], T], result: Future[T], writes: bool, patient: bool
+    ) -> None:
+        # No closure here refers to itself, so a large argument is freed as soon as it has been written.
         def finish(tried: Future[T]) -> None:
             if (error := tried.exception()) is None:
                 self._troubled = False
@@ -104,7 +107,7 @@ class Ledger:
             elif (fault := self._database.fault(error)) is None:
                 result.set_exception(error)
             elif patient:
-                self._retry(attempt, fault)
+                self._retry(lambda: self._attempt(operation, result, writes, patient), fault)
             else:
                 result.set_exception(
                     LedgerUnavailable(
@@ -113,8 +116,7 @@ class Ledger:
                     )
                 )
 
-        attempt()
-        return result
+        self._database.run(operation, writes=writes).add_done_callback(finish)
 
     def _retry(self, attempt: Callable[[], Any], fault: str) -> None:
         if not self._troubled:

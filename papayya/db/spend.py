@@ -132,7 +132,7 @@ def held_by(db: sa.Connection, run_id: str) -> Held:
 
 
 def charge(db: sa.Connection, run_id: str, label: str, nanos: int) -> None:
-    """Count a recorded call against its run's cap, if it has one."""
+    """Count a call against its run's cap, if it has one."""
     capped = runs_table.update().where(runs_table.c.id == run_id, runs_table.c.cap_nanos.is_not(None))
     if db.execute(capped.values(spent_nanos=runs_table.c.spent_nanos + nanos)).rowcount:
         step = {"run_id": run_id, "label": label}
@@ -147,10 +147,9 @@ def settle(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
     runs.lock(db, run_id)
     if bill.lost:
         db.execute(reservations.update().where(own), {"lost": True})
-        lost = held_by(db, run_id)
-        if lost.lost_calls >= _MAX_UNCOUNTED and not lost.lost_nanos:
+        if _estimate(db, run_id) is None and (count := held_by(db, run_id).lost_calls) >= _MAX_UNCOUNTED:
             reason = (
-                f"unpriced: {lost.lost_calls} calls such as {label!r} may have been billed, but none has "
+                f"unpriced: {count} calls such as {label!r} may have been billed, but none has "
                 "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"
             )
             runs.pause(db, run_id, UNPRICED, reason)
