@@ -120,6 +120,7 @@ def test_a_judge_neither_lets_inner_calls_past_a_cap_nor_is_free_when_it_times_o
 
     @papayya.step
     async def fan():
+        await ask(-1)  # Its judge is asked before the others can take all the money.
         return await asyncio.gather(*map(ask, range(12)))
 
     @papayya.agent(id, checks=[judge])
