@@ -14,7 +14,7 @@ from papayya.client import replaying
 from papayya.client.items import Items
 from papayya.client.resource import check_choice
 from papayya.client.runs import Runs
-from papayya.db import replays, runs, submissions, triage
+from papayya.db import items, replays, runs, submissions, triage
 from papayya.db import summaries as ledger_summaries
 from papayya.db.triage import Slice
 from papayya.durable.agents import AgentSpec
@@ -163,6 +163,7 @@ def _store_and_run(project: Project, request: Request, run: runs.RunRow, agent: 
         if request.item is None:
             project.run(replaying.add_slice(site.ledger, run, request.slice, fresh=request.fresh))
         else:
+            source = project.read(items.get, request.item)
             site.ledger.write(
                 replays.replay,
                 request.item,
@@ -173,7 +174,8 @@ def _store_and_run(project: Project, request: Request, run: runs.RunRow, agent: 
                 fresh=request.fresh,
                 force=request.force,
             ).result()
-            project.run(site.cancel(request.item))  # A quarantined one still has its workflow.
+            if source is not None and source.status == "quarantine":
+                project.run(site.cancel(source.id))
     finally:
         if count := project.read(triage.total, Slice(run_id=run.id)):
             site.ledger.write(runs.update, run.id, exhausted=True).result()
