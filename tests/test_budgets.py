@@ -92,7 +92,7 @@ def test_a_body_that_swallows_the_pause_is_still_parked_by_the_workflow(each_pro
                     did(f"caught {pause.reason}")
             return "done"
     """)
-    project.worker()
+    project.workers(2)
     id = items.create("job", 5)["id"]
 
     record = items.wait(id)

@@ -147,7 +147,13 @@ def test_concurrency_cap_holds_across_workers_and_through_a_resume(each_project)
 
 @pytest.mark.parametrize(
     ("database_url", "how"),
-    [("sqlite", "client"), ("postgres", "client"), ("sqlite", "cancel"), ("postgres", "terminate")],
+    [
+        ("sqlite", "client"),
+        ("postgres", "client"),
+        ("sqlite", "cancel"),
+        ("postgres", "cancel"),
+        ("postgres", "terminate"),
+    ],
     indirect=["database_url"],
 )
 def test_cancelling_stops_the_spending_and_the_ledger_agrees(each_project, provider, how):

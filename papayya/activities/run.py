@@ -1,14 +1,11 @@
 """What any host does for the workflows of runs and schedules."""
 
 import asyncio
-import contextlib
 import json
 import time
-import uuid
 from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from papayya.activities import steering
 from papayya.activities.heartbeat import heartbeating
@@ -67,7 +64,7 @@ class RunActivities:
         """Submit the item of one fire of a schedule."""
         order, info, site = FireOrder.model_validate(wire), activity.info(), self._site
         site.check_ledger(order.ledger, str(info.workflow_id))
-        id = str(uuid.UUID(previews.digest([info.workflow_id, info.workflow_run_id]), version=4))
+        id = previews.id_for(info.workflow_id, info.workflow_run_id)
         row = ItemRow(
             id=id,
             run_id=id,
@@ -110,8 +107,7 @@ class RunActivities:
     async def _start(self, item: tuple[ItemRow, str | None]) -> None:
         row, input = item
         shown = IN_THE_LEDGER if input is None else previews.preview(json.loads(input))
-        with contextlib.suppress(WorkflowAlreadyStartedError):
-            await self._site.start_workflow(row, shown, await self._site.report(row))
+        await self._site.ensure_workflow(row, shown)
 
     async def _cancel_if_terminated(self, id: str) -> None:
         if stopped_from_outside(await self._site.describe(id)):

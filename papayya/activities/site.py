@@ -127,13 +127,21 @@ class Site:
             rpc_timeout=RPC_TIMEOUT,
         )
 
+    async def ensure_workflow(self, row: ItemRow, input: Any) -> bool:
+        """Start the workflow of an item that no drive holds. False if it already has an open one."""
+        try:
+            await self.start_workflow(row, input, await self.report(row))
+        except WorkflowAlreadyStartedError:
+            return False
+        return True
+
     async def restart_workflow(self, id: str) -> None:
         """Give an open item a workflow: its submitter died before starting one, or Temporal has lost it."""
         row = await result_of(self.ledger.read(items.get, id))
-        if row is not None and row.status in items.OPEN and row.turn is None:
-            with contextlib.suppress(WorkflowAlreadyStartedError):
-                await self.start_workflow(row, IN_THE_LEDGER, await self.report(row))
-                logger.info("Item %s had no workflow, so one was started.", row.id)
+        if row is None or row.status not in items.OPEN or row.turn is not None:
+            return
+        if await self.ensure_workflow(row, IN_THE_LEDGER):
+            logger.info("Item %s had no workflow, so one was started.", row.id)
 
     async def start_run(self, run: RunRow) -> None:
         """Start the workflow of a submitted run, unless it has an open one."""

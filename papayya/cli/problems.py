@@ -7,7 +7,7 @@ from decimal import Decimal
 from rich.console import Console
 from rich.text import Text
 
-from papayya.cli.terminal import COLOURS, dollars, printable
+from papayya.cli.terminal import COLOURS, cost_of, printable
 from papayya.db import hosts, runs, summaries
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
@@ -42,9 +42,7 @@ def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], 
         cause = (reason if tally.items == 1 or row.fence else row.cause) or status
         heading = Text.assemble(
             (f"{tally.items:>{width},} {status}", COLOURS.get(status, "")),
-            printable(
-                f"{f' at {where}' if where else ''}, {dollars(tally.cost_usd, not tally.unpriced_steps)}: "
-            ),
+            printable(f"{f' at {where}' if where else ''}, {cost_of(tally)}: "),
             (printable(cause, 300), "bold"),
         )
         example = printable(row.item_id, 40) + " " if row.item_id else ""

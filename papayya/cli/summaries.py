@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 
 from papayya.cli import problems
-from papayya.cli.terminal import brief, counted, dollars, print_table, printable
+from papayya.cli.terminal import brief, cost_of, counted, dollars, print_table, printable
 from papayya.db import summaries, triage
 from papayya.db.items import FINISHED
 from papayya.db.summaries import RunSummary, Tally
@@ -23,13 +23,13 @@ def print_run(out: Console, project: Project, id: str, *, waiting: str | None = 
     assert summary is not None
     run, total = summary.run, max(summary.total.items, summary.run.planned or 0)
     lines = [
-        (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, Tally())))
+        (key, summary.counts.get(key, 0), cost_of(summary.groups.get(key, Tally())))
         for key in _ORDER
         if key in summary.counts or key in _WORKED_OR_NOT
     ]
     if unstarted := total - summary.total.items:
         lines.append(("not started", unstarted, ""))
-    lines.append(("total", total, _cost(summary.total)))
+    lines.append(("total", total, cost_of(summary.total)))
     name, reason = f" ({run.name})" if run.name else "", summary.reason or waiting
     why = f" ({reason})" if reason and summary.status != "budget_exceeded" else ""
     out.print(printable(f"Run {run.id}{name} of {run.agent}: {summary.status}{why}"))
@@ -40,7 +40,7 @@ def print_run(out: Console, project: Project, id: str, *, waiting: str | None = 
     if (again := summary.replays.tally).items:
         worked = again.items - again.not_ok
         out.print(
-            f"Since replayed: {counted(again.items, 'item')}, for {_cost(again)} more. Now ok: {worked:,}."
+            f"Since replayed: {counted(again.items, 'item')}, for {cost_of(again)} more. Now ok: {worked:,}."
         )
     if run.callback_status:
         out.print(printable(f"Callback: {run.callback_status}"))
@@ -63,13 +63,9 @@ def exit_for(status: str, counts: dict[str, int]) -> None:
         raise typer.Exit(1 if status == "cancelled" or counts.keys() & {"failed", "cancelled"} else 3)
 
 
-def _cost(tally: Tally) -> str:
-    return dollars(tally.cost_usd, not tally.unpriced_steps)
-
-
 def _print_money(out: Console, project: Project, summary: RunSummary) -> None:
     if (replaced := summary.groups.get("superseded")) and replaced.nanos:
-        out.print(f"The total includes {_cost(replaced)} for rows that have since been edited or removed.")
+        out.print(f"The total includes {cost_of(replaced)} for rows that have since been edited or removed.")
     if cap := summary.run.cap_nanos:
         held = summary.held
         lost = (
@@ -82,7 +78,8 @@ def _print_money(out: Console, project: Project, summary: RunSummary) -> None:
     if summary.tenants.keys() - {None}:
         dearest = sorted(summary.tenants.items(), key=lambda pair: -pair[1].nanos)
         lines = [
-            (name or "(none)", str(t.items), str(t.not_ok), _cost(t)) for name, t in dearest[:_TENANTS_SHOWN]
+            (name or "(none)", str(t.items), str(t.not_ok), cost_of(t))
+            for name, t in dearest[:_TENANTS_SHOWN]
         ]
         out.print()
         print_table(out, lines, ("tenant", "items", "not ok", "cost"))
@@ -96,7 +93,7 @@ def _print_replay(out: Console, summary: RunSummary) -> None:
     names = ("recovered", "still_not_ok", "newly_broken", "still_ok")
     moves = ", ".join(f"{getattr(report, name):,} {name.replace('_', ' ')}" for name in names)
     out.print(printable(f"Against {summary.run.replayed_from}: {moves}."))
-    out.print(f"These items cost {_cost(report.source)} before, and {_cost(summary.total)} to replay.")
+    out.print(f"These items cost {cost_of(report.source)} before, and {cost_of(summary.total)} to replay.")
     if report.recovered and summary.status in summaries.FINISHED and summary.run.task_queue:
         source = problems.short(summary.run.replayed_from or "")
         out.print(printable(f"For the results with these in place: papayya runs export {source} --out FILE"))

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from papayya.db.summaries import Tally
 from papayya.durable import previews, values
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,6 +42,10 @@ def dollars(amount: float | None, priced: bool = True) -> str:
         return "unpriced"
     digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6
     return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
+
+
+def cost_of(tally: Tally) -> str:
+    return dollars(tally.cost_usd, not tally.unpriced_steps)
 
 
 def counted(count: int, noun: str) -> str:

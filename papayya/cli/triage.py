@@ -10,7 +10,7 @@ from rich.console import Console
 
 from papayya.cli import ids, problems, replaying, terminal, waiting
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, counted, dollars, print_table, printable
+from papayya.cli.terminal import as_json, cost_of, counted, print_table, printable
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.client.triage import MAX_PAGE, Triage
@@ -98,7 +98,7 @@ def _held_runs(
 
 
 def _print_headline(out: Console, what: str, clusters: int, total: Tally) -> None:
-    cost = dollars(total.cost_usd, not total.unpriced_steps)
+    cost = cost_of(total)
     out.print(
         f"{counted(total.items, 'item')} {what}: {counted(clusters, 'problem')}, {cost} spent", style="bold"
     )

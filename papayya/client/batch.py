@@ -129,8 +129,8 @@ class Batch:
         identity = previews.digest([self.id, item_id, previews.fingerprint(values.sketch(value))])
         self._repeats[identity] += 1
         self._keys.add(item_id)
-        id = uuid.UUID(previews.digest([identity, self._repeats[identity]]), version=4)
-        return Element(str(id), value, item_id or label, None if tenant is None else str(tenant))
+        id = previews.id_for(identity, self._repeats[identity])
+        return Element(id, value, item_id or label, None if tenant is None else str(tenant))
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
         """The element's opened item or, if an earlier pass completed it, `None` and its output."""

@@ -2,13 +2,11 @@
 
 import asyncio
 import builtins
-import contextlib
 import json
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NotRequired, TypedDict
 
-from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from papayya.activities import steering
@@ -236,7 +234,7 @@ class AsyncItems(Resource):
             force=force,
         )
         input = (await self._read(items.values_of, row.id)).input or "null"
-        await self._call(self._start(row, previews.preview(json.loads(input))))
+        await self._call(site.ensure_workflow(row, previews.preview(json.loads(input))))
         if source.status == "quarantine":
             await self._call(site.cancel(source.id))
             await self._call(site.wake_run(source.run_id))
@@ -317,16 +315,11 @@ class AsyncItems(Resource):
         site = await self._project.site()
         await result_of(site.ledger.write(items.create, row, input))
         try:
-            await self._start(row, shown)
+            await site.ensure_workflow(row, shown)
         except RPCError:
             # The error says that nothing was submitted, so make that so, unless a worker already has it.
             if await result_of(site.ledger.write(items.delete_unstarted, row.id)):
                 raise
-
-    async def _start(self, row: ItemRow, shown: Any) -> None:
-        site = await self._project.site()
-        with contextlib.suppress(WorkflowAlreadyStartedError):
-            await site.start_workflow(row, shown, await site.report(row))
 
 
 def _moment(what: str, given: str | datetime | None) -> str | None:

@@ -68,9 +68,9 @@ class AsyncRuns(Resource):
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
         site = await self._site()
-        keyed = uuid.UUID(previews.digest([site.ledger.id, agent_id, idempotency_key]), version=4)
+        keyed = previews.id_for(site.ledger.id, agent_id, idempotency_key)
         run = RunRow(
-            id=str(uuid.uuid4() if idempotency_key is None else keyed),
+            id=str(uuid.uuid4()) if idempotency_key is None else keyed,
             agent=agent_id,
             name=name,
             task_queue=self._settings.task_queue,

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +54,7 @@ class Pages:
                 raise ValueError(f"it has the key {unknown[0]!r}. An item takes only {', '.join(_KEYS)}.")
             config = DurableRunConfig(
                 run.agent,
-                run_id=str(uuid.UUID(previews.digest([run.id, self._count]), version=4)),
+                run_id=previews.id_for(run.id, self._count),
                 invocation_id=run.id,
                 **{key: given.get(key) for key in _KEYS[1:]},
             )

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,11 @@ def fingerprint(tree: Any, ignore: Callable[[str], bool] = lambda text: False) -
 
 def digest(data: Any) -> str:
     return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+def id_for(*traits: Any) -> str:
+    """A UUID that the same traits always give."""
+    return str(uuid.UUID(digest(traits), version=4))
 
 
 def _canonical(tree: Any, ignore: Callable[[str], bool]) -> Any:
