@@ -27,6 +27,8 @@ APP = """
         if text == "break" and not os.path.exists("mended.open"):
             raise ValueError("bad \\x1b[31m [bold]row")
         if text == "broke" and not os.path.exists("mended.open"):
+            while "fine" not in open("effects.log").read():  # Or the run's pause would hold that row too.
+                time.sleep(0.05)
             raise papayya.CreditExhausted("top up")
         return chat(text, "length" if text == "long" else "stop")
 
