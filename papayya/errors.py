@@ -1,11 +1,17 @@
 """The exceptions that papayya raises, and those a step raises to steer it."""
 
+from typing import Any
+
 
 class PapayyaError(Exception):
     """The root of papayya's own errors. The message names the cause and the remedy."""
 
 
-class PapayyaAPIError(PapayyaError):
+class OperatorError(Exception):
+    """A mistake in operating papayya, such as an unknown id. An agent's run lets it through."""
+
+
+class PapayyaAPIError(PapayyaError, OperatorError):
     """A client call was refused: `status` is 400 (bad argument), 404 (unknown id) or 409 (wrong state)."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -17,7 +23,7 @@ class PapayyaAPIError(PapayyaError):
         return self.message
 
 
-class SetupError(PapayyaError):
+class SetupError(PapayyaError, OperatorError):
     """Temporal or the ledger is unreachable, misconfigured or not the right one."""
 
 
@@ -68,3 +74,75 @@ class CreditExhausted(Exception):
 
 class NonRetriable(Exception):
     """Raise this from a step to fail it without another attempt."""
+
+
+class RunaError(Exception):
+    """The root of what an `Agent`'s run can end with. `Run.error` is its `message`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses build the message from other arguments, so their constructors are bypassed.
+        return Exception.__new__, (type(self), *self.args), {**vars(self), "args": self.args}
+
+
+class MaxTurnsExceeded(RunaError):
+    """The model was still calling tools after `max_turns` calls."""
+
+
+class MaxTokensExceeded(RunaError):
+    """The run used more than `max_tokens`."""
+
+
+class RunTimeout(RunaError):
+    """The run took longer than `timeout`."""
+
+
+class ModelBehaviorError(RunaError):
+    """The model's response is empty or unusable, or the provider refused the request."""
+
+
+class UserError(RunaError):
+    """An agent is misconfigured or misused, or its credentials are missing or wrong."""
+
+
+class ServiceUnavailable(RunaError):
+    """A provider or an MCP server could not be reached, or kept failing."""
+
+
+class UnexpectedError(RunaError):
+    """Stands for an exception from a hook, a predicate or other code of yours."""
+
+    def __init__(self, exc: BaseException) -> None:
+        super().__init__(f"{type(exc).__name__}: {message_of(exc)}")
+        self.__cause__ = exc
+
+
+class GuardrailTripwireTriggered(RunaError):
+    """A guardrail's predicate returned true."""
+
+    def __init__(self, guardrail_result: Any) -> None:
+        self.guardrail_result = guardrail_result
+        self.phase, self.guardrail = guardrail_result.phase, guardrail_result.guardrail
+        self.output = guardrail_result.output
+        super().__init__(f"{self.phase.title} {self.guardrail.get_name()} triggered its tripwire.")
+
+
+class DuplicateToolCallError(RunaError):
+    """A paused run's state was resumed a second time."""
+
+    def __init__(self, call_id: str, tool_name: str) -> None:
+        self.call_id, self.tool_name = call_id, tool_name
+        super().__init__(
+            f"Call {call_id!r} of tool {tool_name!r} has already been resumed, and a call executes only "
+            "once. For the run as it stands, send its first message again with its run_id."
+        )
+
+
+def message_of(exc: BaseException) -> str:
+    try:
+        return str(exc)
+    except Exception:  # A broken __str__ must not hide the failure it describes.
+        return "<unprintable>"

@@ -7,6 +7,8 @@ NANOS = 10**9
 MAX_DOLLARS = 10**9
 
 BUDGET, CAP, UNPRICED, CREDIT, STREAK, RATE = "budget", "cap", "unpriced", "credit", "streak", "rate"
+APPROVAL = "approval"
+"""No rule trips this one: the item parks itself, until a person decides."""
 
 
 @dataclass(frozen=True)

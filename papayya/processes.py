@@ -1,10 +1,21 @@
-"""Tells whether another process on this machine is still alive."""
+"""Tells whether another process on this machine is still alive, and tidies up when this one ends."""
 
+import atexit
 import functools
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+
+clean_ups: list[Callable[[], None]] = []
+
+
+@atexit.register
+def clean_up() -> None:
+    """Called at exit, and before a SIGTERM ends the process."""
+    for action in clean_ups:
+        action()
 
 
 @functools.cache

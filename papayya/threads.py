@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -31,6 +32,48 @@ class BackgroundLoop:
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self.loop)
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await the work from any loop. Cancelling the wait cancels it."""
+        future = self.submit(work)
+        try:
+            return await result_of(future)
+        finally:
+            future.cancel()
+
+    async def relay(self, source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+        """Run the generator here, for a reader on any loop."""
+        reader = asyncio.get_running_loop()
+        queue: asyncio.Queue[list[T]] = asyncio.Queue()
+
+        async def pump() -> None:
+            async with contextlib.aclosing(source):
+                async for value in source:
+                    post(reader, queue.put_nowait, [value])
+
+        pumping = self.submit(pump())
+        pumping.add_done_callback(lambda _: post(reader, queue.put_nowait, []))
+        try:
+            while taken := await queue.get():
+                yield taken[0]
+            pumping.result()
+        finally:
+            pumping.cancel()
+
+
+_shared: dict[tuple[int, str], BackgroundLoop] = {}
+
+
+def shared_loop(name: str) -> BackgroundLoop:
+    """This process's loop of that name. A forked child gets its own."""
+    key = os.getpid(), name
+    # Two threads may both build one, but only the first is ever used.
+    return _shared.get(key) or _shared.setdefault(key, BackgroundLoop(name))
+
+
+def io_loop() -> BackgroundLoop:
+    """Where connections to providers and MCP servers live, so that every thread and loop can share them."""
+    return shared_loop("papayya-io")
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:

@@ -57,7 +57,12 @@ class Allowance:
         if answer is Answer.GO or isinstance(answer, Trip):
             return answer if isinstance(answer, Trip) else None
         wanted = Reservation(
-            id=uuid.uuid4().hex, run_id=row.run_id, item=row.id, host_id=row.host_id or "", label=label
+            id=uuid.uuid4().hex,
+            run_id=row.run_id,
+            item=row.id,
+            host_id=row.host_id or "",
+            label=label,
+            ceiling_nanos=call.part.ceiling_nanos if call.part and label == call.label else None,
         )
         # One that keeps others from settling cannot queue behind a call that waits for them.
         async with contextlib.nullcontext() if call.blocks_loop or _stalled_by(call) else line.turn:

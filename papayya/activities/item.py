@@ -15,6 +15,7 @@ from papayya.activities.link import Link, Summary
 from papayya.activities.outbox import LINGER_SECONDS
 from papayya.activities.site import Site
 from papayya.db import claims, decisions, items, leases
+from papayya.db.approvals import Ruling
 from papayya.db.items import ItemRow
 from papayya.durable import previews, values
 from papayya.durable.gate import Retry
@@ -121,10 +122,14 @@ class Activities:
         order, ledger = SettleOrder.model_validate(wire), self._site.ledger
         id = await self._find(order.origin)
         row, refusal = await result_of(ledger.write(leases.evict_dead_host, id, self._host_id)), None
-        if order.decision is not None:
-            row, refusal = await result_of(ledger.write(decisions.decide, id, **order.decision.model_dump()))
-            if refusal is None and row.run_id != row.id and order.decision.action != "cancel":
+        if (decision := order.decision) is not None:
+            ruling = Ruling(**decision.ruling.model_dump()) if decision.ruling else None
+            fields = {**decision.model_dump(), "ruling": ruling}
+            row, refusal = await result_of(ledger.write(decisions.decide, id, **fields))
+            if refusal is None and row.run_id != row.id and decision.action != "cancel":
                 await self._site.wake_run(row.run_id)
+        elif row.approvals:
+            row = await result_of(ledger.write(decisions.expire, id))
         report = await self._site.report(row)
         return Settlement(report=report, refusal=refusal and previews.shorten(refusal)).wire()
 

@@ -12,7 +12,8 @@ from typing import Any
 from papayya.activities.allowance import Allowance
 from papayya.activities.outbox import Outbox
 from papayya.activities.site import Site
-from papayya.db import leases
+from papayya.db import approvals, decisions, leases
+from papayya.db.approvals import Approval
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.leases import Lease, LeaseLost, Release
 from papayya.durable import previews, rows, values
@@ -23,7 +24,7 @@ from papayya.durable.gate import Ending, Retry
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
 from papayya.fences import RateRule, Trip
-from papayya.threads import BackgroundLoop, post, resolve, result_of, spawn
+from papayya.threads import BackgroundLoop, done, post, resolve, result_of, spawn
 
 MAX_OPEN_STEPS = 200
 """Per item and level of nesting. Further async steps wait their turn."""
@@ -73,6 +74,7 @@ class Link:
         self.summaries: dict[int, Summary] = {}
         self._background = background
         self._opener = opener
+        self._signals_settled = False
         self._open: dict[Call, OpenStep] = {}
         self._in_flight: collections.Counter[int] = collections.Counter()
         self._waiting: dict[int, collections.deque[OpenStep]] = collections.defaultdict(collections.deque)
@@ -112,6 +114,27 @@ class Link:
             return self.outbox.closing or (self.drive.ending is not None and self.drive.ending.from_outside)
 
         return self._background.submit(ask())
+
+    def approvals(self) -> Future[list[Approval]]:
+        async def look() -> list[Approval]:
+            ledger, id = self._site.ledger, self.lease.item
+            if self.outbox.row.approvals:
+                # A signal that was sent while no process was up waits in the workflow.
+                if not (self.drive.on_worker or self._signals_settled):
+                    await self.outbox.signals_settled()
+                    self._signals_settled = True
+                self.outbox.update(await result_of(ledger.insist(decisions.expire, id)))
+            return await result_of(ledger.insist(approvals.of_item, id))
+
+        # Requests are made by parking, so an item's first drive can have none.
+        return done([]) if self.lease.epoch == 1 else self._background.submit(look())
+
+    def take(self, call_id: str, problem: str | None) -> Future[None]:
+        async def mark() -> None:
+            marked = self._site.ledger.insist(decisions.take, self.lease.item, call_id, problem)
+            self.outbox.update(await result_of(marked))
+
+        return self._background.submit(mark())
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         saved: Future[None] = Future()
@@ -275,6 +298,7 @@ def _release(ending: Ending, active_ms: int, rate_rule: RateRule) -> Release:
         wake_at=ending.wake_at,
         result=result,
         amended=amended,
+        requests=ending.approvals,
         active_ms=active_ms,
     )
 

@@ -30,6 +30,7 @@ LINGER_SECONDS = 0.25
 """How long a finished step's activity waits for the body's next move, to save a message."""
 _GATHER_SECONDS = 0.005
 _ACKNOWLEDGE_SECONDS = 10
+_SIGNALS_SECONDS = 30
 _TURN_SECONDS = 5
 _CLOSING_SECONDS = 60
 _SILENCE_SECONDS = 20
@@ -123,6 +124,14 @@ class Outbox:
                     )
                     return
                 while (await handle.query("status"))["revision"] < self.row.revision:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+
+    async def signals_settled(self) -> None:
+        """Wait, for a while, until the ledger has every signal that the workflow has been sent."""
+        handle = self._site.temporal.get_workflow_handle(self.row.id)
+        with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
+            async with asyncio.timeout(_SIGNALS_SECONDS):
+                while (await handle.query("status"))["unsettled_signals"]:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
     @contextlib.contextmanager

@@ -83,6 +83,7 @@ class Site:
             tenant=_short(row.partition_key),
             indexed=self.indexed,
             has_callback=row.callback_url is not None,
+            approvals=json.loads(row.approvals) if row.approvals else [],
             error_code=row.error_code,
         )
         if result is not None:

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from papayya.activities.site import Site
 from papayya.db import decisions, items, resumes, runs, submissions
+from papayya.db.approvals import Ruling
 from papayya.db.items import ItemRow
 from papayya.durable import previews
 from papayya.errors import PapayyaAPIError
@@ -34,19 +36,37 @@ async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -
 
 
 async def decide(
-    site: Site, id: str, action: str, *, reason: str | None = None, budget_usd: float | None = None
+    site: Site,
+    id: str,
+    action: str,
+    *,
+    reason: str | None = None,
+    budget_usd: float | None = None,
+    ruling: Ruling | None = None,
+    by: str | None = None,
 ) -> ItemRow:
     """Signal the item's workflow, then learn the result from the ledger, which needs no worker."""
     request_id = str(uuid.uuid4())
     if action == "cancel":
         heard = await site.cancel(id)
+    elif ruling is not None:
+        edit = None if ruling.edit is None else json.loads(ruling.edit)
+        fields = {"call_id": ruling.call_id, "always": ruling.always, "message": ruling.message}
+        heard = await site.tell(id, action, {**fields, "arguments": edit, "by": by, "request_id": request_id})
     else:
         shown = reason and previews.shorten(reason, 1900)
         heard = await site.tell(
             id, action, {"request_id": request_id, "reason": shown, "budget_usd": budget_usd}
         )
     decided = site.ledger.write(
-        decisions.decide, id, action=action, request_id=request_id, reason=reason, budget_usd=budget_usd
+        decisions.decide,
+        id,
+        action=action,
+        request_id=request_id,
+        reason=reason,
+        budget_usd=budget_usd,
+        ruling=ruling,
+        by=by,
     )
     row, refusal = await result_of(decided)
     # A cancellation carries no request id, so the workflow may have applied this very one.

@@ -16,17 +16,28 @@ from papayya.client.reading import Reading
 from papayya.client.resource import Blocking, Resource, blocking, blocking_iterator, check_choice, checking
 from papayya.client.submitting import new_item
 from papayya.clock import timestamp
-from papayya.db import decisions, items, replays, steps, triage
+from papayya.db import approvals, decisions, items, replays, steps, triage
+from papayya.db.approvals import Ruling
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.triage import Slice
 from papayya.durable import entries, previews, rows
 from papayya.durable.history import answers
-from papayya.durable.records import ItemRecord, StepRecord, TriageRow, item_record, step_record, triage_row
+from papayya.durable.records import (
+    DecisionRecord,
+    ItemRecord,
+    StepRecord,
+    TriageRow,
+    decision_record,
+    item_record,
+    step_record,
+    triage_row,
+)
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import PapayyaAPIError
 from papayya.fences import to_nanos
 from papayya.options import check_count
 from papayya.threads import result_of
+from papayya.workflows.signals import read_ruling
 
 STATUSES = (*items.OPEN, *items.FINISHED)
 
@@ -192,6 +203,41 @@ class AsyncItems(Resource):
             run_id=row.id, status=row.status, redriven=row.call_style is not None, reexecuting=again
         )
 
+    async def approve(
+        self,
+        run_id: str,
+        call_id: str | None = None,
+        *,
+        always: bool = False,
+        arguments: dict[str, Any] | None = None,
+        by: str | None = None,
+    ) -> ItemRecord:
+        """Let a tool call that waits for a person run, with `arguments` in place of its own if given.
+
+        `call_id` may be left out if the item has only ever asked once. `always` also approves the
+        tool's other calls in this run. The first valid decision wins, and a later one is a 409.
+        """
+        fields = {"call_id": call_id, "always": always, "arguments": arguments, "by": by}
+        return await self._rule(run_id, "approve", fields)
+
+    async def reject(
+        self,
+        run_id: str,
+        call_id: str | None = None,
+        *,
+        always: bool = False,
+        message: str | None = None,
+        by: str | None = None,
+    ) -> ItemRecord:
+        """Skip a tool call that waits for a person. The model reads `message` as its result."""
+        fields = {"call_id": call_id, "always": always, "message": message, "by": by}
+        return await self._rule(run_id, "reject", fields)
+
+    async def decisions(self, run_id: str) -> builtins.list[DecisionRecord]:
+        """What became of each signal or decision that reached the item, oldest first."""
+        found = await self._read(decisions.of_item, (await self._row(run_id)).id)
+        return [decision_record(stored) for stored in found]
+
     async def quarantine(self, run_id: str, reason: str) -> ItemRecord:
         """Hold an unfinished item, with all its state, until it is released or discarded."""
         if not isinstance(reason, str) or not reason.strip():
@@ -286,9 +332,18 @@ class AsyncItems(Resource):
     async def _records(self, readings: Sequence[Reading]) -> builtins.list[ItemRecord]:
         stored = await self._read(items.with_values, [each.row.id for each in readings])
         found = {row.id: values for row, values in stored}
-        return [
-            item_record(each.row, found.get(each.row.id, ItemValues()), each.waiting) for each in readings
-        ]
+        records = []
+        for each in readings:
+            pending = await self._read(approvals.pending, each.row.id) if each.row.approvals else ()
+            records.append(item_record(each.row, found.get(each.row.id, ItemValues()), each.waiting, pending))
+        return records
+
+    async def _rule(self, key: str, action: str, fields: dict[str, Any]) -> ItemRecord:
+        with checking(f"Cannot {action}: "):
+            ruling = Ruling(**read_ruling(action, fields).model_dump())
+        row = (await self._find(key)).row
+        await self._read(approvals.target_of, row, ruling)
+        return await self._record(await self._send(row, action, ruling=ruling, by=fields["by"]))
 
     async def _dispose(self, key: str, disposition: str) -> ItemRecord:
         return await self._record(
@@ -301,12 +356,13 @@ class AsyncItems(Resource):
         current = await self._find(key)
         if refusal := await self._read(decisions.refusal_of, current.row, action):
             raise PapayyaAPIError(409, refusal)
-        site = await self._site()
         if not current.in_ledger:
             await self._write(items.create, current.row, None)
-        row = await self._call(
-            steering.decide(site, current.row.id, action, reason=reason, budget_usd=budget_usd)
-        )
+        return await self._send(current.row, action, reason=reason, budget_usd=budget_usd)
+
+    async def _send(self, row: ItemRow, action: str, **fields: Any) -> Reading:
+        site = await self._site()
+        row = await self._call(steering.decide(site, row.id, action, **fields))
         if row.run_id != row.id:
             await self._call(site.wake_run(row.run_id))
         return Reading(row)
@@ -345,6 +401,9 @@ class Items(Blocking):
     wait = blocking(AsyncItems.wait)
     cancel = blocking(AsyncItems.cancel)
     resume = blocking(AsyncItems.resume)
+    approve = blocking(AsyncItems.approve)
+    reject = blocking(AsyncItems.reject)
+    decisions = blocking(AsyncItems.decisions)
     quarantine = blocking(AsyncItems.quarantine)
     release = blocking(AsyncItems.release)
     discard = blocking(AsyncItems.discard)

@@ -30,6 +30,7 @@ def host_item(
     agent: AgentSpec | None = None,
     call_style: CallStyle | None = None,
     direct: bool = True,
+    identity: object = None,
 ) -> Item:
     """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
     checkpoint = describe_item(config, agent.version if agent else default_version())
@@ -37,5 +38,7 @@ def host_item(
     if config.store is not None:
         gate = LocalGate(config.store)
     else:
-        gate = (project or Project.of(Settings.load())).link(agent, call_style, direct=direct)
+        gate = (project or Project.of(Settings.load())).link(
+            agent, call_style, direct=direct, identity=identity
+        )
     return Item._on(Drive(checkpoint, gate, limits=agent.limits if agent else None))

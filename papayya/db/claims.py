@@ -1,15 +1,23 @@
 """Gives an item to a host, unless a fence holds it or there is no room for it."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya.db import decisions, hosts, items, leases, rates, replays, room, runs, spend
+from papayya.db import approvals, decisions, hosts, items, leases, rates, replays, room, runs, spend
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.room import NoRoom, TenantLimits
-from papayya.errors import ItemBusy, ItemCancelled, RunCancelled, WorkloadPaused
-from papayya.fences import CAP, RATE, Trip
+from papayya.errors import (
+    DuplicateToolCallError,
+    ItemBusy,
+    ItemCancelled,
+    PapayyaAPIError,
+    RunCancelled,
+    WorkloadPaused,
+)
+from papayya.fences import APPROVAL, CAP, RATE, Trip
 
 
 @dataclass(frozen=True)
@@ -21,9 +29,20 @@ class Claim:
 
 
 def for_caller(
-    db: sa.Connection, new: ItemRow, input: str | None, host_id: str, limits: TenantLimits
+    db: sa.Connection,
+    new: ItemRow,
+    input: str | None,
+    host_id: str,
+    limits: TenantLimits,
+    resuming: Sequence[str],
 ) -> Claim | Trip | NoRoom:
-    """Create or reopen an item in the process that calls it. One that may not start is not created."""
+    """Create or reopen an item in the process that calls it. One that may not start is not created.
+
+    `resuming` are the calls that a paused run's state waits on, if that is what reopens it.
+    """
+    if resuming:
+        paused = _resumable(db, new.id, resuming)
+        new = dataclasses.replace(new, call_style=new.call_style and paused.call_style)
     limited = limits != TenantLimits()
     if new.run_id != new.id or limited:
         found, run = items.lock_if_there(db, new.id), runs.get(db, new.run_id)
@@ -45,7 +64,7 @@ def for_caller(
     if row.status == "cancelled":
         raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
     outgrown = row.fence == CAP and row.run_id == new.run_id  # Its run has been given a new cap.
-    if row.status in ("paused", "quarantine") and not row.detached and not outgrown:
+    if row.status in ("paused", "quarantine") and not (row.detached or outgrown or row.fence == APPROVAL):
         raise WorkloadPaused(row.reason or row.status, row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
@@ -53,6 +72,19 @@ def for_caller(
         db, row, host_id, agent_version=version, crashes=0, call_style=call_style, task_queue=new.task_queue
     )
     return Claim(taken, limited=limited)
+
+
+def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
+    """Only one resume of a state wins. One that was cut off may be made again."""
+    row = leases.evict(db, items.lock(db, id))
+    asked = [request for request in approvals.of_item(db, id) if request.call_id in call_ids]
+    if len(asked) != len(set(call_ids)):
+        raise PapayyaAPIError(404, f"Item {id!r} never asked about this state's calls. Use its own state.")
+    acted_on = next((request for request in asked if request.taken), None)
+    moved_on = row.status in ("completed", "failed") or row.fence == APPROVAL
+    if row.host_id is not None or (acted_on and moved_on):
+        raise DuplicateToolCallError((acted_on or asked[0]).call_id, (acted_on or asked[0]).tool)
+    return row
 
 
 def for_worker(

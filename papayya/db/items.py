@@ -11,7 +11,7 @@ from papayya.clock import timestamp
 from papayya.db import causes
 from papayya.db.tables import insert_new, item_values, items
 from papayya.errors import PapayyaAPIError
-from papayya.fences import NANOS
+from papayya.fences import APPROVAL, NANOS
 
 FINISHED = ("completed", "failed", "cancelled")
 OPEN = ("queued", "running", "paused", "quarantine")
@@ -86,6 +86,8 @@ class ItemRow:
     unpriced_steps: int = 0
     created_at: str = dataclasses.field(default_factory=timestamp)
     updated_at: str = dataclasses.field(default_factory=timestamp)
+    approvals: str | None = None
+    """A short JSON list of its open requests, for its workflow to show."""
 
     @property
     def step_outcome(self) -> str:
@@ -119,7 +121,8 @@ class ItemRow:
     @property
     def offered(self) -> bool:
         """Whether a worker that has the agent may take it now."""
-        return self.status == "queued" or (self.detached and self.call_style is not None)
+        partly_decided = self.fence == APPROVAL and self.wake_at is not None
+        return self.status == "queued" or partly_decided or (self.detached and self.call_style is not None)
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,8 @@ def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None
     """Change a locked item's status or host."""
     cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
     changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
+    if status in FINISHED:
+        changes["approvals"] = None
     if status not in ("queued", "running", "cancelled"):
         changes.update(_trouble(ItemRow(**{**vars(row), **changes})))
     return update(db, row, **changes)

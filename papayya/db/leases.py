@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from papayya.db import hosts, items, rates, runs, spend, steps
+from papayya.db import approvals, hosts, items, rates, runs, spend, steps
 from papayya.db.items import DETACHED, ItemRow, ItemValues
 from papayya.db.tables import items as items_table
-from papayya.fences import CREDIT, STREAK, RateRule, Trip
+from papayya.fences import APPROVAL, CREDIT, STREAK, RateRule, Trip
 
 MAX_CRASHES = 3
 
@@ -41,6 +41,7 @@ class Release:
     wake_at: float | None = None
     result: ItemValues | None = None
     amended: Sequence[steps.StepRow] = ()
+    requests: Sequence[approvals.Approval] = ()
     keep_from_workers: bool = False
     active_ms: int = 0
     rate_rule: RateRule = field(default_factory=RateRule)
@@ -79,6 +80,19 @@ def requeue(db: sa.Connection, row: ItemRow) -> ItemRow:
         return items.move(db, row, "queued", host_id=None)
     reason = "detached: its caller has gone; run it again with the same run_id"
     return items.move(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
+
+
+def move_on(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
+    """Bring an item into line with its requests for approval. `answered` means that it has work to do."""
+    pending = approvals.pending(db, row.id)
+    row = items.update(db, row, approvals=approvals.summary(pending), revision=row.revision + 1)
+    if row.fence != APPROVAL:
+        return row
+    if not pending:
+        return requeue(db, row)
+    wake_at = hosts.now(db) if answered and row.call_style is not None else row.wake_at
+    reason = approvals.reason(pending)
+    return items.move(db, row, "paused", reason, pause_reason=APPROVAL, fence=APPROVAL, wake_at=wake_at)
 
 
 def hold(db: sa.Connection, lease: Lease) -> ItemRow:
@@ -136,6 +150,9 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         active_ms=ending.active_ms,
         quarantine_disposition=None if ending.status == "quarantine" else row.quarantine_disposition,
     )
+    if ending.requests:
+        # One of them may have been decided since the body last looked.
+        row = move_on(db, row, answered=approvals.ask(db, row.id, ending.requests))
     if row.fence == CREDIT:
         runs.pause(db, row.run_id, CREDIT, CREDIT)
     if not row.direct and (row.status in items.FINISHED or row.fence == STREAK):

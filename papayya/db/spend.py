@@ -1,7 +1,7 @@
 """Holds a run within its cap. Money is reserved before each model call, and settled after it.
 
-A reservation is worth the dearest call seen for its step. One whose call may have been billed, but
-never reported a cost, is `lost`, and stays charged.
+A reservation is worth its call's ceiling if it has one, else the dearest call seen for its step. One
+whose call may have been billed, but never reported a cost, is `lost`, and stays charged.
 """
 
 import enum
@@ -27,6 +27,7 @@ class Reservation:
     item: str
     host_id: str
     label: str
+    ceiling_nanos: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,9 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> A
     if stalled:
         marked = reservations.update().where(reservations.c.id.in_(stalled), ~reservations.c.stalled)
         db.execute(marked, {"stalled": True})
-    held, known = held_by(db, run.id), _estimate(db, run.id, wanted.label)
+    held, known = held_by(db, run.id), wanted.ceiling_nanos
+    if known is None:
+        known = _estimate(db, run.id, wanted.label)
     cost = _estimate(db, run.id) or 0 if known is None else known
     left = run.cap_nanos - run.spent_nanos - held.lost_nanos - held.open_nanos
     if max(cost, 1) <= left and not (known is None and held.guessing):
@@ -115,7 +118,8 @@ def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int |
 
 def held_by(db: sa.Connection, run_id: str) -> Held:
     same_step = (estimates.c.run_id == reservations.c.run_id) & (estimates.c.label == reservations.c.label)
-    groups = reservations.c.lost, reservations.c.stalled, reservations.c.host_id, estimates.c.nanos
+    each = sa.func.coalesce(reservations.c.ceiling_nanos, estimates.c.nanos)
+    groups = reservations.c.lost, reservations.c.stalled, reservations.c.host_id, each
     query = sa.select(*groups, sa.func.count()).select_from(reservations.outerjoin(estimates, same_step))
     held = Held()
     found = db.execute(query.where(reservations.c.run_id == run_id).group_by(*groups)).all()
@@ -147,7 +151,8 @@ def settle(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
     runs.lock(db, run_id)
     if bill.lost:
         db.execute(reservations.update().where(own), {"lost": True})
-        if _estimate(db, run_id) is None and (count := held_by(db, run_id).lost_calls) >= _MAX_UNCOUNTED:
+        blind = reservation.ceiling_nanos is None and _estimate(db, run_id) is None
+        if blind and (count := held_by(db, run_id).lost_calls) >= _MAX_UNCOUNTED:
             reason = (
                 f"unpriced: {count} calls such as {label!r} may have been billed, but none has "
                 "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"

@@ -133,6 +133,7 @@ items = sa.Table(
     sa.Column("unpriced_steps", sa.Integer, nullable=False),
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("updated_at", sa.Text, nullable=False),
+    sa.Column("approvals", sa.Text),
     sa.Index("papayya_items_by_run", "run_id", "number"),
     sa.Index("papayya_items_by_agent", "agent", "number"),
     sa.Index("papayya_items_by_status", "status", "number"),
@@ -181,6 +182,29 @@ decisions = sa.Table(
     sa.Column("decided_by", AnyText),
     sa.Column("refusal", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
+    sa.Column("call_id", AnyText),
+)
+
+approvals = sa.Table(
+    "papayya_approvals",
+    metadata,
+    sa.Column("item", AnyText, sa.ForeignKey(items.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("call_id", AnyText, primary_key=True),
+    sa.Column("position", sa.Integer, nullable=False),
+    sa.Column("agent_run", sa.Text, nullable=False),
+    sa.Column("agent", AnyText, nullable=False),
+    sa.Column("tool", AnyText, nullable=False),
+    sa.Column("arguments", AnyText, nullable=False),
+    sa.Column("preview", sa.Text, nullable=False),
+    sa.Column("parameters", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("verdict", sa.Text),
+    sa.Column("always", sa.Boolean, nullable=False),
+    sa.Column("message", AnyText),
+    sa.Column("edit", AnyText),
+    sa.Column("decided_by", AnyText),
+    sa.Column("request_id", AnyText),
+    sa.Column("taken", sa.Boolean, nullable=False),
 )
 
 reservations = sa.Table(
@@ -193,6 +217,7 @@ reservations = sa.Table(
     sa.Column("label", AnyText, nullable=False),
     sa.Column("stalled", sa.Boolean, nullable=False),  # It cannot settle until another call has been made.
     sa.Column("lost", sa.Boolean, nullable=False),
+    sa.Column("ceiling_nanos", sa.BigInteger),
     sa.Index("papayya_reservations_by_run", "run_id"),
     sa.Index("papayya_reservations_by_item", "item"),
 )

@@ -11,9 +11,15 @@ from papayya.db.items import FLAWED, ItemRow
 from papayya.db.summaries import Tally
 from papayya.db.tables import items as table
 from papayya.errors import PapayyaAPIError
+from papayya.fences import APPROVAL
 
-KINDS = {"dlq": ("completed", "failed"), "quarantine": ("quarantine",), "paused": ("paused",), "approval": ()}
-"""The statuses of each kind."""
+_DLQ = ("completed", "failed")
+KINDS = {
+    "dlq": table.c.status.in_(_DLQ),
+    "quarantine": table.c.status == "quarantine",
+    "paused": (table.c.status == "paused") & table.c.fence.is_distinct_from(APPROVAL),
+    "approval": table.c.fence == APPROVAL,
+}
 _FAILED = (table.c.status == "failed") | (table.c.failed_steps > 0)
 OUTCOMES = {
     "not_ok": (table.c.status == "failed") | FLAWED,
@@ -55,7 +61,7 @@ class Slice:
         if self.kind is not None:
             conditions.append(table.c.cluster.is_not(None))
         if self.kind in KINDS:
-            conditions.append(table.c.status.in_(KINDS[self.kind]))
+            conditions.append(KINDS[self.kind])
         if self.kind == "waiting":
             conditions.append(table.c.status.in_(("paused", "quarantine")))
         if self.outcome is not None:
@@ -74,6 +80,10 @@ class Cluster:
     """Its first item."""
     tally: Tally
     runs: int
+
+
+def kind_of(row: ItemRow) -> str:
+    return "dlq" if row.status in _DLQ else "approval" if row.fence == APPROVAL else row.status
 
 
 def total(db: sa.Connection, slice: Slice) -> int:
@@ -124,7 +134,7 @@ def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:
     row = items.lock(db, id)
     if row.dlq_disposition is not None:
         raise PapayyaAPIError(409, f"Item {id!r} has already been triaged: it was {row.dlq_disposition}.")
-    if row.status not in KINDS["dlq"] or row.outcome == "ok":
+    if row.status not in _DLQ or row.outcome == "ok":
         state = "completed and ok" if row.status == "completed" else row.status
         raise PapayyaAPIError(409, f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
     return items.update(db, row, dlq_disposition=disposition, cluster=None)

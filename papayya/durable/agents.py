@@ -7,7 +7,7 @@ import os
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pydantic
 
@@ -174,6 +174,11 @@ def _without_blanks(value: Any, error: pydantic.ValidationError) -> list[Any]:
 
 
 def spec_of(fn: object) -> AgentSpec | None:
-    """The agent that `@agent` made this function, unless something has wrapped or bound it since."""
+    """The agent of an `Agent` class, or of an `@agent` function that nothing has wrapped or bound since."""
+    if isinstance(fn, type) and hasattr(fn, "_papayya_spec"):
+        return cast(AgentSpec, fn._papayya_spec())
+    if hasattr(type(fn), "_papayya_spec"):
+        name = type(fn).__name__
+        raise TypeError(f"Each item needs an agent of its own, so pass the class {name}, not {name}().")
     spec, wrapper = getattr(fn, "__dict__", {}).get("_papayya_agent", (None, None))
     return spec if wrapper is fn else None

@@ -18,6 +18,7 @@ from papayya.db.spend import UNMADE, Bill
 from papayya.durable import previews, values
 from papayya.durable.outcomes import Verdict
 from papayya.durable.types import TaskEntry
+from papayya.models.replies import Reply
 from papayya.threads import running_loop
 
 RESERVED_PREFIX = "papayya."
@@ -59,6 +60,22 @@ def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
     return hints
 
 
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Makes a step part of an `Agent`'s run, whose turn loop finds its records by itself."""
+
+    group: str
+    """The run."""
+    notes: Callable[[bool], dict[str, Any]]
+    """JSON data to commit with the entry. It is told whether the step has ended, or only started."""
+    variant: str | None = None
+    """A replay reuses only an entry of the same variant."""
+    ceiling_nanos: int | None = None
+    """The most that its model call can cost, where that is known."""
+    absorbs: Callable[[Exception], bool] | None = None
+    """Whether a failure is the step's result for good, as a tool's is once the model may read it."""
+
+
 @dataclass(kw_only=True)
 class Step:
     """A function and the options it was wrapped with."""
@@ -78,6 +95,7 @@ class Step:
     """One of papayya's own entries, which has no side effect to protect."""
     any_record: bool = False
     """With no exact match, a sequential call takes the next unclaimed record of its label."""
+    part: Part | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -232,6 +250,7 @@ class Call:
     arguments: Any
     """A preview."""
     recorded: TaskEntry | None
+    part: Part | None = None
     execution: str = field(default_factory=lambda: uuid.uuid4().hex)
     attempt: int = 1
     concurrent: bool = False
@@ -252,6 +271,8 @@ class Call:
     """It waits on a thread whose event loop is running, and so holds up that loop's steps."""
     bill: Bill = UNMADE
     """How its latest model call stands."""
+    broken_reply: Reply | None = None
+    """What an attempt had used by the time that it failed, if its function can tell."""
     inner_replies: list[Any] = field(default_factory=list)
     """During an attempt of an LLM step, what the LLM steps inside it have returned."""
 
@@ -267,6 +288,9 @@ class Call:
     def notes(self, **more: Any) -> dict[str, Any]:
         """The `call` field of its entry."""
         flags = {"concurrent": self.concurrent, "awaited": self.awaited, "unrepeatable": not self.repeatable}
+        if self.part is not None:
+            notes = more.get("part") or self.part.notes(not more.get("started"))
+            more.update(group=self.part.group, variant=self.part.variant, part=notes)
         return {
             "id": self.execution,
             "key": self.key,

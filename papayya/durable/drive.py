@@ -126,6 +126,8 @@ class Drive:
         self.history = History()
         self.reusable: list[TaskEntry] = []
         """For a replay, set before it opens."""
+        self.resuming: list[str] = []
+        """For a paused run's state, the ids of the calls that it waits on. Set before it opens."""
         self.root = Scope()
         self.ending: Ending | None = None
         self.stopped: Future[None] = Future()

@@ -17,6 +17,7 @@
 | `usage`, `unpriced` | What its calls used, while they have no price, and the model to blame |
 | `conceded` | It paused the item for having no price, and a resume overrules that |
 | `disputed` | It has parked the item once, and a resume overrules it |
+| `group`, `variant`, `part` | For a step of an `Agent`'s run: see `calls.Part` |
 """
 
 import dataclasses

@@ -9,7 +9,8 @@ import pydantic_core
 
 from papayya.durable import values
 from papayya.durable.classes import find_class, name_of
-from papayya.models.provider_errors import error_code_of, message_of
+from papayya.errors import message_of
+from papayya.models.provider_errors import error_code_of
 
 _STEPS = "_papayya_steps"
 

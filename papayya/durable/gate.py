@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from papayya.db.approvals import Approval
 from papayya.durable import values
 from papayya.durable.calls import Call
 from papayya.durable.failures import Failure
@@ -34,6 +35,8 @@ class Ending:
     failure: Failure | None = None
     wake_at: float | None = None
     amended: Sequence[TaskEntry] = ()
+    approvals: Sequence[Approval] = ()
+    """The requests that it parks on."""
     keep_from_workers: bool = False
     from_outside: bool = False
     """The status is already in the ledger, and the drive is only making way."""
@@ -84,6 +87,12 @@ class Gate(Protocol):
     def afford(self, call: Call, label: str) -> Future[bool]:
         """Whether a running step's judge may call its model."""
 
+    def approvals(self) -> Future[list[Approval]]:
+        """The item's requests for approval, with the decisions made so far."""
+
+    def take(self, call_id: str, problem: str | None) -> Future[None]:
+        """The body acts on a decision. With a `problem` it refuses the edit, and the request reopens."""
+
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         """Commit an entry. Raises `EncodingError` at once if it cannot be stored."""
 
@@ -103,8 +112,9 @@ class Gate(Protocol):
 class LocalGate:
     """Runs steps at once, against a checkpoint store, without Temporal."""
 
-    def __init__(self, store: CheckpointStore) -> None:
-        self._store = store
+    def __init__(self, store: CheckpointStore, decided: Sequence[Approval] = ()) -> None:
+        """Nothing can signal a local item, so whoever opens it brings the decisions."""
+        self._store, self._decided = store, list(decided)
         self._encodes = isinstance(store, FileStore | SQLiteStore)
         self._lock = threading.RLock()  # A custom store need not be thread-safe.
         self._id = ""
@@ -129,6 +139,12 @@ class LocalGate:
 
     def afford(self, call: Call, label: str) -> Future[bool]:
         return done(True)
+
+    def approvals(self) -> Future[list[Approval]]:
+        return done(self._decided)
+
+    def take(self, call_id: str, problem: str | None) -> Future[None]:
+        return done(None)
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         with self._lock:

@@ -48,6 +48,8 @@ class History:
         self.cost_nanos = 0
         self.unpriced: dict[str, TaskEntry] = {}
         """By execution, those that have not yet paused the item."""
+        self.groups: dict[str, dict[str, TaskEntry]] = {}
+        """The executions of each `Agent`'s run."""
         for entry in recorded:
             self.add(entry)
         self._unretried = {name for name, entry in self._latest.items() if self._awaits_retry(entry)}
@@ -67,6 +69,8 @@ class History:
             self.unpriced[execution] = entry
         if entry.kind == "llm":
             self.llm_steps.add(entry.label)
+        if group := noted(entry, "group"):
+            entries.add(self.groups.setdefault(group, {}), entry)
         if key := noted(entry, "key"):
             self._bind(key, entry.label)
             self._names[noted(entry, "scope"), noted(entry, "label")][entry.label] = None
@@ -93,6 +97,7 @@ class History:
             repeatable=step.repeatable,
             arguments=arguments.preview,
             recorded=self._latest.get(name),
+            part=step.part,
             concurrent=concurrent,
         )
         if call.recorded is not None:
@@ -111,13 +116,15 @@ class History:
         """A copy, to be saved as this item's own, of the entry that the same call left in its source."""
         if call.recorded is not None or (entry := self._reusable.get(call.key)) is None:
             return None
+        if noted(entry, "variant") != (call.part and call.part.variant):
+            return None
         return dataclasses.replace(
             entry,
             label=call.name,
             completed_at=timestamp(),
             attempt=1,
             cost_usd=None if entry.cost_priced and entry.cost_usd is None else 0.0,
-            call=call.notes(awaited=noted(entry, "awaited")),
+            call=call.notes(awaited=noted(entry, "awaited"), part=noted(entry, "part")),
         )
 
     def streak(self, limit: int) -> list[TaskEntry]:
@@ -126,11 +133,8 @@ class History:
         for entry in reversed(self._executions.values()):
             if len(found) >= limit or noted(entry, "fenced") or not entry.call:
                 break
-            if (
-                answers(entry)
-                and self._latest[entry.label] is entry
-                and noted(entry, "label") != entries.SLEEP
-            ):
+            aside = noted(entry, "label") == entries.SLEEP or (noted(entry, "group") and entry.kind != "llm")
+            if answers(entry) and self._latest[entry.label] is entry and not aside:
                 if entries.counted_outcome(entry) == "ok":
                     break
                 found.append(entry)
@@ -147,10 +151,11 @@ class History:
 
     def doubt(self, call: Call, step: Step) -> Doubt | None:
         """Why this call, which has no answer on record, may repeat a side effect."""
-        if call.recorded is None and (step.note or (call.concurrent and step.repeatable)):
+        if call.recorded is None and (step.note or step.part or (call.concurrent and step.repeatable)):
             return None
         others = [] if call.recorded else list(self._unclaimed(call.scope, call.label))
         suspects = [call.recorded] if call.recorded else [self._latest[name] for name in others]
+        suspects = [entry for entry in suspects if entry is call.recorded or not noted(entry, "group")]
         if any(noted(entry, "disputed") for entry in suspects):
             self._reran = True
         suspects = [entry for entry in suspects if not noted(entry, "disputed")]
@@ -208,7 +213,15 @@ class History:
             careful = passing is Passing.HANDLER or noted(self._latest[name], "unrepeatable")
             if blamed is None or not careful:
                 names.add(name)
-        return self.set_passed(sorted(names), False)
+        # A model's reply that its agent could not use was recorded as a result, and must be asked for again.
+        unusable = [
+            entries.amend(entry, objected=True)
+            for name in sorted(blamed or ())
+            if (entry := self._latest.get(name)) and not noted(entry, "error")
+        ]
+        for entry in unusable:
+            self.add(entry)
+        return [*self.set_passed(sorted(names), False), *unusable]
 
     def supersede(self) -> list[TaskEntry]:
         """The item has completed, so failed and fenced calls that it did not make again no longer count."""

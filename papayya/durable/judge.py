@@ -13,8 +13,10 @@ from papayya.durable import previews, values
 from papayya.durable.outcomes import CheckVerdict
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.models import providers
+from papayya.models.assembly import as_completion
 from papayya.models.replies import read_reply
-from papayya.threads import in_thread
+from papayya.models.types import Model, ModelRequest
+from papayya.threads import in_thread, io_loop
 
 MAX_JUDGED_CHARACTERS = 50_000
 
@@ -34,7 +36,7 @@ Begin your reply with one word, PASS or FAIL."""
 @dataclass(frozen=True, kw_only=True)
 class Judge:
     name: str
-    model: str | Callable[[str], Any]
+    model: str | Model | Callable[[str], Any]
     rubric: str
     sample_rate: float
     timeout: float
@@ -52,10 +54,16 @@ class Judge:
 
     async def prepare(self, waiter: Waiter) -> Callable[[str], Any]:
         """The function to ask. Loading an SDK is slow, and is no part of the time limit."""
-        if not isinstance(self.model, str):
-            return self.model
-        load = partial(providers.asker, self.model, timeout=self.timeout)
-        return await waiter.result(in_thread(load, name="papayya-judge"))
+        model = self.model
+        if isinstance(model, str):
+            model = providers.NamedModel(model)
+            await waiter.result(io_loop().submit(model.connect()))
+        return partial(self._ask, model) if isinstance(model, Model) else model
+
+    def _ask(self, model: Model, prompt: str) -> Any:
+        asked = model.get_response(ModelRequest([{"role": "user", "content": prompt}]))
+        response = io_loop().submit(asyncio.wait_for(asked, self.timeout)).result()
+        return as_completion(response, providers.name_of(model))
 
     async def consult(self, ask: Callable[[str], Any], result: Any, waiter: Waiter) -> Any:
         """The model's response."""
@@ -90,15 +98,15 @@ def _answer(ask: Callable[[str], Any], prompt: str) -> Any:
 def llm_judge(
     *,
     name: str,
-    model: str | Callable[[str], Any],
+    model: str | Model | Callable[[str], Any],
     rubric: str,
     sample_rate: float = 0.2,
     timeout: float = 10.0,
 ) -> Callable[[Any], CheckVerdict | None]:
     """A check that asks `model` whether each step's result meets the rubric, in a sample of the items.
 
-    `model` is a model's name, or a function from a prompt to text. Have that function return the
-    provider's whole response instead, and its cost is counted too.
+    `model` is a model's name, a `Model`, or a function from a prompt to text. Have that function
+    return the provider's whole response instead, and its cost is counted too.
     """
     if not (isinstance(name, str) and name.strip() and isinstance(rubric, str) and rubric.strip()):
         raise ValueError("llm_judge needs a name and a rubric, both as text.")
@@ -108,8 +116,8 @@ def llm_judge(
         raise ValueError(f"timeout must be a positive number of seconds, up to an hour, not {timeout!r}.")
     if isinstance(model, str):
         providers.resolve(model)
-    elif not callable(model):
+    elif not (callable(model) or isinstance(model, Model)):
         raise TypeError(
-            f"model takes a model's name or a function of the prompt, not {type(model).__name__}."
+            f"model takes a model's name, a Model or a function of the prompt, not {type(model).__name__}."
         )
     return Judge(name=name, model=model, rubric=rubric, sample_rate=sample_rate, timeout=timeout)

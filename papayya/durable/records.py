@@ -1,14 +1,38 @@
 """The dicts that the client returns."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
+from papayya.clock import timestamp
+from papayya.db.approvals import Approval
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.summaries import RunSummary
-from papayya.db.triage import KINDS, Cluster
+from papayya.db.triage import Cluster, kind_of
 from papayya.durable import values
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.fences import NANOS
+
+
+class InterruptionRecord(TypedDict):
+    """A tool call that waits for a person."""
+
+    name: str
+    arguments: str
+    """As JSON, in full."""
+    call_id: str
+    agent: str
+    expires_at: str | None
+
+
+class DecisionRecord(TypedDict):
+    request_id: str
+    action: str
+    call_id: str | None
+    by: str | None
+    refusal: str | None
+    """Why it had no effect, if it had none."""
+    created_at: str
 
 
 class ItemRecord(TypedDict):
@@ -45,7 +69,7 @@ class ItemRecord(TypedDict):
     cost_usd: float | None
     """The priced part of its cost; `None` if all of it is unpriced."""
     cost_priced: bool
-    interruptions: list[dict[str, Any]]
+    interruptions: list[InterruptionRecord]
     created_at: str
     updated_at: str
 
@@ -170,7 +194,9 @@ class ClusterRecord(TypedDict):
     example: TriageRow
 
 
-def item_record(row: ItemRow, stored: ItemValues, waiting: str | None = None) -> ItemRecord:
+def item_record(
+    row: ItemRow, stored: ItemValues, waiting: str | None = None, pending: Sequence[Approval] = ()
+) -> ItemRecord:
     return ItemRecord(
         id=row.id,
         run_id=row.id,
@@ -201,10 +227,25 @@ def item_record(row: ItemRow, stored: ItemValues, waiting: str | None = None) ->
         tokens=row.tokens,
         cost_usd=row.cost_usd,
         cost_priced=not row.unpriced_steps,
-        interruptions=[],
+        interruptions=[
+            InterruptionRecord(
+                name=request.tool,
+                arguments=request.arguments,
+                call_id=request.call_id,
+                agent=request.agent,
+                expires_at=None if request.expires_at is None else timestamp(request.expires_at),
+            )
+            for request in pending
+        ],
         created_at=row.created_at,
         updated_at=row.updated_at,
     )
+
+
+def decision_record(stored: dict[str, Any]) -> DecisionRecord:
+    record: Any = {name: stored.get(name) for name in DecisionRecord.__annotations__}
+    record["by"] = stored["decided_by"]
+    return record  # type: ignore[no-any-return]
 
 
 def step_record(entry: TaskEntry) -> StepRecord:
@@ -263,11 +304,12 @@ def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
 
 
 def triage_row(row: ItemRow) -> TriageRow:
-    kind = next((kind for kind, statuses in KINDS.items() if row.status in statuses), row.status)
+    kind = kind_of(row)
     actions = {
         "dlq": ["replay", "dismiss", "acknowledge"],
         "quarantine": ["release", "discard", "replay"],
         "paused": ["resume", "quarantine", "cancel"],
+        "approval": ["approve", "reject", "cancel"],
     }.get(kind, [])
     impossible = {"replay": row.replay_style is None, "resume": row.detached and not row.offered}
     return TriageRow(

@@ -2,7 +2,7 @@
 
 import random
 
-from papayya.errors import NonRetriable, PapayyaError
+from papayya.errors import NonRetriable, PapayyaError, RunaError, ServiceUnavailable
 from papayya.models.provider_errors import (
     PROGRAMMING_ERRORS,
     is_transient_status,
@@ -20,6 +20,8 @@ def retry_delay(error: Exception, *, retried: int, retries: int | None) -> float
     if retried >= (DEFAULT_RETRIES if retries is None else retries):
         return None
     if isinstance(error, NonRetriable | PapayyaError) or reports_no_credit(error):
+        return None
+    if isinstance(error, RunaError) and not isinstance(error, ServiceUnavailable):
         return None
     if status := status_of(error):
         if not is_transient_status(status):

@@ -58,7 +58,8 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
 def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
     """What a replay may take over from its source."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
-    good = (entry for entry in recorded if entry.outcome_status == "ok")  # Not one that was superseded.
+    # The ledger also counts as `ok` one that was superseded, or that its agent could not use.
+    good = (each for each in recorded if each.outcome_status == "ok" and not entries.noted(each, "objected"))
     return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 

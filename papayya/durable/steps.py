@@ -26,8 +26,8 @@ from papayya.durable.retries import retry_delay
 from papayya.durable.types import TaskEntry
 from papayya.durable.usage import FREE, add_usage, bill_for
 from papayya.durable.waiting import Raised, Waiter, run_async, run_sync
-from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded, WorkloadPaused
-from papayya.models.provider_errors import classify_provider_error, message_of, was_free
+from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded, WorkloadPaused, message_of
+from papayya.models.provider_errors import classify_provider_error, was_free
 from papayya.models.replies import Reply, read_reply
 from papayya.threads import post, running_loop
 
@@ -154,11 +154,16 @@ async def _serve(drive: Drive, call: Call, entry: TaskEntry, step: Step, waiter:
     awaited = noted(entry, "awaited")
     if awaited == "hidden" or (awaited and name_of(step.fn) is None and running_loop()):
         await waiter.become_async()
+    return recorded_result(drive, entry, step.returns)
+
+
+def recorded_result(drive: Drive, entry: TaskEntry, returns: Any) -> Any:
+    """The entry's result, or `Raised`."""
     if record := noted(entry, "error"):
         error = failures.decode_exception(record)
-        failures.blame(error, drive.id, call.name)
+        failures.blame(error, drive.id, entry.label)
         return Raised(error)
-    return values.revive(values.copy(entry.result) if call.scope.call else entry.result, step.returns)
+    return values.revive(values.copy(entry.result) if noted(entry, "scope") else entry.result, returns)
 
 
 async def _save_all(drive: Drive, amended: list[TaskEntry], waiter: Waiter) -> None:
@@ -246,7 +251,9 @@ class _Execution:
             if step.timeout is not None and not call.awaited and time.monotonic() - started > step.timeout:
                 raise self._timeout()
         except Exception as error:
-            if call.bill is LOST and (was_free(error) or isinstance(error, WorkloadPaused)):
+            if call.broken_reply is not None:
+                self._replies.append(call.broken_reply)
+            elif call.bill is LOST and (was_free(error) or isinstance(error, WorkloadPaused)):
                 call.bill = UNMADE
             is_provider = step.kind == "llm" and not isinstance(error, CreditExhausted)
             if is_provider and classify_provider_error(error) == "credit":
@@ -256,7 +263,7 @@ class _Execution:
                 return Raised(credit)
             return Raised(error)
         finally:
-            call.inner_replies = []
+            call.inner_replies, call.broken_reply = [], None
             self._seconds += time.monotonic() - started
         return result
 
@@ -298,7 +305,7 @@ class _Execution:
         if verdict is None:
             allow_none = result is None and step.returns is type(None)
             verdict = inspect_result(result, reply, allow_empty=step.allow_empty, allow_none=allow_none)
-        if self._drive.limits.checks and not step.note:
+        if self._drive.limits.checks and not step.note and step.kind != "guardrail":
             with context.outside():
                 verdict = await self._checking.apply(self._drive.limits.checks, result, verdict)
         try:
@@ -309,13 +316,15 @@ class _Execution:
         return result
 
     async def _fail(self, error: Exception) -> Raised:
-        reason = failures.describe(error)[:_REASON_CHARACTERS]
+        reason, part = failures.describe(error)[:_REASON_CHARACTERS], self._step.part
+        absorbed = bool(part and part.absorbs and part.absorbs(error))
         # Only a failure of the whole item, never a crash, may run an unrepeatable step again.
-        notes = {"error": failures.encode_exception(error), "passed": not self._call.repeatable}
+        notes = {"error": failures.encode_exception(error), "passed": absorbed or not self._call.repeatable}
         await self._commit(None, Verdict("failed", reason), **notes)
-        failures.blame(error, self._drive.id, self._call.name)
-        with self._drive.lock:
-            self._call.scope.failures[self._call.name] = Passing.NOTHING
+        if not absorbed:
+            failures.blame(error, self._drive.id, self._call.name)
+            with self._drive.lock:
+                self._call.scope.failures[self._call.name] = Passing.NOTHING
         return Raised(error)
 
     async def _commit(self, result: Any, verdict: Verdict, **notes: Any) -> None:

@@ -1,7 +1,7 @@
 """Puts the usage and cost of a step's model calls on its entry."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from papayya.db.spend import Bill
 from papayya.durable.entries import amend, noted
@@ -12,16 +12,21 @@ from papayya.models.replies import Reply
 
 
 def add_usage(entry: TaskEntry, replies: Sequence[Reply], judges: Sequence[Reply]) -> TaskEntry:
-    """`replies` are the step's own: one that came after its timeout was paid for too."""
+    """`replies` are the step's own: one that broke off, or came after its timeout, was paid for too."""
     if replies:
         reply = replies[-1]
-        entry.llm_prompt_tokens = reply.prompt_tokens
-        entry.llm_completion_tokens = reply.completion_tokens
-        entry.llm_total_tokens = reply.total_tokens
+        entry.llm_prompt_tokens = _sum(each.prompt_tokens for each in replies)
+        entry.llm_completion_tokens = _sum(each.completion_tokens for each in replies)
+        entry.llm_total_tokens = _sum(each.total_tokens for each in replies)
         entry.llm_model = reply.model
         entry.llm_stop_reason = reply.stop_reason
         entry.llm_provider_shape = reply.shape
     return _priced(entry, [*replies, *judges]) if replies or judges else entry
+
+
+def _sum(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
 
 
 FREE = Bill(answered=True, nanos=0)

@@ -7,7 +7,14 @@ import re
 import time
 from typing import Literal
 
-from papayya.errors import CreditExhausted, StepLimitExceeded
+from papayya.errors import (
+    CreditExhausted,
+    MaxTokensExceeded,
+    MaxTurnsExceeded,
+    StepLimitExceeded,
+    UserError,
+    message_of,
+)
 from papayya.models.replies import field
 
 _CREDIT_CODES = re.compile(
@@ -107,7 +114,8 @@ def was_free(exc: BaseException) -> bool:
     for _ in range(10):
         if cause is None:
             break
-        if status_of(cause) or isinstance(cause, CreditExhausted) or type(cause).__name__ in _NOT_CONNECTED:
+        unsent = isinstance(cause, CreditExhausted | UserError) or type(cause).__name__ in _NOT_CONNECTED
+        if unsent or status_of(cause):
             return True
         cause = cause.__cause__
     return False
@@ -156,7 +164,7 @@ def _code_from_type(exc: BaseException, message: str) -> str | None:
         return _CODE_BY_STATUS.get(status, "provider_server" if status >= 500 else "provider_bad_request")
     if type(exc).__name__ == "APIConnectionError":  # Both providers' SDKs call it that.
         return "provider_server"
-    if isinstance(exc, StepLimitExceeded):
+    if isinstance(exc, StepLimitExceeded | MaxTurnsExceeded | MaxTokensExceeded):
         return "budget_exceeded"
     if isinstance(exc, TimeoutError):
         return "timeout"
@@ -165,10 +173,3 @@ def _code_from_type(exc: BaseException, message: str) -> str | None:
     # A KeyError about "billing" is a bug, whatever it says. People raise a bare ValueError for
     # anything, so that one is still judged by its wording.
     return "logic_error" if isinstance(exc, PROGRAMMING_ERRORS) and type(exc) is not ValueError else None
-
-
-def message_of(exc: BaseException) -> str:
-    try:
-        return str(exc)
-    except Exception:  # A broken __str__ must not hide the failure it describes.
-        return "<unprintable>"

@@ -1,14 +1,23 @@
-"""Finds the provider behind a model's name, and asks it a question."""
+"""Finds the provider behind a model's name."""
 
+import contextlib
 import functools
+import json
 import os
-from collections.abc import Callable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
-from papayya.errors import SetupError
+from papayya.errors import UserError
+from papayya.models.chat import OpenAICompatibleModel
+from papayya.models.claude import DEFAULT_MAX_TOKENS, AnthropicModel
+from papayya.models.prices import cost_of
+from papayya.models.replies import Reply
+from papayya.models.types import Model, ModelRequest, ModelResponse, StreamDelta
+from papayya.threads import io_loop
 
-_REPLY_TOKENS = 1024
+_PROVIDERS_OWN_TOKENS = 1000
+"""Room for what a provider adds to a prompt, such as its instructions on tools."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +26,12 @@ class Provider:
     prefixes: tuple[str, ...]
     variables: str
     """The start of the names of its `_API_KEY` and `_BASE_URL` variables."""
-    base_url: str | None = None
+    base_url: str
 
 
 PROVIDERS = (
-    Provider("anthropic", ("claude",), "ANTHROPIC"),
-    Provider("openai", ("gpt", "o1", "o3", "o4", "chatgpt", "codex"), "OPENAI"),
+    Provider("anthropic", ("claude",), "ANTHROPIC", "https://api.anthropic.com"),
+    Provider("openai", ("gpt", "o1", "o3", "o4", "chatgpt", "codex"), "OPENAI", "https://api.openai.com/v1"),
     Provider("google", ("gemini",), "GEMINI", "https://generativelanguage.googleapis.com/v1beta/openai/"),
     Provider("meta", ("llama",), "LLAMA", "https://api.llama.com/compat/v1/"),
     Provider("deepseek", ("deepseek",), "DEEPSEEK", "https://api.deepseek.com"),
@@ -45,28 +54,83 @@ def resolve(name: str) -> tuple[Provider, str]:
     )
 
 
-def asker(name: str, *, timeout: float) -> Callable[[str], Any]:
-    """A function from a prompt to the provider's whole response. It does not retry."""
-    provider, model = resolve(name)
-    base_url = os.environ.get(f"{provider.variables}_BASE_URL")
-    if not (key := os.environ.get(f"{provider.variables}_API_KEY") or (base_url and "none")):
-        raise SetupError(f"The model {name!r} needs a key. Set {provider.variables}_API_KEY.")
-    create = _endpoint(provider.name == "anthropic", base_url or provider.base_url, key)
-    return lambda prompt: create(model=model, messages=[{"role": "user", "content": prompt}], timeout=timeout)
+def check_model_name(name: str) -> None:
+    """Raise `UserError` unless the name tells which provider has the model."""
+    try:
+        resolve(name)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def name_of(model: Model) -> str:
+    """What spans and prices call the model."""
+    name = getattr(model, "model", None)
+    return name if isinstance(name, str) else type(model).__name__
+
+
+def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
+    """The most dollars that the call can cost, for a built-in model that has a price and a reply limit."""
+    if not isinstance(model, NamedModel | OpenAICompatibleModel):
+        return None
+    limit = request.model_settings.max_tokens
+    if limit is None and isinstance(model, NamedModel) and model.provider.name == "anthropic":
+        limit = DEFAULT_MAX_TOKENS
+    lists = [item["content"] for item in request.input if isinstance(item.get("content"), list)]
+    if limit is None or any(part.get("type") != "text" for parts in lists for part in parts):
+        return None  # What an image costs does not follow from its size.
+    sent = [request.messages, [vars(tool) for tool in request.tools], request.output_schema]
+    # No token is shorter than a byte.
+    tokens = len(json.dumps(sent, ensure_ascii=False).encode(errors="replace")) + _PROVIDERS_OWN_TOKENS
+    return cost_of(Reply(model=model.model, prompt_tokens=tokens, completion_tokens=limit, total_tokens=0))
+
+
+class NamedModel:
+    """A provider's model. Its calls are made on one loop, and so share that provider's connections."""
+
+    def __init__(self, name: str) -> None:
+        self.provider, self.model = resolve(name)
+        self._name = name
+
+    async def get_response(self, request: ModelRequest) -> ModelResponse:
+        async def ask() -> ModelResponse:
+            return await (await self.connect()).get_response(request)
+
+        return await io_loop().call(ask())
+
+    def stream_response(self, request: ModelRequest) -> AsyncGenerator[StreamDelta, None]:
+        async def ask() -> AsyncGenerator[StreamDelta, None]:
+            async with contextlib.aclosing((await self.connect()).stream_response(request)) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+        return io_loop().relay(ask())
+
+    async def connect(self) -> OpenAICompatibleModel | AnthropicModel:
+        """Read the key and load the SDK. It runs on the loop that the calls are made on."""
+        variables = self.provider.variables
+        base_url, key = (
+            os.environ.get(f"{variables}_{part}", "").strip() for part in ("BASE_URL", "API_KEY")
+        )
+        # A local server, which is always named as provider:model, rarely wants a key.
+        if not key and not (base_url and self.model != self._name):
+            raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.")
+        if not (key.isascii() and key.isprintable()):
+            raise UserError(f"{variables}_API_KEY holds a character that no key has. Copy the key again.")
+        if base_url and not base_url.lower().startswith(("http://", "https://")):
+            raise UserError(f"{variables}_BASE_URL must start with http:// or https://.")
+        is_anthropic = self.provider.name == "anthropic"
+        client = _client(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
+        return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)
 
 
 @functools.cache
-def _endpoint(is_anthropic: bool, base_url: str | None, key: str) -> Callable[..., Any]:
-    try:
-        if is_anthropic:
-            import anthropic
-
-            messages = anthropic.Anthropic(base_url=base_url, api_key=key, max_retries=0).messages
-            return functools.partial(messages.create, max_tokens=_REPLY_TOKENS)
+def _client(pid: int, is_anthropic: bool, base_url: str, key: str) -> Any:
+    if not is_anthropic:
         import openai
 
-        return openai.OpenAI(base_url=base_url, api_key=key, max_retries=0).chat.completions.create
-    except ModuleNotFoundError as error:
-        raise SetupError(
-            f"This model needs the {error.name} package. Run `pip install {error.name}`."
-        ) from None
+        return openai.AsyncOpenAI(base_url=base_url, api_key=key, max_retries=0)
+    try:
+        import anthropic
+    except ModuleNotFoundError:
+        raise UserError("Claude's models need the anthropic package. Run `pip install anthropic`.") from None
+    return anthropic.AsyncAnthropic(base_url=base_url, api_key=key, max_retries=0)

@@ -128,7 +128,8 @@ class Host:
 
     async def _claim(self, drive: Drive, new: ItemRow, input: str | None, limits: TenantLimits) -> Claim:
         while not (ending := self.leaving or drive.ending):
-            answer = await result_of(self.site.ledger.write(claims.for_caller, new, input, self.id, limits))
+            asked = self.site.ledger.write(claims.for_caller, new, input, self.id, limits, drive.resuming)
+            answer = await result_of(asked)
             if isinstance(answer, Trip):
                 raise WorkloadPaused(answer.reason, new.run_id)
             if not isinstance(answer, NoRoom):

@@ -27,8 +27,9 @@ from papayya.durable.gate import Ending, pack_input
 from papayya.durable.types import RunCheckpoint
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import SetupError
+from papayya.processes import clean_up
 from papayya.settings import Settings
-from papayya.threads import BackgroundLoop, in_thread, result_of, spawn
+from papayya.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
 from papayya.worker import connect
 from papayya.worker.embedded import ServerFolder, ServerState, use_server
 from papayya.worker.host import Host
@@ -57,7 +58,7 @@ class Project:
 
     @property
     def background(self) -> BackgroundLoop:
-        return _background(os.getpid())
+        return shared_loop("papayya")
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Block until the work is done. It is safe on any other thread, even one with a running loop."""
@@ -114,14 +115,19 @@ class Project:
     async def host(self) -> Host:
         return await self._once("host", self._start_host)
 
-    def link(self, agent: AgentSpec | None, call_style: str | None, *, direct: bool) -> Link:
-        """The gate of an item that this process calls. With a `call_style`, a worker may take it over."""
+    def link(
+        self, agent: AgentSpec | None, call_style: str | None, *, direct: bool, identity: Any = None
+    ) -> Link:
+        """The gate of an item that this process calls. With a `call_style`, a worker may take it over.
+
+        `identity` is the part of its input that must be the same when its id is used again; all by default.
+        """
         _hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
 
         def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
             input = pack_input(new.input_snapshot)
-            sketch = values.sketch(new.input_snapshot)
+            sketch = values.sketch(new.input_snapshot if identity is None else identity)
             row = dataclasses.replace(
                 rows.item_row(new),
                 task_queue=self.settings.task_queue,
@@ -185,14 +191,6 @@ class Project:
         return host
 
 
-_loops: dict[int, BackgroundLoop] = {}
-
-
-def _background(pid: int) -> BackgroundLoop:
-    # Two threads may both build one, but only the first is ever used.
-    return _loops.get(pid) or _loops.setdefault(pid, BackgroundLoop("papayya"))
-
-
 def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) -> None:
     hosts = [
         p.running_host for (pid, _), p in list(_projects.items()) if pid == os.getpid() and p.running_host
@@ -203,7 +201,7 @@ def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) ->
 
     if hosts:
         with contextlib.suppress(TimeoutError, KeyboardInterrupt):
-            _background(os.getpid()).submit(act()).result(seconds)
+            shared_loop("papayya").submit(act()).result(seconds)
 
 
 @atexit.register
@@ -228,6 +226,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     def hand_over_and_die() -> None:
         _on_every_host(lambda host: host.hand_over(ending), _HAND_OVER_SECONDS)
         stop_hosts()
+        clean_up()
         os.kill(os.getpid(), signal.SIGTERM)
 
     in_thread(hand_over_and_die, name="papayya-sigterm")

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 from papayya.activities import steering
 from papayya.activities.site import Site, stopped_from_outside
 from papayya.clock import timestamp
-from papayya.db import decisions, hosts, items, leases, runs
+from papayya.db import approvals, decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
@@ -32,6 +32,8 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
     if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
         await site.tell(row.id, messages.REPORT, (await site.report(row)).wire())
+    if row.approvals and await result_of(ledger.read(approvals.any_overdue, row.id)):
+        row = await result_of(ledger.write(decisions.expire, row.id))  # Its timer needs a process to fire.
     return row, workflow if workflow and workflow.status == WorkflowExecutionStatus.RUNNING else None
 
 

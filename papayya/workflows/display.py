@@ -13,6 +13,7 @@ from papayya.workflows.messages import (
     RUN,
     STATUS,
     TENANT,
+    OpenRequest,
     Progress,
     StepRequest,
     StepResult,
@@ -43,6 +44,9 @@ def status(state: ItemState, agent: str) -> dict[str, Any]:
         "tokens": totals.tokens,
         "cost_usd": totals.cost_usd,
         "cost_priced": totals.cost_priced,
+        "pending_approvals": [request.model_dump() for request in standing.approvals],
+        "signals": state.settled,
+        "unsettled_signals": len(state.decisions),
         "ignored_signals": state.ignored,
         "revision": standing.revision,
     }
@@ -54,9 +58,17 @@ def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_spending(state)}"]
     if now["reason"]:
         lines.append(code(now["reason"]))
+    if requests := state.standing.approvals:
+        lines.append("Send the signal `approve` or `reject`, with one of these as its input:")
+        lines.append("\n".join(map(_request_line, requests)))
     if recent_steps:
         lines.append("\n".join(recent_steps))
     return "\n\n".join(lines)
+
+
+def _request_line(request: OpenRequest) -> str:
+    call = f"{request.name} {json.dumps(request.arguments, ensure_ascii=False)}"
+    return f"- {code(json.dumps({'call_id': request.call_id}))} for {code(call)}"
 
 
 def step_summary(request: StepRequest) -> str:

@@ -57,6 +57,8 @@ class ItemWorkflow:
         self._steps: dict[int, asyncio.Task[None]] = {}
         self._drive: asyncio.Task[None] | None = None
         self._settle: asyncio.Task[None] | None = None
+        self._expiry: asyncio.Task[None] | None = None
+        self._expires_at: float | None = None
         self._pickup_seconds = _PICKUP_SECONDS
         self._cancelled = False
         self._news = False
@@ -103,7 +105,9 @@ class ItemWorkflow:
         self.state.decisions.append(read_signal(name, given, str(workflow.uuid4())))
         return None
 
-    @workflow.query(description="The item's state, what it is waiting for, and its cost")
+    @workflow.query(
+        description="The item's state, what it is waiting for, its pending approvals and its cost"
+    )
     def status(self) -> dict[str, Any]:
         return display.status(self.state, self._agent)
 
@@ -122,8 +126,9 @@ class ItemWorkflow:
     def _dispatch(self) -> None:
         state = self.state
         standing = state.standing
-        if self._settle is None and (state.decisions or state.doubts_host):
+        if self._settle is None and (state.decisions or state.doubts_host or state.overdue):
             self._settle = self._start(self._consult_ledger())
+        self._watch_expiry()
         if state.doubts_host or state.finished or self._cancelled:
             return
         if standing.host is not None:
@@ -136,6 +141,19 @@ class ItemWorkflow:
             and (standing.host or standing.offered or standing.wake_at)
         ):
             self._drive = self._start(self._drive_body())
+
+    def _watch_expiry(self) -> None:
+        if (due := self.state.next_expiry) == self._expires_at:
+            return
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._expires_at, self._expiry = due, None if due is None else self._start(self._expire(due))
+
+    async def _expire(self, due: float) -> None:
+        while True:  # The ledger's clock decides, and it may be behind Temporal's.
+            await workflow.sleep(max(due - workflow.time(), 1), summary="an approval expires")
+            self.state.overdue = self._news = True
+            await workflow.wait_condition(lambda: not self.state.overdue)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -193,7 +211,7 @@ class ItemWorkflow:
     async def _drive_body(self) -> None:
         state = self.state
         standing = state.standing
-        if standing.wake_at is not None:
+        if standing.wake_at is not None and not (standing.offered and standing.status == "paused"):
             seconds = max(standing.wake_at - workflow.time(), 0.001)
             await workflow.sleep(seconds, summary=standing.reason)
         order = DriveOrder(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
@@ -242,14 +260,14 @@ class ItemWorkflow:
                 self._pickup_seconds = min(self._pickup_seconds * 2, _MAX_PICKUP_SECONDS)
 
     async def _consult_ledger(self) -> None:
-        """Settle the oldest signal, and free the item if its host is dead."""
+        """Settle the oldest signal and any overdue approval, and free the item if its host is dead."""
         state = self.state
         decision, doubted = next(iter(state.decisions), None), state.doubts_host
         try:
             answer = await workflow.execute_activity(
                 messages.SETTLE,
                 SettleOrder(origin=self._origin(), decision=decision).wire(),
-                summary=decision.action if decision else "check the host's lease",
+                summary=decision.action if decision else "check the host's lease" if doubted else "expire",
                 start_to_close_timeout=timedelta(seconds=5),
                 retry_policy=_KEEP_TRYING,
             )
@@ -257,10 +275,8 @@ class ItemWorkflow:
             return self._fail_with(error.cause)
         settlement = Settlement.model_validate(answer)
         if decision is not None:
-            state.decisions.remove(decision)
-        if settlement.refusal is not None:
-            state.ignore(settlement.refusal)
-        state.doubts_host = state.doubts_host and not doubted
+            state.settle(decision, settlement.refusal)
+        state.doubts_host, state.overdue = state.doubts_host and not doubted, False
         return self._hear(settlement.report)
 
     def _fail_with(self, cause: BaseException | None) -> None:

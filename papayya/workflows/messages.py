@@ -55,6 +55,17 @@ class Totals(Message):
     outcome_reason: str | None = None
 
 
+class OpenRequest(Message):
+    """A tool call that waits for a person."""
+
+    call_id: str
+    name: str
+    agent: str
+    arguments: Any = None
+    """A preview."""
+    expires_at: float | None = None
+
+
 class Standing(Message):
     """The ledger's word on an item. Of two, the one with the higher revision is right."""
 
@@ -74,6 +85,7 @@ class Standing(Message):
     indexed: bool = False
     """Whether the namespace has papayya's search attributes."""
     has_callback: bool = False
+    approvals: list[OpenRequest] = Field(default_factory=list)
     output: Any = None
     error: str | None = None
     error_code: str | None = None
@@ -140,12 +152,24 @@ class StepResult(Message):
     """Named to sort last, since the Web UI shows keys in order."""
 
 
+class Ruling(Message):
+    """The fields of an `approve` or `reject` signal."""
+
+    approve: bool
+    call_id: str | None = None
+    always: bool = False
+    message: str | None = None
+    edit: str | None = None
+    """New arguments, as JSON."""
+
+
 class Decision(Message):
     action: str
     request_id: str
     reason: str | None = None
     by: str | None = None
     budget_usd: float | None = None
+    ruling: Ruling | None = None
     malformed: str | None = None
     """What is wrong with the signal, which is then only recorded."""
 

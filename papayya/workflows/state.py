@@ -7,7 +7,7 @@ from pydantic import Field
 from papayya.fences import Gauges, Trip
 from papayya.workflows.messages import Decision, Message, Report, Standing, StepRequest, Totals
 
-_IGNORED_KEPT = 20
+_SIGNALS_KEPT = 20
 
 
 class ItemState(Message):
@@ -24,7 +24,11 @@ class ItemState(Message):
     decisions: list[Decision] = Field(default_factory=list)
     """Signals that the ledger has yet to settle."""
     ignored: list[str] = Field(default_factory=list)
+    settled: list[dict[str, Any]] = Field(default_factory=list)
+    """What became of the latest signals."""
     doubts_host: bool = False
+    overdue: bool = False
+    """A request for approval has expired, and the ledger has yet to be told."""
     outside_input: Any = None
     """The input of a start from outside papayya, until the ledger has it."""
 
@@ -47,8 +51,17 @@ class ItemState(Message):
                 self.seen = request.number
                 self.requests.append(request)
 
-    def ignore(self, why: str) -> None:
-        self.ignored = [*self.ignored, why][-_IGNORED_KEPT:]
+    def settle(self, decision: Decision, refusal: str | None) -> None:
+        self.decisions.remove(decision)
+        if refusal is not None:
+            self.ignored = [*self.ignored, refusal][-_SIGNALS_KEPT:]
+        call_id = decision.ruling.call_id if decision.ruling else None
+        result = {"request_id": decision.request_id, "action": decision.action, "call_id": call_id}
+        self.settled = [*self.settled, {**result, "refusal": refusal}][-_SIGNALS_KEPT:]
+
+    @property
+    def next_expiry(self) -> float | None:
+        return min((each.expires_at for each in self.standing.approvals if each.expires_at), default=None)
 
     @property
     def finished(self) -> bool:

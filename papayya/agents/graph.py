@@ -1,0 +1,37 @@
+"""Draws an agent, with its tools, MCP servers and subagents."""
+
+from typing import TYPE_CHECKING, Any
+
+from papayya.agents.subagents import agents_from
+from papayya.errors import UserError
+
+if TYPE_CHECKING:
+    from papayya.agents.agent import Agent
+
+
+def draw(root: "Agent") -> Any:
+    try:
+        import graphviz
+    except ModuleNotFoundError:
+        raise UserError("Agent.graph needs the graphviz package. Run `pip install graphviz`.") from None
+    graph = graphviz.Digraph()
+    nodes: dict[int, str] = {}
+
+    def node(thing: object, label: str, shape: str) -> str:
+        if id(thing) not in nodes:
+            nodes[id(thing)] = f"n{len(nodes)}"
+            graph.node(nodes[id(thing)], graphviz.escape(label), shape=shape)
+        return nodes[id(thing)]
+
+    for agent in agents_from(root):
+        start = node(agent, agent.name, "box")
+        for tool in agent.tools:
+            if tool.delegate is None:
+                graph.edge(start, node(tool, tool.name, "ellipse"))
+            else:
+                graph.edge(start, node(tool.delegate, tool.delegate.name, "box"), style="dotted")
+        for server in agent.mcp_servers:
+            graph.edge(start, node(server, server.title, "cylinder"))
+        for target in agent.handoffs:
+            graph.edge(start, node(target, target.name, "box"), style="dashed")
+    return graph

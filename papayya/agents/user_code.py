@@ -1,0 +1,51 @@
+"""Calls the user's functions, sync or async, without blocking the event loop."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from papayya.durable.calls import is_async
+from papayya.errors import (
+    CreditExhausted,
+    ItemCancelled,
+    OperatorError,
+    RunaError,
+    StepLimitExceeded,
+    UnexpectedError,
+    WorkloadPaused,
+)
+from papayya.threads import in_thread, result_of
+
+logger = logging.getLogger("papayya")
+
+PASS_THROUGH = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
+"""These are about the item, and no run turns them into a result of its own."""
+
+started_threads: contextvars.ContextVar[list[Future[Any]]] = contextvars.ContextVar("papayya_threads")
+"""Where it is set, it collects the threads, which go on when the wait for them is cut off."""
+
+
+async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_async(fn):
+        return await fn(*args, **kwargs)
+    thread = in_thread(functools.partial(fn, *args, **kwargs), name="papayya-call")
+    started_threads.get([]).append(thread)
+    result = await result_of(thread)
+    return await result if inspect.isawaitable(result) else result
+
+
+@contextlib.contextmanager
+def named_errors() -> Iterator[None]:
+    """Turn any foreign exception into an `UnexpectedError`."""
+    try:
+        yield
+    except (RunaError, *PASS_THROUGH):
+        raise
+    except Exception as error:
+        logger.error("An agent's run met an unexpected error", exc_info=error)
+        raise UnexpectedError(error) from error
