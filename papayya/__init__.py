@@ -5,6 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from papayya import durable
+    from papayya.agents import (
+        Agent,
+        AgentUpdatedStreamEvent,
+        Hooks,
+        Interruption,
+        LoggingHooks,
+        MCPServer,
+        Phase,
+        RawResponsesStreamEvent,
+        Run,
+        RunContext,
+        RunItemStreamEvent,
+        RunState,
+        RunStream,
+        StreamEvent,
+        approval,
+        content,
+        guardrail,
+        tool,
+    )
     from papayya.client.client import Client, Papayya, RunResult, papayya
     from papayya.client.direct import agent, schedule
     from papayya.client.mapping import iter as iter
@@ -24,34 +44,94 @@ if TYPE_CHECKING:
     from papayya.durable.outcomes import CheckVerdict
     from papayya.errors import (
         CreditExhausted,
+        DuplicateToolCallError,
+        GuardrailTripwireTriggered,
         ItemCancelled,
+        MaxTokensExceeded,
+        MaxTurnsExceeded,
+        ModelBehaviorError,
         NonRetriable,
+        OperatorError,
         PapayyaAPIError,
         PapayyaError,
+        RunaError,
+        RunTimeout,
+        ServiceUnavailable,
+        UnexpectedError,
+        UserError,
         WorkloadPaused,
+    )
+    from papayya.models import (
+        ConversationItem,
+        Model,
+        ModelRequest,
+        ModelResponse,
+        ModelSettings,
+        OpenAICompatibleModel,
+        StreamDelta,
+        Usage,
     )
     from papayya.models.prices import set_price
     from papayya.models.provider_errors import classify_provider_error
+    from papayya.tracing import Span, Trace
 
 # `map` and `iter` are left out, so that a star import does not hide the built-ins.
 __all__ = [
+    "Agent",
+    "AgentUpdatedStreamEvent",
     "CheckVerdict",
     "Client",
+    "ConversationItem",
     "CreditExhausted",
+    "DuplicateToolCallError",
+    "GuardrailTripwireTriggered",
+    "Hooks",
+    "Interruption",
     "Item",
     "ItemCancelled",
+    "LoggingHooks",
+    "MCPServer",
+    "MaxTokensExceeded",
+    "MaxTurnsExceeded",
+    "Model",
+    "ModelBehaviorError",
+    "ModelRequest",
+    "ModelResponse",
+    "ModelSettings",
     "NonRetriable",
+    "OpenAICompatibleModel",
+    "OperatorError",
     "Papayya",
     "PapayyaAPIError",
     "PapayyaError",
     "PapayyaRun",
+    "Phase",
+    "RawResponsesStreamEvent",
+    "Run",
+    "RunContext",
+    "RunItemStreamEvent",
     "RunResult",
+    "RunState",
+    "RunStream",
+    "RunTimeout",
+    "RunaError",
+    "ServiceUnavailable",
+    "Span",
+    "StreamDelta",
+    "StreamEvent",
+    "Trace",
+    "UnexpectedError",
+    "Usage",
+    "UserError",
     "WorkloadPaused",
     "active_item",
     "active_run_id",
     "agent",
+    "approval",
     "classify_provider_error",
+    "content",
     "durable",
+    "guardrail",
     "idempotency_key",
     "llm",
     "llm_judge",
@@ -62,10 +142,14 @@ __all__ = [
     "set_price",
     "sleep",
     "step",
+    "tool",
 ]
 
 # Each name is loaded on first use, so that a program pays only for the parts that it needs.
 _EXPORTS = {
+    "agents": """Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase Run RunContext
+        RawResponsesStreamEvent RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail
+        tool""",
     "client.client": "Client Papayya RunResult papayya",
     "client.direct": "agent schedule",
     "client.mapping": "iter map",
@@ -73,9 +157,14 @@ _EXPORTS = {
     "durable.item": "Item PapayyaRun",
     "durable.judge": "llm_judge",
     "durable.outcomes": "CheckVerdict",
-    "errors": "CreditExhausted ItemCancelled NonRetriable PapayyaAPIError PapayyaError WorkloadPaused",
+    "errors": """CreditExhausted DuplicateToolCallError GuardrailTripwireTriggered ItemCancelled
+        MaxTokensExceeded MaxTurnsExceeded ModelBehaviorError NonRetriable OperatorError PapayyaAPIError
+        PapayyaError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError WorkloadPaused""",
+    "models": """ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel
+        StreamDelta Usage""",
     "models.prices": "set_price",
     "models.provider_errors": "classify_provider_error",
+    "tracing": "Span Trace",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

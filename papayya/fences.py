@@ -9,6 +9,7 @@ MAX_DOLLARS = 10**9
 BUDGET, CAP, UNPRICED, CREDIT, STREAK, RATE = "budget", "cap", "unpriced", "credit", "streak", "rate"
 APPROVAL = "approval"
 """No rule trips this one: the item parks itself, until a person decides."""
+MAX_REJECTION_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)

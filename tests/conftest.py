@@ -174,3 +174,12 @@ def provider():
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def model(provider, monkeypatch):
+    """The provider, as the one behind every model's name, for this process and those that it starts."""
+    for maker in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{maker}_BASE_URL", provider.url)
+        monkeypatch.setenv(f"{maker}_API_KEY", "a-key-for-the-tests")
+    return provider

@@ -15,7 +15,8 @@ from pathlib import Path
 
 PRELOADED = """
     papayya.cli papayya.client.client papayya.client.direct papayya.client.mapping papayya.durable.ambient
-    papayya.db.postgres alembic.command genai_prices.data openai.resources.chat
+    papayya.db.postgres alembic.command genai_prices.data openai.resources.chat papayya.agents
+    papayya.client.hosting jsonschema
 """
 
 

@@ -17,7 +17,7 @@ import papayya
 HEADER = """\
 import asyncio, os, sys, time
 import papayya
-from papayya import agent, llm, step
+from papayya import Agent, agent, guardrail, llm, step, tool
 from effects import await_gate, did, die_once, wait_for
 """
 

@@ -1,6 +1,8 @@
 """A scripted model provider, as an HTTP server for the real SDKs to call."""
 
 import json
+import re
+import select
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -44,8 +46,67 @@ def error(status, text="It went wrong.", headers=None, **fields):
     return status, {"error": {"message": text, **fields}}, headers or {}
 
 
+def calls(*wanted, text=None):
+    """A reply that calls tools, each given as a name, `(name, arguments)` or `(name, arguments, id)`."""
+    made = []
+    for number, call in enumerate(wanted, 1):
+        name, arguments, id = (*([call] if isinstance(call, str) else call), None, None)[:3]
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+        function = {"name": name, "arguments": arguments}
+        made.append({"id": id or f"{name}_{number}", "type": "function", "function": function})
+    return chat(text, "tool_calls", tool_calls=made)
+
+
+def chunk(finish_reason=None, **delta):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+    return {"id": "chatcmpl-1", "model": "gpt-4o-mini", "choices": [choice]}
+
+
+def chunks_of(reply):
+    [choice] = reply["choices"]
+    words = re.findall(r"\S+\s*", choice["message"]["content"] or "")
+    made = [{**call, "index": n} for n, call in enumerate(choice["message"].get("tool_calls") or ())]
+    pieces = [*(chunk(content=word) for word in words), *(chunk(tool_calls=[call]) for call in made)]
+    return [*pieces, chunk(choice["finish_reason"]), {**reply, "choices": []}, "[DONE]"]
+
+
+class Events(list):
+    """A streamed reply. It may end with `BREAK` or `HANG`."""
+
+
+BREAK, HANG = object(), object()
+"""The connection is cut; or it is held until the client closes it, which `Provider.closed` counts."""
+
+
+def play(*replies, **by_prompt):
+    """For `Provider.respond`: the reply for each turn, or such a list for each system prompt."""
+
+    def respond(request):
+        messages = request["messages"]
+        start = max(n for n, each in enumerate(messages) if each["role"] == "user")
+        turn = sum(each["role"] == "assistant" for each in messages[start:])
+        script = by_prompt.get(messages[0]["content"], replies) if by_prompt else replies
+        reply = script[min(turn, len(script) - 1)]
+        reply = reply(request) if callable(reply) else reply
+        return chat(reply) if isinstance(reply, str) else reply
+
+    return respond
+
+
+def results(request):
+    return [each["content"] for each in request["messages"] if each["role"] == "tool"]
+
+
+def echo(request):
+    """A final answer that shows what the tools gave."""
+    return " | ".join(results(request))
+
+
 class Provider(ThreadingHTTPServer):
-    """Gives the replies in `script` in order, and then repeats the last. Or `answer(prompt)` gives each."""
+    """Gives the replies in `script` in order, and then repeats the last.
+
+    Or `answer(prompt)` gives each, or `respond(request)` does.
+    """
 
     request_queue_size = 128
 
@@ -53,7 +114,8 @@ class Provider(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script = [chat()]
-        self.answer = None
+        self.answer = self.respond = None
+        self.closed = 0
         self.requests, self.asked = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -67,13 +129,19 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
-        if server.answer is not None:
+        if server.respond is not None:
+            reply = server.respond(request)
+        elif server.answer is not None:
             server.asked.append(prompt := request["messages"][-1]["content"])
             reply = server.answer(prompt)
         else:
             reply = server.script.pop(0) if len(server.script) > 1 else server.script[0]
+        if request.get("stream") and isinstance(reply, dict) and reply.get("choices"):
+            reply = Events(chunks_of(reply))
+        if reply is HANG or isinstance(reply, Events):
+            return self._stream([HANG] if reply is HANG else reply)
         status, body, headers = reply if isinstance(reply, tuple) else (200, reply, {})
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {
             "Content-Type": "application/json",
@@ -83,6 +151,22 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(data)
+        return None
+
+    def _stream(self, events):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        if BREAK in events:
+            self.send_header("Content-Length", "9999999")
+        self.end_headers()
+        for event in events:
+            if event is HANG:
+                select.select([self.connection], [], [])
+                self.server.closed += 1
+            elif event is not BREAK:
+                name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+                data = event if isinstance(event, str) else json.dumps(event)
+                self.wfile.write(f"{name}data: {data}\n\n".encode())
 
     def log_message(self, *arguments):
         pass

@@ -22,6 +22,12 @@ def test_the_public_names():
         RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
         idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step
         CheckVerdict llm_judge schedule
+        Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase RawResponsesStreamEvent
+        Run RunContext RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail tool
+        ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel StreamDelta
+        Usage DuplicateToolCallError GuardrailTripwireTriggered MaxTokensExceeded MaxTurnsExceeded
+        ModelBehaviorError OperatorError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError
+        Span Trace
     """
     types = "CheckpointStore DurableRunConfig DurableRunResult RunCheckpoint TaskEntry"
     durable = f"{types} FileStore Item MemoryStore PapayyaRun SQLiteStore papayya"

@@ -64,6 +64,7 @@ class OpenStep:
 class Link:
     """Its `Gate` methods are called from any thread. The rest runs on the host's loop."""
 
+    hears_decisions = True
     drive: Drive
     outbox: Outbox
     lease: Lease

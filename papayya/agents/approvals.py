@@ -29,12 +29,16 @@ class ApprovalRule:
         self.name = name_of(func) or "<lambda>"
         parameters = inspect.signature(func).parameters.values()
         self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-        self._named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        self._named = [
+            each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
 
     def missing_from(self, arguments: Collection[str]) -> list[str]:
         """Its parameters that these arguments cannot fill."""
         needed = (each.name for each in self._named if each.default is each.empty)
-        return [name for name in needed if name not in arguments and not injected(name, self._hints.get(name))]
+        return [
+            name for name in needed if name not in arguments and not injected(name, self._hints.get(name))
+        ]
 
     async def applies(self, arguments: dict[str, Any], ctx: RunContext[Any], call_id: str) -> bool:
         if self.missing_from(arguments):  # An MCP server's tools differ, and the doubtful case is to ask.
@@ -77,6 +81,10 @@ class Interruption:
     """As JSON."""
     call_id: str
     agent: "Agent"
+
+
+def interruption_data(interruption: Interruption) -> dict[str, str]:
+    return {**vars(interruption), "agent": interruption.agent.name}
 
 
 class ApprovalPending(WorkloadPaused):

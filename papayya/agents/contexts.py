@@ -44,7 +44,9 @@ def as_data(context: Any) -> Any:
     if context is None or isinstance(context, str | int | float | tuple | list | set):
         return previews.plain(values.sketch(context))
     trees = _encoded(_fields_of(context))
-    return previews.plain(trees[_WHOLE]) if _WHOLE in trees else {n: previews.plain(t) for n, t in trees.items()}
+    return (
+        previews.plain(trees[_WHOLE]) if _WHOLE in trees else {n: previews.plain(t) for n, t in trees.items()}
+    )
 
 
 def as_fields(data: Any) -> Any:

@@ -78,7 +78,9 @@ def bind(entries: object, owner: str, *, on_tool: bool) -> Guardrails:
     for entry in entries or ():
         if not isinstance(entry, Guardrail | BoundGuardrail):
             shown = name_of(entry) if callable(entry) else repr(entry)
-            raise UserError(f"{owner}: {shown} in guardrails is no guardrail. Put @guardrail above a function.")
+            raise UserError(
+                f"{owner}: {shown} in guardrails is no guardrail. Put @guardrail above a function."
+            )
         for side in [entry.input, entry.output] if isinstance(entry, Guardrail) else [entry]:
             phase = phases[side.phase.on_output]
             rebound = side if side.phase == phase else BoundGuardrail(side.predicate, phase, side.name)

@@ -29,7 +29,9 @@ class Hooks(Generic[TContext]):
     ) -> None:
         """Before the switch. Of the agents' own hooks, only the target's hear of it."""
 
-    async def on_tool_start(self, context: RunContext[TContext], agent: "AgentLike", tool: FunctionTool) -> None:
+    async def on_tool_start(
+        self, context: RunContext[TContext], agent: "AgentLike", tool: FunctionTool
+    ) -> None:
         """After approval, and before the tool's guardrails."""
 
     async def on_tool_end(
@@ -46,7 +48,9 @@ class Hooks(Generic[TContext]):
     ) -> None:
         """Before a model call, and not before each of its retries."""
 
-    async def on_llm_end(self, context: RunContext[TContext], agent: "AgentLike", response: ModelResponse) -> None:
+    async def on_llm_end(
+        self, context: RunContext[TContext], agent: "AgentLike", response: ModelResponse
+    ) -> None:
         """When the response has been recorded."""
 
 
@@ -59,7 +63,9 @@ class LoggingHooks(Hooks[Any]):
     async def on_agent_end(self, context: RunContext[Any], agent: "AgentLike", output: Any) -> None:
         _log(f"Agent {agent.name} answered", output)
 
-    async def on_handoff(self, context: RunContext[Any], from_agent: "AgentLike", to_agent: "AgentLike") -> None:
+    async def on_handoff(
+        self, context: RunContext[Any], from_agent: "AgentLike", to_agent: "AgentLike"
+    ) -> None:
         _log(f"Agent {from_agent.name} handed off to {to_agent.name}")
 
     async def on_tool_start(self, context: RunContext[Any], agent: "AgentLike", tool: FunctionTool) -> None:
@@ -84,7 +90,7 @@ class LoggingHooks(Hooks[Any]):
 
 
 def _log(event: str, *content: Any) -> None:
-    logger.info("%s", event)
+    logger.info("%s", event, extra={"from_hooks": True})
     if content and logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s: %r", event, previews.preview(values.sketch(content[0])))
 

@@ -77,7 +77,7 @@ class Journal:
         self.unfinished: list[Unfinished] = []
         self.usage = Usage()
         self._reusable = {notes_of(e)["key"]: e for e in self.drive.reusable if noted(e, "group") == group}
-        recorded, changed = self.entries, set()
+        recorded, changed = self.entries, set[str]()
         for number, entry in enumerate(recorded):
             self._index(entry)
             self._keeper.recall(changes := notes_of(entry).get("context", {}))
@@ -102,8 +102,16 @@ class Journal:
     def find(self, key: str) -> TaskEntry | None:
         """The record that answers this key, if the step is not to be run."""
         with self.drive.lock:
-            entry = self.drive.history.groups[self.group][self._executions[key]] if key in self._executions else None
+            entry = (
+                self.drive.history.groups[self.group][self._executions[key]]
+                if key in self._executions
+                else None
+            )
         return entry if answers(entry) else None
+
+    def last_execution(self, key: str) -> str | None:
+        """It changes each time that the step ends."""
+        return self._executions.get(key)
 
     async def recall(self, key: str, variant: str | None = None) -> TaskEntry | None:
         """The same, but a replay also takes over the record of the item that it replays."""
@@ -151,12 +159,20 @@ class Journal:
             times = {"start": start, "end": time.time(), "began": began, "elapsed": self.seconds_in(None)}
             own = {name: round(seconds, 6) for name, seconds in times.items()}
             changes = self._keeper.changes()
-            return {"key": key, "place": place, **own, **(notes or {}), **({"context": changes} if changes else {})}
+            return {
+                "key": key,
+                "place": place,
+                **own,
+                **(notes or {}),
+                **({"context": changes} if changes else {}),
+            }
 
         async def attempt(**shown: Any) -> Any:
             return await fn()
 
-        part = Part(group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs)
+        part = Part(
+            group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs
+        )
         step = Step(label=label, fn=attempt, key=key, snapshot=shown or False, part=part, **options)
         try:
             await run_async(functools.partial(steps.execute, self._item, step, (), shown or {}))
@@ -176,7 +192,7 @@ class Journal:
         self, key: str, place: Place, what: str, fn: Callable[[], Awaitable[Any]], **options: Any
     ) -> TaskEntry:
         """A step of the loop's own. It is no activity, and a replay never reuses it."""
-        own = {"inline": True, "note": True, "retries": 0, "variant": self.drive.id}
+        own: dict[str, Any] = {"inline": True, "note": True, "retries": 0, "variant": self.drive.id}
         return await self.step(key, place, f"{RESERVED_PREFIX}{what}", fn, **own, **options)
 
     def claim_call_id(self, given: object) -> str:
@@ -199,7 +215,9 @@ class Journal:
         with self.drive.lock:
             recorded = reversed(self.drive.history.groups.get(self.group, {}).values())
             entry = next((each for each in recorded if notes_of(each)["key"] == key), None)
-        is_new = entry and not noted(entry, "started") and entries.execution_of(entry) != self._executions.get(key)
+        is_new = (
+            entry and not noted(entry, "started") and entries.execution_of(entry) != self._executions.get(key)
+        )
         return entry if is_new else None
 
     def _index(self, entry: TaskEntry) -> None:

@@ -53,7 +53,9 @@ def output_type_of(declared: Any) -> OutputType | None:
     if declared is None or declared is str:
         return None
     if isinstance(declared, str | dict):
-        raise UserError("output_type takes a type, such as a dataclass or a Pydantic model, not its schema or name.")
+        raise UserError(
+            "output_type takes a type, such as a dataclass or a Pydantic model, not its schema or name."
+        )
     return _cached(declared) if isinstance(declared, type) else OutputType(declared)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from papayya.agents.contexts import RunContext
+from papayya.agents.guardrails import BoundGuardrail
 from papayya.agents.tools import FunctionTool, check_tool_name, tool
 from papayya.errors import UserError
 
@@ -61,7 +62,9 @@ def slug_of(name: str) -> str:
 
 def transfer_to(target: "Agent", name: str | None, description: str | None) -> Transfer:
     check_tool_name(name := name or f"transfer_to_{slug_of(target.name)}")
-    return Transfer(name, description or f"Hand the conversation over to {target.name}.{_about(target)}", target)
+    return Transfer(
+        name, description or f"Hand the conversation over to {target.name}.{_about(target)}", target
+    )
 
 
 def delegate_to(target: "Agent", name: str | None, description: str | None) -> FunctionTool:
@@ -97,6 +100,13 @@ def agents_from(root: "Agent") -> Iterator["Agent"]:
             if id(other) not in seen:
                 seen.add(id(other))
                 waiting.append(other)
+
+
+def guardrails_from(root: "Agent") -> Iterator[BoundGuardrail]:
+    for agent in agents_from(root):
+        on_servers = (server._options["guardrails"] for server in agent.mcp_servers)
+        for by_phase in (agent.bound_guardrails, *(each.guardrails for each in agent.tools), *on_servers):
+            yield from (guardrail for listed in by_phase.values() for guardrail in listed)
 
 
 def find_agent(root: "Agent", name: str) -> "Agent":

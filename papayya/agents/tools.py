@@ -16,14 +16,19 @@ from papayya.agents.approvals import ApprovalRule, check_rule
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, Guardrails, bind
 from papayya.agents.signatures import Parameters
+from papayya.durable import values
 from papayya.durable.calls import hints_of, name_of
-from papayya.errors import UserError
+from papayya.errors import EncodingError, ServiceUnavailable, UserError
 from papayya.options import refuse_unknown
 
 MAX_NAME_LENGTH = 64
 
 _NAME = re.compile(rf"[a-zA-Z0-9_-]{{1,{MAX_NAME_LENGTH}}}")
 _MAX_SECONDS = 100 * 365 * 86400
+
+
+class ToolUnreachable(ServiceUnavailable):
+    """The call was never made. It ends the run, since the model can do nothing about it."""
 
 
 @dataclass(eq=False)
@@ -86,7 +91,9 @@ class ToolOptions(TypedDict, total=False):
 @overload
 def tool(func: Callable[..., Any], **options: Unpack[ToolOptions]) -> FunctionTool: ...
 @overload
-def tool(func: None = None, **options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(
+    func: None = None, **options: Unpack[ToolOptions]
+) -> Callable[[Callable[..., Any]], FunctionTool]: ...
 def tool(func: Any = None, **options: Unpack[ToolOptions]) -> Any:
     """Make a sync or async function a tool. Its hints are the schema, and its docstring the description."""
     refuse_unknown("@tool", options, ToolOptions)
@@ -111,8 +118,13 @@ def tool(func: Any = None, **options: Unpack[ToolOptions]) -> Any:
         bound = parameters.bind(arguments, ctx, call_id)
         return await user_code.call(func, *bound.args, **bound.kwargs)
 
-    rest: dict[str, Any] = {**options, "guardrails": bind(options.get("guardrails"), f"Tool {name}", on_tool=True)}
-    return FunctionTool(name, description, parameters.schema, invoke, _func=func, _parameters=parameters, **rest)
+    rest: dict[str, Any] = {
+        **options,
+        "guardrails": bind(options.get("guardrails"), f"Tool {name}", on_tool=True),
+    }
+    return FunctionTool(
+        name, description, parameters.schema, invoke, _func=func, _parameters=parameters, **rest
+    )
 
 
 def check_tool_name(name: object) -> None:
@@ -140,9 +152,19 @@ def check_seconds(owner: str, name: str, value: Any) -> None:
 def as_data(value: Any) -> Any:
     """JSON data, with a string for whatever has no other form."""
     try:
-        return pydantic_core.to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
+        return pydantic_core.to_jsonable_python(
+            value, fallback=str, bytes_mode="base64", inf_nan_mode="strings"
+        )
     except (ValueError, TypeError, RecursionError):
         return str(value)
+
+
+def storable(value: Any) -> Any:
+    """A copy that the ledger can hold, and that later changes to the value leave alone."""
+    try:
+        return values.decode(values.encode(value))
+    except EncodingError:
+        return as_data(value)
 
 
 def as_text(result: Any) -> str:

@@ -6,17 +6,32 @@ from typing import Annotated
 
 import typer
 
-from papayya.cli import inspecting, items, replaying, resuming, running, runs, schedules, serving, triage
+from papayya.cli import (
+    approving,
+    chatting,
+    inspecting,
+    items,
+    replaying,
+    resuming,
+    running,
+    runs,
+    schedules,
+    serving,
+    triage,
+)
 from papayya.cli.terminal import group, printable
-from papayya.errors import PapayyaError
+from papayya.errors import PapayyaError, RunaError
 
 app = group("Run AI agents and LLM batch jobs durably on Temporal.")
 for command in (
     running.run,
+    chatting.chat,
     serving.worker,
     serving.dev,
     inspecting.status,
     inspecting.logs,
+    approving.approve,
+    approving.reject,
     resuming.resume,
     replaying.replay,
 ):
@@ -46,6 +61,6 @@ def main() -> None:
             reconfigure(errors="backslashreplace")
     try:
         app(prog_name="papayya")
-    except PapayyaError as error:
+    except (PapayyaError, RunaError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

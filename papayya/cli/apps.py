@@ -28,10 +28,13 @@ def load_agents(app: str) -> list[AgentSpec]:
     if not target or Path(app).is_file() or name.endswith(".py"):
         target, name = app, ""
     module = _import(target)
-    found = {attribute: spec for attribute, value in vars(module).items() if (spec := spec_of(value))}
+    found = {attribute: spec for attribute, value in vars(module).items() if (spec := _spec_of(value))}
     agents = list(dict.fromkeys(found.values()))
     if not agents:
-        raise InputError(f"{target} has no agent. Put @papayya.agent above a top-level function.")
+        raise InputError(
+            f"{target} has no agent. Put @papayya.agent above a top-level function, "
+            "or define a subclass of papayya.Agent that has a name and needs no arguments."
+        )
     if not name:
         return agents
     if chosen := next((spec for spec in agents if spec.name == name), found.get(name)):
@@ -40,7 +43,10 @@ def load_agents(app: str) -> list[AgentSpec]:
 
 
 def load_agent(app: str) -> AgentSpec:
+    """The only one, or the only one that is no other's subagent."""
     agents = load_agents(app)
+    subagents = {name for spec in agents for name in spec.subagents}
+    agents = [spec for spec in agents if spec.name not in subagents] or agents
     if len(agents) > 1:
         raise InputError(
             f"{app} has several agents: {_names(agents)}. Choose one, as in {app}:{agents[0].name}."
@@ -52,8 +58,17 @@ def load_all(apps: list[str]) -> list[AgentSpec]:
     agents: dict[str, AgentSpec] = {}
     for spec in (spec for app in apps for spec in load_agents(app)):
         if agents.setdefault(spec.name, spec) is not spec:
-            raise InputError(f'Two agents are called {spec.name!r}. Rename one with @agent("another-name").')
+            raise InputError(f"Two agents are called {spec.name!r}. Give one another name.")
     return list(agents.values())
+
+
+def _spec_of(value: object) -> AgentSpec | None:
+    """An `Agent`'s instance is passed over, and so is a class that is only a base for others."""
+    if hasattr(type(value), "_papayya_spec"):
+        return None
+    if isinstance(value, type) and hasattr(value, "_papayya_hostable") and not value._papayya_hostable():
+        return None
+    return spec_of(value)
 
 
 def _names(agents: list[AgentSpec]) -> str:

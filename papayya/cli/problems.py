@@ -14,7 +14,7 @@ from papayya.db.runs import RunRow
 from papayya.db.summaries import RunSummary
 from papayya.db.triage import Cluster
 from papayya.durable.entries import MARK
-from papayya.fences import BUDGET, CAP, CREDIT, NANOS, RATE, STREAK, UNPRICED
+from papayya.fences import APPROVAL, BUDGET, CAP, CREDIT, NANOS, RATE, STREAK, UNPRICED
 from papayya.worker.project import Project
 from papayya.workflows.messages import agent_queue
 
@@ -59,6 +59,11 @@ def short(id: str) -> str:
     return id[:13] if len(id) == 36 and id.count("-") == 4 else shlex.quote(id)
 
 
+def word(text: str) -> str:
+    """As the last word of a command, whatever it starts with."""
+    return f"{'-- ' * text.startswith('-')}{shlex.quote(text)}"
+
+
 def resume_advice(summary: RunSummary) -> str:
     run = summary.run
     command = f"papayya resume {short(run.id)}"
@@ -87,6 +92,9 @@ def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
         return "Run the same command or code again to continue."
     if row.status == "quarantine":
         return f"To release: papayya triage retry {members}   To discard: papayya triage dismiss {members}"
+    if row.fence == APPROVAL:
+        others = f"   The others: papayya triage list {members}" if cluster.tally.items > 1 else ""
+        return f"To see the call and answer it: papayya status {short(row.id)}{others}"
     if row.status == "paused":
         if run is not None and run.fence and cluster.runs == 1:
             return resume_advice(project.read(summaries.summarise, run))

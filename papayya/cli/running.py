@@ -13,7 +13,7 @@ from rich.console import Console
 
 from papayya.cli import apps, ids, inputs, problems, results, summaries, terminal
 from papayya.client.batch import Batch, Element
-from papayya.db import items, replays, runs
+from papayya.db import approvals, items, replays, runs
 from papayya.db import summaries as ledger_summaries
 from papayya.db.summaries import RunSummary
 from papayya.durable import previews, values
@@ -21,6 +21,7 @@ from papayya.durable.agents import AgentSpec
 from papayya.durable.records import ItemRecord, item_record
 from papayya.durable.steps import retry_log
 from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
+from papayya.fences import APPROVAL
 from papayya.settings import Settings
 from papayya.threads import in_thread
 from papayya.worker.project import Project
@@ -105,9 +106,11 @@ def run(
     assert summary is not None
     if file is None and (row := project.read(items.get, elements[0].id)):
         found = project.read(items.with_values, [project.read(replays.standing_for, row).id])
-        _print_single(console, project, item_record(*found[0]))
+        _print_single(
+            console, project, item_record(*found[0], None, project.read(approvals.pending, found[0][0].id))
+        )
         url = project.ui_url(item=elements[0].id)
-        if "paused" in summary.counts:
+        if "paused" in summary.counts and found[0][0].fence != APPROVAL:
             console.print(terminal.printable(problems.item_advice(found[0][0], summary)))
     else:
         summaries.print_run(console, project, batch.id)
@@ -151,7 +154,7 @@ def _advice(run: RunSummary) -> Iterator[str]:
     if run.status == "budget_exceeded":
         yield "Work is left."
     elif run.status in ("paused", "queued", "running"):
-        first = " Once it is resumed, run" if run.run.fence or "paused" in run.counts else " Run"
+        first = " Once it is resumed or answered, run" if run.run.fence or "paused" in run.counts else " Run"
         yield f"Work is left.{first} this command again to continue."
     elif "failed" in run.after_replays[1]:
         yield "Run this command again to retry what failed. Steps that returned a result do not run again."

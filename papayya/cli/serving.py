@@ -45,6 +45,7 @@ def _serve(agents: list[AgentSpec], concurrency: int) -> None:
     if not logging.getLogger().handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler.addFilter(lambda record: not hasattr(record, "from_hooks"))  # One line an item is enough.
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
     stopping = threading.Event()

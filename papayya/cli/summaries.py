@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 
 from papayya.cli import problems
-from papayya.cli.terminal import brief, cost_of, counted, dollars, print_table, printable
+from papayya.cli.terminal import brief, cost_of, counted, dollars, moment, print_table, printable
 from papayya.db import summaries, triage
 from papayya.db.items import FINISHED
 from papayya.db.summaries import RunSummary, Tally
@@ -16,6 +16,7 @@ _WORKED_OR_NOT = ("completed", "degraded", "failed")
 _ORDER = (*_WORKED_OR_NOT, "cancelled", "paused", "quarantine", "detached", "running", "queued")
 _CLUSTERS_SHOWN = 5
 _TENANTS_SHOWN = 10
+_ARGUMENTS_SHOWN = 4000
 
 
 def print_run(out: Console, project: Project, id: str, *, waiting: str | None = None) -> RunSummary:
@@ -130,6 +131,18 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
         "output": brief(record["output"], 300) if with_values and record["status"] == "completed" else None,
     }
     print_table(out, [(name, value) for name, value in lines.items() if value])
+    print_interruptions(out, record)
+
+
+def print_interruptions(out: Console, record: ItemRecord) -> None:
+    for call in record["interruptions"]:
+        target = f"{problems.short(record['id'])} {problems.word(call['call_id'])}"
+        expiry = f", until {moment(call['expires_at'])}" if call["expires_at"] else ""
+        cut = "  (cut short: --json shows it whole)" if len(call["arguments"]) > _ARGUMENTS_SHOWN else ""
+        out.print()
+        out.print(printable(f"{call['agent']} wants to call {call['name']}{expiry}:"), style="bold")
+        out.print(f"  {printable(call['arguments'], _ARGUMENTS_SHOWN)}{cut}")
+        out.print(printable(f"  papayya approve {target}   or   papayya reject {target}"))
 
 
 def print_link(out: Console, project: Project, url: str | None) -> None:

@@ -32,6 +32,11 @@ def printable(text: str, limit: int | None = None) -> str:
     return _CONTROL.sub(lambda match: " " if match[0] in "\r\n\t" else ascii(match[0])[1:-1], text)
 
 
+def readable(text: str) -> str:
+    """The same, but with its lines and tabs."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else printable(match[0]), text)
+
+
 def as_json(value: Any, *, indent: int | None = None) -> str:
     text = json.dumps(previews.plain(values.sketch(value)), ensure_ascii=False, indent=indent)
     return _CONTROL.sub(lambda match: "\n" if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)

@@ -107,7 +107,9 @@ def _print_headline(out: Console, what: str, clusters: int, total: Tally) -> Non
 @commands.command("list")
 def list_rows(
     problem: Annotated[str | None, typer.Argument(help="Only the items of this problem.")] = None,
-    kind: Annotated[str, typer.Option(help="all, dlq (failed or degraded), quarantine or paused.")] = "all",
+    kind: Annotated[
+        str, typer.Option(help="all, dlq (failed or degraded), quarantine, paused or approval.")
+    ] = "all",
     run: ids.Run = None,
     agent: ids.Agent = None,
     tenant: ids.Tenant = None,
@@ -157,6 +159,9 @@ def retry(
     project = ids.existing_project()
     rows, cluster = _members(project, id, run)
     groups = list(dict.fromkeys(row["group_id"] for row in rows))
+    if rows[0]["kind"] == "approval":
+        example = problems.short(rows[0]["run_id"])
+        raise PapayyaAPIError(409, f"That waits for an approval. To answer it: papayya status {example}")
     if rows[0]["kind"] in ("quarantine", "paused"):
         if app or fresh:
             raise typer.BadParameter("--app and --fresh are for a replay, and this goes on where it stopped")

@@ -50,6 +50,9 @@ class AgentSpec:
     declared_version: str | None = None
     is_declared: bool = True
     """False for a plain function given to `map`, whose `run` parameter means nothing special."""
+    agent_class: Any = None
+    """The `Agent` subclass that it stands for, if it is no function."""
+    subagents: list[str] = field(default_factory=list)
 
     @property
     def version(self) -> str:

@@ -78,6 +78,9 @@ class Retry:
 class Gate(Protocol):
     """Methods are called from the body's threads. Only those of the local gate may block."""
 
+    hears_decisions: bool
+    """Whether anyone can answer a request for approval."""
+
     def open(self, drive: "Drive", new: RunCheckpoint) -> Future[RunCheckpoint]:
         """Load the item, or create it as `new`."""
 
@@ -112,9 +115,10 @@ class Gate(Protocol):
 class LocalGate:
     """Runs steps at once, against a checkpoint store, without Temporal."""
 
-    def __init__(self, store: CheckpointStore, decided: Sequence[Approval] = ()) -> None:
-        """Nothing can signal a local item, so whoever opens it brings the decisions."""
-        self._store, self._decided = store, list(decided)
+    hears_decisions = False
+
+    def __init__(self, store: CheckpointStore) -> None:
+        self._store = store
         self._encodes = isinstance(store, FileStore | SQLiteStore)
         self._lock = threading.RLock()  # A custom store need not be thread-safe.
         self._id = ""
@@ -141,7 +145,7 @@ class LocalGate:
         return done(True)
 
     def approvals(self) -> Future[list[Approval]]:
-        return done(self._decided)
+        return done([])
 
     def take(self, call_id: str, problem: str | None) -> Future[None]:
         return done(None)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from papayya.durable import values
@@ -135,6 +135,11 @@ def hide(*secrets: str | None) -> None:
     found = {secret for secret in (*secrets, *from_environment) if secret and len(secret) >= 8}
     global _known_secrets
     _known_secrets = _known_secrets | found
+
+
+def hide_named(settings: Mapping[str, str]) -> None:
+    """The same, for those of some headers or variables whose names say that they are credentials."""
+    hide(*(value.rpartition(" ")[2] for name, value in settings.items() if _SECRET_NAME.search(name)))
 
 
 def _redact(text: str) -> str:

@@ -118,7 +118,8 @@ def _blocks(item: ConversationItem) -> Iterator[dict[str, Any]]:
     for block in item.get("provider_blocks") or ():
         if block.get("type") in _THINKING and (block.get("signature") or block.get("data")):
             yield block
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    parts: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for part in parts:
         if part["type"] == "image_url":
             yield {"type": "image", "source": _image(part["image_url"]["url"])}
         elif part["type"] != "text" or part["text"].strip():

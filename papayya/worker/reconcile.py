@@ -32,7 +32,8 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
     if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
         await site.tell(row.id, messages.REPORT, (await site.report(row)).wire())
-    if row.approvals and await result_of(ledger.read(approvals.any_overdue, row.id)):
+    is_overdue = await result_of(ledger.read(approvals.any_overdue, row.id)) if row.approvals else False
+    if is_overdue:
         row = await result_of(ledger.write(decisions.expire, row.id))  # Its timer needs a process to fire.
     return row, workflow if workflow and workflow.status == WorkflowExecutionStatus.RUNNING else None
 

@@ -7,12 +7,11 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from papayya.fences import to_nanos
+from papayya.fences import MAX_REJECTION_CHARACTERS, to_nanos
 from papayya.workflows.messages import Decision, Ruling
 
 ACTIONS = ("approve", "reject", "resume", "quarantine", "release", "discard")
 MAX_EDIT_CHARACTERS = 500_000
-MAX_MESSAGE_CHARACTERS = 20_000
 
 _FIELDS = ("request_id", "reason", "by")
 _TEXT_LIMIT = 2000
@@ -71,8 +70,8 @@ def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
             raise ValueError(f"it takes only the fields {', '.join(kinds)}; check {name[:50]!r}")
         if not isinstance(value, kinds[name]):
             raise ValueError(f"{name} must be {_KIND_NAMES[kinds[name]]}")
-        if isinstance(value, str) and len(value) > MAX_MESSAGE_CHARACTERS:
-            raise ValueError(f"{name} is longer than {MAX_MESSAGE_CHARACTERS:,} characters")
+        if isinstance(value, str) and len(value) > MAX_REJECTION_CHARACTERS:
+            raise ValueError(f"{name} is longer than {MAX_REJECTION_CHARACTERS:,} characters")
     try:
         edit = json.dumps(given["arguments"], allow_nan=False) if "arguments" in given else None
     except (TypeError, ValueError, RecursionError):

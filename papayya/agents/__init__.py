@@ -1,0 +1,89 @@
+"""Agents: a turn loop whose model calls, tools and guardrails are the steps of an item."""
+
+from papayya.agents import content
+from papayya.agents.agent import Agent, AgentLike
+from papayya.agents.approvals import Interruption, approval
+from papayya.agents.content import MessageContent
+from papayya.agents.contexts import RunContext
+from papayya.agents.guardrails import (
+    BoundGuardrail,
+    Guardrail,
+    GuardrailAudit,
+    GuardrailResult,
+    GuardrailResults,
+    GuardrailVerdict,
+    Phase,
+    guardrail,
+)
+from papayya.agents.hooks import Hooks, LoggingHooks
+from papayya.agents.mcp import MCPServer
+from papayya.agents.results import Run, RunStatus
+from papayya.agents.spans import ToolCall
+from papayya.agents.states import RunState, Transcript
+from papayya.agents.streams import (
+    AgentUpdatedStreamEvent,
+    RawResponsesStreamEvent,
+    RunItemStreamEvent,
+    RunStream,
+    StreamEvent,
+)
+from papayya.agents.subagents import Subagent
+from papayya.agents.tools import FunctionTool, tool
+from papayya.errors import (
+    DuplicateToolCallError,
+    GuardrailTripwireTriggered,
+    MaxTokensExceeded,
+    MaxTurnsExceeded,
+    ModelBehaviorError,
+    OperatorError,
+    RunaError,
+    RunTimeout,
+    ServiceUnavailable,
+    UnexpectedError,
+    UserError,
+)
+
+__all__ = [
+    "Agent",
+    "AgentLike",
+    "AgentUpdatedStreamEvent",
+    "BoundGuardrail",
+    "DuplicateToolCallError",
+    "FunctionTool",
+    "Guardrail",
+    "GuardrailAudit",
+    "GuardrailResult",
+    "GuardrailResults",
+    "GuardrailTripwireTriggered",
+    "GuardrailVerdict",
+    "Hooks",
+    "Interruption",
+    "LoggingHooks",
+    "MCPServer",
+    "MaxTokensExceeded",
+    "MaxTurnsExceeded",
+    "MessageContent",
+    "ModelBehaviorError",
+    "OperatorError",
+    "Phase",
+    "RawResponsesStreamEvent",
+    "Run",
+    "RunContext",
+    "RunItemStreamEvent",
+    "RunState",
+    "RunStatus",
+    "RunStream",
+    "RunTimeout",
+    "RunaError",
+    "ServiceUnavailable",
+    "StreamEvent",
+    "Subagent",
+    "ToolCall",
+    "Transcript",
+    "UnexpectedError",
+    "UserError",
+    "approval",
+    "content",
+    "guardrail",
+    "tool",
+]

@@ -1,0 +1,262 @@
+"""One model call of a conversation, as a step."""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+from typing import Any
+
+from papayya.agents import replies, user_code
+from papayya.agents.conversations import Conversation
+from papayya.agents.journal import key_for, new_key
+from papayya.agents.outputs import output_type_of
+from papayya.agents.streams import RawResponsesStreamEvent, RunItemStreamEvent
+from papayya.agents.subagents import Transfer
+from papayya.db.spend import UNMADE
+from papayya.durable import context, previews
+from papayya.durable.ambient import mark_outcome
+from papayya.durable.types import TaskEntry
+from papayya.errors import (
+    MaxTurnsExceeded,
+    ModelBehaviorError,
+    RunaError,
+    ServiceUnavailable,
+    UserError,
+    message_of,
+)
+from papayya.fences import NANOS
+from papayya.models import wire
+from papayya.models.assembly import Assembly, BrokenReply, as_completion, assistant_item
+from papayya.models.provider_errors import (
+    classify_provider_error,
+    is_transient_status,
+    retry_after,
+    status_of,
+    was_free,
+)
+from papayya.models.providers import NamedModel, cost_ceiling, name_of
+from papayya.models.replies import field, read_reply
+from papayya.models.types import (
+    Model,
+    ModelRequest,
+    ModelResponse,
+    StreamDelta,
+    ToolSchema,
+    Usage,
+    counts_of,
+    forced_tool,
+)
+
+DEFAULT_RETRIES = 2
+ATTEMPT_SECONDS = 1800
+"""A server that drips keep-alives would never meet its client's own timeout."""
+
+_TRANSPORT_ERRORS = {"APIError", "TransportError", "SSLError"}
+"""By name, so that no SDK has to be imported to tell."""
+
+
+async def ask(conversation: Conversation, key: str) -> tuple[TaskEntry, bool]:
+    """The call's record, and whether it was made now.
+
+    Its notes hold a `turn`, which the keys of the next steps come from, and the reply's `problem` if any.
+    """
+    journal, agent = conversation.journal, conversation.agent
+    if entry := journal.find(key):
+        return entry, False
+    conversation.check_tokens()
+    if (limit := conversation.starter.max_turns) is not None and conversation.turns >= limit:
+        raise MaxTurnsExceeded(
+            f"Agent {conversation.starter.name} reached its max turns of {limit} with no final answer. "
+            "Raise max_turns, or have its instructions say when to stop."
+        )
+    model = conversation.shared.model or (
+        NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
+    )
+    request = await _request(conversation)
+    variant = _variant(model, request, is_first=key == first_key(conversation))
+    if entry := await journal.recall(key, variant):
+        return entry, False
+
+    attempt_key = key_for(key, journal.last_execution(key))
+    await conversation.fire_once(
+        attempt_key, "on_llm_start", agent, request.system_instructions, list(request.input)
+    )
+    conversation.check()
+    call = _ModelCall(conversation, model, request)
+    dollars = cost_ceiling(model, request) if journal.drive.checkpoint.invocation_id else None
+    latest, retries = request.input[-1], request.model_settings.max_retries
+    entry = await journal.step(
+        key,
+        (*conversation.place, (new_key(), "llm", name_of(model))),
+        conversation.label("model"),
+        call.attempt,
+        # A tool's result is on show in its own step.
+        shown={
+            "agent": agent.name,
+            **({"message": wire.text_of(latest["content"])} if latest["role"] == "user" else {}),
+        },
+        notes=call.notes,
+        variant=variant,
+        ceiling_nanos=None if dollars is None else round(dollars * NANOS) + 1,
+        kind="llm",
+        retries=DEFAULT_RETRIES if retries is None else retries,
+    )
+    if call.response is not None:
+        await conversation.fire("on_llm_end", agent, call.response)
+    return entry, True
+
+
+def first_key(conversation: Conversation) -> str:
+    return key_for(conversation.key, "model")
+
+
+async def _request(conversation: Conversation) -> ModelRequest:
+    agent, shared = conversation.agent, conversation.shared
+    instructions: Any = agent.instructions
+    if callable(instructions):
+        given = (shared.context, agent) if takes_agent(instructions) else (shared.context.context,)
+        instructions = await user_code.call(instructions, *given)
+    if not (instructions is None or isinstance(instructions, str)):
+        raise UserError(
+            f"The instructions of {agent.name} gave a {type(instructions).__name__}. Return a string."
+        )
+    settings = agent.model_settings
+    if conversation.has_called_a_tool and (settings.tool_choice == "required" or forced_tool(settings)):
+        settings = dataclasses.replace(settings, tool_choice=None)  # Or it could never answer.
+    none = {"type": "object", "properties": {}}
+    tools = [
+        ToolSchema(name, tool.description, none if isinstance(tool, Transfer) else tool.params_json_schema)
+        for name, tool in (await conversation.toolbox()).items()
+    ]
+    output = output_type_of(agent.output_type)
+    return ModelRequest(
+        list(conversation.items), instructions, settings, tools, output.schema if output else None
+    )
+
+
+def takes_agent(instructions: Any) -> bool:
+    """Whether it is `(run_context, agent)`, and not `(context)`. Raises `TypeError` if it is neither."""
+    signature = inspect.signature(instructions)
+    with contextlib.suppress(TypeError):
+        signature.bind(None)
+        return False
+    signature.bind(None, None)
+    return True
+
+
+def _variant(model: Model, request: ModelRequest, *, is_first: bool) -> str:
+    """What a replay must find unchanged to reuse a reply. Earlier turns have vouched for themselves."""
+    start = len(request.input)
+    while start and (is_first or request.input[start - 1]["role"] != "assistant"):
+        start -= 1
+    asked = [request.system_instructions, vars(request.model_settings), request.output_schema]
+    return previews.digest(
+        [name_of(model), asked, [vars(tool) for tool in request.tools], request.input[start:]]
+    )
+
+
+class _ModelCall:
+    def __init__(self, conversation: Conversation, model: Model, request: ModelRequest) -> None:
+        self._conversation, self._model, self._request = conversation, model, request
+        self._used = Usage()
+        self.notes: dict[str, Any] = {"turn": new_key()}
+        self.response: ModelResponse | None = None
+
+    async def attempt(self) -> dict[str, Any]:
+        assembly = Assembly()
+        try:
+            async with asyncio.timeout(ATTEMPT_SECONDS):
+                response = await self._respond(assembly)
+        except Exception as error:
+            self._write_off(assembly.response, error)
+            if isinstance(error, user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
+                raise
+            if (named := _named(error, name_of(self._model))) is not None:
+                raise named from None  # The original may quote a key.
+            with user_code.named_errors():
+                raise
+        self._count(response.usage)
+        return as_completion(self._checked(response), name_of(self._model))
+
+    async def _respond(self, assembly: Assembly) -> ModelResponse:
+        channel, stream = self._conversation.channel, getattr(self._model, "stream_response", None)
+        if channel is None or stream is None:
+            response = await self._model.get_response(self._request)
+            if not (isinstance(response, ModelResponse) and isinstance(response.usage, Usage)):
+                raise UserError(
+                    f"{name_of(self._model)}.get_response must return a ModelResponse with a Usage."
+                )
+            if channel is not None and (text := wire.text_of(field(response, "output", 0, "content"))):
+                channel.put(RawResponsesStreamEvent(StreamDelta(text=text)))
+            return response
+        deltas = aiter(stream(self._request))
+        try:
+            async for delta in deltas:
+                assembly.add(delta)
+                channel.put(RawResponsesStreamEvent(delta))
+        finally:
+            if hasattr(deltas, "aclose"):
+                await deltas.aclose()
+        return assembly.response
+
+    def _write_off(self, partial: ModelResponse, error: Exception) -> None:
+        """Count what a failed attempt is known to have used, and have readers drop what it showed."""
+        frame, [item] = context.current(), partial.output
+        assert frame is not None and frame.scope.call is not None
+        if partial.usage.input_tokens or partial.usage.output_tokens:
+            self._count(partial.usage)
+            frame.scope.call.broken_reply = read_reply(as_completion(partial, name_of(self._model)))
+        elif was_free(error):
+            frame.scope.call.bill = UNMADE
+        if (channel := self._conversation.channel) is not None and (item["content"] or item["tool_calls"]):
+            channel.put(RunItemStreamEvent("message_output_reset", item))
+
+    def _count(self, usage: Usage) -> None:
+        total = usage.total_tokens or usage.input_tokens + usage.output_tokens
+        self._used.add(dataclasses.replace(usage, requests=usage.requests or 1, total_tokens=total))
+        self.notes["usage"] = counts_of(self._used)
+
+    def _checked(self, response: ModelResponse) -> ModelResponse:
+        """An unusable reply has been paid for, so it is recorded like any other, with its problem."""
+        conversation, names = self._conversation, [tool.name for tool in self._request.tools]
+        try:
+            message = replies.message_of(response, names, conversation.journal.claim_call_id)
+        except ModelBehaviorError as error:
+            self.notes["problem"] = error.message
+            mark_outcome("failed", error.message)
+            message = assistant_item(wire.text_of(field(response, "output", 0, "content")), [])
+        else:
+            self.notes["calls"] = [call["id"] for call in message["tool_calls"] or ()]
+            if not message["tool_calls"] and (output := output_type_of(conversation.agent.output_type)):
+                try:
+                    output.parse(message["content"])
+                except Exception as error:  # The turn loop meets it again, after the output guardrails.
+                    mark_outcome("degraded", message_of(error))
+        self.response = dataclasses.replace(response, output=[message])
+        return self.response
+
+
+def _named(error: Exception, model: str) -> RunaError | None:
+    """What a run calls a provider's error. `None` if it is no provider's."""
+    if isinstance(error, RunaError):
+        return error
+    status, text = status_of(error), previews.shorten(message_of(error), 1500) or type(error).__name__
+    is_transport = isinstance(error, BrokenReply | ConnectionError | TimeoutError) or any(
+        cls.__name__ in _TRANSPORT_ERRORS for cls in type(error).__mro__
+    )
+    named: RunaError
+    if field(error, "code") == "tool_use_failed":  # Groq refuses its own model's bad call. The next may do.
+        return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")
+    if status in (401, 403):
+        named = UserError(
+            f"The provider of {model} refused the key ({status}). Check the key and its rights. {text}"
+        )
+    elif status is not None and not is_transient_status(status):
+        named = ModelBehaviorError(f"The provider of {model} refused the request ({status}): {text}")
+    elif status is not None or is_transport:
+        named = ServiceUnavailable(f"The model {model} is unavailable: {text}")
+    else:
+        return None
+    seconds = retry_after(error)
+    vars(named).update(status_code=status, headers=None if seconds is None else {"retry-after": str(seconds)})
+    return named

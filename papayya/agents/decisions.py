@@ -1,0 +1,91 @@
+"""Finds what people have decided about tool calls, and parks the item until they do."""
+
+import json
+from collections.abc import Sequence
+from typing import NoReturn
+
+from papayya.agents.approvals import ApprovalPending, Interruption
+from papayya.agents.journal import Journal
+from papayya.agents.tools import FunctionTool
+from papayya.db import approvals
+from papayya.db.approvals import Approval
+from papayya.durable import context, previews, values
+from papayya.durable.gate import Ending
+from papayya.durable.waiting import Waiter
+from papayya.errors import UserError
+from papayya.fences import APPROVAL, Trip
+from papayya.threads import result_of
+
+Wait = tuple[Approval, Interruption]
+
+
+class Waiting(BaseException):
+    """Carries the calls that wait for a person up to the top of the run."""
+
+    def __init__(self, waits: Sequence[Wait]) -> None:
+        self.waits = waits
+
+
+class Decisions:
+    """As they stood when this drive first looked. A later one has the item driven again."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._drive, self._group = journal.drive, journal.group
+        self._asked: dict[str, Approval] | None = None
+
+    async def asked(self) -> dict[str, Approval]:
+        """This run's requests, by call id."""
+        if self._asked is None:
+            found = await result_of(self._drive.gate.approvals())
+            if self._asked is None:
+                self._asked = {each.call_id: each for each in found if each.agent_run == self._group}
+        return self._asked
+
+    async def standing(self, tool: str) -> Approval | None:
+        """The decision that was made for all of a tool's calls."""
+        return next(
+            (each for each in (await self.asked()).values() if each.always and each.tool == tool), None
+        )
+
+    async def take(self, call_id: str, problem: str | None = None) -> None:
+        """Act on a decision or, given the `problem` with its edit, open the request again."""
+        await result_of(self._drive.gate.take(call_id, problem))
+
+    def request(self, call: Interruption, tool: FunctionTool, now: float) -> Approval:
+        if not self._drive.gate.hears_decisions:
+            raise UserError(
+                f"Tool {tool.name} needs approval, and nobody can answer an item on a checkpoint store. "
+                "Leave out store= to run it on Temporal, or in a test use papayya.testing.offline()."
+            )
+        return Approval(
+            call_id=call.call_id,
+            agent_run=self._group,
+            agent=call.agent.name,
+            tool=call.name,
+            arguments=call.arguments,
+            preview=json.dumps(previews.preview(values.sketch(json.loads(call.arguments)))),
+            parameters=json.dumps(tool.params_json_schema),
+            expires_at=tool.approval_timeout and now + tool.approval_timeout,
+        )
+
+    async def park(self, waits: Sequence[Wait]) -> NoReturn:
+        drive, requests = self._drive, [request for request, _ in waits]
+        reason = approvals.reason(requests)
+
+        def pending() -> ApprovalPending:
+            return ApprovalPending(reason, drive.id, [interruption for _, interruption in waits])
+
+        parked = drive.stop(
+            Ending(
+                status="paused",
+                reason=reason,
+                pause_reason=APPROVAL,
+                trip=Trip(APPROVAL, reason),
+                approvals=requests,
+                raises=pending,
+            )
+        )
+        await drive.unwind(context.scope_in(drive), Waiter(is_async=True))
+        assert drive.ending is not None
+        # It is `released` if the last answer came while it was parking. Its caller still has to resume it.
+        raise pending() if parked and drive.ending.status == "released" else drive.ending.error(drive.id)

@@ -1,0 +1,70 @@
+"""Checks a model's reply, and puts it in the one form that the turn loop relies on."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from papayya.durable.previews import shorten
+from papayya.errors import ModelBehaviorError
+from papayya.models import wire
+from papayya.models.assembly import assistant_item, tool_call
+from papayya.models.replies import field
+from papayya.models.types import ConversationItem, ModelResponse
+
+MAX_CALLS = 1000
+_MAX_DEPTH = 50
+
+
+def message_of(
+    response: ModelResponse, tools: Collection[str], claim: Callable[[object], str]
+) -> ConversationItem:
+    """The assistant's message, with ids that `claim` gave. Raises `ModelBehaviorError` if it is unusable."""
+    given = field(response, "output", 0)
+    text, calls = wire.text_of(field(given, "content")), field(given, "tool_calls") or []
+    stopped = f" It stopped for {shorten(response.stop_reason, 50)!r}." if response.stop_reason else ""
+    if response.stop_reason == "refusal":
+        raise ModelBehaviorError(f"The model refused to answer. {shorten(text)}".strip())
+    if not isinstance(calls, list) or len(calls) > MAX_CALLS:
+        raise ModelBehaviorError(f"The model's tool_calls is not a list of at most {MAX_CALLS:,} calls.")
+    if not (calls or text.strip()):
+        raise ModelBehaviorError(f"The model's response is empty.{stopped}")
+    checked = []
+    for call in calls:
+        name, arguments = field(call, "function", "name"), field(call, "function", "arguments")
+        if not isinstance(name, str) or name not in tools:
+            has = shorten(", ".join(tools), 500) or "none"
+            raise ModelBehaviorError(
+                f"The model called an unknown tool, {shorten(str(name), 100)!r}. It has: {has}."
+            )
+        try:
+            checked.append((field(call, "id"), name, _one_object(arguments)))
+        except (ValueError, TypeError, RecursionError):
+            raise ModelBehaviorError(
+                f"The model's arguments for {name} are not a JSON object: "
+                f"{shorten(str(arguments))!r}.{stopped}"
+            ) from None
+    made = [tool_call(claim(id), name, arguments) for id, name, arguments in checked]
+    return assistant_item(text, made, field(given, "provider_blocks"))
+
+
+def _one_object(arguments: Any) -> str:
+    """Text that every JSON parser reads alike, so that a person approves what the tool is given."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+    repeats = False
+
+    def pairs(found: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal repeats
+        repeats = repeats or len(dict(found)) < len(found)
+        return dict(found)
+
+    parsed = json.loads(text := text.strip() or "{}", object_pairs_hook=pairs)
+    if not isinstance(parsed, dict) or _is_deeper(parsed, _MAX_DEPTH):
+        raise ValueError
+    again = json.dumps(parsed, ensure_ascii=False, allow_nan=False)
+    clean = wire.sendable(again)
+    return str(clean) if repeats or clean != again else text
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(depth == 0 or _is_deeper(part, depth - 1) for part in parts)

@@ -1,0 +1,209 @@
+"""A paused run, as its caller holds it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import pydantic
+
+from papayya.agents import contexts
+from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.contexts import RunContext
+from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
+from papayya.agents.signatures import problems_of
+from papayya.agents.subagents import find_agent, guardrails_from
+from papayya.db.approvals import Ruling
+from papayya.errors import UserError
+from papayya.fences import MAX_REJECTION_CHARACTERS
+from papayya.models.types import ConversationItem, counts_of, usage_of
+from papayya.tracing.traces import Trace
+
+if TYPE_CHECKING:
+    from papayya.agents.agent import Agent
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class Transcript:
+    """A conversation."""
+
+    items: list[ConversationItem]
+    start: int = 0
+    """The position of the run's own message. What comes before it is history."""
+
+
+@dataclass(kw_only=True, eq=False)
+class RunState(GuardrailAudit):
+    """Decide on its `pending` calls, then pass it to `Agent.run` in place of a message."""
+
+    run_id: str
+    agent: "Agent"
+    """The one that was active at the pause."""
+    pending: list[Interruption]
+    transcript: Transcript = field(repr=False)
+    ready_results: list[ConversationItem] = field(repr=False)
+    """The results of the calls that did not have to wait."""
+    run_context: RunContext[Any] = field(repr=False)
+    trace: Trace = field(repr=False)
+    guardrail_results: GuardrailResults = field(repr=False)
+    _starter: str
+    _known: int
+    """How many records the context shows the effects of."""
+    _rulings: dict[str, Ruling] = field(default_factory=dict)
+
+    @property
+    def paused_message(self) -> ConversationItem:
+        """The assistant's message that holds the calls."""
+        return self.transcript.items[-1]
+
+    def approve(self, interruption: Interruption, *, always: bool = False) -> None:
+        """Let the call run. `always` covers the tool's other calls in this run."""
+        self._rule(interruption, True, always, None)
+
+    def reject(
+        self, interruption: Interruption, *, always: bool = False, rejection_message: str | None = None
+    ) -> None:
+        """Skip the call. The model reads the message as its result."""
+        if (
+            not isinstance(rejection_message, str | None)
+            or len(rejection_message or "") > MAX_REJECTION_CHARACTERS
+        ):
+            raise UserError(
+                f"rejection_message must be text of at most {MAX_REJECTION_CHARACTERS:,} characters."
+            )
+        self._rule(interruption, False, always, rejection_message)
+
+    def _rule(self, interruption: Interruption, approve: bool, always: bool, message: str | None) -> None:
+        id = interruption.call_id if isinstance(interruption, Interruption) else None
+        if id is None or id not in [each.call_id for each in self.pending]:
+            raise UserError(f"This state does not wait on {id or interruption!r}. Pass one of its `pending`.")
+        self._rulings[id] = Ruling(approve=approve, call_id=id, always=bool(always), message=message)
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON data that `from_json` reads in any process. Live objects in the context are left out."""
+        data = {
+            "schema_version": SCHEMA_VERSION,
+            "run_id": self.run_id,
+            "starter": self._starter,
+            "agent": self.agent.name,
+            "pending": [interruption_data(each) for each in self.pending],
+            "decisions": [
+                {"call_id": id, "approve": each.approve, "always": each.always, "message": each.message}
+                for id, each in self._rulings.items()
+            ],
+            "items": self.transcript.items,
+            "start": self.transcript.start,
+            "ready_results": self.ready_results,
+            "context": contexts.as_data(self.run_context.context),
+            "user_id": self.run_context.user_id,
+            "usage": counts_of(self.run_context.usage),
+            "known": self._known,
+            "trace_id": self.trace.id,
+            "start_time": self.trace.start_time,
+            "guardrails": records_of(self.guardrail_results),
+        }
+        return dict(json.loads(json.dumps(data)))
+
+    def to_string(self) -> str:
+        return json.dumps(self.to_json())
+
+    @classmethod
+    def from_json(cls, initial_agent: "Agent", state_json: dict[str, Any]) -> "RunState":
+        """`initial_agent` is a new instance of the agent that the run started with."""
+        if isinstance(initial_agent, type):
+            raise UserError(f"Pass an instance as initial_agent: {initial_agent.__name__}().")
+        if (
+            isinstance(state_json, dict)
+            and (version := state_json.get("schema_version", 1)) != SCHEMA_VERSION
+        ):
+            raise UserError(
+                f"This state has the unknown schema_version {version!r}. Upgrade papayya to read it."
+            )
+        try:
+            stored = _Stored.model_validate(state_json)
+        except pydantic.ValidationError as error:
+            raise UserError(f"This is not what RunState.to_json gives ({problems_of(error)}).") from None
+        state = cls(
+            run_id=stored.run_id,
+            agent=find_agent(initial_agent, stored.agent),
+            pending=[
+                Interruption(each.name, each.arguments, each.call_id, find_agent(initial_agent, each.agent))
+                for each in stored.pending
+            ],
+            transcript=Transcript(stored.items, stored.start),
+            ready_results=stored.ready_results,
+            run_context=RunContext(
+                contexts.as_fields(stored.context), stored.user_id, usage_of(stored.usage)
+            ),
+            trace=Trace(stored.trace_id, type(initial_agent).__name__, stored.start_time),
+            guardrail_results=results_from(map(dict, stored.guardrails), guardrails_from(initial_agent)),
+            _starter=stored.starter,
+            _known=stored.known,
+        )
+        state._check_starter(initial_agent)
+        ids = {each.call_id for each in stored.pending}
+        state._rulings = {
+            each.call_id: Ruling(**dict(each)) for each in stored.decisions if each.call_id in ids
+        }
+        return state
+
+    @classmethod
+    def from_string(cls, initial_agent: "Agent", state_string: str) -> "RunState":
+        try:
+            data = json.loads(state_string)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(f"This is not what RunState.to_string gives ({error}).") from None
+        return cls.from_json(initial_agent, data)
+
+    def _check_starter(self, agent: "Agent") -> None:
+        if agent.name != self._starter:
+            raise UserError(
+                f"This run started with agent {self._starter!r}. Resume it on that, not {agent.name!r}."
+            )
+
+
+class _Pending(pydantic.BaseModel):
+    name: str
+    arguments: str
+    call_id: str
+    agent: str
+
+
+class _Decision(pydantic.BaseModel):
+    call_id: str
+    approve: pydantic.StrictBool
+    always: pydantic.StrictBool
+    message: str | None = pydantic.Field(max_length=MAX_REJECTION_CHARACTERS)
+
+
+class _Verdict(pydantic.BaseModel):
+    name: str
+    phase: Phase
+    info: str | None
+    tripped: bool
+
+
+class _Stored(pydantic.BaseModel):
+    schema_version: Literal[1]
+    run_id: str = pydantic.Field(min_length=1)
+    starter: str
+    agent: str
+    pending: list[_Pending] = pydantic.Field(min_length=1)
+    decisions: list[_Decision]
+    items: list[dict[str, Any]]
+    start: pydantic.NonNegativeInt
+    ready_results: list[dict[str, Any]]
+    context: Any
+    user_id: str | None
+    usage: list[pydantic.NonNegativeInt] = pydantic.Field(min_length=7, max_length=7)
+    known: pydantic.NonNegativeInt
+    trace_id: str
+    start_time: float
+    guardrails: list[_Verdict]
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_message(self) -> "_Stored":
+        if not any(item.get("role") == "user" and "content" in item for item in self.items[self.start :][:1]):
+            raise ValueError("its conversation lacks the run's message")
+        return self

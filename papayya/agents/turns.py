@@ -1,0 +1,190 @@
+"""The turn loop: a model call, then its tool calls, until a reply calls no tool."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from papayya.agents import user_code
+from papayya.agents.asking import ask, first_key
+from papayya.agents.calling import Call
+from papayya.agents.conversations import Abandoned, Conversation
+from papayya.agents.decisions import Waiting
+from papayya.agents.guarding import guard
+from papayya.agents.guardrails import Phase
+from papayya.agents.journal import key_for, notes_of
+from papayya.agents.outputs import output_type_of
+from papayya.agents.streams import AgentUpdatedStreamEvent
+from papayya.agents.subagents import Transfer, find_agent
+from papayya.durable import failures
+from papayya.durable.types import TaskEntry
+from papayya.errors import ModelBehaviorError, RunaError, RunTimeout
+from papayya.models import wire
+from papayya.models.assembly import tool_call
+from papayya.models.types import ConversationItem
+
+
+async def hold(conversation: Conversation) -> Any:
+    """A run's own conversation. Gives its output, raises a `RunaError`, or parks the item."""
+    journal, key = conversation.journal, key_for(conversation.key, "end")
+    if entry := journal.find(key):
+        journal.result(entry)
+    try:
+        return await _converse(conversation)
+    except Waiting as waiting:
+        waits = waiting.waits
+    except RunaError as error:
+        failure = error
+
+        async def fail() -> None:
+            raise failure
+
+        # No record would lead a later drive to this error, as with a timeout, so it gets one.
+        if not failures.blamed_steps(error, journal.drive.id):
+            journal.restart_clock()
+            await journal.note(key, conversation.place, "end", fail)
+        raise
+    return await conversation.shared.decisions.park(waits)
+
+
+async def _converse(conversation: Conversation) -> Any:
+    starter = conversation.starter
+    left = starter.timeout and starter.timeout - conversation.journal.seconds_in(conversation.span)
+    limit = asyncio.timeout(left)
+    try:
+        async with limit:
+            with user_code.named_errors():
+                return await _take_turns(conversation)
+    except TimeoutError:
+        raise RunTimeout(
+            f"Agent {starter.name} timed out after {starter.timeout:g} seconds. Raise timeout to allow more."
+        ) from None
+    except Abandoned:
+        if conversation.failure is None or any(each.failure for each in conversation.lineage[1:]):
+            raise
+    raise conversation.failure
+
+
+async def _take_turns(conversation: Conversation) -> Any:
+    journal, key = conversation.journal, first_key(conversation)
+    if journal.find(key) is None:
+        await _begin(conversation)
+        text = wire.text_of(conversation.items[-1]["content"])
+        guardrails = conversation.agent.bound_guardrails
+        await guard(conversation, guardrails, Phase.INPUT, lambda: text, conversation.key, conversation.place)
+    while True:
+        entry, is_news = await ask(conversation, key)
+        message, turn = _message_in(conversation, entry), notes_of(entry)["turn"]
+        conversation.items.append(message)
+        conversation.turns += 1
+        key = key_for(turn, "model")
+        is_closed = journal.find(key) is not None
+        if not is_closed:
+            conversation.check_tokens()
+        if is_news:
+            await conversation.show("message_output_created", message)
+            for given in message["tool_calls"] or ():
+                await conversation.show("tool_called", given)
+        if not message["tool_calls"]:
+            return await _answer(conversation, entry, is_news)
+        calls = [Call(conversation, given, turn, index) for index, given in enumerate(message["tool_calls"])]
+        if not (is_closed and all(call.entry for call in calls)):
+            if not is_news:
+                await _notice_resume(conversation, turn)
+            await _make(conversation, calls)
+        if await _fold_in(conversation, calls) and not is_closed:
+            await _begin(conversation)
+
+
+async def _begin(conversation: Conversation) -> None:
+    await conversation.toolbox()
+    await conversation.fire_once(conversation.place[-1][0], "on_agent_start", conversation.agent)
+
+
+async def _notice_resume(conversation: Conversation, turn: str) -> None:
+    requests = (await conversation.shared.decisions.asked()).values()
+    if not all(request.taken for request in requests):
+        key = key_for(turn, [(request.call_id, request.verdict) for request in requests])
+        await conversation.fire_once(key, "on_agent_start", conversation.agent)
+
+
+def _message_in(conversation: Conversation, entry: TaskEntry) -> ConversationItem:
+    completion = conversation.journal.result(entry)
+    if problem := notes_of(entry).get("problem"):
+        raise _blamed(ModelBehaviorError(problem), conversation, entry)
+    return dict(completion["choices"][0]["message"])
+
+
+def _blamed(error: Exception, conversation: Conversation, entry: TaskEntry) -> Exception:
+    """If the item fails of it, starting it again asks the model again."""
+    failures.blame(error, conversation.journal.drive.id, entry.label)
+    return error
+
+
+async def _answer(conversation: Conversation, entry: TaskEntry, is_news: bool) -> Any:
+    agent, turn, text = conversation.agent, notes_of(entry)["turn"], conversation.items[-1]["content"]
+    await guard(conversation, agent.bound_guardrails, Phase.OUTPUT, lambda: text, turn, conversation.place)
+    try:
+        output = declared.parse(text) if (declared := output_type_of(agent.output_type)) else text
+    except ModelBehaviorError as error:
+        raise _blamed(error, conversation, entry) from None
+    await conversation.fire_once(turn, "on_agent_end", agent, output, is_news=is_news)
+    return output
+
+
+async def _make(conversation: Conversation, calls: Sequence[Call]) -> None:
+    """Give every call its record, or raise. A handoff waits for the rest, which are still this agent's."""
+    toolbox = await conversation.toolbox()
+    transfers = {call: tool for call in calls if isinstance(tool := toolbox.get(call.name), Transfer)}
+    others = [call for call in calls if call not in transfers]
+
+    async def make(call: Call) -> BaseException | None:
+        try:
+            with user_code.named_errors():
+                await call.make(_converse)
+        except RunaError as error:
+            conversation.failure = conversation.failure or error
+        except (Waiting, Abandoned, Exception) as error:
+            return error
+        return None
+
+    if len(others) > 1 and conversation.agent.model_settings.parallel_tool_calls is not False:
+        endings = await asyncio.gather(*(_contained(make(call)) for call in others))
+    else:
+        endings = [await make(call) for call in others]
+    if stop := next((each for each in endings if each and not isinstance(each, Waiting | Abandoned)), None):
+        raise stop
+    conversation.check()
+    waits = [wait for each in endings if isinstance(each, Waiting) for wait in each.waits]
+    for number, (call, transfer) in enumerate({} if waits else transfers.items()):
+        if call.entry is None:
+            await call.hand_off(transfer, is_first=number == 0)
+    for call in calls:
+        if call.entry and call.is_news and conversation.channel:
+            await conversation.show("tool_output", call.item)
+    if waits:
+        conversation.ready = [call.item for call in calls if call.entry]
+        raise Waiting(waits)
+
+
+async def _contained(work: Any) -> Any:
+    """Out of a task, `SystemExit` would stop the whole loop, and the others would not be waited for."""
+    try:
+        return await work
+    except BaseException as error:
+        return error
+
+
+async def _fold_in(conversation: Conversation, calls: Sequence[Call]) -> bool:
+    """Add the results to the conversation. True if it has been handed off."""
+    ran_with = [tool_call(call.id, call.name, call.notes["call"]["arguments"]) for call in calls]
+    conversation.items[-1] = {**conversation.items[-1], "tool_calls": ran_with}
+    conversation.items += [call.item for call in calls]
+    conversation.has_called_a_tool = True
+    if any(call.notes.get("decided") for call in calls):
+        conversation.turns, conversation.was_decided = 0, True
+    if (handoff := next((call for call in calls if "to" in call.notes), None)) is None:
+        return False
+    conversation.switch_to(find_agent(conversation.lineage[-1].starter, handoff.notes["to"]), handoff.key)
+    if handoff.is_news and conversation.channel is not None:
+        await conversation.channel.hand_over(AgentUpdatedStreamEvent(conversation.agent))
+    return True

@@ -1,0 +1,106 @@
+"""What constructing an agent resolves and refuses. None of it needs a key or a server."""
+
+import pytest
+
+from papayya import Agent, Hooks, MCPServer, ModelSettings, Phase, UserError, approval, guardrail, tool
+
+
+@tool
+def search(query: str): ...
+
+
+@guardrail
+def rude(text): ...
+
+
+class Base(Agent):
+    name = "base"
+
+
+class Other(Agent):
+    name = "other"
+
+
+class Twin(Agent):
+    name = "base"
+
+
+class Needy(Agent):
+    def __init__(self, database): ...
+
+
+def test_an_argument_wins_even_when_it_is_none():
+    class Mixin:
+        region = "eu"
+
+    class Declared(Mixin, Base):
+        tools, guardrails, max_turns, _own = (search,), (rude, rude.o), 3, "anything"
+
+        def helper(self): ...
+
+    declared, overridden = Declared(), Declared(max_turns=None, tools=None, name="renamed")
+    assert (declared.max_turns, declared.tools, declared.model) == (3, [search], "gpt-5.4-nano")
+    assert (overridden.max_turns, overridden.tools, overridden.name) == (None, [], "renamed")
+    assert {phase: len(bound) for phase, bound in declared.bound_guardrails.items()} == {
+        Phase.INPUT: 1,
+        Phase.OUTPUT: 2,
+    }
+    assert (declared.model_settings, declared.history, declared.compactor) == (ModelSettings(), [], None)
+    with pytest.raises(TypeError, match="max_turn"):
+        Declared(max_turn=1)
+
+
+MISTAKES = {
+    "Subclass it": lambda: Agent(name="x"),
+    'name = "nameless"': lambda: type("Nameless", (Agent,), {})(),
+    "Did you mean 'instructions'": lambda: type("Typo", (Base,), {"instruction": "x"})(),
+    "provider:model": lambda: Base(model="mistral-large"),
+    "object with get_response": lambda: Base(model=None),
+    "ModelSettings\\(temperature=0\\)": lambda: Base(model_settings={"temperature": 0}),
+    "1 or more": lambda: ModelSettings(max_tokens=0),
+    "function of \\(context\\)": lambda: Base(instructions=lambda: "x"),
+    "takes a list": lambda: Base(tools=search),
+    "Put @tool above": lambda: Base(tools=[len]),
+    "in subagents": lambda: Base(tools=[Other]),
+    "Put @guardrail above": lambda: Base(guardrails=[len]),
+    "takes classes": lambda: Base(subagents=[Other()]),
+    "as_tool": lambda: Base(subagents=[Needy]),
+    "name_override": lambda: Base(tools=[search, search]),
+    "rename one": lambda: Base(subagents=[Twin]),
+    "stdio": lambda: Base(mcp=[MCPServer()]),
+    "Pass Hooks\\(\\)": lambda: Base(hooks=Hooks),
+    "Use a dataclass": lambda: Base(output_type=Needy),
+    "None for no limit": lambda: Base(max_turns=0),
+    "positive number of seconds": lambda: Base(timeout="5"),
+    "budget_usd must be": lambda: Base(budget_usd=-1),
+    "its tools are: search": lambda: Base(tools=[search], model_settings=ModelSettings(tool_choice="find")),
+    "memory": lambda: Base(memory="sometimes"),
+    "Name each parameter": lambda: tool(lambda *args: None, name_override="x"),
+    "Use any of: n, ctx": lambda: tool(
+        lambda n: 0, name_override="x", needs_approval=approval(lambda m: True)
+    ),
+    "under @approval": lambda: tool(lambda: 0, name_override="x", needs_approval=lambda: True),
+    "one argument": lambda: guardrail(lambda: True),
+}
+
+
+@pytest.mark.parametrize("fix", MISTAKES)
+def test_a_mistake_is_refused_with_its_fix(fix):
+    with pytest.raises(UserError, match=fix):
+        MISTAKES[fix]()
+
+
+def test_a_graph_may_have_cycles_and_builds_each_class_once():
+    class Billing(Agent):
+        name, tools, mcp = "billing", (search,), (MCPServer(name="books").stdio("never-started"),)
+
+    class Triage(Agent):
+        name, subagents = "triage", (Billing,)
+
+    Billing.subagents = [Triage.handoff]
+    triage = Triage()
+
+    [billing] = triage.handoffs
+    assert triage.tools[0].delegate is billing and billing.handoffs == [triage]
+    source = triage.graph.source
+    assert (source.count("dashed"), source.count("dotted"), source.count("label=")) == (2, 1, 4)
