@@ -3,9 +3,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test soak test-live lint format bench constraints
+.PHONY: demo demo-batch test soak test-live lint format bench constraints
 
 demo: $(VENV)/.base
+	@$(BIN)/python examples/refunds.py
+	@echo
+	@echo "To see its steps: $(BIN)/papayya logs ITEM"
+	@echo "To open Temporal's Web UI: $(BIN)/papayya dev"
+	@echo "To talk to it yourself: $(BIN)/papayya chat examples/refunds.py"
+
+demo-batch: $(VENV)/.base
 	@mkdir -p build
 	$(BIN)/papayya run examples/tickets.py --file examples/tickets.csv --out build/replies.jsonl
 	@echo
@@ -38,6 +45,7 @@ bench: $(VENV)/.base
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reads.py
+	$(BIN)/python benchmarks/agent_size.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

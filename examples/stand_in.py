@@ -1,6 +1,7 @@
 """An offline stand-in for a model: a chat-completions server that answers by keyword."""
 
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,12 +25,29 @@ def answer(prompt: str) -> str:
     return f"Thank you for writing in. We have passed your {topic} ticket on, and will answer within a day."
 
 
+def support(messages: list[dict]) -> dict:
+    """The next message of the agent in refunds.py."""
+    asked = next(each["content"] for each in reversed(messages) if each["role"] == "user")
+    if not (number := re.search(r"\d+", asked)):
+        return {"content": "Which order is this about?"}
+    latest, arguments = messages[-1], {"order": int(number[0])}
+    if latest["role"] == "user":
+        name = "find_order"
+    elif latest["content"].startswith("{"):
+        name, arguments["dollars"] = "refund", json.loads(latest["content"])["paid"]
+    else:
+        return {"content": latest["content"].replace("error:", "Sorry,")}
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return {"tool_calls": [{"id": f"call_{len(messages)}", "type": "function", "function": function}]}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt, limit = request["messages"][-1]["content"], request["max_completion_tokens"]
-        words = answer(prompt).split()
-        message = {"role": "assistant", "content": " ".join(words[:limit])}
+        prompt, limit = request["messages"][-1]["content"], request.get("max_completion_tokens", 1000)
+        said = support(request["messages"]) if "tools" in request else {"content": answer(prompt)}
+        words = said.get("content", "").split()
+        message = {"role": "assistant", **said, "content": " ".join(words[:limit])}
         choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words[:limit])}
         reply = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": MODEL}

@@ -1,13 +1,18 @@
-"""The example, against its stand-in, scripted providers and (with `make test-live`) a real model."""
+"""The examples, against their stand-in, scripted providers and (with `make test-live`) a real model."""
 
+import asyncio
 import re
 import subprocess
 import urllib.request
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from provider import chat, message
 from servers import TOOLS, conda_programs, free_port, until
+
+import papayya
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TICKETS = (EXAMPLES / "tickets.csv").read_text().splitlines(keepends=True)
@@ -26,6 +31,17 @@ def test_offline_it_says_so_and_catches_one_silent_failure(make_project):
     assert re.search(r"completed +35 .*\n +degraded +1 .*\n +failed +0", result.stdout)
     assert re.search(r"1 degraded at find_account, .*: empty_dict\n +Example: T-1023 ", result.stdout)
     assert project.jsonl("out.jsonl")[0]["output"]["topic"] == "billing"
+
+
+def test_the_agent_demo_trips_its_guardrail_and_is_approved_by_signal(project):
+    project.cold = True
+    shown = project.python(EXAMPLES / "refunds.py")
+
+    assert re.search(
+        "error: Input guardrail has_card_number.*paused: .*completed: Refunded \\$240", shown, re.S
+    )
+    [decision] = project.client.items.decisions(shown.split()[-1])
+    assert (decision["action"], decision["refusal"]) == ("approve", None)
 
 
 @pytest.mark.parametrize("maker", ["OPENAI", "ANTHROPIC"])
@@ -94,3 +110,40 @@ def test_a_real_models_whole_reply_is_ok(make_project, llama_server):
     result = project.cli("run", "app.py", "France", OPENAI_BASE_URL=f"{llama_server}/v1")
 
     assert "Paris" in result.stdout and re.search("outcome +ok", result.stderr)
+
+
+@dataclass
+class Capital:
+    city: Literal["Paris", "Rome", "Oslo"]
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+def test_an_agent_on_a_real_model_plain_streamed_and_typed(here, llama_server, monkeypatch, protocol):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{llama_server}/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", llama_server)
+    question = "What is the capital of France?"
+
+    class Geographer(papayya.Agent):
+        name, model, model_settings = (
+            "geographer",
+            f"{protocol}:smollm2",
+            papayya.ModelSettings(max_tokens=100),
+        )
+
+    async def stream():
+        events = Geographer().run_streamed(question)
+        return [
+            e.data.text async for e in events if e.type == "raw_response_event" and e.data.text
+        ], events.run
+
+    plain, (pieces, streamed) = Geographer().run_sync(question), asyncio.run(stream())
+    assert "Paris" in plain.output and len(pieces) > 1 and "".join(pieces) == streamed.output == plain.output
+    assert plain.usage.total_tokens == streamed.usage.total_tokens > 10
+    agent = Geographer(output_type=Capital)
+    if protocol == "anthropic":  # There the server enforces no schema, and so small a model needs examples.
+        for country, city in (("Italy", "Rome"), ("Norway", "Oslo")):
+            agent.history.append({"role": "user", "content": question.replace("France", country)})
+            agent.history.append({"role": "assistant", "content": f'{{"city": "{city}"}}'})
+    typed = agent.run_sync(question)
+    assert isinstance(typed.output, Capital), typed.error

@@ -68,6 +68,14 @@ def test_the_readmes_program_runs(project, provider):
     assert project.jsonl("results.jsonl")[0]["output"] == "Hello."
 
 
+def test_the_agent_in_the_docs_passes_its_test_there(project):
+    for name, page in (("app.py", "agents.md"), ("test_app.py", "testing.md")):
+        program = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+        (project.folder / name).write_text(program)
+
+    assert "1 passed" in project.start("-m", "pytest", "-q").finish()
+
+
 @pytest.mark.timeout(600)
 def test_it_runs_installed_from_a_wheel_and_from_a_git_url(make_project, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "venv"

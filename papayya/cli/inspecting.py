@@ -9,7 +9,7 @@ from papayya.db import items
 from papayya.durable import entries, rows
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
-from papayya.models.replies import read_reply
+from papayya.models.replies import field, read_reply
 from papayya.worker.project import Project
 
 
@@ -70,7 +70,7 @@ def logs(id: Id, json: Json = False) -> None:
 
 
 def _step_line(entry: TaskEntry) -> tuple[str, ...]:
-    result = (read_reply(entry.result).text if entry.kind == "llm" else None) or entry.result
+    result = (_gist(entry.result) if entry.kind == "llm" else None) or entry.result
     notes = [
         entry.outcome_reason and printable(entry.outcome_reason, 200),
         entry.retry_count and f"(retried {entry.retry_count}x)",
@@ -82,3 +82,9 @@ def _step_line(entry: TaskEntry) -> tuple[str, ...]:
     shown = printable(as_json(noted(entry, "arguments") or {}), 80)
     seconds = f"{entry.duration_ms / 1000:.2f}s"
     return entry.label, entry.outcome_status, seconds, cost, shown, " ".join(str(n) for n in notes if n)
+
+
+def _gist(response: object) -> str | None:
+    calls = field(response, "choices", 0, "message", "tool_calls")
+    names = [str(field(call, "function", "name")) for call in calls] if isinstance(calls, list) else []
+    return f"calls {', '.join(names)}" if names else read_reply(response).text

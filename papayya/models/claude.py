@@ -48,7 +48,7 @@ class AnthropicModel:
                 max_tokens=request.model_settings.max_tokens or DEFAULT_MAX_TOKENS,
                 messages=[],
                 stream=stream,
-                extra_body=_write_body(request),
+                extra_body=_write_body(request, self.model),
                 timeout=self._client.timeout,  # Without one, the SDK refuses a long unstreamed reply.
             )
             if stream:
@@ -64,7 +64,7 @@ class AnthropicModel:
         yield reader.finish()
 
 
-def _write_body(request: ModelRequest) -> dict[str, Any]:
+def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
     import anthropic
 
     settings = request.model_settings
@@ -74,7 +74,8 @@ def _write_body(request: ModelRequest) -> dict[str, Any]:
         schema = wire.as_object(request.output_schema)
         if wire.is_closed(schema) and "$defs" not in schema:
             config["format"] = {"type": "json_schema", "schema": anthropic.transform_schema(schema)}
-        else:
+        # Other servers that speak this protocol, such as llama.cpp's, ignore the format in silence.
+        if "format" not in config or "claude" not in model.lower():
             system.append(wire.asking_for(schema))
     body = {
         "system": "\n\n".join(system) or None,
