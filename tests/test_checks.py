@@ -91,8 +91,9 @@ def test_sampling_goes_by_the_items_id():
 
 @pytest.mark.parametrize("model", ["gpt-4o-mini", "claude-haiku-4-5"])
 def test_a_named_judge_is_priced_and_counts_toward_budgets(here, provider, monkeypatch, model):
-    for variable in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
-        monkeypatch.setenv(variable, provider.url)
+    for maker in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{maker}_BASE_URL", provider.url)
+        monkeypatch.setenv(f"{maker}_API_KEY", "a-key-for-the-tests")
     provider.script, cost = ([chat("FAIL")], CALL_USD) if "gpt" in model else ([message("FAIL")], 0.0015)
     judge, id = llm_judge(name="tone", model=model, rubric="Is polite", sample_rate=1), str(uuid.uuid4())
 

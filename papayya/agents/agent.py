@@ -1,6 +1,7 @@
 """`Agent`."""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, Self, Unpack
 
@@ -102,10 +103,10 @@ class Agent:
         budget_usd: float | None = UNSET,
     ) -> None:
         given = {setting: value for setting, value in locals().items() if setting != "self"}
-        self._has_overrides = any(value is not UNSET for value in given.values())
+        self._overrides = {setting: value for setting, value in given.items() if value is not UNSET}
         self._forget()
         settings.configure(self, Agent, given)
-        self._declared = {setting: _snapshot(vars(self)[setting]) for setting in given}
+        self._declared = self._resolved = settings.snapshot(self, given)
 
     def _forget(self) -> None:
         self.history: list[ConversationItem] = []
@@ -177,12 +178,12 @@ class Agent:
             for agent in agents_from(self)
             for setting, value in agent._declared.items()
         )
-        return unchanged and not self._has_overrides and type(self).__init__ is Agent.__init__
+        return unchanged and not self._overrides and type(self).__init__ is Agent.__init__
 
     @classmethod
     def _papayya_hostable(cls) -> bool:
         has_name = getattr(cls, "name", None) is not None or cls.__init__ is not Agent.__init__
-        return has_name and settings.needs_no_arguments(cls)
+        return has_name and not inspect.isabstract(cls) and settings.needs_no_arguments(cls)
 
     @classmethod
     def _papayya_spec(cls) -> AgentSpec:
@@ -196,7 +197,3 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
-
-
-def _snapshot(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, list | ModelSettings) else value

@@ -171,7 +171,7 @@ class _ModelCall:
             self._write_off(assembly.response, error)
             if isinstance(error, user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
                 raise
-            if (named := _named(error, name_of(self._model))) is not None:
+            if (named := _named(error, self._model)) is not None:
                 raise named from None  # The original may quote a key.
             with user_code.named_errors():
                 raise
@@ -236,10 +236,12 @@ class _ModelCall:
         return self.response
 
 
-def _named(error: Exception, model: str) -> RunaError | None:
+def _named(error: Exception, asked: object) -> RunaError | None:
     """What a run calls a provider's error. `None` if it is no provider's."""
     if isinstance(error, RunaError):
         return error
+    model = name_of(asked)
+    previews.hide(getattr(getattr(asked, "_client", None), "api_key", None))
     status, text = status_of(error), previews.shorten(message_of(error), 1500) or type(error).__name__
     is_transport = isinstance(error, BrokenReply | ConnectionError | TimeoutError) or any(
         cls.__name__ in _TRANSPORT_ERRORS for cls in type(error).__mro__

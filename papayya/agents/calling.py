@@ -1,23 +1,21 @@
 """One tool call of a model's reply: its approval, its guardrails and its step."""
 
-import contextlib
 import dataclasses
 import json
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 from papayya.agents import user_code
 from papayya.agents.approvals import ApprovalRule, Interruption
-from papayya.agents.conversations import Conversation
+from papayya.agents.conversations import Abandoned, Conversation
 from papayya.agents.decisions import Waiting
 from papayya.agents.guarding import guard
 from papayya.agents.guardrails import Phase
 from papayya.agents.journal import key_for, notes_of
 from papayya.agents.signatures import BadArguments
 from papayya.agents.subagents import Transfer
-from papayya.agents.tools import FunctionTool, ToolUnreachable, as_text, storable
+from papayya.agents.tools import FunctionTool, ToolUnreachable, as_data, as_text, storable
 from papayya.db.approvals import APPROVED, EXPIRED, Approval
 from papayya.durable import context, previews, values
 from papayya.durable.ambient import mark_outcome
@@ -26,7 +24,6 @@ from papayya.durable.outcomes import OK
 from papayya.durable.types import TaskEntry
 from papayya.errors import MaxTurnsExceeded, RunaError, UserError
 from papayya.models.types import ConversationItem
-from papayya.threads import result_of
 
 MAX_DELEGATE_DEPTH = 20
 
@@ -57,6 +54,7 @@ class Call:
         self._order = [len(conversation.items), index]
         self._variant = previews.digest([self.name, self._arguments])
         self._notes: dict[str, Any] = {}
+        self._live: list[Any] = []
         self.entry = self._journal.find(self.key)
         self.is_news = False
         """Part of it was done in this drive."""
@@ -76,6 +74,10 @@ class Call:
                 raise
             return error_text(self.entry)
 
+    def _returned(self) -> Any:
+        """The very object, if the tool ran in this drive."""
+        return self._live[-1] if self._live and self.entry and not noted(self.entry, "error") else self.result
+
     @property
     def item(self) -> ConversationItem:
         return {"role": "tool", "tool_call_id": self.id, "content": as_text(self.result)}
@@ -89,13 +91,13 @@ class Call:
         if self.entry is None and await self._clear(tool):
             assert tool is not None
             await conversation.fire_once(self.key, "on_tool_start", conversation.agent, tool)
-            await self._guard(tool, Phase.TOOL_INPUT, lambda: json.loads(self._arguments))
+            await self._guard(tool, Phase.TOOL_INPUT, lambda: as_data(tool._validate(self._arguments)))
             conversation.check()
             await (self._delegate(tool, converse) if tool.delegate else self._execute(tool))
         if tool is not None and not self.notes.get("skipped"):
-            await self._guard(tool, Phase.TOOL_OUTPUT, lambda: self.result)
+            await self._guard(tool, Phase.TOOL_OUTPUT, self._returned)
             if self.is_news:
-                await conversation.fire("on_tool_end", conversation.agent, tool, self.result)
+                await conversation.fire("on_tool_end", conversation.agent, tool, self._returned())
 
     async def hand_off(self, transfer: Transfer, *, is_first: bool) -> None:
         conversation = self._conversation
@@ -166,11 +168,20 @@ class Call:
 
     def _existing(self, tool: FunctionTool | None) -> FunctionTool:
         if tool is None:
-            raise UserError(
-                f"Agent {self._conversation.agent.name} no longer has the tool {self.name}, which call "
-                f"{self.id!r} is for. Put the tool back and start the item again with its id, or replay it."
+            self._fail_run(
+                UserError(
+                    f"Agent {self._conversation.agent.name} no longer has the tool {self.name}, which call "
+                    f"{self.id!r} is for. Put the tool back and start the item again with its id, "
+                    "or replay it."
+                )
             )
         return tool
+
+    def _fail_run(self, error: RunaError) -> NoReturn:
+        """From any depth, and so not as a delegate's error for its caller to read."""
+        root = self._conversation.lineage[-1]
+        root.failure = root.failure or error
+        raise Abandoned
 
     async def _fits(self, tool: FunctionTool | None) -> bool:
         try:
@@ -200,20 +211,13 @@ class Call:
 
     async def _execute(self, tool: FunctionTool) -> None:
         conversation = self._conversation
-        threads: list[Future[Any]] = []
 
         async def attempt() -> Any:
-            for thread in threads:  # One that timed out cannot be stopped, and must not overlap its retry.
-                with contextlib.suppress(Exception):
-                    await result_of(thread)
-            token = user_code.started_threads.set(threads)
-            try:
+            async with user_code.alone((self._journal.drive.id, self.key)):
                 result = await tool.on_invoke_tool(
                     conversation.shared.context, self, self._arguments, self.id
                 )
-            finally:
-                user_code.started_threads.reset(token)
-            frame = context.current()
+            frame, self._live = context.current(), [result]
             if result is None and tool._returns is None and frame and (step := frame.scope.call):
                 step.verdict = step.verdict or OK
             return None if result is None else storable(result)
@@ -225,7 +229,7 @@ class Call:
             attempt,
             shown={"arguments": json.loads(self._arguments)},
             notes=self._final_notes(),
-            variant=previews.digest([self.name, self._arguments]),
+            variant=self._variant,
             absorbs=_is_result,
             kind="tool",
             retries=tool.retries,
@@ -238,11 +242,12 @@ class Call:
     async def _delegate(self, tool: FunctionTool, converse: Converse) -> None:
         caller = self._conversation
         if len(caller.lineage) > MAX_DELEGATE_DEPTH:
-            caller.lineage[-1].failure = MaxTurnsExceeded(
-                f"Delegates are nested {MAX_DELEGATE_DEPTH} deep, which counts as max turns. "
-                "Have their instructions say when to answer."
+            self._fail_run(
+                MaxTurnsExceeded(
+                    f"Delegates are nested {MAX_DELEGATE_DEPTH} deep, which counts as max turns. "
+                    "Have their instructions say when to answer."
+                )
             )
-            caller.check()
         asked = [{"role": "user", "content": tool._validate(self._arguments)["input"]}]
         within = (*caller.place, (self.key, "delegate", self.name))
         inner = Conversation(caller.shared, tool.delegate, asked, self.key, caller=caller, within=within)

@@ -2,10 +2,16 @@
 
 import contextlib
 import dataclasses
+import time
+import types
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import pydantic
+
 from papayya.durable import previews, values
+from papayya.durable.classes import is_library
 from papayya.models.types import Usage
 
 TContext = TypeVar("TContext")
@@ -41,9 +47,11 @@ class Fields(dict[str, Any]):
 
 def as_data(context: Any) -> Any:
     """The context as JSON data, less the fields that hold live objects."""
-    if context is None or isinstance(context, str | int | float | tuple | list | set):
+    if isinstance(context, tuple | list | set):
         return previews.plain(values.sketch(context))
-    trees = _encoded(_fields_of(context))
+    if not (fields := _fields_of(context)):
+        return previews.plain(_encoded({"": context}).get(""))
+    trees = _encoded(fields)
     return (
         previews.plain(trees[_WHOLE]) if _WHOLE in trees else {n: previews.plain(t) for n, t in trees.items()}
     )
@@ -55,11 +63,34 @@ def as_fields(data: Any) -> Any:
     return [as_fields(part) for part in data] if isinstance(data, list) else data
 
 
+@dataclass
+class Sighting:
+    """A context that some of a drive's runs were given."""
+
+    context: Any
+    fingerprint: str
+    """Of the context as it was first given."""
+    as_of: dict[str, float] = field(default_factory=dict)
+    """When each field got the value that it has. An older record, of another run, must not undo it."""
+
+
+_sightings: weakref.WeakKeyDictionary[object, dict[int, Sighting]] = weakref.WeakKeyDictionary()
+
+
+def sighting_of(drive: object, context: Any) -> Sighting:
+    seen = _sightings.setdefault(drive, {})
+    if id(context) not in seen:
+        trees = _encoded(_fields_of(context) or {"": context})
+        seen.setdefault(id(context), Sighting(context, previews.fingerprint(trees)))
+    return seen[id(context)]
+
+
 class ContextKeeper:
     """Finds what has changed in a context, field by field, and puts recorded changes back in place."""
 
-    def __init__(self, run_context: RunContext[Any]) -> None:
-        self._run_context = run_context
+    def __init__(self, run_context: RunContext[Any], drive: object) -> None:
+        self._run_context, self._as_of = run_context, sighting_of(drive, run_context.context).as_of
+        self._recorded_at: dict[str, float] = {}
         self._seen = _encoded(_fields_of(run_context.context))
         self._recorded: dict[str, Any] = {}
 
@@ -75,12 +106,14 @@ class ContextKeeper:
             changes[name] = ["extend", tree[len(before or ()) :]] if grew else ["set", tree]
         changes.update({name: ["drop"] for name in self._seen if name not in fields})
         self._seen = now
-        self.recall(changes)
+        self.recall(changes, at := time.time())
+        self._as_of.update(dict.fromkeys(changes, at))
         return changes
 
-    def recall(self, changes: Changes) -> None:
+    def recall(self, changes: Changes, at: float) -> None:
         """Note recorded changes, oldest first, without touching the context."""
         for name, (action, *given) in changes.items():
+            self._recorded_at[name] = at
             if action == "drop":
                 self._recorded.pop(name, None)
             else:
@@ -90,7 +123,10 @@ class ContextKeeper:
     def restore(self, names: set[str]) -> None:
         """Give these fields their recorded values."""
         context = self._run_context.context
-        for name in names:
+        for name in sorted(names, key=self._recorded.__contains__):
+            if self._recorded_at[name] < self._as_of.get(name, 0):
+                continue
+            self._as_of[name] = self._recorded_at[name]
             if name not in self._recorded:
                 _drop(context, name)
                 self._seen.pop(name, None)
@@ -104,6 +140,11 @@ def _fields_of(context: Any) -> dict[str, Any]:
         return dict(context)
     if isinstance(context, dict | list | set):
         return {_WHOLE: context}
+    is_record = dataclasses.is_dataclass(context) or isinstance(
+        context, pydantic.BaseModel | types.SimpleNamespace
+    )
+    if not is_record and is_library(type(context).__module__):  # A client's attributes may hold its key.
+        return {}
     declared = dataclasses.fields(context) if dataclasses.is_dataclass(type(context)) else ()
     slots = {each.name: getattr(context, each.name, None) for each in declared}
     return {**getattr(context, "__dict__", {}), **slots}

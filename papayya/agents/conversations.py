@@ -108,12 +108,11 @@ class Conversation:
             for hooks in listeners(event, self.shared.hooks, (agent or self.agent).hooks):
                 await user_code.call(getattr(hooks, event), self.shared.context, *args)
 
-    async def fire_once(self, key: str, event: str, *args: Any, is_news: bool = True) -> None:
+    async def fire_once(self, key: str, event: str, *args: Any) -> None:
         """The same, for an event that no step's record stands behind, so it needs one of its own."""
         key, hearing = key_for(key, event), listeners(event, self.shared.hooks, self.agent.hooks)
         if all(type(hooks) is LoggingHooks for hooks in hearing):  # A log line is not worth a write.
-            if is_news:
-                await self.fire(event, *args)
+            await self.fire(event, *args)
         elif entry := self.journal.find(key):
             self.journal.result(entry)
         else:

@@ -29,8 +29,9 @@ class Waiting(BaseException):
 class Decisions:
     """As they stood when this drive first looked. A later one has the item driven again."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._drive, self._group = journal.drive, journal.group
+    def __init__(self, journal: Journal, blocked: int | None) -> None:
+        """`blocked` is the thread that waits in `run_sync`."""
+        self._drive, self._group, self._blocked = journal.drive, journal.group, blocked
         self._asked: dict[str, Approval] | None = None
 
     async def asked(self) -> dict[str, Approval]:
@@ -75,6 +76,8 @@ class Decisions:
         def pending() -> ApprovalPending:
             return ApprovalPending(reason, drive.id, [interruption for _, interruption in waits])
 
+        with drive.lock:  # A step on the blocked thread's loop cannot finish, so it is not waited for.
+            is_stuck = any(call.interrupt and call.thread == self._blocked for call in drive.calls)
         parked = drive.stop(
             Ending(
                 status="paused",
@@ -83,7 +86,8 @@ class Decisions:
                 trip=Trip(APPROVAL, reason),
                 approvals=requests,
                 raises=pending,
-            )
+            ),
+            now=is_stuck,
         )
         await drive.unwind(context.scope_in(drive), Waiter(is_async=True))
         assert drive.ending is not None

@@ -9,7 +9,8 @@ from papayya.agents import user_code
 from papayya.agents.conversations import Conversation
 from papayya.agents.guardrails import BoundGuardrail, Guardrails, Phase, results_from
 from papayya.agents.journal import Place, key_for, new_key, notes_of
-from papayya.durable import failures, previews, values
+from papayya.agents.tools import as_text
+from papayya.durable import failures, previews
 from papayya.durable.ambient import mark_outcome
 from papayya.durable.types import TaskEntry
 from papayya.errors import GuardrailTripwireTriggered
@@ -29,7 +30,7 @@ async def guard(
     for guardrail in guardrails.get(phase, ()):
         counts[guardrail.name] += 1
         own_key, checked = key_for(key, phase, guardrail.name, counts[guardrail.name]), value()
-        variant = previews.fingerprint(values.sketch(checked))
+        variant = previews.digest(as_text(checked))
         if (entry := await journal.recall(own_key, variant)) is None:
             conversation.check()
             entry, ran = await _run(conversation, guardrail, checked, own_key, place, variant), True

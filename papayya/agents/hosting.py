@@ -14,8 +14,13 @@ class Hosting(Protocol):
     model: Model | None
     """It stands in for every agent's own."""
 
-    def item(self, config: DurableRunConfig, agent: AgentSpec, message: object, *, for_workers: bool) -> Item:
-        """An unopened item. With `for_workers`, its input is all that a worker needs to go on with it."""
+    def item(
+        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+    ) -> Item:
+        """An unopened item. With `for_workers`, its input is all that a worker needs to go on with it.
+
+        Its id may be used again only with the same `identity`.
+        """
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         """Raises `PapayyaAPIError` if the ruling has no effect."""

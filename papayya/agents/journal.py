@@ -69,9 +69,10 @@ class Journal:
     def __init__(self, item: Item, group: str, run_context: RunContext[Any], known: int) -> None:
         """The context already shows what the first `known` entries did to it."""
         self._item, self.drive, self.group = item, item._drive, group
-        self._run_context, self._keeper = run_context, ContextKeeper(run_context)
+        self._run_context, self._keeper = run_context, ContextKeeper(run_context, self.drive)
         self._executions: dict[str, str] = {}
-        self._began: dict[str, float] = {}
+        self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._last_end: dict[str, float] = {}
         self.tokens: collections.Counter[str] = collections.Counter()
         """By the id of the span that they were used under."""
         self.unfinished: list[Unfinished] = []
@@ -80,7 +81,7 @@ class Journal:
         recorded, changed = self.entries, set[str]()
         for number, entry in enumerate(recorded):
             self._index(entry)
-            self._keeper.recall(changes := notes_of(entry).get("context", {}))
+            self._keeper.recall(changes := notes_of(entry).get("context", {}), notes_of(entry)["end"])
             changed |= changes.keys() if number >= known else set()
         self._keeper.restore(changed)
         self._zero = time.monotonic() - (notes_of(recorded[-1])["elapsed"] if recorded else 0)
@@ -92,9 +93,8 @@ class Journal:
             return entries.split(self.drive.history.groups.get(self.group, {}).values())[0]
 
     def seconds_in(self, span: str | None) -> float:
-        """How long the run, or one span of it, has been going. Time parked is left out."""
-        now = time.monotonic() - self._zero
-        return now if span is None else max(now - self._began.get(span, now), 0)
+        """How long the run has been going, or how long one span's steps took. Time parked is left out."""
+        return time.monotonic() - self._zero if span is None else self._seconds[span]
 
     def restart_clock(self) -> None:
         self._zero = time.monotonic()
@@ -124,7 +124,7 @@ class Journal:
 
         label = noted(source, "label")
         entry = await self.step(key, (), label, refuse, kind=source.kind, variant=variant, retries=0)
-        self._keeper.recall(changes := notes_of(entry).get("context", {}))
+        self._keeper.recall(changes := notes_of(entry).get("context", {}), time.time())
         self._keeper.restore(set(changes))
         self._ids_in_use.update(notes_of(entry).get("calls", ()))
         return entry
@@ -195,6 +195,15 @@ class Journal:
         own: dict[str, Any] = {"inline": True, "note": True, "retries": 0, "variant": self.drive.id}
         return await self.step(key, place, f"{RESERVED_PREFIX}{what}", fn, **own, **options)
 
+    async def keep_context(self, place: Place) -> None:
+        """Record what has changed in the context since the last step, as a hook may have done."""
+
+        async def nothing() -> None:
+            return None
+
+        if changes := self._keeper.changes():
+            await self.note(new_key(), place, "context", nothing, notes={"context": changes})
+
     def claim_call_id(self, given: object) -> str:
         """The provider's id if no other call of the item has it, and otherwise a new one."""
         fits = isinstance(given, str) and 0 < len(given) <= _MAX_ID_CHARACTERS and given.isprintable()
@@ -227,7 +236,8 @@ class Journal:
         self.usage.add(usage)
         vars(self._run_context.usage).update(vars(self.usage))
         for span, _, _ in notes["place"]:
-            self._began.setdefault(span, notes["began"])
+            self._seconds[span] += max(notes["elapsed"] - max(notes["began"], self._last_end.get(span, 0)), 0)
+            self._last_end[span] = notes["elapsed"]
             self.tokens[span] += usage.total_tokens
 
 

@@ -7,9 +7,8 @@ import re
 from typing import Any
 
 import pydantic
-import typing_extensions
 
-from papayya.agents.signatures import problems_of, untitled
+from papayya.agents.signatures import portable, problems_of, untitled
 from papayya.errors import ModelBehaviorError, UserError
 from papayya.models.wire import WRAPPED
 
@@ -20,7 +19,7 @@ class OutputType:
     def __init__(self, declared: Any) -> None:
         self._name = getattr(declared, "__name__", str(declared))
         try:
-            self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_portable(declared))
+            self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(declared))
             self.schema = untitled(self._adapter.json_schema())
         except Exception as error:  # It may be any object at all.
             raise UserError(
@@ -60,16 +59,3 @@ def output_type_of(declared: Any) -> OutputType | None:
 
 
 _cached = functools.lru_cache(256)(OutputType)
-
-
-def _portable(hint: Any) -> Any:
-    """Before Python 3.12, Pydantic refuses the standard library's `TypedDict`."""
-    if typing_extensions.is_typeddict(hint) and type(hint).__module__ == "typing":
-        fields = {
-            name: part if name in hint.__required_keys__ else typing_extensions.NotRequired[part]
-            for name, inner in typing_extensions.get_type_hints(hint).items()
-            for part in [_portable(inner)]
-        }
-        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
-    origin, arguments = typing_extensions.get_origin(hint), typing_extensions.get_args(hint)
-    return origin[tuple(map(_portable, arguments))] if origin in (list, dict, tuple) else hint

@@ -4,15 +4,17 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from papayya.agents import hosting, spans, turns
+from papayya.agents import hosting, settings, spans, turns
 from papayya.agents.approvals import ApprovalPending
 from papayya.agents.contexts import RunContext
 from papayya.agents.conversations import Conversation, Shared
 from papayya.agents.decisions import Decisions
+from papayya.agents.groups import OWN, group_in
 from papayya.agents.guardrails import results_from
 from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
 from papayya.agents.journal import Journal, key_for
@@ -23,8 +25,9 @@ from papayya.agents.streams import Channel
 from papayya.agents.subagents import agents_from, guardrails_from
 from papayya.agents.tools import storable
 from papayya.db.approvals import Ruling
-from papayya.durable import context, previews
+from papayya.durable import context, failures, previews
 from papayya.durable.agents import AgentSpec
+from papayya.durable.calls import Passing
 from papayya.durable.drive import Limits
 from papayya.durable.endings import run_body
 from papayya.durable.gate import Ending
@@ -53,9 +56,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("papayya")
 
-OWN = "run"
-"""The group of a run that is its item's whole body."""
-
 _CANCEL_SECONDS = 10
 
 
@@ -76,8 +76,10 @@ def spec_for(agent: "Agent") -> AgentSpec:
     async def body(input: Any = None) -> Any:
         frame = context.current()
         assert frame is not None and frame.item is not None
-        return storable(await turns.hold(_converse(type(agent)(), start_from(input), frame.item, OWN)))
+        settings.refresh(fresh := type(agent)())
+        return storable(await turns.hold(_converse(fresh, start_from(input), frame.item, OWN)))
 
+    settings.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
     limits = Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
     return AgentSpec(
@@ -99,11 +101,12 @@ def _converse(
     hooks: Hooks[Any] | None = None,
     known: int = 0,
     channel: Channel | None = None,
+    blocked: int | None = None,
 ) -> Conversation:
     run_context = RunContext(start.context, start.user_id)
     journal = Journal(item, group, run_context, known)
     shared = Shared(
-        journal, run_context, hooks or LoggingHooks(), Decisions(journal), hosting.stand_in_model()
+        journal, run_context, hooks or LoggingHooks(), Decisions(journal, blocked), hosting.stand_in_model()
     )
     return Conversation(shared, agent, start.items, group, channel=channel)
 
@@ -122,6 +125,7 @@ class Running:
     ) -> None:
         refuse_unknown("Agent.run", options, RunOptions)
         check_hooks(hooks, "Agent.run")
+        settings.refresh(agent)
         if session is not None:
             raise UserError(
                 "This version of papayya has no sessions. Leave out session=, and use agent.history."
@@ -140,6 +144,7 @@ class Running:
             )
         self._conversation: Conversation | None = None
         self._started = time.time()
+        self._blocked: int | None = None
 
     def begin(self) -> None:
         """In the caller's own thread: claim the agent, and choose the item."""
@@ -156,7 +161,8 @@ class Running:
             self._has_id = run_id is not None
             self._joins = state is None and frame is not None and run_id in (None, frame.drive.id)
             if frame is not None and frame.item is not None and self._joins:
-                self._item, self._group = frame.item, self._group_in(frame)
+                self._item, self._scope = frame.item, frame.scope
+                self._group = group_in(frame, agent, self._start, options.get("item_id"))
             else:
                 self._item, self._group = self._own_item(run_id), OWN
         except BaseException:
@@ -177,6 +183,8 @@ class Running:
                 if self._joins and not isinstance(raised, RunaError):
                     raise
                 error = raised
+                if self._joins:
+                    self._keep_blame(raised)
             finally:
                 usage = self._count()
             if error is None:
@@ -187,7 +195,7 @@ class Running:
 
     def finish_sync(self) -> Run:
         """On a loop that lasts, so that clients which are bound to one keep working from run to run."""
-        loop = shared_loop("papayya-runs").loop
+        loop, self._blocked = shared_loop("papayya-runs").loop, threading.get_ident()
         if running_loop() is loop:  # Waiting here would block the very loop that is to do the work.
             return in_thread(lambda: asyncio.run(self.finish()), name="papayya-run").result()
         ended: concurrent.futures.Future[Run] = concurrent.futures.Future()
@@ -209,12 +217,12 @@ class Running:
             raise
         return ended.result()
 
-    def _group_in(self, frame: context.Frame) -> str:
-        """The same in every drive, however the item's other runs are ordered."""
-        traits = (self._agent.name, previews.digest(self._start.message))
-        with frame.drive.lock:
-            frame.scope.counts[traits] += 1
-            return key_for(frame.scope.key, *traits, frame.scope.counts[traits])
+    def _keep_blame(self, error: Exception) -> None:
+        """If the body now fails with an error of its own, starting it again must not meet the same reply."""
+        drive = self._item._drive
+        with drive.lock:
+            for name in failures.blamed_steps(error, drive.id):
+                self._scope.failures.setdefault(name, Passing.NOTHING)
 
     def _own_item(self, run_id: str | None) -> Item:
         agent, start, options = self._agent, self._start, self._options
@@ -227,7 +235,7 @@ class Running:
         )
         self._hosting = hosting.current()
         for_workers = self._hooks is None and agent._is_as_declared()
-        item = self._hosting.item(config, spec_for(agent), start.message, for_workers=for_workers)
+        item = self._hosting.item(config, spec_for(agent), start.identity, for_workers=for_workers)
         item._drive.resuming = [each.call_id for each in self._state.pending] if self._state else []
         return item
 
@@ -238,7 +246,14 @@ class Running:
             drive.limits = dataclasses.replace(drive.limits, budget_nanos=to_nanos("budget_usd", budget))
         known = self._state._known if self._state else 0
         self._conversation = _converse(
-            self._agent, self._start, self._item, self._group, hooks=self._hooks, known=known, channel=channel
+            self._agent,
+            self._start,
+            self._item,
+            self._group,
+            hooks=self._hooks,
+            known=known,
+            channel=channel,
+            blocked=self._blocked,
         )
         return await turns.hold(self._conversation)
 

@@ -1,8 +1,10 @@
 """Resolves an agent's settings, and refuses those that cannot work."""
 
 import collections
+import copy
 import difflib
 import inspect
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from papayya.agents.asking import takes_agent
@@ -39,6 +41,48 @@ def configure(agent: "Agent", base: type, given: dict[str, Any]) -> None:
         ):
             raise UserError(f"{owner}.{name} is a property. Pass its value to super().__init__({name}=...).")
         vars(agent)[name] = _declared(agent, name) if value is UNSET else value
+    _resolve(agent)
+    graph = building.get()
+    if graph is not None and graph.get(cls) is agent:
+        _wire(agent, base, graph)
+        return
+    token = building.set(graph := {cls: agent})
+    try:
+        _wire(agent, base, graph)
+    finally:
+        building.reset(token)
+    _check_names(agent)
+
+
+def snapshot(agent: "Agent", names: Iterable[str]) -> dict[str, Any]:
+    found = {name: vars(agent)[name] for name in names}
+    return {n: copy.copy(v) if isinstance(v, list | ModelSettings) else v for n, v in found.items()}
+
+
+def refresh(root: "Agent") -> None:
+    """Before a run: have settings that were changed since construction checked, and take effect."""
+    _check_constructed(root)
+    for agent in agents_from(root):
+        now = snapshot(agent, agent._resolved)
+        if now["subagents"] != agent._resolved["subagents"]:
+            raise UserError(
+                f"The subagents of {type(agent).__name__} are wired when it is built, and were changed "
+                "since. Pass them to its constructor, or to super().__init__, as subagents=."
+            )
+        if now != agent._resolved:
+            _resolve(agent)
+            agent._resolved = snapshot(agent, now)
+
+
+def _check_constructed(agent: "Agent") -> None:
+    if "_resolved" not in vars(agent):
+        raise UserError(
+            f"{type(agent).__name__}.__init__ must call super().__init__(). An agent cannot be a @dataclass."
+        )
+
+
+def _resolve(agent: "Agent") -> None:
+    owner = type(agent).__name__
     try:
         _check_scalars(agent, owner)
     except ValueError as error:
@@ -52,16 +96,6 @@ def configure(agent: "Agent", base: type, given: dict[str, Any]) -> None:
     _check_tools(agent, owner)
     agent.mcp_servers, agent.compactor = list(agent.mcp), None
     agent.bound_guardrails = bind(agent.guardrails, owner, on_tool=False)
-    graph = building.get()
-    if graph is not None and graph.get(cls) is agent:
-        _wire(agent, base, graph)
-        return
-    token = building.set(graph := {cls: agent})
-    try:
-        _wire(agent, base, graph)
-    finally:
-        building.reset(token)
-    _check_names(agent)
 
 
 def _declared(agent: "Agent", name: str) -> Any:
@@ -175,6 +209,7 @@ def _build(cls: type["Agent"], graph: dict[type, "Agent"]) -> "Agent":
     # It is in the graph before it is wired, so a cycle finds it.
     agent = graph[cls] = cls.__new__(cls)
     cls.__init__(agent)
+    _check_constructed(agent)
     return agent
 
 
@@ -190,7 +225,7 @@ def _check_names(root: "Agent") -> None:
     by_name: dict[str, Agent] = {}
     for agent in agents_from(root):
         other = by_name.setdefault(agent.name, agent)
-        alike = type(other) is type(agent) and not (other._has_overrides or agent._has_overrides)
+        alike = type(other) is type(agent) and not (other._overrides or agent._overrides)
         if other is not agent and not alike:
             raise UserError(
                 f"Two agents are called {agent.name!r}: {type(other).__name__} and {type(agent).__name__}. "

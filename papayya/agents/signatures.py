@@ -1,16 +1,21 @@
 """Reads a function's parameters as a JSON schema, and a model's arguments as a call of it."""
 
+import functools
 import inspect
+import math
+import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import docstring_parser
 import pydantic
+import typing_extensions
 from pydantic.fields import FieldInfo
 
 from papayya.agents.contexts import RunContext
 from papayya.durable.calls import hints_of
+from papayya.durable.failures import describe
 from papayya.durable.previews import shorten
 from papayya.errors import UserError
 from papayya.models import wire
@@ -27,7 +32,14 @@ def injected(name: str, hint: Any) -> Literal["ctx", "call_id"] | None:
     """What papayya passes for this parameter, if the model does not."""
     if name == "call_id":
         return "call_id"
-    return "ctx" if name == "ctx" or RunContext in (hint, typing.get_origin(hint)) else None
+    return "ctx" if name == "ctx" or _is_run_context(hint) else None
+
+
+def _is_run_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint) or hint
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return any(map(_is_run_context, typing.get_args(hint)))
+    return isinstance(origin, type) and issubclass(origin, RunContext)
 
 
 def problems_of(error: pydantic.ValidationError) -> str:
@@ -39,7 +51,11 @@ def problems_of(error: pydantic.ValidationError) -> str:
 
 class Parameters:
     def __init__(self, func: Callable[..., Any], tool: str) -> None:
-        self._signature, hints = inspect.signature(func), hints_of(func)
+        signature, hints = inspect.signature(func), hints_of(func)
+        bound = func.keywords if isinstance(func, functools.partial) else {}  # The model has no say in these.
+        self._signature = signature.replace(
+            parameters=[p for n, p in signature.parameters.items() if n not in bound]
+        )
         self._injected: dict[str, str] = {}
         described = {each.arg_name: each.description for each in _documented(func)}
         fields: dict[str, Any] = {}
@@ -62,7 +78,8 @@ class Parameters:
                 about = pydantic.Field(description=described.get(name))
                 default = ... if parameter.default is parameter.empty else parameter.default
                 extras = [named] if _has_description(hint, default) else [named, about]
-                fields[f"field{len(fields)}"] = (Annotated[hint, *extras], default)
+                annotated = Annotated[portable(hint), *extras]  # type: ignore[valid-type]
+                fields[f"field{len(fields)}"] = annotated if default is ... else (annotated, default)
         self.names = [name for name in self._signature.parameters if name not in self._injected]
         try:
             self._model = pydantic.create_model("Arguments", __config__=_CONFIG, **fields)
@@ -81,6 +98,8 @@ class Parameters:
             model = self._model.model_validate_json(arguments.strip() or "{}")
         except pydantic.ValidationError as error:
             raise BadArguments(f"invalid arguments: {problems_of(error)}") from None
+        except Exception as error:  # Pydantic lets a validator's other exceptions through.
+            raise BadArguments(f"invalid arguments: {shorten(describe(error))}") from None
         return {name: getattr(model, f"field{number}") for number, name in enumerate(self.names)}
 
     def bind(self, arguments: str, ctx: RunContext[Any], call_id: str) -> inspect.BoundArguments:
@@ -90,8 +109,12 @@ class Parameters:
 
 
 def untitled(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic's titles only repeat the names, at the price of tokens."""
-    return dict(wire.rewrite(schema, lambda part: {key: v for key, v in part.items() if key != "title"}))
+    """Pydantic's titles only repeat the names, at the price of tokens. JSON has no infinite default."""
+
+    def is_kept(key: str, value: Any) -> bool:
+        return key != "title" and not (isinstance(value, float) and not math.isfinite(value))
+
+    return dict(wire.rewrite(schema, lambda part: {key: v for key, v in part.items() if is_kept(key, v)}))
 
 
 def _documented(func: Callable[..., Any]) -> list[docstring_parser.DocstringParam]:
@@ -104,3 +127,16 @@ def _documented(func: Callable[..., Any]) -> list[docstring_parser.DocstringPara
 def _has_description(hint: Any, default: Any) -> bool:
     given = (*getattr(hint, "__metadata__", ()), default)
     return any(isinstance(each, FieldInfo) and each.description for each in given)
+
+
+def portable(hint: Any) -> Any:
+    """Before Python 3.12, Pydantic refuses the standard library's `TypedDict`."""
+    if typing_extensions.is_typeddict(hint) and type(hint).__module__ == "typing":
+        fields = {
+            name: part if name in hint.__required_keys__ else typing_extensions.NotRequired[part]
+            for name, inner in typing_extensions.get_type_hints(hint).items()
+            for part in [portable(inner)]
+        }
+        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
+    origin, arguments = typing_extensions.get_origin(hint), typing_extensions.get_args(hint)
+    return origin[tuple(map(portable, arguments))] if origin in (list, dict, tuple) else hint

@@ -25,6 +25,11 @@ class Start:
         return [*self.history, {"role": "user", "content": self.message}]
 
     @property
+    def identity(self) -> Any:
+        """What must be the same for two calls to be one run."""
+        return self.message if self.user_id is None else [self.message, self.user_id]
+
+    @property
     def as_input(self) -> dict[str, Any]:
         given = {"history": self.history or None, "context": self.context, "user_id": self.user_id}
         return {

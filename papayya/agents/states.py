@@ -1,5 +1,6 @@
 """A paused run, as its caller holds it."""
 
+import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +12,7 @@ from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
 from papayya.agents.signatures import problems_of
-from papayya.agents.subagents import find_agent, guardrails_from
+from papayya.agents.subagents import agents_from, find_agent, guardrails_from
 from papayya.db.approvals import Ruling
 from papayya.errors import UserError
 from papayya.fences import MAX_REJECTION_CHARACTERS
@@ -82,12 +83,17 @@ class RunState(GuardrailAudit):
 
     def to_json(self) -> dict[str, Any]:
         """JSON data that `from_json` reads in any process. Live objects in the context are left out."""
+        # A run inside a tool may wait too, on an agent that the loader cannot find by name.
+        known = {agent.name for agent in agents_from(self.agent)}
+        pending = [
+            e if e.agent.name in known else dataclasses.replace(e, agent=self.agent) for e in self.pending
+        ]
         data = {
             "schema_version": SCHEMA_VERSION,
             "run_id": self.run_id,
             "starter": self._starter,
             "agent": self.agent.name,
-            "pending": [interruption_data(each) for each in self.pending],
+            "pending": [interruption_data(each) for each in pending],
             "decisions": [
                 {"call_id": id, "approve": each.approve, "always": each.always, "message": each.message}
                 for id, each in self._rulings.items()

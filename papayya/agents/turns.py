@@ -15,6 +15,7 @@ from papayya.agents.journal import key_for, notes_of
 from papayya.agents.outputs import output_type_of
 from papayya.agents.streams import AgentUpdatedStreamEvent
 from papayya.agents.subagents import Transfer, find_agent
+from papayya.agents.tools import storable
 from papayya.durable import failures
 from papayya.durable.types import TaskEntry
 from papayya.errors import ModelBehaviorError, RunaError, RunTimeout
@@ -43,6 +44,7 @@ async def hold(conversation: Conversation) -> Any:
             journal.restart_clock()
             await journal.note(key, conversation.place, "end", fail)
         raise
+    await journal.keep_context(conversation.place)
     return await conversation.shared.decisions.park(waits)
 
 
@@ -76,7 +78,7 @@ async def _take_turns(conversation: Conversation) -> Any:
         message, turn = _message_in(conversation, entry), notes_of(entry)["turn"]
         conversation.items.append(message)
         conversation.turns += 1
-        key = key_for(turn, "model")
+        key = key_for(turn, "model" if message["tool_calls"] else "answer")
         is_closed = journal.find(key) is not None
         if not is_closed:
             conversation.check_tokens()
@@ -85,7 +87,7 @@ async def _take_turns(conversation: Conversation) -> Any:
             for given in message["tool_calls"] or ():
                 await conversation.show("tool_called", given)
         if not message["tool_calls"]:
-            return await _answer(conversation, entry, is_news)
+            return await _answer(conversation, entry, key)
         calls = [Call(conversation, given, turn, index) for index, given in enumerate(message["tool_calls"])]
         if not (is_closed and all(call.entry for call in calls)):
             if not is_news:
@@ -120,14 +122,24 @@ def _blamed(error: Exception, conversation: Conversation, entry: TaskEntry) -> E
     return error
 
 
-async def _answer(conversation: Conversation, entry: TaskEntry, is_news: bool) -> Any:
-    agent, turn, text = conversation.agent, notes_of(entry)["turn"], conversation.items[-1]["content"]
+async def _answer(conversation: Conversation, entry: TaskEntry, key: str) -> Any:
+    """Once it is recorded, no later guardrail, ceiling or `output_type` can take it back."""
+    journal, agent = conversation.journal, conversation.agent
+    if answered := journal.find(key):
+        return journal.result(answered, agent.output_type)
+    turn, text = notes_of(entry)["turn"], conversation.items[-1]["content"]
     await guard(conversation, agent.bound_guardrails, Phase.OUTPUT, lambda: text, turn, conversation.place)
     try:
         output = declared.parse(text) if (declared := output_type_of(agent.output_type)) else text
     except ModelBehaviorError as error:
         raise _blamed(error, conversation, entry) from None
-    await conversation.fire_once(turn, "on_agent_end", agent, output, is_news=is_news)
+
+    async def end() -> Any:
+        await conversation.fire("on_agent_end", agent, output)
+        return storable(output)
+
+    conversation.check()
+    await journal.note(key, conversation.place, "answer", end)
     return output
 
 

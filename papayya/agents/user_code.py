@@ -5,7 +5,7 @@ import contextvars
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,15 +26,30 @@ logger = logging.getLogger("papayya")
 PASS_THROUGH = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
 """These are about the item, and no run turns them into a result of its own."""
 
-started_threads: contextvars.ContextVar[list[Future[Any]]] = contextvars.ContextVar("papayya_threads")
-"""Where it is set, it collects the threads, which go on when the wait for them is cut off."""
+_work: contextvars.ContextVar[Hashable] = contextvars.ContextVar("papayya_work", default=None)
+_threads: dict[Future[Any], Hashable] = {}
+"""What each running thread is for. It goes on when the wait for it is cut off."""
+
+
+@contextlib.asynccontextmanager
+async def alone(work: Hashable) -> AsyncIterator[None]:
+    """Wait for any thread that an earlier attempt of this work left running."""
+    for thread in [thread for thread, purpose in _threads.copy().items() if purpose == work]:
+        with contextlib.suppress(Exception):
+            await result_of(thread)
+    token = _work.set(work)
+    try:
+        yield
+    finally:
+        _work.reset(token)
 
 
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_async(fn):
         return await fn(*args, **kwargs)
     thread = in_thread(functools.partial(fn, *args, **kwargs), name="papayya-call")
-    started_threads.get([]).append(thread)
+    _threads[thread] = _work.get()
+    thread.add_done_callback(_threads.pop)
     result = await result_of(thread)
     return await result if inspect.isawaitable(result) else result
 

@@ -17,9 +17,11 @@ class OnTemporal:
     def __init__(self) -> None:
         self._project = Project.of(Settings.load())
 
-    def item(self, config: DurableRunConfig, agent: AgentSpec, message: object, *, for_workers: bool) -> Item:
+    def item(
+        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+    ) -> Item:
         style: CallStyle | None = "element" if for_workers else None
-        return host_item(config, project=self._project, agent=agent, call_style=style, identity=message)
+        return host_item(config, project=self._project, agent=agent, call_style=style, identity=identity)
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         async def send() -> None:

@@ -49,6 +49,8 @@ def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
     """The function's annotations, less any that cannot be resolved."""
     while isinstance(fn, functools.partial):
         fn = fn.func
+    if not (inspect.isroutine(fn) or isinstance(fn, type) or hasattr(fn, "__wrapped__")):
+        fn = type(fn).__call__
     hints = {}
     for name, annotation in getattr(fn, "__annotations__", {}).items():
         holder = type("Holder", (), {"__annotations__": {name: annotation}})

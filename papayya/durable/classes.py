@@ -62,14 +62,14 @@ def _search(module: str, qualname: str) -> type | None:
     if at_home:
         return at_home[0]
     # A script's classes live in __main__ when it is run, and under its own name when a worker loads it.
-    moved = [cls for cls in namesakes if not _is_library(cls.__module__)]
-    if len(moved) == 1 and not _is_library(module):
+    moved = [cls for cls in namesakes if not is_library(cls.__module__)]
+    if len(moved) == 1 and not is_library(module):
         return moved[0]
     _missing[module, qualname] = len(sys.modules)
     return None
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path

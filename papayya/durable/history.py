@@ -216,7 +216,7 @@ class History:
         # A model's reply that its agent could not use was recorded as a result, and must be asked for again.
         unusable = [
             entries.amend(entry, objected=True)
-            for name in sorted(blamed or ())
+            for name in sorted(names)
             if (entry := self._latest.get(name)) and not noted(entry, "error")
         ]
         for entry in unusable:

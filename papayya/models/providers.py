@@ -62,7 +62,7 @@ def check_model_name(name: str) -> None:
         raise UserError(str(error)) from None
 
 
-def name_of(model: Model) -> str:
+def name_of(model: object) -> str:
     """What spans and prices call the model."""
     name = getattr(model, "model", None)
     return name if isinstance(name, str) else type(model).__name__

@@ -1,39 +1,58 @@
 """Runs agents in memory."""
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar, cast
 
 from papayya.agents import hosting
 from papayya.db.approvals import APPROVED, EXPIRED, REJECTED, Approval, Ruling
 from papayya.durable.agents import AgentSpec
-from papayya.durable.calls import Call
+from papayya.durable.calls import Call, is_async
 from papayya.durable.drive import Drive, new_checkpoint
 from papayya.durable.gate import Ending, LocalGate, Retry
 from papayya.durable.item import Item
 from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.types import DurableRunConfig, RunCheckpoint
-from papayya.errors import DuplicateToolCallError, PapayyaAPIError, UserError
+from papayya.errors import DuplicateToolCallError, ItemBusy, PapayyaAPIError, UserError
 from papayya.models.types import Model
 from papayya.threads import done
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-@contextlib.contextmanager
-def offline(model: Model | None = None) -> Iterator[None]:
+
+class offline:
     """Within the block, in every thread, an `Agent`'s runs are kept in memory and retries do not wait.
 
     `model` stands in for the model of every agent, subagents included. It also works as a decorator.
     """
-    if isinstance(model, type) or not (model is None or isinstance(model, Model)):
-        raise UserError('offline takes a model, such as ScriptedModel("Hello"), or nothing.')
-    hosting.overrides.append(own := _InMemory(model))
-    try:
-        yield
-    finally:
-        hosting.overrides.remove(own)
+
+    def __init__(self, model: Model | None = None) -> None:
+        if isinstance(model, type) or not (model is None or isinstance(model, Model)):
+            raise UserError('offline takes a model, such as ScriptedModel("Hello"), or nothing.')
+        self._model = model
+        self._entered: list[_InMemory] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(own := _InMemory(self._model))
+        hosting.overrides.append(own)
+
+    def __exit__(self, *details: object) -> None:
+        hosting.overrides.remove(self._entered.pop())
+
+    def __call__(self, fn: F) -> F:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with offline(self._model):
+                return fn(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with offline(self._model):
+                return await fn(*args, **kwargs)
+
+        return cast(F, functools.update_wrapper(call_async if is_async(fn) else call, fn))
 
 
 class _Requests(dict[str, Approval]):
@@ -52,15 +71,17 @@ class _InMemory:
     def __init__(self, model: Model | None) -> None:
         self.model, self._store = model, MemoryStore()
         self._requests: dict[str, _Requests] = collections.defaultdict(_Requests)
+        self._identities: dict[str, object] = {}
+        self._open: dict[str, Drive] = {}
 
-    def item(self, config: DurableRunConfig, agent: AgentSpec, message: object, *, for_workers: bool) -> Item:
+    def item(
+        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+    ) -> Item:
         checkpoint = new_checkpoint(config, None)
-        stored = self._store.load(checkpoint.run_id)
-        if stored and (stored.agent, stored.input_snapshot["message"]) != (agent.name, message):
-            raise PapayyaAPIError(
-                409, f"The id {stored.run_id!r} was already used for another run. Use a new id."
-            )
-        gate = _Gate(self._store, self._requests[checkpoint.run_id])
+        id = checkpoint.run_id
+        if self._identities.setdefault(id, (agent.name, identity)) != (agent.name, identity):
+            raise PapayyaAPIError(409, f"The id {id!r} was already used for another run. Use a new id.")
+        gate = _Gate(self._store, self._requests[id], self._open)
         return Item._on(Drive(checkpoint, gate, limits=agent.limits))
 
     async def decide(self, id: str, ruling: Ruling) -> None:
@@ -78,9 +99,9 @@ class _InMemory:
 class _Gate(LocalGate):
     hears_decisions = True
 
-    def __init__(self, store: MemoryStore, requests: _Requests) -> None:
+    def __init__(self, store: MemoryStore, requests: _Requests, open: dict[str, Drive]) -> None:
         super().__init__(store)
-        self._requests = requests
+        self._requests, self._open = requests, open
 
     def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
         for call_id in drive.resuming:
@@ -90,6 +111,8 @@ class _Gate(LocalGate):
                 )
             if request.taken:
                 raise DuplicateToolCallError(call_id, request.tool)
+        if self._open.setdefault(drive.id, drive) is not drive:
+            raise ItemBusy(f"Item {drive.id!r} is being run by another caller. Wait until that returns.")
         return super().open(drive, new)
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
@@ -106,4 +129,5 @@ class _Gate(LocalGate):
     def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
         for request in ending.approvals:
             self._requests.setdefault(request.call_id, request)
+        del self._open[self._id]
         return super().close(ending, active_ms)

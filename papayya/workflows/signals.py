@@ -72,6 +72,8 @@ def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
             raise ValueError(f"{name} must be {_KIND_NAMES[kinds[name]]}")
         if isinstance(value, str) and len(value) > MAX_REJECTION_CHARACTERS:
             raise ValueError(f"{name} is longer than {MAX_REJECTION_CHARACTERS:,} characters")
+    if given.get("always") and "arguments" in given:
+        raise ValueError("an edit is for one call, so give arguments or always, not both")
     try:
         edit = json.dumps(given["arguments"], allow_nan=False) if "arguments" in given else None
     except (TypeError, ValueError, RecursionError):

@@ -61,3 +61,14 @@ def test_a_script_may_raise_stream_give_objects_and_run_out():
     assert agent.run_sync("Go").output == Answer("a")
     assert asyncio.run(words()) == ['{"text": ', '"b"}', None]
     assert "no reply left for request 4" in agent.run_sync("Go").error
+
+
+def test_it_decorates_an_async_function_in_which_only_one_resume_wins():
+    @offline(ScriptedModel(tool_call(refund, amount=5), "Done."))
+    async def resume_twice():
+        state = (await Clerk().run("Go")).to_state()
+        state.approve(state.pending[0])
+        return await asyncio.gather(Clerk().run(state), Clerk().run(state))
+
+    first, second = asyncio.run(resume_twice())
+    assert first.output == "Done." and "already been resumed" in second.error

@@ -165,7 +165,7 @@ def test_a_list_is_one_multimodal_turn(model, tmp_path):
 
 
 @dataclass
-class Point:
+class Spot:
     x: int
 
 
@@ -180,7 +180,7 @@ class Modelled(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("kind", "text", "expected"),
     [
-        (Point, '{"x": 1}', Point(1)),
+        (Spot, '{"x": 1}', Spot(1)),
         (Named, '```json\n{"x": 1}\n```', {"x": 1}),
         (Modelled, '{"x": 1}', Modelled(x=1)),
         (list[int], '{"value": [1]}', [1]),
@@ -196,12 +196,12 @@ def test_output_type(model, kind, text, expected):
 
 def test_an_answer_that_does_not_fit_fails_and_is_asked_for_again(model, here):
     model.script = [chat('{"x": "many"}'), chat('{"x": 2}')]
-    failed = Helper(output_type=Point).run_sync("Go")
+    failed = Helper(output_type=Spot).run_sync("Go")
 
-    assert failed.status == "error" and "does not fit output_type Point: x:" in failed.error
+    assert failed.status == "error" and "does not fit output_type Spot: x:" in failed.error
     assert here.client.items.get(failed.run_id)["status"] == "failed"
-    again = Helper(output_type=Point).run_sync("Go", run_id=failed.run_id)
-    assert (again.output, again.usage.requests) == (Point(2), 2)
+    again = Helper(output_type=Spot).run_sync("Go", run_id=failed.run_id)
+    assert (again.output, again.usage.requests) == (Spot(2), 2)
     assert here.client.items.get(failed.run_id)["outcome"] == "ok"
 
 
@@ -213,7 +213,7 @@ def test_arguments_arrive_as_their_types_and_a_mismatch_goes_back_to_the_model(m
     seen = []
 
     @tool
-    async def paint(ctx, at: Point, colour: Colour, call_id, coats: Annotated[int, pydantic.Field(gt=0)] = 1):
+    async def paint(ctx, at: Spot, colour: Colour, call_id, coats: Annotated[int, pydantic.Field(gt=0)] = 1):
         seen.append((ctx.context, at, colour, coats, call_id))
         return {"at": at}
 
@@ -221,7 +221,7 @@ def test_arguments_arrive_as_their_types_and_a_mismatch_goes_back_to_the_model(m
     model.respond = play(calls(("paint", good), ("paint", bad), ("paint", "")), echo)
     run = Helper(tools=[paint, add]).run_sync("Go", "the context")
 
-    assert seen == [("the context", Point(1), Colour.RED, 1, "paint_1")]
+    assert seen == [("the context", Spot(1), Colour.RED, 1, "paint_1")]
     done, refused, empty = results(model.requests[-1])
     assert done == '{"at": {"x": 1}}' and refused.startswith("error: ") and "coats" in refused
     assert "at: Field required" in empty and len(run.tool_calls) == 1
@@ -320,8 +320,10 @@ def test_a_tool_may_have_steps_and_agents_of_its_own(model, here):
         "model",
         "research/fetch",
         "research/model",
+        "research/papayya.answer",
         "research",
         "model#2",
+        "papayya.answer",
     ]
 
 
@@ -348,12 +350,12 @@ def test_guardrails_run_in_order_on_what_each_phase_sees(model):
 
     @tool(guardrails=[watch])
     def locate(name: str):
-        return Point(len(name))
+        return Spot(len(name))
 
     model.respond = play(calls(("locate", {"name": "Oslo"})), '{"x": 4}')
-    run = Helper(tools=[locate], guardrails=[watch], output_type=Point).run_sync(["Where?"])
+    run = Helper(tools=[locate], guardrails=[watch], output_type=Spot).run_sync(["Where?"])
 
-    assert seen == ["Where?", {"name": "Oslo"}, Point(4), '{"x": 4}']
+    assert seen == ["Where?", {"name": "Oslo"}, Spot(4), '{"x": 4}']
     lists = [getattr(run, f"{phase}_guardrail_results") for phase in Phase]
     assert [(r.phase, r.tripped, r.output.output_info) for [r] in lists] == [
         (p, False, "Sees everything.") for p in Phase
