@@ -39,13 +39,15 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.base
+bench: $(VENV)/.live
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/in_flight.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reads.py
 	$(BIN)/python benchmarks/agent_size.py
+	$(BIN)/python benchmarks/sessions.py
+	$(BIN)/python benchmarks/search.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from papayya import durable
+    from papayya import db, durable, project
     from papayya.agents import (
         Agent,
         AgentUpdatedStreamEvent,
@@ -29,6 +29,18 @@ if TYPE_CHECKING:
     from papayya.client.direct import agent, schedule
     from papayya.client.mapping import iter as iter
     from papayya.client.mapping import map as map
+    from papayya.context import (
+        Cache,
+        Knowledge,
+        KnowledgeMatch,
+        Memory,
+        MemoryCache,
+        MemoryMatch,
+        Session,
+        SessionNotFound,
+        SQLiteCache,
+        SQLiteSession,
+    )
     from papayya.durable.ambient import (
         active_item,
         active_run_id,
@@ -61,6 +73,7 @@ if TYPE_CHECKING:
         UserError,
         WorkloadPaused,
     )
+    from papayya.evals import Case, CaseReport, Dataset, EvaluationResult, Report, Status
     from papayya.models import (
         ConversationItem,
         Model,
@@ -73,26 +86,36 @@ if TYPE_CHECKING:
     )
     from papayya.models.prices import set_price
     from papayya.models.provider_errors import classify_provider_error
-    from papayya.tracing import Span, Trace
+    from papayya.tracing import Span, Trace, TraceExporter, observe
 
 # `map` and `iter` are left out, so that a star import does not hide the built-ins.
 __all__ = [
     "Agent",
     "AgentUpdatedStreamEvent",
+    "Cache",
+    "Case",
+    "CaseReport",
     "CheckVerdict",
     "Client",
     "ConversationItem",
     "CreditExhausted",
+    "Dataset",
     "DuplicateToolCallError",
+    "EvaluationResult",
     "GuardrailTripwireTriggered",
     "Hooks",
     "Interruption",
     "Item",
     "ItemCancelled",
+    "Knowledge",
+    "KnowledgeMatch",
     "LoggingHooks",
     "MCPServer",
     "MaxTokensExceeded",
     "MaxTurnsExceeded",
+    "Memory",
+    "MemoryCache",
+    "MemoryMatch",
     "Model",
     "ModelBehaviorError",
     "ModelRequest",
@@ -107,6 +130,7 @@ __all__ = [
     "PapayyaRun",
     "Phase",
     "RawResponsesStreamEvent",
+    "Report",
     "Run",
     "RunContext",
     "RunItemStreamEvent",
@@ -115,11 +139,17 @@ __all__ = [
     "RunStream",
     "RunTimeout",
     "RunaError",
+    "SQLiteCache",
+    "SQLiteSession",
     "ServiceUnavailable",
+    "Session",
+    "SessionNotFound",
     "Span",
+    "Status",
     "StreamDelta",
     "StreamEvent",
     "Trace",
+    "TraceExporter",
     "UnexpectedError",
     "Usage",
     "UserError",
@@ -130,6 +160,7 @@ __all__ = [
     "approval",
     "classify_provider_error",
     "content",
+    "db",
     "durable",
     "guardrail",
     "idempotency_key",
@@ -137,7 +168,9 @@ __all__ = [
     "llm_judge",
     "mark_degraded",
     "mark_outcome",
+    "observe",
     "papayya",
+    "project",
     "schedule",
     "set_price",
     "sleep",
@@ -153,6 +186,8 @@ _EXPORTS = {
     "client.client": "Client Papayya RunResult papayya",
     "client.direct": "agent schedule",
     "client.mapping": "iter map",
+    "context": """Cache Knowledge KnowledgeMatch Memory MemoryCache MemoryMatch SQLiteCache SQLiteSession
+        Session SessionNotFound""",
     "durable.ambient": "active_item active_run_id idempotency_key llm mark_degraded mark_outcome sleep step",
     "durable.item": "Item PapayyaRun",
     "durable.judge": "llm_judge",
@@ -160,19 +195,20 @@ _EXPORTS = {
     "errors": """CreditExhausted DuplicateToolCallError GuardrailTripwireTriggered ItemCancelled
         MaxTokensExceeded MaxTurnsExceeded ModelBehaviorError NonRetriable OperatorError PapayyaAPIError
         PapayyaError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError WorkloadPaused""",
+    "evals": "Case CaseReport Dataset EvaluationResult Report Status",
     "models": """ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel
         StreamDelta Usage""",
     "models.prices": "set_price",
     "models.provider_errors": "classify_provider_error",
-    "tracing": "Span Trace",
+    "tracing": "Span Trace TraceExporter observe",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "durable":
-            return importlib.import_module("papayya.durable")
+        if name in ("db", "durable", "project"):
+            return importlib.import_module(f"papayya.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'papayya' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"papayya.{_HOMES[name]}"), name)

@@ -27,6 +27,10 @@ class SetupError(PapayyaError, OperatorError):
     """Temporal or the ledger is unreachable, misconfigured or not the right one."""
 
 
+class SessionNotFound(PapayyaError, OperatorError):
+    """No session has this id."""
+
+
 class InputError(PapayyaError, ValueError):
     """An input does not fit the agent, or a file of inputs cannot be read."""
 

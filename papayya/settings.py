@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from papayya import project
 from papayya.errors import SetupError
 from papayya.fences import RateRule
 
@@ -20,15 +21,19 @@ class Settings:
 
     @classmethod
     def load(cls, *, address: str | None = None, api_key: str | None = None) -> "Settings":
-        home = Path(os.environ.get("PAPAYYA_HOME") or ".papayya").expanduser().absolute()
+        home = project.locate(os.environ.get("PAPAYYA_HOME") or ".papayya")
         temporal = {name: os.environ[name] for name in os.environ if name.startswith("TEMPORAL_")}
         if address:
             temporal["TEMPORAL_ADDRESS"] = address
         if api_key:
             temporal["TEMPORAL_API_KEY"] = api_key
+        url = os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}"
+        scheme, _, path = url.partition(":///")
         return cls(
             home=home,
-            database_url=os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}",
+            database_url=f"sqlite:///{project.locate(path)}"
+            if path and scheme.partition("+")[0] == "sqlite"
+            else url,
             task_queue=os.environ.get("PAPAYYA_TASK_QUEUE") or "papayya",
             temporal_env=tuple(sorted((name, value) for name, value in temporal.items() if value)),
         )

@@ -112,6 +112,11 @@ def here(hosted_on):
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
+def each_here(request, hosted_on):
+    return hosted_on(request.param)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def client(request, hosted_on):
     """A client on Temporal, with each database."""
     hosted_on(request.param)

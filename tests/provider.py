@@ -1,10 +1,12 @@
 """A scripted model provider, as an HTTP server for the real SDKs to call."""
 
 import json
+import math
 import re
 import select
 import sys
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -102,6 +104,19 @@ def echo(request):
     return " | ".join(results(request))
 
 
+def embeddings(request):
+    """Texts are near each other when they share words."""
+    data = []
+    for index, text in enumerate(request["input"]):
+        vector = [0.0] * request.get("dimensions", 1536 if request["model"].endswith("small") else 64)
+        for word in re.findall(r"\w+", text.lower()) or [""]:
+            vector[zlib.crc32(word.encode()) % len(vector)] += 1
+        length = math.hypot(*vector)
+        data.append({"index": index, "embedding": [number / length for number in vector]})
+    tokens = 100 * len(data)
+    return {"data": data[::-1], "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+
 class Provider(ThreadingHTTPServer):
     """Gives the replies in `script` in order, and then repeats the last.
 
@@ -115,6 +130,8 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script = [chat()]
         self.answer = self.respond = None
+        self.embed, self.embedded = embeddings, []
+        """What answers for embeddings, and each batch of texts that it was asked for."""
         self.closed = 0
         self.requests, self.asked = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -128,8 +145,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.requests.append(request)
-        if server.respond is not None:
+        is_embedding = self.path.endswith("/embeddings")
+        (server.embedded if is_embedding else server.requests).append(
+            request["input"] if is_embedding else request
+        )
+        if is_embedding:
+            reply = server.embed(request)
+        elif server.respond is not None:
             reply = server.respond(request)
         elif server.answer is not None:
             server.asked.append(prompt := request["messages"][-1]["content"])

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from servers import free_port, until
 
 import papayya
-from papayya.db import tables
+from papayya.db import store_tables, tables
 from papayya.db.ledger import Ledger
 from papayya.db.migrate import HEAD, VERSION_TABLE
 
@@ -215,7 +215,7 @@ def test_the_migrations_build_the_schema_that_the_code_uses(database_url, tmp_pa
 
     def differences(db):
         context = MigrationContext.configure(db, opts={"version_table": VERSION_TABLE})
-        return compare_metadata(context, tables.metadata)
+        return compare_metadata(context, store_tables.metadata)
 
     assert ledger.read(differences).result() == []
     assert ScriptDirectory(str(Path(tables.__file__).parent / "migrations")).get_current_head() == HEAD

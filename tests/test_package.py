@@ -27,7 +27,10 @@ def test_the_public_names():
         ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel StreamDelta
         Usage DuplicateToolCallError GuardrailTripwireTriggered MaxTokensExceeded MaxTurnsExceeded
         ModelBehaviorError OperatorError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError
-        Span Trace
+        Span Trace TraceExporter observe db project
+        Cache Knowledge KnowledgeMatch Memory MemoryCache MemoryMatch SQLiteCache SQLiteSession
+        Session SessionNotFound
+        Case CaseReport Dataset EvaluationResult Report Status
     """
     types = "CheckpointStore DurableRunConfig DurableRunResult RunCheckpoint TaskEntry"
     durable = f"{types} FileStore Item MemoryStore PapayyaRun SQLiteStore papayya"
@@ -51,7 +54,7 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
         from papayya import *
         import papayya.cli
         Papayya().item("job"), Papayya(base_url="127.0.0.1:1").close()
-        print(list({"openai", "anthropic", "mcp", "genai_prices", "asyncpg"} & sys.modules.keys()))
+        print(list({"openai", "anthropic", "mcp", "genai_prices", "asyncpg", "numpy"} & sys.modules.keys()))
     """)
     assert project.python() == "[]\n"
     assert not (project.folder / ".papayya").exists()

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from papayya import policy
 from papayya.activities.allowance import Allowance
 from papayya.activities.outbox import Outbox
 from papayya.activities.site import Site
@@ -16,6 +17,7 @@ from papayya.db import approvals, decisions, leases
 from papayya.db.approvals import Approval
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.leases import Lease, LeaseLost, Release
+from papayya.db.steps import StepRow
 from papayya.durable import previews, rows, values
 from papayya.durable.calls import Call
 from papayya.durable.drive import Drive
@@ -23,7 +25,8 @@ from papayya.durable.entries import noted
 from papayya.durable.gate import Ending, Retry
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
-from papayya.fences import RateRule, Trip
+from papayya.fences import Trip
+from papayya.policy import Policy
 from papayya.threads import BackgroundLoop, done, post, resolve, result_of, spawn
 
 MAX_OPEN_STEPS = 200
@@ -83,9 +86,9 @@ class Link:
     def bind(self, site: Site, row: ItemRow, on_release: Callable[[], None]) -> None:
         """The host has claimed the item."""
         assert row.host_id is not None
-        self._site, self._on_release = site, on_release
+        self._site, self._on_release = dataclasses.replace(site, rules=self.drive.policy), on_release
         self.lease = Lease(row.id, row.host_id, row.epoch)
-        self.outbox = Outbox(site, row, self.drive.gauges, self._refuse)
+        self.outbox = Outbox(self._site, row, self.drive.gauges, self._refuse)
         self._allowance = Allowance(site, row)
         self.bound = True
         drive = self.drive
@@ -99,6 +102,7 @@ class Link:
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if not call.inline:
+            retry = retry and dataclasses.replace(retry, message=policy.current().clean_text(retry.message))
             post(self._background.loop, self._admit, call, ticket, retry)
         elif retry is None:
             self.drive.apply_fences(call)
@@ -151,7 +155,7 @@ class Link:
             else:
                 saved.set_exception(error)
 
-        step = rows.step_row(entry)
+        step = _step_row(entry, policy.current())
         owed = self._allowance.take(step.execution) if step.outcome else None
         commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, owed)
         commit.add_done_callback(committed)
@@ -258,7 +262,7 @@ class Link:
 
     async def _close(self, ending: Ending, active_ms: int) -> Ending:
         self.outbox.closing = True
-        release = _release(ending, active_ms, self.drive.rate_rule)
+        release = _release(ending, active_ms, self.drive)
         try:
             row = await result_of(self._site.ledger.insist(leases.release, self.lease, release))
         finally:
@@ -281,8 +285,14 @@ class Link:
         return ending
 
 
-def _release(ending: Ending, active_ms: int, rate_rule: RateRule) -> Release:
-    amended = [rows.step_row(entry) for entry in ending.amended]
+def _step_row(entry: TaskEntry, rules: Policy) -> StepRow:
+    """Any process may tell Temporal a row's reason, so it is redacted here. The entry keeps it whole."""
+    row = rows.step_row(entry)
+    return dataclasses.replace(row, reason=rules.clean_text(row.reason)) if row.reason else row
+
+
+def _release(ending: Ending, active_ms: int, drive: Drive) -> Release:
+    amended = [_step_row(entry, drive.policy) for entry in ending.amended]
     if ending.from_outside or ending.status in ("released", "lost"):
         return Release(keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms)
     failure = ending.failure
@@ -291,10 +301,10 @@ def _release(ending: Ending, active_ms: int, rate_rule: RateRule) -> Release:
         result = ItemValues(error=failure.error, traceback=failure.traceback)
     return Release(
         status="running" if ending.status == "sleeping" else ending.status,
-        reason=previews.shorten(failure.error, 500) if failure else ending.reason,
+        reason=previews.shorten(drive.policy.clean_text(failure.error), 500) if failure else ending.reason,
         pause_reason=ending.pause_reason,
         trip=ending.trip,
-        rate_rule=rate_rule,
+        rate_rule=drive.rate_rule,
         error_code=failure.code if failure else None,
         wake_at=ending.wake_at,
         result=result,
@@ -307,9 +317,9 @@ def _release(ending: Ending, active_ms: int, rate_rule: RateRule) -> Release:
 def _summarise(entry: TaskEntry | None, result: Any) -> Summary:
     if entry is None:
         return Summary({"outcome": "unfinished", "reason": "the step was stopped, and nothing was recorded"})
-    reason = entry.outcome_reason and previews.shorten(entry.outcome_reason, 500)
+    reason = entry.outcome_reason and previews.shorten(policy.current().clean_text(entry.outcome_reason), 500)
     shown = {
-        "result": previews.preview(values.sketch(result)),
+        "result": previews.preview(values.sketch(result), "output"),
         "outcome": entry.outcome_status,
         "reason": reason,
         "model": entry.llm_model and previews.shorten(entry.llm_model),

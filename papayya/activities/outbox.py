@@ -16,7 +16,7 @@ from temporalio.client import WorkflowHistoryEventFilterType, WorkflowQueryFaile
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from papayya.activities.site import Site, stopped_from_outside, totals_of
+from papayya.activities.site import Site, stopped_from_outside
 from papayya.db import decisions, items
 from papayya.db.items import ItemRow
 from papayya.fences import Gauges
@@ -214,7 +214,7 @@ class Outbox:
             epoch=self._epoch,
             number=self._reports,
             steps=[] if self._ended else [r for n, r in self._requests.items() if n > self._acknowledged],
-            totals=totals_of(self.row),
+            totals=self._site.totals(self.row),
             gauges=self._gauges(),
             note=self._note,
             standing=self._standing if with_standing else None,

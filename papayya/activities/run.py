@@ -106,7 +106,7 @@ class RunActivities:
 
     async def _start(self, item: tuple[ItemRow, str | None]) -> None:
         row, input = item
-        shown = IN_THE_LEDGER if input is None else previews.preview(json.loads(input))
+        shown = IN_THE_LEDGER if input is None else previews.preview(json.loads(input), "input")
         await self._site.ensure_workflow(row, shown)
 
     async def _cancel_if_terminated(self, id: str) -> None:

@@ -14,11 +14,13 @@ from temporalio.common import Priority, SearchAttributePair, TypedSearchAttribut
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from papayya import policy
 from papayya.db import items, runs
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.ledger import Ledger
 from papayya.db.runs import RunRow
 from papayya.durable.previews import digest, plain, shorten
+from papayya.policy import Policy
 from papayya.threads import result_of
 from papayya.workflows import display, messages
 from papayya.workflows.messages import Report, RunOrder, Standing, Totals
@@ -39,17 +41,6 @@ _STOPPED_FROM_OUTSIDE = {
 }
 
 
-def totals_of(row: ItemRow) -> Totals:
-    return Totals(
-        steps=row.step_count,
-        tokens=row.tokens,
-        cost_usd=row.cost_usd,
-        cost_priced=not row.unpriced_steps,
-        outcome=row.outcome,
-        outcome_reason=_short(row.outcome_reason),
-    )
-
-
 def stopped_from_outside(workflow: WorkflowExecutionDescription | None) -> str | None:
     """How the workflow was closed without the ledger hearing of it, if it was."""
     return _STOPPED_FROM_OUTSIDE.get(workflow.status) if workflow and workflow.status else None
@@ -67,6 +58,18 @@ class Site:
     indexed: bool
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
     """One is held from asking something of a workflow until it answers, so a burst cannot swamp Temporal."""
+    rules: Policy | None = None
+    """One drive's `observe` policy, in place of the process's."""
+
+    def totals(self, row: ItemRow) -> Totals:
+        return Totals(
+            steps=row.step_count,
+            tokens=row.tokens,
+            cost_usd=row.cost_usd,
+            cost_priced=not row.unpriced_steps,
+            outcome=row.outcome,
+            outcome_reason=_short(row.outcome_reason),
+        )
 
     def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
         standing = Standing(
@@ -87,8 +90,9 @@ class Site:
             error_code=row.error_code,
         )
         if result is not None:
-            standing.error = _short(result.error, 2000)
-            standing.output = _workflow_result(row.id, result.output)
+            rules = self.rules or policy.current()
+            standing.error = _short(result.error and rules.clean_text(result.error), 2000)
+            standing.output = _workflow_result(row.id, result.output, rules)
         return standing
 
     async def report(self, row: ItemRow) -> Report:
@@ -96,7 +100,7 @@ class Site:
         result = None
         if row.status in items.FINISHED:
             result = await result_of(self.ledger.read(items.values_of, row.id))
-        return Report(epoch=row.epoch, totals=totals_of(row), standing=self.standing(row, result))
+        return Report(epoch=row.epoch, totals=self.totals(row), standing=self.standing(row, result))
 
     def check_ledger(self, ledger: str | None, item: str) -> None:
         """Refuse another ledger's item, leaving it for a process that has that ledger."""
@@ -194,9 +198,12 @@ async def _reached(request: Awaitable[None]) -> bool:
     return True
 
 
-def _workflow_result(id: str, output: str | None) -> Any:
+def _workflow_result(id: str, output: str | None, rules: Policy) -> Any:
+    """Other programs read it, so it is the whole output or a reference, and never a redacted copy."""
     if output is None:
         return None
-    if len(output) <= MAX_RESULT_CHARACTERS:
-        return plain(json.loads(output))
+    if len(output) <= MAX_RESULT_CHARACTERS and rules.capture_outputs:
+        data = plain(json.loads(output))
+        if rules.clean(data) == data:
+            return data
     return {"papayya_item": id, "characters": len(output), "read_with": "client.items.get(papayya_item)"}

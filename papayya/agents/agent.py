@@ -1,9 +1,11 @@
 """`Agent`."""
 
 import copy
+import importlib
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, Self, Unpack
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, Unpack
 
 from papayya.agents import graph, settings
 from papayya.agents.content import MessageContent
@@ -16,9 +18,14 @@ from papayya.agents.states import RunState
 from papayya.agents.streams import RunStream
 from papayya.agents.subagents import Subagent, Transfer, Wiring, agents_from, delegate_to
 from papayya.agents.tools import FunctionTool
+from papayya.context.compaction import Compactor
+from papayya.context.sessions import Session
 from papayya.durable.agents import AgentSpec
 from papayya.errors import UserError
 from papayya.models.types import ConversationItem, Model, ModelSettings, Usage
+
+if TYPE_CHECKING:
+    from papayya.evals import Case, Report
 
 
 class AgentLike(Protocol):
@@ -35,7 +42,7 @@ class AgentLike(Protocol):
     output_type: Any
     memory: Any
     knowledge: Any
-    compactor: Any
+    compactor: Compactor | None
     hooks: Hooks[Any] | None
 
 
@@ -43,7 +50,7 @@ class Agent:
     """Subclass it, and give the settings as class attributes or as arguments. An argument wins.
 
     Each run is an item, and its model calls, tools and guardrails are steps. An instance holds one
-    conversation, in `history`, and makes one run at a time.
+    conversation, in `history`, and makes one run at a time unless each has a session.
     """
 
     name: str
@@ -58,8 +65,11 @@ class Agent:
     output_type: Any = None
     hooks: Hooks[Any] | None = None
     memory: Any = None
+    """`"auto"` or a `Memory` is searched before each run and added to after. `"llm"` only gives a tool."""
     knowledge: Any = None
+    """Likewise, with a `Knowledge`."""
     compact: Any = False
+    """`True`, or a `Compactor` of your own."""
     max_turns: int | None = 10
     """Model calls. The count starts again once a person has decided on a call."""
     max_tokens: int | None = None
@@ -77,9 +87,10 @@ class Agent:
     mcp_servers: list[Any]
     handoffs: list[Any]
     bound_guardrails: dict[Phase, list[BoundGuardrail]]
-    compactor: Any
+    compactor: Compactor | None
     _transfers: list[Transfer]
     _spec: ClassVar[AgentSpec]
+    _lock: ClassVar = threading.Lock()
 
     def __init__(
         self,
@@ -112,7 +123,7 @@ class Agent:
         self.history: list[ConversationItem] = []
         """What completed runs have said. Assign to it to change what the next run sees."""
         self.usage, self.last_usage = Usage(), Usage()
-        self._in_flight: dict[str, Running] = {}
+        self._in_flight: set[Running] = set()
         self._counted: dict[tuple[str, str], Usage] = {}
         self._remembered: dict[tuple[str, str], None] = {}
 
@@ -121,7 +132,7 @@ class Agent:
         message: MessageContent | RunState,
         context: Any = None,
         hooks: Hooks[Any] | None = None,
-        session: Any = None,
+        session: Session | str | None = None,
         **options: Unpack[RunOptions],
     ) -> Run:
         """Answer a message, or resume a paused run. A failure is a `Run` whose status is `error`.
@@ -138,7 +149,7 @@ class Agent:
         message: MessageContent | RunState,
         context: Any = None,
         hooks: Hooks[Any] | None = None,
-        session: Any = None,
+        session: Session | str | None = None,
         **options: Unpack[RunOptions],
     ) -> Run:
         """`run`, for code that is not async."""
@@ -151,11 +162,32 @@ class Agent:
         message: MessageContent | RunState,
         context: Any = None,
         hooks: Hooks[Any] | None = None,
-        session: Any = None,
+        session: Session | str | None = None,
         **options: Unpack[RunOptions],
     ) -> RunStream:
         """`run`, as events. It starts when you iterate, and ends with the `Run` in `stream.run`."""
         return RunStream(Running(self, message, context, hooks, session, options))
+
+    async def evaluate(
+        self,
+        dataset: Iterable["Case"],
+        *,
+        judge: str | Model | None = None,
+        threshold: float | None = None,
+        thresholds: dict[str, float] | None = None,
+        concurrency: int = 8,
+        budget_usd: float | None = None,
+        run_id: str | None = None,
+    ) -> "Report":
+        """Run each case as an item, with empty history, and grade it. The report is stored.
+
+        An evaluation that was cut off goes on where it stopped. At `budget_usd` it raises `WorkloadPaused`.
+        """
+        evaluation = importlib.import_module("papayya.evals.evaluating").Evaluation(
+            self, dataset, judge=judge, threshold=threshold, thresholds=thresholds
+        )
+        report: Report = await evaluation.run(concurrency=concurrency, budget_usd=budget_usd, run_id=run_id)
+        return report
 
     def as_tool(self, tool_name: str | None, tool_description: str | None) -> FunctionTool:
         """This very instance as another agent's delegate. `None` selects the default."""

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from papayya.agents import replies, user_code
+from papayya.agents.compacting import model_input
 from papayya.agents.conversations import Conversation
 from papayya.agents.journal import key_for, new_key
 from papayya.agents.outputs import output_type_of
@@ -15,23 +16,19 @@ from papayya.agents.subagents import Transfer
 from papayya.db.spend import UNMADE
 from papayya.durable import context, previews
 from papayya.durable.ambient import mark_outcome
+from papayya.durable.metering import ATTEMPT_SECONDS, RETRIES, named_error
 from papayya.durable.types import TaskEntry
 from papayya.errors import (
     MaxTurnsExceeded,
     ModelBehaviorError,
-    RunaError,
-    ServiceUnavailable,
     UserError,
     message_of,
 )
 from papayya.fences import NANOS
 from papayya.models import wire
-from papayya.models.assembly import Assembly, BrokenReply, as_completion, assistant_item
+from papayya.models.assembly import Assembly, as_completion, assistant_item
 from papayya.models.provider_errors import (
     classify_provider_error,
-    is_transient_status,
-    retry_after,
-    status_of,
     was_free,
 )
 from papayya.models.providers import NamedModel, cost_ceiling, name_of
@@ -46,13 +43,6 @@ from papayya.models.types import (
     counts_of,
     forced_tool,
 )
-
-DEFAULT_RETRIES = 2
-ATTEMPT_SECONDS = 1800
-"""A server that drips keep-alives would never meet its client's own timeout."""
-
-_TRANSPORT_ERRORS = {"APIError", "TransportError", "SSLError"}
-"""By name, so that no SDK has to be imported to tell."""
 
 
 async def ask(conversation: Conversation, key: str) -> tuple[TaskEntry, bool]:
@@ -99,7 +89,7 @@ async def ask(conversation: Conversation, key: str) -> tuple[TaskEntry, bool]:
         variant=variant,
         ceiling_nanos=None if dollars is None else round(dollars * NANOS) + 1,
         kind="llm",
-        retries=DEFAULT_RETRIES if retries is None else retries,
+        retries=RETRIES if retries is None else retries,
     )
     if call.response is not None:
         await conversation.fire("on_llm_end", agent, call.response)
@@ -130,7 +120,7 @@ async def _request(conversation: Conversation) -> ModelRequest:
     ]
     output = output_type_of(agent.output_type)
     return ModelRequest(
-        list(conversation.items), instructions, settings, tools, output.schema if output else None
+        model_input(conversation), instructions, settings, tools, output.schema if output else None
     )
 
 
@@ -160,6 +150,8 @@ class _ModelCall:
         self._conversation, self._model, self._request = conversation, model, request
         self._used = Usage()
         self.notes: dict[str, Any] = {"turn": new_key()}
+        if isinstance(model, NamedModel):
+            self.notes["provider"] = model.provider.name
         self.response: ModelResponse | None = None
 
     async def attempt(self) -> dict[str, Any]:
@@ -171,7 +163,7 @@ class _ModelCall:
             self._write_off(assembly.response, error)
             if isinstance(error, user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
                 raise
-            if (named := _named(error, self._model)) is not None:
+            if (named := named_error(error, self._model)) is not None:
                 raise named from None  # The original may quote a key.
             with user_code.named_errors():
                 raise
@@ -234,31 +226,3 @@ class _ModelCall:
                     mark_outcome("degraded", message_of(error))
         self.response = dataclasses.replace(response, output=[message])
         return self.response
-
-
-def _named(error: Exception, asked: object) -> RunaError | None:
-    """What a run calls a provider's error. `None` if it is no provider's."""
-    if isinstance(error, RunaError):
-        return error
-    model = name_of(asked)
-    previews.hide(getattr(getattr(asked, "_client", None), "api_key", None))
-    status, text = status_of(error), previews.shorten(message_of(error), 1500) or type(error).__name__
-    is_transport = isinstance(error, BrokenReply | ConnectionError | TimeoutError) or any(
-        cls.__name__ in _TRANSPORT_ERRORS for cls in type(error).__mro__
-    )
-    named: RunaError
-    if field(error, "code") == "tool_use_failed":  # Groq refuses its own model's bad call. The next may do.
-        return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")
-    if status in (401, 403):
-        named = UserError(
-            f"The provider of {model} refused the key ({status}). Check the key and its rights. {text}"
-        )
-    elif status is not None and not is_transient_status(status):
-        named = ModelBehaviorError(f"The provider of {model} refused the request ({status}): {text}")
-    elif status is not None or is_transport:
-        named = ServiceUnavailable(f"The model {model} is unavailable: {text}")
-    else:
-        return None
-    seconds = retry_after(error)
-    vars(named).update(status_code=status, headers=None if seconds is None else {"retry-after": str(seconds)})
-    return named

@@ -22,7 +22,8 @@ from papayya.durable.ambient import mark_outcome
 from papayya.durable.entries import noted
 from papayya.durable.outcomes import OK
 from papayya.durable.types import TaskEntry
-from papayya.errors import MaxTurnsExceeded, RunaError, UserError
+from papayya.errors import GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
+from papayya.models.assembly import tool_call
 from papayya.models.types import ConversationItem
 
 MAX_DELEGATE_DEPTH = 20
@@ -30,6 +31,7 @@ MAX_DELEGATE_DEPTH = 20
 Converse = Callable[[Conversation], Awaitable[Any]]
 
 _REJECTED = "A person rejected this call, so the tool did not run."
+_BLOCKED = '{"input": "(blocked by a guardrail)"}'
 _EXPIRED = "Nobody approved this call in time, so the tool did not run."
 
 
@@ -43,6 +45,7 @@ class Call:
     | `skipped` | The tool did not run |
     | `error` | What went wrong, where the step itself did not fail |
     | `decided` | It waited for a person, itself or in its delegate |
+    | `blocked` | Its delegate's input guardrail tripped, so its arguments must leave the conversation |
     | `to` | The agent that it handed off to |
     """
 
@@ -51,7 +54,7 @@ class Call:
         self.id, self.name = given["id"], given["function"]["name"]
         self._arguments: str = given["function"]["arguments"]
         self.key = key_for(turn, index)
-        self._order = [len(conversation.items), index]
+        self._order = [len(conversation.items) - conversation.start, index]
         self._variant = previews.digest([self.name, self._arguments])
         self._notes: dict[str, Any] = {}
         self._live: list[Any] = []
@@ -77,6 +80,13 @@ class Call:
     def _returned(self) -> Any:
         """The very object, if the tool ran in this drive."""
         return self._live[-1] if self._live and self.entry and not noted(self.entry, "error") else self.result
+
+    @property
+    def as_made(self) -> dict[str, Any]:
+        """The call as the conversation keeps it."""
+        return tool_call(
+            self.id, self.name, _BLOCKED if self.notes.get("blocked") else self.notes["call"]["arguments"]
+        )
 
     @property
     def item(self) -> ConversationItem:
@@ -255,6 +265,9 @@ class Call:
             result, problem = storable(await converse(inner)), None
         except RunaError as error:
             result, problem = f"error: {error.message}", error.message
+            self._notes["blocked"] = (
+                isinstance(error, GuardrailTripwireTriggered) and error.phase == Phase.INPUT
+            )
         self._notes["decided"] = self._notes.get("decided") or inner.was_decided
         await self._settle("delegate", "delegate", result, error=problem)
 

@@ -1,5 +1,6 @@
 """What the turn loop holds while it runs: the whole run's state, and each conversation's."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,11 @@ from papayya.agents.journal import Journal, Place, key_for
 from papayya.agents.streams import Channel, RunItemStreamEvent
 from papayya.agents.subagents import Transfer, slug_of
 from papayya.agents.tools import FunctionTool
+from papayya.context.sessions import Session
 from papayya.errors import MaxTokensExceeded, UserError
+from papayya.models import wire
 from papayya.models.types import ConversationItem, Model
+from papayya.tracing.traces import Trace
 
 if TYPE_CHECKING:
     from papayya.agents.agent import Agent
@@ -30,6 +34,7 @@ class Shared:
     decisions: Decisions
     model: Model | None
     """In a test, what stands in for every agent's model."""
+    is_unattended: bool
 
 
 class Abandoned(BaseException):
@@ -49,9 +54,22 @@ class Conversation:
         caller: "Conversation | None" = None,
         within: Place = (),
         channel: Channel | None = None,
+        session: Session | None = None,
     ) -> None:
+        """`items` ends with the message to answer."""
         self.shared, self.journal, self.channel = shared, shared.journal, channel
         self.starter, self.items, self.key = agent, items, key
+        self.start = len(items) - 1
+        """The position of that message."""
+        self.session, self.revision = session, 0
+        self.retrieved: list[ConversationItem] = []
+        """What memory and knowledge add to the model's input."""
+        self.cut: tuple[list[ConversationItem], int] | None = None
+        """What the compactor kept, and of how many items."""
+        self.compacted: list[ConversationItem] | None = None
+        """At the end, what replaces the whole history."""
+        self.limit = asyncio.timeout(None)
+        self.trace: Trace | None = None
         self.lineage: list[Conversation] = [self, *caller.lineage] if caller else [self]
         self.span = key if caller else None
         """The span that its ceilings are measured over; `None` for the whole run."""
@@ -65,6 +83,16 @@ class Conversation:
         self._within = within
         self._toolboxes: dict[str, Toolbox] = {}
         self.switch_to(agent, key)
+
+    @property
+    def question(self) -> str:
+        return wire.text_of(self.items[self.start]["content"])
+
+    @property
+    def window(self) -> list[ConversationItem]:
+        """The items, less what has been compacted away."""
+        kept, covered = self.cut or ([], 0)
+        return [*kept, *self.items[covered:]]
 
     def switch_to(self, agent: "Agent", key: str) -> None:
         self.agent, self.has_called_a_tool = agent, False

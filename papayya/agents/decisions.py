@@ -29,9 +29,10 @@ class Waiting(BaseException):
 class Decisions:
     """As they stood when this drive first looked. A later one has the item driven again."""
 
-    def __init__(self, journal: Journal, blocked: int | None) -> None:
+    def __init__(self, journal: Journal, blocked: int | None, is_unattended: bool) -> None:
         """`blocked` is the thread that waits in `run_sync`."""
         self._drive, self._group, self._blocked = journal.drive, journal.group, blocked
+        self._is_unattended = is_unattended
         self._asked: dict[str, Approval] | None = None
 
     async def asked(self) -> dict[str, Approval]:
@@ -53,7 +54,7 @@ class Decisions:
         await result_of(self._drive.gate.take(call_id, problem))
 
     def request(self, call: Interruption, tool: FunctionTool, now: float) -> Approval:
-        if not self._drive.gate.hears_decisions:
+        if not (self._drive.gate.hears_decisions or self._is_unattended):
             raise UserError(
                 f"Tool {tool.name} needs approval, and nobody can answer an item on a checkpoint store. "
                 "Leave out store= to run it on Temporal, or in a test use papayya.testing.offline()."
@@ -64,7 +65,7 @@ class Decisions:
             agent=call.agent.name,
             tool=call.name,
             arguments=call.arguments,
-            preview=json.dumps(previews.preview(values.sketch(json.loads(call.arguments)))),
+            preview=json.dumps(previews.preview(values.sketch(json.loads(call.arguments)), "input")),
             parameters=json.dumps(tool.params_json_schema),
             expires_at=tool.approval_timeout and now + tool.approval_timeout,
         )
@@ -76,6 +77,8 @@ class Decisions:
         def pending() -> ApprovalPending:
             return ApprovalPending(reason, drive.id, [interruption for _, interruption in waits])
 
+        if self._is_unattended:
+            raise pending()
         with drive.lock:  # A step on the blocked thread's loop cannot finish, so it is not waited for.
             is_stuck = any(call.interrupt and call.thread == self._blocked for call in drive.calls)
         parked = drive.stop(

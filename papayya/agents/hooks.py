@@ -8,6 +8,7 @@ from papayya.agents.tools import FunctionTool
 from papayya.durable import previews, values
 from papayya.errors import UserError
 from papayya.models.types import ConversationItem, ModelResponse
+from papayya.policy import Side
 
 if TYPE_CHECKING:
     from papayya.agents.agent import AgentLike
@@ -83,16 +84,20 @@ class LoggingHooks(Hooks[Any]):
         system_prompt: str | None,
         input_items: list[ConversationItem],
     ) -> None:
-        _log(f"Agent {agent.name} asked its model", input_items[-1:])
+        _log(
+            f"Agent {agent.name} asked its model",
+            input_items[-1:],
+            side="input" if input_items[-1]["role"] == "user" else "output",
+        )
 
     async def on_llm_end(self, context: RunContext[Any], agent: "AgentLike", response: ModelResponse) -> None:
         _log(f"The model of agent {agent.name} responded", response.output)
 
 
-def _log(event: str, *content: Any) -> None:
+def _log(event: str, *content: Any, side: Side = "output") -> None:
     logger.info("%s", event, extra={"from_hooks": True})
     if content and logger.isEnabledFor(logging.DEBUG):
-        logger.debug("%s: %r", event, previews.preview(values.sketch(content[0])))
+        logger.debug("%s: %r", event, previews.preview(values.sketch(content[0]), side))
 
 
 def check_hooks(hooks: object, owner: str) -> None:

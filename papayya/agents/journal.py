@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from papayya.agents.contexts import ContextKeeper, RunContext
-from papayya.durable import entries, previews, steps
+from papayya.durable import entries, metering, previews, steps
 from papayya.durable.calls import RESERVED_PREFIX, Part, Step
 from papayya.durable.drive import Drive
 from papayya.durable.entries import noted
@@ -34,7 +34,8 @@ from papayya.durable.item import Item
 from papayya.durable.types import TaskEntry
 from papayya.durable.waiting import Raised, run_async
 from papayya.errors import UserError
-from papayya.models.types import Usage, usage_of
+from papayya.models import assembly
+from papayya.models.types import Usage, counts_of, usage_of
 
 Place = tuple[tuple[str, str, str], ...]
 
@@ -84,6 +85,9 @@ class Journal:
             self._keeper.recall(changes := notes_of(entry).get("context", {}), notes_of(entry)["end"])
             changed |= changes.keys() if number >= known else set()
         self._keeper.restore(changed)
+        self.earlier = len(recorded)
+        """How many of its entries are from earlier drives."""
+        self.opened_at = time.time()
         self._zero = time.monotonic() - (notes_of(recorded[-1])["elapsed"] if recorded else 0)
 
     @property
@@ -168,7 +172,11 @@ class Journal:
             }
 
         async def attempt(**shown: Any) -> Any:
-            return await fn()
+            token = metering.meter.set(self._meter(key, place))
+            try:
+                return await fn()
+            finally:
+                metering.meter.reset(token)
 
         part = Part(
             group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs
@@ -194,6 +202,32 @@ class Journal:
         """A step of the loop's own. It is no activity, and a replay never reuses it."""
         own: dict[str, Any] = {"inline": True, "note": True, "retries": 0, "variant": self.drive.id}
         return await self.step(key, place, f"{RESERVED_PREFIX}{what}", fn, **own, **options)
+
+    def _meter(self, within: str, place: Place) -> metering.Meter:
+        """For one attempt of a step: the embeddings and such that it asks for are the run's steps too."""
+        counts: collections.Counter[str] = collections.Counter()
+
+        async def make(label: str, model: str, asked: str, attempt: metering.Attempt) -> dict[str, Any]:
+            counts[asked] += 1
+            notes: dict[str, Any] = {"operation": "embeddings"} if label == "embed" else {}
+
+            async def call() -> dict[str, Any]:
+                completion = await attempt()
+                notes["usage"] = counts_of(assembly.usage_in(completion))
+                return completion
+
+            key, span = key_for(within, asked, counts[asked]), (*place, (new_key(), "llm", model))
+            options: dict[str, Any] = {
+                "kind": "llm",
+                "note": True,
+                "retries": metering.RETRIES,
+                "variant": self.drive.id,
+            }
+            return dict(
+                self.result(self.find(key) or await self.step(key, span, label, call, notes=notes, **options))
+            )
+
+        return metering.Meter(self.drive, make)
 
     async def keep_context(self, place: Place) -> None:
         """Record what has changed in the context since the last step, as a hook may have done."""
@@ -243,5 +277,9 @@ class Journal:
 
 def usage_in(entry: TaskEntry) -> Usage:
     """What this very execution used: nothing, if a replay took it over."""
-    counts = None if entry.reused_from else notes_of(entry).get("usage")
+    return Usage() if entry.reused_from else usage_noted(entry)
+
+
+def usage_noted(entry: TaskEntry) -> Usage:
+    counts = notes_of(entry).get("usage")
     return usage_of(counts) if counts else Usage()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from papayya import policy
 from papayya.agents import hosting, settings, spans, turns
 from papayya.agents.approvals import ApprovalPending
 from papayya.agents.contexts import RunContext
@@ -19,13 +20,14 @@ from papayya.agents.guardrails import results_from
 from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
 from papayya.agents.journal import Journal, key_for
 from papayya.agents.results import Run
-from papayya.agents.starts import Start, checked_history, checked_message, start_from
+from papayya.agents.starts import Start, checked_history, checked_message, checked_session, start_from
 from papayya.agents.states import RunState, Transcript
 from papayya.agents.streams import Channel
 from papayya.agents.subagents import agents_from, guardrails_from
 from papayya.agents.tools import storable
+from papayya.context.stored_sessions import is_configured
 from papayya.db.approvals import Ruling
-from papayya.durable import context, failures, previews
+from papayya.durable import context, failures
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import Passing
 from papayya.durable.drive import Limits
@@ -61,7 +63,7 @@ _CANCEL_SECONDS = 10
 
 class RunOptions(TypedDict, total=False):
     user_id: str | None
-    """What `RunContext.user_id` holds."""
+    """Whose memories it uses, if its session does not say. `RunContext.user_id` holds it."""
     run_id: str | None
     """The item's id. Calling again with it continues that run, or returns its result."""
     item_id: str | None
@@ -102,13 +104,20 @@ def _converse(
     known: int = 0,
     channel: Channel | None = None,
     blocked: int | None = None,
+    is_unattended: bool = False,
 ) -> Conversation:
     run_context = RunContext(start.context, start.user_id)
     journal = Journal(item, group, run_context, known)
     shared = Shared(
-        journal, run_context, hooks or LoggingHooks(), Decisions(journal, blocked), hosting.stand_in_model()
+        journal,
+        run_context,
+        hooks or LoggingHooks(),
+        Decisions(journal, blocked, is_unattended),
+        hosting.stand_in_model(),
+        is_unattended,
     )
-    return Conversation(shared, agent, start.items, group, channel=channel)
+    items = [*start.history, {"role": "user", "content": start.message}]
+    return Conversation(shared, agent, items, group, channel=channel, session=start.session)
 
 
 class Running:
@@ -122,40 +131,43 @@ class Running:
         hooks: Hooks[Any] | None,
         session: Any,
         options: RunOptions,
+        *,
+        is_unattended: bool = False,
     ) -> None:
+        """With `is_unattended`, as in an evaluation, a pause parks nothing and no memory is added."""
         refuse_unknown("Agent.run", options, RunOptions)
         check_hooks(hooks, "Agent.run")
         settings.refresh(agent)
-        if session is not None:
-            raise UserError(
-                "This version of papayya has no sessions. Leave out session=, and use agent.history."
-            )
         self._agent, self._hooks, self._options = agent, hooks, options
         self._state = state = message if isinstance(message, RunState) else None
         if state is None:
-            self._start = Start(checked_message(message), [], context, options.get("user_id"))
+            if not isinstance(user_id := options.get("user_id"), str | None):
+                raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")
+            session = checked_session(session, user_id)
+            user_id = getattr(session, "user_id", None) if user_id is None else user_id
+            self._start = Start(checked_message(message), [], context, user_id, session)
         elif context is not None or options.get("run_id") not in (None, state.run_id):
             raise UserError("A RunState brings its own context and run_id. Leave those out when you resume.")
         else:
             state._check_starter(agent)
-            items, at, paused = state.transcript.items, state.transcript.start, state.run_context
-            self._start = Start(
-                items[at]["content"], checked_history(items[:at]), paused.context, paused.user_id
-            )
+            self._start = state._start_on(session)
+        self._is_unattended = is_unattended
         self._conversation: Conversation | None = None
-        self._started = time.time()
         self._blocked: int | None = None
 
     def begin(self) -> None:
         """In the caller's own thread: claim the agent, and choose the item."""
         agent, options, state = self._agent, self._options, self._state
-        if agent._in_flight.setdefault("run", self) is not self:
+        with agent._lock:
+            is_free = self._start.session is not None or not agent._in_flight
+            agent._in_flight |= {self} if is_free else set()
+        if not is_free:
             raise UserError(
                 f"This {type(agent).__name__} already has a run in flight, and they would share its history. "
-                f"Give each run an instance of its own: {type(agent).__name__}().run(...)."
+                f"Give each run a session, or an instance of its own: {type(agent).__name__}().run(...)."
             )
         try:
-            if state is None:
+            if state is None and self._start.session is None:
                 self._start = dataclasses.replace(self._start, history=checked_history(agent.history))
             run_id, frame = state.run_id if state else options.get("run_id"), context.current()
             self._has_id = run_id is not None
@@ -171,8 +183,7 @@ class Running:
 
     def disown(self) -> None:
         """Free the agent for another run. Nothing that this one still does will touch it."""
-        if self._agent._in_flight.get("run") is self:
-            del self._agent._in_flight["run"]
+        self._agent._in_flight.discard(self)
 
     async def finish(self, channel: Channel | None = None) -> Run:
         output, error = None, None
@@ -180,7 +191,8 @@ class Running:
             try:
                 output = await (self._in_item(channel) if self._joins else self._as_item(channel))
             except (RunaError, ApprovalPending, ItemCancelled, StepLimitExceeded) as raised:
-                if self._joins and not isinstance(raised, RunaError):
+                is_own = isinstance(raised, ApprovalPending) and self._item._drive.ending is None
+                if self._joins and not (isinstance(raised, RunaError) or is_own):
                     raise
                 error = raised
                 if self._joins:
@@ -234,7 +246,13 @@ class Running:
             input_snapshot=start.as_input,
         )
         self._hosting = hosting.current()
-        for_workers = self._hooks is None and agent._is_as_declared()
+        # A worker would have neither a session of the user's own, nor this task's `observe` policy.
+        is_live = (
+            self._hooks is not None
+            or policy.scoped.get()
+            or not (start.session is None or is_configured(start.session))
+        )
+        for_workers = not is_live and agent._is_as_declared()
         item = self._hosting.item(config, spec_for(agent), start.identity, for_workers=for_workers)
         item._drive.resuming = [each.call_id for each in self._state.pending] if self._state else []
         return item
@@ -254,6 +272,7 @@ class Running:
             known=known,
             channel=channel,
             blocked=self._blocked,
+            is_unattended=self._is_unattended,
         )
         return await turns.hold(self._conversation)
 
@@ -296,7 +315,9 @@ class Running:
         before = self._state.run_context.usage if self._state else Usage()
         total = self._conversation.journal.usage if self._conversation else before
         usage = usage_since(total, before)
-        if agent._in_flight.get("run") is self:
+        with agent._lock:
+            if self not in agent._in_flight:
+                return usage
             agent.last_usage = usage
             if self._conversation is not None:
                 agent.usage.add(usage_since(total, agent._counted.get(key, before)))
@@ -306,9 +327,15 @@ class Running:
     def _remember(self) -> None:
         agent, key = self._agent, (self._item.id, self._group)
         assert self._conversation is not None
-        if agent._in_flight.get("run") is self and (key not in agent._remembered or not agent.history):
-            new = self._conversation.items[len(self._start.history) :]
-            agent.history = [*(agent.history or (self._start.history if self._state else ())), *new]
+        conversation, is_new = self._conversation, key not in agent._remembered or not agent.history
+        if self in agent._in_flight and conversation.session is None and is_new:
+            earlier = agent.history or (self._start.history if self._state else [])
+            is_compacted = conversation.compacted is not None and earlier == self._start.history
+            agent.history = (
+                list(conversation.compacted or ())
+                if is_compacted
+                else [*earlier, *conversation.items[conversation.start :]]
+            )
             _keep(agent._remembered, key, None)
 
     def _result(self, output: Any, error: Exception | None, usage: Usage) -> Run:
@@ -317,7 +344,7 @@ class Running:
         message = None if error is None or is_paused else message_of(error)
         run = Run(
             output,
-            self._trace(output, message),
+            self._trace(message),
             usage,
             "paused" if is_paused else "completed" if error is None else "error",
             message,
@@ -331,32 +358,28 @@ class Running:
                 run_id=run.run_id,
                 agent=conversation.agent,
                 pending=list(error.interruptions),
-                transcript=Transcript(list(conversation.items), len(self._start.history)),
+                transcript=Transcript(list(conversation.items), conversation.start),
                 ready_results=conversation.ready,
                 run_context=conversation.shared.context,
                 trace=run.trace,
                 guardrail_results=run.guardrail_results.snapshot(),
                 _starter=self._agent.name,
                 _known=len(entries),
+                _session_id=self._start.session_id,
+                _session_is_configured=is_configured(self._start.session),
             )
         return run
 
-    def _trace(self, output: Any, error: str | None) -> Trace:
-        agent, conversation, now = self._agent, self._conversation, time.time()
-        id = previews.digest([self._item.id, self._group])
-        found = {span.id: span for span in spans.spans_of(conversation.journal, id)} if conversation else {}
-        first, last = key_for(self._group, "agent"), conversation.place[-1][0] if conversation else None
-        for span_id, name in ((first, agent.name), (last, conversation and conversation.agent.name)):
-            if span_id and name:
-                found.setdefault(span_id, Span(span_id, id, None, name, "agent", self._started, now))
-        found[first].input = self._start.message
-        found[first].start_time = min(found[first].start_time, self._started)
-        ending = found[last or first]
-        ending.output, ending.end_time = output, now
-        spans.mark_failed(ending, error)
-        ordered = sorted(found.values(), key=lambda span: span.start_time)
+    def _trace(self, error: str | None) -> Trace:
+        if self._conversation is not None and self._conversation.trace is not None:
+            return self._conversation.trace
+        # It was refused before it began, so the run's own trace is none of its business.
+        id, agent, now = spans.trace_id(self._item.id, self._group), self._agent, time.time()
+        span = Span(
+            key_for(self._group, "agent"), id, None, agent.name, "agent", now, now, "error", error=error
+        )
         return Trace(
-            id, type(agent).__name__, ordered[0].start_time, now, None, ordered, {"run_id": self._item.id}
+            id, type(agent).__name__, now, now, self._start.session_id, [span], {"run_id": self._item.id}
         )
 
 

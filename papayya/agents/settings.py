@@ -5,15 +5,17 @@ import copy
 import difflib
 import inspect
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from papayya.agents.asking import takes_agent
 from papayya.agents.guardrails import bind
 from papayya.agents.hooks import check_hooks
 from papayya.agents.mcp import ServerBase
 from papayya.agents.outputs import output_type_of
+from papayya.agents.retrieval import search_tool
 from papayya.agents.subagents import Subagent, agents_from, building, delegate_to, transfer_to
 from papayya.agents.tools import FunctionTool, check_seconds
+from papayya.context import Compactor, Knowledge, Memory, default_compactor
 from papayya.durable.calls import name_of
 from papayya.durable.drive import check_agent_name
 from papayya.errors import UserError
@@ -94,8 +96,34 @@ def _resolve(agent: "Agent") -> None:
             )
         vars(agent)[name] = list(value or ())
     _check_tools(agent, owner)
-    agent.mcp_servers, agent.compactor = list(agent.mcp), None
+    _resolve_search(agent, "memory", Memory, ("search", "remember_from_conversation"))
+    _resolve_search(agent, "knowledge", Knowledge, ("search",))
+    agent.mcp_servers, agent.compactor = list(agent.mcp), _compactor(agent.compact, owner)
     agent.bound_guardrails = bind(agent.guardrails, owner, on_tool=False)
+
+
+def _resolve_search(agent: "Agent", name: str, default: type, methods: tuple[str, ...]) -> None:
+    value = getattr(agent, name)
+    if isinstance(value, str) and value in ("auto", "llm"):
+        vars(agent)[name] = default() if value == "auto" else None
+        agent.tools += [search_tool(name)] if value == "llm" else []
+    elif value is not None and (isinstance(value, type) or not all(hasattr(value, each) for each in methods)):
+        raise UserError(
+            f'{type(agent).__name__}: {name} takes "auto", "llm", None, or an object such as '
+            f"{default.__name__}() that has {' and '.join(methods)}, not {value!r}."
+        )
+
+
+def _compactor(compact: Any, owner: str) -> Compactor | None:
+    if isinstance(compact, bool | None):
+        return default_compactor if compact else None
+    try:
+        inspect.signature(compact).bind([], 0)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"{owner}: compact takes True, False, or a function of (items, usage_tokens), not {compact!r}."
+        ) from None
+    return cast(Compactor, compact)
 
 
 def _declared(agent: "Agent", name: str) -> Any:
@@ -147,9 +175,6 @@ def _check_scalars(agent: "Agent", owner: str) -> None:
             )
     check_seconds(owner, "timeout", agent.timeout)
     to_nanos("budget_usd", agent.budget_usd)
-    for name in ("memory", "knowledge", "compact"):
-        if getattr(agent, name) not in (None, False):
-            raise ValueError(f"this version of papayya has no {name}. Leave {name} out.")
 
 
 def _check_tools(agent: "Agent", owner: str) -> None:

@@ -2,16 +2,23 @@
 
 import collections
 import dataclasses
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from papayya import policy
+from papayya.agents import hosting
 from papayya.agents.calling import error_text
-from papayya.agents.journal import Journal, Place, notes_of, usage_in
-from papayya.agents.tools import as_text
+from papayya.agents.conversations import Conversation
+from papayya.agents.journal import Journal, Place, key_for, notes_of, usage_in
+from papayya.agents.tools import as_data, as_text
+from papayya.durable import previews
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
-from papayya.tracing.traces import Span
+from papayya.tracing import exporters
+from papayya.tracing.redaction import redacted
+from papayya.tracing.traces import Span, Trace
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,36 @@ class ToolCall:
     """A delegate's own calls."""
 
 
-def spans_of(journal: Journal, trace_id: str) -> list[Span]:
+def trace_id(item: str, group: str) -> str:
+    return previews.digest([item, group])
+
+
+async def export(conversation: Conversation, status: str, output: Any, error: str | None) -> None:
+    conversation.trace = trace_of(conversation, status, output, error, time.time())
+    await exporters.export(conversation.trace, policy.current(), by_default=not hosting.overrides)
+
+
+def trace_of(conversation: Conversation, status: str, output: Any, error: str | None, ended: float) -> Trace:
+    journal, agent = conversation.journal, conversation.starter
+    id, began = trace_id(journal.drive.id, journal.group), min(journal.opened_at, ended)
+    found = _spans_of(journal, id)
+    first, last = key_for(journal.group, "agent"), conversation.place[-1][0]
+    for span_id, name in ((first, agent.name), (last, conversation.agent.name)):
+        found.setdefault(span_id, Span(span_id, id, None, name, "agent", began, ended))
+    found[first].input = conversation.items[conversation.start]["content"]
+    found[first].start_time = min(found[first].start_time, began)
+    found[last].output, found[last].end_time = as_data(output), ended
+    _mark_failed(found[last], error)
+    ordered = sorted(found.values(), key=lambda span: span.start_time)
+    session = getattr(conversation.session, "session_id", None)
+    about = {"run_id": journal.drive.id, "agent": agent.name, "status": status}
+    trace = Trace(
+        id, type(agent).__name__, ordered[0].start_time, ended, session and str(session), ordered, about
+    )
+    return redacted(trace, policy.current())
+
+
+def _spans_of(journal: Journal, trace_id: str) -> dict[str, Span]:
     spans: dict[str, Span] = {}
 
     def cover(place: Place, start: float, end: float) -> Span:
@@ -43,11 +79,11 @@ def spans_of(journal: Journal, trace_id: str) -> list[Span]:
         _describe(cover(notes["place"], notes["start"], notes["end"]), entry)
     for step in journal.unfinished:
         if step.place:
-            mark_failed(cover(step.place, step.start, step.end), "it was stopped before it finished")
-    return list(spans.values())
+            _mark_failed(cover(step.place, step.start, step.end), "it was stopped before it finished")
+    return spans
 
 
-def mark_failed(span: Span, error: str | None) -> None:
+def _mark_failed(span: Span, error: str | None) -> None:
     span.status, span.error = "error" if error else "ok", error
 
 
@@ -58,18 +94,24 @@ def _describe(span: Span, entry: TaskEntry) -> None:
     problem = notes.get("error") or notes.get("problem")
     span.attributes = {"step": entry.label, "outcome": entry.outcome_status, "retries": entry.retry_count}
     if span.type == "llm":
-        span.output = {"usage": dataclasses.asdict(usage_in(entry))}
+        span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
+        span.attributes.update({name: notes[name] for name in ("operation", "provider") if name in notes})
+        span.attributes.update(
+            response_model=entry.llm_model, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens
+        )
         span.attributes.update(cost_usd=entry.cost_usd, stop_reason=entry.llm_stop_reason)
     elif verdict := notes.get("guardrail"):
         span.output = {"tripped": verdict["tripped"]}
         span.attributes["phase"] = verdict["phase"]
         problem = entry.outcome_reason if verdict["tripped"] else None
+    elif span.type in ("retrieval", "custom"):
+        span.input, span.output = notes.get("query"), entry.result
     elif call := notes.get("call"):
         span.input, span.output = call["arguments"], _output_of(entry)
         span.attributes.update(
             {name: notes[name] for name in ("verdict", "by") if name in notes}, call_id=call["id"]
         )
-    mark_failed(span, entry.outcome_reason if raised else problem)
+    _mark_failed(span, entry.outcome_reason if raised else problem)
 
 
 def _output_of(entry: TaskEntry) -> str:

@@ -3,10 +3,12 @@
 import json
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from papayya.agents import content
 from papayya.agents.tools import as_text
+from papayya.context import stored_sessions
+from papayya.context.sessions import Session
 from papayya.errors import InputError, UserError
 from papayya.models.types import ConversationItem
 
@@ -19,19 +21,26 @@ class Start:
     history: list[ConversationItem]
     context: Any = None
     user_id: str | None = None
+    session: Session | None = None
 
     @property
-    def items(self) -> list[ConversationItem]:
-        return [*self.history, {"role": "user", "content": self.message}]
+    def session_id(self) -> str | None:
+        id = getattr(self.session, "session_id", None)
+        return None if id is None else str(id)
 
     @property
     def identity(self) -> Any:
         """What must be the same for two calls to be one run."""
-        return self.message if self.user_id is None else [self.message, self.user_id]
+        return [self.message, self.user_id, self.session_id] if self.user_id or self.session else self.message
 
     @property
     def as_input(self) -> dict[str, Any]:
-        given = {"history": self.history or None, "context": self.context, "user_id": self.user_id}
+        given = {
+            "history": self.history or None,
+            "context": self.context,
+            "user_id": self.user_id,
+            "session_id": self.session_id,
+        }
         return {
             "message": self.message,
             **{name: value for name, value in given.items() if value is not None},
@@ -54,20 +63,44 @@ def checked_history(history: Any) -> list[ConversationItem]:
     return list(history)
 
 
+def checked_session(session: Any, user_id: str | None) -> Session | None:
+    if isinstance(session, str):
+        return stored_sessions.session(session, user_id=user_id)
+    if session is not None and (isinstance(session, type) or not hasattr(session, "get_items")):
+        raise UserError(f"session takes a Session, or the id of one as a string, not {session!r}.")
+    if user_id is not None and (owner := getattr(session, "user_id", None)) not in (None, user_id):
+        raise UserError(f"The session belongs to user {owner!r}, not {user_id!r}. Leave user_id out.")
+    return cast(Session | None, session)
+
+
 def start_from(input: Any) -> Start:
     """Text or a list of parts is the message. So is the `message` of an object, and any other value's JSON.
 
-    Beside `message`, an object may have `context`, `user_id` and `history`. Without `context`, its other
-    keys are the context.
+    Beside `message`, an object may have `context`, `user_id`, and `session_id` or `history`. Without
+    `context`, its other keys are the context.
     """
+    if isinstance(input, dict) and "message" not in input:  # A spreadsheet's column may be called Message.
+        input = {
+            "message" if str(key).strip().lower() == "message" else key: part for key, part in input.items()
+        }
     try:
         if isinstance(input, dict) and "message" in input:
             rest = dict(input)
-            message, user_id = rest.pop("message"), rest.pop("user_id", None)
+            message, ids = rest.pop("message"), [rest.pop(name, None) for name in ("user_id", "session_id")]
             history = rest.pop("history") if isinstance(rest.get("history"), list) else []
             context = rest.get("context", rest or None)
-            user = None if user_id in (None, "") else str(user_id)
-            return Start(_as_message(message), checked_history(history), context, user)
+            user, session_id = (None if id in (None, "") else str(id) for id in ids)
+            if isinstance(message, str | None) and not (message or "").strip():
+                raise ValueError("its message is blank")
+            if session_id is not None and history:
+                raise ValueError("it has both a session_id and a history")
+            return Start(
+                _as_message(message),
+                checked_history(history),
+                context,
+                user,
+                checked_session(session_id, user),
+            )
         return Start(_as_message(_NO_INPUT if input is None else input), [])
     except (ValueError, OSError, UserError) as error:
         raise InputError(f"The input is no message for an agent: {error}") from None

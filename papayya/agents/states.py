@@ -12,6 +12,7 @@ from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
 from papayya.agents.signatures import problems_of
+from papayya.agents.starts import Start, checked_history, checked_session
 from papayya.agents.subagents import agents_from, find_agent, guardrails_from
 from papayya.db.approvals import Ruling
 from papayya.errors import UserError
@@ -51,6 +52,8 @@ class RunState(GuardrailAudit):
     _starter: str
     _known: int
     """How many records the context shows the effects of."""
+    _session_id: str | None
+    _session_is_configured: bool
     _rulings: dict[str, Ruling] = field(default_factory=dict)
 
     @property
@@ -76,9 +79,10 @@ class RunState(GuardrailAudit):
         self._rule(interruption, False, always, rejection_message)
 
     def _rule(self, interruption: Interruption, approve: bool, always: bool, message: str | None) -> None:
-        id = interruption.call_id if isinstance(interruption, Interruption) else None
-        if id is None or id not in [each.call_id for each in self.pending]:
-            raise UserError(f"This state does not wait on {id or interruption!r}. Pass one of its `pending`.")
+        if not isinstance(interruption, Interruption):
+            raise UserError(f"Pass one of the state's `pending` interruptions itself, not {interruption!r}.")
+        if (id := interruption.call_id) not in [each.call_id for each in self.pending]:
+            raise UserError(f"This state does not wait on {id!r}. Pass one of its `pending`.")
         self._rulings[id] = Ruling(approve=approve, call_id=id, always=bool(always), message=message)
 
     def to_json(self) -> dict[str, Any]:
@@ -103,6 +107,8 @@ class RunState(GuardrailAudit):
             "ready_results": self.ready_results,
             "context": contexts.as_data(self.run_context.context),
             "user_id": self.run_context.user_id,
+            "session_id": self._session_id,
+            "session_is_configured": self._session_is_configured,
             "usage": counts_of(self.run_context.usage),
             "known": self._known,
             "trace_id": self.trace.id,
@@ -146,6 +152,8 @@ class RunState(GuardrailAudit):
             guardrail_results=results_from(map(dict, stored.guardrails), guardrails_from(initial_agent)),
             _starter=stored.starter,
             _known=stored.known,
+            _session_id=stored.session_id,
+            _session_is_configured=stored.session_is_configured,
         )
         state._check_starter(initial_agent)
         ids = {each.call_id for each in stored.pending}
@@ -161,6 +169,17 @@ class RunState(GuardrailAudit):
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"This is not what RunState.to_string gives ({error}).") from None
         return cls.from_json(initial_agent, data)
+
+    def _start_on(self, session: Any) -> Start:
+        items, at, paused = self.transcript.items, self.transcript.start, self.run_context
+        given = self._session_id if session is None and self._session_is_configured else session
+        session = checked_session(given, paused.user_id)
+        history = checked_history(items[:at]) if session is None else []
+        start = Start(items[at]["content"], history, paused.context, paused.user_id, session)
+        if start.session_id != self._session_id:
+            had = "no session" if self._session_id is None else f"the session {self._session_id!r}"
+            raise UserError(f"This run started with {had}. Resume it with the same.")
+        return start
 
     def _check_starter(self, agent: "Agent") -> None:
         if agent.name != self._starter:
@@ -202,6 +221,8 @@ class _Stored(pydantic.BaseModel):
     ready_results: list[dict[str, Any]]
     context: Any
     user_id: str | None
+    session_id: str | None
+    session_is_configured: bool
     usage: list[pydantic.NonNegativeInt] = pydantic.Field(min_length=7, max_length=7)
     known: pydantic.NonNegativeInt
     trace_id: str

@@ -1,10 +1,11 @@
 """The turn loop: a model call, then its tool calls, until a reply calls no tool."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from papayya.agents import user_code
+from papayya.agents import compacting, retrieval, saving, spans, user_code
 from papayya.agents.asking import ask, first_key
 from papayya.agents.calling import Call
 from papayya.agents.conversations import Abandoned, Conversation
@@ -18,21 +19,46 @@ from papayya.agents.subagents import Transfer, find_agent
 from papayya.agents.tools import storable
 from papayya.durable import failures
 from papayya.durable.types import TaskEntry
-from papayya.errors import ModelBehaviorError, RunaError, RunTimeout
-from papayya.models import wire
-from papayya.models.assembly import tool_call
+from papayya.errors import (
+    CreditExhausted,
+    ItemBusy,
+    ModelBehaviorError,
+    RunaError,
+    RunTimeout,
+    WorkloadPaused,
+    message_of,
+)
 from papayya.models.types import ConversationItem
+
+_GRACE_SECONDS = 5
 
 
 async def hold(conversation: Conversation) -> Any:
-    """A run's own conversation. Gives its output, raises a `RunaError`, or parks the item."""
+    """A run's own conversation. Gives its output, raises a `RunaError`, or parks the item.
+
+    The trace is exported while the item is still held, so that a later drive's comes after it.
+    """
+    try:
+        return await _to_the_end(conversation)
+    except Waiting as waiting:
+        waits = waiting.waits
+    except (Exception, asyncio.CancelledError) as error:
+        if not isinstance(error, ItemBusy):
+            is_paused = isinstance(error, WorkloadPaused | CreditExhausted)
+            problem = None if is_paused else message_of(error) or "it was stopped before it finished"
+            await spans.export(conversation, "paused" if is_paused else "error", None, problem)
+        raise
+    await conversation.journal.keep_context(conversation.place)
+    await spans.export(conversation, "paused", None, None)
+    return await conversation.shared.decisions.park(waits)
+
+
+async def _to_the_end(conversation: Conversation) -> Any:
     journal, key = conversation.journal, key_for(conversation.key, "end")
     if entry := journal.find(key):
         journal.result(entry)
     try:
         return await _converse(conversation)
-    except Waiting as waiting:
-        waits = waiting.waits
     except RunaError as error:
         failure = error
 
@@ -44,18 +70,17 @@ async def hold(conversation: Conversation) -> Any:
             journal.restart_clock()
             await journal.note(key, conversation.place, "end", fail)
         raise
-    await journal.keep_context(conversation.place)
-    return await conversation.shared.decisions.park(waits)
 
 
 async def _converse(conversation: Conversation) -> Any:
     starter = conversation.starter
     left = starter.timeout and starter.timeout - conversation.journal.seconds_in(conversation.span)
-    limit = asyncio.timeout(left)
+    conversation.limit = asyncio.timeout(left)
     try:
-        async with limit:
+        async with conversation.limit:
             with user_code.named_errors():
-                return await _take_turns(conversation)
+                async with saving.turn_on_session(conversation):
+                    return await _take_turns(conversation)
     except TimeoutError:
         raise RunTimeout(
             f"Agent {starter.name} timed out after {starter.timeout:g} seconds. Raise timeout to allow more."
@@ -68,11 +93,13 @@ async def _converse(conversation: Conversation) -> Any:
 
 async def _take_turns(conversation: Conversation) -> Any:
     journal, key = conversation.journal, first_key(conversation)
-    if journal.find(key) is None:
+    if not (is_closed := journal.find(key) is not None):
         await _begin(conversation)
-        text = wire.text_of(conversation.items[-1]["content"])
+        text = conversation.question
         guardrails = conversation.agent.bound_guardrails
         await guard(conversation, guardrails, Phase.INPUT, lambda: text, conversation.key, conversation.place)
+    # After the guardrails, since a search sends the text to a provider.
+    await retrieval.retrieve(conversation, is_closed=is_closed)
     while True:
         entry, is_news = await ask(conversation, key)
         message, turn = _message_in(conversation, entry), notes_of(entry)["turn"]
@@ -95,6 +122,7 @@ async def _take_turns(conversation: Conversation) -> Any:
             await _make(conversation, calls)
         if await _fold_in(conversation, calls) and not is_closed:
             await _begin(conversation)
+        await compacting.compact_input(conversation, entry, turn, is_closed=is_closed)
 
 
 async def _begin(conversation: Conversation) -> None:
@@ -125,9 +153,19 @@ def _blamed(error: Exception, conversation: Conversation, entry: TaskEntry) -> E
 async def _answer(conversation: Conversation, entry: TaskEntry, key: str) -> Any:
     """Once it is recorded, no later guardrail, ceiling or `output_type` can take it back."""
     journal, agent = conversation.journal, conversation.agent
+    turn, text, is_root = (
+        notes_of(entry)["turn"],
+        conversation.items[-1]["content"],
+        conversation.span is None,
+    )
     if answered := journal.find(key):
-        return journal.result(answered, agent.output_type)
-    turn, text = notes_of(entry)["turn"], conversation.items[-1]["content"]
+        output = journal.result(answered, agent.output_type)
+        if is_root:
+            await compacting.compact_history(conversation, entry, turn, is_closed=True)
+            conversation.trace = spans.trace_of(
+                conversation, "completed", output, None, notes_of(answered)["end"]
+            )
+        return output
     await guard(conversation, agent.bound_guardrails, Phase.OUTPUT, lambda: text, turn, conversation.place)
     try:
         output = declared.parse(text) if (declared := output_type_of(agent.output_type)) else text
@@ -136,11 +174,30 @@ async def _answer(conversation: Conversation, entry: TaskEntry, key: str) -> Any
 
     async def end() -> Any:
         await conversation.fire("on_agent_end", agent, output)
+        if is_root:  # Within the step, so that a crash cannot lose it and a later drive does not repeat it.
+            conversation.limit.reschedule(None)
+            await spans.export(conversation, "completed", output, None)
         return storable(output)
 
     conversation.check()
+    if is_root:
+        await compacting.compact_history(conversation, entry, turn, is_closed=saving.was_saved(conversation))
+        await saving.save(conversation, entry)
+    if conversation.starter.memory is not None and not conversation.shared.is_unattended:
+        await _remember(conversation, turn)
     await journal.note(key, conversation.place, "answer", end)
     return output
+
+
+async def _remember(conversation: Conversation, turn: str) -> None:
+    """The turn is saved by now, so running out of time costs the memories and not the run."""
+    limit, loop = conversation.limit, asyncio.get_running_loop()
+    deadline = limit.when()
+    limit.reschedule(None)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            await retrieval.remember(conversation, conversation.items[-1], turn)
+    limit.reschedule(deadline and max(deadline, loop.time() + _GRACE_SECONDS))
 
 
 async def _make(conversation: Conversation, calls: Sequence[Call]) -> None:
@@ -188,8 +245,7 @@ async def _contained(work: Any) -> Any:
 
 async def _fold_in(conversation: Conversation, calls: Sequence[Call]) -> bool:
     """Add the results to the conversation. True if it has been handed off."""
-    ran_with = [tool_call(call.id, call.name, call.notes["call"]["arguments"]) for call in calls]
-    conversation.items[-1] = {**conversation.items[-1], "tool_calls": ran_with}
+    conversation.items[-1] = {**conversation.items[-1], "tool_calls": [call.as_made for call in calls]}
     conversation.items += [call.item for call in calls]
     conversation.has_called_a_tool = True
     if any(call.notes.get("decided") for call in calls):

@@ -9,6 +9,7 @@ import typer
 from papayya.cli import (
     approving,
     chatting,
+    evaluating,
     inspecting,
     items,
     replaying,
@@ -17,6 +18,7 @@ from papayya.cli import (
     runs,
     schedules,
     serving,
+    traces,
     triage,
 )
 from papayya.cli.terminal import group, printable
@@ -36,7 +38,8 @@ for command in (
     replaying.replay,
 ):
     app.command()(command)
-for module in (triage, runs, items, schedules):
+app.command("eval")(evaluating.evaluate)
+for module in (triage, runs, items, schedules, traces):
     app.add_typer(module.commands, name=module.__name__.rpartition(".")[2])
 
 

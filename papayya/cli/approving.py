@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from papayya.cli import ids, summaries, terminal
+from papayya.cli import ids, problems, summaries, terminal
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, printable
 from papayya.client.items import Items
@@ -70,11 +70,10 @@ def _report(verb: str, record: ItemRecord, json: bool) -> None:
         print(as_json(record, indent=2))
         return
     row = ids.existing_project().read(items.get, record["id"])
-    who = (
-        "A worker that has its agent, or its caller run again,"
-        if row and row.call_style
-        else "Its caller, run again,"
+    more = (
+        "It still waits on:"
+        if record["interruptions"]
+        else f"{problems.who_continues(bool(row and row.call_style))}."
     )
-    more = "It still waits on:" if record["interruptions"] else f"{who} will continue it."
     print(printable(f"{verb}, on item {record['id']}. {more}"))
     summaries.print_interruptions(terminal.console(), record)

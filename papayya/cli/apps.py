@@ -6,10 +6,14 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from papayya.durable.agents import AgentSpec, spec_of
 from papayya.durable.failures import describe
 from papayya.errors import InputError
+
+if TYPE_CHECKING:
+    from papayya.agents import Agent
 
 
 def is_app(name: str) -> bool:
@@ -52,6 +56,15 @@ def load_agent(app: str) -> AgentSpec:
             f"{app} has several agents: {_names(agents)}. Choose one, as in {app}:{agents[0].name}."
         )
     return agents[0]
+
+
+def build_agent(app: str, command: str) -> "Agent":
+    if (spec := load_agent(app)).agent_class is None:
+        raise InputError(
+            f"{spec.name} is a function, and {command} needs an Agent class. Use `papayya run` for it."
+        )
+    agent: Agent = spec.agent_class()
+    return agent
 
 
 def load_all(apps: list[str]) -> list[AgentSpec]:

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import importlib
+import shlex
 import sys
+import uuid
+from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from papayya import db
 from papayya.cli import apps, problems, summaries, terminal
 from papayya.cli.terminal import printable, readable
 from papayya.client.items import Items
@@ -15,31 +19,35 @@ from papayya.errors import InputError, WorkloadPaused
 from papayya.settings import Settings
 
 if TYPE_CHECKING:
-    from papayya.agents import Agent, Run, RunState
+    from papayya.agents import Agent, Interruption, Run, RunState, RunStream
+    from papayya.context import Session
+
+_ANSWERS = ("y", "yes", "n", "no", "a", "always")
 
 
 def chat(
     app: Annotated[str, typer.Argument(help="A Python file or module, with :name to pick an agent.")],
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Start or continue this session.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Whose memories the agent uses.")] = None,
 ) -> None:
     """Talk to an Agent, and answer its requests for approval. Piped input is one turn."""
-    spec = apps.load_agent(app)
-    if spec.agent_class is None:
-        raise InputError(
-            f"{spec.name} is a function, and chat needs an Agent class. Use `papayya run` for it."
-        )
-    agent = spec.agent_class()
+    agent = apps.build_agent(app, "chat")
     with asyncio.Runner() as runner:
         if sys.stdin.isatty():
-            _converse(runner, agent)
+            _Chat(
+                runner,
+                agent,
+                db.session(f"chat-{uuid.uuid4().hex[:8]}" if session is None else session, user_id=user),
+            ).hold()
+        elif message := sys.stdin.read().strip():
+            _answer_once(runner, agent.run(message, session=session, user_id=user), app)
         else:
-            _answer_once(runner, agent, sys.stdin.read().strip())
+            raise InputError("Standard input is empty. Pipe a message in, or run this in a terminal.")
 
 
-def _answer_once(runner: asyncio.Runner, agent: "Agent", message: str) -> None:
-    if not message:
-        raise InputError("Standard input is empty. Pipe a message in, or run this in a terminal.")
+def _answer_once(runner: asyncio.Runner, work: Coroutine[Any, Any, "Run"], app: str) -> None:
     try:
-        run = runner.run(agent.run(message))
+        run = runner.run(work)
     except WorkloadPaused as paused:
         _tell_of(paused)
         raise typer.Exit(3) from None
@@ -47,39 +55,71 @@ def _answer_once(runner: asyncio.Runner, agent: "Agent", message: str) -> None:
         raise InputError(run.error)
     if run.status == "paused":
         out = terminal.console(stderr=True)
-        out.print("It waits for approval, after which a worker that has the agent finishes it.")
+        out.print(
+            printable(f"It waits for approval. After that, `papayya worker {shlex.quote(app)}` finishes it.")
+        )
+        out.print("Piping the message in again would start another run.")
         summaries.print_interruptions(out, Items(Settings.load()).get(run.run_id))
         raise typer.Exit(3)
     print(readable(run.output) if isinstance(run.output, str) else terminal.as_json(run.output, indent=2))
 
 
-def _converse(runner: asyncio.Runner, agent: "Agent") -> None:
-    with contextlib.suppress(ImportError):
-        importlib.import_module("readline")  # It gives `input` line editing.
-    print(printable(f"Chatting with {agent.name}. Ctrl-C stops an answer, and Ctrl-D leaves."))
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            if message := input("> ").strip():
-                _take_turn(runner, agent, message)
-    print()
+class _Chat:
+    def __init__(self, runner: asyncio.Runner, agent: "Agent", session: "Session") -> None:
+        self._runner, self._agent, self._session = runner, agent, session
+        self._allowed: set[str] = set()
+        """The tools that were approved for the rest of the chat."""
+
+    def hold(self) -> None:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # It gives `input` line editing.
+        id, earlier = self._session.session_id, len(self._runner.run(self._session.get_items()))
+        so_far = f", which has {terminal.counted(earlier, 'message')}" if earlier else ""
+        print(printable(f"Chatting with {self._agent.name} on session {id}{so_far}."))
+        print("Ctrl-C stops an answer, and Ctrl-D or exit leaves.")
+        with contextlib.suppress(EOFError, KeyboardInterrupt):
+            while (message := input("> ").strip()).lstrip("/") not in ("exit", "quit"):
+                if message:
+                    self._take_turn(message)
+        print(f"\nTo go on later, add: --session {printable(shlex.quote(id))}")
+
+    def _take_turn(self, message: str) -> None:
+        try:
+            run = self._runner.run(_show(self._agent.run_streamed(message, session=self._session)))
+            while run.status == "paused":
+                run = self._runner.run(
+                    _show(self._agent.run_streamed(self._decide(run), session=self._session))
+                )
+        except KeyboardInterrupt:
+            print("\nStopped.")
+        except WorkloadPaused as paused:
+            _tell_of(paused)
+        else:
+            if run.error:
+                print(printable(f"error: {run.error}"), file=sys.stderr)
+
+    def _decide(self, run: "Run") -> "RunState":
+        state = run.to_state()
+        for call in run.interruptions:
+            try:
+                answer = "y" if call.name in self._allowed else _ask(call)
+            except (EOFError, KeyboardInterrupt):
+                Items(Settings.load()).cancel(run.run_id)
+                raise
+            self._allowed |= {call.name} if answer == "a" else set()
+            (state.reject if answer == "n" else state.approve)(call)
+        return state
 
 
-def _take_turn(runner: asyncio.Runner, agent: "Agent", message: str) -> None:
-    try:
-        run = runner.run(_stream(agent, message))
-        while run.status == "paused":
-            run = runner.run(_stream(agent, _decide(run)))
-    except KeyboardInterrupt:
-        print("\nStopped.")
-    except WorkloadPaused as paused:
-        _tell_of(paused)
-    else:
-        if run.error:
-            print(printable(f"error: {run.error}"), file=sys.stderr)
+def _ask(call: "Interruption") -> str:
+    print(printable(f"{call.agent.name} wants to call {call.name} with {call.arguments}"))
+    while (answer := input("Allow it? [y]es, [n]o, [a]lways: ").strip().lower()) not in _ANSWERS:
+        print("Type y, n or a.")
+    return answer[0]
 
 
-async def _stream(agent: "Agent", message: "str | RunState") -> "Run":
-    stream, is_mid_line = agent.run_streamed(message), False
+async def _show(stream: "RunStream") -> "Run":
+    is_mid_line = False
     event: Any
     async with contextlib.aclosing(stream):
         async for event in stream:
@@ -101,25 +141,6 @@ async def _stream(agent: "Agent", message: "str | RunState") -> "Run":
                 print("[that answer broke off]")
     assert stream.run is not None
     return stream.run
-
-
-def _decide(run: "Run") -> "RunState":
-    state, settled = run.to_state(), set()
-    for call in (call for call in run.interruptions if call.name not in settled):
-        print(printable(f"{call.agent.name} wants to call {call.name} with {call.arguments}"))
-        answer = ""
-        try:
-            while answer not in ("y", "yes", "n", "no", "a", "always"):
-                answer = input("Allow it? [y]es, [n]o, [a]lways: ").strip().lower()
-        except (EOFError, KeyboardInterrupt):
-            Items(Settings.load()).cancel(run.run_id)
-            raise
-        if answer[0] == "n":
-            state.reject(call)
-        else:
-            state.approve(call, always=answer[0] == "a")
-            settled |= {call.name} if answer[0] == "a" else set()
-    return state
 
 
 def _tell_of(paused: WorkloadPaused) -> None:

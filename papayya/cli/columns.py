@@ -1,7 +1,5 @@
 """The columns that an agent takes, and how a file's own names are matched to them."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +8,7 @@ import pydantic
 
 from papayya.durable.agents import AgentSpec
 from papayya.errors import InputError
-
-
-def plain_name(name: str) -> str:
-    """`Customer Name` and `customer_name` are the same column."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+from papayya.textfiles.headers import plain_name
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from papayya.cli.columns import Columns
-from papayya.cli.headers import find_header
 from papayya.durable.values import MAX_DEPTH
 from papayya.errors import InputError
+from papayya.textfiles import charsets
+from papayya.textfiles.headers import find_header
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 MAX_ROW_CHARACTERS = 64 * 2**20
@@ -21,10 +22,6 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 _HEAD_LINES = 200
 _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*", re.I)
 _SAMPLE_BYTES = 2**18
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-# What Windows and its spreadsheets save as, where they do not write UTF-8. The commonest is first.
-_ENCODINGS = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 932, 949, 950)]
-_ENCODINGS += ["gb18030", "utf_16_le", "utf_16_be"]
 
 
 @dataclass(frozen=True)
@@ -67,25 +64,22 @@ class InputFile:
     def _find_encoding(self) -> str:
         with self.path.open("rb") as file:
             start = file.read(_SAMPLE_BYTES)
-            if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+            if marked := charsets.marked(start):
                 return marked
-            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            if charsets.is_office_file(start):
                 raise InputError(f"{self.path} is a workbook, not text. Save its sheet as CSV.")
             file.seek(0)
-            if start.count(0) * 4 < len(start) or not start:
+            if not charsets.is_wide(start):
                 lines = iter(lambda: file.readline(4 * MAX_ROW_CHARACTERS), b"")
                 unusual = (line for line in lines if not line.isascii())
                 start = next(unusual, b"")
-                if _is_utf8(start):  # Any later line that is not is then named, rather than guessed at.
+                if charsets.is_utf8(
+                    start
+                ):  # Any later line that is not is then named, rather than guessed at.
                     return "utf-8"
                 start = b"".join([start, *itertools.islice(unusual, 500)])
-        import charset_normalizer
-
-        matches = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS, threshold=0.5)
-        if (best := matches.best()) is None:
+        if (name := charsets.guess(start)) is None:
             raise InputError(f"Cannot tell how {self.path} is encoded. Save it as UTF-8, or give --encoding.")
-        as_good = {name for m in matches if m.chaos <= best.chaos for name in m.could_be_from_charset}
-        name = "cp1252" if "cp1252" in as_good else best.encoding
         self.notices.append(
             f"{self.path} is not UTF-8, and is read as {name}. If that is wrong, give --encoding."
         )
@@ -200,14 +194,6 @@ class InputFile:
 
     def _keyed(self, place: str, value: Any) -> Row:
         return Row(place, self._columns.renamed(value) if isinstance(value, dict) else value)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        codecs.utf_8_decode(data, "strict", False)
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _text(cell: str) -> str:

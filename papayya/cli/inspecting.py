@@ -37,6 +37,10 @@ def show_item(project: Project, id: str, json: bool) -> None:
         print(as_json({**record, "url": url}, indent=2))
         return
     summaries.print_item(out, record)
+    if record["status"] not in items.FINISHED:
+        for decision in Items(project.settings).decisions(record["id"])[-1:]:
+            if decision["refusal"]:
+                out.print(printable(f"Its latest signal had no effect: {decision['refusal']}", 500))
     summaries.print_link(out, project, url)
 
 

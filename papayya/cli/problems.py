@@ -64,6 +64,11 @@ def word(text: str) -> str:
     return f"{'-- ' * text.startswith('-')}{shlex.quote(text)}"
 
 
+def who_continues(is_for_workers: bool) -> str:
+    worker = "A worker that has its agent, the" if is_for_workers else "The"
+    return f"{worker} same `papayya run`, or a call with its run_id, will continue it"
+
+
 def resume_advice(summary: RunSummary) -> str:
     run = summary.run
     command = f"papayya resume {short(run.id)}"
@@ -89,7 +94,10 @@ def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
     run = project.read(runs.get, row.run_id)
     members = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
     if row.detached:
-        return "Run the same command or code again to continue."
+        is_own = run is None  # Without its id, the same code would start another item.
+        return (
+            f"{who_continues(row.offered)}." if is_own else "Run the same command or code again to continue."
+        )
     if row.status == "quarantine":
         return f"To release: papayya triage retry {members}   To discard: papayya triage dismiss {members}"
     if row.fence == APPROVAL:

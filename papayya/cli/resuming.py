@@ -27,11 +27,6 @@ def resume(
         )
     else:
         result = resumed = Items(project.settings).resume(id, budget_usd=budget)
-        who = (
-            "A worker that has its agent, or its caller run again,"
-            if resumed["redriven"]
-            else "Its caller, run again,"
-        )
         again = f", and run {counted(resumed['reexecuting'], 'step')} again" if resumed["reexecuting"] else ""
-        line = f"Resumed {resumed['run_id']}. {who} will continue it{again}."
+        line = f"Resumed {resumed['run_id']}. {problems.who_continues(resumed['redriven'])}{again}."
     print(as_json(result, indent=2) if json else printable(line))

@@ -114,7 +114,11 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
         "item": record["id"],
         "item_id": record["item_id"],
         "agent": record["agent"]
-        + (f" (version {record['agent_version']})" if record["agent_version"] else ""),
+        + (
+            f" (version {record['agent_version']})"
+            if record["agent_version"] not in (None, "unknown")
+            else ""
+        ),
         "run": record["group_id"] if record["group_id"] != record["id"] else None,
         "tenant": record["partition_key"],
         "status": record["status"],

@@ -88,4 +88,4 @@ def print_table(out: Console, rows: Iterable[Sequence[str]], header: Sequence[st
 
 
 def brief(value: Any, limit: int) -> str:
-    return printable(as_json(previews.preview(values.sketch(value))), limit)
+    return printable(as_json(previews.preview(values.sketch(value), "output")), limit)

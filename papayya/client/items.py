@@ -107,7 +107,7 @@ class AsyncItems(Resource):
                 budget_nanos=to_nanos("budget_cents", budget_cents, per_dollar=100),
                 callback_url=callback_url,
             )
-        await self._call(self._submit(row, text, previews.preview(tree)))
+        await self._call(self._submit(row, text, previews.preview(tree, "input")))
         return item_record(row, ItemValues(input=text))
 
     async def get(self, item_id: str) -> ItemRecord:
@@ -280,7 +280,7 @@ class AsyncItems(Resource):
             force=force,
         )
         input = (await self._read(items.values_of, row.id)).input or "null"
-        await self._call(site.ensure_workflow(row, previews.preview(json.loads(input))))
+        await self._call(site.ensure_workflow(row, previews.preview(json.loads(input), "input")))
         if source.status == "quarantine":
             await self._call(site.cancel(source.id))
             await self._call(site.wake_run(source.run_id))

@@ -74,11 +74,12 @@ def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
     return items.update(db, row, host_id=None, revision=row.revision + 1)
 
 
-def requeue(db: sa.Connection, row: ItemRow) -> ItemRow:
+def requeue(db: sa.Connection, row: ItemRow, why: str = "its caller has gone") -> ItemRow:
     """Leave an item for its next host: a worker if it was submitted, else its caller."""
     if row.submitted:
         return items.move(db, row, "queued", host_id=None)
-    reason = "detached: its caller has gone; run it again with the same run_id"
+    worker = ", or start a worker" if row.call_style is not None else ""
+    reason = f"detached: {why}; run it again with the same run_id{worker}"
     return items.move(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
 
 
@@ -89,7 +90,7 @@ def move_on(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
     if row.fence != APPROVAL:
         return row
     if not pending:
-        return requeue(db, row)
+        return requeue(db, row, "its calls have been decided")
     wake_at = hosts.now(db) if answered and row.call_style is not None else row.wake_at
     reason = approvals.reason(pending)
     return items.move(db, row, "paused", reason, pause_reason=APPROVAL, fence=APPROVAL, wake_at=wake_at)

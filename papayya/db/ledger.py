@@ -45,6 +45,7 @@ class Ledger:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.location = database.location
+        self.is_sqlite = isinstance(database, SQLite)
         self._troubled = False
         try:
             self.id = (
@@ -84,6 +85,9 @@ class Ledger:
     def insist(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Like `write`, but waits out an outage. The operation must be safe to repeat."""
         return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=True)
+
+    def insist_on_reading(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self._run(lambda db: operation(db, *args, **kwargs), writes=False, patient=True)
 
     def close(self, *, wait: bool = True) -> None:
         closed = self._database.close()

@@ -1,7 +1,9 @@
-"""The current schema. Each change to it needs a migration in `migrations/versions`."""
+"""The ledger's schema. Each change to it needs a migration in `migrations/versions`."""
 
 import functools
+import hashlib
 import re
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -251,3 +253,22 @@ def insert_new(db: sa.Connection, table: sa.Table) -> sa.Insert:
 def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
     insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
     return insert.on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+
+
+def lock_name(db: sa.Connection, name: str) -> None:
+    """Keep others who ask for this name waiting until the transaction ends. SQLite has one writer anyway."""
+    if db.dialect.name == "postgresql":
+        key = int.from_bytes(hashlib.blake2b(ascii(name).encode(), digest_size=8).digest(), signed=True)
+        db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.cast(key, sa.BigInteger))))
+
+
+def put(db: sa.Connection, table: sa.Table, row: dict[str, Any]) -> None:
+    """Insert the row, or replace the one that has its key."""
+    db.execute(_upsert(db.dialect.name, table), row)
+
+
+@functools.cache
+def _upsert(dialect: str, table: sa.Table) -> sa.Insert:
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    rest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)

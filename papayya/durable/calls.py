@@ -174,7 +174,7 @@ class Arguments:
         parameters = step.signature.parameters.values() if self._bound and step.signature else ()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
-        self.preview = previews.preview({**named, **by_name})
+        self.preview = previews.preview({**named, **by_name}, "input")
 
     def snapshot(self, choice: Any) -> Any:
         if choice is not AUTO:

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from papayya import policy
 from papayya.clock import timestamp
 from papayya.durable import entries, values
 from papayya.durable.calls import RESERVED_PREFIX, Call, Scope
@@ -121,6 +122,8 @@ class Drive:
         self.on_worker = on_worker
         self.has_body = False
         """False for a bare handle, which nothing but its holder will finish."""
+        self.policy = policy.current()
+        """For what the host shows of the item, since it does not run in the body's context."""
         self.pid = os.getpid()
         self.lock = threading.RLock()
         self.history = History()
@@ -210,7 +213,11 @@ class Drive:
             else None,
             streak=len(streak),
             streak_limit=self.streak_limit if streak else 0,
-            streak_reason=shorten(streak[0].outcome_reason or streak[0].outcome_status) if streak else None,
+            streak_reason=shorten(
+                self.policy.clean_text(streak[0].outcome_reason or streak[0].outcome_status)
+            )
+            if streak
+            else None,
         )
 
     def apply_fences(self, call: Call) -> None:

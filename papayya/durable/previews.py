@@ -9,13 +9,15 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from papayya import policy
 from papayya.durable import values
 from papayya.errors import EncodingError
+from papayya.policy import REDACTED, Side
 
 SNAPSHOT_BYTES = 64 * 1024
 PREVIEW_CHARACTERS = 800
+WITHHELD = "(not captured)"
 
-_REDACTED = "[REDACTED]"
 _SECRET_NAME = re.compile(
     r"(api[_-]?key|secret([_-]?(access[_-]?)?key)?|passw(or)?d|authorization|credentials?|cookie"
     r"|private[_-]?key|(^|[_-]|access|auth|refresh)token)$",
@@ -86,9 +88,9 @@ def snapshot(value: Any) -> Any:
     return values.decode(tree)
 
 
-def preview(tree: Any) -> Any:
-    """An encoded value cut down to about 800 characters, with credentials hidden."""
-    room = PREVIEW_CHARACTERS
+def preview(tree: Any, side: Side) -> Any:
+    """An encoded value under the `observe` policy, cut down to about 800 characters, credentials hidden."""
+    rules, room = policy.current(), PREVIEW_CHARACTERS
 
     def cut(part: Any, depth: int) -> Any:
         nonlocal room
@@ -108,19 +110,19 @@ def preview(tree: Any) -> Any:
                 kept["…"] = f"… {len(part) - len(kept)} more"
                 break
             if isinstance(key, str):
-                inner = _REDACTED if inner and _SECRET_NAME.search(key[-40:]) else inner
+                inner = REDACTED if inner and _SECRET_NAME.search(key[-40:]) else inner
                 key = shorten(key, 80)
                 room -= len(key) + 3
             kept[key] = cut(inner, depth + 1)
         return kept if isinstance(part, dict) else list(kept.values())
 
-    return cut(plain(tree), 0)
+    return cut(rules.clean(plain(tree)), 0) if rules.captures(side) else WITHHELD
 
 
 def shorten(text: str, limit: int = 300) -> str:
     """Text that is safe to hand to Temporal or a log: bounded, valid UTF-8, credentials hidden."""
     # Redact a little past the cut, so that no credential is cut in two and half shown.
-    shown = _redact(text[: limit + 200])
+    shown = _SECRET_TEXT.sub(REDACTED, without_secrets(text[: limit + 200]))
     if len(text) > limit:
         shown = f"{shown[:limit]}… ({len(text):,} characters)"
     return values.SURROGATE.sub("\ufffd", shown).replace("\0", "\ufffd")
@@ -142,7 +144,8 @@ def hide_named(settings: Mapping[str, str]) -> None:
     hide(*(value.rpartition(" ")[2] for name, value in settings.items() if _SECRET_NAME.search(name)))
 
 
-def _redact(text: str) -> str:
+def without_secrets(text: str) -> str:
+    """Less the credentials that papayya knows."""
     for secret in _known_secrets:
-        text = text.replace(secret, _REDACTED)
-    return _SECRET_TEXT.sub(_REDACTED, text)
+        text = text.replace(secret, REDACTED)
+    return text

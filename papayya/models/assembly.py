@@ -6,8 +6,8 @@ from typing import Any
 
 from papayya.errors import ModelBehaviorError
 from papayya.models.prices import cost_of
-from papayya.models.replies import Reply
-from papayya.models.types import ConversationItem, ModelResponse, StreamDelta, Usage
+from papayya.models.replies import Reply, read_reply
+from papayya.models.types import ConversationItem, ModelResponse, StreamDelta, Usage, usage_of
 
 MAX_REPLY_CHARACTERS = 16 * 2**20
 
@@ -94,6 +94,24 @@ def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
             "prompt_tokens_details": dict(vars(usage.input_tokens_details)),
         }
     return completion
+
+
+def as_response(completion: dict[str, Any]) -> ModelResponse:
+    [choice] = completion["choices"]
+    return ModelResponse(
+        [choice["message"]],
+        usage_in(completion),
+        completion["id"],
+        model=completion["model"],
+        stop_reason=choice["finish_reason"],
+    )
+
+
+def usage_in(completion: dict[str, Any]) -> Usage:
+    reply = read_reply(completion)
+    counts = [reply.prompt_tokens, reply.completion_tokens, reply.total_tokens]
+    cached = [reply.cache_read_tokens, reply.cache_write_tokens]
+    return usage_of([completion.get("requests", 1), *(count or 0 for count in counts), *cached, 0])
 
 
 def _has_price(model: str) -> bool:

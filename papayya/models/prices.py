@@ -52,7 +52,9 @@ def cost_of(reply: Reply) -> float | None:
     # Gateways put the maker in front: "openai/gpt-4o", "models/gemini-2.5-flash".
     for name in dict.fromkeys([reply.model, reply.model.rpartition("/")[2]]):
         try:
-            return float(genai_prices.calc_price(usage, name).total_price)
+            # The list cannot tell the maker of these from their names.
+            maker = "openai" if name.startswith("text-embedding-") else None
+            return float(genai_prices.calc_price(usage, name, provider_id=maker).total_price)
         except (LookupError, ValueError):
             continue
     return None

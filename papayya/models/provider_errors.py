@@ -11,6 +11,7 @@ from papayya.errors import (
     CreditExhausted,
     MaxTokensExceeded,
     MaxTurnsExceeded,
+    ServiceUnavailable,
     StepLimitExceeded,
     UserError,
     message_of,
@@ -59,6 +60,8 @@ _CODE_BY_STATUS = {
 # Anthropic reports an error in mid-stream under status 200, with only its type to go by.
 _STATUS_BY_TYPE = {"overloaded_error": 529, "rate_limit_error": 429, "api_error": 500}
 _NOT_CONNECTED = ("ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror")
+_TRANSPORT_ERRORS = {"APIError", "BrokenReply", "TransportError", "SSLError"}
+"""By name, so that no SDK has to be imported to tell."""
 _SCANNED_CHARACTERS = 4000
 
 PROGRAMMING_ERRORS = (
@@ -121,6 +124,12 @@ def was_free(exc: BaseException) -> bool:
     return False
 
 
+def is_transport_error(exc: BaseException) -> bool:
+    return isinstance(exc, ConnectionError | TimeoutError) or any(
+        cls.__name__ in _TRANSPORT_ERRORS for cls in type(exc).__mro__
+    )
+
+
 def is_transient_status(status: int) -> bool:
     return status in (408, 409, 429) or status >= 500
 
@@ -162,7 +171,8 @@ def _code_from_type(exc: BaseException, message: str) -> str | None:
         if status < 500 and status != 429 and _CODE_WORDS["provider_context"].search(message):
             return "provider_context"
         return _CODE_BY_STATUS.get(status, "provider_server" if status >= 500 else "provider_bad_request")
-    if type(exc).__name__ == "APIConnectionError":  # Both providers' SDKs call it that.
+    # Both providers' SDKs call it that.
+    if type(exc).__name__ == "APIConnectionError" or isinstance(exc, ServiceUnavailable):
         return "provider_server"
     if isinstance(exc, StepLimitExceeded | MaxTurnsExceeded | MaxTokensExceeded):
         return "budget_exceeded"

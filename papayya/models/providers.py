@@ -64,7 +64,7 @@ def check_model_name(name: str) -> None:
 
 def name_of(model: object) -> str:
     """What spans and prices call the model."""
-    name = getattr(model, "model", None)
+    name = model if isinstance(model, str) else getattr(model, "model", None)
     return name if isinstance(name, str) else type(model).__name__
 
 
@@ -108,23 +108,27 @@ class NamedModel:
     async def connect(self) -> OpenAICompatibleModel | AnthropicModel:
         """Read the key and load the SDK. It runs on the loop that the calls are made on."""
         variables = self.provider.variables
-        base_url, key = (
-            os.environ.get(f"{variables}_{part}", "").strip() for part in ("BASE_URL", "API_KEY")
-        )
+        base_url, key = address_in(variables)
         # A local server, which is always named as provider:model, rarely wants a key.
         if not key and not (base_url and self.model != self._name):
             raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.")
-        if not (key.isascii() and key.isprintable()):
-            raise UserError(f"{variables}_API_KEY holds a character that no key has. Copy the key again.")
-        if base_url and not base_url.lower().startswith(("http://", "https://")):
-            raise UserError(f"{variables}_BASE_URL must start with http:// or https://.")
         is_anthropic = self.provider.name == "anthropic"
-        client = _client(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
+        client = client_for(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
         return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)
 
 
+def address_in(variables: str) -> tuple[str, str]:
+    """The base URL and the key in the variables whose names start so. Either may be empty."""
+    base_url, key = (os.environ.get(f"{variables}_{part}", "").strip() for part in ("BASE_URL", "API_KEY"))
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{variables}_API_KEY holds a character that no key has. Copy the key again.")
+    if base_url and not base_url.lower().startswith(("http://", "https://")):
+        raise UserError(f"{variables}_BASE_URL must start with http:// or https://.")
+    return base_url, key
+
+
 @functools.cache
-def _client(pid: int, is_anthropic: bool, base_url: str, key: str) -> Any:
+def client_for(pid: int, is_anthropic: bool, base_url: str, key: str) -> Any:
     if not is_anthropic:
         import openai
 

@@ -3,12 +3,16 @@
 import collections
 import dataclasses
 import functools
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from papayya.agents import hosting
+from papayya.db import opening
 from papayya.db.approvals import APPROVED, EXPIRED, REJECTED, Approval, Ruling
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import Call, is_async
@@ -39,9 +43,13 @@ class offline:
     def __enter__(self) -> None:
         self._entered.append(own := _InMemory(self._model))
         hosting.overrides.append(own)
+        opening.stand_ins.append(own.database)
 
     def __exit__(self, *details: object) -> None:
-        hosting.overrides.remove(self._entered.pop())
+        hosting.overrides.remove(own := self._entered.pop())
+        opening.stand_ins.remove(own.database)
+        opening.close(own.database)
+        shutil.rmtree(own.database.parent, ignore_errors=True)
 
     def __call__(self, fn: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -71,6 +79,8 @@ class _InMemory:
     def __init__(self, model: Model | None) -> None:
         self.model, self._store = model, MemoryStore()
         self._requests: dict[str, _Requests] = collections.defaultdict(_Requests)
+        self.database = Path(tempfile.mkdtemp(prefix="papayya-offline-"), "papayya.db")
+        """For sessions, memories and the like. It is created if one is used."""
         self._identities: dict[str, object] = {}
         self._open: dict[str, Drive] = {}
 

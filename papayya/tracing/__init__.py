@@ -1,5 +1,21 @@
-"""The trace that every `Run` carries."""
+"""The trace that every `Run` carries, what it may show, and where it goes."""
 
+from papayya.tracing.exporters import ConsoleExporter, DatabaseExporter, TraceExporter
+from papayya.tracing.observing import observe
+from papayya.tracing.otel import OpenTelemetryExporter
+from papayya.tracing.stores import TraceStore
 from papayya.tracing.traces import Span, SpanRow, SpanStatus, SpanType, Trace
 
-__all__ = ["Span", "SpanRow", "SpanStatus", "SpanType", "Trace"]
+__all__ = [
+    "ConsoleExporter",
+    "DatabaseExporter",
+    "OpenTelemetryExporter",
+    "Span",
+    "SpanRow",
+    "SpanStatus",
+    "SpanType",
+    "Trace",
+    "TraceExporter",
+    "TraceStore",
+    "observe",
+]

@@ -20,6 +20,7 @@ from temporalio.service import RPCError
 from papayya.activities.link import Link
 from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
+from papayya.db.opening import opening
 from papayya.db.room import TenantLimits
 from papayya.durable import previews, rows, values
 from papayya.durable.agents import AgentSpec
@@ -105,9 +106,7 @@ class Project:
         return f"{workflows}?query={quote(f'PapayyaRun={json.dumps(run)}', safe='')}"
 
     async def ledger(self) -> Ledger:
-        return await self._once(
-            "ledger", lambda: result_of(in_thread(self._open_ledger, name="papayya-open"))
-        )
+        return await self._once("ledger", self._open_ledger)
 
     async def site(self) -> Site:
         return await self._once("site", self._connect)
@@ -136,7 +135,7 @@ class Project:
                 call_style=None if input is None else call_style,
                 input_fingerprint=None if new.input_snapshot is None else previews.fingerprint(sketch),
             )
-            shown = previews.preview(sketch)
+            shown = previews.preview(sketch, "input")
 
             async def claim() -> RunCheckpoint:
                 return await (await self.host()).open(link, row, input, shown, limits) or new
@@ -153,12 +152,10 @@ class Project:
         result: T = task.result() if task.done() else await asyncio.shield(task)
         return result
 
-    def _open_ledger(self) -> Ledger:
+    async def _open_ledger(self) -> Ledger:
         url = self.settings.database_url
         previews.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
-        if str(self.settings.home) in url:
-            self.settings.make_home()
-        return Ledger.open(url)
+        return await result_of(opening(url, self.settings))
 
     async def _connect(self) -> Site:
         connect.refuse_if_forked()

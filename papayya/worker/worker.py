@@ -167,5 +167,10 @@ def _log_ending(link: Link) -> None:
     reason = (ending.reason if ending else None) or row.reason or row.outcome_reason
     key = f" {shorten(row.item_id, 60)!r}" if row.item_id else ""
     logger.info(
-        "%s %s%s %s%s", row.agent, row.id, key, status, f": {shorten(reason, 200)!r}" if reason else ""
+        "%s %s%s %s%s",
+        row.agent,
+        row.id,
+        key,
+        status,
+        f": {shorten(reason, 200)!r}" if reason else "",
     )

@@ -364,6 +364,18 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
     project.write("@agent\ndef double(n: int): return step(lambda: n * 2, label='double')()")
     project.cli("run", "app.py", "21")
     with sqlite3.connect(project.folder / ".papayya" / "papayya.db") as db:
+        for table in [
+            "vectors",
+            "documents",
+            "spaces",
+            "saved_turns",
+            "messages",
+            "sessions",
+            "locks",
+            "traces",
+            "reports",
+        ]:
+            db.execute(f"DROP TABLE papayya_{table}")
         db.executescript("""
             DROP TABLE papayya_approvals;
             ALTER TABLE papayya_items DROP COLUMN approvals;

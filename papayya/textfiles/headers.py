@@ -2,11 +2,15 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from papayya.cli.columns import plain_name
-
 _WITHIN_ROWS = 30
+
+
+def plain_name(name: str) -> str:
+    """`Customer Name` and `customer_name` are the same column."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
 def find_header(lines: Sequence[str], delimiters: str, known: Set[str]) -> tuple[str, int]:

@@ -1,0 +1,196 @@
+"""One evaluation: a run with an item for each case."""
+
+import contextlib
+import dataclasses
+import inspect
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya.agents import hosting, settings
+from papayya.agents.agent import Agent
+from papayya.agents.groups import OWN
+from papayya.agents.results import Run
+from papayya.agents.running import Running
+from papayya.agents.spans import trace_id
+from papayya.agents.starts import checked_message
+from papayya.agents.subagents import agents_from, guardrails_from
+from papayya.agents.tools import as_data
+from papayya.client.batch import Batch, Element
+from papayya.client.items import Items
+from papayya.clock import timestamp
+from papayya.db import hosts, runs, summaries
+from papayya.db.opening import Database
+from papayya.durable import context, previews, values
+from papayya.durable.agents import AgentSpec
+from papayya.durable.drive import Limits
+from papayya.durable.metering import MeteredModel
+from papayya.durable.stores.memory import MemoryStore
+from papayya.errors import OperatorError, PapayyaAPIError, UserError, WorkloadPaused, message_of
+from papayya.evals import metrics, stores
+from papayya.evals.cases import Case, Dataset
+from papayya.evals.metrics import DEFAULT_THRESHOLDS
+from papayya.evals.reports import CaseReport, Report
+from papayya.models.providers import name_of
+from papayya.models.types import Model, Usage
+from papayya.settings import Settings
+from papayya.threads import in_thread, result_of
+from papayya.tracing.traces import Trace
+
+
+class Evaluation:
+    """Constructing it checks the call."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        dataset: Iterable[Case],
+        *,
+        judge: str | Model | None,
+        threshold: float | None,
+        thresholds: dict[str, float] | None,
+    ) -> None:
+        settings.refresh(agent)
+        judge = judge or hosting.stand_in_model()
+        if judge is None and not isinstance(agent.model, str):
+            raise UserError(f"The model of {agent.name} is an object, so name a model to grade it: judge=...")
+        self._agent, self._judge = agent, MeteredModel(judge or agent.model, "judge")
+        self._cases, self._thresholds = list(Dataset(dataset)), _thresholds(threshold, thresholds or {})
+        self._inputs = [
+            {
+                **{name: as_data(value) for name, value in vars(case).items()},
+                "input": checked_message(case.input),
+            }
+            for case in self._cases
+        ]
+
+    async def run(self, *, concurrency: int, budget_usd: float | None, run_id: str | None) -> Report:
+        if type(concurrency) is not int or concurrency < 1:
+            raise UserError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+        # Under a name of its own, and `direct`, its failures trip no fence: neither its own nor the agent's.
+        spec = AgentSpec(
+            name=f"{self._agent.name}.eval", fn=self._grade, limits=Limits(pause_after_degraded=0)
+        )
+        source = f"evaluation {previews.digest([_definition(self._agent), self._judge.model, self._inputs])}"
+        ledger, is_offline = await Database().open(), bool(hosting.overrides)
+        batch = Batch(
+            spec,
+            run_id=run_id or await result_of(ledger.read(_cut_off, spec.name, source)),
+            store=MemoryStore() if is_offline else None,
+            budget_usd=None if is_offline else budget_usd,
+            source=source,
+            name="evaluation",
+            planned=len(self._cases),
+            direct=True,
+        )
+        elements = [batch.element(each, None, None, label=f"case_{n}") for n, each in enumerate(self._inputs)]
+        with batch.progress.shown(len(elements)):
+            outputs = await batch.run_async(elements, concurrency=concurrency, keep_going=True)
+        cases = [
+            await self._reported(n, element, output)
+            for n, (element, output) in enumerate(zip(elements, outputs, strict=True))
+        ]
+        summary = await result_of(ledger.read(summaries.summary, batch.id))
+        report = Report(
+            self._agent.name,
+            cases,
+            run_id=batch.id,
+            cost_usd=summary.total.cost_usd if summary else None,
+            created_at=timestamp(),
+        )
+        await result_of(ledger.write(_deliver, report))
+        return report
+
+    async def _grade(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The body of a case's item."""
+        frame, case = context.current(), Case(**given)
+        assert frame is not None
+        running = Running(self._agent._afresh(), case.input, None, None, None, {}, is_unattended=True)
+        running.begin()
+        run = await running.finish()
+        frame.drive.limits = dataclasses.replace(frame.drive.limits, budget_nanos=None)  # It was the agent's.
+        return {"run": stores.run_data(run), "measures": await metrics.measure(case, run, self._judge)}
+
+    async def _reported(self, index: int, element: Element, output: Any) -> CaseReport:
+        if isinstance(output, OperatorError):
+            raise output
+        if isinstance(output, Exception):
+            if isinstance(output, WorkloadPaused) and not hosting.overrides:  # Nobody would ever resume it.
+                with contextlib.suppress(PapayyaAPIError):
+                    await result_of(
+                        in_thread(lambda: Items(Settings.load()).cancel(element.id), name="papayya-call")
+                    )
+            trace, why = (
+                Trace(trace_id(element.id, OWN), type(self._agent).__name__, time.time()),
+                message_of(output),
+            )
+            run, measures = (
+                Run(None, trace, Usage(), "error", why, run_id=element.id),
+                [metrics.unfinished(why)],
+            )
+        else:
+            run, measures = stores.run_from(output["run"], self._agent), output["measures"]
+        return CaseReport(
+            index, self._cases[index], run, [metrics.result_for(each, self._thresholds) for each in measures]
+        )
+
+
+def _thresholds(threshold: float | None, by_name: dict[str, float]) -> dict[str, float]:
+    if unknown := [name for name in by_name if name not in DEFAULT_THRESHOLDS]:
+        raise UserError(
+            f"{unknown[0]!r} has no threshold. Those that do are {', '.join(DEFAULT_THRESHOLDS)}."
+        )
+    usual = DEFAULT_THRESHOLDS if threshold is None else dict.fromkeys(DEFAULT_THRESHOLDS, threshold)
+    if wrong := [
+        each
+        for each in (*usual.values(), *by_name.values())
+        if type(each) not in (int, float) or not 0 <= each <= 1
+    ]:
+        raise UserError(f"A threshold is a number from 0 to 1, not {wrong[0]!r}.")
+    return {**usual, **by_name}
+
+
+def _definition(root: Agent) -> Any:
+    """Cases that were graded before a change to any of this would not speak for the agent as it is."""
+
+    def code(value: Any) -> Any:
+        with contextlib.suppress(TypeError, OSError):
+            return inspect.getsource(value)
+        return previews.fingerprint(values.sketch(value))
+
+    agents = [
+        [
+            [
+                name_of(agent.model),
+                code(agent.instructions),
+                code(agent.output_type),
+                vars(agent.model_settings),
+            ],
+            [agent.name, agent.max_turns, agent.max_tokens, agent.timeout, agent.budget_usd],
+            [code(each) for each in (agent.memory, agent.knowledge, agent.compactor)],
+            [[each.name, each.description, code(each._func)] for each in agent.tools],
+            [server._key for server in agent.mcp_servers],
+        ]
+        for agent in agents_from(root)
+    ]
+    return [agents, [[each.phase, code(each.predicate)] for each in guardrails_from(root)]]
+
+
+def _cut_off(db: sa.Connection, agent: str, source: str) -> str | None:
+    """The same evaluation's last run, if it gave no report and nobody is at it."""
+    last = runs.latest(db, agent, source)
+    if (
+        last is None
+        or last.delivered
+        or last.cancelled
+        or (last.host_id and hosts.is_alive(db, last.host_id))
+    ):
+        return None
+    return last.id
+
+
+def _deliver(db: sa.Connection, report: Report) -> None:
+    stores.save(db, report)
+    runs.update(db, report.run_id or "", delivered=True)

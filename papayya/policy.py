@@ -1,0 +1,117 @@
+"""What of a run's content may leave the ledger: for traces, logs and Temporal's history."""
+
+import contextvars
+import dataclasses
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+logger = logging.getLogger("papayya")
+
+REDACTED = "[REDACTED]"
+
+Side = Literal["input", "output"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    capture_inputs: bool = True
+    capture_outputs: bool = True
+    redact: frozenset[str] = frozenset()
+    """Casefolded."""
+    redactor: Callable[[Any], Any] | None = None
+    max_input_bytes: int = 32_000
+    max_output_bytes: int = 32_000
+    max_tool_result_bytes: int = 32_000
+    exporter: tuple[Any, ...] | None = None
+    """`None` stands for the database."""
+
+    def captures(self, side: Side) -> bool:
+        return self.capture_inputs if side == "input" else self.capture_outputs
+
+    def clean(self, data: Any) -> Any:
+        """JSON data after the redactor, and then less the values of the keys to redact."""
+        if self.redactor is not None and data is not None:
+            try:
+                data = json.loads(json.dumps(self.redactor(json.loads(json.dumps(data))), default=str))
+            except Exception as error:  # Its message may quote the value.
+                _warn(type(error).__name__)
+                return REDACTED
+        try:
+            return self._without_keys(data) if self.redact else data
+        except RecursionError:
+            return REDACTED
+
+    def clean_text(self, text: str) -> str:
+        return str(self.clean(text))
+
+    def _without_keys(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {
+                k: REDACTED if k.casefold() in self.redact else self._without_keys(v) for k, v in data.items()
+            }
+        if isinstance(data, list):
+            return [self._without_keys(part) for part in data]
+        if not isinstance(data, str):
+            return data
+        try:  # Arguments, results and structured answers travel as JSON text.
+            inner = json.loads(data) if data.lstrip().startswith(("{", "[")) else None
+        except ValueError:
+            inner = None
+        if inner is None:
+            return self._without_pairs(data)
+        cleaned = self._without_keys(inner)
+        return data if cleaned == inner else json.dumps(cleaned, ensure_ascii=False)
+
+    def _without_pairs(self, text: str) -> str:
+        """For text that quotes data, such as an exception's message or JSON in a code fence."""
+        kept, position = [], 0
+        while key := _key_pattern(self.redact).search(text, position):
+            kept += [text[position : key.end()], REDACTED]
+            position = _end_of_value(text, key.end())
+        return "".join([*kept, text[position:]])
+
+
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[^\s,"'(\[{)\]}]+[(\[{]?|.""", re.S)
+
+
+@functools.lru_cache(64)
+def _key_pattern(keys: frozenset[str]) -> re.Pattern[str]:
+    names = "|".join(map(re.escape, keys))
+    return re.compile(rf"""(?:["'](?:{names})["']\s*:\s*|(?<!\w)(?:{names})=)""", re.I)
+
+
+def _end_of_value(text: str, start: int) -> int:
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        if token[0][0] not in "\"'":
+            depth += (token[0][-1] in "([{") - (token[0] in ")]}")
+        if depth <= 0:
+            return token.end() if depth == 0 else token.start()
+    return len(text)
+
+
+@functools.cache
+def _warn(error: str) -> None:
+    logger.warning("The redactor raised %s, so the value is withheld. It must take any JSON data.", error)
+
+
+_default = Policy()
+scoped: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
+    "papayya_policy", default=None
+)
+"""The options that this task has overridden."""
+
+
+def current() -> Policy:
+    overrides = scoped.get()
+    return dataclasses.replace(_default, **overrides) if overrides else _default
+
+
+def change_default(options: Mapping[str, Any]) -> None:
+    global _default
+    _default = dataclasses.replace(_default, **options)

@@ -1,0 +1,51 @@
+"""Where traces go."""
+
+import asyncio
+import functools
+import inspect
+import logging
+import sys
+from typing import Protocol
+
+from papayya.db.opening import Database
+from papayya.policy import Policy
+from papayya.threads import in_thread, result_of
+from papayya.tracing import stores
+from papayya.tracing.traces import Trace
+
+logger = logging.getLogger("papayya")
+
+EXPORT_SECONDS = 30
+
+
+class TraceExporter(Protocol):
+    def export(self, trace: Trace) -> None:
+        """It runs on a thread. A run that pauses is exported then, and again, whole, when it goes on."""
+
+
+class ConsoleExporter:
+    """Draws each trace on standard output."""
+
+    def export(self, trace: Trace) -> None:
+        sys.stdout.write(f"{trace}\n")
+
+
+class DatabaseExporter:
+    """Saves each trace in the configured database, for `db.traces()`. It is the default."""
+
+    def export(self, trace: Trace) -> None:
+        Database().opening().result().write(stores.save, stores.row_for(trace)).result()
+
+
+async def export(trace: Trace, rules: Policy, *, by_default: bool) -> None:
+    """No exporter's failure affects the run. Unless `by_default`, only those that the user chose are used."""
+    for exporter in rules.exporter if rules.exporter is not None else [DatabaseExporter()] * by_default:
+        try:
+            async with asyncio.timeout(EXPORT_SECONDS):
+                result = await result_of(
+                    in_thread(functools.partial(exporter.export, trace), name="papayya-export")
+                )
+                if inspect.isawaitable(result):
+                    await result
+        except Exception:
+            logger.exception("%s could not export trace %s", type(exporter).__name__, trace.id)

@@ -1,0 +1,102 @@
+"""Traces in papayya's own tables."""
+
+import builtins
+import json
+from typing import Any, Protocol
+
+import sqlalchemy as sa
+
+from papayya.db import store_tables, tables
+from papayya.db.opening import Database
+from papayya.options import check_count
+from papayya.threads import result_of
+from papayya.tracing.traces import Span, Trace
+
+_COLUMNS = store_tables.traces.c
+
+
+class TraceStore(Protocol):
+    async def save(self, trace: Trace) -> None:
+        """It replaces a trace that has the same id."""
+
+    async def get(self, trace_id: str) -> Trace | None: ...
+
+    async def list(
+        self,
+        *,
+        limit: int = 50,
+        agent: str | None = None,
+        status: str | None = None,
+        session_id: str | None = None,
+    ) -> builtins.list[Trace]:
+        """Latest first. `agent` is an agent's name or its class's."""
+
+
+def traces() -> TraceStore:
+    """The configured database's traces."""
+    return _Traces()
+
+
+class _Traces:
+    async def save(self, trace: Trace) -> None:
+        await result_of((await Database().open()).write(save, row_for(trace)))
+
+    async def get(self, trace_id: str) -> Trace | None:
+        return next(
+            iter(await result_of((await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id))), None
+        )
+
+    async def list(
+        self,
+        *,
+        limit: int = 50,
+        agent: str | None = None,
+        status: str | None = None,
+        session_id: str | None = None,
+    ) -> builtins.list[Trace]:
+        check_count("limit", limit, 0)
+        if status not in (None, "ok", "error"):
+            raise ValueError(f"A trace's status is 'ok' or 'error', not {status!r}.")
+        wanted = [(_COLUMNS.status, status), (_COLUMNS.session, session_id)]
+        conditions = [column == value for column, value in wanted if value is not None]
+        if agent is not None:
+            conditions.append((_COLUMNS.agent == agent) | (_COLUMNS.name == agent))
+        return await result_of((await Database().open()).read(_latest, limit, *conditions))
+
+
+def as_data(trace: Trace) -> dict[str, Any]:
+    return {**vars(trace), "spans": [vars(span) for span in trace.spans]}
+
+
+def from_data(data: dict[str, Any]) -> Trace:
+    return Trace(**{**data, "spans": [Span(**span) for span in data["spans"]]})
+
+
+def row_for(trace: Trace) -> dict[str, Any]:
+    return {
+        "id": trace.id,
+        "name": trace.name,
+        "agent": trace.metadata.get("agent"),
+        "item": trace.metadata.get("run_id"),
+        "session": trace.session_id,
+        "status": trace.status,
+        "start_time": trace.start_time,
+        "trace": json.dumps(as_data(trace), ensure_ascii=False, separators=(",", ":"), default=str),
+    }
+
+
+def save(db: sa.Connection, row: dict[str, Any]) -> None:
+    tables.put(db, store_tables.traces, row)
+
+
+def starting(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
+    return _latest(db, limit, _COLUMNS.id.startswith(prefix, autoescape=True))
+
+
+def of_item(db: sa.Connection, item: str) -> list[Trace]:
+    return _latest(db, None, _COLUMNS.item == item)[::-1]
+
+
+def _latest(db: sa.Connection, limit: int | None, *conditions: sa.ColumnElement[bool]) -> list[Trace]:
+    query = sa.select(_COLUMNS.trace).where(*conditions).order_by(_COLUMNS.start_time.desc()).limit(limit)
+    return [from_data(json.loads(text)) for text in db.scalars(query)]

@@ -1,0 +1,188 @@
+"""Evaluations."""
+
+import asyncio
+import json
+import re
+import threading
+import uuid
+
+import pytest
+from provider import calls, chat, error
+from servers import until
+
+from papayya import Agent, Case, Dataset, Status, UserError, WorkloadPaused, db, tool
+from papayya.testing import ScriptedModel, offline
+
+CALL_USD = 0.00021
+GOOD = {
+    "task_completion": {"reason": "done", "score": 1},
+    "answer_correctness": {"reason": "agrees", "score": 0.9},
+    "answer_relevance": {"statements": [{"statement": "a", "verdict": "relevant"}]},
+    "faithfulness": {
+        "claims": [{"claim": c, "verdict": v} for c, v in (("x", "contradicted"), ("y", "unmentioned"))]
+    },
+}
+
+
+@tool
+def look():
+    return "found"
+
+
+@tool(needs_approval=True)
+def pay():
+    raise AssertionError
+
+
+class Helper(Agent):
+    name, model, tools = "helper", "gpt-4o-mini", [look, pay]
+
+
+def world(**verdicts):
+    """The agent calls the tool that its message names, and the judge gives these verdicts."""
+
+    def respond(request):
+        first, last = request["messages"][0]["content"], request["messages"][-1]
+        if metric := re.search(r"on the metric (\w+)", first):
+            verdict = {**GOOD, **verdicts}[metric[1]]
+            return verdict if isinstance(verdict, tuple) else chat(json.dumps(verdict))
+        if first.startswith("broken"):
+            return error(400)
+        return calls(first) if last["role"] == "user" and first in ("look", "pay") else chat("An answer.")
+
+    return respond
+
+
+@pytest.fixture
+def agent():
+    return Helper(name=f"helper-{uuid.uuid4().hex}")
+
+
+def evaluate(agent, cases, **options):
+    return asyncio.run(agent.evaluate(cases, **options))
+
+
+def statuses(case):
+    return {result.metric: result.status for result in case.results}
+
+
+def test_each_metric_is_graded_stored_and_compared_with_the_last_report(each_here, model, agent):
+    model.respond, agent.history = world(), [{"role": "user", "content": "Unseen"}]
+    cases = [
+        Case("look", expected="It", expected_tool="look"),
+        Case("hi \0\ud800", expected_tool="look", context=["A passage."], metadata={"n": 1}),
+        Case("pay"),
+        Case("broken"),
+    ]
+    report = evaluate(agent, Dataset(cases))
+
+    looked, greeted, paused, broken = report.cases
+    assert (
+        list(statuses(looked).values()) == ["PASS"] * 5 + ["SKIPPED"]
+        and looked.run.tool_calls[0].output == "found"
+    )
+    assert (
+        greeted.failure_reason.startswith("tool_correctness: look was not")
+        and greeted.results[-1].score == 0.5
+    )
+    assert statuses(paused) == statuses(broken) == {"run_completed": Status.FAIL}
+    assert (paused.run.status, paused.run.interruptions[0].name, broken.id) == ("paused", "pay", "case_3")
+    assert (report.passed, report.pass_rate, report.score, report.baseline) == ([looked], 0.25, 1, None)
+    assert (report.metrics["run_completed"], report.cost_usd) == (0.5, pytest.approx(10 * CALL_USD))
+    assert (len(agent.history), agent.usage.requests) == (1, 0)
+    assert each_here.client.runs.get(report.run_id)["counts"].keys() <= {"completed", "degraded"}
+
+    stricter = evaluate(agent, cases, threshold=0.95, thresholds={"faithfulness": 0.5})
+    assert [case.id for case in stricter.regressions] == ["case_0"] and stricter.cases[1].results[-1].passed
+    assert "0 passed, 4 failed, 1 regressed" in str(stricter) and re.search(
+        r"faithfulness +50% +\(1 case\)", str(stricter)
+    )
+    stored = asyncio.run(db.evals().list(agent=agent.name))
+    assert [str(each) for each in stored] == [str(stricter), str(report)] and stored[1].cases[
+        1
+    ].case == cases[1]
+    assert asyncio.run(db.traces().get(stored[1].cases[0].run.trace.id)) == looked.run.trace
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        error(500, headers={"retry-after": "0"}),
+        error(401),
+        "PASS",
+        {"score": 7},
+        {"score": True},
+        {"statements": []},
+    ],
+)
+def test_a_judge_that_fails_gives_an_error_and_no_score(here, model, agent, verdict):
+    model.respond = world(task_completion=verdict, answer_relevance=verdict, answer_correctness=verdict)
+    report = evaluate(agent, [Case("hi", expected="It", context=["A passage."])])
+    assert [(each.status, each.score) for each in report.cases[0].results[1:]] == [("ERROR", None)] * 3 + [
+        ("FAIL", 0.5)
+    ]
+    assert (report.score, list(report.metrics)) == (
+        0,
+        ["run_completed", "faithfulness"],
+    ) and "1 error" in str(report)
+
+
+def test_many_failures_and_an_agents_own_budget_stop_no_other_case(here, model, agent):
+    model.respond, agent.budget_usd = world(), CALL_USD / 2
+    report = evaluate(agent, [*(Case(f"broken {n}") for n in range(24)), Case("look"), Case("hi")])
+    assert [case.id for case in report.passed] == ["case_25"] and "budget" in report.cases[24].failure_reason
+    assert here.client.items.get(report.cases[24].run.run_id)["status"] == "cancelled"
+
+
+def test_it_stops_at_its_budget_and_goes_on_under_a_higher_one(here, model, agent):
+    model.respond, cases = world(), [Case(f"hi {n}") for n in range(4)]
+    with pytest.raises(WorkloadPaused, match="budget"):
+        evaluate(agent, cases, budget_usd=5 * CALL_USD)
+    assert len(model.requests) <= 7 and asyncio.run(db.evals().list(agent=agent.name)) == []
+    assert evaluate(agent, cases, budget_usd=1).pass_rate == 1 and len(model.requests) == 12
+
+
+def test_killed_halfway_it_pays_only_for_what_is_missing(each_project, model):
+    respond, go = world(), threading.Event()
+    model.respond = lambda request: (len(model.requests) != 8 or go.wait()) and respond(request)
+    each_project.write('class Helper(Agent):\n    name, model = "helper", "gpt-4o-mini"')
+    (each_project.folder / "cases.jsonl").write_text("".join(f'"hi {n}"\n' for n in range(5)))
+    command = ("eval", "app.py", "cases.jsonl", "--concurrency", "1")
+    first = each_project.start("-m", "papayya", *command)
+    until(lambda: len(model.requests) == 8)
+    first.crash()
+    go.set()
+
+    assert "5 passed, 0 failed" in each_project.cli(*command).stdout and len(model.requests) == 15 + 1
+    model.respond = world(task_completion={"score": 0.5})
+    again = json.loads(each_project.cli(*command, "--json", expect=1).stdout)
+    assert (again["score"], again["cases"][0]["regressed"], len(model.requests)) == (0.5, True, 31)
+    assert "paused" in each_project.cli(*command, "--budget", "0.0001", expect=3).stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["{oops", "7", '{"expected": "x"}', '{"input": "a", "expect": 1}', '{"input": "a", "context": "b"}'],
+)
+def test_a_bad_line_is_named_by_its_number(tmp_path, line):
+    good = '\ufeff"one\u2028line"\r\n\r\n{"input": "two", "expected": 2}\r\n'
+    (path := tmp_path / "cases.jsonl").write_bytes(good.encode())
+    dataset = Dataset.from_jsonl(path)
+    assert (len(dataset), dataset[1], next(iter(dataset)).input) == (2, Case("two", 2), "one\u2028line")
+    path.write_bytes((good + line).encode())
+    with pytest.raises(UserError, match=r"cases\.jsonl, line 4: "):
+        Dataset.from_jsonl(path)
+
+
+def test_misuse_is_refused_and_offline_needs_no_server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for agent, options in (
+        (Helper(model=ScriptedModel()), {}),
+        (Helper(), {"thresholds": {"tone": 1}}),
+        (Helper(), {"threshold": 90}),
+    ):
+        with pytest.raises(UserError):
+            evaluate(agent, [Case("hi")], **options)
+    with offline(ScriptedModel("Hi.", GOOD["task_completion"], GOOD["answer_relevance"])):
+        assert (evaluate(Helper(), [Case("hi")]).pass_rate, evaluate(Helper(), []).pass_rate) == (1, 0)
+    assert list(tmp_path.iterdir()) == []
