@@ -93,8 +93,9 @@ async def measure(name: str, url: str, vectors: np.ndarray) -> bool:
             right / K / QUERIES,
         )
         print(
-            f"{name:<9}{size:>8,} x {dimensions:<5} {ms:6.2f} ms, scan {scan_ms:6.2f} ms, ratio {ms / scan_ms:5.2f}, "
-            f"recall {recall:.3f}, first search {first_search:.2f} s, {rate:,.0f} stored a second",
+            f"{name:<9}{size:>8,} x {dimensions:<5} {ms:6.2f} ms, scan {scan_ms:6.2f} ms, "
+            f"ratio {ms / scan_ms:5.2f}, recall {recall:.3f}, "
+            f"first search {first_search:.2f} s, {rate:,.0f} stored a second",
             flush=True,
         )
         is_good &= recall >= 0.95 and (not ledger.is_sqlite or ms <= 2 * scan_ms)

@@ -5,23 +5,21 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-REPOSITORY, DIMENSIONS, MAX_TOKENS = "Xenova/all-MiniLM-L6-v2", 384, 256
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 
 class MiniLM:
     def __init__(self):
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        self._tokenizer.enable_truncation(MAX_TOKENS)
-        self._tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+        tokenizer.padding = None  # It would make every text 128 tokens long.
+        self._tokenizer = tokenizer.compile()
         self._model = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
 
     def embed(self, texts):
         """Unit vectors, and how many tokens the texts had."""
-        encoded = self._tokenizer.encode_batch(texts)
-        ids, mask = (
-            np.array([each.ids for each in encoded]),
-            np.array([each.attention_mask for each in encoded]),
-        )
+        encoded = [each.ids for each in self._tokenizer.encode_batch(texts)]
+        ids = np.array([[*each, *[0] * (max(map(len, encoded)) - len(each))] for each in encoded])
+        mask = (ids > 0).astype(ids.dtype)
         [states] = self._model.run(
             None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
         )
