@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo demo-batch test soak test-live lint format bench constraints
+.PHONY: demo demo-batch test soak chaos test-live lint format bench constraints
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/refunds.py
@@ -25,6 +25,9 @@ test: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	SOAK=1 $(BIN)/pytest -m soak $(ARGS)
+
+chaos: $(VENV)/.dev
+	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/chaos -rP --show-capture=stdout $(ARGS)
 
 test-live: $(VENV)/.live
 	$(BIN)/pytest -m live $(ARGS)

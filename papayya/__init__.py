@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         tool,
     )
     from papayya.client.client import Client, Papayya, RunResult, papayya
-    from papayya.client.direct import agent, schedule
+    from papayya.client.direct import agent, schedule, trigger
     from papayya.client.mapping import iter as iter
     from papayya.client.mapping import map as map
     from papayya.context import (
@@ -87,6 +87,7 @@ if TYPE_CHECKING:
     from papayya.models.prices import set_price
     from papayya.models.provider_errors import classify_provider_error
     from papayya.tracing import Span, Trace, TraceExporter, observe
+    from papayya.worker.plugin import WorkerPlugin
 
 # `map` and `iter` are left out, so that a star import does not hide the built-ins.
 __all__ = [
@@ -153,6 +154,7 @@ __all__ = [
     "UnexpectedError",
     "Usage",
     "UserError",
+    "WorkerPlugin",
     "WorkloadPaused",
     "active_item",
     "active_run_id",
@@ -176,6 +178,7 @@ __all__ = [
     "sleep",
     "step",
     "tool",
+    "trigger",
 ]
 
 # Each name is loaded on first use, so that a program pays only for the parts that it needs.
@@ -184,7 +187,7 @@ _EXPORTS = {
         RawResponsesStreamEvent RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail
         tool""",
     "client.client": "Client Papayya RunResult papayya",
-    "client.direct": "agent schedule",
+    "client.direct": "agent schedule trigger",
     "client.mapping": "iter map",
     "context": """Cache Knowledge KnowledgeMatch Memory MemoryCache MemoryMatch SQLiteCache SQLiteSession
         Session SessionNotFound""",
@@ -201,6 +204,7 @@ _EXPORTS = {
     "models.prices": "set_price",
     "models.provider_errors": "classify_provider_error",
     "tracing": "Span Trace TraceExporter observe",
+    "worker.plugin": "WorkerPlugin",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -76,22 +76,26 @@ class Policy:
         return "".join([*kept, text[position:]])
 
 
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[^\s,"'(\[{)\]}]+[(\[{]?|.""", re.S)
+_STRING = r"""\\"(?:(?!\\").)*+(?:\\")?|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
+_TOKEN = re.compile(rf"{_STRING}|.", re.S)
+_OPENING = re.compile(r"""\\?"|'|[\w.]*[(\[{]""")
+_BARE_END = re.compile(r"[,;&)\]}\n]|\s\w+=|\Z")
 
 
 @functools.lru_cache(64)
 def _key_pattern(keys: frozenset[str]) -> re.Pattern[str]:
     names = "|".join(map(re.escape, keys))
-    return re.compile(rf"""(?:["'](?:{names})["']\s*:\s*|(?<!\w)(?:{names})=)""", re.I)
+    return re.compile(rf"""(?:["'](?:{names})\\*["']\s*:|(?<!\w)(?:{names}) ?=)\s*""", re.I)
 
 
 def _end_of_value(text: str, start: int) -> int:
+    if (opening := _OPENING.match(text, start)) is None:
+        return next(_BARE_END.finditer(text, start)).start()
     depth = 0
     for token in _TOKEN.finditer(text, start):
-        if token[0][0] not in "\"'":
-            depth += (token[0][-1] in "([{") - (token[0] in ")]}")
-        if depth <= 0:
-            return token.end() if depth == 0 else token.start()
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if depth <= 0 and token.end() >= opening.end():
+            return token.end()
     return len(text)
 
 

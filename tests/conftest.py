@@ -1,10 +1,11 @@
 import os
 import uuid
 
+import hypothesis
 import pytest
 from projects import Project
 from provider import Provider
-from servers import Postgres, Temporal, postgres_programs
+from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
 
 import papayya
 from papayya.durable import FileStore, MemoryStore, SQLiteStore
@@ -12,6 +13,15 @@ from papayya.worker.project import stop_hosts
 
 
 def pytest_configure():
+    examples = 2000 if FULL_SIZE else 100
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        max_examples=examples,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
     # No test may reach the developer's own Temporal, database or provider account.
     for name in list(os.environ):
         if (

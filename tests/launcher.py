@@ -10,13 +10,14 @@ import json
 import os
 import runpy
 import select
+import signal
 import sys
 from pathlib import Path
 
 PRELOADED = """
     papayya.cli papayya.client.client papayya.client.direct papayya.client.mapping papayya.durable.ambient
     papayya.db.postgres alembic.command genai_prices.data openai.resources.chat papayya.agents
-    papayya.client.hosting jsonschema
+    papayya.client.hosting jsonschema papayya.dashboard.app
 """
 
 
@@ -39,6 +40,7 @@ def serve():
 def become(request):
     for number, path in enumerate(request["streams"]):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["env"])

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import textwrap
 import uuid
 from pathlib import Path
@@ -67,6 +68,15 @@ class Project:
         for process in started:
             assert process.poll() is None, process.output
         return started
+
+    def listening(self, *arguments, **env):
+        """`papayya serve` or `papayya ui`, once it is ready. Its address is in `url`."""
+        process = self.start("-m", "papayya", *arguments, "--port", "0", **env)
+        until(lambda: "Ready" in process.output or process.poll() is not None, "the server to start")
+        assert process.poll() is None, process.output
+        port = re.search(r"(?:API|Dashboard): +http://\S+:(\d+)", process.output)[1]
+        process.url = f"http://127.0.0.1:{port}"
+        return process
 
     def cli(self, *arguments, expect=0, input="", **env):
         command = ("-m", "papayya", *arguments)

@@ -120,7 +120,18 @@ class Postgres:
     def sql(self, database, statement):
         self._run("psql", "-h", "127.0.0.1", "-p", str(self.port), "-U", "papayya", "-c", statement, database)
 
+    def dump(self, url):
+        return self._run("pg_dump", url)
+
+    def restored(self, url):
+        """A new database, from a dump of this one."""
+        copy = self.new_database()
+        self._run("pg_dump", "--format", "custom", "--file", "ledger.dump", url)
+        self._run("pg_restore", "--dbname", copy, "ledger.dump")
+        return copy
+
     def _run(self, program, *arguments):
         command = [self.programs / program, *arguments]
         result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **UNPRIVILEGED)
         assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout

@@ -21,7 +21,7 @@ def test_the_public_names():
         Client CreditExhausted Item ItemCancelled NonRetriable Papayya PapayyaAPIError PapayyaError PapayyaRun
         RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
         idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step
-        CheckVerdict llm_judge schedule
+        CheckVerdict llm_judge schedule trigger WorkerPlugin
         Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase RawResponsesStreamEvent
         Run RunContext RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail tool
         ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel StreamDelta
@@ -54,7 +54,8 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
         from papayya import *
         import papayya.cli
         Papayya().item("job"), Papayya(base_url="127.0.0.1:1").close()
-        print(list({"openai", "anthropic", "mcp", "genai_prices", "asyncpg", "numpy"} & sys.modules.keys()))
+        heavy = {"openai", "anthropic", "mcp", "genai_prices", "asyncpg", "numpy", "fastapi"}
+        print(list(heavy & sys.modules.keys()))
     """)
     assert project.python() == "[]\n"
     assert not (project.folder / ".papayya").exists()
@@ -95,9 +96,14 @@ def test_it_runs_installed_from_a_wheel_and_from_a_git_url(make_project, tmp_pat
     for target in (*(source / "dist").glob("*.whl"), f"git+{source.as_uri()}"):
         subprocess.run([*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", target], check=True)
         assert next(environment.glob("lib/*/site-packages/papayya/py.typed"))
+        assert next(environment.glob("lib/*/site-packages/papayya/dashboard/templates/base.html"))
         project = make_project()
         project.write("@agent\ndef double(n: int): return step(lambda: n * 2, label='double')()")
         command = [environment / "bin" / "papayya", "run", "app.py", "21"]
         assert subprocess.check_output(command, cwd=project.folder, env=project.env(), text=True) == "42\n"
+        refused = subprocess.run(
+            [command[0], "ui"], cwd=project.folder, env=project.env(), capture_output=True
+        )
+        assert b"need the serve extra" in refused.stderr
         subprocess.run([*pip, "uninstall", "--yes", "papayya"], check=True)
     assert len(list(tmp_path.glob("project*/.papayya/papayya.db"))) == 2

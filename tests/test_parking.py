@@ -1,6 +1,7 @@
 """Items that wait: for a timer, a caller or a person."""
 
 import gc
+import re
 import uuid
 
 import pytest
@@ -186,7 +187,7 @@ def test_quarantine_holds_an_item_after_its_step_in_flight(each_project):
 
     assert items.quarantine(id, "looks odd")["status"] == "quarantine"
     project.open("slow")
-    until(lambda: f"{id} quarantine" in worker.output)
+    until(lambda: re.search(f" quarantine.*item={id}", worker.output))
     assert (project.effects, project.query(id)["reason"]) == (["slow"], "looks odd")
     assert items.release(id)["quarantine_disposition"] == "released"
     assert items.wait(id)["output"] == [1, "after"]

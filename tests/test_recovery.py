@@ -1,5 +1,6 @@
 """Kills, freezes and redeploys hosts in mid-item, and checks an outside record of what ran."""
 
+import re
 import signal
 
 import pytest
@@ -187,7 +188,7 @@ def test_a_frozen_worker_loses_its_lease_and_cannot_commit(each_project):
 
     project.open("first")
     first.send_signal(signal.SIGCONT)
-    until(lambda: f"{id} lost" in first.output, "the first worker to notice")
+    until(lambda: re.search(f" lost.*item={id}", first.output), "the first worker to notice")
     project.open("second")
     assert project.client.items.wait(id)["output"] == ["second", "second went on"]
     assert project.effects == ["first began", "second began", "second went on"]

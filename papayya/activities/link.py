@@ -162,6 +162,8 @@ class Link:
         return saved
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
+        if entry is not None:
+            self._site.metrics.step(self.outbox.row.agent, entry)
         if not call.inline:
             post(self._background.loop, self._finish, call, _summarise(entry, shown))
         elif entry is None:
@@ -274,6 +276,8 @@ class Link:
             self.outbox.abandon()
             return ending if ending.status == "lost" else Ending(status="lost")
         stored = release.status in (None, row.status)
+        if row.status not in ("queued", "running"):
+            self._site.metrics.item(row)
         await self.outbox.take_turn()
         self.outbox.end(row, self._site.standing(row, release.result if stored else None))
         # A caller may exit next, and then nothing would be left to move the workflow on.

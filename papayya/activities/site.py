@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Wo
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya import policy
+from papayya.activities.metrics import Metrics
 from papayya.db import items, runs
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.ledger import Ledger
@@ -56,6 +57,7 @@ class Site:
     temporal: Client
     task_queue: str
     indexed: bool
+    metrics: Metrics
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
     """One is held from asking something of a workflow until it answers, so a burst cannot swamp Temporal."""
     rules: Policy | None = None

@@ -99,7 +99,7 @@ async def _step(
             (*conversation.place, (key, span, what)),
             conversation.label(what),
             attempt,
-            notes={"query": conversation.question[:2000]} if span == "retrieval" else None,
+            notes={"query": conversation.question} if span == "retrieval" else None,
             variant=journal.drive.id,  # A replay looks again, since the documents may be what was corrected.
             absorbs=lambda error: isinstance(error, ServiceUnavailable),
             retries=0,

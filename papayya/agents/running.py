@@ -153,6 +153,8 @@ class Running:
             self._start = state._start_on(session)
         self._is_unattended = is_unattended
         self._conversation: Conversation | None = None
+        self._usage = Usage()
+        self.error: Exception | None = None
         self._blocked: int | None = None
 
     def begin(self) -> None:
@@ -194,16 +196,20 @@ class Running:
                 is_own = isinstance(raised, ApprovalPending) and self._item._drive.ending is None
                 if self._joins and not (isinstance(raised, RunaError) or is_own):
                     raise
-                error = raised
+                error = self.error = raised
                 if self._joins:
                     self._keep_blame(raised)
             finally:
-                usage = self._count()
+                self._usage = self._count()
             if error is None:
                 self._remember()
-            return self._result(output, error, usage)
+            return self._result(output, error, self._usage)
         finally:
             self.disown()
+
+    def held_by(self, fence: Exception) -> Run:
+        """For a caller that cannot raise: the run as paused by the fence that `finish` raised."""
+        return dataclasses.replace(self._result(None, fence, self._usage), status="paused")
 
     def finish_sync(self) -> Run:
         """On a loop that lasts, so that clients which are bound to one keep working from run to run."""
@@ -294,7 +300,7 @@ class Running:
         try:
             await run_async(lambda waiter: run_body(self._item, body, waiter))
         except ItemBusy:
-            if self._state is None or self._conversation is not None:
+            if self._state is None or not self._state.pending or self._conversation is not None:
                 raise
             raise DuplicateToolCallError(
                 self._state.pending[0].call_id, self._state.pending[0].name

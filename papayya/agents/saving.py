@@ -4,6 +4,7 @@ What the session holds is read in each drive, and not recorded. So a run that wa
 that were saved meanwhile, which is the order that they will be stored in.
 """
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator
@@ -66,12 +67,13 @@ async def save(conversation: Conversation, reply: TaskEntry) -> None:
                 (await _ledger_of(session)).insist(stored_sessions.save_turn, session.session_id, *written)
             )
         elif not is_there:
+            writing = (
+                session.add_items(_copy(new)) if compacted is None else session.set_items(_copy(compacted))
+            )
             with user_code.named_errors():
-                await (
-                    session.add_items(_copy(new))
-                    if compacted is None
-                    else session.set_items(_copy(compacted))
-                )
+                await asyncio.shield(
+                    writing
+                )  # Cut off between clearing and adding, it would lose everything.
 
     await journal.note(
         key, conversation.place, "save", write, notes={"saves": [notes_of(reply)["key"], turn]}

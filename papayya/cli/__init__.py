@@ -9,9 +9,11 @@ import typer
 from papayya.cli import (
     approving,
     chatting,
+    doctor,
     evaluating,
     inspecting,
     items,
+    pruning,
     replaying,
     resuming,
     running,
@@ -20,22 +22,28 @@ from papayya.cli import (
     serving,
     traces,
     triage,
+    working,
 )
-from papayya.cli.terminal import group, printable
+from papayya.cli.terminal import group
 from papayya.errors import PapayyaError, RunaError
+from papayya.showing import printable
 
 app = group("Run AI agents and LLM batch jobs durably on Temporal.")
 for command in (
     running.run,
     chatting.chat,
-    serving.worker,
-    serving.dev,
+    working.worker,
+    working.dev,
+    serving.serve,
+    serving.ui,
     inspecting.status,
     inspecting.logs,
     approving.approve,
     approving.reject,
     resuming.resume,
     replaying.replay,
+    doctor.doctor,
+    pruning.prune,
 ):
     app.command()(command)
 app.command("eval")(evaluating.evaluate)

@@ -9,10 +9,11 @@ import typer
 
 from papayya.cli import ids, problems, summaries, terminal
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, printable
+from papayya.cli.terminal import as_json
 from papayya.client.items import Items
 from papayya.db import items
 from papayya.durable.records import ItemRecord
+from papayya.showing import printable
 
 CallId = Annotated[str | None, typer.Argument(help="Needed once the item has asked more than once.")]
 Always = Annotated[bool, typer.Option("--always", help="The same for the tool's other calls in this run.")]

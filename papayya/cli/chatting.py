@@ -13,10 +13,10 @@ import typer
 
 from papayya import db
 from papayya.cli import apps, problems, summaries, terminal
-from papayya.cli.terminal import printable, readable
 from papayya.client.items import Items
 from papayya.errors import InputError, WorkloadPaused
 from papayya.settings import Settings
+from papayya.showing import counted, printable, readable
 
 if TYPE_CHECKING:
     from papayya.agents import Agent, Interruption, Run, RunState, RunStream
@@ -74,14 +74,15 @@ class _Chat:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # It gives `input` line editing.
         id, earlier = self._session.session_id, len(self._runner.run(self._session.get_items()))
-        so_far = f", which has {terminal.counted(earlier, 'message')}" if earlier else ""
+        so_far = f", which has {counted(earlier, 'message')}" if earlier else ""
         print(printable(f"Chatting with {self._agent.name} on session {id}{so_far}."))
         print("Ctrl-C stops an answer, and Ctrl-D or exit leaves.")
         with contextlib.suppress(EOFError, KeyboardInterrupt):
             while (message := input("> ").strip()).lstrip("/") not in ("exit", "quit"):
                 if message:
                     self._take_turn(message)
-        print(f"\nTo go on later, add: --session {printable(shlex.quote(id))}")
+        user = () if self._session.user_id is None else ("--user", self._session.user_id)
+        print(f"\nTo go on later, add: {printable(shlex.join(['--session', id, *user]))}")
 
     def _take_turn(self, message: str) -> None:
         try:

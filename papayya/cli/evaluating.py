@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from papayya.cli import apps, ids, problems, terminal
-from papayya.cli.terminal import printable
 from papayya.errors import CreditExhausted, InputError, WorkloadPaused
+from papayya.showing import dollars, printable
 
 if TYPE_CHECKING:
     from papayya.evals import Report
@@ -51,7 +51,7 @@ def evaluate(
     else:
         print(report)
         items = f"papayya items list --run {problems.short(report.run_id or '')}"
-        print(printable(f"Cost {terminal.dollars(report.cost_usd)}. Its items: {items}"))
+        print(printable(f"Cost {dollars(report.cost_usd)}. Its items: {items}"))
     raise typer.Exit(1 if report.failed else 0)
 
 

@@ -25,6 +25,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every value
 Agent = Annotated[str | None, typer.Option(help="Only this agent's.")]
 Run = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run's.")]
 Tenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+Metrics = Annotated[str | None, typer.Option(metavar="IP:PORT", help="Serve Prometheus's metrics there.")]
 Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most to show.")]
 
 

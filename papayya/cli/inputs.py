@@ -14,11 +14,11 @@ import typer
 from papayya.cli.cells import Cells
 from papayya.cli.columns import Columns
 from papayya.cli.files import SUFFIXES, InputFile, Row
-from papayya.cli.terminal import printable
 from papayya.durable import values
 from papayya.durable.agents import AgentSpec
 from papayya.durable.drive import check_id
 from papayya.errors import EncodingError, InputError
+from papayya.showing import printable
 from papayya.textfiles.headers import plain_name
 
 _ID_COLUMNS = ("item_id", "id")

@@ -2,7 +2,7 @@
 
 from papayya.cli import ids, summaries, terminal
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, dollars, print_table, printable
+from papayya.cli.terminal import as_json, print_table
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.db import items
@@ -10,6 +10,7 @@ from papayya.durable import entries, rows
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.models.replies import field, read_reply
+from papayya.showing import dollars, printable
 from papayya.worker.project import Project
 
 

@@ -6,10 +6,11 @@ import typer
 
 from papayya.cli import ids, inspecting, problems, summaries, terminal
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, brief, dollars, print_table, printable
+from papayya.cli.terminal import as_json, brief, print_table
 from papayya.client.items import Items
 from papayya.db.items import FINISHED
 from papayya.models.replies import read_reply
+from papayya.showing import dollars, printable
 
 commands = terminal.group("List, follow or stop single items.")
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from rich.console import Console
 from rich.text import Text
 
-from papayya.cli.terminal import COLOURS, cost_of, printable
+from papayya.cli.terminal import COLOURS, cost_of
 from papayya.db import hosts, runs, summaries
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
@@ -15,6 +15,7 @@ from papayya.db.summaries import RunSummary
 from papayya.db.triage import Cluster
 from papayya.durable.entries import MARK
 from papayya.fences import APPROVAL, BUDGET, CAP, CREDIT, NANOS, RATE, STREAK, UNPRICED
+from papayya.showing import printable
 from papayya.worker.project import Project
 from papayya.workflows.messages import agent_queue
 

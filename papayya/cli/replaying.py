@@ -9,7 +9,7 @@ import typer
 
 from papayya.cli import apps, ids, problems, running, summaries, terminal, waiting
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, counted, printable
+from papayya.cli.terminal import as_json
 from papayya.client import replaying
 from papayya.client.items import Items
 from papayya.client.resource import check_choice
@@ -20,6 +20,7 @@ from papayya.db.triage import Slice
 from papayya.durable.agents import AgentSpec
 from papayya.durable.records import RunRecord
 from papayya.errors import CreditExhausted, InputError, PapayyaAPIError, RunCancelled, WorkloadPaused
+from papayya.showing import counted, printable
 from papayya.worker.project import Project
 
 Fresh = Annotated[bool, typer.Option("--fresh", help="Reuse no recorded step.")]

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from papayya.cli import ids, problems
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, counted, printable
+from papayya.cli.terminal import as_json
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.db import runs
+from papayya.showing import counted, printable
 
 
 def resume(

@@ -23,6 +23,7 @@ from papayya.durable.steps import retry_log
 from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
 from papayya.fences import APPROVAL
 from papayya.settings import Settings
+from papayya.showing import printable
 from papayya.threads import in_thread
 from papayya.worker.project import Project
 
@@ -111,13 +112,13 @@ def run(
         )
         url = project.ui_url(item=elements[0].id)
         if "paused" in summary.counts and found[0][0].fence != APPROVAL:
-            console.print(terminal.printable(problems.item_advice(found[0][0], summary)))
+            console.print(printable(problems.item_advice(found[0][0], summary)))
     else:
         summaries.print_run(console, project, batch.id)
         url = project.ui_url(run=batch.id)
     console.print()
     for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary)]):
-        console.print(terminal.printable(line))
+        console.print(printable(line))
     summaries.print_link(console, project, url)
     if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):
         raise unavailable
@@ -132,12 +133,10 @@ def _run_to_continue(
     if last is None or last.cancelled:
         return None
     if not last.delivered:
-        console.print(terminal.printable(f"Continuing run {last.id}. To start afresh, pass a new --run-id."))
+        console.print(printable(f"Continuing run {last.id}. To start afresh, pass a new --run-id."))
         return last.id
     if announce_new:
-        console.print(
-            terminal.printable(f"Running every row again. To add to the last run: --run-id {last.id}")
-        )
+        console.print(printable(f"Running every row again. To add to the last run: --run-id {last.id}"))
     return None
 
 
@@ -167,7 +166,7 @@ def _mention_retries() -> None:
     def is_new(record: logging.LogRecord) -> bool:
         if (message := record.getMessage()) not in said:
             said.add(message)
-            print(terminal.printable(message), file=sys.stderr)
+            print(printable(message), file=sys.stderr)
         return False
 
     retry_log.setLevel(logging.INFO)

@@ -9,10 +9,11 @@ import typer
 
 from papayya.cli import apps, ids, inputs, inspecting, problems, results, summaries, terminal, waiting
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, counted, dollars, print_table, printable
+from papayya.cli.terminal import as_json, print_table
 from papayya.client.runs import Runs
 from papayya.db import items, runs
 from papayya.settings import Settings
+from papayya.showing import counted, dollars, printable
 from papayya.worker.project import Project
 
 commands = terminal.group("Submit a file to workers, and follow or stop runs.")

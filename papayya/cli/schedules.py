@@ -8,10 +8,11 @@ import typer
 
 from papayya.cli import apps, ids, inputs, terminal
 from papayya.cli.ids import Json
-from papayya.cli.terminal import as_json, print_table, printable
+from papayya.cli.terminal import as_json, print_table
 from papayya.client.schedules import ScheduleRecord, Schedules
 from papayya.errors import PapayyaAPIError
 from papayya.settings import Settings
+from papayya.showing import printable
 
 commands = terminal.group("Run an agent on a cron schedule.")
 

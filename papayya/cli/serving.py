@@ -1,81 +1,77 @@
-"""`papayya worker` and `papayya dev`."""
+"""`papayya serve` and `papayya ui`."""
 
-import gc
-import logging
-import signal
-import threading
-import time
+import sys
 from typing import Annotated
 
 import typer
 
-from papayya.cli import apps as app_loader
-from papayya.cli.terminal import printable
-from papayya.durable.agents import AgentSpec
+from papayya.cli import apps, ids, logs
+from papayya.errors import InputError
 from papayya.settings import Settings
+from papayya.showing import printable
+from papayya.worker import connect
 from papayya.worker.project import Project
-from papayya.worker.worker import DEFAULT_CONCURRENCY, ItemWorker
 
-logger = logging.getLogger("papayya")
-
-_APPS = "Python files or modules that define agents."
-Concurrency = Annotated[int, typer.Option(min=1, help="How many items of each agent run at once.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 
 
-def worker(
-    apps: Annotated[list[str], typer.Argument(metavar="APP...", help=_APPS)],
-    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+def serve(
+    app: Annotated[str, typer.Argument(help="A Python file or module that defines agents.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Ask for no PAPAYYA_API_KEY.")] = False,
+    metrics: ids.Metrics = None,
+    log_format: logs.FormatOption = logs.Format.TEXT,
 ) -> None:
-    """Host submitted items until stopped.
+    """Serve Agent classes and triggers over HTTP. A triggered item needs a worker."""
+    from papayya.serve import create_app, listening, loopback, resolve_api_key  # FastAPI is an extra.
 
-    SIGTERM or Ctrl-C finishes the steps in flight and hands the items over. A second one stops at once.
-    """
-    _serve(app_loader.load_all(apps), concurrency)
-
-
-def dev(
-    apps: Annotated[list[str] | None, typer.Argument(metavar="[APP...]", help=_APPS)] = None,
-    concurrency: Concurrency = DEFAULT_CONCURRENCY,
-) -> None:
-    """Keep the embedded server, its Web UI and a worker up, and print their addresses."""
-    _serve(app_loader.load_all(apps or []), concurrency)
-
-
-def _serve(agents: list[AgentSpec], concurrency: int) -> None:
-    if not logging.getLogger().handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        handler.addFilter(lambda record: not hasattr(record, "from_hooks"))  # One line an item is enough.
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-    stopping = threading.Event()
-
-    def stop(number: int, frame: object) -> None:
-        stopping.set()
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_DFL)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-
+    key, agents = resolve_api_key(no_auth=no_auth), apps.load_agents(app)
+    names = [spec.name for spec in agents if spec.agent_class]
+    triggers = [f"/triggers/{trigger.name}" for spec in agents for trigger in spec.triggers]
+    if not (names or triggers):
+        raise InputError(
+            f"{app} has nothing to serve. Define an Agent class, or put @trigger above an @agent."
+        )
+    api = create_app(agents, api_key=key)
+    logs.start(log_format)
+    connect.metrics_addresses.extend(filter(None, [metrics]))
+    if no_auth and loopback.is_loopback(host):
+        api.add_middleware(loopback.LoopbackOnly)
+    elif no_auth:
+        print(f"warning: anyone who can reach {printable(host)} can run these agents.", file=sys.stderr)
     project = Project.of(Settings.load())
-    host = project.run(project.host())
-    item_worker = ItemWorker(host, project.background, agents, concurrency)
-    project.run(item_worker.start())
-    gc.freeze()  # Everything imported lives for good, and need not be walked at each full collection.
-    lines = {
-        "Temporal": project.address + (" (embedded)" if project.embedded else ""),
-        "Web UI": project.ui_url(),
-        "Ledger": host.site.ledger.location,
-        "Task queue": project.settings.task_queue,
-        "Agents": ", ".join(agent.name for agent in agents) or "none",
-    }
-    for name, value in lines.items():
-        if value:
-            print(printable(f"{name + ':':<12}{value}"))
-    print("Ready. Press Ctrl-C to stop.", flush=True)
+    project.run(project.host())
 
-    while not stopping.is_set():  # A signal handler may not set an event that this thread is waiting on.
-        time.sleep(0.1)
-    logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
-    project.run(item_worker.stop())
+    def ready(url: str) -> None:
+        lines = {
+            "API": f"{url} (see /openapi.json)",
+            "Agents": ", ".join(names),
+            "Triggers": ", ".join(triggers),
+        }
+        print(
+            "".join(f"{name + ':':<12}{printable(value)}\n" for name, value in lines.items() if value), end=""
+        )
+        print("Ready. Press Ctrl-C to stop.", flush=True)
+
+    listening.listen(api, host, port, ready)
+
+
+def ui(host: Host = "127.0.0.1", port: Port = 8765, log_format: logs.FormatOption = logs.Format.TEXT) -> None:
+    """Serve the dashboard. Off loopback, it needs PAPAYYA_API_KEY."""
+    from papayya.dashboard.app import create_dashboard
+    from papayya.serve import listening, loopback, resolve_api_key
+
+    dashboard = create_dashboard(resolve_api_key(no_auth=loopback.is_loopback(host)))
+    logs.start(log_format)
+    project = Project.of(Settings.load())
+    project.run(project.ledger())
+    if project.embedded:  # Its Web UI is then there to link to.
+        project.run(project.site())
+    listening.listen(
+        dashboard,
+        host,
+        port,
+        lambda url: print(f"Dashboard:  {url}\nReady. Press Ctrl-C to stop.", flush=True),
+    )

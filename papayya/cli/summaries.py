@@ -4,12 +4,13 @@ import typer
 from rich.console import Console
 
 from papayya.cli import problems
-from papayya.cli.terminal import brief, cost_of, counted, dollars, moment, print_table, printable
+from papayya.cli.terminal import brief, cost_of, moment, print_table
 from papayya.db import summaries, triage
 from papayya.db.items import FINISHED
 from papayya.db.summaries import RunSummary, Tally
 from papayya.durable.records import ItemRecord
 from papayya.fences import NANOS
+from papayya.showing import counted, dollars, printable
 from papayya.worker.project import Project
 
 _WORKED_OR_NOT = ("completed", "degraded", "failed")

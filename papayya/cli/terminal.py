@@ -1,7 +1,5 @@
 """Prints users' text and numbers so that a terminal shows them and nothing more."""
 
-import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,8 +10,8 @@ from rich.text import Text
 
 from papayya.db.summaries import Tally
 from papayya.durable import previews, values
+from papayya.showing import dollars, printable, visible_json
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 COLOURS = {
     "completed": "green",
     "ok": "green",
@@ -25,36 +23,12 @@ COLOURS = {
 }
 
 
-def printable(text: str, limit: int | None = None) -> str:
-    """One line, with control characters spelled out."""
-    if limit is not None and len(text) > limit:
-        text = text[: limit - 1] + "…"
-    return _CONTROL.sub(lambda match: " " if match[0] in "\r\n\t" else ascii(match[0])[1:-1], text)
-
-
-def readable(text: str) -> str:
-    """The same, but with its lines and tabs."""
-    return _CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else printable(match[0]), text)
-
-
 def as_json(value: Any, *, indent: int | None = None) -> str:
-    text = json.dumps(previews.plain(values.sketch(value)), ensure_ascii=False, indent=indent)
-    return _CONTROL.sub(lambda match: "\n" if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)
-
-
-def dollars(amount: float | None, priced: bool = True) -> str:
-    if amount is None:
-        return "unpriced"
-    digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6
-    return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
+    return visible_json(previews.plain(values.sketch(value)), indent)
 
 
 def cost_of(tally: Tally) -> str:
     return dollars(tally.cost_usd, not tally.unpriced_steps)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def moment(timestamp: str) -> str:

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 import typer
 
 from papayya.cli import ids, terminal
-from papayya.cli.terminal import as_json, print_table, printable
+from papayya.cli.terminal import as_json, print_table
 from papayya.clock import timestamp
 from papayya.errors import PapayyaAPIError
+from papayya.showing import printable, readable
 from papayya.tracing import stores
 from papayya.tracing.traces import Trace
 
@@ -49,7 +50,7 @@ def show(
     if not (found := found or project.read(stores.of_item, ids.identify(project, id)[1])):
         raise PapayyaAPIError(404, f"There is no trace {id!r}. `papayya traces list` shows them.")
     for trace in found:
-        print(as_json(stores.as_data(trace), indent=2) if json else terminal.readable(str(trace)))
+        print(as_json(stores.as_data(trace), indent=2) if json else readable(str(trace)))
     if not json and (item := found[0].metadata.get("run_id")):
         print(printable(f"Item {item}"))
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from papayya.cli import ids, problems, replaying, terminal, waiting
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, cost_of, counted, print_table, printable
+from papayya.cli.terminal import as_json, cost_of, print_table
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.client.triage import MAX_PAGE, Triage
@@ -20,6 +20,7 @@ from papayya.db.triage import Slice
 from papayya.durable.records import TriageRow, cluster_record, triage_row
 from papayya.errors import PapayyaAPIError
 from papayya.fences import CAP
+from papayya.showing import counted, printable
 from papayya.worker.project import Project
 from papayya.workflows.messages import agent_queue
 

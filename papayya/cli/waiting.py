@@ -11,6 +11,7 @@ from papayya.client.progress import Progress
 from papayya.client.runs import Runs
 from papayya.db import summaries as ledger_summaries
 from papayya.durable.records import RunRecord
+from papayya.showing import printable
 from papayya.threads import in_thread
 from papayya.worker.project import Project
 
@@ -26,11 +27,11 @@ def follow(project: Project, ids: Sequence[str], *, timeout: float | None = None
         try:
             records.append(_wait(project, id, timeout))
         except TimeoutError as error:
-            terminal.console(stderr=True).print(terminal.printable(str(error)))
+            terminal.console(stderr=True).print(printable(str(error)))
             raise typer.Exit(3) from None
         except KeyboardInterrupt:
             said = f"The run goes on. To stop it: papayya runs cancel {problems.short(id)}"
-            terminal.console(stderr=True).print(terminal.printable(said))
+            terminal.console(stderr=True).print(printable(said))
             raise typer.Exit(3) from None
         if json:
             print(terminal.as_json(records[-1], indent=2))

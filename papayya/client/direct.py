@@ -1,14 +1,15 @@
-"""`@agent` and `@schedule`, and what happens when such a function is called directly."""
+"""`@agent`, `@schedule` and `@trigger`, and what happens when such a function is called directly."""
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from papayya.client.opening import host_item
 from papayya.db.room import TenantLimits
 from papayya.durable import context
-from papayya.durable.agents import AgentSpec, spec_of
+from papayya.durable.agents import AgentSpec, Trigger, spec_of
 from papayya.durable.calls import is_async, name_of
 from papayya.durable.checks import Check, as_checks
 from papayya.durable.crons import Cron
@@ -117,6 +118,27 @@ def schedule(cron: str, *, timezone: str = "UTC") -> Callable[[F], F]:
                 "or use client.schedules.create(input=...)."
             ) from None
         spec.schedules.append(when)
+        return fn
+
+    return decorate
+
+
+def trigger(*, name: str, secret_env: str) -> Callable[[F], F]:
+    """Above `@agent` or an `Agent`: `papayya serve` submits an item for each event at `/triggers/<name>`.
+
+    A delivery must be signed with the secret in the environment variable `secret_env`.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name)):
+        raise ValueError(f"A trigger's name is up to 100 ASCII letters, digits, _, . or -, not {name!r}.")
+    if not (isinstance(secret_env, str) and secret_env.isascii() and secret_env.isidentifier()):
+        raise ValueError('secret_env takes the name of an environment variable, such as "ORDERS_SECRET".')
+
+    def decorate(fn: F) -> F:
+        if (spec := spec_of(fn)) is None:
+            raise TypeError("@trigger needs an agent. Put @papayya.agent directly beneath it.")
+        if any(each.name == name for each in spec.triggers):
+            raise ValueError(f"Agent {spec.name!r} has two triggers called {name!r}. Rename one.")
+        spec.triggers.append(Trigger(name, secret_env))
         return fn
 
     return decorate

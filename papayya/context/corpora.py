@@ -4,6 +4,7 @@ A new version of a file is written unseen, so an ingest that is cut off loses no
 One transaction then shows the new versions and hides the old.
 """
 
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from papayya.db.store_tables import documents, spaces, vectors
 from papayya.db.tables import insert_new
 from papayya.durable import previews
 from papayya.threads import in_thread, result_of
+
+logger = logging.getLogger("papayya")
 
 _PAGE = 256
 
@@ -72,16 +75,20 @@ class Corpus:
         ledger, version = self._ledger, self._version(digest)
         id, have = await result_of(ledger.write(_begin, self.space, path, version, len(chunks)))
         # The same content may be there under another name, or in the directory of an earlier deploy.
-        while have < len(chunks) and (
-            copied := await result_of(ledger.write(_copy, self.space, id, version, have))
-        ):
-            have, done.chunks = have + copied, done.chunks + copied
+        while have < len(chunks):
+            copied, have = await result_of(ledger.write(_copy, self.space, id, version, have))
+            done.chunks += copied
+            if not copied:
+                break
         for position in range(have, len(chunks)):
-            await feed.add(Chunk(id, position, chunks[position]))
+            await feed.add(Chunk(path, id, position, chunks[position]))
         return id
 
-    async def _keep(self, chunks: Sequence[Chunk], embedded: Sequence[Vector]) -> None:
-        rows = [{**vars(chunk), "embedding": vector} for chunk, vector in zip(chunks, embedded, strict=True)]
+    async def _keep(self, embedded: Sequence[tuple[Chunk, Vector]]) -> None:
+        rows = [
+            {"document": c.document, "position": c.position, "text": c.text, "embedding": v}
+            for c, v in embedded
+        ]
         await result_of(self._ledger.write(self.space.insert, rows))
 
 
@@ -95,10 +102,15 @@ def _begin(db: sa.Connection, space: Space, source: str, digest: str, chunks: in
     row = {"space": space.id, "source": source, "digest": digest, "chunks": chunks}
     id = db.scalar(sa.select(documents.c.id).filter_by(**row))
     id = id or db.scalar(documents.insert().returning(documents.c.id), {**row, "live": False})
-    return id, db.scalar(sa.select(sa.func.count()).where(vectors.c.document == id)) or 0
+    return id, _reached(db, id)
 
 
-def _copy(db: sa.Connection, space: Space, id: int, digest: str, start: int) -> int:
+def _reached(db: sa.Connection, id: int) -> int:
+    return db.scalar(sa.select(sa.func.max(vectors.c.position) + 1).where(vectors.c.document == id)) or 0
+
+
+def _copy(db: sa.Connection, space: Space, id: int, digest: str, start: int) -> tuple[int, int]:
+    """How many chunks were copied, and the position to go on from."""
     table = vectors if space.ledger.is_sqlite else pgvector.vectors
     other = db.scalar(
         sa.select(documents.c.id).where(documents.c.digest == digest, documents.c.live).limit(1)
@@ -109,17 +121,18 @@ def _copy(db: sa.Connection, space: Space, id: int, digest: str, start: int) -> 
         .where(table.c.document == other, table.c.position.between(start, start + _PAGE - 1))
         .order_by(table.c.position)
     )
-    return (
-        db.execute(insert_new(db, table).from_select(["space", "document", *names], page)).rowcount
-        if other
-        else 0
-    )
+    copying = insert_new(db, table).from_select(["space", "document", *names], page)
+    return (db.execute(copying).rowcount, _reached(db, id)) if other else (0, start)
 
 
 def _show_only(db: sa.Connection, space: Space, ids: set[int]) -> None:
     """Under any other model, the directory is left with nothing."""
     for id in db.scalars(sa.select(spaces.c.id).filter_by(owner=space.owner)).all():
         rows = db.execute(documents.select().filter_by(space=id)).all()
+        if id != space.id and any(row.live for row in rows):
+            logger.warning(
+                "%s replaces that directory's corpus under another model. Use one for it.", space.title
+            )
         if flipped := [row for row in rows if row.live != (row.id in ids)]:
             flip = documents.update().where(documents.c.id == sa.bindparam("which"))
             db.execute(flip, [{"which": row.id, "live": not row.live} for row in flipped])

@@ -34,7 +34,9 @@ def _table(text: str) -> str:
         )
     except csv.Error:  # As plain text it loses nothing.
         return text
-    if len(rows) < 2:
+    if len(rows) < 2 or any(
+        cell.strip().replace(".", "").replace(",", "").isdigit() for cell in rows[0]
+    ):  # No header.
         return text
     above = [
         line.strip(f"{delimiter} \n")

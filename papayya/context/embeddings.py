@@ -27,6 +27,7 @@ BATCH_TEXTS, BATCH_BYTES = 256, 250_000
 Vector = bytes
 """Little-endian float32."""
 
+_SHORTEST = 100
 _SIZES = {"text-embedding-3-small": 1536, "text-embedding-3-large": 3072}
 _batch_limits: dict[tuple[str, str], int] = {}
 """By address and model, for servers that have refused more."""
@@ -65,7 +66,9 @@ class Embedder:
 class Request:
     """One batch. It is split if the server finds it too large, and a retry asks only for what is missing."""
 
-    def __init__(self, embedder: Embedder, texts: Sequence[str]) -> None:
+    def __init__(self, embedder: Embedder, texts: Sequence[str], *, may_skip: bool = False) -> None:
+        """With `may_skip`, a text that the server refuses, while it takes others, gets an empty vector."""
+        self._may_skip, self._had_to_cope = may_skip, False
         self._model, self._dimensions = embedder.model, embedder.dimensions
         self._texts = [
             wire.sendable(text).encode()[:MAX_TEXT_BYTES].decode(errors="ignore") for text in texts
@@ -80,20 +83,42 @@ class Request:
         return {"model": self._model, "requests": self._requests, "usage": usage}
 
     async def _send(self) -> None:
-        client = _client(self._model)
+        client = client_for(self._model)
         server = str(client.base_url), self._model
-        size = _batch_limits.get(server, BATCH_TEXTS)
+        size = usual = _batch_limits.get(server, BATCH_TEXTS)
         while texts := self._texts[len(self.vectors) :][:size]:
-            try:
-                await self._ask(client, texts)
-            except Exception as error:
-                status, is_credit = status_of(error), classify_provider_error(error) == "credit"
-                too_many = status in (400, 413, 422) or (status == 500 and "batch" in message_of(error))
-                if len(texts) == 1 or is_credit or not too_many:
-                    raise
+            if (refusal := await self._refusal_of(client, texts)) is None:
+                continue
+            if len(texts) > 1:
                 size = len(texts) // 2
             else:
-                _batch_limits[server] = min(size, _batch_limits.get(server, size))
+                await self._cope(client, texts[0], refusal)
+                size = usual
+        _batch_limits[server] = min(size, usual) if not self._had_to_cope else usual
+
+    async def _cope(self, client: Any, text: str, refusal: Exception) -> None:
+        """A small model may refuse a text for its length, so its start is tried."""
+        self._had_to_cope = True
+        for share in (2, 4, 8, 16):
+            if len(text) // share >= _SHORTEST and not await self._refusal_of(
+                client, [text[: len(text) // share]]
+            ):
+                return
+        if not self._may_skip or await self._refusal_of(client, ["A test."]):
+            raise refusal
+        self.vectors[-1] = b""
+
+    async def _refusal_of(self, client: Any, texts: list[str]) -> Exception | None:
+        try:
+            await self._ask(client, texts)
+        except Exception as error:
+            status, is_credit = status_of(error), classify_provider_error(error) == "credit"
+            if is_credit or not (
+                status in (400, 413, 422) or (status == 500 and "batch" in message_of(error))
+            ):
+                raise
+            return error
+        return None
 
     async def _ask(self, client: Any, texts: list[str]) -> None:
         import httpx2
@@ -133,7 +158,7 @@ def _read(embedding: Any) -> "array.array[float]":
     return array.array("f", embedding)
 
 
-def _client(model: str) -> Any:
+def client_for(model: str) -> Any:
     (own_url, own_key), (url, key) = map(providers.address_in, ("PAPAYYA_EMBEDDINGS", "OPENAI"))
     if not (own_key or key or own_url):
         raise UserError(

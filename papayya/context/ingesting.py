@@ -35,12 +35,13 @@ class Ingestion:
 
 @dataclass(frozen=True)
 class Chunk:
+    source: str
     document: Any
     position: int
     text: str
 
 
-Keep = Callable[[Sequence[Chunk], Sequence[Vector]], Awaitable[None]]
+Keep = Callable[[Sequence[tuple[Chunk, Vector]]], Awaitable[None]]
 
 
 class Feed:
@@ -68,11 +69,19 @@ class Feed:
         batch, self._batch, self._bytes, done = self._batch, [], 0, self._done
         if not batch:
             return
-        request = Request(self._embedder, [chunk.text for chunk in batch])
+        request = Request(self._embedder, [chunk.text for chunk in batch], may_skip=True)
         # The vectors are kept by the store, and only the usage by the step.
         paid = await metering.paid("embed", self._embedder, None, request.send)
-        await self._keep(batch, request.vectors)
-        done.chunks += len(batch)
+        for chunk, vector in zip(batch, request.vectors, strict=True):
+            if not vector:
+                logger.warning(
+                    "Chunk %d of %r is left out: the embedding model refuses it.",
+                    chunk.position + 1,
+                    chunk.source,
+                )
+        if kept := [(chunk, vector) for chunk, vector in zip(batch, request.vectors, strict=True) if vector]:
+            await self._keep(kept)
+        done.chunks += len(kept)
         done.usage.add(usage_in(paid))
         cost = cost_of(read_reply(paid))
         done.cost_usd = None if cost is None or done.cost_usd is None else done.cost_usd + cost

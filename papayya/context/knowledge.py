@@ -88,8 +88,7 @@ class Knowledge:
             return []
         folder = self._folder()
         files = folder.recent or await _look(folder)
-        if not files:
-            await self._ingest(folder, files)
+        if not files:  # It may only be unmounted, so what was paid for is kept.
             return []
         if self._store is not None:
             return await self._search_store(self._store, folder, files, query, k)
@@ -107,7 +106,7 @@ class Knowledge:
 
     async def _ingest(self, folder: Folder, files: Files) -> int:
         self.last_ingestion = done = Ingestion()
-        if not folder.path.is_dir():  # It may only be unmounted, so what was paid for is kept.
+        if not folder.path.is_dir():
             return 0
         if self._store is None:
             await Corpus(await self._database.open(), folder, self._embedder).update(files, done)
@@ -138,8 +137,8 @@ class Knowledge:
     async def _refill(self, store: KnowledgeStore, folder: Folder, files: Files, done: Ingestion) -> None:
         embedded = {digest: self._embedded[digest] for digest in files.values() if digest in self._embedded}
 
-        async def keep(chunks: Sequence[Chunk], vectors: Sequence[Vector]) -> None:
-            for chunk, vector in zip(chunks, vectors, strict=True):
+        async def keep(batch: Sequence[tuple[Chunk, Vector]]) -> None:
+            for chunk, vector in batch:
                 embedded[chunk.document].append((chunk.text, vector))
 
         feed = Feed(folder, self._embedder, keep, done)
@@ -148,7 +147,7 @@ class Knowledge:
             for digest, path in changed.items():
                 embedded[digest], read = [], await feed.read(path)
                 for position, text in enumerate(read[1] if read else ()):
-                    await feed.add(Chunk(digest, position, text))
+                    await feed.add(Chunk(path, digest, position, text))
             await feed.flush()
         self._embedded, done.chunks = embedded, 0
         await store.stamp("")

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from papayya.db.ledger import Ledger
 from papayya.db.store_tables import documents, spaces, vectors
+from papayya.db.tables import unescaped
 from papayya.threads import in_thread, result_of
 
 KEPT_BYTES = 2 * 2**30
@@ -23,8 +24,6 @@ _SCANNED_IN_PLACE = 2**22
 _PAGE = 1000
 _SPARE = 3
 """The quick form of the distance rounds badly, so a few more are measured exactly."""
-
-Found = tuple[int, str, str | None, str | None, float]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ _copies: collections.OrderedDict[tuple[str, str], _Copy] = collections.OrderedDi
 _loading = threading.Lock()
 
 
-async def nearest(ledger: Ledger, space: str, vector: bytes, k: int) -> list[Found]:
+async def nearest(ledger: Ledger, space: str, vector: bytes, k: int) -> list[tuple[Any, ...]]:
     """The one read that fetches the winners' texts also tells whether the copy was stale."""
     query, key = np.frombuffer(vector, "<f4"), (ledger.id, space)
     copy, is_fresh = _copies.get(key), False
@@ -57,11 +56,17 @@ async def nearest(ledger: Ledger, space: str, vector: bytes, k: int) -> list[Fou
             scan = functools.partial(copy.closest, query, k)
             is_small = copy.matrix.size <= _SCANNED_IN_PLACE
             distances = scan() if is_small else await result_of(in_thread(scan, name="papayya-scan"))
-            revision, rows = await result_of(ledger.read(_fetch, space, list(distances)))
+            found = await result_of(
+                ledger.glance(_FETCH.format(",".join("?" * len(distances))), [*distances, space])
+            )
+            revision, rows = (
+                found[0][0] if found else None,
+                [row[1:5] for row in found if row[1] and row[5] != 0],
+            )
             if revision == copy.revision or (is_fresh and len(rows) == len(distances)):
                 with contextlib.suppress(KeyError):
                     _copies.move_to_end(key)
-                return [(id, text, metadata, source, distances[id]) for id, text, metadata, source in rows]
+                return [(id, *map(unescaped, texts), distances[id]) for id, *texts in rows]
         load = functools.partial(_load, ledger, space, len(query))
         copy, is_fresh = await result_of(in_thread(load, name="papayya-scan")), True
 
@@ -102,19 +107,15 @@ _IS_VISIBLE = vectors.c.document.is_(None) | documents.c.live
 _REVISION = sa.select(spaces.c.revision).where(spaces.c.id == sa.bindparam("space"))
 _AMONG = vectors.c.id.in_(sa.bindparam("ids", expanding=True))
 _FETCH = (
-    sa.select(vectors.c.id, vectors.c.text, vectors.c.metadata, documents.c.source)
-    .select_from(_JOINED)
-    .where(_AMONG, _IS_VISIBLE)
+    "SELECT s.revision, v.id, v.text, v.metadata, d.source, d.live FROM papayya_spaces s "
+    "LEFT JOIN papayya_vectors v ON v.id IN ({}) "
+    "LEFT JOIN papayya_documents d ON d.id = v.document WHERE s.id = ?"
 )
 
 
 def _revision(db: sa.Connection, space: str) -> str | None:
     revision: str | None = db.scalar(_REVISION, {"space": space})
     return revision
-
-
-def _fetch(db: sa.Connection, space: str, ids: list[int]) -> tuple[str | None, Any]:
-    return _revision(db, space), db.execute(_FETCH, {"ids": ids}).all()
 
 
 def _visible(db: sa.Connection, space: str) -> tuple[str | None, Any]:

@@ -169,13 +169,12 @@ def _transcript(db: sa.Connection, id: str) -> list[SessionMessage]:
             f"There is no session {id!r}. `db.sessions().listing()` gives those that exist."
         )
     query = sa.select(_MESSAGES.created_at, _MESSAGES.item).filter_by(session=id).order_by(_MESSAGES.position)
-    found = ((created_at, json.loads(text)) for created_at, text in db.execute(query))
-    return [
-        SessionMessage(created_at, str(item.get("role", "")), _as_read(item)) for created_at, item in found
-    ]
+    return [as_read(*row) for row in db.execute(query)]
 
 
-def _as_read(item: ConversationItem) -> str:
+def as_read(created_at: str, stored: str) -> SessionMessage:
+    item = json.loads(stored)
     calls = (field(call, "function") for call in item.get("tool_calls") or ())
     shown = [f"{field(call, 'name')}({field(call, 'arguments')})" for call in calls]
-    return "\n".join(filter(None, [wire.text_of(item.get("content")), *shown]))
+    text = "\n".join(filter(None, [wire.text_of(item.get("content")), *shown]))
+    return SessionMessage(created_at, str(item.get("role", "")), text)

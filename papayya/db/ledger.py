@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 from papayya.db import migrate
 from papayya.db.sqlite import SQLite
 from papayya.errors import SetupError
+from papayya.threads import done
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,6 +86,15 @@ class Ledger:
     def insist(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Like `write`, but waits out an outage. The operation must be safe to repeat."""
         return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=True)
+
+    def glance(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
+        """SQLite's raw rows, for a statement that takes less time than a switch of threads would."""
+        if (
+            isinstance(self._database, SQLite)
+            and (rows := self._database.glance(statement, parameters)) is not None
+        ):
+            return done(rows)
+        return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
     def insist_on_reading(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self._run(lambda db: operation(db, *args, **kwargs), writes=False, patient=True)

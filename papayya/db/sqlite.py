@@ -6,7 +6,7 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +35,11 @@ class SQLite:
                 lane = self._lanes[writes] = _Lane(self._engine, writes)
             lane.jobs.put((operation, future))
         return future
+
+    def glance(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
+        """One quick statement's rows, read on the caller's thread. `None` if the reader is not free."""
+        lane = self._lanes.get(False)
+        return lane.glance(statement, parameters) if lane is not None and lane in _lanes else None
 
     def fault(self, error: BaseException) -> str | None:
         cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
@@ -93,10 +98,21 @@ class _Lane:
             self._db.close()
             self._db = None
 
+    def glance(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
+        if not self.busy.acquire(blocking=False):
+            return None
+        try:
+            raw: Any = self._db and self._db.connection.driver_connection
+            return raw.execute(statement, parameters).fetchall() if raw else None
+        except (sqlite3.Error, sa.exc.SQLAlchemyError):  # The usual way will meet it too, and report it.
+            return None
+        finally:
+            self.busy.release()
+
     def _serve(self) -> None:
         while self._serve_group():
             pass
-        with _lanes_lock:
+        with _lanes_lock, self.busy:
             _lanes.discard(self)
             self.disconnect()
         while not self.jobs.empty():

@@ -110,11 +110,15 @@ def _run_of_one(row: ItemRow) -> RunRow:
     )
 
 
-def newest(db: sa.Connection, *, agent: str | None, item_id: str | None, limit: int | None) -> list[RunRow]:
+def newest(
+    db: sa.Connection, *, agent: str | None, item_id: str | None, limit: int | None, before: str | None = None
+) -> list[RunRow]:
     many = sa.select(runs_table).order_by(runs_table.c.created_at.desc()).limit(limit)
     single = sa.select(table).where(table.c.run_id == table.c.id).order_by(table.c.number.desc()).limit(limit)
     if agent is not None:
         many, single = many.where(runs_table.c.agent == agent), single.where(table.c.agent == agent)
+    if before is not None:
+        many, single = many.where(runs_table.c.created_at < before), single.where(table.c.created_at < before)
     if item_id is not None:
         many = many.where(runs_table.c.id.in_(sa.select(table.c.run_id).where(table.c.item_id == item_id)))
         single = single.where(table.c.item_id == item_id)

@@ -24,9 +24,13 @@ class AnyText(sa.TypeDecorator[str]):
         return _UNSTORABLE.sub(lambda match: f"\uffff{ord(match[0]):04x}", value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        if value is None or "\uffff" not in value:
-            return value
-        return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), value)
+        return unescaped(value)
+
+
+def unescaped(stored: str | None) -> str | None:
+    if stored is None or "\uffff" not in stored:
+        return stored
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), stored)
 
 
 metadata = sa.MetaData()

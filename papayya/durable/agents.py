@@ -39,6 +39,12 @@ def _git_hash() -> str | None:
     return git.stdout.strip() if git.returncode == 0 else None
 
 
+@dataclass(frozen=True)
+class Trigger:
+    name: str
+    secret_env: str
+
+
 @dataclass(kw_only=True, eq=False)
 class AgentSpec:
     name: str
@@ -47,6 +53,7 @@ class AgentSpec:
     limits: Limits = field(default_factory=Limits)
     tenant_limits: TenantLimits = field(default_factory=TenantLimits)
     schedules: list[Cron] = field(default_factory=list)
+    triggers: list[Trigger] = field(default_factory=list)
     declared_version: str | None = None
     is_declared: bool = True
     """False for a plain function given to `map`, whose `run` parameter means nothing special."""

@@ -53,6 +53,31 @@ def spawning_run_id() -> str | None:
     return (frame.drive.checkpoint.invocation_id or frame.drive.id) if frame else None
 
 
+Whereabouts = tuple[str | None, str | None, str | None]
+
+_subject: contextvars.ContextVar[Whereabouts | None] = contextvars.ContextVar("papayya_subject", default=None)
+
+
+def whereabouts() -> Whereabouts:
+    """For a log record: the ids of the run and the item, and the numbered label of the step."""
+    if (subject := _subject.get()) or (frame := current()) is None:
+        return subject or (None, None, None)
+    return _of(frame.drive, frame.scope.call.name if frame.scope.call else None)
+
+
+@contextlib.contextmanager
+def logging_about(drive: Drive, step: str | None = None) -> Iterator[None]:
+    token = _subject.set(_of(drive, step))
+    try:
+        yield
+    finally:
+        _subject.reset(token)
+
+
+def _of(drive: Drive, step: str | None) -> Whereabouts:
+    return drive.checkpoint.invocation_id or drive.id, drive.id, step
+
+
 @contextlib.contextmanager
 def outside() -> Iterator[None]:
     """No item is active here, so a step is a plain call."""

@@ -231,7 +231,8 @@ class _Execution:
             message = message_of(result.error)[:_REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
             self._retried += 1
-            retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
+            with context.logging_about(drive, call.name):
+                retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
         return _REFUSED
 
     async def _attempt(self, fn: Callable[[], Any], scope: Scope) -> Any:

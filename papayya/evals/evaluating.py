@@ -19,24 +19,28 @@ from papayya.agents.starts import checked_message
 from papayya.agents.subagents import agents_from, guardrails_from
 from papayya.agents.tools import as_data
 from papayya.client.batch import Batch, Element
-from papayya.client.items import Items
+from papayya.client.items import AsyncItems
+from papayya.client.runs import AsyncRuns
 from papayya.clock import timestamp
-from papayya.db import hosts, runs, summaries
+from papayya.context import Knowledge, Memory
+from papayya.db import hosts, items, runs, summaries
 from papayya.db.opening import Database
 from papayya.durable import context, previews, values
 from papayya.durable.agents import AgentSpec
 from papayya.durable.drive import Limits
 from papayya.durable.metering import MeteredModel
 from papayya.durable.stores.memory import MemoryStore
-from papayya.errors import OperatorError, PapayyaAPIError, UserError, WorkloadPaused, message_of
+from papayya.errors import OperatorError, PapayyaAPIError, UserError, message_of
 from papayya.evals import metrics, stores
 from papayya.evals.cases import Case, Dataset
 from papayya.evals.metrics import DEFAULT_THRESHOLDS
 from papayya.evals.reports import CaseReport, Report
+from papayya.fences import APPROVAL, BUDGET, CAP, STREAK
 from papayya.models.providers import name_of
 from papayya.models.types import Model, Usage
 from papayya.settings import Settings
-from papayya.threads import in_thread, result_of
+from papayya.threads import result_of
+from papayya.tracing import stores as trace_stores
 from papayya.tracing.traces import Trace
 
 
@@ -85,6 +89,10 @@ class Evaluation:
             planned=len(self._cases),
             direct=True,
         )
+        run = None if is_offline else await result_of(ledger.read(runs.get, batch.id))
+        if run is not None and run.fence != CAP:  # Starting it again is the resume after a top-up or a price.
+            with contextlib.suppress(PapayyaAPIError):
+                await AsyncRuns(Settings.load()).resume(run.id)
         elements = [batch.element(each, None, None, label=f"case_{n}") for n, each in enumerate(self._inputs)]
         with batch.progress.shown(len(elements)):
             outputs = await batch.run_async(elements, concurrency=concurrency, keep_going=True)
@@ -117,24 +125,26 @@ class Evaluation:
         if isinstance(output, OperatorError):
             raise output
         if isinstance(output, Exception):
-            if isinstance(output, WorkloadPaused) and not hosting.overrides:  # Nobody would ever resume it.
-                with contextlib.suppress(PapayyaAPIError):
-                    await result_of(
-                        in_thread(lambda: Items(Settings.load()).cancel(element.id), name="papayya-call")
-                    )
-            trace, why = (
-                Trace(trace_id(element.id, OWN), type(self._agent).__name__, time.time()),
-                message_of(output),
-            )
-            run, measures = (
-                Run(None, trace, Usage(), "error", why, run_id=element.id),
-                [metrics.unfinished(why)],
-            )
+            run = await self._stopped(element.id, output)
+            measures = [metrics.unfinished(run.error or "")]
         else:
             run, measures = stores.run_from(output["run"], self._agent), output["measures"]
         return CaseReport(
             index, self._cases[index], run, [metrics.result_for(each, self._thresholds) for each in measures]
         )
+
+    async def _stopped(self, id: str, error: Exception) -> Run:
+        """The run of a case whose item did not complete. A pause that is not its own doing is raised."""
+        row, why = await result_of((await Database().open()).read(items.get, id)), message_of(error)
+        if row is not None and row.status in items.OPEN:
+            if row.fence not in (BUDGET, APPROVAL, STREAK):
+                raise error
+            why = "it reached the agent's budget_usd" if row.fence == BUDGET else why
+            with contextlib.suppress(PapayyaAPIError):  # Nobody would ever resume it.
+                await AsyncItems(Settings.load()).cancel(id)
+        found = await result_of((await Database().open()).read(trace_stores.of_item, id))
+        trace = next(iter(found), Trace(trace_id(id, OWN), type(self._agent).__name__, time.time()))
+        return Run(None, trace, Usage(total_tokens=row.tokens if row else 0), "error", why, run_id=id)
 
 
 def _thresholds(threshold: float | None, by_name: dict[str, float]) -> dict[str, float]:
@@ -156,8 +166,17 @@ def _definition(root: Agent) -> Any:
     """Cases that were graded before a change to any of this would not speak for the agent as it is."""
 
     def code(value: Any) -> Any:
-        with contextlib.suppress(TypeError, OSError):
-            return inspect.getsource(value)
+        if isinstance(value, Memory | Knowledge):
+            return [value.model, value.dimensions, str(getattr(value, "directory", ""))]
+        with contextlib.suppress(TypeError, OSError, ValueError):
+            used = inspect.getclosurevars(value) if inspect.isfunction(value) else None
+            # Other values may be state, which differs from one start to the next.
+            texts = (
+                {n: v for n, v in {**used.globals, **used.nonlocals}.items() if isinstance(v, str)}
+                if used
+                else {}
+            )
+            return [inspect.getsource(value), texts]
         return previews.fingerprint(values.sketch(value))
 
     agents = [
@@ -170,7 +189,15 @@ def _definition(root: Agent) -> Any:
             ],
             [agent.name, agent.max_turns, agent.max_tokens, agent.timeout, agent.budget_usd],
             [code(each) for each in (agent.memory, agent.knowledge, agent.compactor)],
-            [[each.name, each.description, code(each._func)] for each in agent.tools],
+            [
+                [
+                    each.name,
+                    each.description,
+                    code(each._func),
+                    code(getattr(each.needs_approval, "_func", each.needs_approval)),
+                ]
+                for each in agent.tools
+            ],
             [server._key for server in agent.mcp_servers],
         ]
         for agent in agents_from(root)

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from papayya.agents.results import Run
 from papayya.evals.cases import Case, key_of
+from papayya.showing import counted, printable
 
 
 class Status(enum.StrEnum):
@@ -106,17 +107,13 @@ class Report:
         broken = collections.Counter(
             r.metric for case in self.cases for r in case.results if r.status == Status.ERROR
         )
-        lines = [f"Evaluation of {self.agent_name}: {_counted(len(self.cases), 'case')}"]
+        lines = [f"Evaluation of {self.agent_name}: {counted(len(self.cases), 'case')}"]
         for name in dict.fromkeys([*scores, *broken]):
             mean = f"{statistics.fmean(scores[name]):.0%}" if name in scores else "-"
-            errors = f", {_counted(broken[name], 'error')}" if broken[name] else ""
-            lines.append(f"  {name:<19}{mean:>5}  ({_counted(len(scores.get(name, ())), 'case')}{errors})")
+            errors = f", {counted(broken[name], 'error')}" if broken[name] else ""
+            lines.append(f"  {name:<19}{mean:>5}  ({counted(len(scores.get(name, ())), 'case')}{errors})")
         lines.append(f"{len(self.passed)} passed, {len(self.failed)} failed, {len(regressed)} regressed")
         for each in self.failed:
             mark = " (regressed)" if each.index in regressed else ""
             lines += [f"  {each.id}{mark}: {key_of(each.case):.80}", f"    {each.failure_reason:.500}"]
-        return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+        return "\n".join(map(printable, lines))

@@ -35,6 +35,13 @@ def is_utf8(data: bytes) -> bool:
     return True
 
 
+def _is_mostly_utf8(data: bytes) -> bool:
+    """A stray byte, pasted in from elsewhere, does not make it a code page."""
+    text = data.decode(errors="replace")
+    strays = text.count("\ufffd") - data.count("\ufffd".encode())
+    return strays * 3 <= len(text) - len(text.encode("ascii", "ignore"))
+
+
 def guess(sample: bytes) -> str | None:
     """For text that is neither marked nor UTF-8."""
     import charset_normalizer
@@ -53,7 +60,7 @@ def decode(data: bytes) -> str:
     if not (encoding := marked(data)):
         if is_wide(data[:4096]):
             encoding = "utf_16_le" if data[1:4096:2].count(0) > data[:4096:2].count(0) else "utf_16_be"
-        elif is_utf8(data) or data.startswith(codecs.BOM_UTF8):
+        elif _is_mostly_utf8(data):
             encoding = "utf-8"
         else:
             encoding = guess(b"\n".join([line for line in data.split(b"\n") if not line.isascii()][:500]))

@@ -55,13 +55,8 @@ class _Traces:
         session_id: str | None = None,
     ) -> builtins.list[Trace]:
         check_count("limit", limit, 0)
-        if status not in (None, "ok", "error"):
-            raise ValueError(f"A trace's status is 'ok' or 'error', not {status!r}.")
-        wanted = [(_COLUMNS.status, status), (_COLUMNS.session, session_id)]
-        conditions = [column == value for column, value in wanted if value is not None]
-        if agent is not None:
-            conditions.append((_COLUMNS.agent == agent) | (_COLUMNS.name == agent))
-        return await result_of((await Database().open()).read(_latest, limit, *conditions))
+        found = (await Database().open()).read(search, limit, agent=agent, status=status, session=session_id)
+        return await result_of(found)
 
 
 def as_data(trace: Trace) -> dict[str, Any]:
@@ -87,6 +82,32 @@ def row_for(trace: Trace) -> dict[str, Any]:
 
 def save(db: sa.Connection, row: dict[str, Any]) -> None:
     tables.put(db, store_tables.traces, row)
+
+
+def search(
+    db: sa.Connection,
+    limit: int,
+    *,
+    agent: str | None,
+    status: str | None,
+    session: str | None,
+    before: float | None = None,
+) -> list[Trace]:
+    if status not in (None, "ok", "error"):
+        raise ValueError(f"A trace's status is 'ok' or 'error', not {status!r}.")
+    wanted = [(_COLUMNS.status, status), (_COLUMNS.session, session)]
+    conditions = [column == value for column, value in wanted if value is not None]
+    if agent is not None:
+        conditions.append((_COLUMNS.agent == agent) | (_COLUMNS.name == agent))
+    if before is not None:
+        conditions.append(_COLUMNS.start_time < before)
+    return _latest(db, limit, *conditions)
+
+
+def ids_of_item(db: sa.Connection, item: str) -> list[str]:
+    return list(
+        db.scalars(sa.select(_COLUMNS.id).filter_by(item=item).order_by(_COLUMNS.start_time).limit(20))
+    )
 
 
 def starting(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:

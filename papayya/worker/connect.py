@@ -11,8 +11,9 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
+from temporalio.common import MetricMeter
 from temporalio.envconfig import ClientConfig
-from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya.activities.site import RPC_TIMEOUT
@@ -26,6 +27,9 @@ logger = logging.getLogger("papayya")
 _CONNECT_SECONDS = 8
 _EMBEDDED_SECONDS = 30
 _REGISTER_SECONDS = 15
+
+metrics_addresses: list[str] = []
+"""A command adds one, before it connects, to have Prometheus's metrics served there."""
 
 
 def temporal_options(settings: Settings) -> dict[str, Any]:
@@ -57,7 +61,20 @@ def _runtime() -> tuple[int, Runtime]:
     """The one runtime, and the process that it belongs to."""
     # The core warns of every activity that outlives its workflow run, which is routine here.
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
-    return os.getpid(), Runtime(telemetry=TelemetryConfig(logging=quiet), worker_heartbeat_interval=None)
+    address = metrics_addresses[-1] if metrics_addresses else None
+    metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
+    try:
+        return os.getpid(), Runtime(
+            telemetry=TelemetryConfig(logging=quiet, metrics=metrics), worker_heartbeat_interval=None
+        )
+    except (ValueError, RuntimeError) as error:
+        raise SetupError(
+            f"Cannot serve metrics at {address!r} ({error}). Give a free address, such as 127.0.0.1:9464."
+        ) from None
+
+
+def meter() -> MetricMeter:
+    return _runtime()[1].metric_meter
 
 
 async def connect(options: dict[str, Any], *, embedded: bool) -> Client:

@@ -18,6 +18,7 @@ from urllib.parse import quote
 from temporalio.service import RPCError
 
 from papayya.activities.link import Link
+from papayya.activities.metrics import Metrics
 from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
 from papayya.db.opening import opening
@@ -92,6 +93,10 @@ class Project:
     def address(self) -> str:
         return str(self._options.get("target_host") or ServerFolder(self.settings.home).read().address)
 
+    @property
+    def namespace(self) -> str:
+        return "default" if self.embedded else str(self._options.get("namespace", "default"))
+
     def ui_url(self, *, item: str | None = None, run: str | None = None) -> str | None:
         """A link into Temporal's Web UI, if its address is known."""
         base = os.environ.get("PAPAYYA_TEMPORAL_UI", "").rstrip("/")
@@ -99,8 +104,7 @@ class Project:
             base = ServerFolder(self.settings.home).read().ui_url
         if not base or (item is None and run is None):
             return base or None
-        namespace = "default" if self.embedded else self._options.get("namespace", "default")
-        workflows = f"{base}/namespaces/{quote(namespace, safe='')}/workflows"
+        workflows = f"{base}/namespaces/{quote(self.namespace, safe='')}/workflows"
         if item is not None:
             return f"{workflows}/{quote(item, safe='')}"
         return f"{workflows}?query={quote(f'PapayyaRun={json.dumps(run)}', safe='')}"
@@ -159,6 +163,7 @@ class Project:
 
     async def _connect(self) -> Site:
         connect.refuse_if_forked()
+        connect.meter()  # An address for metrics that will not do is no fault of Temporal's.
         ledger, options = await self.ledger(), self._options
         if self.embedded:
             self.settings.make_home()
@@ -167,7 +172,13 @@ class Project:
         indexed = await connect.register_search_attributes(client)
         if self.embedded:
             spawn(self._keep_embedded_server())
-        return Site(ledger=ledger, temporal=client, task_queue=self.settings.task_queue, indexed=indexed)
+        return Site(
+            ledger=ledger,
+            temporal=client,
+            task_queue=self.settings.task_queue,
+            indexed=indexed,
+            metrics=Metrics(connect.meter()),
+        )
 
     async def _use_embedded_server(self) -> ServerState:
         return await result_of(in_thread(lambda: use_server(self.settings.home), name="papayya-open"))
@@ -207,6 +218,11 @@ def stop_hosts() -> None:
     _on_every_host(Host.stop, _EXIT_SECONDS)
 
 
+def hand_over_hosts(raises: Callable[[], BaseException] | None = None) -> None:
+    """Take no more items, and let go of each, for a worker, once its steps in flight are recorded."""
+    _on_every_host(lambda host: host.hand_over(Ending(status="released", raises=raises)), _HAND_OVER_SECONDS)
+
+
 def _hand_over_on_sigterm() -> None:
     """Where SIGTERM would end the process at once, have it record the steps in flight first."""
     if (
@@ -218,10 +234,9 @@ def _hand_over_on_sigterm() -> None:
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    ending = Ending(status="released", raises=lambda: SystemExit(128 + number))
 
     def hand_over_and_die() -> None:
-        _on_every_host(lambda host: host.hand_over(ending), _HAND_OVER_SECONDS)
+        hand_over_hosts(lambda: SystemExit(128 + number))
         stop_hosts()
         clean_up()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -71,14 +71,16 @@ async def sweep_forever(site: Site) -> None:
             )
             page = await result_of(search)
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
-            for row in page:
-                await _sweep(site, row)
+            if any([await _sweep(site, row) for row in page]) and before is not None:
+                continue  # Temporal may have lost them all.
         await asyncio.sleep(_SWEEP_SECONDS)
 
 
-async def _sweep(site: Site, row: ItemRow) -> None:
+async def _sweep(site: Site, row: ItemRow) -> bool:
+    """Whether it lacked a workflow."""
     if row.updated_at > timestamp(time.time() - _STARTING_SECONDS):
-        return
+        return False
     row, workflow = await reconcile(site, row)
-    if workflow is None and row.status in items.OPEN and row.host_id is None:
+    if is_lacking := workflow is None and row.status in items.OPEN and row.host_id is None:
         await site.restart_workflow(row.id)
+    return is_lacking

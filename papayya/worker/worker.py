@@ -166,11 +166,5 @@ def _log_ending(link: Link) -> None:
         status = "degraded"
     reason = (ending.reason if ending else None) or row.reason or row.outcome_reason
     key = f" {shorten(row.item_id, 60)!r}" if row.item_id else ""
-    logger.info(
-        "%s %s%s %s%s",
-        row.agent,
-        row.id,
-        key,
-        status,
-        f": {shorten(reason, 200)!r}" if reason else "",
-    )
+    with context.logging_about(link.drive, row.outcome_step if status in ("degraded", "failed") else None):
+        logger.info("%s%s %s%s", row.agent, key, status, f": {shorten(reason, 200)!r}" if reason else "")

@@ -10,7 +10,7 @@ import pytest
 from provider import calls, chat, error
 from servers import until
 
-from papayya import Agent, Case, Dataset, Status, UserError, WorkloadPaused, db, tool
+from papayya import Agent, Case, CreditExhausted, Dataset, Status, UserError, WorkloadPaused, db, tool
 from papayya.testing import ScriptedModel, offline
 
 CALL_USD = 0.00021
@@ -186,3 +186,13 @@ def test_misuse_is_refused_and_offline_needs_no_server(tmp_path, monkeypatch):
     with offline(ScriptedModel("Hi.", GOOD["task_completion"], GOOD["answer_relevance"])):
         assert (evaluate(Helper(), [Case("hi")]).pass_rate, evaluate(Helper(), []).pass_rate) == (1, 0)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_it_goes_on_after_a_top_up_and_reports_no_false_failure(here, model, agent):
+    model.respond, cases = lambda request: error(429, code="insufficient_quota"), [Case("a"), Case("b")]
+    for _ in range(2):
+        with pytest.raises((WorkloadPaused, CreditExhausted)):
+            evaluate(agent, cases)
+    model.respond = world()
+    report = evaluate(agent, cases)
+    assert (report.pass_rate, report.baseline) == (1, None)

@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from provider import calls, echo, play
 
 from papayya import Agent, UserError, db, observe, tool
+from papayya.testing import ScriptedModel, offline
 from papayya.tracing import ConsoleExporter, DatabaseExporter, OpenTelemetryExporter
 
 SSN = "078-05-1120"
@@ -182,3 +183,17 @@ def test_a_real_opentelemetry_sdk_receives_each_span_once(here, model):
     assert sum(span.attributes.get("gen_ai.usage.input_tokens", 0) for span in sent) == 3000
     expected = {"provider.name": "openai", "operation.name": "chat", "conversation.id": run.trace.session_id}
     assert {name: named["chat gpt-4o-mini"].attributes[f"gen_ai.{name}"] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("card=4111 1111 1111 user=ann", "card=[REDACTED] user=ann"),
+        ("Order(card= Card(n='4)1', cvc=1), n=2)", "Order(card= [REDACTED], n=2)"),
+        (r'got "{\"card\": \"41, 11\", \"n\": 2}"', r'got "{\"card\": [REDACTED], \"n\": 2}"'),
+        ("a {'Card': [1, {'b': ']'}], 'discard': 2", "a {'Card': [REDACTED], 'discard': 2"),
+    ],
+)
+def test_keys_are_found_in_text_that_quotes_data(text, shown):
+    with offline(ScriptedModel("Hi.")), observe.scoped(redact=["card"]):
+        assert Clerk().run_sync(text).trace.spans[0].input == shown

@@ -61,6 +61,8 @@ def test_it_reads_files_as_people_save_them_and_names_the_rest(each_here, make, 
         "bare.txt": (french.encode("utf-16-be"), french),
         "west.markdown": (french.encode("cp1252"), french),
         "deep/er/east.txt": (russian.encode("cp1251"), russian),
+        "stray.txt": (russian.encode() + b"\x92", f"{russian}\ufffd"),
+        "bare.csv": (b"Boots,49\nHat,10", "Boots,49\nHat,10"),
         "nul.txt": (b"one\0 and the rest", "one\0 and the rest"),
         "excel.csv": (
             'sep=;\r\nItem;Prix\r\n"Thé; vert";1,50\r\n'.encode("cp1252"),
@@ -239,3 +241,17 @@ def test_a_store_of_the_users_own_is_refilled_from_what_was_embedded(here, make,
         ["c"],
         ["x"],
     ]
+
+
+def test_a_chunk_that_the_model_refuses_is_cut_or_named_and_paid_for_once(here, make, folder, model, caplog):
+    for name, text in {"a.md": "fine", "b.md": "poison", "c.md": "long " * 150, "d.md": "good"}.items():
+        (folder / name).write_text(text)
+    model.embed = lambda r: (
+        error(400) if any(t == "poison" or len(t) > 400 for t in r["input"]) else embeddings(r)
+    )
+    assert found(make(), "x") == {"a.md": "fine", "c.md": ("long " * 150).strip(), "d.md": "good"}
+    assert "b.md' is left out" in caplog.text
+    model.embedded.clear()
+    for name in "efg":
+        (folder / f"{name}.md").write_text(name)
+    assert asyncio.run(make().ingest()) == 3 and model.embedded == [["e", "f", "g"]]

@@ -1,0 +1,259 @@
+"""`papayya doctor`."""
+
+import importlib.util
+import json
+import os
+import shutil
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import sqlalchemy as sa
+import typer
+from temporalio.service import RPCError
+
+from papayya.cli import apps as app_loader
+from papayya.cli import ids
+from papayya.cli.terminal import as_json
+from papayya.db import hosts
+from papayya.db.ledger import Ledger
+from papayya.db.tables import agents as agents_table
+from papayya.db.tables import identity
+from papayya.db.tables import items as items_table
+from papayya.durable.agents import AgentSpec
+from papayya.errors import PapayyaError, RunaError
+from papayya.models.prices import cost_of
+from papayya.models.providers import PROVIDERS, NamedModel, name_of
+from papayya.models.replies import Reply
+from papayya.settings import Settings, rate_rule, streak_limit
+from papayya.showing import counted, printable
+from papayya.threads import io_loop
+from papayya.worker import connect
+from papayya.worker.binary import temporal_binary
+from papayya.worker.project import Project
+from papayya.workflows import messages
+
+_LOW_DISK_BYTES = 2**30
+_TROUBLE = (PapayyaError, RunaError, RPCError)
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str
+
+
+def doctor(
+    apps: Annotated[
+        list[str] | None, typer.Argument(metavar="[APP...]", help="Check these agents' needs too.")
+    ] = None,
+    json: ids.Json = False,
+) -> None:
+    """Check Temporal, the ledger, workers and keys, and name the remedy for each problem. It exits 1 on one.
+
+    No provider is called, so a key is only known to be there.
+    """
+    findings = list(dict.fromkeys(_examine(apps or [])))
+    if json:
+        print(as_json([each._asdict() for each in findings], indent=2))
+    else:
+        print(
+            "\n".join(printable(f"{level:<9}{subject + ':':<11} {text}") for level, subject, text in findings)
+        )
+    raise typer.Exit(any(each.level == "problem" for each in findings))
+
+
+def _examine(apps: list[str]) -> Iterator[Finding]:
+    specs: list[AgentSpec] = []
+    ledger = None
+    try:
+        specs = app_loader.load_all(apps)
+        rate_rule(), streak_limit(None)
+    except _TROUBLE as error:
+        yield Finding("problem", "app", str(error))
+    project = Project.of(Settings.load())
+    try:
+        if (
+            project.embedded
+            and not os.environ.get("PAPAYYA_DATABASE_URL")
+            and not project.settings.home.is_dir()
+        ):
+            yield Finding(
+                "ok", "temporal", f"the embedded server will start on first use, from {temporal_binary()}"
+            )
+            yield Finding("ok", "ledger", f"nothing has been run here; it will be in {project.settings.home}")
+        else:
+            ledger = yield from _ledger(project)
+            yield from _temporal(project, ledger)
+    except _TROUBLE as error:
+        yield Finding("problem", "temporal", str(error))
+    if ledger is not None:
+        yield from _workers(project, specs)
+    for spec in specs:
+        yield from _needs(spec, ledger)
+    if not apps:
+        found = [
+            each.variables + "_API_KEY" for each in PROVIDERS if os.environ.get(each.variables + "_API_KEY")
+        ]
+        yield Finding(
+            "ok",
+            "keys",
+            f"{', '.join(found) or 'none'} set; to check what your agents need: papayya doctor APP",
+        )
+
+
+def _ledger(project: Project) -> Generator[Finding, None, Ledger | None]:
+    try:
+        ledger = project.run(project.ledger())
+        ledger.write(lambda db: db.execute(identity.update().values(id=identity.c.id))).result()
+    except _TROUBLE as error:
+        yield Finding("problem", "ledger", str(error))
+        return None
+    yield Finding("ok", "ledger", ledger.location)
+    if ledger.is_sqlite and (free := shutil.disk_usage(Path(ledger.location).parent).free) < _LOW_DISK_BYTES:
+        yield Finding(
+            "warning", "ledger", f"its disk has {free // 2**20} MiB free. Make room, or see papayya prune."
+        )
+    if ledger.is_sqlite and not project.embedded and not project.address.startswith(("127.", "localhost")):
+        yield Finding(
+            "warning", "ledger", "other machines cannot share SQLite. Set PAPAYYA_DATABASE_URL to Postgres."
+        )
+    return ledger
+
+
+def _temporal(project: Project, ledger: Ledger | None) -> Iterator[Finding]:
+    if ledger is None:
+        if not project.embedded:
+            project.run(connect.connect(connect.temporal_options(project.settings), embedded=False))
+            yield Finding("ok", "temporal", project.address)
+        return
+    site = project.run(project.site())
+    yield Finding(
+        "ok",
+        "temporal",
+        f"{project.address}{' (embedded)' * project.embedded}, namespace {project.namespace}",
+    )
+    if not site.indexed:
+        names = ", ".join(key.name for key in messages.SEARCH_ATTRIBUTES)
+        yield Finding(
+            "warning",
+            "temporal",
+            f"items cannot be filtered there. Add the Keyword search attributes {names}.",
+        )
+
+    async def is_foreign() -> bool:
+        queue = json.dumps(project.settings.task_queue)
+        async for found in site.temporal.list_workflows(
+            f"TaskQueue = {queue} AND ExecutionStatus = 'Running'", limit=50
+        ):
+            if await found.memo_value("Ledger", None) not in (None, ledger.id):
+                return True
+        return False
+
+    if project.run(is_foreign()):
+        yield Finding(
+            "problem",
+            "ledger",
+            "open items on this task queue are in another ledger. Give every process the same "
+            "PAPAYYA_DATABASE_URL, or this project a PAPAYYA_TASK_QUEUE of its own.",
+        )
+
+
+def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
+    prefix = messages.agent_queue(project.settings.task_queue, "")
+    slots = {
+        q.removeprefix(prefix): n
+        for q, n in project.read(hosts.served_queues).items()
+        if q.startswith(prefix)
+    }
+    queued, fenced = project.read(_backlog, project.settings.task_queue)
+    served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
+    yield Finding(
+        "ok", "workers", served or "none is up, and only submitted, scheduled and triggered items need one"
+    )
+    for name in sorted(queued.keys() - slots.keys()):
+        text = f"no worker has {name}, which has {counted(queued[name], 'item')} queued."
+        yield Finding("problem", "workers", f"{text} Start one: papayya worker APP")
+    for spec in specs:
+        if (spec.schedules or spec.triggers) and spec.name not in slots:
+            yield Finding(
+                "warning",
+                "workers",
+                f"{spec.name} has a schedule or a trigger, and no worker. Start one: papayya worker APP",
+            )
+    for name, reason in fenced:
+        yield Finding(
+            "warning", "fences", f"{name} is paused ({reason}). See the cause: papayya triage --agent {name}"
+        )
+
+
+def _backlog(db: sa.Connection, task_queue: str) -> tuple[dict[str, int], list[Any]]:
+    queued = sa.select(items_table.c.agent, sa.func.count()).filter_by(status="queued", task_queue=task_queue)
+    fenced = sa.select(agents_table.c.name, agents_table.c.pause_reason).where(
+        agents_table.c.pause_reason.is_not(None)
+    )
+    return dict(db.execute(queued.group_by(items_table.c.agent)).all()), list(db.execute(fenced))
+
+
+def _needs(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
+    for trigger in spec.triggers:
+        is_set = bool(os.environ.get(trigger.secret_env, "").strip())
+        text = (
+            f"{trigger.secret_env} is set"
+            if is_set
+            else f"the trigger {trigger.name} needs its secret. Set {trigger.secret_env}."
+        )
+        yield Finding("ok" if is_set else "problem", "keys", text)
+    if spec.agent_class is None:
+        return
+    from papayya.agents.subagents import agents_from  # The other commands need no agents loaded.
+
+    for agent in agents_from(spec.agent_class()):
+        model = NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
+        try:
+            if isinstance(model, NamedModel):
+                io_loop().submit(model.connect()).result()
+                yield Finding("ok", "keys", f"{agent.model} has what it needs")
+            yield from _searches(agent, ledger)
+        except _TROUBLE as error:
+            yield Finding("problem", "keys" if isinstance(error, RunaError) else "ledger", str(error))
+        if cost_of(Reply(model=name_of(model), total_tokens=0)) is None:
+            yield Finding(
+                "warning",
+                "prices",
+                f"{name_of(model)} has none, so a budget would pause it. Call papayya.set_price().",
+            )
+        for server in agent.mcp_servers:
+            if (command := getattr(server, "_command", None)) and not (
+                server._cwd or shutil.which(command[0])
+            ):
+                yield Finding(
+                    "problem", "mcp", f"there is no program {command[0]!r}. Install it, or correct PATH."
+                )
+
+
+def _searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
+    from papayya.context import Knowledge, Memory, embeddings, pgvector
+
+    by_tool = {"search_memory": Memory, "search_knowledge": Knowledge}
+    for used in (
+        agent.memory,
+        agent.knowledge,
+        *(by_tool[each.name]() for each in agent.tools if each.name in by_tool),
+    ):
+        if not isinstance(used, Memory | Knowledge):
+            continue
+        embeddings.client_for(used.model)
+        if ledger and not ledger.is_sqlite and used._store is None and used._database.is_configured:
+            io_loop().submit(pgvector.prepare(ledger, used.dimensions)).result()
+        if isinstance(used, Knowledge):
+            if not (files := (folder := used._folder()).look()):
+                yield Finding(
+                    "warning",
+                    "knowledge",
+                    f"{folder.path} has no files. Put them there, or correct the directory.",
+                )
+            elif any(path.lower().endswith(".pdf") for path in files) and not importlib.util.find_spec(
+                "pypdf"
+            ):
+                yield Finding("problem", "knowledge", "its PDFs cannot be read. Run `pip install pypdf`.")

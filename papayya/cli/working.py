@@ -1,0 +1,84 @@
+"""`papayya worker` and `papayya dev`."""
+
+import gc
+import logging
+import signal
+import threading
+import time
+from typing import Annotated
+
+import typer
+
+from papayya.cli import apps as app_loader
+from papayya.cli import ids, logs
+from papayya.durable.agents import AgentSpec
+from papayya.settings import Settings
+from papayya.showing import printable
+from papayya.worker import connect
+from papayya.worker.project import Project
+from papayya.worker.worker import DEFAULT_CONCURRENCY, ItemWorker
+
+logger = logging.getLogger("papayya")
+
+_APPS = "Python files or modules that define agents."
+Concurrency = Annotated[int, typer.Option(min=1, help="How many items of each agent run at once.")]
+
+
+def worker(
+    apps: Annotated[list[str], typer.Argument(metavar="APP...", help=_APPS)],
+    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    metrics: ids.Metrics = None,
+    log_format: logs.FormatOption = logs.Format.TEXT,
+) -> None:
+    """Host submitted items until stopped.
+
+    SIGTERM or Ctrl-C finishes the steps in flight and hands the items over. A second one stops at once.
+    """
+    _serve(app_loader.load_all(apps), concurrency, metrics, log_format)
+
+
+def dev(
+    apps: Annotated[list[str] | None, typer.Argument(metavar="[APP...]", help=_APPS)] = None,
+    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    metrics: ids.Metrics = None,
+    log_format: logs.FormatOption = logs.Format.TEXT,
+) -> None:
+    """Keep the embedded server, its Web UI and a worker up, and print their addresses."""
+    _serve(app_loader.load_all(apps or []), concurrency, metrics, log_format)
+
+
+def _serve(agents: list[AgentSpec], concurrency: int, metrics: str | None, log_format: logs.Format) -> None:
+    logs.start(log_format)
+    connect.metrics_addresses.extend(filter(None, [metrics]))
+    stopping = threading.Event()
+
+    def stop(number: int, frame: object) -> None:
+        stopping.set()
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+    project = Project.of(Settings.load())
+    host = project.run(project.host())
+    item_worker = ItemWorker(host, project.background, agents, concurrency)
+    project.run(item_worker.start())
+    gc.freeze()  # Everything imported lives for good, and need not be walked at each full collection.
+    lines = {
+        "Temporal": project.address + (" (embedded)" if project.embedded else ""),
+        "Web UI": project.ui_url(),
+        "Ledger": host.site.ledger.location,
+        "Task queue": project.settings.task_queue,
+        "Metrics": metrics and f"http://{metrics}/metrics",
+        "Agents": ", ".join(agent.name for agent in agents) or "none",
+    }
+    for name, value in lines.items():
+        if value:
+            print(printable(f"{name + ':':<12}{value}"))
+    print("Ready. Press Ctrl-C to stop.", flush=True)
+
+    while not stopping.is_set():  # A signal handler may not set an event that this thread is waiting on.
+        time.sleep(0.1)
+    logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
+    project.run(item_worker.stop())

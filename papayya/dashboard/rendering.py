@@ -1,0 +1,120 @@
+"""Renders the templates. They escape whatever they are given, and nothing here marks text as safe."""
+
+import contextlib
+import json
+import time
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+
+from papayya import showing
+from papayya.clock import timestamp
+from papayya.durable import previews, values
+from papayya.durable.records import triage_row
+
+SHOWN_CHARACTERS = 20_000
+
+
+def url(path: str, /, **fields: object) -> str:
+    """Ids go in the query, where no slash or dot in one can change the page."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    return f"{path}?{urlencode(given, errors='surrogatepass')}" if given else path
+
+
+def pretty(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(previews.plain(values.sketch(value)), ensure_ascii=False, indent=2)
+
+
+def _indented(text: str) -> str:
+    """JSON text with line breaks, if that changes nothing else about it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        data = json.loads(text)
+        if "".join(json.dumps(data).split()) == "".join(text.split()) or "".join(
+            json.dumps(data, ensure_ascii=False).split()
+        ) == "".join(text.split()):
+            return json.dumps(data, ensure_ascii=False, indent=2)
+    return text
+
+
+def _cut(text: object, limit: int = 120) -> str:
+    whole = str(text)
+    return whole if len(whole) <= limit else f"{whole[: limit - 1]}…"
+
+
+def _short(id: str) -> str:
+    return (
+        id[:8]
+        if len(id) in (32, 36) and id.replace("-", "").isalnum() and id.count("-") in (0, 4)
+        else _cut(id, 28)
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def _stamp(when: str | float) -> str:
+    return when if isinstance(when, str) else timestamp(when)
+
+
+def _ago(when: str | float) -> str:
+    seconds = time.time() - datetime.fromisoformat(_stamp(when)).timestamp()
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if abs(seconds) >= size:
+            return f"{seconds // size:.0f} {unit} ago" if seconds > 0 else f"in {-seconds // size:.0f} {unit}"
+    return "just now" if seconds > -1 else "within a minute"
+
+
+def _percent(part: float, whole: float = 1) -> str:
+    """It says 100% or 0% only when that is so."""
+    share = 100 * part / whole if whole else 0
+    return f"{min(max(share, 1), 99) if 0 < share < 100 else share:.0f}%" if whole else "–"  # noqa: RUF001
+
+
+def _visible(value: Any) -> Any:
+    """Spell out control characters, and those that reorder text. A macro's markup has been through it."""
+    return (
+        showing.readable(value.replace("\r\n", "\n"))
+        if isinstance(value, str) and not hasattr(value, "__html__")
+        else value
+    )
+
+
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("papayya.dashboard"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.globals.update(
+    actions_for=lambda row: triage_row(row)["available_actions"],
+    url=url,
+    dollars=showing.dollars,
+    counted=showing.counted,
+    percent=_percent,
+    SHOWN=SHOWN_CHARACTERS,
+)
+templates.filters.update(
+    pretty=pretty,
+    indented=_indented,
+    editable=lambda arguments: showing.visible_json(json.loads(arguments), 2),
+    cut=_cut,
+    short=_short,
+    duration=_duration,
+    stamp=_stamp,
+    ago=_ago,
+    n="{:,}".format,
+    cost=lambda tally: showing.dollars(tally.cost_usd, not tally.unpriced_steps),
+)

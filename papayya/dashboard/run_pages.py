@@ -1,0 +1,179 @@
+"""The pages of runs, items and agents."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya.dashboard import figures
+from papayya.dashboard.asking import Asking
+from papayya.db import hosts, items, runs, summaries
+from papayya.db.items import FLAWED, ItemRow
+from papayya.db.runs import RunRow
+from papayya.db.tables import items as table
+from papayya.db.tables import steps
+from papayya.durable import rows
+from papayya.durable.calls import RESERVED_PREFIX
+from papayya.durable.entries import noted
+from papayya.durable.records import StepRecord, step_record, triage_row
+from papayya.errors import PapayyaAPIError
+from papayya.models.replies import field
+from papayya.tracing import stores as traces
+from papayya.workflows import messages
+
+PAGE = 25
+STEPS_A_PAGE = 100
+
+_COMPLETED = table.c.status == "completed"
+FILTERS = {
+    "all": sa.true(),
+    "worked": _COMPLETED & ~FLAWED,
+    "degraded": _COMPLETED & FLAWED,
+    "failed": table.c.status == "failed",
+    "waiting": table.c.status.in_(("paused", "quarantine")),
+    "running": table.c.status == "running",
+}
+
+
+async def overview(asking: Asking) -> dict[str, Any]:
+    agent = asking.get("agent")
+    found = await asking.read(
+        summaries.newest, agent=agent, item_id=None, limit=PAGE + 1, before=asking.get("before")
+    )
+    return {
+        "agent": agent,
+        "runs": [summary for run in found[:PAGE] if (summary := await asking.sum(summaries.summary, run.id))],
+        "singles": {run.id for run in found} - await asking.read(_with_rows, [run.id for run in found]),
+        "older": found[PAGE - 1].created_at if len(found) > PAGE else None,
+        "figures": None if asking.get("before") else await asking.sum(figures.figures, None, agent),
+        "days": figures.RECENT_DAYS,
+    }
+
+
+async def run(asking: Asking) -> dict[str, Any]:
+    id, show = asking["id"], asking.get("show") or "all"
+    if (summary := await asking.sum(summaries.summary, id)) is None:
+        raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger.")
+    if show not in FILTERS:
+        raise PapayyaAPIError(400, f"There is no filter {show!r}.")
+    found = await asking.read(_items_of, id, show, asking.number("before"))
+    queue = summary.run.task_queue and messages.agent_queue(summary.run.task_queue, summary.run.agent)
+    return {
+        "summary": summary,
+        "lacks_worker": queue
+        and "queued" in summary.counts
+        and queue not in await asking.read(hosts.served_queues),
+        "figures": await asking.sum(figures.figures, id, None),
+        "items": found[:PAGE],
+        "older": found[PAGE - 1].number if len(found) > PAGE else None,
+        "filters": FILTERS,
+        "show": show,
+    }
+
+
+@dataclass(frozen=True)
+class Step:
+    position: int
+    record: StepRecord
+    input: Any
+    output: Any
+    start: float
+    end: float
+    is_note: bool
+
+
+async def item(asking: Asking) -> dict[str, Any]:
+    record = await asking.client.items.get(asking["id"])
+    row = await asking.read(items.get, record["id"])
+    found = await asking.read(_steps_of, record["id"], asking.number("after") or 0, STEPS_A_PAGE + 1)
+    shown = found[:STEPS_A_PAGE]
+    start = min((step.start for step in shown), default=0)
+    return {
+        "item": record,
+        "row": row,
+        "actions": triage_row(row)["available_actions"] if row and row.cluster else [],
+        "steps": shown,
+        "start": start,
+        "span": max(max((step.end for step in shown), default=0) - start, 0.001),
+        "later": shown[-1].position if len(found) > STEPS_A_PAGE else None,
+        "decisions": await asking.client.items.decisions(record["id"]) if row else [],
+        "traces": await asking.read(traces.ids_of_item, record["id"]),
+    }
+
+
+async def value(asking: Asking) -> Any:
+    """One value of an item, whole."""
+    id, part = asking["id"], asking["part"]
+    if (position := asking.number("step")) is not None:
+        found = await asking.read(_steps_of, id, position - 1, 1)
+        parts = {name: getattr(step, name) for step in found for name in ("input", "output")}
+    else:
+        record: Any = await asking.client.items.get(id)
+        parts = {name: record[name] for name in ("input", "output", "traceback")}
+        parts |= {f"call {each['call_id']}": each["arguments"] for each in record["interruptions"]}
+    if part not in parts:
+        raise PapayyaAPIError(404, f"Item {id!r} has no such value.")
+    return parts[part]
+
+
+async def search(asking: Asking) -> dict[str, Any]:
+    text = asking["q"].strip()
+    return {"q": text, **(await asking.read(_matches, text) if text else {"items": [], "runs": []})}
+
+
+async def agents(asking: Asking) -> dict[str, Any]:
+    prefix = messages.agent_queue(asking.project.settings.task_queue, "")
+    served = await asking.read(hosts.served_queues)
+    slots = {queue.removeprefix(prefix): count for queue, count in served.items() if queue.startswith(prefix)}
+    found = {**dict.fromkeys(slots, ("", figures.Bar())), **await asking.sum(figures.by_agent)}
+    return {
+        "agents": sorted(found.items(), key=lambda pair: pair[1][0], reverse=True),
+        "slots": slots,
+        "fenced": await asking.read(figures.fenced_agents),
+    }
+
+
+def _with_rows(db: sa.Connection, ids: list[str]) -> set[str]:
+    return {id for id in ids if runs.get(db, id)}
+
+
+def _items_of(db: sa.Connection, run_id: str, show: str, before: int | None) -> list[ItemRow]:
+    query = sa.select(table).where(
+        table.c.run_id == run_id, items.unindexed(FILTERS[show]), ~table.c.superseded
+    )
+    query = query if before is None else query.where(table.c.number < before)
+    return [
+        items.to_row(found) for found in db.execute(query.order_by(table.c.number.desc()).limit(PAGE + 1))
+    ]
+
+
+def _matches(db: sa.Connection, text: str) -> dict[str, Any]:
+    found = items.search(db, item_id=text, limit=PAGE)
+    found += [row for id in items.ids_starting(db, text, PAGE) if (row := items.get(db, id))]
+    named: list[RunRow] = [run for id in runs.ids_starting(db, text, PAGE) if (run := runs.get(db, id))]
+    return {"items": list({row.id: row for row in found}.values()), "runs": named}
+
+
+def _steps_of(db: sa.Connection, id: str, after: int, limit: int) -> list[Step]:
+    ended = steps.c.item == id, steps.c.position > after, steps.c.outcome.is_not(None)
+    query = sa.select(steps.c.position, steps.c.entry).where(*ended).order_by(steps.c.position).limit(limit)
+    return [_step(position, text) for position, text in db.execute(query)]
+
+
+def _step(position: int, text: str) -> Step:
+    entry = rows.read_entry(text)
+    end, record = datetime.fromisoformat(entry.completed_at).timestamp(), step_record(entry)
+    input = (
+        field(noted(entry, "part"), "call", "arguments") or entry.input_snapshot or noted(entry, "arguments")
+    )
+    is_note = str(noted(entry, "label")).startswith(RESERVED_PREFIX) and entry.outcome_status == "ok"
+    return Step(
+        position,
+        record,
+        input or None,
+        record["error"] or entry.result,
+        end - entry.duration_ms / 1000,
+        end,
+        is_note,
+    )

@@ -1,0 +1,128 @@
+"""Makes one request's run, and answers with its payload or its events."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import uuid
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any
+
+from papayya.agents import Agent, Run, RunStream
+from papayya.agents.running import Running, RunOptions
+from papayya.agents.starts import checked_message
+from papayya.db.opening import Database
+from papayya.durable import previews
+from papayya.errors import (
+    CreditExhausted,
+    DuplicateToolCallError,
+    PapayyaAPIError,
+    Suspended,
+    UserError,
+    WorkloadPaused,
+)
+from papayya.serve import resuming
+from papayya.serve.schemas import RunRequest
+
+logger = logging.getLogger("papayya")
+
+_KEEP_ALIVE_SECONDS = 15
+
+
+class Interrupted(Exception):
+    """The server is stopping, and has let go of the run."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__("The server is stopping. A worker that has the agent goes on, or POST the run_id.")
+        self.run_id = run_id
+
+
+class Turn:
+    def __init__(self, agent: Agent, running: Running, run_id: str, *, by_id: bool) -> None:
+        self._agent, self._running, self.run_id, self._by_id = agent, running, run_id, by_id
+
+    @classmethod
+    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> "Turn":
+        """Whatever can be refused is refused here, before any streaming starts."""
+        ledger, message = await Database().open(), request.message
+        try:
+            if message is None:
+                state = await resuming.state_for(request, agent, ledger)
+                return cls(
+                    agent,
+                    Running(agent, state, None, None, None, {}),
+                    state.run_id,
+                    by_id=request.state is None,
+                )
+            if isinstance(message, str) and not message.strip():
+                raise ValueError("The message is blank.")
+            id = (
+                previews.id_for("request", agent.name, idempotency_key)
+                if idempotency_key
+                else str(uuid.uuid4())
+            )
+            options = RunOptions(run_id=id, user_id=request.user_id or None)
+            return cls(
+                agent,
+                Running(agent, checked_message(message), None, None, request.session_id, options),
+                id,
+                by_id=False,
+            )
+        except (UserError, TypeError, ValueError) as error:
+            raise PapayyaAPIError(422, str(error)) from None
+
+    async def payload(self) -> dict[str, Any]:
+        self._running.begin()
+        payload = await self._ending(self._running.finish())
+        if self._by_id and isinstance(self._running.error, DuplicateToolCallError):
+            raise resuming.already_resumed(self.run_id, "another resume came first")
+        return payload
+
+    async def events(self) -> AsyncIterator[str]:
+        """Server-sent events. A client that leaves cancels the run."""
+        queue: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        task = asyncio.create_task(self._stream_into(queue))
+        try:
+            while True:
+                try:
+                    event = await asyncio.wait_for(queue.get(), _KEEP_ALIVE_SECONDS)
+                except TimeoutError:
+                    yield ": still running\n\n"
+                    continue
+                yield f"data: {'[DONE]' if event is None else json.dumps(event)}\n\n"
+                if event is None:
+                    return
+        finally:
+            task.cancel()
+
+    async def _stream_into(self, queue: "asyncio.Queue[dict[str, Any] | None]") -> None:
+        async def read() -> Run:
+            event: Any
+            async with contextlib.aclosing(RunStream(self._running)) as stream:
+                async for event in stream:
+                    if event.type == "raw_response_event" and event.data.text:
+                        queue.put_nowait({"type": "token", "text": event.data.text})
+                    elif event.type == "run_item_stream_event" and event.name == "message_output_reset":
+                        queue.put_nowait({"type": "reset", "text": event.item["content"] or ""})
+            assert stream.run is not None
+            return stream.run
+
+        try:
+            queue.put_nowait({"type": "run", **await self._ending(read())})
+        except (PapayyaAPIError, Interrupted) as error:
+            queue.put_nowait({"type": "error", "error": str(error), "run_id": self.run_id})
+        except Exception:
+            logger.exception("Run %s met a fault of the server's", self.run_id)
+            queue.put_nowait(
+                {"type": "error", "error": "The server failed. Its log says why.", "run_id": self.run_id}
+            )
+        queue.put_nowait(None)
+
+    async def _ending(self, work: Awaitable[Run]) -> dict[str, Any]:
+        try:
+            run = await work
+        except (WorkloadPaused, CreditExhausted) as fence:
+            run = self._running.held_by(fence)
+        except Suspended:
+            raise Interrupted(self.run_id) from None
+        return {**run.to_payload(), "agent": self._agent.name}

@@ -1,0 +1,10 @@
+"""Refuses to load without the `serve` extra."""
+
+import importlib.util
+
+from papayya.errors import SetupError
+
+if not all(map(importlib.util.find_spec, ("fastapi", "jinja2", "uvicorn"))):
+    raise SetupError(
+        "The server and the dashboard need the serve extra. Run `pip install fastapi jinja2 uvicorn`."
+    )

@@ -1,0 +1,31 @@
+"""The key that the server and the dashboard ask for."""
+
+import hmac
+import os
+
+from papayya.errors import OperatorError, PapayyaError
+
+
+class MissingAPIKey(PapayyaError, OperatorError):
+    """`PAPAYYA_API_KEY` is not set."""
+
+
+def resolve_api_key(*, no_auth: bool) -> str | None:
+    """`PAPAYYA_API_KEY`, or `None` with `no_auth`."""
+    if no_auth:
+        return None
+    if not (key := os.environ.get("PAPAYYA_API_KEY", "").strip()):
+        raise MissingAPIKey(
+            "PAPAYYA_API_KEY is not set. Set it to a long random text, such as `openssl rand -hex 24` gives. "
+            "Only `papayya serve --no-auth` lets anyone in."
+        )
+    return key
+
+
+def bearer_in(authorization: str) -> bytes | None:
+    scheme, _, token = authorization.strip().partition(" ")
+    return (token.strip().encode("latin-1") or None) if scheme.lower() == "bearer" else None
+
+
+def is_key(given: bytes, key: str) -> bool:
+    return hmac.compare_digest(given, key.encode(errors="surrogateescape"))

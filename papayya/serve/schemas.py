@@ -1,0 +1,98 @@
+"""What the routes take and give. The OpenAPI document is made from these."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+
+from papayya.fences import MAX_REJECTION_CHARACTERS
+
+
+class Decision(BaseModel):
+    """What a person decided about one interruption."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    call_id: str
+    approve: StrictBool
+    always: StrictBool = False
+    rejection_message: str | None = Field(None, max_length=MAX_REJECTION_CHARACTERS)
+
+
+class RunRequest(BaseModel):
+    """Exactly one of `message`, to start a run, and `state` or `run_id`, to resume one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    message: str | list[str | dict[str, Any]] | None = None
+    state: dict[str, Any] | None = Field(None, description="As a paused run gave it. It only names the run.")
+    decisions: list[Decision] = []
+    session_id: str | None = Field(None, description="Without it, the turn is stateless.")
+    user_id: str | None = Field(None, description="Whose memories the agent uses.")
+    run_id: str | None = None
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if [self.message, self.state, self.run_id].count(None) != 2:
+            raise ValueError("give exactly one of message, state and run_id")
+        if self.decisions and self.message is not None:
+            raise ValueError("decisions need the state or run_id of a paused run, not a message")
+        if len({each.call_id for each in self.decisions}) < len(self.decisions):
+            raise ValueError("a call_id has more than one decision")
+        return self
+
+
+class Usage(BaseModel):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    requests: int
+
+
+class Interruption(BaseModel):
+    name: str
+    arguments: str = Field(description="As JSON.")
+    call_id: str
+    agent: str
+
+
+class RunResponse(BaseModel):
+    agent: str
+    run_id: str
+    status: Literal["completed", "paused", "error"]
+    output: Any
+    error: str | None = Field(description="Why it failed, or which fence paused it.")
+    trace_id: str
+    usage: Usage = Field(description="Of this request alone.")
+    interruptions: list[Interruption]
+    state: dict[str, Any] | None
+
+
+class RunStanding(BaseModel):
+    agent: str
+    run_id: str
+    status: Literal["queued", "running", "paused", "quarantine", "completed", "failed", "cancelled"]
+    outcome: Literal["ok", "degraded", "failed"]
+    reason: str | None
+    output: Any
+    error: str | None
+    cost_usd: float | None
+    interruptions: list[Interruption]
+
+
+class Delivery(BaseModel):
+    agent: str
+    run_id: str
+    duplicate: bool = Field(description="The event had been delivered before, so nothing new was started.")
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+class Agents(BaseModel):
+    agents: list[str]
+
+
+class Problem(BaseModel):
+    detail: str
+    run_id: str | None = Field(None, description="With a 503, the run to go on with, if one had begun.")

@@ -1,0 +1,93 @@
+"""Checks a delivery's signature, and submits one item for its event."""
+
+import base64
+import hashlib
+import hmac
+import json
+import os
+import time
+from collections.abc import Mapping
+
+from papayya.client.submitting import new_item
+from papayya.db import items
+from papayya.durable import previews
+from papayya.durable.agents import AgentSpec, Trigger
+from papayya.durable.types import DurableRunConfig
+from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
+from papayya.threads import result_of
+from papayya.worker.project import Project
+
+TOLERANCE_SECONDS = 300
+
+
+class Receiver:
+    def __init__(self, trigger: Trigger, agent: AgentSpec) -> None:
+        self._name, self.agent = trigger.name, agent
+        if not (secret := os.environ.get(trigger.secret_env, "").strip()):
+            raise SetupError(f"The trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
+        previews.hide(secret)
+        self._secret = self._key = secret.encode(errors="surrogateescape")
+        if secret.startswith("whsec_"):
+            try:
+                self._key = base64.b64decode(secret.removeprefix("whsec_") + "==")
+            except ValueError:
+                self._key = b""
+            if not self._key:
+                raise SetupError(
+                    f"{trigger.secret_env} starts with whsec_, so base64 must follow. Copy it again."
+                )
+
+    async def receive(self, project: Project, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
+        """The item's id, and whether it is new. This runs on the project's loop."""
+        event = self._event_signed(headers, body)
+        try:
+            input = json.loads(body) if body.strip() else None
+            if "webhook-signature" not in headers and not isinstance(input, dict):
+                raise ValueError("it must be an object")
+            self.agent.arguments(input, "input")
+            id = previews.id_for("trigger", self._name, event)
+            config = DurableRunConfig(
+                self.agent.name, id, {"trigger": self._name}, item_id=previews.shorten(event, 60)
+            )
+            row, text, tree = new_item(config, input, project.settings.task_queue)
+        except (InputError, EncodingError) as error:
+            raise PapayyaAPIError(422, str(error)) from None
+        except (ValueError, RecursionError) as error:
+            raise PapayyaAPIError(422, f"The body is not the JSON of an event ({error}).") from None
+        site = await project.site()
+        # If Temporal then fails, the item stays stored: the next delivery, or a worker's sweep, starts it.
+        if is_new := await result_of(site.ledger.write(items.create, row, text)):
+            await site.ensure_workflow(row, previews.preview(tree, "input"))
+        else:
+            await site.restart_workflow(id)
+        return id, is_new
+
+    def _event_signed(self, headers: Mapping[str, str], body: bytes) -> str:
+        """What tells the event from others. It is covered by the signature, so no replay can pose as new."""
+        if signatures := headers.get("webhook-signature"):
+            id, moment = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
+            signed = hmac.digest(self._key, f"{id}.{moment}.".encode("latin-1") + body, "sha256")
+            if id.strip() and _is_among(f"v1,{base64.b64encode(signed).decode()}", signatures.split()):
+                if (
+                    moment.isascii()
+                    and moment.isdigit()
+                    and len(moment) < 15
+                    and abs(time.time() - int(moment)) <= TOLERANCE_SECONDS
+                ):
+                    return id
+                raise PapayyaAPIError(
+                    401, f"webhook-timestamp must be within {TOLERANCE_SECONDS} seconds of now."
+                )
+        elif _is_among(
+            f"sha256={hmac.digest(self._secret, body, 'sha256').hex()}",
+            [headers.get("x-hub-signature-256", "")],
+        ):
+            return hashlib.sha256(body).hexdigest()[:32]
+        raise PapayyaAPIError(
+            401,
+            "The signature is missing or wrong. Sign as Standard Webhooks do, or with X-Hub-Signature-256.",
+        )
+
+
+def _is_among(expected: str, given: list[str]) -> bool:
+    return any(hmac.compare_digest(expected.encode(), each.encode("latin-1")) for each in given)

@@ -1,0 +1,36 @@
+"""Text and numbers as a person is shown them, on a terminal or a page."""
+
+import json
+import re
+from typing import Any
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """One line, with control characters spelled out."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return _CONTROL.sub(lambda match: " " if match[0] in "\r\n\t" else ascii(match[0])[1:-1], text)
+
+
+def readable(text: str) -> str:
+    """The same, but with its lines and tabs."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else printable(match[0]), text)
+
+
+def dollars(amount: float | None, priced: bool = True) -> str:
+    if amount is None:
+        return "unpriced"
+    digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6
+    return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def visible_json(data: Any, indent: int | None) -> str:
+    """JSON that means the same, and has no control character but its own newlines."""
+    text = json.dumps(data, ensure_ascii=False, indent=indent)
+    return _CONTROL.sub(lambda match: "\n" if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)

@@ -1,0 +1,82 @@
+"""Adds papayya's worker to a Temporal worker of your own."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from papayya.durable.agents import AgentSpec, spec_of
+from papayya.durable.waiting import Waiter
+from papayya.errors import SetupError, UserError
+from papayya.options import check_count
+from papayya.settings import Settings
+from papayya.worker.host import Host
+from papayya.worker.project import Project
+from papayya.worker.worker import DEFAULT_CONCURRENCY, ItemWorker
+
+
+class WorkerPlugin(SimplePlugin):
+    """`Worker(client, ..., plugins=[WorkerPlugin([Support])])` hosts these agents for as long as it runs.
+
+    papayya connects by its own settings, and polls its own task queue. So your worker's converter,
+    interceptors and limits do not apply to items.
+    """
+
+    def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
+        super().__init__("papayya", workflow_runner=_passing_through, run_context=self._hosting)
+        check_count("concurrency", concurrency)
+        self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
+        self._is_for_a_worker = False
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        project, client = Project.of(Settings.load()), config["client"]
+        target = client.service_client.config.target_host
+        if config["task_queue"] == project.settings.task_queue:
+            raise SetupError(
+                f"The task queue {config['task_queue']!r} is papayya's. "
+                "Give your worker another, or set PAPAYYA_TASK_QUEUE."
+            )
+        if project.embedded and target.replace("localhost", "127.0.0.1") != project.address:
+            raise SetupError(f"papayya would start a server of its own. Set TEMPORAL_ADDRESS={target}.")
+        if client.namespace != project.namespace:
+            raise SetupError(
+                f"papayya would use another namespace. Set TEMPORAL_NAMESPACE={client.namespace}."
+            )
+        self._is_for_a_worker = True
+        return super().configure_worker(config)
+
+    @contextlib.asynccontextmanager
+    async def _hosting(self) -> AsyncIterator[None]:
+        if not self._is_for_a_worker:  # It is a replayer's.
+            yield
+            return
+        project, waiter = Project.of(Settings.load()), Waiter(is_async=True)
+        # A host that has stopped takes no more items, so the one that direct calls use is left alone.
+        host = Host(await project.call(project.site(), waiter))
+        worker = ItemWorker(host, project.background, self._agents, self._concurrency)
+        await project.call(host.start(), waiter)
+        try:
+            await project.call(worker.start(), waiter)
+            try:
+                yield
+            finally:
+                await project.call(worker.stop(), waiter)
+        finally:
+            await project.call(host.stop(), waiter)
+
+
+def _spec(agent: object) -> AgentSpec:
+    if (spec := spec_of(agent)) is None:
+        raise UserError(f"WorkerPlugin takes Agent classes and @agent functions, not {agent!r}.")
+    return spec
+
+
+def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """The sandbox imports a workflow's module afresh, and that may be where the agents are."""
+    if not isinstance(runner := runner or SandboxedWorkflowRunner(), SandboxedWorkflowRunner):
+        return runner
+    return dataclasses.replace(runner, restrictions=runner.restrictions.with_passthrough_modules("papayya"))
