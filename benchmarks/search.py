@@ -1,7 +1,7 @@
 """Vector search over 10,000 and 100,000 chunks, on both databases, against a bare NumPy scan.
 
 The chunks are lines of prose from the Python that runs this, and the queries are other such lines, all
-embedded by all-MiniLM-L6-v2 and kept in `build/`. A rotation gives the same vectors in 1,536 dimensions.
+embedded by all-MiniLM-L6-v2 and kept in `build/`. A rotation gives SQLite them in 1,536 dimensions too.
 A search is timed from its query's vector to its five texts. Exits 1 if recall is under 0.95, or if SQLite
 takes over twice as long as the scan. Name `sqlite` or `postgres` to measure only that.
 """
@@ -112,7 +112,7 @@ def main(wanted: list[str]) -> bool:
         if "sqlite" in wanted:
             with tempfile.TemporaryDirectory() as folder:
                 results.append(asyncio.run(measure("SQLite", f"sqlite:///{folder}/bench.db", vectors)))
-        if "postgres" in wanted:
+        if "postgres" in wanted and vectors is small:
             postgres = Postgres(postgres_programs())
             try:
                 postgres.sql("postgres", "ALTER SYSTEM SET shared_buffers = '2GB'")

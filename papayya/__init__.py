@@ -211,7 +211,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("db", "durable", "project"):
+        if name in ("compact", "db", "durable", "memory", "project", "tracing"):
             return importlib.import_module(f"papayya.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'papayya' has no attribute {name!r}")

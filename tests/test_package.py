@@ -38,11 +38,13 @@ def test_the_public_names():
         assert sorted(module.__all__) == sorted(names.split())
         assert all(getattr(module, name) for name in module.__all__)
     assert papayya.Client is papayya.Papayya and papayya.PapayyaRun is papayya.Item
+    assert (papayya.memory.Memory, papayya.tracing.config.observe) == (papayya.Memory, papayya.observe)
+    assert papayya.compact.default_compactor([], 0) is None
     assert callable(papayya.map) and callable(papayya.iter)
 
 
 def test_small_public_types():
-    result = papayya.RunResult("text", "id", "completed")
+    result = pickle.loads(pickle.dumps(papayya.RunResult("text", "id", "completed")))
     assert (result, result.output, result.run_id, result.status) == ("text", "text", "id", "completed")
     paused = pickle.loads(pickle.dumps(papayya.WorkloadPaused("budget", "id")))
     assert (str(paused), paused.reason, paused.run_id) == ("budget", "budget", "id")

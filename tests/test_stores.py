@@ -116,3 +116,31 @@ def test_the_calls_store_wins_over_the_clients():
 
     assert (clients.load(first.id).status, clients.load(second.id)) == ("completed", None)
     assert calls.load(second.id).status == "completed"
+
+
+def test_a_store_that_drops_call_never_serves_a_step_that_gave_no_result():
+    class Plain(MemoryStore):
+        def save_task(self, run_id, entry):
+            super().save_task(run_id, dataclasses.replace(entry, call=None))
+
+    def fail(error):
+        raise error
+
+    client = papayya.Papayya(store=Plain())
+    for id, error, options in (
+        ("failed", KeyError(), {}),
+        ("cut", KeyboardInterrupt(), {"repeatable": False}),
+    ):
+        with pytest.raises(type(error)):
+            client.item("job", run_id=id).step("work", lambda error=error: fail(error), **options)()
+    assert [client.item("job", run_id="failed").step("work", lambda n=n: n)() for n in (1, 2)] == [1, 1]
+    with pytest.raises(papayya.WorkloadPaused, match="outcome is unknown"):
+        client.item("job", run_id="cut").step("work", pytest.fail, repeatable=False)()
+
+    def four_steps(result):
+        item = client.item("job", run_id="streak")
+        return [item.step("work", lambda: result)() for _ in range(4)]
+
+    with pytest.raises(papayya.WorkloadPaused):
+        four_steps("")
+    assert four_steps("fine") == four_steps("other") == ["fine"] * 4

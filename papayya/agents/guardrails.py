@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,6 +114,9 @@ class GuardrailResults:
 
     def __getitem__(self, phase: Phase) -> list[GuardrailResult]:
         return self._by_phase.get(Phase(phase), [])
+
+    def __iter__(self) -> Iterator[Phase]:
+        return iter(self._by_phase)
 
     def snapshot(self) -> "GuardrailResults":
         return GuardrailResults({phase: list(results) for phase, results in self._by_phase.items()})

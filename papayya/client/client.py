@@ -114,3 +114,6 @@ class RunResult(str):
         result = super().__new__(cls, output)
         result.output, result.run_id, result.status = output, run_id, status
         return result
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str, str]]:
+        return type(self), (self.output, self.run_id, self.status)

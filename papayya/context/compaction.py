@@ -1,5 +1,6 @@
 """Shortens a conversation, and keeps what is left fit to send."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -25,14 +26,22 @@ def mend(kept: Sequence[ConversationItem], whole: Sequence[ConversationItem] = (
     A call whose result has gone is dropped. A result whose call has gone gets it back from `whole`.
     """
     callers: dict[object, ConversationItem] = {}
+    answered: dict[str, set[str]] = collections.defaultdict(set)
     for caller, results in _exchanges(whole):
         for result in results if caller else ():  # Ids may repeat from one run to the next.
             callers[result.get("tool_call_id")] = callers[repr(result)] = caller or {}
+            answered[_call_for(result, caller)].add(repr(result))
+
+    def belongs(result: ConversationItem, head: ConversationItem | None) -> bool:
+        call = _call_for(result, head)
+        is_edited = call not in answered or repr(result) not in callers
+        return bool(call) and (is_edited or repr(result) in answered[call])
+
     mended: list[ConversationItem] = []
     for head, results in _exchanges(kept):
-        own = [result for result in results if result.get("tool_call_id") in _ids_in(head)]
+        own = [result for result in results if belongs(result, head)]
         mended += _paired(head, own) if head else ()
-        strays = (result for result in results if result.get("tool_call_id") not in _ids_in(head))
+        strays = (result for result in results if not belongs(result, head))
         for caller, alike in itertools.groupby(
             strays, lambda result: callers.get(repr(result)) or callers.get(result.get("tool_call_id"))
         ):
@@ -53,6 +62,11 @@ def _exchanges(
             yield head, results
             head, results = item, []
     yield head, results
+
+
+def _call_for(result: ConversationItem, message: ConversationItem | None) -> str:
+    calls = (message or {}).get("tool_calls") or ()
+    return next((repr(call) for call in calls if call.get("id") == result.get("tool_call_id")), "")
 
 
 def _ids_in(message: ConversationItem | None) -> list[str]:

@@ -31,19 +31,15 @@ _PAUSED_RUNS = sa.select(runs_table.c.id).where(
 
 
 def size(db: sa.Connection) -> int:
-    """Calls' items, and clusters of any other kind."""
+    """Items that wait for approval, other clusters, and paused runs."""
     others = sa.select(sa.func.count(table.c.cluster.distinct())).where(
-        *Slice(kind="all").conditions, _is_not_approval()
+        *Slice(kind="all").conditions, table.c.approvals.is_(None), table.c.fence.is_distinct_from(CAP)
     )
     return (
         triage.total(db, Slice(kind="approval"))
         + (db.scalar(others) or 0)
         + len(db.execute(_PAUSED_RUNS).all())
     )
-
-
-def _is_not_approval() -> sa.ColumnElement[bool]:
-    return table.c.approvals.is_(None)
 
 
 async def page(asking: Asking) -> dict[str, Any]:

@@ -16,6 +16,11 @@ from papayya.durable.records import triage_row
 
 SHOWN_CHARACTERS = 20_000
 
+_EXPLAINED = {
+    "budget": "Its budget does not cover the next call. Raise it to go on.",
+    "credit": "The provider's account is out of credit. Top it up, then resume.",
+}
+
 
 def url(path: str, /, **fields: object) -> str:
     """Ids go in the query, where no slash or dot in one can change the page."""
@@ -110,6 +115,7 @@ templates.filters.update(
     pretty=pretty,
     indented=_indented,
     editable=lambda arguments: showing.visible_json(json.loads(arguments), 2),
+    explained=lambda reason: _EXPLAINED.get(reason, reason),
     cut=_cut,
     short=_short,
     duration=_duration,

@@ -111,8 +111,8 @@ class ItemRow:
 
     @property
     def replay_style(self) -> str | None:
-        """How a worker would pass its input to a replay. An element of a run is passed as it is."""
-        return self.call_style or ("element" if self.run_id != self.id else None)
+        """How a worker would pass its input to a replay. An element of a `map` is passed as it is."""
+        return self.call_style or ("element" if self.run_id != self.id and not self.direct else None)
 
     @property
     def detached(self) -> bool:

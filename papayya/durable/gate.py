@@ -10,7 +10,9 @@ from papayya.db.approvals import Approval
 from papayya.durable import values
 from papayya.durable.calls import Call
 from papayya.durable.failures import Failure
+from papayya.durable.stores.custom import CustomStore
 from papayya.durable.stores.file import FileStore
+from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.stores.sqlite import SQLiteStore
 from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
@@ -118,7 +120,7 @@ class LocalGate:
     hears_decisions = False
 
     def __init__(self, store: CheckpointStore) -> None:
-        self._store = store
+        self._store = store if type(store) in (FileStore, MemoryStore, SQLiteStore) else CustomStore(store)
         self._encodes = isinstance(store, FileStore | SQLiteStore)
         self._lock = threading.RLock()  # A custom store need not be thread-safe.
         self._id = ""

@@ -350,7 +350,8 @@ class _Execution:
             call=call.notes(**notes),
         )
         if self._retry is not None:
-            entry.retry_reason = f"{self._retry.error_type}: {self._retry.message}"[:_REASON_CHARACTERS]
+            reason = previews.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
+            entry.retry_reason = reason[:_REASON_CHARACTERS]
         entry = add_usage(entry, self._replies, self._checking.replies)
         saved = self._drive.save(entry)
         self.entry = entry

@@ -49,15 +49,20 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _write_datetime(value: dt.datetime) -> str:
+def _write_moment(value: dt.datetime | dt.time) -> str:
     zone = value.tzinfo.key if isinstance(value.tzinfo, zoneinfo.ZoneInfo) else None
-    return f"{value.isoformat()}[{zone}]" if zone else value.isoformat()
+    return value.isoformat() + (f"[{zone}]" if zone else "") + "[fold]" * value.fold
 
 
-def _read_datetime(text: str) -> dt.datetime:
-    stamp, _, zone = text.partition("[")
-    value = dt.datetime.fromisoformat(stamp)
-    return value.astimezone(zoneinfo.ZoneInfo(zone[:-1])) if zone else value
+def _read_moment(cls: type[dt.datetime | dt.time], text: str) -> dt.datetime | dt.time:
+    stamp, _, zone = text.removesuffix("[fold]").partition("[")
+    value = cls.fromisoformat(stamp).replace(fold=int(text.endswith("[fold]")))
+    if not zone:
+        return value
+    zoned = value.replace(tzinfo=zoneinfo.ZoneInfo(zone[:-1]))
+    if isinstance(value, dt.datetime) and zoned.utcoffset() != value.utcoffset():
+        return value.astimezone(zoned.tzinfo)  # The zone's rules have changed since.
+    return zoned
 
 
 _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -72,9 +77,9 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytearray: (_base64, lambda data: bytearray(base64.b64decode(data))),
     Decimal: (str, Decimal),
     UUID: (str, UUID),
-    dt.datetime: (_write_datetime, _read_datetime),
+    dt.datetime: (_write_moment, functools.partial(_read_moment, dt.datetime)),
     dt.date: (dt.date.isoformat, dt.date.fromisoformat),
-    dt.time: (dt.time.isoformat, dt.time.fromisoformat),
+    dt.time: (_write_moment, functools.partial(_read_moment, dt.time)),
     dt.timedelta: (lambda span: [span.days, span.seconds, span.microseconds], lambda v: dt.timedelta(*v)),
 }
 _READERS = {cls.__name__: read for cls, (_, read) in _SCALARS.items()}

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response, StreamingResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from papayya.agents import Agent
@@ -201,6 +202,8 @@ def _guarded(key: str | None, limit: int) -> type[APIRoute]:
                     _check_key(request, key)
                     request._body = await read_body(request, limit)
                     return await handle(request)
+                except HTTPException:  # FastAPI's 400, for a body that its JSON reader cannot even decode.
+                    return Json({"detail": "The body must be JSON, in UTF-8, and not nested so deep."}, 422)
                 except (
                     PapayyaAPIError,
                     RequestValidationError,

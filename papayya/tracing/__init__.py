@@ -1,7 +1,7 @@
 """The trace that every `Run` carries, what it may show, and where it goes."""
 
+from papayya.tracing.config import observe
 from papayya.tracing.exporters import ConsoleExporter, DatabaseExporter, TraceExporter
-from papayya.tracing.observing import observe
 from papayya.tracing.otel import OpenTelemetryExporter
 from papayya.tracing.stores import TraceStore
 from papayya.tracing.traces import Span, SpanRow, SpanStatus, SpanType, Trace

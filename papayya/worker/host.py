@@ -20,6 +20,7 @@ from papayya.activities.callbacks import Callbacks
 from papayya.activities.heartbeat import BEAT_SECONDS
 from papayya.activities.item import Activities
 from papayya.activities.link import Link
+from papayya.activities.outages import OutageInterceptor
 from papayya.activities.run import RunActivities
 from papayya.activities.site import Site
 from papayya.db import claims, hosts, leases, room
@@ -79,7 +80,6 @@ class Host:
                 *(runs.feed, runs.resume, runs.cancel, runs.submit),
             ],
             max_concurrent_activities=10_000,
-            interceptors=[FenceInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             workflow_task_executor=_OnLoop(),
             max_cached_workflows=_CACHED_WORKFLOWS,
@@ -103,6 +103,7 @@ class Host:
         worker = Worker(
             self.site.temporal,
             task_queue=task_queue,
+            interceptors=[FenceInterceptor(), OutageInterceptor()],
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
             max_heartbeat_throttle_interval=timedelta(seconds=BEAT_SECONDS / 2),
             **options,

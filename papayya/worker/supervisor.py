@@ -26,6 +26,11 @@ _DYNAMIC_CONFIG = (
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
 )
+TUNING = (
+    *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
+    *(f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG),
+)
+TUNING_ENV = {"GOGC": "400"}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -62,13 +67,11 @@ def _in_use(folder: ServerFolder) -> bool:
 def _start(folder: ServerFolder, binary: str, wanted: ServerState) -> subprocess.Popen[bytes]:
     for attempt in range(3):  # Another project may take a port between our look and the server's bind.
         port, ui_port = (_free_port(0 if attempt else port) for port in (wanted.port, wanted.ui_port))
-        command = [binary, "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "error"]
+        command = [binary, "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "error", *TUNING]
         command += ["--port", str(port), "--ui-port", str(ui_port), "--db-filename", str(folder.database)]
-        command += [part for pragma in _PRAGMAS for part in ("--sqlite-pragma", pragma)]
-        command += [part for value in _DYNAMIC_CONFIG for part in ("--dynamic-config-value", value)]
         server = subprocess.Popen(
             command,
-            env={"GOGC": "400", **os.environ},
+            env={**TUNING_ENV, **os.environ},
             preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
         if _listens(server, {port, ui_port}):

@@ -4,10 +4,13 @@ import asyncio
 import uuid
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from provider import calls, chat, error, play
 
 from papayya import Agent, db, tool
 from papayya.context import DEFAULT_COMPACTION_TOKENS
+from papayya.context.compaction import mend
 from papayya.testing import offline
 
 THREE = calls(*[("look", {"n": n}) for n in range(3)], text="Looking.")
@@ -68,6 +71,32 @@ def test_no_cut_leaves_a_result_without_its_call(model, cut):
         assert [agent.run_sync(message).error for message in ("Second", "Third")] == [None, None]
         assert problem_with(agent.history) is None
     assert len(model.requests) == 3 + 21 * 6
+
+
+@st.composite
+def conversations(draw):
+    """With calls whose ids repeat from one reply to the next."""
+    whole = []
+    for number, ids in enumerate(draw(st.lists(st.lists(st.sampled_from("abc"), unique=True), max_size=5))):
+        made = calls(*(("look", {"n": number}, id) for id in ids), text=draw(st.sampled_from([None, "Hm."])))
+        whole.append(made["choices"][0]["message"] if ids else {"role": "user", "content": f"Say {number}"})
+        whole += [{"role": "tool", "tool_call_id": id, "content": f"found {number}"} for id in ids]
+    return whole
+
+
+@pytest.mark.soak
+@given(conversations(), st.data())
+def test_whatever_a_compactor_keeps_is_mended_to_a_valid_conversation(whole, data):
+    kept = data.draw(st.lists(st.sampled_from(whole), max_size=12)) if whole else []
+    mended = mend(kept, whole)
+    assert problem_with(mended) is None
+    assert (mend(whole, whole), mend(mended, whole)) == (whole, mended)
+    assert [each for each in mended if each["role"] == "user"] == [e for e in kept if e["role"] == "user"]
+    asked = {}
+    for message in mended:
+        asked |= {call["id"]: call["function"]["arguments"] for call in message.get("tool_calls") or ()}
+        if message["role"] == "tool":
+            assert asked[message["tool_call_id"]] == f'{{"n": {message["content"].split()[1]}}}'
 
 
 def test_the_default_goes_by_the_newest_call_and_replaces_the_session(each_here, model):

@@ -7,7 +7,7 @@ import httpx2
 import jsonschema
 import psutil
 import pytest
-from provider import BREAK, HANG, Events, calls, chat, chunk, echo, error, play
+from provider import BREAK, HANG, Events, chat, chunk, error
 from servers import until
 from support import KEY, REFUNDING, SUPPORT, Api, decided
 
@@ -137,7 +137,7 @@ def test_bad_requests_are_refused_before_any_streaming(project, api, model):
         ({"message": " "}, 422, "blank"),
         ({"message": "Hi", "sessionId": "s"}, 422, "sessionId"),
         ({"message": "Hi", "decisions": yes}, 422, "decisions need"),
-        ({"state": {"what": 1}}, 422, "state"),
+        ({"state": {"what": 1}}, 422, "RunState.to_json"),
         ({"state": state, "decisions": [{"call_id": "other", "approve": True}]}, 422, "'other'"),
         ({"state": state, "decisions": decided(paused, "no")}, 422, "approve"),
         ({"state": state, "decisions": yes, "session_id": "another"}, 422, "session_id"),
@@ -187,8 +187,8 @@ def test_leaving_a_stream_cancels_its_run(project, api, model):
 
 
 def test_a_run_that_a_fence_paused_is_resumed(project, model):
-    model.respond = play(calls("missing"), echo)
-    api = serve(project, source=SUPPORT + "    budget_usd = 0.0001")[1]
+    model.respond = REFUNDING
+    api = serve(project, source=SUPPORT.replace("(needs_approval=True)", "") + "    budget_usd = 0.0001")[1]
     paused = api.run(message="Hi")
     assert (paused["status"], paused["interruptions"], "budget" in paused["error"]) == ("paused", [], True)
     project.cli("resume", paused["run_id"], "--budget", "1")

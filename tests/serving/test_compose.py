@@ -74,7 +74,7 @@ def test_its_services_work_together(services, server, postgres, make_project):
     setup = services["temporal-namespace"]
     path = f"{Path(temporal_binary()).parent}{os.pathsep}{os.environ['PATH']}"
     for _ in range(2):  # It runs at each `up`.
-        env = {**setup["environment"], "TEMPORAL_ADDRESS": server.address, "PATH": path}
+        env = {**os.environ, **setup["environment"], "TEMPORAL_ADDRESS": server.address, "PATH": path}
         subprocess.run(["sh", f"{ROOT}{setup['entrypoint'][1]}"], env=env, check=True)
     shutil.copytree(
         services["worker"]["build"]["additional_contexts"]["app"], project.folder, dirs_exist_ok=True

@@ -71,7 +71,7 @@ def test_prune_deletes_only_what_is_finished_and_old(each_project, model):
     assert "Deleted 2 runs with 3 items" in project.cli("prune", "--older-than", "0s", "--yes").stdout
     assert [run["id"] for run in client.runs.list()] == [waiting]
     assert len(json.loads(project.cli("traces", "list", "--json").stdout)) == 2
-    assert "no run" in project.refusal("status", done).lower()
+    assert "There is no run" in project.refusal("runs", "get", done)
 
     [paused] = client.items.list(status="paused")
     project.cli("approve", paused["id"])

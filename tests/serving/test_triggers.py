@@ -80,7 +80,7 @@ def test_a_trigger_is_checked_when_it_is_defined_and_served(project):
     for name, variable in (("a/b", "SECRET"), ("", "SECRET"), ("orders", "not a name")):
         with pytest.raises(ValueError):
             papayya.trigger(name=name, secret_env=variable)
-    with pytest.raises(TypeError, match="@agent"):
+    with pytest.raises(TypeError, match="directly beneath"):
         papayya.trigger(name="orders", secret_env="SECRET")(lambda: None)
     project.write(APP)
     assert "Set ORDERS_SECRET" in project.refusal("serve", "app.py", "--no-auth")

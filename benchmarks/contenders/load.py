@@ -1,0 +1,33 @@
+"""The load that every contender is put under. It prints one figure."""
+
+import asyncio
+import time
+
+STEPS, INLINE_STEPS = 5, 50
+QUESTION, ANSWER = "Fetch twice.", "Fetched 2."
+
+
+async def report_rate(run_one, *, count: int, at_once: int, units: int = 1, expected: object = None) -> None:
+    """Units a second, after a warm-up. `run_one(n)` must give `expected`, or else `n`."""
+    room = asyncio.Semaphore(at_once)
+
+    async def one(n: int) -> None:
+        async with room:
+            assert await run_one(n) == (expected or n)
+
+    await asyncio.gather(*map(one, range(at_once)))
+    started = time.perf_counter()
+    await asyncio.gather(*map(one, range(count)))
+    print(count * units / (time.perf_counter() - started), flush=True)
+
+
+async def report_steps(run_one) -> None:
+    await report_rate(run_one, count=200, at_once=50, units=STEPS)
+
+
+async def report_inline_steps(run_one) -> None:
+    await report_rate(run_one, count=50, at_once=25, units=INLINE_STEPS)
+
+
+async def report_agent_runs(ask) -> None:
+    await report_rate(lambda _: ask(QUESTION), count=100, at_once=25, expected=ANSWER)

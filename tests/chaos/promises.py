@@ -1,0 +1,138 @@
+"""One check for each guarantee, of what the outside record shows against what papayya says."""
+
+import asyncio
+import collections
+import itertools
+
+from world import API_KEY
+
+
+class Evidence:
+    def __init__(self, world):
+        self.world = world
+        self.items = {item["item_id"]: item for item in world.client.items.list()}
+        self.events = [{**event, "at": at} for at, event in enumerate(world.record)]
+        self.steps = collections.defaultdict(list)
+        for event in self.events:
+            if "step" in event:
+                self.steps[event["item"], event["step"]].append(event)
+        self.histories = asyncio.run(self._histories())
+
+    async def _histories(self):
+        temporal, found = await self.world.client.temporal(), {}
+        for name, item in self.items.items():
+            history = await temporal.get_workflow_handle(item["id"]).fetch_history()
+            found[name] = b"".join(event.SerializeToString() for event in history.events)
+        return found
+
+    def of(self, kind, events=None, **equal):
+        return [
+            e
+            for e in (self.events if events is None else events)
+            if e["event"] == kind and e.items() >= equal.items()
+        ]
+
+    def repeats(self):
+        """Pairs of attempts at one step, where the first did not end in a provider's error."""
+        for events in self.steps.values():
+            for first, second in itertools.pairwise(self.of("began", events)):
+                between = [e for e in events if first["at"] < e["at"] < second["at"]]
+                if not (first["key"] and self.of("errored", between)):
+                    yield first, second
+
+    def was_cut_off(self, pid, start, end):
+        """A lease can still be taken for a moment after its host is back, until it has been renewed."""
+        spells = zip(self.of("lost", pid=pid), self.of("back", pid=pid), strict=True)
+        return any(lost["at"] < end and back["at"] > start - _MOMENT for lost, back in spells)
+
+
+_MOMENT = 30
+"""In events."""
+
+
+def a_recorded_step_never_runs_again(evidence):
+    for step, events in evidence.steps.items():
+        attempts, sightings = evidence.of("began", events), evidence.of("saw", events)
+        assert len({each["key"] for each in attempts}) == 1, events
+        # A frozen worker's word of an attempt can come late.
+        late = [each for each in attempts if sightings and each["at"] > sightings[0]["at"]]
+        assert all(evidence.was_cut_off(each["pid"], each["at"], each["at"]) for each in late), events
+        if step[1] == "charge":
+            assert len(attempts) <= 1 + len(evidence.of("released", item=step[0])), events
+
+
+def changed_code_strands_nothing(evidence):
+    assert evidence.world.version > 0
+    assert {item["status"] for item in evidence.items.values()} == {"completed"}
+    for name, item in evidence.items.items():
+        if item["agent"] == "support":
+            refunds = evidence.of("worked", evidence.steps.get((name, "refund"), []))
+            assert bool(refunds) == (f"refunded {name}" in item["output"]) == evidence.world.approves(name)
+            assert not refunds or evidence.of("decided", item=name)[0]["at"] < refunds[0]["at"]
+
+
+def no_result_goes_to_another_call(evidence):
+    for name, item in evidence.items.items():
+        if item["agent"] == "support":
+            assert item["output"].startswith(f"{name} ")
+            continue
+        for step, result in item["output"].items():
+            assert evidence.of("worked", evidence.steps[name, step])
+            assert not isinstance(result, tuple) or result[:2] == (name, step)
+        assert item["agent"] == "fanout" or item["output"]["ask"].startswith(f"{name} ")
+
+
+def every_drive_sees_the_same(evidence):
+    sightings = {step: evidence.of("saw", events) for step, events in evidence.steps.items()}
+    assert any(len(each) > 1 for each in sightings.values()), "no item was driven twice"
+    for (name, step), seen in sightings.items():
+        if seen:
+            [value] = {each["value"] for each in seen}
+            assert step == "refuse" or value == repr(evidence.items[name]["output"][step])[:300]
+
+
+def attempts_repeat_only_after_a_lost_lease(evidence):
+    for first, second in evidence.repeats():
+        pids = first["pid"], second["pid"]  # A frozen worker's may be heard of second.
+        assert any(evidence.was_cut_off(pid, first["at"], second["at"]) for pid in pids), (first, second)
+
+
+def the_cap_holds_and_can_be_raised(evidence):
+    assert evidence.of("raised")
+    assert all(each["total"] <= each["cap"] + 1e-12 for each in evidence.of("billed"))
+    for cap in evidence.world.caps:
+        run = evidence.world.client.runs.get(cap.run)
+        assert run["reserved_calls"] == 0
+        assert run["cost_usd"] - 1e-9 <= cap.billed_usd <= run["cost_usd"] + run["uncertain_usd"] + 1e-9
+
+
+def every_wait_has_a_reason(evidence):
+    assert evidence.of("waited") and all(each["reason"] for each in evidence.of("waited"))
+
+
+def values_stay_out_of_history(evidence):
+    assert len(evidence.items["pipeline-1"]["output"]["enlarge"]) == 3_200_000
+    assert max(map(len, evidence.histories.values())) < 200_000
+
+
+def credentials_are_nowhere(evidence):
+    world = evidence.world
+    assert evidence.of("errored")
+    kept = [path.read_bytes() for path in world.project.folder.rglob("*") if path.is_file()]
+    if world.postgres:
+        kept.append(world.postgres.dump(world.project.settings["PAPAYYA_DATABASE_URL"]).encode())
+    for secret in (API_KEY, "not-for-printing"):
+        assert not any(secret.encode() in each for each in [*kept, *evidence.histories.values()])
+
+
+ALL = [
+    a_recorded_step_never_runs_again,
+    changed_code_strands_nothing,
+    no_result_goes_to_another_call,
+    every_drive_sees_the_same,
+    attempts_repeat_only_after_a_lost_lease,
+    the_cap_holds_and_can_be_raised,
+    every_wait_has_a_reason,
+    values_stay_out_of_history,
+    credentials_are_nowhere,
+]

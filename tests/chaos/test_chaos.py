@@ -1,0 +1,106 @@
+"""Mixed items through every kind of fault. `make chaos` runs it at full size, on both databases.
+
+The seed fixes the faults, their order and lengths, the provider's errors and the decisions, but not timing.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import threading
+import time
+
+import faults
+import promises
+import pytest
+from servers import Postgres, until
+from world import World
+
+import papayya
+
+ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 70)), int(os.environ.get("CHAOS_SEED", 1))
+ROUNDS = max(ITEMS // 300, 1)
+STUCK_SECONDS = 150
+SPARED = "support-3"
+"""Its approval waits through every fault."""
+
+
+@pytest.fixture(params=["postgres", "sqlite"] if "CHAOS_ITEMS" in os.environ else ["postgres"])
+def world(request, make_project, own_temporal):
+    with contextlib.ExitStack() as stack:
+        postgres = None
+        if request.param == "postgres":
+            stack.callback((postgres := Postgres(request.getfixturevalue("postgres_bin"))).remove)
+        world = World(make_project(own_temporal, postgres and postgres.new_database()), postgres, SEED)
+        stack.callback(world.close)
+        yield world
+        (world.project.folder.parent / "record.json").write_text(json.dumps(world.record))
+
+
+@contextlib.contextmanager
+def operated(world):
+    def operate():
+        while not done.wait(1):
+            world.operate(SPARED)
+
+    done = threading.Event()
+    (thread := threading.Thread(target=operate)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def advance(world, wanted):
+    """Wait until so many items have completed, for as long as any does."""
+    count, since = 0, time.monotonic()
+    while count < wanted:
+        with contextlib.suppress(papayya.PapayyaError):
+            runs = [world.client.runs.get(id) for id in world.runs]
+            now = sum(run["counts"].get(kind, 0) for run in runs for kind in ("completed", "degraded"))
+            assert not any(run["counts"].get("failed") for run in runs), world.client.triage.clusters()
+            count, since = now, since if now == count else time.monotonic()
+        assert all(worker.poll() is None for worker in world.workers)
+        assert time.monotonic() - since < STUCK_SECONDS, [
+            (item["item_id"], item["id"], item["status"], item["reason"])
+            for item in world.client.items.list()
+            if item["status"] != "completed"
+        ][-20:]
+        time.sleep(0.5 * (count < wanted))
+
+
+@pytest.mark.timeout(600 + 3 * ITEMS)
+def test_every_promise_holds_through_every_fault(world):
+    chance, kinds = random.Random(SEED), faults.each_for(world)
+    plan = [fault for _ in range(ROUNDS) for fault in chance.sample(kinds, len(kinds))]
+    started = time.monotonic()
+    with operated(world):
+        for number, fault in enumerate(plan):
+            first, last = (n * ITEMS // len(plan) for n in (number, number + 1))
+            advance(world, first - (last - first) // 2)
+            world.submit(range(first, last))
+            advance(world, first - (last - first) // 2 + chance.randrange(1, (last - first) // 2))
+            print(f"{time.monotonic() - started:4.0f} s: {fault.__name__}")
+            world.note("fault", name=fault.__name__)
+            fault(world, chance)
+        advance(world, ITEMS - 1)
+
+    spared = world.client.items.get(SPARED)
+    shown = world.project.query(spared["id"])
+    assert "refund" in spared["reason"] and shown["reason"] == spared["reason"]
+    until(lambda: world.operate(None) or world.client.items.get(SPARED)["status"] == "completed")
+    until(lambda: world.project.open_workflows() == 0, "every workflow to close", STUCK_SECONDS)
+
+    evidence = promises.Evidence(world)
+    assert len(evidence.items) == ITEMS
+    for promise in promises.ALL:
+        promise(evidence)
+    counts = collections.Counter(event["event"] for event in evidence.events)
+    print(
+        f"Seed {SEED}: {ITEMS:,} items and {len(evidence.steps):,} steps through {len(plan)} faults and "
+        f"{counts['errored']} provider errors in {time.monotonic() - started:.0f} s. "
+        f"{len(list(evidence.repeats()))} steps in flight were repeated, {counts['released']} items were "
+        f"released from quarantine, and the cap was raised {counts['raised']} times."
+    )

@@ -1,0 +1,149 @@
+"""The servers, the workers, the provider and the operator of a chaos run, and the record they keep."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import random
+import threading
+import uuid
+from pathlib import Path
+
+from provider import Provider, calls, chat, error, results
+from servers import until
+
+import papayya
+
+API_KEY = "an-api-key-that-must-not-leak"
+WORKERS = 3
+PRICE = {"prompt_tokens": 0.15e-6, "completion_tokens": 0.60e-6}
+CAP_USD_AN_ITEM = 0.00008
+"""About half of what an item of the capped run costs."""
+
+
+@dataclasses.dataclass
+class Cap:
+    """Of one run, as the provider and the operator know it."""
+
+    usd: float
+    billed_usd: float = 0.0
+    run: str | None = None
+
+
+class World:
+    def __init__(self, project, postgres, seed):
+        self.project, self.postgres, self.seed = project, postgres, seed
+        self.client, self.version = project.client, -1
+        self._recorder, self._model = Provider(), Provider()
+        self.record = self._recorder.requests
+        """Events in the order they came. papayya has no part in keeping it."""
+        self._recorder.respond, self._model.respond = (lambda event: {}), self._answer
+        self._asked, self._money = collections.Counter(), threading.Lock()
+        self.runs, self.caps, self._cap_of = [], [], {}
+        self.errors_to_come = 0
+        project.settings.update(
+            RECORD_URL=self._recorder.url,
+            OPENAI_BASE_URL=self._model.url,
+            OPENAI_API_KEY=API_KEY,
+            PAPAYYA_WORKLOAD_PAUSE_WINDOW="0",
+        )
+        self.edit_code()
+        self.workers = [self.new_worker() for _ in range(WORKERS)]
+
+    def note(self, event, **fields):
+        self.record.append({"event": event, **fields})
+
+    def chance(self, *about):
+        """The same for a seed, whatever order things happen in."""
+        return random.Random(repr((self.seed, *about))).random()
+
+    def edit_code(self):
+        self.version += 1
+        source = Path(__file__).with_name("chaos_app.py").read_text()
+        (self.project.folder / "app.py").write_text(
+            source.replace("VERSION = 0", f"VERSION = {self.version}")
+        )
+
+    def new_worker(self):
+        return self.project.worker("--concurrency", "3")
+
+    def submit(self, numbers):
+        """A wave of items, as a run of each agent. That of `support` has a cap."""
+        for agent, remainders in {"pipeline": (0, 1), "fanout": (2,), "support": (3,)}.items():
+            names = [f"{agent}-{n}" for n in numbers if n % 4 in remainders]
+            self.runs.append(self._submitted(agent, names))
+
+    def _submitted(self, agent, names):
+        rows = [{"input": name, "item_id": name, "partition_key": name[-1]} for name in names]
+        options, cap = {"idempotency_key": names[0], "concurrency_cap": 6}, Cap(len(names) * CAP_USD_AN_ITEM)
+        if agent == "support":
+            options["budget_cents_cap"] = 100 * cap.usd
+            self._cap_of.update(dict.fromkeys(names, cap))
+
+        def create():
+            with contextlib.suppress(papayya.PapayyaError):
+                return self.client.runs.create(agent, rows, **options)["id"]
+
+        cap.run = until(create)
+        self.caps += [cap] * (agent == "support")
+        return cap.run
+
+    def approves(self, item):
+        return self.chance("approve", item) < 0.7
+
+    def operate(self, spared):
+        """One round of what a person would do. It may well meet an outage."""
+        with contextlib.suppress(papayya.PapayyaError):
+            waiting = [*self.client.items.list(status="paused"), *self.client.items.list(status="quarantine")]
+            for item in waiting:
+                self.note("waited", item=item["item_id"], reason=item["reason"])
+                if item["status"] == "quarantine":
+                    self.note("released", item=item["item_id"])
+                    self.client.items.release(item["id"])
+                elif item["interruptions"] and item["item_id"] != spared:
+                    self.note("decided", item=item["item_id"])
+                    action = "approve" if self.approves(item["item_id"]) else "reject"
+                    getattr(self.client.items, action)(item["id"])
+            held = {item["group_id"] for item in waiting if item["pause_reason"] == "budget"}
+            for cap in self.caps:
+                if (run := self.client.runs.get(cap.run))["status"] == "budget_exceeded":
+                    cap.usd = run["budget_usd"] * 1.5
+                    self.note("raised")
+                    self.client.runs.resume(cap.run, budget_usd=cap.usd)
+                elif cap.run in held:  # An outage cut a resume short.
+                    self.client.runs.resume(cap.run)
+
+    def close(self):
+        for server in (self._recorder, self._model):
+            server.shutdown()
+            server.server_close()
+
+    def _answer(self, request):
+        system, user, *_ = (each["content"] for each in request["messages"])
+        name = "ask" if "tools" not in request else "answer" if results(request) else "plan"
+        about = {"item": user, "step": name, "pid": int(system.split()[0])}
+        self._asked[user, name] += 1
+        is_unlucky = self.errors_to_come > 0 or self.chance("error", user, name) < 0.05
+        if is_unlucky and self._asked[user, name] <= 2:
+            self.errors_to_come -= 1
+            self.note("errored", **about)
+            status = (429, 500, 503)[int(3 * self.chance("status", user))]
+            return error(status, f"Not now, {API_KEY}.", {"Retry-After": "0.2"})
+        if name != "ask":
+            self.note("began", **about, key=None)
+        self.note("worked", **about)
+        reply = (
+            calls(("refund", {"item": user}))
+            if name == "plan"
+            else chat(" ".join([user, *results(request), uuid.uuid4().hex]))
+        )
+        reply["usage"] = {
+            "prompt_tokens": len(json.dumps(request["messages"])) // 4,
+            "completion_tokens": 100,
+        }
+        if name != "ask":
+            with self._money:
+                cap = self._cap_of[user]
+                cap.billed_usd += sum(PRICE[kind] * tokens for kind, tokens in reply["usage"].items())
+                self.note("billed", total=cap.billed_usd, cap=cap.usd)
+        return reply
