@@ -28,7 +28,7 @@ x-papayya: &papayya
     TEMPORAL_NAMESPACE: papayya
     PAPAYYA_DATABASE_URL: postgresql://papayya:${POSTGRES_PASSWORD}@postgres:5432/papayya
     PAPAYYA_API_KEY: ${PAPAYYA_API_KEY:?Copy .env.example to .env, and fill it in}
-    PAPAYYA_TEMPORAL_UI: http://localhost:8233
+    PAPAYYA_TEMPORAL_UI: ${PAPAYYA_TEMPORAL_UI:-http://localhost:8233}
     PAPAYYA_LOG_FORMAT: json
   depends_on:
     postgres: {condition: service_healthy}
@@ -72,6 +72,7 @@ services:
       POSTGRES_SEEDS: temporal-postgres
       POSTGRES_USER: temporal
       POSTGRES_PWD: *password
+      NUM_HISTORY_SHARDS: 64 # It can never be changed.
       BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /deploy/temporal.yaml
     ports: ["127.0.0.1:7233:7233"]

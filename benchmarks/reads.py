@@ -1,4 +1,4 @@
-"""Triage and listing over a ledger of 100,000 items, a tenth of which did not work.
+"""Triage, listing and the dashboard's pages over a ledger of 100,000 items, a tenth of them failed.
 
 The items are submitted as usual, and then given endings in the ledger, since running them would take an
 hour. `PAPAYYA_DATABASE_URL` may name an empty Postgres database. Exits 1 if a read takes 1.5 s or more.
@@ -11,8 +11,10 @@ import tempfile
 import time
 
 import sqlalchemy as sa
+from starlette.testclient import TestClient
 
 import papayya
+from papayya.dashboard.app import create_dashboard
 from papayya.db import items, runs
 from papayya.db.tables import items as table
 from papayya.settings import Settings
@@ -60,6 +62,14 @@ def main() -> None:
         "runs.get()": lambda: client.runs.get(id),
         "runs.list(limit=20)": lambda: client.runs.list(limit=20),
     }
+    pages = ["/", f"/run?id={id}", f"/run?id={id}&show=degraded", "/inbox", "/agents", "/search?q=key-5"]
+    pages.append(f"/item?id={client.items.get('key-5')['id']}")
+    http = TestClient(create_dashboard(None), "http://localhost")
+    for page in pages:
+        reads[f"{page.replace(id, '')[:36]}, first"] = lambda page=page: (
+            TestClient(create_dashboard(None), "http://localhost").get(page).raise_for_status()
+        )
+        reads[f"{page.replace(id, '')[:36]}, again"] = lambda page=page: http.get(page).raise_for_status()
     slowest = 0.0
     for name, read in reads.items():
         seconds = []
@@ -68,7 +78,7 @@ def main() -> None:
             assert read()
             seconds.append(time.perf_counter() - started)
         slowest = max(slowest, statistics.median(seconds))
-        print(f"{name:<42}{statistics.median(seconds):.3f} s")
+        print(f"{name:<46}{statistics.median(seconds):.3f} s")
     sys.exit(slowest >= LIMIT_SECONDS)
 
 

@@ -15,9 +15,9 @@ from temporalio.service import RPCError
 from papayya.cli import apps as app_loader
 from papayya.cli import ids
 from papayya.cli.terminal import as_json
-from papayya.db import hosts
+from papayya.db import hosts, rates
+from papayya.db.items import DETACHED
 from papayya.db.ledger import Ledger
-from papayya.db.tables import agents as agents_table
 from papayya.db.tables import identity
 from papayya.db.tables import items as items_table
 from papayya.durable.agents import AgentSpec
@@ -34,6 +34,7 @@ from papayya.worker.project import Project
 from papayya.workflows import messages
 
 _LOW_DISK_BYTES = 2**30
+_LEFT = (items_table.c.pause_reason == DETACHED) & items_table.c.call_style.is_not(None)
 _TROUBLE = (PapayyaError, RunaError, RPCError)
 
 
@@ -166,14 +167,16 @@ def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
         for q, n in project.read(hosts.served_queues).items()
         if q.startswith(prefix)
     }
-    queued, fenced = project.read(_backlog, project.settings.task_queue)
+    queued = project.read(_waiting, project.settings.task_queue, items_table.c.status == "queued")
     served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
-    yield Finding(
-        "ok", "workers", served or "none is up, and only submitted, scheduled and triggered items need one"
-    )
+    yield Finding("ok", "workers", served or "none is up, and code that calls an agent itself needs none")
     for name in sorted(queued.keys() - slots.keys()):
         text = f"no worker has {name}, which has {counted(queued[name], 'item')} queued."
         yield Finding("problem", "workers", f"{text} Start one: papayya worker APP")
+    for name, count in sorted(project.read(_waiting, project.settings.task_queue, _LEFT).items()):
+        if name not in slots:
+            text = f"no worker has {name}, which has {counted(count, 'item')} left by callers."
+            yield Finding("warning", "workers", f"{text} Call again, or start one: papayya worker APP")
     for spec in specs:
         if (spec.schedules or spec.triggers) and spec.name not in slots:
             yield Finding(
@@ -181,18 +184,15 @@ def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
                 "workers",
                 f"{spec.name} has a schedule or a trigger, and no worker. Start one: papayya worker APP",
             )
-    for name, reason in fenced:
+    for name, reason in project.read(rates.fenced).items():
         yield Finding(
             "warning", "fences", f"{name} is paused ({reason}). See the cause: papayya triage --agent {name}"
         )
 
 
-def _backlog(db: sa.Connection, task_queue: str) -> tuple[dict[str, int], list[Any]]:
-    queued = sa.select(items_table.c.agent, sa.func.count()).filter_by(status="queued", task_queue=task_queue)
-    fenced = sa.select(agents_table.c.name, agents_table.c.pause_reason).where(
-        agents_table.c.pause_reason.is_not(None)
-    )
-    return dict(db.execute(queued.group_by(items_table.c.agent)).all()), list(db.execute(fenced))
+def _waiting(db: sa.Connection, task_queue: str, which: sa.ColumnElement[bool]) -> dict[str, int]:
+    query = sa.select(items_table.c.agent, sa.func.count()).filter_by(task_queue=task_queue).where(which)
+    return dict(db.execute(query.group_by(items_table.c.agent)).all())
 
 
 def _needs(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:

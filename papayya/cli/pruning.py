@@ -34,7 +34,8 @@ def prune(
         raise typer.BadParameter("--older-than takes a number and a unit, such as 30d or 12h")
     project, cutoff = ids.existing_project(), max(time.time() - int(age[1]) * _UNITS[age[2]], 0)
     ledger, runs = project.run(project.ledger()), project.read(pruning.old_runs, cutoff)
-    others = pruning.old_rows(cutoff, sessions=sessions)
+    others = project.read(pruning.old_rows, cutoff, sessions=sessions)
+    untriaged = project.read(pruning.untriaged, runs)
     counts = {noun: project.read(pruning.count, *rows) for noun, rows in others.items()}
     if yes:
         listed = list(runs)
@@ -45,6 +46,8 @@ def prune(
             while ledger.write(pruning.delete_some, *rows).result():
                 pass
     parts = [f"{counted(len(runs), 'run')} with {counted(sum(runs.values()), 'item')}"]
+    if untriaged:
+        parts[0] += f" ({untriaged:,} still in triage)"
     parts += [counted(count, noun) for noun, count in counts.items() if count]
     what = f"{', '.join(parts)}, last changed before {moment(timestamp(cutoff))}"
     print(f"Deleted {what}." if yes else f"This would delete {what}. To do so, add --yes.")

@@ -12,7 +12,6 @@ from papayya.clock import timestamp
 from papayya.db import items
 from papayya.db.items import FINISHED, FLAWED, ItemRow
 from papayya.db.summaries import Tally
-from papayya.db.tables import agents as agents_table
 from papayya.db.tables import items as table
 
 RECENT_DAYS = 7
@@ -25,15 +24,17 @@ _IS_OK = (table.c.status == "completed") & ~FLAWED
 
 
 def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
-    return sa.func.sum(sa.case((condition, 1), else_=0))
+    """An item whose row was since edited keeps only its cost."""
+    return sa.func.sum(sa.case((condition & ~table.c.superseded, 1), else_=0))
 
 
-_OUTCOMES = [
+_SUMS = [
     _count(_IS_OK),
     _count((table.c.status == "completed") & FLAWED),
     _count(table.c.status == "failed"),
+    _count(sa.true()),
+    *(sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")),
 ]
-_MONEY = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Bar:
     @classmethod
     def of(cls, ok: Any, degraded: Any, failed: Any, count: Any, *money: Any) -> "Bar":
         return cls(
-            int(ok), int(degraded), int(failed), Tally(count, int(degraded + failed), *map(int, money))
+            int(ok), int(degraded), int(failed), Tally(int(count), int(degraded + failed), *map(int, money))
         )
 
     def __add__(self, other: "Bar") -> "Bar":
@@ -81,21 +82,18 @@ def figures(db: sa.Connection, run: str | None, agent: str | None) -> Figures:
     recent = table.c.updated_at >= timestamp(time.time() - RECENT_DAYS * 86400)
     scope = [recent if run is None else table.c.run_id == run, *([table.c.agent == agent] if agent else [])]
     finished_at = sa.case((table.c.status.in_(FINISHED), table.c.updated_at))
-    sums = [*_OUTCOMES, sa.func.count(), *_MONEY]
-    by_tenant = sa.select(table.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *sums)
+    by_tenant = sa.select(table.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *_SUMS)
     found: Any = db.execute(by_tenant.where(*scope).group_by(table.c.partition_key)).all()
     tenants = sorted(((row[0], Bar.of(*row[3:])) for row in found), key=lambda pair: -pair[1].tally.nanos)
     moments = [_seconds(text) for row in found for text in row[1:3] if text]
-    start, step, bars = _bars(db, scope, sums, min(moments), max(moments)) if moments else (0.0, 1, [])
+    start, step, bars = _bars(db, scope, min(moments), max(moments)) if moments else (0.0, 1, [])
     costly = sa.select(table.c.id).where(*scope, table.c.cost_nanos > 0).order_by(table.c.cost_nanos.desc())
     dearest = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := items.get(db, id))]
     named = tenants[:_LISTED] if any(name for name, _ in tenants) else []
     return Figures(sum((bar for _, bar in tenants), Bar()), start, step, bars, named, len(tenants), dearest)
 
 
-def _bars(
-    db: sa.Connection, scope: list[Any], sums: list[Any], first: float, last: float
-) -> tuple[float, int, list[Bar]]:
+def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tuple[float, int, list[Bar]]:
     least = (last - first) / (BARS - 2)
     step = next((each for each in _STEPS if each >= least), 86400 * math.ceil(least / 86400))
     # Times are text of a fixed width, so a prefix is the second, minute, hour or day on either database.
@@ -104,7 +102,9 @@ def _bars(
     )
     moment = sa.func.substr(table.c.updated_at, sa.literal_column("1"), length)
     query = (
-        sa.select(moment, *sums).where(*scope, items.unindexed(table.c.status.in_(FINISHED))).group_by(moment)
+        sa.select(moment, *_SUMS)
+        .where(*scope, items.unindexed(table.c.status.in_(FINISHED)))
+        .group_by(moment)
     )
     start, bars = first // step * step, [Bar() for _ in range(BARS)]
     found: Any = db.execute(query)
@@ -116,16 +116,9 @@ def _bars(
 
 def by_agent(db: sa.Connection) -> dict[str, tuple[str, Bar]]:
     """Each agent's latest activity, and its sums."""
-    query = sa.select(table.c.agent, sa.func.max(table.c.updated_at), *_OUTCOMES, sa.func.count(), *_MONEY)
+    query = sa.select(table.c.agent, sa.func.max(table.c.updated_at), *_SUMS)
     found: Any = db.execute(query.group_by(table.c.agent))
     return {name: (latest, Bar.of(*amounts)) for name, latest, *amounts in found}
-
-
-def fenced_agents(db: sa.Connection) -> dict[str, str]:
-    fenced = sa.select(agents_table.c.name, agents_table.c.pause_reason).where(
-        agents_table.c.pause_reason.is_not(None)
-    )
-    return dict(db.execute(fenced).all())
 
 
 def _seconds(text: str) -> float:

@@ -142,9 +142,15 @@ async def act_on_cluster(asking: Asking) -> str:
             refusals.append(error)
 
     left = await asking.read(triage.page, members, limit=AT_ONE_PRESS)
-    await for_each((row for row in left if action != "replay" or row.run_id == row.id), act)
-    if refusals and not done:
-        raise refusals[0]
+    await for_each(
+        (row for row in left if action != "replay" or row.run_id == row.id or row.status in items.OPEN), act
+    )
+    if not done:
+        raise (
+            refusals[0]
+            if refusals
+            else PapayyaAPIError(409, f"None of these items can be {_DONE[action].lower()}.")
+        )
     rest = (
         f" {total - done:,} are left. {refusals[0] if refusals else 'Press again for more.'}"
         if done < total
@@ -178,7 +184,8 @@ async def _act(asking: Asking, id: str, action: str) -> str:
 
 
 def _runs_in(db: sa.Connection, members: Slice) -> list[str]:
-    query = sa.select(table.c.run_id).where(*members.conditions, table.c.run_id != table.c.id).distinct()
+    query = sa.select(table.c.run_id).where(*members.conditions, table.c.run_id != table.c.id)
+    query = query.where(table.c.status.in_(items.FINISHED)).distinct()
     return list(db.scalars(query.limit(AT_ONE_PRESS)))
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from papayya.dashboard import figures
 from papayya.dashboard.asking import Asking
-from papayya.db import hosts, items, runs, summaries
+from papayya.db import hosts, items, rates, runs, summaries
 from papayya.db.items import FLAWED, ItemRow
 from papayya.db.runs import RunRow
 from papayya.db.tables import items as table
@@ -130,7 +130,7 @@ async def agents(asking: Asking) -> dict[str, Any]:
     return {
         "agents": sorted(found.items(), key=lambda pair: pair[1][0], reverse=True),
         "slots": slots,
-        "fenced": await asking.read(figures.fenced_agents),
+        "fenced": await asking.read(rates.fenced),
     }
 
 

@@ -1,14 +1,15 @@
 """Deletes old records. A run goes whole or not at all, and never while anything refers to it."""
 
 import collections
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
 from papayya.clock import timestamp
 from papayya.db import hosts, store_tables
-from papayya.db.items import FINISHED
-from papayya.db.tables import items, runs
+from papayya.db.items import FINISHED, OPEN
+from papayya.db.tables import item_values, items, runs
 
 PAGE = 500
 
@@ -33,15 +34,22 @@ def old_runs(db: sa.Connection, cutoff: float) -> dict[str, int]:
     for one, other in db.execute(replays.distinct()):
         linked[one].append(other)
         linked[other].append(one)
+    children = sa.select(items.c.parent_run_id, items.c.run_id).where(items.c.parent_run_id.is_not(None))
+    for parent, child in db.execute(children.distinct()):
+        if db.scalar(sa.select(sa.exists().where(items.c.run_id == parent))):
+            linked[parent].append(child)  # A parent that goes on would make it again.
     kept += linked.keys() - found.keys()
-    for id in kept:  # It grows on the way: a line of replays stays together.
+    for id in kept:  # It grows on the way: replays stay together, and children with their parent.
         found.pop(id, None)
         kept += linked.pop(id, [])
     return found
 
 
 def delete_runs(db: sa.Connection, ids: Sequence[str], cutoff: float) -> bool:
-    """Delete a page of their items, but none that has been opened again. True if there may be more."""
+    """Delete a page of their items, but spare a run that has been opened again. True if there may be more."""
+    hosted = sa.select(runs.c.id).where(runs.c.id.in_(ids), runs.c.host_id.in_(hosts.alive(db)))
+    reopened = sa.select(items.c.run_id).where(items.c.run_id.in_(ids), items.c.status.in_(OPEN))
+    ids = list(set(ids) - set(db.scalars(hosted.union(reopened))))
     is_old = items.c.status.in_(FINISHED) & (items.c.updated_at < timestamp(cutoff))
     page = sa.select(items.c.id).where(items.c.run_id.in_(ids), is_old).limit(PAGE)
     if gone := db.scalars(items.delete().where(items.c.id.in_(page), is_old).returning(items.c.id)).all():
@@ -51,7 +59,9 @@ def delete_runs(db: sa.Connection, ids: Sequence[str], cutoff: float) -> bool:
     return False
 
 
-def old_rows(cutoff: float, *, sessions: bool) -> dict[str, tuple[sa.Table, sa.ColumnElement[bool]]]:
+def old_rows(
+    db: sa.Connection, cutoff: float, *, sessions: bool
+) -> dict[str, tuple[sa.Table, sa.ColumnElement[bool]]]:
     """What else can go, by what it is called."""
     traces, reports = store_tables.traces, store_tables.reports
     later = reports.alias("later")
@@ -61,14 +71,26 @@ def old_rows(cutoff: float, *, sessions: bool) -> dict[str, tuple[sa.Table, sa.C
             traces,
             (traces.c.start_time < cutoff) & ~sa.exists().where(items.c.id == traces.c.item),
         ),
-        "report": (
-            reports,
-            (reports.c.created_at < timestamp(cutoff)) & has_later,
-        ),  # The last is the baseline.
+        # The last is the baseline.
+        "report": (reports, (reports.c.created_at < timestamp(cutoff)) & has_later),
     }
     if sessions:
-        found["session"] = store_tables.sessions, store_tables.sessions.c.updated_at < timestamp(cutoff)
+        kept = store_tables.sessions
+        found["session"] = kept, (kept.c.updated_at < timestamp(cutoff)) & kept.c.id.not_in(_in_use(db))
     return found
+
+
+def _in_use(db: sa.Connection) -> set[str]:
+    """The sessions that open items name. A turn changes its session only when it ends."""
+    inputs = sa.select(item_values.c.input).join(items).where(items.c.status.in_(OPEN))
+    found = map(json.loads, db.scalars(inputs.where(item_values.c.input.contains('"session_id"'))))
+    return {str(each["session_id"]) for each in found if isinstance(each, dict) and "session_id" in each}
+
+
+def untriaged(db: sa.Connection, ids: Collection[str]) -> int:
+    """How many items of these runs are still in triage."""
+    query = sa.select(items.c.run_id, sa.func.count()).where(items.c.cluster.is_not(None))
+    return sum(count for id, count in db.execute(query.group_by(items.c.run_id)) if id in ids)
 
 
 def count(db: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> int:

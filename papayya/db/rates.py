@@ -33,3 +33,9 @@ def lock(db: sa.Connection, agent: str) -> None:
 
 def reset(db: sa.Connection, agent: str) -> None:
     db.execute(_UPDATE, {"key": agent, "recent": "", "pause_reason": None})
+
+
+def fenced(db: sa.Connection) -> dict[str, str]:
+    """The agents that the fence holds, with its reasons."""
+    query = sa.select(agents.c.name, agents.c.pause_reason).where(agents.c.pause_reason.is_not(None))
+    return dict(db.execute(query).all())

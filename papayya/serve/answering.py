@@ -23,6 +23,7 @@ from papayya.errors import (
 )
 from papayya.serve import resuming
 from papayya.serve.schemas import RunRequest
+from papayya.threads import result_of
 
 logger = logging.getLogger("papayya")
 
@@ -62,21 +63,16 @@ class Turn:
                 else str(uuid.uuid4())
             )
             options = RunOptions(run_id=id, user_id=request.user_id or None)
-            return cls(
-                agent,
-                Running(agent, checked_message(message), None, None, request.session_id, options),
-                id,
-                by_id=False,
-            )
+            running = Running(agent, checked_message(message), None, None, request.session_id, options)
+            if idempotency_key:
+                await result_of(ledger.read(resuming.check_retry, id, request))
+            return cls(agent, running, id, by_id=False)
         except (UserError, TypeError, ValueError) as error:
             raise PapayyaAPIError(422, str(error)) from None
 
     async def payload(self) -> dict[str, Any]:
         self._running.begin()
-        payload = await self._ending(self._running.finish())
-        if self._by_id and isinstance(self._running.error, DuplicateToolCallError):
-            raise resuming.already_resumed(self.run_id, "another resume came first")
-        return payload
+        return await self._ending(self._running.finish())
 
     async def events(self) -> AsyncIterator[str]:
         """Server-sent events. A client that leaves cancels the run."""
@@ -107,15 +103,16 @@ class Turn:
             assert stream.run is not None
             return stream.run
 
+        def fail(status: int, message: str) -> None:
+            queue.put_nowait({"type": "error", "status": status, "error": message, "run_id": self.run_id})
+
         try:
             queue.put_nowait({"type": "run", **await self._ending(read())})
         except (PapayyaAPIError, Interrupted) as error:
-            queue.put_nowait({"type": "error", "error": str(error), "run_id": self.run_id})
+            fail(error.status if isinstance(error, PapayyaAPIError) else 503, str(error))
         except Exception:
             logger.exception("Run %s met a fault of the server's", self.run_id)
-            queue.put_nowait(
-                {"type": "error", "error": "The server failed. Its log says why.", "run_id": self.run_id}
-            )
+            fail(500, "The server failed. Its log says why.")
         queue.put_nowait(None)
 
     async def _ending(self, work: Awaitable[Run]) -> dict[str, Any]:
@@ -125,4 +122,6 @@ class Turn:
             run = self._running.held_by(fence)
         except Suspended:
             raise Interrupted(self.run_id) from None
+        if self._by_id and isinstance(self._running.error, DuplicateToolCallError):
+            raise resuming.already_resumed(self.run_id, "another resume came first")
         return {**run.to_payload(), "agent": self._agent.name}

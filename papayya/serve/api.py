@@ -26,6 +26,7 @@ from papayya.errors import PapayyaAPIError, SetupError, UserError
 from papayya.serve import keys, schemas
 from papayya.serve.answering import Interrupted, Turn
 from papayya.serve.bodies import Json, read_body
+from papayya.serve.resuming import Conflict
 from papayya.serve.triggers import Receiver
 from papayya.settings import Settings
 from papayya.threads import result_of
@@ -39,7 +40,7 @@ _PROBLEMS = {
     401: "The key or the signature is missing.",
     403: "The key is wrong.",
     404: "There is no such agent, run or trigger.",
-    409: "The run was already resumed or decided, is being run, or its Idempotency-Key had another message.",
+    409: "The run is being run, or was resumed, decided, cancelled or replayed; or the key is another's.",
     413: "The body is too large.",
     422: "The request is malformed.",
     503: "Temporal or the database is unavailable, or the server is stopping.",
@@ -47,7 +48,7 @@ _PROBLEMS = {
 _EVENTS = (
     'Lines of `data:`. `{"type": "token", "text"}` adds text, and `{"type": "reset", "text"}` takes that '
     'back, when an attempt has broken off. Then `{"type": "run"}` with the fields of RunResponse, or '
-    '`{"type": "error", "error", "run_id"}`. Last, `[DONE]`.'
+    '`{"type": "error", "status", "error", "run_id"}`. Last, `[DONE]`.'
 )
 _Key = Annotated[
     str | None, Header(description="With a message: the same key gives the same run, never a second.")
@@ -227,6 +228,8 @@ def _check_key(request: Request, key: str | None) -> None:
 
 
 def _refusal(error: Exception) -> Response:
+    if isinstance(error, Conflict):
+        return Json({"detail": error.message, "run_id": error.run_id}, 409)
     if isinstance(error, PapayyaAPIError):
         return Json(
             {"detail": error.message},

@@ -8,8 +8,8 @@ from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, Ru
 from papayya.agents.groups import OWN
 from papayya.agents.journal import usage_in
 from papayya.agents.spans import trace_id
-from papayya.agents.starts import Start, start_from
-from papayya.db import approvals, items, leases
+from papayya.agents.starts import Start, checked_message, start_from
+from papayya.db import approvals, hosts, items, leases
 from papayya.db.approvals import APPROVED, Approval
 from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger
@@ -20,6 +20,14 @@ from papayya.models.types import Usage
 from papayya.serve.schemas import RunRequest
 from papayya.threads import result_of
 from papayya.tracing.traces import Trace
+
+
+class Conflict(PapayyaAPIError):
+    """With the run that the caller should look at."""
+
+    def __init__(self, run_id: str, message: str) -> None:
+        super().__init__(409, message)
+        self.run_id = run_id
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,24 @@ async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunSta
     return state
 
 
+def check_retry(db: sa.Connection, id: str, request: RunRequest) -> None:
+    """Refuse a repeated `Idempotency-Key` whose run this request may not go on with."""
+    if (row := items.get(db, id)) is None:
+        return
+    given = values.loads(items.values_of(db, id).input)
+    sent = checked_message(request.message), request.session_id, request.user_id or None
+    if tuple(given.get(name) for name in ("message", "session_id", "user_id")) != sent:
+        raise Conflict(id, "This Idempotency-Key was used for another request. Send a new one.")
+    if row.replayed_by is not None:
+        raise Conflict(row.replayed_by, "This request's run was replayed as run_id. GET that for its result.")
+    if row.status == "cancelled":
+        raise Conflict(
+            id, "This request's run was cancelled. To do its work again, send a new Idempotency-Key."
+        )
+    if row.host_id is not None and hosts.is_alive(db, row.host_id):
+        raise Conflict(id, "This request is still being run. Send it again later, or GET its run_id.")
+
+
 def _read(db: sa.Connection, id: str, agent: str) -> _Stored | None:
     row = items.lock_if_there(db, id)
     if row is None or row.agent != agent:
@@ -114,4 +140,4 @@ def _pending(stored: _Stored, request: RunRequest, named: set[str] | None) -> li
 
 
 def already_resumed(id: str, standing: str) -> PapayyaAPIError:
-    return PapayyaAPIError(409, f"Run {id!r} cannot be resumed ({standing}). GET it to see how it stands.")
+    return Conflict(id, f"Run {id!r} cannot be resumed ({standing}). GET it to see how it stands.")

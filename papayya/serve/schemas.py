@@ -76,6 +76,7 @@ class RunStanding(BaseModel):
     output: Any
     error: str | None
     cost_usd: float | None
+    replayed_by: str | None
     interruptions: list[Interruption]
 
 
@@ -95,4 +96,4 @@ class Agents(BaseModel):
 
 class Problem(BaseModel):
     detail: str
-    run_id: str | None = Field(None, description="With a 503, the run to go on with, if one had begun.")
+    run_id: str | None = Field(None, description="With a 409 or a 503, the run to look at or go on with.")

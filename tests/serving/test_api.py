@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -70,7 +71,25 @@ def test_turns_are_stateless_unless_they_name_a_session(api, model):
 def test_the_same_idempotency_key_gives_the_same_run(api, model):
     first, second = (api.post({"message": "Hi"}, **{"Idempotency-Key": "k"}).json() for _ in range(2))
     assert (second["run_id"], second["output"], len(model.requests)) == (first["run_id"], "Hello.", 1)
-    assert api.post({"message": "Other"}, **{"Idempotency-Key": "k"}).status_code == 409
+    for route in ("runs", "runs/stream"):
+        assert api.post({"message": "Other"}, route=route, **{"Idempotency-Key": "k"}).status_code == 409
+
+
+def test_a_retry_points_to_a_run_that_is_going_or_was_replayed(project, api, model):
+    def send():
+        return api.post({"message": "Hi"}, **{"Idempotency-Key": "k"})
+
+    may_fail = threading.Event()
+    model.respond = lambda request: may_fail.wait() and error(400, "No.")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(send)
+        until(lambda: model.requests)
+        second = send()
+        may_fail.set()
+    assert (second.status_code, second.json()["run_id"]) == (409, first.result().json()["run_id"])
+    project.client.items.replay(second.json()["run_id"])
+    replay = api.http.get(f"/agents/support/runs/{second.json()['run_id']}").json()["replayed_by"]
+    assert ((third := send()).status_code, third.json()["run_id"], len(model.requests)) == (409, replay, 1)
 
 
 def test_each_server_resumes_the_others_paused_run(each_project, model):

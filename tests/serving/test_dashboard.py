@@ -150,7 +150,9 @@ def test_replaying_and_dismissing_clusters(each_project, page):
         def job(text: str):
             if not os.path.exists("fixed.open"):
                 raise (KeyError if "key" in text else ValueError)("no customer")
-            return did(text)
+            did(text)
+            step(lambda: "key" in text or wait_for("go") or "done", label="wait")()
+            return step(len)(text)
     """)
     project.worker()
     client.runs.wait(client.runs.create("job", rows(2, "key") + rows(2, "value"))["id"])
@@ -164,6 +166,15 @@ def test_replaying_and_dismissing_clusters(each_project, page):
     for effect in ("key 0", "key 1", "key alone"):
         project.wait_for(effect)
     assert (client.triage.clusters(), len(project.effects)) == ([], 3)
+
+    run = client.runs.create("job", rows(1, "held"))["id"]
+    project.wait_for("held 0")
+    client.items.quarantine("held-0", "It looks odd.")
+    project.open("go")
+    page.mouse.move(0, 0)
+    assert press(page, "Replay", "It looks odd.").startswith("Replayed 1 item.")
+    project.wait_for("held 0", 2)
+    assert client.items.list(run_id=run)[0]["status"] == "cancelled"
 
 
 def test_every_page_shows_text_as_text(each_project, model, page):

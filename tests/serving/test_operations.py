@@ -5,7 +5,7 @@ import re
 
 import httpx2
 from batch_app import rows, serve
-from provider import chat
+from provider import calls, chat
 from servers import free_port, until
 from support import REFUNDING, SUPPORT
 
@@ -154,3 +154,33 @@ def job(text: str):
     until(lambda: project.client.runs.get(run)["status"] == "completed")
     assert sorted(project.effects) == ["first row 0", "first row 1", "first row 2", "refunded 7"]
     assert len(model.requests) == 2
+
+
+def test_prune_spares_what_an_unfinished_item_still_needs(project, model):
+    project.write(
+        SUPPORT
+        + """
+@agent
+def child(n):
+    return step(did)(f"child {n}")
+
+@agent
+def parent():
+    papayya.map(child, [1, 2], run_id=f"{ID}-children")
+    Support().run_sync("Refund")
+
+if __name__ == "__main__":
+    Support().run_sync("Hello", session="talk")
+    Support().run_sync("Refund", session="talk")
+    parent()
+"""
+    )
+    model.script = [chat(), calls(("refund", {"order": 7}))]
+    project.python(expect=1)
+    said = project.cli("prune", "--older-than", "0s", "--sessions", "--yes").stdout
+    assert said.startswith("Deleted 1 run with 1 item, last changed")
+    assert len(project.client.items.list(agent="child")) == 2
+    assert findings(project, expect=0) == ""
+    for item in project.client.items.list(status="paused"):
+        project.client.items.approve(item["id"])
+    assert "no worker has support, which has 1 item left by callers" in findings(project, expect=0)
