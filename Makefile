@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo demo-batch test soak chaos test-live lint format bench constraints
+.PHONY: demo demo-batch test soak chaos test-live lint format bench api release-files constraints
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/refunds.py
@@ -51,6 +51,13 @@ bench: $(VENV)/.live
 	$(BIN)/python benchmarks/agent_size.py
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/search.py
+
+api: $(VENV)/.dev
+	$(BIN)/python tests/upgrades/surface.py
+
+# Saves what this version writes, for every later one to open.
+release-files: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python tests/upgrades/saving.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -4,6 +4,7 @@ The peers are installed in environments of their own, in `build/`. Exits 1 if a 
 """
 
 import argparse
+import compileall
 import contextlib
 import os
 import statistics
@@ -184,5 +185,6 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; all by default")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    compileall.compile_dir(ROOT / "papayya", quiet=1)  # As installing it does.
     results = [compare(name, WORKS[name], options.rounds) for name in options.works or WORKS]
     sys.exit(not all(results))

@@ -15,7 +15,8 @@ import sys
 from pathlib import Path
 
 PRELOADED = """
-    papayya.cli papayya.client.client papayya.client.direct papayya.client.mapping papayya.durable.ambient
+    papayya.worker.host papayya.client.client papayya.client.direct papayya.client.mapping
+    papayya.durable.ambient
     papayya.db.postgres alembic.command genai_prices.data openai.resources.chat papayya.agents
     papayya.client.hosting jsonschema papayya.dashboard.app
 """
@@ -59,5 +60,6 @@ def become(request):
 if __name__ == "__main__":
     for name in PRELOADED.split():
         importlib.import_module(name)
+    importlib.import_module("papayya.cli.commands").app_for("")
     gc.freeze()
     become(serve())

@@ -123,15 +123,13 @@ class Postgres:
     def dump(self, url):
         return self._run("pg_dump", url)
 
-    def restored(self, url):
-        """A new database, from a dump of this one."""
-        copy = self.new_database()
-        self._run("pg_dump", "--format", "custom", "--file", "ledger.dump", url)
-        self._run("pg_restore", "--dbname", copy, "ledger.dump")
-        return copy
+    def load(self, url, dump):
+        self._run("psql", "--set", "ON_ERROR_STOP=1", url, input=dump)
 
-    def _run(self, program, *arguments):
+    def _run(self, program, *arguments, input=None):
         command = [self.programs / program, *arguments]
-        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **UNPRIVILEGED)
+        result = subprocess.run(
+            command, cwd=self.folder, input=input, capture_output=True, text=True, **UNPRIVILEGED
+        )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout

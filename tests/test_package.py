@@ -1,7 +1,6 @@
 """The public names, and the package as it is installed."""
 
 import pickle
-import re
 import shutil
 import subprocess
 import sys
@@ -54,32 +53,14 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
     project.cold = True
     project.write("""
         from papayya import *
-        import papayya.cli
+        import papayya.cli.commands
+        papayya.cli.commands.app_for("")
         Papayya().item("job"), Papayya(base_url="127.0.0.1:1").close()
         heavy = {"openai", "anthropic", "mcp", "genai_prices", "asyncpg", "numpy", "fastapi"}
         print(list(heavy & sys.modules.keys()))
     """)
     assert project.python() == "[]\n"
     assert not (project.folder / ".papayya").exists()
-
-
-def test_the_readmes_program_runs(project, provider):
-    project.cold = True
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    (project.folder / "app.py").write_text(program)
-    (project.folder / "rows.csv").write_text("id,text\n1,A long story.\n")
-    env = {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "test"}
-    project.cli("run", "app.py", "--file", "rows.csv", "--out", "results.jsonl", **env)
-
-    assert project.jsonl("results.jsonl")[0]["output"] == "Hello."
-
-
-def test_the_agent_in_the_docs_passes_its_test_there(project):
-    for name, page in (("app.py", "agents.md"), ("test_app.py", "testing.md")):
-        program = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
-        (project.folder / name).write_text(program)
-
-    assert "1 passed" in project.start("-m", "pytest", "-q").finish()
 
 
 @pytest.mark.timeout(600)

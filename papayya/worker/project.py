@@ -1,5 +1,7 @@
 """A process's one set of connections for a project's settings, each made when first needed."""
 
+from __future__ import annotations
+
 import asyncio
 import atexit
 import contextlib
@@ -12,12 +14,11 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from temporalio.service import RPCError
 
-from papayya.activities.link import Link
 from papayya.activities.metrics import Metrics
 from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
@@ -34,7 +35,10 @@ from papayya.settings import Settings
 from papayya.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
 from papayya.worker import connect
 from papayya.worker.embedded import ServerFolder, ServerState, use_server
-from papayya.worker.host import Host
+
+if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
+    from papayya.activities.link import Link
+    from papayya.worker.host import Host
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,7 +46,7 @@ T = TypeVar("T")
 _EXIT_SECONDS = 15
 _HAND_OVER_SECONDS = 30
 
-_projects: dict[tuple[int, Settings], "Project"] = {}
+_projects: dict[tuple[int, Settings], Project] = {}
 """By process id too, so that a forked child never touches its parent's."""
 
 
@@ -55,7 +59,7 @@ class Project:
         self._made: dict[str, asyncio.Task[Any]] = {}
 
     @classmethod
-    def of(cls, settings: Settings) -> "Project":
+    def of(cls, settings: Settings) -> Project:
         return _projects.setdefault((os.getpid(), settings), cls(settings))
 
     @property
@@ -125,6 +129,8 @@ class Project:
 
         `identity` is the part of its input that must be the same when its id is used again; all by default.
         """
+        from papayya.activities.link import Link
+
         _hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
 
@@ -193,6 +199,8 @@ class Project:
                     await self._use_embedded_server()
 
     async def _start_host(self) -> Host:
+        from papayya.worker.host import Host
+
         host = Host(await self.site())
         await host.start()
         self.running_host = host
@@ -215,7 +223,7 @@ def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) ->
 @atexit.register
 def stop_hosts() -> None:
     """Detach this process's unfinished items, and stop polling."""
-    _on_every_host(Host.stop, _EXIT_SECONDS)
+    _on_every_host(lambda host: host.stop(), _EXIT_SECONDS)
 
 
 def hand_over_hosts(raises: Callable[[], BaseException] | None = None) -> None:

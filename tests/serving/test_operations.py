@@ -143,7 +143,9 @@ def job(text: str):
     parked = project.wait_until(project.client.items.create("support", "Hi")["id"], status="paused")["id"]
     run = project.client.runs.create("job", rows(3), concurrency_cap=1)["id"]
     until(lambda: any(item["step_count"] for item in project.client.items.list(run_id=run)))
-    restored = postgres.restored(project.settings["PAPAYYA_DATABASE_URL"])
+    postgres.load(
+        restored := postgres.new_database(), postgres.dump(project.settings["PAPAYYA_DATABASE_URL"])
+    )
     worker.crash()
 
     project.settings.update(PAPAYYA_DATABASE_URL=restored, TEMPORAL_ADDRESS=own_temporal.address)
