@@ -1,11 +1,14 @@
-"""Has an activity that meets an outage of the ledger retried without a traceback. The ledger logs it once."""
+"""Has an activity that meets an outage retried without a traceback. The outage is logged where items wait."""
 
 from typing import Any
 
 from temporalio import worker
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 
 from papayya.db.ledger import LedgerUnavailable
+
+_SILENCE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 
 
 class OutageInterceptor(worker.Interceptor):
@@ -19,7 +22,9 @@ class _Inbound(worker.ActivityInboundInterceptor):
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         try:
             return await self.next.execute_activity(input)
-        except LedgerUnavailable as error:
+        except (LedgerUnavailable, RPCError) as error:
+            if isinstance(error, RPCError) and error.status not in _SILENCE:
+                raise
             raise ApplicationError(
-                str(error), type="LedgerUnavailable", category=ApplicationErrorCategory.BENIGN
+                str(error), type=type(error).__name__, category=ApplicationErrorCategory.BENIGN
             ) from None

@@ -16,8 +16,8 @@ POOL_SIZE = 8
 _DEADLOCK = "40P01"
 _CONNECT_SECONDS = 5
 _STATEMENT_SECONDS = 60
-# Connection, authorisation, unknown database, deadlock, out of resources, shutting down, read-only.
-_FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "25006", "42501")
+# Connection, authorisation, unknown database, deadlock, out of resources, shutting down, internal, read-only.
+_FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "XX", "25006", "42501")
 
 
 class Postgres:

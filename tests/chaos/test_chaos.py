@@ -10,6 +10,7 @@ import os
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import promises
@@ -45,12 +46,13 @@ def operated(world):
             world.operate(SPARED)
 
     done = threading.Event()
-    (thread := threading.Thread(target=operate)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with ThreadPoolExecutor() as pool:
+        operating = pool.submit(operate)
+        try:
+            yield
+        finally:
+            done.set()
+            operating.result()
 
 
 def advance(world, wanted):
@@ -58,7 +60,9 @@ def advance(world, wanted):
     count, since = 0, time.monotonic()
     while count < wanted:
         with contextlib.suppress(papayya.PapayyaError):
-            runs = [world.client.runs.get(id) for id in world.runs]
+            for id, run in world.runs.items():
+                world.runs[id] = run if run and run["status"] == "completed" else world.client.runs.get(id)
+            runs = world.runs.values()
             now = sum(run["counts"].get(kind, 0) for run in runs for kind in ("completed", "degraded"))
             assert not any(run["counts"].get("failed") for run in runs), world.client.triage.clusters()
             count, since = now, since if now == count else time.monotonic()

@@ -28,6 +28,7 @@ class Cap:
     usd: float
     billed_usd: float = 0.0
     run: str | None = None
+    is_over: bool = False
 
 
 class World:
@@ -39,7 +40,7 @@ class World:
         """Events in the order they came. papayya has no part in keeping it."""
         self._recorder.respond, self._model.respond = (lambda event: {}), self._answer
         self._asked, self._money = collections.Counter(), threading.Lock()
-        self.runs, self.caps, self._cap_of = [], [], {}
+        self.runs, self.caps, self._cap_of = {}, [], {}
         self.errors_to_come = 0
         project.settings.update(
             RECORD_URL=self._recorder.url,
@@ -71,7 +72,7 @@ class World:
         """A wave of items, as a run of each agent. That of `support` has a cap."""
         for agent, remainders in {"pipeline": (0, 1), "fanout": (2,), "support": (3,)}.items():
             names = [f"{agent}-{n}" for n in numbers if n % 4 in remainders]
-            self.runs.append(self._submitted(agent, names))
+            self.runs[self._submitted(agent, names)] = None
 
     def _submitted(self, agent, names):
         rows = [{"input": name, "item_id": name, "partition_key": name[-1]} for name in names]
@@ -106,7 +107,10 @@ class World:
                     getattr(self.client.items, action)(item["id"])
             held = {item["group_id"] for item in waiting if item["pause_reason"] == "budget"}
             for cap in self.caps:
-                if (run := self.client.runs.get(cap.run))["status"] == "budget_exceeded":
+                if cap.is_over:
+                    continue
+                cap.is_over = (run := self.client.runs.get(cap.run))["status"] == "completed"
+                if run["status"] == "budget_exceeded":
                     cap.usd = run["budget_usd"] * 1.5
                     self.note("raised")
                     self.client.runs.resume(cap.run, budget_usd=cap.usd)
