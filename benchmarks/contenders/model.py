@@ -6,6 +6,7 @@ Offered a tool, it calls it twice and then answers, at once. Otherwise it answer
 import asyncio
 import contextlib
 import json
+import random
 import re
 import sys
 
@@ -20,7 +21,8 @@ async def reply_to(request: dict) -> dict:
         call = {"id": f"call_{fetched}", "type": "function", "function": function}
         message, reason = {"content": None, "tool_calls": [call]}, "tool_calls"
     choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant", **message}}
-    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+    tokens = random.randrange(10, 10_000)
+    usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
     about = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": request["model"]}
     return {**about, "choices": [choice], "usage": usage}
 

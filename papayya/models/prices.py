@@ -1,6 +1,8 @@
 """Turns a reply's tokens into dollars."""
 
+import functools
 import math
+import time
 from dataclasses import dataclass
 
 from papayya.models.replies import Reply
@@ -40,17 +42,25 @@ def cost_of(reply: Reply) -> float | None:
         return (
             fresh * own.input + reply.cache_read_tokens * own.cached_input + tokens_out * own.output
         ) / 1e6
+    counts = tokens_in, tokens_out, reply.cache_read_tokens, reply.cache_write_tokens
+    return _listed_cost(reply.model, *counts, minute=time.time() // 60)
 
+
+@functools.lru_cache(maxsize=1024)
+def _listed_cost(
+    model: str, tokens_in: int, tokens_out: int, read: int, written: int, *, minute: float
+) -> float | None:
+    """A reply is priced for its run's cap and again for its record. Some prices go by the time of day."""
     import genai_prices  # Its price list takes a fifth of a second to load.
 
     usage = genai_prices.Usage(
         input_tokens=tokens_in,
         output_tokens=tokens_out,
-        cache_read_tokens=reply.cache_read_tokens,
-        cache_write_tokens=reply.cache_write_tokens,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
     )
     # Gateways put the maker in front: "openai/gpt-4o", "models/gemini-2.5-flash".
-    for name in dict.fromkeys([reply.model, reply.model.rpartition("/")[2]]):
+    for name in dict.fromkeys([model, model.rpartition("/")[2]]):
         try:
             # The list cannot tell the maker of these from their names.
             maker = "openai" if name.startswith("text-embedding-") else None

@@ -42,6 +42,9 @@ async def export(trace: Trace, rules: Policy, *, by_default: bool) -> None:
     for exporter in rules.exporter if rules.exporter is not None else [DatabaseExporter()] * by_default:
         try:
             async with asyncio.timeout(EXPORT_SECONDS):
+                if type(exporter) is DatabaseExporter:  # It needs no thread.
+                    await result_of((await Database().open()).write(stores.save, stores.row_for(trace)))
+                    continue
                 result = await result_of(
                     in_thread(functools.partial(exporter.export, trace), name="papayya-export")
                 )

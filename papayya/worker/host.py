@@ -46,7 +46,8 @@ _TICK_SECONDS = 1
 _RENEW_SECONDS = hosts.LEASE_SECONDS / 4
 _ROOM_SECONDS = 0.2
 _CACHED_WORKFLOWS = 5000
-_POLLERS = PollerBehaviorSimpleMaximum(8)
+_POLLERS = PollerBehaviorSimpleMaximum(32)
+"""A task that finds no poll waiting is written to the server's database, and read back."""
 
 
 class Host:
@@ -85,6 +86,7 @@ class Host:
             max_cached_workflows=_CACHED_WORKFLOWS,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             workflow_task_poller_behavior=_POLLERS,
+            nonsticky_to_sticky_poll_ratio=0.05,  # A frozen host's polls swallow tasks that others could do.
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         )
         self.poll(

@@ -14,6 +14,7 @@ import psutil
 
 from papayya.processes import is_running, process_mark
 from papayya.worker.embedded import START_SECONDS, ServerFolder, ServerState
+from papayya.workflows import attributes
 
 IDLE_SECONDS = 10
 """Long enough for the next command of a script to find the server warm."""
@@ -22,6 +23,7 @@ _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL")
 _DYNAMIC_CONFIG = (
     "history.transferProcessorMaxPollRPS=1000",
     "system.enableEagerWorkflowStart=true",
+    "system.forceSearchAttributesCacheRefreshOnRead=false",
     "matching.enableFairness=true",
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
@@ -29,6 +31,8 @@ _DYNAMIC_CONFIG = (
 TUNING = (
     *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
     *(f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG),
+    # One that is added later takes some seconds to reach the server's cache.
+    *(f"--search-attribute={name}=Keyword" for name in attributes.NAMES),
 )
 TUNING_ENV = {"GOGC": "400"}
 _PR_SET_PDEATHSIG = 1

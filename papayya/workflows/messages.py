@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 from temporalio.common import SearchAttributeKey
 
 from papayya.fences import Gauges, Trip
+from papayya.workflows import attributes
 
 RUN_WORKFLOW = "papayya.run"
 FIRE_WORKFLOW = "papayya.schedule"
@@ -28,8 +29,7 @@ ENVELOPE = "papayya"
 HEARTBEAT_SECONDS = 14
 
 RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
-    SearchAttributeKey.for_keyword(f"Papayya{name}")
-    for name in ("Run", "ItemId", "Tenant", "Status", "Outcome")
+    SearchAttributeKey.for_keyword(name) for name in attributes.NAMES
 ]
 
 
