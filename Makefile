@@ -21,6 +21,7 @@ demo-batch: $(VENV)/.base
 	@echo "To open the Web UI, run $(BIN)/papayya dev and follow the link above."
 
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev

@@ -10,3 +10,6 @@ matching.numTaskqueueReadPartitions:
   - value: 1
 matching.numTaskqueueWritePartitions:
   - value: 1
+# Each papayya process keeps up to about 40 polls of each kind open, and the default allows 1,200.
+frontend.namespaceCount:
+  - value: 10000
