@@ -11,16 +11,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from papayya.worker.binary import temporal_binary
+from papayya.worker.supervisor import TUNING, TUNING_ENV
 
 # Not under the home folder: Postgres refuses to run as root, and another user must be able to read it.
 TOOLS = Path(tempfile.gettempdir()) / f"papayya-test-tools-{os.getuid()}"
 FULL_SIZE = bool(os.environ.get("SOAK"))
-DYNAMIC_CONFIG = (
-    "history.transferProcessorMaxPollRPS=1000",
-    "matching.enableFairness=true",  # It holds within a partition, so there is only one.
-    "matching.numTaskqueueReadPartitions=1",
-    "matching.numTaskqueueWritePartitions=1",
-)
 UNPRIVILEGED = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.getuid() == 0 else {}
 
 
@@ -63,6 +58,8 @@ def postgres_programs():
 
 
 class Temporal:
+    """The dev server, with these options or else those of the embedded one."""
+
     def __init__(self, folder, *options):
         self.folder, self.options = folder, options
         self.address = f"127.0.0.1:{free_port()}"
@@ -71,13 +68,9 @@ class Temporal:
     def start(self):
         command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
         command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
-        command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL"]
-        command += [part for value in DYNAMIC_CONFIG for part in ("--dynamic-config-value", value)]
-        command += self.options
+        command += [*self.options, "--sqlite-pragma=journal_mode=WAL"] if self.options else TUNING
         with (self.folder / "temporal.log").open("a") as log:
-            self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, env={**os.environ, "GOGC": "400"}
-            )
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **TUNING_ENV})
         until(lambda: self.cli("workflow", "count", check=False).returncode == 0, "Temporal to start")
 
     def kill(self):
