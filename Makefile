@@ -44,7 +44,6 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.live
-	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/in_flight.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/scale.py
@@ -52,6 +51,7 @@ bench: $(VENV)/.live
 	$(BIN)/python benchmarks/agent_size.py
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/speed.py
 
 api: $(VENV)/.dev
 	$(BIN)/python tests/upgrades/surface.py

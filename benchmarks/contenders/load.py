@@ -26,7 +26,7 @@ async def report_steps(run_one) -> None:
 
 
 async def report_inline_steps(run_one) -> None:
-    await report_rate(run_one, count=25, at_once=25, units=INLINE_STEPS)
+    await report_rate(run_one, count=50, at_once=25, units=INLINE_STEPS)
 
 
 async def report_agent_runs(ask) -> None:

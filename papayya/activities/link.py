@@ -146,7 +146,8 @@ class Link:
 
         def committed(write: Future[ItemRow]) -> None:
             if (error := write.exception()) is None:
-                post(self._background.loop, self.outbox.update, write.result())
+                if self.outbox.committed(write.result()):
+                    post(self._background.loop, self.outbox.update, write.result())
                 saved.set_result(None)
             elif isinstance(error, LeaseLost):
                 lost = Ending(status="lost")

@@ -1,7 +1,7 @@
 """Gets a drive's news to its workflow by the cheapest way that is open.
 
 A report rides on the workflow's start, or on the result of an activity that is about to return (the
-carrier). Only when neither will come soon does it go by signal. Everything here runs on the host's loop.
+carrier). Only when neither will come soon does it go by signal. It runs on the host's loop.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ class Outbox:
     def __init__(
         self, site: Site, row: ItemRow, gauges: Callable[[], Gauges], refuse: Callable[[str], None]
     ) -> None:
-        self.row = row
+        self._row = self._committed = row
         self.closing = False
         self._site = site
         self._epoch = row.epoch
@@ -66,6 +66,15 @@ class Outbox:
         self._attached = 0
         self._silence = _SILENCE_SECONDS
         self._quiet_since = time.monotonic()
+
+    @property
+    def row(self) -> ItemRow:
+        return max(self._row, self._committed, key=_age)
+
+    def committed(self, row: ItemRow) -> bool:
+        """From the ledger's thread, to spare the loop a wake-up for each step. True if it needs `update`."""
+        self._committed = max(self._committed, row, key=_age)
+        return row.revision > self._standing.revision
 
     def announce(self, input: Any) -> None:
         """Start the workflow, with the first step if that comes soon."""
@@ -91,14 +100,13 @@ class Outbox:
         self._flush()
 
     def update(self, row: ItemRow) -> None:
-        if (row.revision, row.last_position) > (self.row.revision, self.row.last_position):
-            self.row = row
+        self._row = max(self._row, row, key=_age)
         if row.revision > self._standing.revision:
             self._standing = self._site.standing(row)
             self._flush()
 
     def end(self, row: ItemRow, standing: Standing) -> None:
-        self.row, self._standing, self._ended = row, standing, True
+        self._row, self._standing, self._ended = row, standing, True
         self._revision_sent = 0
         self._flush()
 
@@ -300,6 +308,10 @@ class Outbox:
         if row.epoch == self._epoch and row.status == "running":  # Temporal lost it; the ledger did not.
             self._needs_start = self._must_send = True
             self._acknowledged = 0
+
+
+def _age(row: ItemRow) -> tuple[int, int]:
+    return row.revision, row.last_position
 
 
 def _warn_unreachable(error: RPCError) -> None:

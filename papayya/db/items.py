@@ -1,6 +1,7 @@
 """Creates, changes and finds items."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,7 +141,8 @@ def dollars(nanos: int, unpriced_steps: int) -> float | None:
     return None if unpriced_steps and not nanos else nanos / NANOS
 
 
-_COLUMNS = [column.name for column in items.c]
+_COLUMNS = [sys.intern(str.__str__(column.name)) for column in items.c]
+"""Keywords that are not interned are compared with each parameter in turn, for every row."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))

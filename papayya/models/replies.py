@@ -43,6 +43,8 @@ def field(value: Any, *path: str | int) -> Any:
 
 def read_reply(response: Any) -> Reply:
     """Recognise a response by its shape. Never raises."""
+    if type(response) in (str, int, float, bool, type(None)):
+        return Reply()
     if field(response, "usage_metadata", "prompt_token_count") is not None or _has(response, "candidates"):
         reply = _gemini(response)
     elif field(response, "object") == "response" or (_has(response, "output") and _uses(response, "input")):
