@@ -13,7 +13,7 @@ from papayya import policy
 from papayya.activities.allowance import Allowance
 from papayya.activities.outbox import Outbox
 from papayya.activities.site import Site
-from papayya.db import approvals, decisions, leases
+from papayya.db import approvals, decisions, leases, spend
 from papayya.db.approvals import Approval
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.leases import Lease, LeaseLost, Release
@@ -150,6 +150,8 @@ class Link:
                     post(self._background.loop, self.outbox.update, write.result())
                 saved.set_result(None)
             elif isinstance(error, LeaseLost):
+                if owed is not None:  # It may have been reserved after the drive's others were written off.
+                    self._site.ledger.insist(spend.settle, owed[0], spend.LOST)
                 lost = Ending(status="lost")
                 self.drive.stop(lost, now=True)
                 saved.set_exception(lost.error(self.lease.item))

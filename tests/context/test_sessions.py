@@ -125,16 +125,15 @@ def test_one_instance_serves_many_turns_and_a_waiting_one_says_why(each_here, mo
         second = asyncio.create_task(agent.run("b", session=id, run_id=id))
         doomed = asyncio.create_task(agent.run("c", session=id, run_id=f"{id}-c"))
         for each in (id, f"{id}-c"):
-            await asyncio.to_thread(
-                until, lambda each=each: each_here.client.items.list(agent="talker") and waits(each)
-            )
+            await asyncio.to_thread(until, lambda each=each: waits(each))
         await asyncio.to_thread(each_here.client.items.cancel, f"{id}-c")
         assert (await doomed).status == "error"
         go.set()
         return [(await run).output for run in (first, second)]
 
     def waits(item):
-        return "another turn on session" in ((each_here.client.items.get(item) or {}).get("reason") or "")
+        found = each_here.client.items.list(run_id=item)  # It may not have been created yet.
+        return found and "another turn on session" in (found[0]["reason"] or "")
 
     try:
         assert asyncio.run(talk()) == ["seen 1", "seen 3"] and agent.usage.requests == 2
