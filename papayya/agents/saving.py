@@ -71,9 +71,8 @@ async def save(conversation: Conversation, reply: TaskEntry) -> None:
                 session.add_items(_copy(new)) if compacted is None else session.set_items(_copy(compacted))
             )
             with user_code.named_errors():
-                await asyncio.shield(
-                    writing
-                )  # Cut off between clearing and adding, it would lose everything.
+                # Cut off between clearing and adding, it would lose everything.
+                await asyncio.shield(writing)
 
     await journal.note(
         key, conversation.place, "save", write, notes={"saves": [notes_of(reply)["key"], turn]}

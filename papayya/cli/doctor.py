@@ -161,12 +161,7 @@ def _temporal(project: Project, ledger: Ledger | None) -> Iterator[Finding]:
 
 
 def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
-    prefix = messages.agent_queue(project.settings.task_queue, "")
-    slots = {
-        q.removeprefix(prefix): n
-        for q, n in project.read(hosts.served_queues).items()
-        if q.startswith(prefix)
-    }
+    slots = messages.by_agent(project.settings.task_queue, project.read(hosts.served_queues))
     queued = project.read(_waiting, project.settings.task_queue, items_table.c.status == "queued")
     served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
     yield Finding("ok", "workers", served or "none is up, and code that calls an agent itself needs none")

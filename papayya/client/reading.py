@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from temporalio.api.workflow.v1 import PendingActivityInfo
@@ -112,14 +112,13 @@ async def _awaiting_turns(project: Project, rows: Sequence[ItemRow]) -> dict[str
     return readings
 
 
-def no_worker(agent: str, task_queue: str | None, served: Collection[str]) -> str:
-    prefix = messages.agent_queue(task_queue or "", "")
-    others = sorted(queue.removeprefix(prefix) for queue in served if queue.startswith(prefix))
+def no_worker(agent: str, task_queue: str | None, served: Mapping[str, int]) -> str:
+    others = sorted(messages.by_agent(task_queue or "", served))
     return display.no_worker(agent) + (f" (running workers have: {', '.join(others)})" if others else "")
 
 
 def _waiting(
-    row: ItemRow, workflow: WorkflowExecutionDescription | None, has_worker: bool, served: Collection[str]
+    row: ItemRow, workflow: WorkflowExecutionDescription | None, has_worker: bool, served: Mapping[str, int]
 ) -> str | None:
     if row.status not in ("queued", "running"):
         return None

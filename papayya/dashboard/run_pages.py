@@ -123,9 +123,7 @@ async def search(asking: Asking) -> dict[str, Any]:
 
 
 async def agents(asking: Asking) -> dict[str, Any]:
-    prefix = messages.agent_queue(asking.project.settings.task_queue, "")
-    served = await asking.read(hosts.served_queues)
-    slots = {queue.removeprefix(prefix): count for queue, count in served.items() if queue.startswith(prefix)}
+    slots = messages.by_agent(asking.project.settings.task_queue, await asking.read(hosts.served_queues))
     found = {**dict.fromkeys(slots, ("", figures.Bar())), **await asking.sum(figures.by_agent)}
     return {
         "agents": sorted(found.items(), key=lambda pair: pair[1][0], reverse=True),

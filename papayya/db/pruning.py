@@ -14,9 +14,13 @@ from papayya.db.tables import item_values, items, runs
 PAGE = 500
 
 
+def _is_old(cutoff: float) -> sa.ColumnElement[bool]:
+    return items.c.status.in_(FINISHED) & (items.c.updated_at < timestamp(cutoff))
+
+
 def old_runs(db: sa.Connection, cutoff: float) -> dict[str, int]:
     """The runs, those of one item too, that can go, each with its number of items."""
-    is_old = items.c.status.in_(FINISHED) & (items.c.updated_at < timestamp(cutoff))
+    is_old = _is_old(cutoff)
     all_old = sa.func.min(sa.case((is_old, 1), else_=0)) == 1
     found: dict[str, int] = dict(
         db.execute(sa.select(items.c.run_id, sa.func.count()).group_by(items.c.run_id).having(all_old)).all()
@@ -50,7 +54,7 @@ def delete_runs(db: sa.Connection, ids: Sequence[str], cutoff: float) -> bool:
     hosted = sa.select(runs.c.id).where(runs.c.id.in_(ids), runs.c.host_id.in_(hosts.alive(db)))
     reopened = sa.select(items.c.run_id).where(items.c.run_id.in_(ids), items.c.status.in_(OPEN))
     ids = list(set(ids) - set(db.scalars(hosted.union(reopened))))
-    is_old = items.c.status.in_(FINISHED) & (items.c.updated_at < timestamp(cutoff))
+    is_old = _is_old(cutoff)
     page = sa.select(items.c.id).where(items.c.run_id.in_(ids), is_old).limit(PAGE)
     if gone := db.scalars(items.delete().where(items.c.id.in_(page), is_old).returning(items.c.id)).all():
         db.execute(store_tables.traces.delete().where(store_tables.traces.c.item.in_(gone)))

@@ -1,5 +1,6 @@
 """What workflows and their activities say to each other. They travel as plain JSON objects."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -35,6 +36,12 @@ RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
 
 def agent_queue(task_queue: str, agent: str) -> str:
     return f"{task_queue}/{agent}"
+
+
+def by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
+    """The slots of this task queue's agent queues, by the agent's name."""
+    prefix = agent_queue(task_queue, "")
+    return {queue.removeprefix(prefix): count for queue, count in slots.items() if queue.startswith(prefix)}
 
 
 def host_queue(task_queue: str, host_id: str) -> str:
