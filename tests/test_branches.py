@@ -135,12 +135,52 @@ def test_one_resume_retries_every_step_that_an_outage_failed(again):
             return n
 
         with again() as item, ThreadPoolExecutor(2) as pool:
-            calls = [pool.submit(item.step(call), n) for n in range(8)]
+            calls = [pool.submit(item.step(call), 0)]
+            calls[
+                0
+            ].exception()  # The others may trip the streak fence, which would refuse a late first call.
+            calls += [pool.submit(item.step(call), n) for n in range(1, 8)]
             return [each.result() for each in calls]
 
     with pytest.raises(papayya.NonRetriable):
         run(down=True)
     assert run(down=False) == list(range(8))
+
+
+def test_one_resume_runs_a_streak_again_however_long_it_grew(again):
+    async def main(answer):
+        async with again():
+            answers = await asyncio.gather(*(step(asyncio.sleep, key=n)(0.01, answer) for n in range(8)))
+            return step(" ".join)(answers)
+
+    with pytest.raises(papayya.WorkloadPaused, match="consecutive degraded"):
+        asyncio.run(main(""))
+    assert asyncio.run(main("fine")).split() == ["fine"] * 8
+
+
+def test_one_resume_retries_a_step_that_failed_after_the_streak_had_paused_its_item(again):
+    async def main(down):
+        paused = asyncio.Event()
+
+        @step
+        async def slow():
+            await paused.wait()
+            if down:
+                raise papayya.NonRetriable("down")
+            return "slow"
+
+        async with again():
+            in_flight = asyncio.create_task(slow())
+            await asyncio.sleep(0)
+            for n in range(3):
+                await step(asyncio.sleep, key=n)(0, "" if down else "fine")
+            paused.set()
+            await step(asyncio.sleep)(0, "next")
+            return await in_flight
+
+    with pytest.raises(papayya.WorkloadPaused):
+        asyncio.run(main(down=True))
+    assert asyncio.run(main(down=False)) == "slow"
 
 
 def test_a_cleanup_step_does_not_make_a_loops_failure_stick():

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import sys
 import threading
 import time
 import uuid
@@ -230,7 +229,7 @@ class Drive:
         with self.lock:
             amended = []
             if trip.fence == STREAK:
-                amended = self.history.fence_off(self.history.streak(self.streak_limit))
+                amended = self.history.fence_off()
             elif trip.fence == UNPRICED:
                 amended = [entries.amend(entry, conceded=True) for entry in self.history.unpriced.values()]
             finished = self.ending is not None and self.ending.status in ("completed", "failed")
@@ -348,19 +347,23 @@ class Drive:
                 return
             self._letting_go = True
             ending, opening = self.ending, self._opening
-            for entry in ending.amended:
-                self.history.add(entry)
-            if ending.trip and ending.trip.fence == STREAK:  # Steps that were in flight may have added to it.
-                later = self.history.fence_off(self.history.streak(sys.maxsize))
-                ending = dataclasses.replace(ending, amended=[*ending.amended, *later])
-            if ending.status == "completed" or (self.has_body and ending.status != "failed"):
-                # The body got over these, or had no chance to show whether it does; then the next drive will.
-                passed = self.history.set_passed(self.root.failures, True)
-                ending = dataclasses.replace(ending, amended=[*ending.amended, *passed])
+            ending = dataclasses.replace(ending, amended=self._amendments(ending))
         if opening is None:
             self.released.set_result(ending)
         else:
             opening.add_done_callback(lambda opened: self._close(ending, opened))
+
+    def _amendments(self, ending: Ending) -> list[TaskEntry]:
+        """What the ending changes in the item's entries, now that no step is running."""
+        amended = list(ending.amended)
+        for entry in amended:
+            self.history.add(entry)
+        if ending.status == "completed" or (self.has_body and ending.status != "failed"):
+            # The body got over these, or had no chance to show whether it does; then the next drive will.
+            amended += self.history.set_passed(self.root.failures, True)
+        if ending.trip and ending.trip.fence == STREAK:  # Steps that were in flight may have added to it.
+            amended += self.history.fence_off(known=ending.amended)
+        return amended
 
     def _close(self, ending: Ending, opened: Future[RunCheckpoint]) -> None:
         if opened.exception() is not None:

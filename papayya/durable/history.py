@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from papayya.clock import timestamp
@@ -127,10 +127,12 @@ class History:
             call=call.notes(awaited=noted(entry, "awaited"), part=noted(entry, "part")),
         )
 
-    def streak(self, limit: int) -> list[TaskEntry]:
+    def streak(self, limit: int, skipped: Container[str] = ()) -> list[TaskEntry]:
         """The latest entries that are not `ok`, up to so many, newest first. A pause ends a streak."""
         found: list[TaskEntry] = []
-        for entry in reversed(self._executions.values()):
+        for execution, entry in reversed(self._executions.items()):
+            if execution in skipped:
+                continue
             if len(found) >= limit or noted(entry, "fenced") or not entry.call:
                 break
             aside = noted(entry, "label") == entries.SLEEP or (noted(entry, "group") and entry.kind != "llm")
@@ -140,10 +142,13 @@ class History:
                 found.append(entry)
         return found
 
-    def fence_off(self, streak: Iterable[TaskEntry]) -> list[TaskEntry]:
-        """Have a resume run these again, except those that have probably had their effect."""
+    def fence_off(self, known: Iterable[TaskEntry] = ()) -> list[TaskEntry]:
+        """Have a resume run the whole streak again, except steps that have probably had their effect.
+
+        `known` is the part of it that is already fenced off.
+        """
         changed = []
-        for entry in streak:
+        for entry in self.streak(len(self._executions), set(map(entries.execution_of, known))):
             acted = entry.outcome_reason == "empty_none" and entry.kind != "llm"
             spared = acted or noted(entry, "label") == entries.MARK or noted(entry, "unrepeatable")
             changed.append(entries.amend(entry, fenced=True, objected=not spared))
