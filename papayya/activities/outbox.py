@@ -58,7 +58,7 @@ class Outbox:
         self._ended = False
         self._delivered = asyncio.Event()
         self._carrier: asyncio.Future[None] | None = None
-        self._sender: asyncio.Task[None] | None = None
+        self._sender: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._must_send = False
         self._needs_start = False
         self._turn: asyncio.TimerHandle | None = None
@@ -232,7 +232,11 @@ class Outbox:
         if self._carrier is not None and self._has_news():
             resolve(self._carrier, None)
         if self._sender is None and self._needs_sending():
-            self._sender = spawn(self._send())
+            # An activity that is just waking may yet carry the news, and a gather's other steps may join it.
+            self._sender = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._start_sending)
+
+    def _start_sending(self) -> None:
+        self._sender = spawn(self._send()) if self._needs_sending() else None
 
     def _needs_sending(self) -> bool:
         if self._must_send:
@@ -245,8 +249,6 @@ class Outbox:
 
     async def _send(self) -> None:
         try:
-            # An activity that is just waking may yet carry the news, and a gather's other steps may join it.
-            await asyncio.sleep(_GATHER_SECONDS)
             while self._needs_sending():
                 self._must_send, ended = False, self._ended
                 try:

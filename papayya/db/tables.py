@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
+import importlib
 import re
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{4})")
@@ -255,8 +255,13 @@ def insert_new(db: sa.Connection, table: sa.Table) -> sa.Insert:
 
 @functools.cache
 def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
-    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
-    return insert.on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    insert: sa.Insert = _insert(dialect, table).on_conflict_do_nothing()
+    return insert.execution_options(preserve_rowcount=True)
+
+
+def _insert(dialect: str, table: sa.Table) -> Any:
+    """Only the dialect in use is imported."""
+    return importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
 def lock_name(db: sa.Connection, name: str) -> None:
@@ -273,6 +278,7 @@ def put(db: sa.Connection, table: sa.Table, row: dict[str, Any]) -> None:
 
 @functools.cache
 def _upsert(dialect: str, table: sa.Table) -> sa.Insert:
-    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    insert = _insert(dialect, table)
     rest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)
+    upsert: sa.Insert = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)
+    return upsert

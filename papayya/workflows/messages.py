@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from temporalio.common import SearchAttributeKey
 
 from papayya.fences import Gauges, Trip
@@ -49,6 +49,8 @@ def host_queue(task_queue: str, host_id: str) -> str:
 
 
 class Message(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # A command that only reads the ledger sends none.
+
     def wire(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
 
@@ -113,7 +115,7 @@ class Report(Message):
     epoch: int = 0
     number: int = 0
     steps: list[StepRequest] = Field(default_factory=list)
-    totals: Totals = Totals()
+    totals: Totals = Field(default_factory=Totals)
     gauges: Gauges = Gauges()
     note: str | None = None
     standing: Standing | None = None

@@ -11,8 +11,8 @@ _SIGNALS_KEPT = 20
 
 
 class ItemState(Message):
-    standing: Standing = Standing(offered=True)
-    totals: Totals = Totals()
+    standing: Standing = Field(default_factory=lambda: Standing(offered=True))
+    totals: Totals = Field(default_factory=Totals)
     gauges: Gauges = Gauges()
     refusal: Trip | None = None
     note: str | None = None
