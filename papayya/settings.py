@@ -7,6 +7,7 @@ from pathlib import Path
 from papayya import project
 from papayya.errors import SetupError
 from papayya.fences import RateRule
+from papayya.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,6 @@ def streak_limit(configured: int | None) -> int:
 def _number(name: str, default: int, highest: int) -> int:
     if not (text := os.environ.get(name, "").strip()):
         return default
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= highest):
+    if (number := whole_number(text)) is None or number > highest:
         raise SetupError(f"{name} must be a whole number from 0 to {highest:,}, not {text!r}.")
-    return int(text)
+    return number

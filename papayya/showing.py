@@ -7,10 +7,13 @@ from typing import Any
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
 def printable(text: str, limit: int | None = None) -> str:
     """One line, with control characters spelled out."""
-    if limit is not None and len(text) > limit:
-        text = text[: limit - 1] + "…"
+    text = text if limit is None else cut(text, limit)
     return _CONTROL.sub(lambda match: " " if match[0] in "\r\n\t" else ascii(match[0])[1:-1], text)
 
 

@@ -17,7 +17,7 @@ from papayya.activities.site import Site
 from papayya.db import claims, decisions, items, leases
 from papayya.db.approvals import Ruling
 from papayya.db.items import ItemRow
-from papayya.durable import previews, values
+from papayya.durable import digests, redaction, values
 from papayya.durable.gate import Retry
 from papayya.errors import EncodingError, PapayyaAPIError
 from papayya.fences import Trip
@@ -35,7 +35,7 @@ from papayya.workflows.messages import (
 
 logger = logging.getLogger("papayya")
 
-Claim = Callable[[str, str, bool], Awaitable[Trip | None]]
+Claimer = Callable[[str, str, bool], Awaitable[Trip | None]]
 """Takes an item if it is on offer, and starts its body: id, agent, and whether to take a failed one.
 
 It gives the ledger's refusal, if a fence keeps the item from starting.
@@ -69,7 +69,7 @@ class Activities:
                 return StepResult(outcome="refused", reason=ended.reason, workflow_report=report).wire()
             if isinstance(ended, Retry):
                 raise ApplicationError(
-                    previews.shorten(ended.message, 500),
+                    redaction.shorten(ended.message, 500),
                     type=ended.error_type,
                     next_retry_delay=timedelta(seconds=max(ended.delay, 0.001)),
                     category=_EXPECTED,
@@ -82,7 +82,7 @@ class Activities:
         kind, _, message = ended.failure.partition(": ")
         raise ApplicationError(message or kind, result, type=kind, non_retryable=True, category=_EXPECTED)
 
-    async def take(self, wire: dict[str, Any], claim: Claim) -> dict[str, Any]:
+    async def take(self, wire: dict[str, Any], claim: Claimer) -> dict[str, Any]:
         """`drive` on an agent's queue: become the item's host, and report its first move."""
         order, info = DriveOrder.model_validate(wire), activity.info()
         id = await self._find(order.origin)
@@ -131,7 +131,7 @@ class Activities:
         elif row.approvals:
             row = await result_of(ledger.write(decisions.expire, id))
         report = await self._site.report(row)
-        return Settlement(report=report, refusal=refusal and previews.shorten(refusal)).wire()
+        return Settlement(report=report, refusal=refusal and redaction.shorten(refusal)).wire()
 
     def _link(self, epoch: int | None = None) -> Link | None:
         link = self._links.get(str(activity.info().workflow_id))
@@ -170,7 +170,7 @@ class Activities:
                     submitted=True,
                     call_style="input",
                     task_queue=origin.task_queue,
-                    input_fingerprint=previews.fingerprint(tree),
+                    input_fingerprint=digests.fingerprint(tree),
                 )
                 await result_of(ledger.write(items.ensure, row, values.write(tree)))
             elif info.attempt > 1 and await result_of(ledger.read(items.get, id)) is None:

@@ -18,7 +18,7 @@ from papayya.db.approvals import Approval
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.leases import Lease, LeaseLost, Release
 from papayya.db.steps import StepRow
-from papayya.durable import previews, rows, values
+from papayya.durable import previews, redaction, rows, values
 from papayya.durable.calls import Call
 from papayya.durable.drive import Drive
 from papayya.durable.entries import noted
@@ -248,7 +248,7 @@ class Link:
     def _request(self, step: OpenStep) -> None:
         call = step.call
         self._in_flight[call.depth] += 1
-        label, name = previews.shorten(call.label, 150), previews.shorten(call.name, 80)
+        label, name = redaction.shorten(call.label, 150), redaction.shorten(call.name, 80)
         step.number = self.outbox.request(label, name, call.kind, call.arguments)
         self.steps[step.number] = step
 
@@ -308,7 +308,7 @@ def _release(ending: Ending, active_ms: int, drive: Drive) -> Release:
         result = ItemValues(error=failure.error, traceback=failure.traceback)
     return Release(
         status="running" if ending.status == "sleeping" else ending.status,
-        reason=previews.shorten(drive.policy.clean_text(failure.error), 500) if failure else ending.reason,
+        reason=redaction.shorten(drive.policy.clean_text(failure.error), 500) if failure else ending.reason,
         pause_reason=ending.pause_reason,
         trip=ending.trip,
         rate_rule=drive.rate_rule,
@@ -324,12 +324,14 @@ def _release(ending: Ending, active_ms: int, drive: Drive) -> Release:
 def _summarise(entry: TaskEntry | None, result: Any) -> Summary:
     if entry is None:
         return Summary({"outcome": "unfinished", "reason": "the step was stopped, and nothing was recorded"})
-    reason = entry.outcome_reason and previews.shorten(policy.current().clean_text(entry.outcome_reason), 500)
+    reason = entry.outcome_reason and redaction.shorten(
+        policy.current().clean_text(entry.outcome_reason), 500
+    )
     shown = {
         "result": previews.preview(values.sketch(result), "output"),
         "outcome": entry.outcome_status,
         "reason": reason,
-        "model": entry.llm_model and previews.shorten(entry.llm_model),
+        "model": entry.llm_model and redaction.shorten(entry.llm_model),
         "tokens": entry.llm_total_tokens,
         "cost_usd": entry.cost_usd,
         "cost_priced": entry.cost_priced,

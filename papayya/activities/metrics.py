@@ -4,7 +4,7 @@ from temporalio.common import MetricMeter
 
 from papayya.db.items import ItemRow
 from papayya.durable.entries import nanos_of
-from papayya.durable.previews import shorten
+from papayya.durable.redaction import shorten
 from papayya.durable.types import TaskEntry
 
 

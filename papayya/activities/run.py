@@ -12,7 +12,7 @@ from papayya.activities.heartbeat import heartbeating
 from papayya.activities.site import IN_THE_LEDGER, Site, stopped_from_outside
 from papayya.db import items, runs, submissions, summaries
 from papayya.db.items import ItemRow
-from papayya.durable import previews, values
+from papayya.durable import digests, previews, redaction, values
 from papayya.errors import PapayyaAPIError
 from papayya.fences import to_nanos
 from papayya.threads import result_of, spawn
@@ -64,7 +64,7 @@ class RunActivities:
         """Submit the item of one fire of a schedule."""
         order, info, site = FireOrder.model_validate(wire), activity.info(), self._site
         site.check_ledger(order.ledger, str(info.workflow_id))
-        id = previews.id_for(info.workflow_id, info.workflow_run_id)
+        id = digests.id_for(info.workflow_id, info.workflow_run_id)
         row = ItemRow(
             id=id,
             run_id=id,
@@ -126,7 +126,7 @@ class RunActivities:
         waiting = display.no_worker(summary.run.agent) if summary.status == "queued" and not busy else None
         return Progress(
             state=summary.status,
-            reason=previews.shorten(summary.reason, 1000) if summary.reason else waiting,
+            reason=redaction.shorten(summary.reason, 1000) if summary.reason else waiting,
             counts=summary.counts,
             cost_usd=summary.total.cost_usd,
             cost_priced=not summary.total.unpriced_steps,

@@ -20,7 +20,9 @@ from papayya.db import items, runs
 from papayya.db.items import ItemRow, ItemValues
 from papayya.db.ledger import Ledger
 from papayya.db.runs import RunRow
-from papayya.durable.previews import digest, plain, shorten
+from papayya.durable.digests import digest
+from papayya.durable.previews import plain
+from papayya.durable.redaction import shorten
 from papayya.policy import Policy
 from papayya.threads import result_of
 from papayya.workflows import display, messages

@@ -11,7 +11,7 @@ from papayya.activities.site import Site
 from papayya.db import decisions, items, resumes, runs, submissions
 from papayya.db.approvals import Ruling
 from papayya.db.items import ItemRow
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.errors import PapayyaAPIError
 from papayya.fences import RATE
 from papayya.threads import result_of
@@ -54,7 +54,7 @@ async def decide(
         fields = {"call_id": ruling.call_id, "always": ruling.always, "message": ruling.message}
         heard = await site.tell(id, action, {**fields, "arguments": edit, "by": by, "request_id": request_id})
     else:
-        shown = reason and previews.shorten(reason, 1900)
+        shown = reason and redaction.shorten(reason, 1900)
         heard = await site.tell(
             id, action, {"request_id": request_id, "reason": shown, "budget_usd": budget_usd}
         )
@@ -77,13 +77,12 @@ async def decide(
     return row
 
 
-async def resume_run(site: Site, id: str, cap_nanos: int | None) -> int:
-    """Lift the run's pause, and resume its paused items. Gives how many there were."""
+async def resume_run(site: Site, id: str, cap_nanos: int | None) -> None:
+    """Lift the run's pause, and resume its paused items."""
     await result_of(site.ledger.write(resumes.resume_run, id, cap_nanos))
     await site.wake_run(id)
-    resumed = await _decide_all(site, "resume", statuses=["paused"], run_id=id)
+    await _decide_all(site, "resume", statuses=["paused"], run_id=id)
     await site.wake_run(id)
-    return resumed
 
 
 async def resume_agent(site: Site, agent: str) -> int:

@@ -89,6 +89,8 @@ class Agent:
     bound_guardrails: dict[Phase, list[BoundGuardrail]]
     compactor: Compactor | None
     _transfers: list[Transfer]
+    _own_tools: list[FunctionTool]
+    """Those that papayya added to `tools`: delegates, and searches."""
     _spec: ClassVar[AgentSpec]
     _lock: ClassVar = threading.Lock()
 
@@ -138,7 +140,7 @@ class Agent:
         """Answer a message, or resume a paused run. A failure is a `Run` whose status is `error`.
 
         `context` is for your own code, and the model never sees it. Inside another item, the run joins
-        that item. A fence raises `WorkloadPaused`.
+        that item. A fence raises `WorkloadPaused`, and an empty account `CreditExhausted`.
         """
         running = Running(self, message, context, hooks, session, options)
         running.begin()

@@ -12,7 +12,7 @@ import pydantic_core
 from papayya.agents import user_code
 from papayya.agents.contexts import RunContext
 from papayya.agents.signatures import injected
-from papayya.durable.calls import hints_of, name_of
+from papayya.durable.functions import hints_of, name_of
 from papayya.errors import UserError, WorkloadPaused
 
 if TYPE_CHECKING:

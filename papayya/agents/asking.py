@@ -14,7 +14,7 @@ from papayya.agents.outputs import output_type_of
 from papayya.agents.streams import RawResponsesStreamEvent, RunItemStreamEvent
 from papayya.agents.subagents import Transfer
 from papayya.db.spend import UNMADE
-from papayya.durable import context, previews
+from papayya.durable import context, digests
 from papayya.durable.ambient import mark_outcome
 from papayya.durable.metering import ATTEMPT_SECONDS, RETRIES, named_error
 from papayya.durable.types import TaskEntry
@@ -140,7 +140,7 @@ def _variant(model: Model, request: ModelRequest, *, is_first: bool) -> str:
     while start and (is_first or request.input[start - 1]["role"] != "assistant"):
         start -= 1
     asked = [request.system_instructions, vars(request.model_settings), request.output_schema]
-    return previews.digest(
+    return digests.digest(
         [name_of(model), asked, [vars(tool) for tool in request.tools], request.input[start:]]
     )
 
@@ -212,7 +212,7 @@ class _ModelCall:
         """An unusable reply has been paid for, so it is recorded like any other, with its problem."""
         conversation, names = self._conversation, [tool.name for tool in self._request.tools]
         try:
-            message = replies.message_of(response, names, conversation.journal.claim_call_id)
+            message = replies.checked_message(response, names, conversation.journal.claim_call_id)
         except ModelBehaviorError as error:
             self.notes["problem"] = error.message
             mark_outcome("failed", error.message)

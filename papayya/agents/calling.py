@@ -9,15 +9,16 @@ from typing import Any, NoReturn
 from papayya.agents import user_code
 from papayya.agents.approvals import ApprovalRule, Interruption
 from papayya.agents.conversations import Abandoned, Conversation
+from papayya.agents.data import as_data, as_text, storable
 from papayya.agents.decisions import Waiting
 from papayya.agents.guarding import guard
 from papayya.agents.guardrails import Phase
 from papayya.agents.journal import key_for, notes_of
 from papayya.agents.signatures import BadArguments
 from papayya.agents.subagents import Transfer
-from papayya.agents.tools import FunctionTool, ToolUnreachable, as_data, as_text, storable
+from papayya.agents.tools import FunctionTool, ToolUnreachable
 from papayya.db.approvals import APPROVED, EXPIRED, Approval
-from papayya.durable import context, previews, values
+from papayya.durable import context, digests, values
 from papayya.durable.ambient import mark_outcome
 from papayya.durable.entries import noted
 from papayya.durable.outcomes import OK
@@ -55,7 +56,7 @@ class Call:
         self._arguments: str = given["function"]["arguments"]
         self.key = key_for(turn, index)
         self._order = [len(conversation.items) - conversation.start, index]
-        self._variant = previews.digest([self.name, self._arguments])
+        self._variant = digests.digest([self.name, self._arguments])
         self._notes: dict[str, Any] = {}
         self._live: list[Any] = []
         self.entry = self._journal.find(self.key)

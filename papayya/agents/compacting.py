@@ -8,7 +8,7 @@ from papayya.agents import user_code
 from papayya.agents.conversations import Conversation
 from papayya.agents.journal import key_for, usage_noted
 from papayya.context.compaction import default_compactor, mend
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.durable.types import TaskEntry
 from papayya.errors import UserError
 from papayya.models.types import ConversationItem
@@ -54,15 +54,15 @@ async def _compacted(
     )
     if compactor is None or compactor is default_compactor:
         return compactor and default_compactor(items, tokens)
-    digests = [previews.digest(item) for item in items]
-    if entry := journal.find(key := key_for(key, digests)):
+    given_digests = [digests.digest(item) for item in items]
+    if entry := journal.find(key := key_for(key, given_digests)):
         return [items[part] if isinstance(part, int) else part for part in journal.result(entry)]
     if is_closed or (given := await user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
         return None
-    kept, positions = mend(_checked(given), items), {digest: n for n, digest in enumerate(digests)}
+    kept, positions = mend(_checked(given), items), {digest: n for n, digest in enumerate(given_digests)}
 
     async def record() -> Any:
-        return [positions.get(previews.digest(item), item) for item in kept]
+        return [positions.get(digests.digest(item), item) for item in kept]
 
     await journal.note(key, conversation.place, "compact", record)
     return kept

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from papayya.agents.tools import ToolUnreachable
-from papayya.durable import failures, previews
+from papayya.durable import failures, redaction
 from papayya.processes import clean_ups
 from papayya.threads import in_thread, io_loop, resolve, result_of, spawn
 
@@ -87,7 +87,7 @@ class Connection:
             else failures.describe(error)
         )
         raise ToolUnreachable(
-            f"Cannot connect to MCP server {self._title} ({previews.shorten(why)}). "
+            f"Cannot connect to MCP server {self._title} ({redaction.shorten(why)}). "
             "Check its command or address."
         )
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from papayya.durable import previews, values
+from papayya.durable import digests, previews, values
 from papayya.durable.classes import is_library
 from papayya.models.types import Usage
 
@@ -45,7 +45,7 @@ class Fields(dict[str, Any]):
     __setattr__ = dict.__setitem__
 
 
-def as_data(context: Any) -> Any:
+def saved_form(context: Any) -> Any:
     """The context as JSON data, less the fields that hold live objects."""
     if isinstance(context, tuple | list | set):
         return previews.plain(values.sketch(context))
@@ -81,7 +81,7 @@ def sighting_of(drive: object, context: Any) -> Sighting:
     seen = _sightings.setdefault(drive, {})
     if id(context) not in seen:
         trees = _encoded(_fields_of(context) or {"": context})
-        seen.setdefault(id(context), Sighting(context, previews.fingerprint(trees)))
+        seen.setdefault(id(context), Sighting(context, digests.fingerprint(trees)))
     return seen[id(context)]
 
 

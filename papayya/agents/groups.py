@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from papayya.agents.contexts import sighting_of
 from papayya.agents.journal import key_for
 from papayya.agents.starts import Start
-from papayya.durable import previews, values
+from papayya.durable import digests, values
 from papayya.durable.context import Frame
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ def group_in(frame: Frame, agent: "Agent", start: Start, key: str | None) -> str
     """Alike runs are numbered as they arrive. Branches arrive in any order, so more must be alike there."""
     with frame.drive.lock:
         first_seen = sighting_of(frame.drive, start.context).fingerprint
-        given = [first_seen, previews.fingerprint(values.sketch(agent._overrides))]
+        given = [first_seen, digests.fingerprint(values.sketch(agent._overrides))]
         which = key if key is not None else given if frame.scope.in_branch() else None
-        traits = (agent.name, previews.digest([start.identity, which]))
+        traits = (agent.name, digests.digest([start.identity, which]))
         frame.scope.counts[traits] += 1
         return key_for(frame.scope.key, *traits, frame.scope.counts[traits])

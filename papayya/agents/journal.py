@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from papayya.agents.contexts import ContextKeeper, RunContext
-from papayya.durable import entries, metering, previews, steps
+from papayya.durable import digests, entries, metering, steps
 from papayya.durable.calls import RESERVED_PREFIX, Part, Step
 from papayya.durable.drive import Drive
 from papayya.durable.entries import noted
@@ -46,7 +46,7 @@ _call_ids: weakref.WeakKeyDictionary[Drive, set[str]] = weakref.WeakKeyDictionar
 
 def key_for(*traits: Any) -> str:
     """Also the id of the span that the key stands for."""
-    return previews.digest(traits)[:16]
+    return digests.digest(traits)[:16]
 
 
 def new_key() -> str:

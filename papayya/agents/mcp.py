@@ -13,7 +13,7 @@ from papayya.agents.connections import Connection
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, bind
 from papayya.agents.tools import MAX_NAME_LENGTH, FunctionTool, check_options
-from papayya.durable import previews
+from papayya.durable import digests, redaction
 from papayya.errors import UserError
 
 __all__ = ["MCPServer"]
@@ -96,7 +96,7 @@ class ServerBase:
     def __init__(self, declared: MCPServer, shown: str, address: object) -> None:
         self.name, self._options = declared.name, declared._options
         self.title = declared.name or shown
-        self._key = previews.digest([self.name, address])
+        self._key = digests.digest([self.name, address])
         self._made: tuple[object, list[FunctionTool]] = (None, [])
 
     def _transport(self) -> AbstractAsyncContextManager[Any]:
@@ -133,7 +133,7 @@ class ServerBase:
 
         name = re.sub("[^a-zA-Z0-9_-]", "_", f"{self.name}__{remote.name}" if self.name else remote.name)
         if not 0 < len(name) <= MAX_NAME_LENGTH:
-            name = f"{name[: MAX_NAME_LENGTH - 9]}_{previews.digest(name)[:8]}"
+            name = f"{name[: MAX_NAME_LENGTH - 9]}_{digests.digest(name)[:8]}"
         schema = {"type": "object", "properties": {}, **remote.input_schema}
         return FunctionTool(name, remote.description or "", schema, invoke, **self._options)
 
@@ -145,7 +145,7 @@ class MCPServerStdio(ServerBase):
     def __init__(self, declared: MCPServer, command: list[str], env: dict[str, str], cwd: str | None) -> None:
         super().__init__(declared, command[0], [command, env, cwd])
         self._command, self._env, self._cwd = command, env, cwd
-        previews.hide_named(env)
+        redaction.hide_named(env)
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -163,7 +163,7 @@ class MCPServerStreamableHttp(ServerBase):
     def __init__(self, declared: MCPServer, url: str, headers: dict[str, str]) -> None:
         super().__init__(declared, urlsplit(url).netloc.rpartition("@")[2], [url, headers])
         self._url, self._headers = url, headers
-        previews.hide_named(headers)
+        redaction.hide_named(headers)
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any
 
-from papayya.durable.previews import shorten
+from papayya.durable.redaction import shorten
 from papayya.errors import ModelBehaviorError
 from papayya.models import wire
 from papayya.models.assembly import assistant_item, tool_call
@@ -15,7 +15,7 @@ MAX_CALLS = 1000
 _MAX_DEPTH = 50
 
 
-def message_of(
+def checked_message(
     response: ModelResponse, tools: Collection[str], claim: Callable[[object], str]
 ) -> ConversationItem:
     """The assistant's message, with ids that `claim` gave. Raises `ModelBehaviorError` if it is unusable."""

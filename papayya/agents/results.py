@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.data import as_data
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults
 from papayya.agents.spans import ToolCall
 from papayya.agents.states import RunState
-from papayya.agents.tools import as_data
 from papayya.errors import UserError
 from papayya.models.types import Usage
 from papayya.tracing.traces import Trace

@@ -16,7 +16,7 @@ from papayya.agents.tools import FunctionTool, tool
 from papayya.context.knowledge import Knowledge
 from papayya.context.memory import Memory
 from papayya.db.ledger import LedgerUnavailable
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.durable.metering import MeteredModel, named_error
 from papayya.errors import ServiceUnavailable, message_of
 from papayya.models import wire
@@ -88,7 +88,7 @@ async def _step(
                     or isinstance(named_error(error, what), ServiceUnavailable)
                 ):
                     raise
-                why = previews.shorten(message_of(error), 1500) or type(error).__name__
+                why = redaction.shorten(message_of(error), 1500) or type(error).__name__
         logger.warning("Agent %s goes on without its step %r: %s", conversation.starter.name, what, why)
         raise ServiceUnavailable(why)
 

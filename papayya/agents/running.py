@@ -14,6 +14,7 @@ from papayya.agents import hosting, settings, spans, turns
 from papayya.agents.approvals import ApprovalPending
 from papayya.agents.contexts import RunContext
 from papayya.agents.conversations import Conversation, Shared
+from papayya.agents.data import storable
 from papayya.agents.decisions import Decisions
 from papayya.agents.groups import OWN, group_in
 from papayya.agents.guardrails import results_from
@@ -24,7 +25,6 @@ from papayya.agents.starts import Start, checked_history, checked_message, check
 from papayya.agents.states import RunState, Transcript
 from papayya.agents.streams import Channel
 from papayya.agents.subagents import agents_from, guardrails_from
-from papayya.agents.tools import storable
 from papayya.context.stored_sessions import is_configured
 from papayya.db.approvals import Ruling
 from papayya.durable import context, failures
@@ -79,7 +79,7 @@ def spec_for(agent: "Agent") -> AgentSpec:
         frame = context.current()
         assert frame is not None and frame.item is not None
         settings.refresh(fresh := type(agent)())
-        return storable(await turns.hold(_converse(fresh, start_from(input), frame.item, OWN)))
+        return storable(await turns.hold(_new_conversation(fresh, start_from(input), frame.item, OWN)))
 
     settings.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
@@ -94,7 +94,7 @@ def spec_for(agent: "Agent") -> AgentSpec:
     )
 
 
-def _converse(
+def _new_conversation(
     agent: "Agent",
     start: Start,
     item: Item,
@@ -269,7 +269,7 @@ class Running:
         if drive.limits.budget_nanos is None and (budget := self._agent.budget_usd) is not None:
             drive.limits = dataclasses.replace(drive.limits, budget_nanos=to_nanos("budget_usd", budget))
         known = self._state._known if self._state else 0
-        self._conversation = _converse(
+        self._conversation = _new_conversation(
             self._agent,
             self._start,
             self._item,

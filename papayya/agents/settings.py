@@ -16,8 +16,8 @@ from papayya.agents.retrieval import search_tool
 from papayya.agents.subagents import Subagent, agents_from, building, delegate_to, transfer_to
 from papayya.agents.tools import FunctionTool, check_seconds
 from papayya.context import Compactor, Knowledge, Memory, default_compactor
-from papayya.durable.calls import name_of
-from papayya.durable.drive import check_agent_name
+from papayya.durable.describing import check_agent_name
+from papayya.durable.functions import name_of
 from papayya.errors import UserError
 from papayya.fences import to_nanos
 from papayya.models.providers import check_model_name
@@ -43,6 +43,7 @@ def configure(agent: "Agent", base: type, given: dict[str, Any]) -> None:
         ):
             raise UserError(f"{owner}.{name} is a property. Pass its value to super().__init__({name}=...).")
         vars(agent)[name] = _declared(agent, name) if value is UNSET else value
+    agent._own_tools = []
     _resolve(agent)
     graph = building.get()
     if graph is not None and graph.get(cls) is agent:
@@ -96,6 +97,8 @@ def _resolve(agent: "Agent") -> None:
             )
         vars(agent)[name] = list(value or ())
     _check_tools(agent, owner)
+    names = {each.name for each in agent.tools}
+    agent.tools += [each for each in agent._own_tools if each.name not in names]
     _resolve_search(agent, "memory", Memory, ("search", "remember_from_conversation"))
     _resolve_search(agent, "knowledge", Knowledge, ("search",))
     agent.mcp_servers, agent.compactor = list(agent.mcp), _compactor(agent.compact, owner)
@@ -106,12 +109,19 @@ def _resolve_search(agent: "Agent", name: str, default: type, methods: tuple[str
     value = getattr(agent, name)
     if isinstance(value, str) and value in ("auto", "llm"):
         vars(agent)[name] = default() if value == "auto" else None
-        agent.tools += [search_tool(name)] if value == "llm" else []
+        if value == "llm":
+            _add_own_tool(agent, search_tool(name))
     elif value is not None and (isinstance(value, type) or not all(hasattr(value, each) for each in methods)):
         raise UserError(
             f'{type(agent).__name__}: {name} takes "auto", "llm", None, or an object such as '
             f"{default.__name__}() that has {' and '.join(methods)}, not {value!r}."
         )
+
+
+def _add_own_tool(agent: "Agent", tool: FunctionTool) -> None:
+    """It is kept even if `tools` is later given a new list."""
+    agent.tools.append(tool)
+    agent._own_tools = [*agent._own_tools, tool]
 
 
 def _compactor(compact: Any, owner: str) -> Compactor | None:
@@ -208,7 +218,7 @@ def _wire(agent: "Agent", base: type, graph: dict[type, "Agent"]) -> None:
             if way.mode == "handoff":
                 agent._transfers.append(transfer_to(target, way.tool_name, way.tool_description))
             else:
-                agent.tools.append(delegate_to(target, way.tool_name, way.tool_description))
+                _add_own_tool(agent, delegate_to(target, way.tool_name, way.tool_description))
     agent.handoffs = [transfer.target for transfer in agent._transfers]
     names = collections.Counter(
         [each.name for each in agent.tools] + [each.name for each in agent._transfers]

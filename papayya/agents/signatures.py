@@ -14,9 +14,9 @@ import typing_extensions
 from pydantic.fields import FieldInfo
 
 from papayya.agents.contexts import RunContext
-from papayya.durable.calls import hints_of
 from papayya.durable.failures import describe
-from papayya.durable.previews import shorten
+from papayya.durable.functions import hints_of
+from papayya.durable.redaction import shorten
 from papayya.errors import UserError
 from papayya.models import wire
 

@@ -11,9 +11,9 @@ from papayya import policy
 from papayya.agents import hosting
 from papayya.agents.calling import error_text
 from papayya.agents.conversations import Conversation
+from papayya.agents.data import as_data, as_text
 from papayya.agents.journal import Journal, Place, key_for, notes_of, usage_in
-from papayya.agents.tools import as_data, as_text
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.durable.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.tracing import exporters
@@ -35,7 +35,7 @@ class ToolCall:
 
 
 def trace_id(item: str, group: str) -> str:
-    return previews.digest([item, group])
+    return digests.digest([item, group])
 
 
 async def export(conversation: Conversation, status: str, output: Any, error: str | None) -> None:

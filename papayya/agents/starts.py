@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from papayya.agents import content
-from papayya.agents.tools import as_text
+from papayya.agents.data import as_text
 from papayya.context import stored_sessions
 from papayya.context.sessions import Session
 from papayya.errors import InputError, UserError

@@ -105,7 +105,7 @@ class RunState(GuardrailAudit):
             "items": self.transcript.items,
             "start": self.transcript.start,
             "ready_results": self.ready_results,
-            "context": contexts.as_data(self.run_context.context),
+            "context": contexts.saved_form(self.run_context.context),
             "user_id": self.run_context.user_id,
             "session_id": self._session_id,
             "session_is_configured": self._session_is_configured,

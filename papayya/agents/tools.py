@@ -9,16 +9,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypedDict, Unpack, overload
 
-import pydantic_core
-
 from papayya.agents import user_code
 from papayya.agents.approvals import ApprovalRule, check_rule
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, Guardrails, bind
 from papayya.agents.signatures import Parameters
-from papayya.durable import values
-from papayya.durable.calls import hints_of, name_of
-from papayya.errors import EncodingError, ServiceUnavailable, UserError
+from papayya.durable.functions import hints_of, name_of
+from papayya.errors import ServiceUnavailable, UserError
 from papayya.options import refuse_unknown
 
 MAX_NAME_LENGTH = 64
@@ -147,26 +144,3 @@ def check_seconds(owner: str, name: str, value: Any) -> None:
     is_number = type(value) in (int, float) and math.isfinite(value)
     if value is not None and not (is_number and 0 < value <= _MAX_SECONDS):
         raise UserError(f"{owner}: {name} must be a positive number of seconds, or None, not {value!r}.")
-
-
-def as_data(value: Any) -> Any:
-    """JSON data, with a string for whatever has no other form."""
-    try:
-        return pydantic_core.to_jsonable_python(
-            value, fallback=str, bytes_mode="base64", inf_nan_mode="strings"
-        )
-    except (ValueError, TypeError, RecursionError):
-        return str(value)
-
-
-def storable(value: Any) -> Any:
-    """A copy that the ledger can hold, and that later changes to the value leave alone."""
-    try:
-        return values.decode(values.encode(value))
-    except EncodingError:
-        return as_data(value)
-
-
-def as_text(result: Any) -> str:
-    """A result as the model reads it."""
-    return str.__str__(result) if isinstance(result, str) else json.dumps(as_data(result), ensure_ascii=False)

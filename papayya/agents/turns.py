@@ -9,6 +9,7 @@ from papayya.agents import compacting, retrieval, saving, spans, user_code
 from papayya.agents.asking import ask, first_key
 from papayya.agents.calling import Call
 from papayya.agents.conversations import Abandoned, Conversation
+from papayya.agents.data import storable
 from papayya.agents.decisions import Waiting
 from papayya.agents.guarding import guard
 from papayya.agents.guardrails import Phase
@@ -16,7 +17,6 @@ from papayya.agents.journal import key_for, notes_of
 from papayya.agents.outputs import output_type_of
 from papayya.agents.streams import AgentUpdatedStreamEvent
 from papayya.agents.subagents import Transfer, find_agent
-from papayya.agents.tools import storable
 from papayya.durable import failures
 from papayya.durable.types import TaskEntry
 from papayya.errors import (

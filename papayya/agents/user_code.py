@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from papayya.durable.calls import is_async
+from papayya.durable.functions import is_async
 from papayya.errors import (
     CreditExhausted,
     ItemCancelled,

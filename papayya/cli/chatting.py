@@ -14,7 +14,7 @@ import typer
 from papayya import db
 from papayya.cli import apps, problems, summaries, terminal
 from papayya.client.items import Items
-from papayya.errors import InputError, WorkloadPaused
+from papayya.errors import CreditExhausted, InputError, WorkloadPaused
 from papayya.settings import Settings
 from papayya.showing import counted, printable, readable
 
@@ -48,7 +48,7 @@ def chat(
 def _answer_once(runner: asyncio.Runner, work: Coroutine[Any, Any, "Run"], app: str) -> None:
     try:
         run = runner.run(work)
-    except WorkloadPaused as paused:
+    except (WorkloadPaused, CreditExhausted) as paused:
         _tell_of(paused)
         raise typer.Exit(3) from None
     if run.status == "error":
@@ -93,7 +93,7 @@ class _Chat:
                 )
         except KeyboardInterrupt:
             print("\nStopped.")
-        except WorkloadPaused as paused:
+        except (WorkloadPaused, CreditExhausted) as paused:
             _tell_of(paused)
         else:
             if run.error:
@@ -144,6 +144,11 @@ async def _show(stream: "RunStream") -> "Run":
     return stream.run
 
 
-def _tell_of(paused: WorkloadPaused) -> None:
+def _tell_of(paused: WorkloadPaused | CreditExhausted) -> None:
+    if isinstance(paused, CreditExhausted):
+        print(
+            printable(f"The provider's account is out of credit ({paused}). Top it up.", 500), file=sys.stderr
+        )
+        return
     look = f" See: papayya status {problems.short(paused.run_id)}" if paused.run_id else ""
     print(printable(f"The run is paused ({paused.reason}).{look}"), file=sys.stderr)

@@ -16,7 +16,7 @@ from papayya.cli import apps as app_loader
 from papayya.cli import ids
 from papayya.cli.terminal import as_json
 from papayya.db import hosts, rates
-from papayya.db.items import DETACHED
+from papayya.db.items import LEFT_TO_WORKERS
 from papayya.db.ledger import Ledger
 from papayya.db.tables import identity
 from papayya.db.tables import items as items_table
@@ -34,7 +34,6 @@ from papayya.worker.project import Project
 from papayya.workflows import messages
 
 _LOW_DISK_BYTES = 2**30
-_LEFT = (items_table.c.pause_reason == DETACHED) & items_table.c.call_style.is_not(None)
 _TROUBLE = (PapayyaError, RunaError, RPCError)
 
 
@@ -74,11 +73,7 @@ def _examine(apps: list[str]) -> Iterator[Finding]:
         yield Finding("problem", "app", str(error))
     project = Project.of(Settings.load())
     try:
-        if (
-            project.embedded
-            and not os.environ.get("PAPAYYA_DATABASE_URL")
-            and not project.settings.home.is_dir()
-        ):
+        if ids.is_unused(project):
             yield Finding(
                 "ok", "temporal", f"the embedded server will start on first use, from {temporal_binary()}"
             )
@@ -168,7 +163,7 @@ def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
     for name in sorted(queued.keys() - slots.keys()):
         text = f"no worker has {name}, which has {counted(queued[name], 'item')} queued."
         yield Finding("problem", "workers", f"{text} Start one: papayya worker APP")
-    for name, count in sorted(project.read(_waiting, project.settings.task_queue, _LEFT).items()):
+    for name, count in sorted(project.read(_waiting, project.settings.task_queue, LEFT_TO_WORKERS).items()):
         if name not in slots:
             text = f"no worker has {name}, which has {counted(count, 'item')} left by callers."
             yield Finding("warning", "workers", f"{text} Call again, or start one: papayya worker APP")
@@ -234,7 +229,7 @@ def _searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
     for used in (
         agent.memory,
         agent.knowledge,
-        *(by_tool[each.name]() for each in agent.tools if each.name in by_tool),
+        *(by_tool[each.name]() for each in agent._own_tools if each.name in by_tool),
     ):
         if not isinstance(used, Memory | Knowledge):
             continue

@@ -130,7 +130,7 @@ class InputFile:
         try:
             for cells in reader:
                 place, line = f"{self.path}, line {line}", self._header_line + reader.line_num
-                if cells == header or not any(cell.strip() for cell in cells):
+                if (len(cells) > 1 and cells == header) or not any(cell.strip() for cell in cells):
                     continue
                 if not header:
                     header, names = cells, self._columns.names_for(cells, place)

@@ -34,13 +34,17 @@ def budget_option(help: str) -> typer.models.OptionInfo:
     return option
 
 
+def is_unused(project: Project) -> bool:
+    is_local = project.embedded and not os.environ.get("PAPAYYA_DATABASE_URL")
+    return is_local and not project.settings.home.is_dir()
+
+
 def existing_project() -> Project:
     """For a command that only makes sense where something has been run."""
     project = Project.of(Settings.load())
-    home = project.settings.home
-    if project.embedded and not os.environ.get("PAPAYYA_DATABASE_URL") and not home.is_dir():
+    if is_unused(project):
         raise SetupError(
-            f"Nothing has been run here: there is no {home}. "
+            f"Nothing has been run here: there is no {project.settings.home}. "
             "Change to the project's folder, or set PAPAYYA_HOME or PAPAYYA_DATABASE_URL."
         )
     return project
@@ -72,8 +76,11 @@ def run_id(given: str) -> str:
 
 
 def item_id(given: str) -> str:
-    is_run, id = identify(existing_project(), given)
+    is_run, id = identify(project := existing_project(), given)
     if is_run:
+        run, members = project.read(runs.get, id), project.read(items.of_run, id, 0, 2)
+        if run and run.planned == len(members) == 1:  # As `papayya run` makes for one input.
+            return members[0][1]
         raise PapayyaAPIError(
             400, f"{id!r} is a run, not an item. See its items: papayya items list --run {id}"
         )

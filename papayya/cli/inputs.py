@@ -16,7 +16,7 @@ from papayya.cli.columns import Columns
 from papayya.cli.files import SUFFIXES, InputFile, Row
 from papayya.durable import values
 from papayya.durable.agents import AgentSpec
-from papayya.durable.drive import check_id
+from papayya.durable.describing import check_id
 from papayya.errors import EncodingError, InputError
 from papayya.showing import printable
 from papayya.textfiles.headers import plain_name

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from papayya.clock import timestamp
-from papayya.durable import context, previews
+from papayya.durable import context, redaction
 from papayya.showing import printable, readable
 
 _FIELDS = ("run", "item", "step")
@@ -52,8 +52,8 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         place = {name: value for name in _FIELDS if (value := getattr(record, f"papayya_{name}", None))}
-        message = previews.without_secrets(record.getMessage())
-        trace = record.exc_info and previews.without_secrets(self.formatException(record.exc_info))
+        message = redaction.without_secrets(record.getMessage())
+        trace = record.exc_info and redaction.without_secrets(self.formatException(record.exc_info))
         if self._format == Format.JSON:
             fields = {"time": timestamp(record.created), "level": record.levelname, "logger": record.name}
             return json.dumps(

@@ -7,7 +7,7 @@ from decimal import Decimal
 from rich.console import Console
 from rich.text import Text
 
-from papayya.cli.terminal import COLOURS, cost_of
+from papayya.cli.terminal import COLOURS, shown_cost
 from papayya.db import hosts, runs, summaries
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
@@ -28,7 +28,7 @@ _FIRST = {
     CREDIT: "Top up the provider's account, then",
     UNPRICED: "Once it can be priced",
     STREAK: "Fix the cause, then",
-    RATE: "Fix the cause, then",
+    RATE: "`papayya triage` shows what went wrong with this agent. Fix the cause, then",
 }
 
 
@@ -43,7 +43,7 @@ def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], 
         cause = (reason if tally.items == 1 or row.fence else row.cause) or status
         heading = Text.assemble(
             (f"{tally.items:>{width},} {status}", COLOURS.get(status, "")),
-            printable(f"{f' at {where}' if where else ''}, {cost_of(tally)}: "),
+            printable(f"{f' at {where}' if where else ''}, {shown_cost(tally)}: "),
             (printable(cause, 300), "bold"),
         )
         example = printable(row.item_id, 40) + " " if row.item_id else ""

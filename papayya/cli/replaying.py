@@ -29,6 +29,7 @@ App = Annotated[
     typer.Option("--app", metavar="APP", help="Run the replay here, with this code, and not on workers."),
 ]
 
+_NOT_STORED = "These items cannot be replayed, since their calls were not stored whole."
 _CONCURRENCY = 10
 
 
@@ -125,9 +126,12 @@ def carry_out(
 def _submit(project: Project, request: Request) -> RunRecord:
     their_runs, fresh = Runs(project.settings), request.fresh
     if request.item is None:
-        return their_runs.replay(
+        run = their_runs.replay(
             request.run, tenant=request.tenant, outcome=request.outcome, fresh=fresh, cluster=request.cluster
         )
+        if not run["item_count"]:
+            raise PapayyaAPIError(409, _NOT_STORED)
+        return run
     replayed = Items(project.settings).replay(
         request.item, from_step=request.from_step, force=request.force, fresh=fresh
     )
@@ -175,15 +179,15 @@ def _store_and_run(project: Project, request: Request, run: runs.RunRow, agent: 
                 fresh=request.fresh,
                 force=request.force,
             ).result()
-            if source is not None and source.status == "quarantine":
-                project.run(site.cancel(source.id))
+            assert source is not None
+            project.run(replaying.close_source(site, source))
     finally:
         if count := project.read(triage.total, Slice(run_id=run.id)):
             site.ledger.write(runs.update, run.id, exhausted=True).result()
         else:
             site.ledger.write(submissions.withdraw, run.id).result()
     if not count:
-        raise PapayyaAPIError(409, "These items cannot be replayed, since their calls were not stored whole.")
+        raise PapayyaAPIError(409, _NOT_STORED)
     with (
         running.stopping_gently(batch),
         batch.progress.shown(count),

@@ -16,14 +16,14 @@ from papayya.client.batch import Batch, Element
 from papayya.db import approvals, items, replays, runs
 from papayya.db import summaries as ledger_summaries
 from papayya.db.summaries import RunSummary
-from papayya.durable import previews, values
+from papayya.durable import digests, values
 from papayya.durable.agents import AgentSpec
 from papayya.durable.records import ItemRecord, item_record
 from papayya.durable.steps import retry_log
 from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
 from papayya.fences import APPROVAL
 from papayya.settings import Settings
-from papayya.showing import printable
+from papayya.showing import counted, printable
 from papayya.threads import in_thread
 from papayya.worker.project import Project
 
@@ -71,7 +71,7 @@ def run(
         )
 
     project, console = Project.of(Settings.load()), terminal.console(stderr=file is None)
-    source = str(file.resolve()) if file else f"input {previews.fingerprint(values.encode(rows[0].value))}"
+    source = str(file.resolve()) if file else f"input {digests.fingerprint(values.encode(rows[0].value))}"
     if run_id is None:
         run_id = _run_to_continue(console, project, agent, source, announce_new=file is not None)
     try:
@@ -133,7 +133,10 @@ def _run_to_continue(
     if last is None or last.cancelled:
         return None
     if not last.delivered:
-        console.print(printable(f"Continuing run {last.id}. To start afresh, pass a new --run-id."))
+        counts = project.read(ledger_summaries.summarise, last).counts
+        done = counts.get("completed", 0) + counts.get("degraded", 0)
+        kept = f" It keeps {counted(done, 'result')}, even if the code has changed." if done else ""
+        console.print(printable(f"Continuing run {last.id}.{kept} To start afresh, pass a new --run-id."))
         return last.id
     if announce_new:
         console.print(printable(f"Running every row again. To add to the last run: --run-id {last.id}"))

@@ -12,6 +12,7 @@ from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, print_table
 from papayya.client.runs import Runs
 from papayya.db import items, runs
+from papayya.db.summaries import summarise
 from papayya.settings import Settings
 from papayya.showing import counted, dollars, printable
 from papayya.worker.project import Project
@@ -134,14 +135,16 @@ def export(
 ) -> None:
     """Write each item's result, in order. A replay that completed stands in for its source."""
     project, id = ids.existing_project(), ids.run_id(id)
+    run = project.read(runs.get, id)
     if out is not None:
-        run = project.read(runs.get, id)
         results.check_writable(out, Path(run.source) if run and run.source else None)
     found = _results(project, id)
     if out is None:
         results.write_lines(sys.stdout, found)
     else:
         results.write(out, found)
+    if run and run.planned and (left := run.planned - project.read(summarise, run).total.items) > 0:
+        print(f"Left out: {counted(left, 'row')} that the run has not started.", file=sys.stderr)
 
 
 @commands.command()

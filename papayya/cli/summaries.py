@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 
 from papayya.cli import problems
-from papayya.cli.terminal import brief, cost_of, moment, print_table
+from papayya.cli.terminal import brief, moment, print_table, shown_cost
 from papayya.db import summaries, triage
 from papayya.db.items import FINISHED
 from papayya.db.summaries import RunSummary, Tally
@@ -20,18 +20,18 @@ _TENANTS_SHOWN = 10
 _ARGUMENTS_SHOWN = 4000
 
 
-def print_run(out: Console, project: Project, id: str, *, waiting: str | None = None) -> RunSummary:
+def print_run(out: Console, project: Project, id: str, *, waiting: str | None = None) -> None:
     summary = project.read(summaries.summary, id)
     assert summary is not None
     run, total = summary.run, max(summary.total.items, summary.run.planned or 0)
     lines = [
-        (key, summary.counts.get(key, 0), cost_of(summary.groups.get(key, Tally())))
+        (key, summary.counts.get(key, 0), shown_cost(summary.groups.get(key, Tally())))
         for key in _ORDER
         if key in summary.counts or key in _WORKED_OR_NOT
     ]
     if unstarted := total - summary.total.items:
         lines.append(("not started", unstarted, ""))
-    lines.append(("total", total, cost_of(summary.total)))
+    lines.append(("total", total, shown_cost(summary.total)))
     name, reason = f" ({run.name})" if run.name else "", summary.reason or waiting
     why = f" ({reason})" if reason and summary.status != "budget_exceeded" else ""
     out.print(printable(f"Run {run.id}{name} of {run.agent}: {summary.status}{why}"))
@@ -41,9 +41,8 @@ def print_run(out: Console, project: Project, id: str, *, waiting: str | None = 
         _print_replay(out, summary)
     if (again := summary.replays.tally).items:
         worked = again.items - again.not_ok
-        out.print(
-            f"Since replayed: {counted(again.items, 'item')}, for {cost_of(again)} more. Now ok: {worked:,}."
-        )
+        count, cost = counted(again.items, "item"), shown_cost(again)
+        out.print(f"Since replayed: {count}, for {cost} more. Now ok: {worked:,}.")
     if run.callback_status:
         out.print(printable(f"Callback: {run.callback_status}"))
     clusters = project.read(triage.clusters, triage.Slice(run_id=id, kind="all"), _CLUSTERS_SHOWN + 1)
@@ -56,7 +55,6 @@ def print_run(out: Console, project: Project, id: str, *, waiting: str | None = 
     if run.fence and summary.status in ("paused", "budget_exceeded") and not told:
         out.print()
         out.print(printable(problems.resume_advice(summary)))
-    return summary
 
 
 def exit_for(status: str, counts: dict[str, int]) -> None:
@@ -67,7 +65,9 @@ def exit_for(status: str, counts: dict[str, int]) -> None:
 
 def _print_money(out: Console, project: Project, summary: RunSummary) -> None:
     if (replaced := summary.groups.get("superseded")) and replaced.nanos:
-        out.print(f"The total includes {cost_of(replaced)} for rows that have since been edited or removed.")
+        out.print(
+            f"The total includes {shown_cost(replaced)} for rows that have since been edited or removed."
+        )
     if cap := summary.run.cap_nanos:
         held = summary.held
         lost = (
@@ -80,7 +80,7 @@ def _print_money(out: Console, project: Project, summary: RunSummary) -> None:
     if summary.tenants.keys() - {None}:
         dearest = sorted(summary.tenants.items(), key=lambda pair: -pair[1].nanos)
         lines = [
-            (name or "(none)", str(t.items), str(t.not_ok), cost_of(t))
+            (name or "(none)", str(t.items), str(t.not_ok), shown_cost(t))
             for name, t in dearest[:_TENANTS_SHOWN]
         ]
         out.print()
@@ -95,7 +95,9 @@ def _print_replay(out: Console, summary: RunSummary) -> None:
     names = ("recovered", "still_not_ok", "newly_broken", "still_ok")
     moves = ", ".join(f"{getattr(report, name):,} {name.replace('_', ' ')}" for name in names)
     out.print(printable(f"Against {summary.run.replayed_from}: {moves}."))
-    out.print(f"These items cost {cost_of(report.source)} before, and {cost_of(summary.total)} to replay.")
+    out.print(
+        f"These items cost {shown_cost(report.source)} before, and {shown_cost(summary.total)} to replay."
+    )
     if report.recovered and summary.status in summaries.FINISHED and summary.run.task_queue:
         source = problems.short(summary.run.replayed_from or "")
         out.print(printable(f"For the results with these in place: papayya runs export {source} --out FILE"))

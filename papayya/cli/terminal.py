@@ -27,7 +27,7 @@ def as_json(value: Any, *, indent: int | None = None) -> str:
     return visible_json(previews.plain(values.sketch(value)), indent)
 
 
-def cost_of(tally: Tally) -> str:
+def shown_cost(tally: Tally) -> str:
     return dollars(tally.cost_usd, not tally.unpriced_steps)
 
 

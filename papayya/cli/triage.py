@@ -10,7 +10,7 @@ from rich.console import Console
 
 from papayya.cli import ids, problems, replaying, terminal, waiting
 from papayya.cli.ids import Id, Json
-from papayya.cli.terminal import as_json, cost_of, print_table
+from papayya.cli.terminal import as_json, print_table, shown_cost
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.client.triage import MAX_PAGE, Triage
@@ -99,7 +99,7 @@ def _held_runs(
 
 
 def _print_headline(out: Console, what: str, clusters: int, total: Tally) -> None:
-    cost = cost_of(total)
+    cost = shown_cost(total)
     out.print(
         f"{counted(total.items, 'item')} {what}: {counted(clusters, 'problem')}, {cost} spent", style="bold"
     )

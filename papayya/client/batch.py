@@ -18,11 +18,12 @@ from papayya.db import items, replays, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger, LedgerUnavailable
 from papayya.db.runs import RunRow
-from papayya.durable import entries, previews, values
+from papayya.durable import digests, entries, values
 from papayya.durable.agents import AgentSpec, CallStyle
-from papayya.durable.calls import is_async
-from papayya.durable.drive import Drive, check_agent_name, check_id
+from papayya.durable.describing import check_agent_name, check_id
+from papayya.durable.drive import Drive
 from papayya.durable.endings import run_body
+from papayya.durable.functions import is_async
 from papayya.durable.gate import Ending
 from papayya.durable.item import Item
 from papayya.durable.stores.file import FileStore
@@ -68,7 +69,7 @@ class Batch:
         planned: int | None = None,
         direct: bool = False,
     ) -> None:
-        """With a `source`, every element is given each time. `direct` is for one input, asked for by hand."""
+        """With a `source`, every element is given each time. For `direct`, see `ItemRow`."""
         if budget_usd is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
         check_agent_name(agent.name)
@@ -113,7 +114,9 @@ class Batch:
             stale = [
                 row.id
                 for row in self._earlier.values()
-                if self._run.source is not None or (row.item_id and row.item_id in self._keys)
+                if row.superseded
+                or self._run.source is not None
+                or (row.item_id and row.item_id in self._keys)
             ]
             await waiter.result(self._ledger.write(runs.end, self.id, stale))
 
@@ -126,10 +129,10 @@ class Batch:
     def element(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
         """Identify the next element. `label` is an `item_id` to show where there is no key to match by."""
         item_id = None if key is None else str(key)
-        identity = previews.digest([self.id, item_id, previews.fingerprint(values.sketch(value))])
+        identity = digests.digest([self.id, item_id, digests.fingerprint(values.sketch(value))])
         self._repeats[identity] += 1
         self._keys.add(item_id)
-        id = previews.id_for(identity, self._repeats[identity])
+        id = digests.id_for(identity, self._repeats[identity])
         return Element(id, value, item_id or label, None if tenant is None else str(tenant))
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:

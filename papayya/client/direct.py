@@ -10,11 +10,12 @@ from papayya.client.opening import host_item
 from papayya.db.room import TenantLimits
 from papayya.durable import context
 from papayya.durable.agents import AgentSpec, Trigger, spec_of
-from papayya.durable.calls import is_async, name_of
 from papayya.durable.checks import Check, as_checks
 from papayya.durable.crons import Cron
-from papayya.durable.drive import Limits, check_agent_name, check_id
+from papayya.durable.describing import check_agent_name, check_id
+from papayya.durable.drive import Limits
 from papayya.durable.endings import run_body
+from papayya.durable.functions import is_async, name_of
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
 from papayya.durable.waiting import Work, run_async, run_sync

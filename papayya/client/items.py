@@ -13,6 +13,7 @@ from papayya.activities import steering
 from papayya.activities.callbacks import check_url
 from papayya.client import reading
 from papayya.client.reading import Reading
+from papayya.client.replaying import close_source
 from papayya.client.resource import Blocking, Resource, blocking, blocking_iterator, check_choice, checking
 from papayya.client.submitting import new_item
 from papayya.clock import timestamp
@@ -281,9 +282,7 @@ class AsyncItems(Resource):
         )
         input = (await self._read(items.values_of, row.id)).input or "null"
         await self._call(site.ensure_workflow(row, previews.preview(json.loads(input), "input")))
-        if source.status == "quarantine":
-            await self._call(site.cancel(source.id))
-            await self._call(site.wake_run(source.run_id))
+        await self._call(close_source(site, source))
         return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
 
     async def cohort(

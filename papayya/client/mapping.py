@@ -1,7 +1,9 @@
 """`map` and `iter`: a run of items over the elements of an iterable."""
 
+import builtins
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
@@ -9,8 +11,8 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from papayya.client.batch import Batch, Element
 from papayya.durable import context, endings
 from papayya.durable.agents import AgentSpec, spec_of
-from papayya.durable.calls import name_of
 from papayya.durable.entries import noted
+from papayya.durable.functions import name_of
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore
 from papayya.durable.waiting import run_sync
@@ -143,7 +145,22 @@ def _prepare(
         call_style="element" if spec is declared else None,
     )
     elements = _elements(batch, items, options.get("item_id"), options.get("partition_key"))
+    first = next(builtins.iter(spec.signature.parameters.values()), None)
+    if first is not None and first.annotation in (str, "str"):
+        elements = _warning_of_rows(elements, spec.name, first.name)
     return batch, elements, {"concurrency": concurrency, "keep_going": on_error == "continue"}
+
+
+def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) -> Iterator[Element]:
+    """`papayya run` matches columns to parameters, so one might expect it here, and pay for nonsense."""
+    for number, element in enumerate(elements):
+        if number == 0 and isinstance(element.value, dict):
+            warnings.warn(
+                f"{agent} takes {parameter}: str, but map passes each element whole, and these are dicts. "
+                f"Map over (row[{parameter!r}] for row in rows).",
+                stacklevel=1,
+            )
+        yield element
 
 
 def _elements(batch: Batch, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf) -> Iterator[Element]:

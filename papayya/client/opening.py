@@ -4,7 +4,8 @@ import dataclasses
 
 from papayya.durable import context
 from papayya.durable.agents import AgentSpec, CallStyle, default_version
-from papayya.durable.drive import Drive, new_checkpoint
+from papayya.durable.describing import new_checkpoint
+from papayya.durable.drive import Drive
 from papayya.durable.gate import Gate, LocalGate
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig, RunCheckpoint

@@ -6,8 +6,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from papayya.activities.site import Site
 from papayya.client.batch import Batch, Element
 from papayya.db import items, rates, replays, triage
+from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger
 from papayya.db.runs import RunRow
 from papayya.db.triage import Slice
@@ -46,6 +48,13 @@ async def add_slice(ledger: Ledger, run: RunRow, slice: Slice, *, fresh: bool) -
         after = page[-1].number
     if after:  # The failures in the window are being dealt with.
         await result_of(ledger.write(rates.reset, run.agent))
+
+
+async def close_source(site: Site, source: ItemRow) -> None:
+    """Replaying a quarantined item has cancelled it in the ledger. Its workflow and its run's must hear."""
+    if source.status == "quarantine":
+        await site.cancel(source.id)
+        await site.wake_run(source.run_id)
 
 
 class HostedReplay(Batch):

@@ -22,8 +22,8 @@ from papayya.db import hosts, items, runs, submissions, summaries, triage
 from papayya.db.runs import RunRow
 from papayya.db.summaries import RunSummary
 from papayya.db.triage import Slice
-from papayya.durable import previews
-from papayya.durable.drive import check_id
+from papayya.durable import digests
+from papayya.durable.describing import check_id
 from papayya.durable.records import RunRecord, run_record
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import PapayyaAPIError, SetupError
@@ -68,7 +68,7 @@ class AsyncRuns(Resource):
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
         site = await self._site()
-        keyed = previews.id_for(site.ledger.id, agent_id, idempotency_key)
+        keyed = digests.id_for(site.ledger.id, agent_id, idempotency_key)
         run = RunRow(
             id=str(uuid.uuid4()) if idempotency_key is None else keyed,
             agent=agent_id,
@@ -103,7 +103,12 @@ class AsyncRuns(Resource):
         found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
         served = await self._read(hosts.served_queues)
         described = await self._read(lambda db: [summaries.summarise(db, run) for run in found])
-        return [run_record(summary, self._waiting(summary, served)) for summary in described]
+        return [
+            await self.get(each.run.id)
+            if _may_be_dead(each)
+            else run_record(each, self._waiting(each, served))
+            for each in described
+        ]
 
     async def wait(self, run_id: str, *, timeout: float | None = None) -> RunRecord:
         """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
@@ -122,9 +127,8 @@ class AsyncRuns(Resource):
                 stuck = run.task_queue and not run.exhausted
                 if not warned and run.host_id is None and (stuck or self._queue_of(run) not in served):
                     warned = True
-                    logger.warning(
-                        "Run %s is not running: %s", run.id, (await self._record(run.id))["reason"]
-                    )
+                    if reason := (await self._record(run.id))["reason"]:
+                        logger.warning("Run %s is not running: %s", run.id, reason)
             await self._call(asyncio.sleep(pause if timeout is None else min(pause, timeout - waited)))
             pause = min(pause * 1.5, 0.3)
         return await self._record(run.id)
@@ -247,6 +251,11 @@ class AsyncRuns(Resource):
         if "queued" in summary.counts and self._queue_of(run) not in served and not summary.fed:
             return reading.no_worker(run.agent, run.task_queue or self._settings.task_queue, served)
         return summary.limited
+
+
+def _may_be_dead(summary: RunSummary) -> bool:
+    """Whether its caller has gone, leaving items that the ledger still has as running."""
+    return summary.status == "running" and summary.run.host_id is not None and not summary.fed
 
 
 class Runs(Blocking):

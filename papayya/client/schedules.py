@@ -13,7 +13,7 @@ from papayya.client.resource import Blocking, Resource, blocking, checking
 from papayya.clock import timestamp
 from papayya.durable import values
 from papayya.durable.crons import Cron
-from papayya.durable.drive import check_agent_name
+from papayya.durable.describing import check_agent_name
 from papayya.errors import PapayyaAPIError
 from papayya.fences import to_nanos
 from papayya.worker import schedules

@@ -9,7 +9,7 @@ from papayya.client.opening import describe_item
 from papayya.client.resource import checking
 from papayya.db.items import ItemRow
 from papayya.db.runs import RunRow
-from papayya.durable import previews, rows, values
+from papayya.durable import digests, rows, values
 from papayya.durable.types import DurableRunConfig
 
 _KEYS = ("input", "item_id", "partition_key", "metadata")
@@ -28,7 +28,7 @@ def new_item(
         submitted=True,
         call_style="input",
         task_queue=task_queue,
-        input_fingerprint=previews.fingerprint(tree),
+        input_fingerprint=digests.fingerprint(tree),
         **fields,
     )
     return row, values.write(tree, "The item's input"), tree
@@ -54,7 +54,7 @@ class Pages:
                 raise ValueError(f"it has the key {unknown[0]!r}. An item takes only {', '.join(_KEYS)}.")
             config = DurableRunConfig(
                 run.agent,
-                run_id=previews.id_for(run.id, self._count),
+                run_id=digests.id_for(run.id, self._count),
                 invocation_id=run.id,
                 **{key: given.get(key) for key in _KEYS[1:]},
             )

@@ -9,7 +9,7 @@ from papayya.db import triage
 from papayya.db.triage import Slice
 from papayya.durable.records import ClusterRecord, TriageRow, cluster_record, triage_row
 from papayya.errors import PapayyaAPIError
-from papayya.options import check_count
+from papayya.options import check_count, whole_number
 
 MAX_PAGE = 200
 
@@ -86,9 +86,7 @@ class AsyncTriage(Resource):
     ) -> tuple[builtins.list[TriageRow], str | None]:
         if type(size) is not int or not lowest <= size <= MAX_PAGE:
             raise PapayyaAPIError(400, f"A page holds from {lowest} to {MAX_PAGE} rows, not {size!r}.")
-        if cursor is not None and not (
-            str(cursor).isascii() and str(cursor).isdigit() and len(str(cursor)) < 19
-        ):
+        if cursor is not None and whole_number(str(cursor)) is None:
             raise PapayyaAPIError(400, f"{cursor!r} is not a cursor. Pass the next_cursor of the last page.")
         if size == 0:
             return [], None

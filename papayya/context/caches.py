@@ -14,7 +14,7 @@ from papayya.db import hosts
 from papayya.db.ledger import Ledger
 from papayya.db.opening import Database
 from papayya.db.tables import AnyText, lock_name, put
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.threads import result_of
 
 
@@ -103,7 +103,7 @@ def _digest(key: str) -> str:
     """An index cannot hold a key of any length."""
     if not isinstance(key, str):
         raise TypeError(f"A cache's key must be a string, not a {type(key).__name__}.")
-    return previews.digest(key)
+    return digests.digest(key)
 
 
 _ready: weakref.WeakSet[Ledger] = weakref.WeakSet()

@@ -19,7 +19,7 @@ from papayya.context.spaces import Space, note_change
 from papayya.db.ledger import Ledger
 from papayya.db.store_tables import documents, spaces, vectors
 from papayya.db.tables import insert_new
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.threads import in_thread, result_of
 
 logger = logging.getLogger("papayya")
@@ -47,7 +47,7 @@ class Corpus:
         _current.setdefault(self._ledger, {})[self.space.id] = files
 
     def _version(self, digest: str) -> str:
-        return previews.digest([digest, self._embedder.model, self._embedder.dimensions])
+        return digests.digest([digest, self._embedder.model, self._embedder.dimensions])
 
     async def _matches(self, files: Files) -> bool:
         live = await result_of(self._ledger.read(_live, self.space.id))

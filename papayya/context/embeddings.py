@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from papayya.durable import metering, previews
+from papayya.durable import metering, redaction
 from papayya.errors import ModelBehaviorError, UserError, message_of
 from papayya.models import providers, wire
 from papayya.models.assembly import BrokenReply
@@ -165,6 +165,6 @@ def client_for(model: str) -> Any:
             f"The embedding model {model!r} needs a key. Set OPENAI_API_KEY, or for another server "
             "PAPAYYA_EMBEDDINGS_BASE_URL."
         )
-    previews.hide(own_key, key)
+    redaction.hide(own_key, key)
     address = own_url or url or providers.resolve("gpt")[0].base_url
     return providers.client_for(os.getpid(), False, address, own_key or key or "none")

@@ -13,7 +13,7 @@ from papayya.context.folders import Files, Folder
 from papayya.context.ingesting import Chunk, Feed, Ingestion
 from papayya.context.spaces import check_search, check_store
 from papayya.db.opening import Database
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.errors import UserError
 from papayya.threads import in_thread, result_of
 
@@ -119,7 +119,7 @@ class Knowledge:
         return done.chunks
 
     def _version(self, files: Files) -> str:
-        return previews.digest([files, self.model, self.dimensions])
+        return digests.digest([files, self.model, self.dimensions])
 
     async def _search_store(
         self, store: KnowledgeStore, folder: Folder, files: Files, query: str, k: int

@@ -14,7 +14,7 @@ from papayya.db.hosts import LEASE_SECONDS
 from papayya.db.ledger import Ledger
 from papayya.db.store_tables import locks
 from papayya.db.tables import insert_new, lock_name
-from papayya.durable import context, previews
+from papayya.durable import context, digests, redaction
 from papayya.durable.waiting import Waiter
 from papayya.errors import UserError
 from papayya.processes import is_running, machine, process_mark
@@ -32,7 +32,7 @@ async def held(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
 
     While it waits, the active item says that it is waiting for `title`.
     """
-    key, token = previews.digest(name), uuid.uuid4().hex
+    key, token = digests.digest(name), uuid.uuid4().hex
     if any(_held.get(outer) == (ledger.id, key) for outer in _enclosing.get()):
         raise UserError(
             f"This would wait for {title}, which is waiting for it. Use another, or none, inside it."
@@ -61,7 +61,7 @@ async def held(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
 @contextlib.contextmanager
 def _saying(reason: str) -> Iterator[None]:
     if frame := context.current():
-        frame.drive.gate.note(previews.shorten(reason))
+        frame.drive.gate.note(redaction.shorten(reason))
     try:
         yield
     finally:

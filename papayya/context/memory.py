@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ NEAR_DUPLICATE = 0.1
 """The L2 distance within which a text is already remembered."""
 MAX_FACTS = 50
 """From one conversation."""
+
+logger = logging.getLogger("papayya")
 
 _EXTRACTION = (
     "You keep an assistant's long-term notes on one user. Read the conversation, and list the facts about "
@@ -155,6 +158,7 @@ def _facts_in(reply: str) -> list[str]:
     with contextlib.suppress(ValueError, RecursionError):
         facts = (fact.strip() for fact in json.loads(found[0] if found else "") if isinstance(fact, str))
         return list(dict.fromkeys(filter(None, facts)))[:MAX_FACTS]
+    logger.warning("Nothing was remembered: the model was asked for a JSON array of facts, and gave none.")
     return []
 
 

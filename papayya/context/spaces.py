@@ -13,7 +13,7 @@ from papayya.context.embeddings import Embedder, Vector
 from papayya.db.ledger import Ledger
 from papayya.db.store_tables import spaces, vectors
 from papayya.db.tables import insert_new
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.errors import UserError
 from papayya.threads import result_of
 
@@ -40,9 +40,7 @@ class Space:
     @classmethod
     def of(cls, ledger: Ledger, whose: Sequence[str | None], embedder: Embedder) -> "Space":
         name = [*whose, embedder.model, embedder.dimensions]
-        return cls(
-            ledger, previews.digest(name), previews.digest(whose), json.dumps(name), embedder.dimensions
-        )
+        return cls(ledger, digests.digest(name), digests.digest(whose), json.dumps(name), embedder.dimensions)
 
     async def prepare(self) -> None:
         """Before vectors are added."""

@@ -13,7 +13,7 @@ from papayya.context.sessions import Session, SessionMessage, SessionStore, Sess
 from papayya.db import store_tables as tables
 from papayya.db.opening import Database
 from papayya.db.tables import insert_new, lock_name, put
-from papayya.durable.drive import check_id
+from papayya.durable.describing import check_id
 from papayya.errors import SessionNotFound, UserError
 from papayya.models import wire
 from papayya.models.replies import field

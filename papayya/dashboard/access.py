@@ -5,6 +5,7 @@ import time
 
 from starlette.requests import Request
 
+from papayya.options import whole_number
 from papayya.serve import keys
 from papayya.serve.loopback import is_addressed_to_loopback
 
@@ -39,7 +40,7 @@ def has_key(request: Request, key: str) -> bool:
     if given := keys.bearer_in(request.headers.get("authorization", "")):
         return keys.is_key(given, key)
     until = (cookie := request.cookies.get(COOKIE, "")).partition(".")[0]
-    is_current = until.isascii() and until.isdigit() and len(until) < 15 and int(until) > time.time()
+    is_current = (whole_number(until) or 0) > time.time()
     return is_current and hmac.compare_digest(cookie.encode(errors="replace"), _cookie(key, until).encode())
 
 

@@ -2,19 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 from urllib.parse import parse_qsl
+
+from sqlalchemy import Connection
 
 from papayya.client.client import AsyncResources
 from papayya.db.ledger import Ledger, Operation
 from papayya.errors import PapayyaAPIError
+from papayya.options import whole_number
 from papayya.threads import result_of, spawn
 from papayya.worker.project import Project
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _SLOW_SECONDS, _SLOW_SHARE, _STALE_SECONDS = 0.05, 0.15, 60
 _KEPT = 500
@@ -83,16 +87,16 @@ class Asking:
         return self.fields.get(name) or None
 
     def number(self, name: str) -> int | None:
-        if (text := self.get(name)) is not None and not (
-            text.isascii() and text.isdigit() and len(text) < 10
-        ):
+        if (text := self.get(name)) is None:
+            return None
+        if (number := whole_number(text)) is None or number >= 10**9:
             raise PapayyaAPIError(400, f"{name} must be a whole number, not {text!r}.")
-        return None if text is None else int(text)
+        return number
 
     async def read(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await result_of(self.ledger.read(operation, *args, **kwargs))
 
-    async def sum(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def sum(self, operation: Callable[[Connection, *Ts], T], /, *args: *Ts) -> T:
         value: T = await self.sums.get(self.ledger, operation, args)
         return value
 

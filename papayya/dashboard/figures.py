@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from papayya.clock import timestamp
 from papayya.db import items
-from papayya.db.items import FINISHED, FLAWED, ItemRow
+from papayya.db.items import FINISHED, FLAWED, SPENDING, ItemRow
 from papayya.db.summaries import Tally
 from papayya.db.tables import items as table
 
@@ -33,7 +33,7 @@ _SUMS = [
     _count((table.c.status == "completed") & FLAWED),
     _count(table.c.status == "failed"),
     _count(sa.true()),
-    *(sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")),
+    *SPENDING,
 ]
 
 

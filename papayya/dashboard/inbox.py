@@ -11,6 +11,7 @@ from papayya.activities.steering import for_each
 from papayya.dashboard.asking import Asking
 from papayya.db import approvals, items, runs, summaries, triage
 from papayya.db.items import ItemRow
+from papayya.db.runs import PAUSED
 from papayya.db.tables import items as table
 from papayya.db.tables import runs as runs_table
 from papayya.db.triage import Slice
@@ -25,9 +26,7 @@ AT_ONE_PRESS = 500
 """Where a cluster's items are dealt with one by one."""
 BY = "dashboard"
 
-_PAUSED_RUNS = sa.select(runs_table.c.id).where(
-    runs_table.c.fence.is_not(None), ~runs_table.c.cancelled, ~runs_table.c.delivered
-)
+_PAUSED_RUNS = sa.select(runs_table.c.id).where(PAUSED)
 
 
 def size(db: sa.Connection) -> int:

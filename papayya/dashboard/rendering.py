@@ -13,6 +13,7 @@ from papayya import showing
 from papayya.clock import timestamp
 from papayya.durable import previews, values
 from papayya.durable.records import triage_row
+from papayya.showing import cut
 
 SHOWN_CHARACTERS = 20_000
 
@@ -45,16 +46,11 @@ def _indented(text: str) -> str:
     return text
 
 
-def _cut(text: object, limit: int = 120) -> str:
-    whole = str(text)
-    return whole if len(whole) <= limit else f"{whole[: limit - 1]}…"
-
-
 def _short(id: str) -> str:
     return (
         id[:8]
         if len(id) in (32, 36) and id.replace("-", "").isalnum() and id.count("-") in (0, 4)
-        else _cut(id, 28)
+        else cut(id, 28)
     )
 
 
@@ -116,7 +112,7 @@ templates.filters.update(
     indented=_indented,
     editable=lambda arguments: showing.visible_json(json.loads(arguments), 2),
     explained=lambda reason: _EXPLAINED.get(reason, reason),
-    cut=_cut,
+    cut=lambda text, limit=120: cut(str(text), limit),
     short=_short,
     duration=_duration,
     stamp=_stamp,

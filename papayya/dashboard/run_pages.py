@@ -11,8 +11,8 @@ from papayya.dashboard.asking import Asking
 from papayya.db import hosts, items, rates, runs, summaries
 from papayya.db.items import FLAWED, ItemRow
 from papayya.db.runs import RunRow
+from papayya.db.steps import ended_after
 from papayya.db.tables import items as table
-from papayya.db.tables import steps
 from papayya.durable import rows
 from papayya.durable.calls import RESERVED_PREFIX
 from papayya.durable.entries import noted
@@ -154,9 +154,7 @@ def _matches(db: sa.Connection, text: str) -> dict[str, Any]:
 
 
 def _steps_of(db: sa.Connection, id: str, after: int, limit: int) -> list[Step]:
-    ended = steps.c.item == id, steps.c.position > after, steps.c.outcome.is_not(None)
-    query = sa.select(steps.c.position, steps.c.entry).where(*ended).order_by(steps.c.position).limit(limit)
-    return [_step(position, text) for position, text in db.execute(query)]
+    return [_step(position, text) for position, text in ended_after(db, id, after, limit)]
 
 
 def _step(position: int, text: str) -> Step:

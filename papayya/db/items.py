@@ -41,7 +41,7 @@ class ItemRow:
     """The shared queue of its workflow; `None` for an item that runs without Temporal."""
     submitted: bool = False
     direct: bool = False
-    """Someone asked for this one item, so it neither feeds the rate fence nor is held by it."""
+    """Asked for by hand, alone or in an evaluation, so it neither feeds the rate fence nor is held by it."""
     turn: int | None = None
     """Its place among its tenant's items, for as long as it waits to be let into its run."""
     call_style: str | None = None
@@ -143,6 +143,9 @@ def dollars(nanos: int, unpriced_steps: int) -> float | None:
 
 _COLUMNS = [sys.intern(str.__str__(column.name)) for column in items.c]
 """Keywords that are not interned are compared with each parameter in turn, for every row."""
+SPENDING = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
+LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
+"""Its caller has gone, and a worker that has the agent may take it."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))

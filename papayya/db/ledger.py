@@ -24,7 +24,7 @@ logger = logging.getLogger("papayya")
 _RETRY_SECONDS = 1.0
 
 
-class Database(Protocol):
+class Backend(Protocol):
     location: str
     """Where it is, without credentials."""
 
@@ -43,7 +43,7 @@ class LedgerUnavailable(SetupError):
 class Ledger:
     """An open, up-to-date ledger. Opening blocks; everything else returns a future."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Backend) -> None:
         self._database = database
         self.location = database.location
         self.is_sqlite = isinstance(database, SQLite)
@@ -121,7 +121,7 @@ class Ledger:
             elif (fault := self._database.fault(error)) is None:
                 result.set_exception(error)
             elif patient:
-                self._retry(lambda: self._attempt(operation, result, writes, patient), fault)
+                self._retry(lambda: self._attempt(operation, result, writes, patient), fault, writes)
             else:
                 result.set_exception(
                     LedgerUnavailable(
@@ -132,10 +132,11 @@ class Ledger:
 
         self._database.run(operation, writes=writes).add_done_callback(finish)
 
-    def _retry(self, attempt: Callable[[], Any], fault: str) -> None:
+    def _retry(self, attempt: Callable[[], Any], fault: str, writes: bool) -> None:
         if not self._troubled:
             self._troubled = True
-            logger.warning("Cannot write to the ledger at %s: %s. Waiting for it.", self.location, fault)
+            verb = "write to" if writes else "read"
+            logger.warning("Cannot %s the ledger at %s: %s. Waiting for it.", verb, self.location, fault)
         timer = threading.Timer(_RETRY_SECONDS, attempt)
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.

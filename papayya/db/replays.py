@@ -93,6 +93,7 @@ def replay(
             table.update().where(*retried),
             {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None},
         )
+    runs.reopen(db, source.run_id)
     return row, sum(step.outcome == "ok" and step.position < before for step in recorded)
 
 

@@ -1,6 +1,5 @@
 """Whether there is room to host an item: its run's `concurrency_cap`, and its tenant's limits."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import sqlalchemy as sa
 from papayya.db import hosts, items
 from papayya.db.items import ItemRow
 from papayya.db.tables import items as table
-from papayya.db.tables import starts
+from papayya.db.tables import lock_name, starts
 from papayya.options import check_count
 
 RUN_FULL, TENANT_FULL, TENANT_RATE = "run_full", "tenant_full", "tenant_rate"
@@ -49,12 +48,12 @@ def take(
 ) -> NoRoom | None:
     """Keep a place for the item until the transaction ends, or say why there is none."""
     if run_cap is not None:
-        _serialise(db, row.run_id)
+        lock_name(db, f"room of run {row.run_id}")
         if _hosted(db, row, table.c.run_id == row.run_id) >= run_cap:
             return _full(db, row, RUN_FULL, f"waiting: its run is at concurrency_cap={run_cap}")
     if limits.concurrency is None and limits.rate is None:
         return None
-    _serialise(db, row.agent, row.partition_key)
+    lock_name(db, f"room of tenant {row.agent, row.partition_key}")
     who = "items without a tenant are" if row.partition_key is None else f"tenant {row.partition_key!r} is"
     if limits.concurrency is not None and _hosted(db, row, _same_tenant(row)) >= limits.concurrency:
         return _full(db, row, TENANT_FULL, f"waiting: {who} at concurrency_per_key={limits.concurrency}")
@@ -72,12 +71,6 @@ def wake_next(db: sa.Connection, left: ItemRow) -> list[ItemRow]:
             row = items.to_row(found)
             woken.append(items.update(db, row, wake_at=None, fence=None, revision=row.revision + 1))
     return woken
-
-
-def _serialise(db: sa.Connection, *names: str | None) -> None:
-    if db.dialect.name == "postgresql":  # SQLite has one writer anyway.
-        key = int.from_bytes(hashlib.blake2b(ascii(names).encode(), digest_size=7).digest())
-        db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.cast(key, sa.BigInteger))))
 
 
 def _same_tenant(row: ItemRow) -> sa.ColumnElement[bool]:

@@ -14,6 +14,8 @@ from papayya.db.tables import insert_new, items, runs
 from papayya.errors import PapayyaAPIError
 from papayya.fences import CAP, RATE, Trip
 
+PAUSED = runs.c.fence.is_not(None) & ~runs.c.cancelled & ~runs.c.delivered
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunRow:
@@ -111,6 +113,12 @@ def end(db: sa.Connection, id: str, superseded: Sequence[str]) -> None:
     update(db, id, exhausted=True, host_id=None)
 
 
+def reopen(db: sa.Connection, id: str) -> None:
+    """Have the next `papayya run` of the same input continue this run, rather than pay for it all again."""
+    ended = runs.c.id == id, runs.c.delivered, runs.c.source.is_not(None), runs.c.task_queue.is_(None)
+    db.execute(runs.update().where(*ended), {"delivered": False})
+
+
 def pause(db: sa.Connection, id: str, fence: str, reason: str) -> None:
     """Start no more items. Any fence but the rate stops model calls too, and so outranks it."""
     unpaused = runs.update().where(runs.c.id == id, runs.c.fence.is_(None) | (runs.c.fence == RATE))
@@ -141,7 +149,7 @@ def set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
 
 
 def latest(db: sa.Connection, agent: str, source: str) -> RunRow | None:
-    """The latest run of `papayya run` over these inputs."""
+    """The latest run, of `papayya run` or an evaluation, over these inputs."""
     query = sa.select(runs).where(runs.c.agent == agent, runs.c.source == source, runs.c.task_queue.is_(None))
     found = db.execute(query.order_by(runs.c.created_at.desc()).limit(1)).first()
     return to_run(found) if found else None
@@ -154,8 +162,8 @@ def with_workflows(db: sa.Connection, task_queue: str) -> list[RunRow]:
 
 
 def paused(db: sa.Connection) -> list[RunRow]:
-    query = sa.select(runs).where(runs.c.fence.is_not(None), ~runs.c.cancelled, ~runs.c.delivered)
-    return [to_run(found) for found in db.execute(query.order_by(runs.c.created_at.desc()))]
+    query = sa.select(runs).where(PAUSED).order_by(runs.c.created_at.desc())
+    return [to_run(found) for found in db.execute(query)]
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:

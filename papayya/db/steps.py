@@ -89,10 +89,10 @@ def entries(db: sa.Connection, id: str) -> list[str]:
     return list(db.scalars(sa.select(steps.c.entry).where(steps.c.item == id).order_by(steps.c.position)))
 
 
-def ended_after(db: sa.Connection, id: str, position: int) -> list[tuple[int, str]]:
+def ended_after(db: sa.Connection, id: str, position: int, limit: int | None = None) -> list[tuple[int, str]]:
     """The position and encoded entry of each step that has ended since this one."""
     later = steps.c.item == id, steps.c.position > position, steps.c.outcome.is_not(None)
-    query = sa.select(steps.c.position, steps.c.entry).where(*later).order_by(steps.c.position)
+    query = sa.select(steps.c.position, steps.c.entry).where(*later).order_by(steps.c.position).limit(limit)
     return [(position, entry) for position, entry in db.execute(query)]
 
 

@@ -140,9 +140,10 @@ def is_settled(db: sa.Connection, id: str) -> bool:
         queued & table.c.turn.is_(None) if run.fence else queued,
         table.c.host_id.in_(alive) & items.unindexed(own),
     ]
-    if any(queue.endswith(f"/{run.agent}") for queue in hosts.served_queues(db)):
-        offered = (table.c.pause_reason == DETACHED) & table.c.call_style.is_not(None)
-        moving.append(own & (table.c.status == "paused") & offered)
+    suffix = f"/{run.agent}"
+    if served := [queue.removesuffix(suffix) for queue in hosts.served_queues(db) if queue.endswith(suffix)]:
+        left = (table.c.status == "paused") & items.LEFT_TO_WORKERS
+        moving.append(own & left & table.c.task_queue.in_(served))
     return not any(items.exist(db, condition) for condition in moving)
 
 
@@ -154,8 +155,7 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
 def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
     keys = [table.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
     flags = [FLAWED, table.c.failed_steps > _ZERO, table.c.epoch > _ZERO]
-    sums = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
-    query = sa.select(*keys, *flags, sa.func.count(), *sums).where(table.c.run_id == run.id)
+    query = sa.select(*keys, *flags, sa.func.count(), *items.SPENDING).where(table.c.run_id == run.id)
     groups: dict[str, list[Tally]] = collections.defaultdict(list)
     tenants: dict[str | None, list[Tally]] = collections.defaultdict(list)
     pauses: collections.Counter[str] = collections.Counter()

@@ -28,7 +28,6 @@ OUTCOMES = {
     "failed": _FAILED,
     "cancelled": table.c.status == "cancelled",
 }
-_SUMS = [sa.func.sum(table.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
 _PAGE = 500
 
 
@@ -92,7 +91,7 @@ def total(db: sa.Connection, slice: Slice) -> int:
 
 def size(db: sa.Connection, slice: Slice) -> tuple[int, Tally]:
     """How many clusters there are, and the sum of them."""
-    query = sa.select(sa.func.count(table.c.cluster.distinct()), sa.func.count(), *_SUMS).where(
+    query = sa.select(sa.func.count(table.c.cluster.distinct()), sa.func.count(), *items.SPENDING).where(
         *slice.conditions
     )
     found: Any = db.execute(query).one()
@@ -115,7 +114,9 @@ def following(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
 def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster]:
     """The largest first."""
     count, first = sa.func.count(), sa.func.min(table.c.number)
-    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, *_SUMS).where(*slice.conditions)
+    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, *items.SPENDING).where(
+        *slice.conditions
+    )
     found: Iterable[Any] = db.execute(
         query.group_by(table.c.cluster).order_by(count.desc(), first).limit(limit)
     )

@@ -12,10 +12,10 @@ from typing import Any, Literal, cast
 import pydantic
 
 from papayya.db.room import TenantLimits
-from papayya.durable.calls import hints_of
 from papayya.durable.crons import Cron
 from papayya.durable.drive import Limits
-from papayya.durable.previews import shorten
+from papayya.durable.functions import hints_of
+from papayya.durable.redaction import shorten
 from papayya.errors import InputError
 
 CallStyle = Literal["input", "element", "arguments"]

@@ -6,7 +6,6 @@ import enum
 import functools
 import inspect
 import threading
-import typing
 import uuid
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from papayya.db.spend import UNMADE, Bill
-from papayya.durable import previews, values
+from papayya.durable import digests, previews, values
+from papayya.durable.functions import hints_of
 from papayya.durable.outcomes import Verdict
 from papayya.durable.types import TaskEntry
 from papayya.models.replies import Reply
@@ -31,35 +31,6 @@ class _Auto:
 
 
 AUTO: Any = _Auto()
-
-
-def name_of(fn: Callable[..., Any]) -> str | None:
-    """The function's own name. A lambda has none."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    name = getattr(fn, "__name__", type(fn).__name__)
-    return None if name == "<lambda>" else name
-
-
-def is_async(fn: Any) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
-
-
-def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The function's annotations, less any that cannot be resolved."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if not (inspect.isroutine(fn) or isinstance(fn, type) or hasattr(fn, "__wrapped__")):
-        fn = type(fn).__call__
-    hints = {}
-    for name, annotation in getattr(fn, "__annotations__", {}).items():
-        holder = type("Holder", (), {"__annotations__": {name: annotation}})
-        try:
-            scope = getattr(inspect.unwrap(fn), "__globals__", {})
-            hints.update(typing.get_type_hints(holder, scope, {}, include_extras=True))
-        except Exception:  # An annotation is an expression, and may raise anything.
-            continue
-    return hints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +138,7 @@ class Arguments:
         identity = [by_position, list(map(list, sorted(by_name.items())))]
         chosen = identity if step.key is None else [values.encode(step.key)]
         # The item's own idempotency keys follow from the order of calls, so they cannot identify one.
-        self.fingerprint = previews.fingerprint(chosen, ignore=functools.partial(_is_key_of, item))
+        self.fingerprint = digests.fingerprint(chosen, ignore=functools.partial(_is_key_of, item))
         self.anonymous = step.key is None and all(
             isinstance(tree, dict) and tree.get("$") == "opaque" for tree in (*by_position, *by_name.values())
         )

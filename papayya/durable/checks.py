@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from papayya.db.spend import LOST, UNMADE
-from papayya.durable.calls import Call, is_async, name_of
+from papayya.durable.calls import Call
+from papayya.durable.functions import is_async, name_of
 from papayya.durable.judge import Judge
 from papayya.durable.outcomes import SEVERITY, CheckVerdict, Verdict
 from papayya.durable.usage import FREE, bill_for

@@ -7,7 +7,6 @@ import math
 import os
 import threading
 import time
-import uuid
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -15,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from papayya import policy
-from papayya.clock import timestamp
 from papayya.durable import entries, values
 from papayya.durable.calls import RESERVED_PREFIX, Call, Scope
 from papayya.durable.checks import Check
@@ -23,15 +21,14 @@ from papayya.durable.entries import noted
 from papayya.durable.failures import Failure
 from papayya.durable.gate import Ending, Gate, Retry
 from papayya.durable.history import History
-from papayya.durable.previews import shorten
-from papayya.durable.types import DurableRunConfig, RunCheckpoint, TaskEntry
+from papayya.durable.redaction import shorten
+from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.durable.waiting import Waiter
 from papayya.fences import STREAK, UNPRICED, Gauges, Trip, tripped, unpriced_reason
 from papayya.options import check_count
 from papayya.settings import rate_rule, streak_limit
 from papayya.threads import resolve
 
-MAX_ID_BYTES = 256
 _UNWIND_SECONDS = 60
 
 
@@ -50,51 +47,6 @@ class Limits:
             if (limit := getattr(self, option)) is not None and not limit > 0:
                 raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
         check_count("pause_after_degraded", self.pause_after_degraded, 0)
-
-
-def check_id(what: str, value: object) -> None:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{what} must be a non-empty string, not {value!r}.")
-    if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
-        raise ValueError(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
-
-
-def check_agent_name(name: object) -> None:
-    check_id("The agent's name", name)
-    if str(name).startswith(RESERVED_PREFIX):
-        raise ValueError(
-            f"Names that start with {RESERVED_PREFIX!r} are reserved. Rename the agent {name!r}."
-        )
-
-
-def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCheckpoint:
-    """Check a config, and give the item that it describes."""
-    tenant = config.partition_key
-    if config.metadata is not None and not isinstance(config.metadata, dict):
-        raise ValueError(f"metadata must be a dict, not {type(config.metadata).__name__}.")
-    if tenant is None and config.metadata and isinstance(config.metadata.get("partition_key"), str):
-        tenant = config.metadata["partition_key"]
-    item_id = None if config.item_id is None else str(config.item_id)
-    check_agent_name(config.agent)
-    for what, value in (("run_id", config.run_id), ("item_id", item_id), ("partition_key", tenant)):
-        if value is not None:
-            check_id(what, value)
-    now = timestamp()
-    return RunCheckpoint(
-        run_id=config.run_id or str(uuid.uuid4()),
-        agent=config.agent,
-        tasks=[],
-        status="running",
-        created_at=now,
-        updated_at=now,
-        item_id=item_id,
-        input_snapshot=config.input_snapshot,
-        agent_version=agent_version,
-        metadata=config.metadata,
-        partition_key=tenant,
-        parent_run_id=config.parent_run_id,
-        invocation_id=config.invocation_id,
-    )
 
 
 class Drive:

@@ -31,6 +31,7 @@ from papayya.durable.types import TaskEntry
 from papayya.fences import NANOS
 
 MARK, SLEEP = "papayya.mark", "papayya.sleep"
+REASON_CHARACTERS = 2000
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TaskEntry)}
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from papayya.clock import timestamp
 from papayya.durable import entries
 from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
+from papayya.durable.digests import digest
 from papayya.durable.entries import noted
-from papayya.durable.previews import digest
 from papayya.durable.types import TaskEntry
 
 

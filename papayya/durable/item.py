@@ -10,10 +10,12 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from papayya.durable import context, endings, steps
 from papayya.durable.agents import default_version
-from papayya.durable.calls import Step, name_of
+from papayya.durable.calls import Step
 from papayya.durable.checks import as_checks
-from papayya.durable.drive import Drive, Limits, new_checkpoint
+from papayya.durable.describing import new_checkpoint
+from papayya.durable.drive import Drive, Limits
 from papayya.durable.entries import noted
+from papayya.durable.functions import name_of
 from papayya.durable.gate import Ending, LocalGate
 from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.types import DurableRunConfig, DurableRunResult

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from papayya.durable import previews, values
+from papayya.durable import digests, previews, redaction, values
 from papayya.durable.outcomes import CheckVerdict
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.models import providers
@@ -50,7 +50,7 @@ class Judge:
         return self.verdict(run_sync(response))
 
     def samples(self, item: str) -> bool:
-        return int(previews.digest([self.name, item]), 16) < self.sample_rate * 2**128
+        return int(digests.digest([self.name, item]), 16) < self.sample_rate * 2**128
 
     async def prepare(self, waiter: Waiter) -> Callable[[str], Any]:
         """The function to ask. Loading an SDK is slow, and is no part of the time limit."""
@@ -76,7 +76,7 @@ class Judge:
     def verdict(self, response: Any) -> CheckVerdict | None:
         text = response if isinstance(response, str) else read_reply(response).text
         if (said := _VERDICT.match(text[:200])) is None:
-            raise ValueError(f"the judge's reply is neither PASS nor FAIL: {previews.shorten(text, 100)!r}")
+            raise ValueError(f"the judge's reply is neither PASS nor FAIL: {redaction.shorten(text, 100)!r}")
         return CheckVerdict("degraded", f"judge:{self.name}") if said[1].lower() == "fail" else None
 
     def _prompt(self, result: Any) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from papayya.durable import context, previews, steps
+from papayya.durable import context, digests, redaction, steps
 from papayya.durable.calls import Step
 from papayya.durable.drive import Drive
 from papayya.durable.retries import retry_delay
@@ -60,7 +60,7 @@ meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_me
 
 async def paid(label: str, model: object, asked: Any, call: Attempt) -> dict[str, Any]:
     """Make the call, with retries. A record of the same `asked` answers it; `None` has no record."""
-    key = uuid.uuid4().hex if asked is None else previews.digest([name_of(model), asked])
+    key = uuid.uuid4().hex if asked is None else digests.digest([name_of(model), asked])
 
     async def attempt() -> dict[str, Any]:
         try:
@@ -68,7 +68,7 @@ async def paid(label: str, model: object, asked: Any, call: Attempt) -> dict[str
                 return await call()
         except Exception as error:
             if classify_provider_error(error) == "credit":
-                raise CreditExhausted(previews.shorten(message_of(error), 1500)) from None
+                raise CreditExhausted(redaction.shorten(message_of(error), 1500)) from None
             if (named := named_error(error, model)) is None or named is error:
                 raise
             raise named from None  # The original may quote a key.
@@ -119,8 +119,8 @@ def named_error(error: Exception, asked: object) -> RunaError | None:
     if isinstance(error, RunaError):
         return error
     model = name_of(asked)
-    previews.hide(field(asked, "_client", "api_key"))
-    status, text = status_of(error), previews.shorten(message_of(error), 1500) or type(error).__name__
+    redaction.hide(field(asked, "_client", "api_key"))
+    status, text = status_of(error), redaction.shorten(message_of(error), 1500) or type(error).__name__
     named: RunaError
     if field(error, "code") == "tool_use_failed":  # Groq refuses its own model's bad call. The next may do.
         return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")

@@ -9,9 +9,8 @@ from papayya.db import items, replays, spend, steps
 from papayya.db.items import ItemRow
 from papayya.db.tables import items as items_table
 from papayya.durable import entries, usage, values
+from papayya.durable.entries import REASON_CHARACTERS
 from papayya.durable.types import RunCheckpoint, TaskEntry
-
-_REASON_CHARACTERS = 2000
 
 
 def step_row(entry: TaskEntry) -> steps.StepRow:
@@ -21,7 +20,7 @@ def step_row(entry: TaskEntry) -> steps.StepRow:
         label=entry.label,
         execution=entries.execution_of(entry),
         outcome=None if entries.noted(entry, "started") else entries.counted_outcome(entry),
-        reason=entry.outcome_reason and entry.outcome_reason[:_REASON_CHARACTERS],
+        reason=entry.outcome_reason and entry.outcome_reason[:REASON_CHARACTERS],
         model=entry.llm_model if entry.cost_priced else entries.noted(entry, "unpriced"),
         tokens=entry.llm_total_tokens or 0 if paid else 0,
         cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from papayya.clock import timestamp
 from papayya.db.spend import LOST, UNMADE
-from papayya.durable import checks, context, failures, previews, values
-from papayya.durable.calls import Arguments, Call, Passing, Scope, Step, is_async, name_of
+from papayya.durable import checks, context, failures, previews, redaction, values
+from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
 from papayya.durable.drive import Drive
 from papayya.durable.endings import pause_for
-from papayya.durable.entries import noted
+from papayya.durable.entries import REASON_CHARACTERS, noted
+from papayya.durable.functions import is_async, name_of
 from papayya.durable.gate import Ending, Retry
 from papayya.durable.history import answers
 from papayya.durable.outcomes import OK, Verdict, inspect_result
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
     from papayya.durable.item import Item
 
 retry_log = logging.getLogger("papayya.retries")
-
-_REASON_CHARACTERS = 2000
 
 
 def wrap(step: Step, find_item: Callable[[], "Item | None"]) -> Callable[..., Any]:
@@ -228,7 +227,7 @@ class _Execution:
             delay = retry_delay(result.error, retried=self._retried, retries=retries)
             if delay is None:
                 return await self._fail(result.error)
-            message = message_of(result.error)[:_REASON_CHARACTERS]
+            message = message_of(result.error)[:REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
             self._retried += 1
             with context.logging_about(drive, call.name):
@@ -317,7 +316,7 @@ class _Execution:
         return result
 
     async def _fail(self, error: Exception) -> Raised:
-        reason, part = failures.describe(error)[:_REASON_CHARACTERS], self._step.part
+        reason, part = failures.describe(error)[:REASON_CHARACTERS], self._step.part
         absorbed = bool(part and part.absorbs and part.absorbs(error))
         # Only a failure of the whole item, never a crash, may run an unrepeatable step again.
         notes = {"error": failures.encode_exception(error), "passed": absorbed or not self._call.repeatable}
@@ -350,8 +349,8 @@ class _Execution:
             call=call.notes(**notes),
         )
         if self._retry is not None:
-            reason = previews.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
-            entry.retry_reason = reason[:_REASON_CHARACTERS]
+            reason = redaction.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
+            entry.retry_reason = reason[:REASON_CHARACTERS]
         entry = add_usage(entry, self._replies, self._checking.replies)
         saved = self._drive.save(entry)
         self.entry = entry

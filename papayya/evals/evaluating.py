@@ -11,13 +11,13 @@ import sqlalchemy as sa
 
 from papayya.agents import hosting, settings
 from papayya.agents.agent import Agent
+from papayya.agents.data import as_data
 from papayya.agents.groups import OWN
 from papayya.agents.results import Run
 from papayya.agents.running import Running
 from papayya.agents.spans import trace_id
 from papayya.agents.starts import checked_message
 from papayya.agents.subagents import agents_from, guardrails_from
-from papayya.agents.tools import as_data
 from papayya.client.batch import Batch, Element
 from papayya.client.items import AsyncItems
 from papayya.client.runs import AsyncRuns
@@ -25,8 +25,9 @@ from papayya.clock import timestamp
 from papayya.context import Knowledge, Memory
 from papayya.db import hosts, items, runs, summaries
 from papayya.db.opening import Database
-from papayya.durable import context, previews, values
+from papayya.durable import context, digests, values
 from papayya.durable.agents import AgentSpec
+from papayya.durable.describing import check_id
 from papayya.durable.drive import Limits
 from papayya.durable.metering import MeteredModel
 from papayya.durable.stores.memory import MemoryStore
@@ -73,11 +74,16 @@ class Evaluation:
     async def run(self, *, concurrency: int, budget_usd: float | None, run_id: str | None) -> Report:
         if type(concurrency) is not int or concurrency < 1:
             raise UserError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+        if run_id:
+            try:
+                check_id("run_id", run_id)
+            except ValueError as error:
+                raise UserError(str(error)) from None
         # Under a name of its own, and `direct`, its failures trip no fence: neither its own nor the agent's.
         spec = AgentSpec(
             name=f"{self._agent.name}.eval", fn=self._grade, limits=Limits(pause_after_degraded=0)
         )
-        source = f"evaluation {previews.digest([_definition(self._agent), self._judge.model, self._inputs])}"
+        source = f"evaluation {digests.digest([_definition(self._agent), self._judge.model, self._inputs])}"
         ledger, is_offline = await Database().open(), bool(hosting.overrides)
         batch = Batch(
             spec,
@@ -177,7 +183,7 @@ def _definition(root: Agent) -> Any:
                 else {}
             )
             return [inspect.getsource(value), texts]
-        return previews.fingerprint(values.sketch(value))
+        return digests.fingerprint(values.sketch(value))
 
     agents = [
         [

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, TypedDict
 import pydantic
 
 from papayya.agents import user_code
+from papayya.agents.data import as_data, as_text
 from papayya.agents.outputs import output_type_of
 from papayya.agents.results import Run
 from papayya.agents.spans import ToolCall
-from papayya.agents.tools import as_data, as_text
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.durable.ambient import mark_degraded
 from papayya.durable.metering import MeteredModel
 from papayya.errors import ModelBehaviorError, message_of
@@ -212,7 +212,7 @@ async def _judge(metric: _Judged, evidence: dict[str, Any], judge: str | Model) 
     except user_code.PASS_THROUGH:
         raise
     except Exception as error:
-        reason = f"the judge failed: {previews.shorten(message_of(error), 1000) or type(error).__name__}"
+        reason = f"the judge failed: {redaction.shorten(message_of(error), 1000) or type(error).__name__}"
         mark_degraded(f"{metric.name}: {reason}")
         return Measure(metric=metric.name, score=None, reason=reason, broke=True)
     return Measure(metric=metric.name, score=score, reason=reason, broke=False)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import sqlalchemy as sa
 
 from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.data import storable
 from papayya.agents.guardrails import records_of, results_from
 from papayya.agents.results import Run
 from papayya.agents.spans import ToolCall
 from papayya.agents.subagents import agents_from, guardrails_from
-from papayya.agents.tools import storable
 from papayya.db import store_tables, tables
 from papayya.db.opening import Database
 from papayya.durable import values

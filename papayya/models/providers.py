@@ -111,7 +111,9 @@ class NamedModel:
         base_url, key = address_in(variables)
         # A local server, which is always named as provider:model, rarely wants a key.
         if not key and not (base_url and self.model != self._name):
-            raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.")
+            is_open = self.provider.name in ("meta", "deepseek", "dashscope")
+            local = f" For a local server, use 'openai:{self.model}' with OPENAI_BASE_URL." if is_open else ""
+            raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.{local}")
         is_anthropic = self.provider.name == "anthropic"
         client = client_for(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
         return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)

@@ -12,7 +12,7 @@ from papayya.agents import Agent, Run, RunStream
 from papayya.agents.running import Running, RunOptions
 from papayya.agents.starts import checked_message
 from papayya.db.opening import Database
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.errors import (
     CreditExhausted,
     DuplicateToolCallError,
@@ -58,7 +58,7 @@ class Turn:
             if isinstance(message, str) and not message.strip():
                 raise ValueError("The message is blank.")
             id = (
-                previews.id_for("request", agent.name, idempotency_key)
+                digests.id_for("request", agent.name, idempotency_key)
                 if idempotency_key
                 else str(uuid.uuid4())
             )

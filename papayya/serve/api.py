@@ -1,38 +1,31 @@
 """The routes."""
 
 import importlib.metadata
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response, StreamingResponse
-from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from papayya.agents import Agent
-from papayya.agents.tools import as_data
+from papayya.agents.data import as_data
 from papayya.client.items import AsyncItems
 from papayya.db import items
 from papayya.db.opening import Database
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.durable.agents import AgentSpec, spec_of
 from papayya.durable.waiting import Waiter
-from papayya.errors import PapayyaAPIError, SetupError, UserError
-from papayya.serve import keys, schemas
-from papayya.serve.answering import Interrupted, Turn
-from papayya.serve.bodies import Json, read_body
-from papayya.serve.resuming import Conflict
+from papayya.errors import PapayyaAPIError, UserError
+from papayya.serve import schemas
+from papayya.serve.answering import Turn
+from papayya.serve.bodies import Json
+from papayya.serve.guarding import guarded_route
 from papayya.serve.triggers import Receiver
 from papayya.settings import Settings
 from papayya.threads import result_of
 from papayya.worker.project import Project
-
-logger = logging.getLogger("papayya")
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -64,7 +57,7 @@ def create_app(
     """
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
         raise UserError("api_key must be text that is not blank, or None to let anyone in.")
-    previews.hide(api_key)
+    redaction.hide(api_key)
     builders, receivers = _sorted_out(agents)
     app = FastAPI(
         title="papayya",
@@ -73,16 +66,18 @@ def create_app(
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    unkeyed = APIRouter(route_class=_guarded(None, max_body_bytes))
+    unkeyed = APIRouter(route_class=guarded_route(None, max_body_bytes))
     keyed = APIRouter(
-        route_class=_guarded(api_key, max_body_bytes),
+        route_class=guarded_route(api_key, max_body_bytes),
         dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else None,
         responses=_problems(401, 403) if api_key else None,
     )
 
     def build(name: str) -> Agent:
         if name not in builders:
-            raise PapayyaAPIError(404, f"There is no agent {name!r}. GET /agents lists them.")
+            raise PapayyaAPIError(
+                404, f"There is no agent {name!r} here. GET /agents lists them: Agent classes, not functions."
+            )
         return builders[name]()
 
     @unkeyed.get("/health", response_model=schemas.Health)
@@ -189,58 +184,3 @@ def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], 
 
 def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": schemas.Problem, "description": _PROBLEMS[status]} for status in statuses}
-
-
-def _guarded(key: str | None, limit: int) -> type[APIRoute]:
-    """A route that checks the key and the size before FastAPI reads anything, and words refusals alike."""
-
-    class Guarded(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Any]:
-            handle = super().get_route_handler()
-
-            async def guarded(request: Request) -> Response:
-                try:
-                    _check_key(request, key)
-                    request._body = await read_body(request, limit)
-                    return await handle(request)
-                except HTTPException:  # FastAPI's 400, for a body that its JSON reader cannot even decode.
-                    return Json({"detail": "The body must be JSON, in UTF-8, and not nested so deep."}, 422)
-                except (
-                    PapayyaAPIError,
-                    RequestValidationError,
-                    SetupError,
-                    Interrupted,
-                    ClientDisconnect,
-                ) as error:
-                    return _refusal(error)
-
-            return guarded
-
-    return Guarded
-
-
-def _check_key(request: Request, key: str | None) -> None:
-    if key is not None:
-        if (given := keys.bearer_in(request.headers.get("authorization", ""))) is None:
-            raise PapayyaAPIError(401, "Send the server's key, as Authorization: Bearer KEY.")
-        if not keys.is_key(given, key):
-            raise PapayyaAPIError(403, "That is not the server's key.")
-
-
-def _refusal(error: Exception) -> Response:
-    if isinstance(error, Conflict):
-        return Json({"detail": error.message, "run_id": error.run_id}, 409)
-    if isinstance(error, PapayyaAPIError):
-        return Json(
-            {"detail": error.message},
-            error.status,
-            {"WWW-Authenticate": "Bearer"} if error.status == 401 else None,
-        )
-    if isinstance(error, RequestValidationError):
-        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
-        return Json({"detail": previews.shorten("; ".join(problems), 2000)}, 422)
-    if isinstance(error, Interrupted):
-        return Json({"detail": str(error), "run_id": error.run_id}, 503)
-    if isinstance(error, SetupError):
-        logger.error("%s", error)  # It names addresses, which a caller need not learn.
-    return Json({"detail": "Temporal or the database is unavailable. The server's log says which."}, 503)

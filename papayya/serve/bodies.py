@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from papayya.errors import PapayyaAPIError
+from papayya.options import whole_number
 
 
 class Json(JSONResponse):
@@ -17,7 +18,7 @@ class Json(JSONResponse):
 async def read_body(request: Request, limit: int) -> bytes:
     """A 413 as soon as it is known to be too long."""
     declared = request.headers.get("content-length", "0")
-    size, parts = int(declared) if declared.isascii() and declared.isdigit() and len(declared) < 30 else 0, []
+    size, parts = whole_number(declared) or 0, []
     if size <= limit:
         size = 0
         async for part in request.stream():

@@ -11,7 +11,7 @@ import uvicorn
 
 from papayya.errors import SetupError
 from papayya.threads import in_thread
-from papayya.worker.project import hand_over_hosts
+from papayya.worker.stopping import hand_over_hosts
 
 logger = logging.getLogger("papayya")
 

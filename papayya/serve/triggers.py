@@ -10,10 +10,11 @@ from collections.abc import Mapping
 
 from papayya.client.submitting import new_item
 from papayya.db import items
-from papayya.durable import previews
+from papayya.durable import digests, previews, redaction
 from papayya.durable.agents import AgentSpec, Trigger
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
+from papayya.options import whole_number
 from papayya.threads import result_of
 from papayya.worker.project import Project
 
@@ -25,7 +26,7 @@ class Receiver:
         self._name, self.agent = trigger.name, agent
         if not (secret := os.environ.get(trigger.secret_env, "").strip()):
             raise SetupError(f"The trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
-        previews.hide(secret)
+        redaction.hide(secret)
         self._secret = self._key = secret.encode(errors="surrogateescape")
         if secret.startswith("whsec_"):
             try:
@@ -45,9 +46,9 @@ class Receiver:
             if "webhook-signature" not in headers and not isinstance(input, dict):
                 raise ValueError("it must be an object")
             self.agent.arguments(input, "input")
-            id = previews.id_for("trigger", self._name, event)
+            id = digests.id_for("trigger", self._name, event)
             config = DurableRunConfig(
-                self.agent.name, id, {"trigger": self._name}, item_id=previews.shorten(event, 60)
+                self.agent.name, id, {"trigger": self._name}, item_id=redaction.shorten(event, 60)
             )
             row, text, tree = new_item(config, input, project.settings.task_queue)
         except (InputError, EncodingError) as error:
@@ -68,12 +69,7 @@ class Receiver:
             id, moment = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
             signed = hmac.digest(self._key, f"{id}.{moment}.".encode("latin-1") + body, "sha256")
             if id.strip() and _is_among(f"v1,{base64.b64encode(signed).decode()}", signatures.split()):
-                if (
-                    moment.isascii()
-                    and moment.isdigit()
-                    and len(moment) < 15
-                    and abs(time.time() - int(moment)) <= TOLERANCE_SECONDS
-                ):
+                if abs(time.time() - (whole_number(moment) or 0)) <= TOLERANCE_SECONDS:
                     return id
                 raise PapayyaAPIError(
                     401, f"webhook-timestamp must be within {TOLERANCE_SECONDS} seconds of now."

@@ -15,8 +15,10 @@ from papayya.agents import hosting
 from papayya.db import opening
 from papayya.db.approvals import APPROVED, EXPIRED, REJECTED, Approval, Ruling
 from papayya.durable.agents import AgentSpec
-from papayya.durable.calls import Call, is_async
-from papayya.durable.drive import Drive, new_checkpoint
+from papayya.durable.calls import Call
+from papayya.durable.describing import new_checkpoint
+from papayya.durable.drive import Drive
+from papayya.durable.functions import is_async
 from papayya.durable.gate import Ending, LocalGate, Retry
 from papayya.durable.item import Item
 from papayya.durable.stores.memory import MemoryStore

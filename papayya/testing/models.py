@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from papayya.agents import user_code
-from papayya.agents.tools import FunctionTool, as_data, as_text
+from papayya.agents.data import as_data, as_text
+from papayya.agents.tools import FunctionTool
 from papayya.errors import UserError
 from papayya.models import assembly
 from papayya.models.prices import set_price

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.policy import Policy
 from papayya.tracing.traces import Span, Trace
 
@@ -26,7 +26,7 @@ def _span(span: Span, rules: Policy) -> Span:
         input=shown(span.input, rules.max_input_bytes) if rules.capture_inputs else None,
         output=output,
         error=span.error
-        and _truncated(previews.without_secrets(rules.clean_text(span.error)), rules.max_output_bytes),
+        and _truncated(redaction.without_secrets(rules.clean_text(span.error)), rules.max_output_bytes),
     )
 
 
@@ -35,7 +35,7 @@ def _without_secrets(data: Any) -> Any:
         return {key: _without_secrets(part) for key, part in data.items()}
     if isinstance(data, list):
         return [_without_secrets(part) for part in data]
-    return previews.without_secrets(data) if isinstance(data, str) else data
+    return redaction.without_secrets(data) if isinstance(data, str) else data
 
 
 def _truncated(data: Any, limit: int) -> Any:

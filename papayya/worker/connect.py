@@ -17,7 +17,7 @@ from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, Telemet
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya.activities.site import RPC_TIMEOUT
-from papayya.durable import previews
+from papayya.durable import redaction
 from papayya.errors import SetupError
 from papayya.settings import Settings
 from papayya.workflows.messages import SEARCH_ATTRIBUTES
@@ -40,7 +40,7 @@ def temporal_options(settings: Settings) -> dict[str, Any]:
         raise SetupError(
             f"Temporal's settings are invalid ({error}). Check the TEMPORAL_* variables."
         ) from None
-    previews.hide(str(options.get("api_key") or ""))
+    redaction.hide(str(options.get("api_key") or ""))
     return options
 
 
@@ -105,7 +105,7 @@ def unreachable(address: str, error: Exception) -> SetupError:
     text = str(error)
     cause = next((known for known in ("Connection refused", "dns error") if known in text), None)
     return SetupError(
-        f"Cannot reach Temporal at {address} ({cause or previews.shorten(text, 200) or 'no answer'}). "
+        f"Cannot reach Temporal at {address} ({cause or redaction.shorten(text, 200) or 'no answer'}). "
         "Start it or correct TEMPORAL_ADDRESS; with that unset, the embedded server is used."
     )
 

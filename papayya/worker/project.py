@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import contextlib
 import dataclasses
 import functools
 import json
 import os
-import signal
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
@@ -24,17 +20,20 @@ from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
 from papayya.db.opening import opening
 from papayya.db.room import TenantLimits
-from papayya.durable import previews, rows, values
+from papayya.durable import digests, previews, redaction, rows, values
 from papayya.durable.agents import AgentSpec
-from papayya.durable.gate import Ending, pack_input
+from papayya.durable.gate import pack_input
 from papayya.durable.types import RunCheckpoint
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import SetupError
-from papayya.processes import clean_up
 from papayya.settings import Settings
 from papayya.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
 from papayya.worker import connect
 from papayya.worker.embedded import ServerFolder, ServerState, use_server
+from papayya.worker.stopping import (
+    hand_over_on_sigterm,
+    stop_at_exit,
+)
 
 if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
     from papayya.activities.link import Link
@@ -43,8 +42,6 @@ if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_EXIT_SECONDS = 15
-_HAND_OVER_SECONDS = 30
 
 _projects: dict[tuple[int, Settings], Project] = {}
 """By process id too, so that a forked child never touches its parent's."""
@@ -55,7 +52,6 @@ class Project:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.running_host: Host | None = None
         self._made: dict[str, asyncio.Task[Any]] = {}
 
     @classmethod
@@ -131,7 +127,7 @@ class Project:
         """
         from papayya.activities.link import Link
 
-        _hand_over_on_sigterm()
+        hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
 
         def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
@@ -143,7 +139,7 @@ class Project:
                 model=agent.model or None if agent else None,
                 direct=direct,
                 call_style=None if input is None else call_style,
-                input_fingerprint=None if new.input_snapshot is None else previews.fingerprint(sketch),
+                input_fingerprint=None if new.input_snapshot is None else digests.fingerprint(sketch),
             )
             shown = previews.preview(sketch, "input")
 
@@ -164,7 +160,7 @@ class Project:
 
     async def _open_ledger(self) -> Ledger:
         url = self.settings.database_url
-        previews.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
+        redaction.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
         return await result_of(opening(url, self.settings))
 
     async def _connect(self) -> Site:
@@ -203,50 +199,5 @@ class Project:
 
         host = Host(await self.site())
         await host.start()
-        self.running_host = host
+        stop_at_exit(host)
         return host
-
-
-def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) -> None:
-    hosts = [
-        p.running_host for (pid, _), p in list(_projects.items()) if pid == os.getpid() and p.running_host
-    ]
-
-    async def act() -> None:
-        await asyncio.gather(*map(action, hosts))
-
-    if hosts:
-        with contextlib.suppress(TimeoutError, KeyboardInterrupt):
-            shared_loop("papayya").submit(act()).result(seconds)
-
-
-@atexit.register
-def stop_hosts() -> None:
-    """Detach this process's unfinished items, and stop polling."""
-    _on_every_host(lambda host: host.stop(), _EXIT_SECONDS)
-
-
-def hand_over_hosts(raises: Callable[[], BaseException] | None = None) -> None:
-    """Take no more items, and let go of each, for a worker, once its steps in flight are recorded."""
-    _on_every_host(lambda host: host.hand_over(Ending(status="released", raises=raises)), _HAND_OVER_SECONDS)
-
-
-def _hand_over_on_sigterm() -> None:
-    """Where SIGTERM would end the process at once, have it record the steps in flight first."""
-    if (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    ):
-        signal.signal(signal.SIGTERM, _on_sigterm)
-
-
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def hand_over_and_die() -> None:
-        hand_over_hosts(lambda: SystemExit(128 + number))
-        stop_hosts()
-        clean_up()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    in_thread(hand_over_and_die, name="papayya-sigterm")

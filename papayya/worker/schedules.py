@@ -9,7 +9,7 @@ from temporalio import client
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya.activities.site import RPC_TIMEOUT, Site
-from papayya.durable import previews
+from papayya.durable import digests
 from papayya.durable.agents import AgentSpec
 from papayya.durable.crons import Cron
 from papayya.errors import PapayyaAPIError
@@ -72,7 +72,7 @@ async def declare(site: Site, agents: Sequence[AgentSpec]) -> None:
     for agent in agents:
         for cron in agent.schedules:
             traits = [site.ledger.id, site.task_queue, agent.name, cron.expression, cron.timezone]
-            wanted.add(id := f"schedule-{previews.digest(traits)[:12]}")
+            wanted.add(id := f"schedule-{digests.digest(traits)[:12]}")
             order = FireOrder(
                 ledger=site.ledger.id,
                 schedule=id,

@@ -16,12 +16,12 @@ from papayya.db import claims
 from papayya.db.items import ItemRow
 from papayya.durable import context
 from papayya.durable.agents import AgentSpec
-from papayya.durable.calls import is_async
 from papayya.durable.drive import Drive
 from papayya.durable.endings import run_body
+from papayya.durable.functions import is_async
 from papayya.durable.gate import Ending
 from papayya.durable.item import Item
-from papayya.durable.previews import shorten
+from papayya.durable.redaction import shorten
 from papayya.durable.types import RunCheckpoint
 from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import Suspended

@@ -7,6 +7,7 @@ from typing import Any
 
 from temporalio.common import SearchAttributePair
 
+from papayya.showing import cut
 from papayya.workflows.messages import (
     ITEM_ID,
     OUTCOME,
@@ -74,22 +75,18 @@ def _request_line(request: OpenRequest) -> str:
 def step_summary(request: StepRequest) -> str:
     """What the timeline shows beside a step's label."""
     name = "" if request.name == request.label else f"{request.name} "
-    return _brief(name + json.dumps(request.input, ensure_ascii=False), 48)
+    return cut(name + json.dumps(request.input, ensure_ascii=False), 48)
 
 
 def step_line(request: StepRequest, result: StepResult) -> str:
     """One finished step, as a line of the current details."""
     facts = [
-        f"**{result.outcome or 'ended'}**" + (f" {code(_brief(result.reason))}" if result.reason else "")
+        f"**{result.outcome or 'ended'}**" + (f" {code(cut(result.reason, 100))}" if result.reason else "")
     ]
     if request.kind == "llm":
         facts.append("unpriced" if result.cost_usd is None else f"${result.cost_usd:.6f}")
-    got, gave = (code(_brief(json.dumps(v, ensure_ascii=False))) for v in (request.input, result.result))
+    got, gave = (code(cut(json.dumps(v, ensure_ascii=False), 100)) for v in (request.input, result.result))
     return f"- {code(request.name)} {', '.join(facts)}: {got} → {gave}"
-
-
-def _brief(text: str, limit: int = 100) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
 def memo(state: ItemState) -> dict[str, str]:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from papayya.clock import timestamp
 from papayya.durable import entries, values
-from papayya.durable.previews import digest
+from papayya.durable.digests import digest
 from papayya.durable.stores.memory import not_created
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
