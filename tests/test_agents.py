@@ -174,6 +174,24 @@ def test_map_matches_by_content_and_keeps_duplicates_apart(any_store, key):
     assert papayya.map(count, [8, 7, 7, 7], run_id=key, store=any_store) == [3, 1, 2, 4]
 
 
+def test_an_edited_element_stays_replaced_through_later_passes(client, key):
+    def run(*rows):
+        papayya.map(lambda row: 1 / row[1], rows, item_id=lambda row: row[0], run_id=key, on_error="continue")
+        return client.runs.get(key)["counts"]
+
+    assert run(("a", 0)) == {"failed": 1}
+    assert run(("a", 1)) == {"completed": 1}
+    assert run(("b", 1)) == {"completed": 2}
+
+
+def test_map_warns_of_rows_given_to_a_function_of_text(store):
+    def size(text: str):
+        return len(text)
+
+    with pytest.warns(UserWarning, match=r"Map over \(row\['text'\]"):
+        assert papayya.map(size, [{"text": "abc"}], store=store) == [1]
+
+
 def test_map_records_each_element(client, key):
     papayya.map(len, ["ab", "c"], item_id=len, partition_key=lambda text: text[0], run_id=key)
 

@@ -89,11 +89,22 @@ def test_the_same_command_continues_after_a_kill_and_starts_afresh_once_finished
     app.wait_for("wait")
     first.crash()
     app.open("model")
+    [run] = until(lambda: [run for run in app.client.runs.list() if run["status"] != "running"])
+    assert "Left out: 1 row" in app.cli("runs", "export", run["id"]).stderr
 
-    assert "Continuing run" in app.cli(*command).stdout
+    assert f"Continuing run {run['id']}. It keeps 2 results" in app.cli(*command).stdout
     assert app.effects == ["a", "b", "wait", "wait", "c"]
     assert [row["output"] for row in app.jsonl("out.jsonl")] == ["a", "b", "wait", "c"]
     assert "Running every row again" in app.cli(*command).stdout and len(app.effects) == 9
+
+
+def test_the_same_command_pays_for_nothing_after_a_replay(app):
+    command = (*rows(app, "fine", "long"), "--run-id", app.id)
+    app.cli(*command)
+    app.cli("replay", app.id, "--app", "app.py")
+    assert sorted(app.effects) == ["fine", "long", "long"]
+
+    assert f"Continuing run {app.id}" in app.cli(*command[:-2]).stdout and len(app.effects) == 3
 
 
 def test_a_run_waits_for_the_worker_that_took_its_item_over(app):
@@ -170,6 +181,13 @@ def test_one_input_prints_its_output_and_can_be_inspected(app):
     [step] = json.loads(app.cli("logs", id, "--json").stdout)
     assert (step["label"], step["llm_total_tokens"]) == ("ask", 1100)
     assert "There is no item 'zzz'" in app.refusal("status", "zzz")
+
+
+def test_the_run_of_one_input_stands_for_its_item(app):
+    app.cli("run", "app.py", '{"text": "fine"}', "--run-id", app.id)
+    assert json.loads(app.cli("items", "get", app.id, "--json").stdout)["output"] == "fine"
+    app.cli(*rows(app, "a", "b"), "--run-id", f"two-{app.id}")
+    assert "is a run, not an item" in app.refusal("items", "get", f"two-{app.id}")
 
 
 def test_inputs_are_read_as_the_agent_declares_them(project):

@@ -113,6 +113,10 @@ def test_one_column_is_never_split(submit):
     assert [row["text"] for row in rows] == ["Hello, there", "second, one", "third; one"]
 
 
+def test_a_row_of_one_column_may_equal_its_header(submit):
+    assert submit("word\nnoun\nword\n", agent="loose") == [{"word": "noun"}, {"word": "word"}]
+
+
 def test_an_agent_that_declares_no_columns_gets_them_as_they_are(submit):
     text = "Report\n\nName;Total\nИван Петров;1,5\nМария Соколова;2\n"  # noqa: RUF001
     assert submit(text.encode("cp1251"), agent="loose") == [

@@ -35,6 +35,8 @@ def test_piped_input_is_one_turn(project, model):
     assert "papayya approve" in project.cli("chat", "app.py", input="Pay", expect=3).stderr
     model.respond = play(error(401))
     assert "refused the key" in project.refusal("chat", "app.py", input="Hi")
+    model.respond = play(error(429, code="insufficient_quota"))
+    assert "out of credit" in project.cli("chat", "app.py", input="Hi", expect=3).stderr
     project.write(APP.replace("name, tools,", "name, tool,"))
     assert "Did you mean 'tools'" in project.refusal("chat", "app.py", input="Hi")
 

@@ -133,3 +133,20 @@ def test_every_count_of_a_failed_run_with_delegates_and_retries_matches_the_prov
     record = client.items.get(run.run_id)
     assert run.usage.total_tokens == agent.usage.total_tokens == in_trace == record["tokens"] == sum(billed)
     assert run.usage.requests == 7 and record["cost_usd"] == pytest.approx(7 * 0.00021)
+
+
+def test_a_new_list_of_tools_keeps_the_delegates(here, model):
+    @tool
+    def look(): ...
+
+    class Helper(Agent):
+        name = "helper"
+
+    class Boss(Agent):
+        name, subagents = "boss", [Helper.delegate]
+
+    boss = Boss()
+    [delegate] = boss.tools
+    boss.tools = [look]
+    boss.run_sync("Hi")
+    assert [each["function"]["name"] for each in model.requests[0]["tools"]] == ["look", delegate.name]

@@ -27,11 +27,21 @@ def busy_worker(world):
     return next((worker for worker in world.workers if worker.pid == pid), world.workers[0])
 
 
-def kill_a_worker(world, random):
-    worker = busy_worker(world)
+def kill(world, worker):
     with cutting_off(world, [worker]):
         worker.crash()
     world.workers[world.workers.index(worker)] = world.new_worker()
+
+
+def kill_a_worker(world, random):
+    kill(world, busy_worker(world))
+
+
+def kill_during_a_charge(world, random):
+    """A charge must not repeat by itself. The world has been told to hold one."""
+    pid = until(lambda: world.charging, "a charge")
+    kill(world, next(worker for worker in world.workers if worker.pid == pid))
+    world.charging = None
 
 
 def freeze_a_worker(world, random):
@@ -93,6 +103,7 @@ def deploy_new_code(world, random):
 def each_for(world):
     return [
         kill_a_worker,
+        kill_during_a_charge,
         freeze_a_worker,
         restart_temporal,
         *([restart_postgres] if world.postgres else []),

@@ -51,6 +51,7 @@ _MOMENT = 30
 
 
 def a_recorded_step_never_runs_again(evidence):
+    assert evidence.of("released"), "no item was quarantined"
     for step, events in evidence.steps.items():
         attempts, sightings = evidence.of("began", events), evidence.of("saw", events)
         assert len({each["key"] for each in attempts}) == 1, events
@@ -58,7 +59,9 @@ def a_recorded_step_never_runs_again(evidence):
         late = [each for each in attempts if sightings and each["at"] > sightings[0]["at"]]
         assert all(evidence.was_cut_off(each["pid"], each["at"], each["at"]) for each in late), events
         if step[1] == "charge":
-            assert len(attempts) <= 1 + len(evidence.of("released", item=step[0])), events
+            releases = evidence.of("released", item=step[0])
+            for number, attempt in enumerate(attempts):
+                assert number <= sum(each["at"] < attempt["at"] for each in releases), events
 
 
 def changed_code_strands_nothing(evidence):

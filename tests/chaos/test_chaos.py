@@ -20,7 +20,7 @@ from world import World
 
 import papayya
 
-ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 70)), int(os.environ.get("CHAOS_SEED", 1))
+ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 72)), int(os.environ.get("CHAOS_SEED", 1))
 ROUNDS = max(ITEMS // 300, 1)
 STUCK_SECONDS = 150
 SPARED = "support-3"
@@ -84,6 +84,8 @@ def test_every_promise_holds_through_every_fault(world):
         for number, fault in enumerate(plan):
             first, last = (n * ITEMS // len(plan) for n in (number, number + 1))
             advance(world, first - (last - first) // 2)
+            if fault is faults.kill_during_a_charge:
+                world.hold_the_next_charge()
             world.submit(range(first, last))
             advance(world, first - (last - first) // 2 + chance.randrange(1, (last - first) // 2))
             print(f"{time.monotonic() - started:4.0f} s: {fault.__name__}")

@@ -38,10 +38,12 @@ class World:
         self._recorder, self._model = Provider(), Provider()
         self.record = self._recorder.requests
         """Events in the order they came. papayya has no part in keeping it."""
-        self._recorder.respond, self._model.respond = (lambda event: {}), self._answer
+        self._recorder.respond, self._model.respond = self._hear, self._answer
         self._asked, self._money = collections.Counter(), threading.Lock()
         self.runs, self.caps, self._cap_of = {}, [], {}
         self.errors_to_come = 0
+        self._traps, self.charging = [], None
+        """The pid of the worker whose charge is being held, for as long as this stays set."""
         project.settings.update(
             RECORD_URL=self._recorder.url,
             OPENAI_BASE_URL=self._model.url,
@@ -89,6 +91,9 @@ class World:
         self.caps += [cap] * (agent == "support")
         return cap.run
 
+    def hold_the_next_charge(self):
+        self._traps.append(True)
+
     def approves(self, item):
         return self.chance("approve", item) < 0.7
 
@@ -121,6 +126,13 @@ class World:
         for server in (self._recorder, self._model):
             server.shutdown()
             server.server_close()
+
+    def _hear(self, event):
+        with contextlib.suppress(IndexError):
+            if (event["event"], event["step"]) == ("began", "charge") and self._traps.pop():
+                self.charging = event["pid"]
+                until(lambda: not self.charging, seconds=900)
+        return {}
 
     def _answer(self, request):
         system, user, *_ = (each["content"] for each in request["messages"])

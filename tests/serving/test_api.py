@@ -54,7 +54,8 @@ def test_it_is_on_loopback_and_asks_for_its_key(project, model):
 def test_without_a_key_no_web_site_can_start_a_run(project, model):
     project.write(SUPPORT)
     api = Api(project.listening("serve", "app.py", "--no-auth").url, None)
-    assert api.post({"message": "Hi"}, **{"Content-Type": "text/plain"}).status_code == 422
+    untyped = api.post({"message": "Hi"}, **{"Content-Type": "text/plain"})
+    assert untyped.status_code == 422 and "Content-Type: application/json" in untyped.json()["detail"]
     assert api.post({"message": "Hi"}, Host="elsewhere.example").status_code == 403
     assert model.requests == []
     assert api.run(message="Hi")["output"] == "Hello."

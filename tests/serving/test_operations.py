@@ -53,6 +53,17 @@ def test_doctor_finds_nothing_wrong_with_a_healthy_project(each_project, model):
     assert model.requests == model.embedded == []
 
 
+def test_doctor_does_not_take_a_users_tool_for_a_search(project, model):
+    project.write("""
+        @tool
+        def search_knowledge(query: str): ...
+
+        class Librarian(Agent):
+            name, tools = "librarian", [search_knowledge]
+    """)
+    assert "problem" not in project.cli("doctor", "app.py").stdout
+
+
 def test_prune_deletes_only_what_is_finished_and_old(each_project, model):
     project, client = each_project, each_project.client
     model.respond = lambda request: REFUNDING(request) if "Refund" in str(request["messages"]) else chat()
