@@ -22,12 +22,12 @@ async def report_rate(run_one, *, count: int, at_once: int, units: int = 1, expe
 
 
 async def report_steps(run_one) -> None:
-    await report_rate(run_one, count=100, at_once=50, units=STEPS)
+    await report_rate(run_one, count=250, at_once=50, units=STEPS)
 
 
 async def report_inline_steps(run_one) -> None:
-    await report_rate(run_one, count=50, at_once=25, units=INLINE_STEPS)
+    await report_rate(run_one, count=100, at_once=25, units=INLINE_STEPS)
 
 
 async def report_agent_runs(ask) -> None:
-    await report_rate(lambda _: ask(QUESTION), count=50, at_once=25, expected=ANSWER)
+    await report_rate(lambda _: ask(QUESTION), count=150, at_once=25, expected=ANSWER)

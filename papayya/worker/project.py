@@ -30,10 +30,7 @@ from papayya.settings import Settings
 from papayya.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
 from papayya.worker import connect
 from papayya.worker.embedded import ServerFolder, ServerState, use_server
-from papayya.worker.stopping import (
-    hand_over_on_sigterm,
-    stop_at_exit,
-)
+from papayya.worker.stopping import hand_over_on_sigterm, stop_at_exit
 
 if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
     from papayya.activities.link import Link
