@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
+
+_MAX_URL_CHARACTERS = 4000
 
 
 def refuse_unknown(what: str, given: Mapping[str, object], options: Any) -> None:
@@ -20,3 +23,17 @@ def check_count(what: str, value: object, lowest: int = 1) -> None:
 def whole_number(text: str) -> int | None:
     """The number that the text spells in ASCII digits alone, if a database can hold it."""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+
+
+def check_callback_url(url: object) -> None:
+    if url is None:
+        return
+    try:
+        parts = urlsplit(url) if isinstance(url, str) and url.isprintable() and " " not in url else None
+        fits = parts and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        fits = False
+    if not fits or len(str(url)) > _MAX_URL_CHARACTERS:
+        raise ValueError(
+            f"callback_url must be an http or https address of up to {_MAX_URL_CHARACTERS:,} characters."
+        )

@@ -63,6 +63,29 @@ def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
     assert not (project.folder / ".papayya").exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the profiles' folder looked for")
+def test_reading_the_ledger_loads_temporals_client_only_to_find_a_profile(project, tmp_path):
+    project.write("papayya.Papayya().item('job', run_id='one').complete(1)")
+    project.python()
+    project.cold = True
+    project.write("""
+        import atexit, papayya.cli
+        atexit.register(lambda: print("temporalio.client" in sys.modules))
+        papayya.cli.main()
+    """)
+    env = {name: "" for name in project.env() if name.startswith("TEMPORAL_")}
+    env |= {"HOME": str(tmp_path), "XDG_CONFIG_HOME": "", "PAPAYYA_TEMPORAL_UI": "http://ui.test"}
+    shown = project.python("app.py", "status", "one", **env)
+    assert "completed" in shown and shown.endswith("False\n")
+
+    for folder, setting in (("elsewhere", str(tmp_path / "elsewhere")), (".config", "")):
+        (profiles := tmp_path / folder / "temporalio").mkdir(parents=True)
+        profile = f'[profile.default]\naddress = "{project.temporal.address}"\nnamespace = "ours"'
+        (profiles / "temporal.toml").write_text(profile)
+        shown = project.python("app.py", "status", "one", **env | {"XDG_CONFIG_HOME": setting})
+        assert "http://ui.test/namespaces/ours/workflows/one" in shown
+
+
 @pytest.mark.timeout(600)
 def test_it_runs_installed_from_a_wheel_and_from_a_git_url(make_project, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "venv"

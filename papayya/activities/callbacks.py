@@ -4,7 +4,6 @@ import asyncio
 import json
 from datetime import timedelta
 from typing import Any
-from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 from temporalio import activity
@@ -18,22 +17,7 @@ from papayya.threads import in_thread, result_of
 from papayya.workflows import messages
 from papayya.workflows.callbacks import ATTEMPT_SECONDS, ATTEMPTS
 
-_MAX_URL_CHARACTERS = 4000
 _MAX_DELAY_SECONDS = 600
-
-
-def check_url(url: object) -> None:
-    if url is None:
-        return
-    try:
-        parts = urlsplit(url) if isinstance(url, str) and url.isprintable() and " " not in url else None
-        fits = parts and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        fits = False
-    if not fits or len(str(url)) > _MAX_URL_CHARACTERS:
-        raise ValueError(
-            f"callback_url must be an http or https address of up to {_MAX_URL_CHARACTERS:,} characters."
-        )
 
 
 class Callbacks:

@@ -1,5 +1,7 @@
 """A process's connections, and how it tells a workflow what the ledger says."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import json
@@ -7,9 +9,9 @@ import logging
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.common import Priority, SearchAttributePair, TypedSearchAttributes
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
@@ -29,6 +31,9 @@ from papayya.workflows import display, messages
 from papayya.workflows.messages import Report, RunOrder, Standing, Totals
 from papayya.workflows.state import ItemState
 
+if TYPE_CHECKING:
+    from temporalio.client import Client, WorkflowExecutionDescription
+
 logger = logging.getLogger("papayya")
 
 IN_THE_LEDGER = "(in the ledger)"
@@ -38,15 +43,19 @@ RPC_TIMEOUT = timedelta(seconds=10)
 _TURNS = 64
 _FAIRNESS_KEY_BYTES = 64
 _STOPPED_FROM_OUTSIDE = {
-    WorkflowExecutionStatus.TERMINATED: "its workflow was terminated",
-    WorkflowExecutionStatus.TIMED_OUT: "its workflow timed out",
-    WorkflowExecutionStatus.CANCELED: "its workflow was cancelled",
+    Status.WORKFLOW_EXECUTION_STATUS_TERMINATED: "its workflow was terminated",
+    Status.WORKFLOW_EXECUTION_STATUS_TIMED_OUT: "its workflow timed out",
+    Status.WORKFLOW_EXECUTION_STATUS_CANCELED: "its workflow was cancelled",
 }
 
 
 def stopped_from_outside(workflow: WorkflowExecutionDescription | None) -> str | None:
     """How the workflow was closed without the ledger hearing of it, if it was."""
-    return _STOPPED_FROM_OUTSIDE.get(workflow.status) if workflow and workflow.status else None
+    return _STOPPED_FROM_OUTSIDE.get(workflow.raw_info.status) if workflow else None
+
+
+def is_open(workflow: WorkflowExecutionDescription | None) -> bool:
+    return workflow is not None and workflow.raw_info.status == Status.WORKFLOW_EXECUTION_STATUS_RUNNING
 
 
 def _short(text: str | None, limit: int = 300) -> str | None:

@@ -10,7 +10,6 @@ from typing import Any, NotRequired, TypedDict
 from temporalio.service import RPCError
 
 from papayya.activities import steering
-from papayya.activities.callbacks import check_url
 from papayya.client import reading
 from papayya.client.reading import Reading
 from papayya.client.replaying import close_source
@@ -36,7 +35,7 @@ from papayya.durable.records import (
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import PapayyaAPIError
 from papayya.fences import to_nanos
-from papayya.options import check_count
+from papayya.options import check_callback_url, check_count
 from papayya.threads import result_of
 from papayya.workflows.signals import read_ruling
 
@@ -97,7 +96,7 @@ class AsyncItems(Resource):
         """Submit an item to the workers that have this agent, without waiting. It queues until one does."""
         with checking():
             check_count("max_steps", max_steps)
-            check_url(callback_url)
+            check_callback_url(callback_url)
             config = DurableRunConfig(agent_id, None, metadata, None, item_id, partition_key, parent_run_id)
             row, text, tree = new_item(
                 config,

@@ -1,5 +1,7 @@
 """Reads items from the ledger, and asks Temporal about those that are still open."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import json
@@ -7,11 +9,12 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from temporalio.api.workflow.v1 import PendingActivityInfo
-from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
+from papayya.activities.site import is_open
 from papayya.db import hosts, items, runs
 from papayya.db.items import ItemRow
 from papayya.errors import PapayyaAPIError, SetupError
@@ -19,6 +22,9 @@ from papayya.threads import result_of
 from papayya.worker.project import Project
 from papayya.worker.reconcile import reconcile
 from papayya.workflows import display, messages
+
+if TYPE_CHECKING:
+    from temporalio.client import WorkflowExecutionDescription
 
 logger = logging.getLogger("papayya")
 
@@ -66,8 +72,7 @@ async def _started_outside(project: Project, id: str) -> ItemRow | None:
     with contextlib.suppress(SetupError, RPCError, UnicodeError):
         workflow = await (await project.site()).describe(id)
         ours = workflow is not None and workflow.task_queue == project.settings.task_queue
-        running = ours and workflow is not None and workflow.status == WorkflowExecutionStatus.RUNNING
-        if workflow is not None and running and await workflow.memo_value("Ledger", None) is None:
+        if workflow and ours and is_open(workflow) and await workflow.memo_value("Ledger", None) is None:
             return ItemRow(id=id, run_id=id, agent=workflow.workflow_type, status="queued")
     return None
 

@@ -12,7 +12,6 @@ from typing import Any
 from temporalio.service import RPCError
 
 from papayya.activities import steering
-from papayya.activities.callbacks import check_url
 from papayya.client import reading, replaying
 from papayya.client.items import AsyncItems
 from papayya.client.opening import describe_item
@@ -28,7 +27,7 @@ from papayya.durable.records import RunRecord, run_record
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.fences import to_nanos
-from papayya.options import check_count
+from papayya.options import check_callback_url, check_count
 from papayya.worker.reconcile import reconcile_run
 from papayya.workflows import messages
 
@@ -62,7 +61,7 @@ class AsyncRuns(Resource):
                 if text is not None:
                     check_id(what, text)
             check_count("concurrency_cap", concurrency_cap)
-            check_url(callback_url)
+            check_callback_url(callback_url)
             cap = to_nanos("budget_cents_cap", budget_cents_cap, per_dollar=100)
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):

@@ -1,18 +1,21 @@
 """Connects to Temporal, and prepares its namespace."""
 
+from __future__ import annotations
+
 import asyncio
+import contextlib
 import functools
 import logging
 import os
+import sys
 import time
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client
 from temporalio.common import MetricMeter
-from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -21,6 +24,9 @@ from papayya.durable import redaction
 from papayya.errors import SetupError
 from papayya.settings import Settings
 from papayya.workflows.messages import SEARCH_ATTRIBUTES
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
 
 logger = logging.getLogger("papayya")
 
@@ -34,6 +40,10 @@ metrics_addresses: list[str] = []
 
 def temporal_options(settings: Settings) -> dict[str, Any]:
     """Temporal's own environment and profile settings. No `target_host` means the embedded server."""
+    if not (settings.temporal_env or _may_have_profiles()):
+        return {}
+    from temporalio.envconfig import ClientConfig  # It imports the client.
+
     try:
         options = dict(ClientConfig.load_client_connect_config(override_env_vars=dict(settings.temporal_env)))
     except (RuntimeError, ValueError) as error:
@@ -42,6 +52,13 @@ def temporal_options(settings: Settings) -> dict[str, Any]:
         ) from None
     redaction.hide(str(options.get("api_key") or ""))
     return options
+
+
+def _may_have_profiles() -> bool:
+    with contextlib.suppress(OSError, RuntimeError):
+        folders = (Path(os.environ.get("XDG_CONFIG_HOME", "")), Path.home() / ".config")
+        return sys.platform != "linux" or any((folder / "temporalio").exists() for folder in folders)
+    return True
 
 
 def refuse_if_forked() -> None:
@@ -79,6 +96,8 @@ def meter() -> MetricMeter:
 
 async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
     """A client whose namespace has answered. The embedded server is given time to finish starting."""
+    from temporalio.client import Client  # Slow, and a command that only reads the ledger never needs it.
+
     deadline = time.monotonic() + (_EMBEDDED_SECONDS if embedded else 0)
     address = options["target_host"]
     while True:

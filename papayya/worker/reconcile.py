@@ -1,14 +1,16 @@
 """Squares open items and runs with Temporal, which can close a workflow without running our code."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import time
+from typing import TYPE_CHECKING
 
-from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from papayya.activities import steering
-from papayya.activities.site import Site, stopped_from_outside
+from papayya.activities.site import Site, is_open, stopped_from_outside
 from papayya.clock import timestamp
 from papayya.db import approvals, decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
@@ -16,6 +18,9 @@ from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
 from papayya.threads import result_of
 from papayya.workflows import messages
+
+if TYPE_CHECKING:
+    from temporalio.client import WorkflowExecutionDescription
 
 _SWEEP_SECONDS = 15
 _SWEEP_PAGE = 100
@@ -35,7 +40,7 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
     is_overdue = await result_of(ledger.read(approvals.any_overdue, row.id)) if row.approvals else False
     if is_overdue:
         row = await result_of(ledger.write(decisions.expire, row.id))  # Its timer needs a process to fire.
-    return row, workflow if workflow and workflow.status == WorkflowExecutionStatus.RUNNING else None
+    return row, workflow if is_open(workflow) else None
 
 
 async def reconcile_run(site: Site, run: RunRow) -> None:
@@ -45,7 +50,7 @@ async def reconcile_run(site: Site, run: RunRow) -> None:
     workflow = await site.describe(run.id)
     if stopped_from_outside(workflow):
         await steering.cancel_run(site, run.id)
-    elif workflow is None or workflow.status != WorkflowExecutionStatus.RUNNING:
+    elif not is_open(workflow):
         latest = await result_of(site.ledger.read(runs.get, run.id))
         if latest is not None and not latest.delivered:
             await site.start_run(latest)

@@ -30,7 +30,8 @@ from papayya.workflows.messages import (
     StepRequest,
     StepResult,
 )
-from papayya.workflows.signals import decode, read_signal
+from papayya.workflows.payloads import decode
+from papayya.workflows.signals import read_signal
 from papayya.workflows.state import ItemState
 
 _CONTINUE_AT_EVENTS = 2000

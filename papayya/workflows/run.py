@@ -13,7 +13,8 @@ from temporalio.exceptions import ActivityError
 from papayya.workflows import display, messages
 from papayya.workflows.callbacks import call_back
 from papayya.workflows.messages import Progress, RunOrder
-from papayya.workflows.signals import decode, read_signal
+from papayya.workflows.payloads import decode
+from papayya.workflows.signals import read_signal
 
 _CONTINUE_AT_EVENTS = 2000
 _MAX_IDLE_SECONDS = 30

@@ -4,9 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from temporalio import workflow
-from temporalio.common import RawValue
-
 from papayya.fences import MAX_REJECTION_CHARACTERS, to_nanos
 from papayya.workflows.messages import Decision, Ruling
 
@@ -16,13 +13,6 @@ MAX_EDIT_CHARACTERS = 500_000
 _FIELDS = ("request_id", "reason", "by")
 _TEXT_LIMIT = 2000
 _KIND_NAMES = {str: "text", bool: "true or false", dict: "a JSON object"}
-
-
-def decode(arguments: Sequence[RawValue]) -> list[Any] | None:
-    try:
-        return workflow.payload_converter().from_payloads([argument.payload for argument in arguments])
-    except (KeyError, ValueError, RuntimeError):
-        return None
 
 
 def read_signal(
