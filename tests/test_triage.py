@@ -316,3 +316,19 @@ def test_a_submitted_run_from_the_command_line(project):
 
     project.open("mended")
     assert "1 recovered" in project.cli("replay", id[:8], "--wait").stdout
+
+
+def test_a_run_whose_calls_were_not_stored_is_not_replayed_as_an_empty_one(project):
+    project.write("""
+        import contextlib
+
+        @agent
+        def job(handle):
+            raise ValueError("no")
+
+        with contextlib.suppress(ValueError):
+            papayya.map(job, [sys.stdin], run_id=ID)
+    """)
+    project.python()
+    assert "not stored whole" in project.refusal("replay", project.id)
+    assert [run["id"] for run in project.client.runs.list()] == [project.id]

@@ -126,6 +126,8 @@ def carry_out(
 def _submit(project: Project, request: Request) -> RunRecord:
     their_runs, fresh = Runs(project.settings), request.fresh
     if request.item is None:
+        if not project.read(replays.any_stored, request.slice):
+            raise PapayyaAPIError(409, _NOT_STORED)
         run = their_runs.replay(
             request.run, tenant=request.tenant, outcome=request.outcome, fresh=fresh, cluster=request.cluster
         )

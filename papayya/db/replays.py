@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from papayya.db import items, runs
 from papayya.db.items import ItemRow
+from papayya.db.tables import item_values, steps
 from papayya.db.tables import items as table
-from papayya.db.tables import steps
+from papayya.db.triage import Slice
 from papayya.errors import PapayyaAPIError
 
 _COPIED = ("agent", "item_id", "partition_key", "parent_run_id", "metadata", "model", "max_steps")
@@ -40,6 +41,12 @@ def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
     if not force and source.replayed_by is not None:
         return f"Item {source.id!r} was already replayed as {source.replayed_by!r}. Replay that one instead."
     return None
+
+
+def any_stored(db: sa.Connection, slice: Slice) -> bool:
+    """Whether the input of any of these items was stored. Without it there is nothing to replay."""
+    stored = sa.exists().where(item_values.c.item == table.c.id, item_values.c.input.is_not(None))
+    return db.execute(sa.select(table.c.id).where(*slice.conditions, stored).limit(1)).first() is not None
 
 
 def replay(
