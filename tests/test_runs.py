@@ -254,3 +254,19 @@ def test_the_resources_as_coroutines_and_a_stream_of_steps(project):
         "data": {"status": "completed", "outcome": "ok", "reason": None},
     }
     assert list(client.items.stream("three", from_step=2)) == events[2:]
+
+
+def test_a_worker_on_another_task_queue_is_not_waited_for(project):
+    project.write("""
+        @agent
+        def job(n: int):
+            step(die_once)("died")
+
+        if __name__ == "__main__":
+            papayya.map(job, [1], run_id=ID)
+    """)
+    project.python(expect=-9)
+    [item] = project.client.items.list(run_id=project.id)
+    project.wait_until(item["id"], status="paused")
+    project.worker(PAPAYYA_TASK_QUEUE=f"{project.queue}-other")
+    assert project.client.runs.wait(project.id, timeout=60)["counts"] == {"detached": 1}

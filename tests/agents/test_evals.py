@@ -180,6 +180,7 @@ def test_misuse_is_refused_and_offline_needs_no_server(tmp_path, monkeypatch):
         (Helper(model=ScriptedModel()), {}),
         (Helper(), {"thresholds": {"tone": 1}}),
         (Helper(), {"threshold": 90}),
+        (Helper(), {"run_id": " "}),
     ):
         with pytest.raises(UserError):
             evaluate(agent, [Case("hi")], **options)

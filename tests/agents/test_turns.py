@@ -515,6 +515,9 @@ def test_retries_a_missing_key_and_no_credit(model, here, monkeypatch):
         Helper().run_sync("Go")
     monkeypatch.delenv("OPENAI_API_KEY")
     assert "Set OPENAI_API_KEY" in Helper().run_sync("Go").error and len(model.requests) == 5
+    for name in ("LLAMA_API_KEY", "LLAMA_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    assert "use 'openai:llama3' with OPENAI_BASE_URL" in Helper(model="llama3").run_sync("Go").error
 
 
 def test_repeated_and_missing_call_ids_are_replaced(model):

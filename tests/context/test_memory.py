@@ -139,7 +139,7 @@ def test_embeddings_have_their_own_address_and_are_steps_of_any_item(here, provi
     ("reply", "facts"),
     [('```json\n["Has a cat.", "Has a cat.", 3]\n```', ["Has a cat."]), ("Nothing [much].", []), ("", [])],
 )
-def test_extraction_reads_what_it_can_into_a_store_of_the_users_own(model, reply, facts):
+def test_extraction_reads_what_it_can_into_a_store_of_the_users_own(model, reply, facts, caplog):
     class Listed(list):
         async def add(self, *, user_id, text, embedding, metadata):
             self.append(MemoryMatch(len(self), text, metadata, len(embedding)))
@@ -156,6 +156,7 @@ def test_extraction_reads_what_it_can_into_a_store_of_the_users_own(model, reply
         == facts
     )
     assert [(match.text, match.distance) for match in store] == [(fact, 1536) for fact in facts]
+    assert ("Nothing was remembered" in caplog.text) == (not facts)
 
 
 def test_any_object_may_be_the_memory_and_a_slow_one_does_not_cost_the_answer(here, model, ann):
