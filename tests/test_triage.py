@@ -331,4 +331,7 @@ def test_a_run_whose_calls_were_not_stored_is_not_replayed_as_an_empty_one(proje
     """)
     project.python()
     assert "not stored whole" in project.refusal("replay", project.id)
+    with pytest.raises(papayya.PapayyaAPIError, match="Run their code again") as refused:
+        project.client.runs.replay(project.id)
+    assert refused.value.status == 409
     assert [run["id"] for run in project.client.runs.list()] == [project.id]

@@ -29,7 +29,6 @@ App = Annotated[
     typer.Option("--app", metavar="APP", help="Run the replay here, with this code, and not on workers."),
 ]
 
-_NOT_STORED = "These items cannot be replayed, since their calls were not stored whole."
 _CONCURRENCY = 10
 
 
@@ -126,13 +125,11 @@ def carry_out(
 def _submit(project: Project, request: Request) -> RunRecord:
     their_runs, fresh = Runs(project.settings), request.fresh
     if request.item is None:
-        if not project.read(replays.any_stored, request.slice):
-            raise PapayyaAPIError(409, _NOT_STORED)
         run = their_runs.replay(
             request.run, tenant=request.tenant, outcome=request.outcome, fresh=fresh, cluster=request.cluster
         )
         if not run["item_count"]:
-            raise PapayyaAPIError(409, _NOT_STORED)
+            raise PapayyaAPIError(409, replays.NOT_STORED)
         return run
     replayed = Items(project.settings).replay(
         request.item, from_step=request.from_step, force=request.force, fresh=fresh
@@ -189,7 +186,7 @@ def _store_and_run(project: Project, request: Request, run: runs.RunRow, agent: 
         else:
             site.ledger.write(submissions.withdraw, run.id).result()
     if not count:
-        raise PapayyaAPIError(409, _NOT_STORED)
+        raise PapayyaAPIError(409, replays.NOT_STORED)
     with (
         running.stopping_gently(batch),
         batch.progress.shown(count),

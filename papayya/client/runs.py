@@ -17,7 +17,7 @@ from papayya.client.items import AsyncItems
 from papayya.client.opening import describe_item
 from papayya.client.resource import Blocking, Resource, blocking, check_choice, checking
 from papayya.client.submitting import Pages
-from papayya.db import hosts, items, runs, submissions, summaries, triage
+from papayya.db import hosts, items, replays, runs, submissions, summaries, triage
 from papayya.db.runs import RunRow
 from papayya.db.summaries import RunSummary
 from papayya.db.triage import Slice
@@ -175,6 +175,7 @@ class AsyncRuns(Resource):
         check_choice("outcome", outcome, triage.OUTCOMES)
         source, site = await self._find(run_id), await self._site()
         slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster, finished=True)
+        await self._read(replays.check_stored, slice)
         run = replaying.run_for(source, site.task_queue)
         await self._write(runs.create, run)
         try:

@@ -12,6 +12,8 @@ from papayya.db.tables import items as table
 from papayya.db.triage import Slice
 from papayya.errors import PapayyaAPIError
 
+NOT_STORED = "These items cannot be replayed, since their calls were not stored whole. Run their code again."
+
 _COPIED = ("agent", "item_id", "partition_key", "parent_run_id", "metadata", "model", "max_steps")
 
 
@@ -43,10 +45,12 @@ def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
     return None
 
 
-def any_stored(db: sa.Connection, slice: Slice) -> bool:
-    """Whether the input of any of these items was stored. Without it there is nothing to replay."""
+def check_stored(db: sa.Connection, slice: Slice) -> None:
+    """Refuse a slice that has items, but none whose input was stored."""
+    one = sa.select(table.c.id).where(*slice.conditions).limit(1)
     stored = sa.exists().where(item_values.c.item == table.c.id, item_values.c.input.is_not(None))
-    return db.execute(sa.select(table.c.id).where(*slice.conditions, stored).limit(1)).first() is not None
+    if db.execute(one.where(stored)).first() is None and db.execute(one).first() is not None:
+        raise PapayyaAPIError(409, NOT_STORED)
 
 
 def replay(
