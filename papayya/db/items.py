@@ -146,6 +146,8 @@ _COLUMNS = [sys.intern(str.__str__(column.name)) for column in items.c]
 SPENDING = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
 LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
 """Its caller has gone, and a worker that has the agent may take it."""
+HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c.id) & ~items.c.direct)
+"""`ItemRow.replay_style` is not `None`."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))

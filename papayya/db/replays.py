@@ -46,10 +46,10 @@ def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
 
 
 def check_stored(db: sa.Connection, slice: Slice) -> None:
-    """Refuse a slice that has items, but none whose input was stored."""
+    """Refuse a slice that has items, but none whose call was stored whole."""
     one = sa.select(table.c.id).where(*slice.conditions).limit(1)
     stored = sa.exists().where(item_values.c.item == table.c.id, item_values.c.input.is_not(None))
-    if db.execute(one.where(stored)).first() is None and db.execute(one).first() is not None:
+    if db.scalar(one.where(stored, items.HAS_REPLAY_STYLE)) is None and db.scalar(one) is not None:
         raise PapayyaAPIError(409, NOT_STORED)
 
 

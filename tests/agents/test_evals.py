@@ -10,7 +10,18 @@ import pytest
 from provider import calls, chat, error
 from servers import until
 
-from papayya import Agent, Case, CreditExhausted, Dataset, Status, UserError, WorkloadPaused, db, tool
+from papayya import (
+    Agent,
+    Case,
+    CreditExhausted,
+    Dataset,
+    PapayyaAPIError,
+    Status,
+    UserError,
+    WorkloadPaused,
+    db,
+    tool,
+)
 from papayya.testing import ScriptedModel, offline
 
 CALL_USD = 0.00021
@@ -197,3 +208,12 @@ def test_it_goes_on_after_a_top_up_and_reports_no_false_failure(here, model, age
     model.respond = world()
     report = evaluate(agent, cases)
     assert (report.pass_rate, report.baseline) == (1, None)
+
+
+def test_its_cases_are_not_replayed_as_an_empty_run(client, model, agent):
+    model.respond, id, runs = world(), uuid.uuid4().hex, client.runs
+    evaluate(agent, [Case("broken")], run_id=id)
+
+    with pytest.raises(PapayyaAPIError, match="Run their code again"):
+        runs.replay(id, outcome="any")
+    assert not [run for run in runs.list() if run["replayed_from"] == id]
