@@ -142,5 +142,6 @@ class Project:
 
     def close(self):
         for process in self.processes:
+            state = "still running" if (code := process.poll()) is None else f"exited with {code}"
             process.crash()
-            print(f"--- {process.arguments}\n{process.output[-3000:]}")
+            print(f"--- {process.arguments}, {state}\n{process.output[-3000:]}")
