@@ -6,10 +6,11 @@ import json
 import os
 import re
 import textwrap
+import threading
 import uuid
 from pathlib import Path
-from unittest import mock
 
+import pytest
 from processes import Process
 from servers import until
 
@@ -21,6 +22,8 @@ import papayya
 from papayya import Agent, agent, guardrail, llm, step, tool
 from effects import await_gate, did, die_once, wait_for
 """
+
+_environment_lock = threading.Lock()
 
 
 class Project:
@@ -44,7 +47,10 @@ class Project:
 
     @property
     def client(self):
-        with mock.patch.dict(os.environ, self.settings):
+        # `mock.patch.dict` empties the environment as it restores it, and other threads may be reading it.
+        with _environment_lock, pytest.MonkeyPatch.context() as patch:
+            for name, value in self.settings.items():
+                patch.setenv(name, value)
             return papayya.Papayya()
 
     def write(self, source, name="app.py"):
