@@ -168,7 +168,7 @@ def test_time_parked_does_not_count_and_turns_start_again(model, here):
     assert agent.run_sync(state).output == "refunded 20"
 
 
-def test_on_a_plain_store_nobody_can_answer(model):
+def test_on_a_plain_store_nobody_can_answer(model, here):
     model.respond = play(refunds(20))
     with papayya.Item(papayya.durable.DurableRunConfig("job")):
         assert "papayya.testing.offline()" in Support().run_sync("Go", Till([])).error
