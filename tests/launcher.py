@@ -18,7 +18,7 @@ PRELOADED = """
     papayya.worker.host papayya.client.client papayya.client.direct papayya.client.mapping
     papayya.durable.ambient
     papayya.db.postgres alembic.command genai_prices.data openai.resources.chat papayya.agents
-    papayya.client.hosting jsonschema papayya.dashboard.app
+    papayya.client.hosting jsonschema papayya.dashboard.app httpcore2 temporalio.envconfig
 """
 
 
