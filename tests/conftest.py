@@ -109,8 +109,7 @@ def hosted_on(request, shared_projects, temporal, tmp_path_factory, monkeypatch)
         if database not in shared_projects:
             url = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
             shared_projects[database] = Project(tmp_path_factory.mktemp(database), temporal, url)
-        for name, value in shared_projects[database].settings.items():
-            monkeypatch.setenv(name, value)
+        shared_projects[database].set_env(monkeypatch)
         return shared_projects[database]
 
     return use

@@ -45,12 +45,15 @@ class Project:
         here = str(Path(__file__).parent)
         return {**os.environ, **self.settings, "PYTHONPATH": here, "PYTHONDONTWRITEBYTECODE": "1", **more}
 
+    def set_env(self, patch):
+        for name, value in self.settings.items():
+            patch.setenv(name, value)
+
     @property
     def client(self):
         # `mock.patch.dict` empties the environment as it restores it, and other threads may be reading it.
         with _environment_lock, pytest.MonkeyPatch.context() as patch:
-            for name, value in self.settings.items():
-                patch.setenv(name, value)
+            self.set_env(patch)
             return papayya.Papayya()
 
     def write(self, source, name="app.py"):
