@@ -58,7 +58,7 @@ class Turn:
             if isinstance(message, str) and not message.strip():
                 raise ValueError("The message is blank.")
             id = (
-                digests.id_for("request", agent.name, idempotency_key)
+                digests.id_for(ledger.id, "request", agent.name, idempotency_key)
                 if idempotency_key
                 else str(uuid.uuid4())
             )

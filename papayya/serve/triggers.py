@@ -41,12 +41,13 @@ class Receiver:
     async def receive(self, project: Project, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
         """The item's id, and whether it is new. This runs on the project's loop."""
         event = self._event_signed(headers, body)
+        ledger = await project.ledger()
         try:
             input = json.loads(body) if body.strip() else None
             if "webhook-signature" not in headers and not isinstance(input, dict):
                 raise ValueError("it must be an object")
             self.agent.arguments(input, "input")
-            id = digests.id_for("trigger", self._name, event)
+            id = digests.id_for(ledger.id, "trigger", self._name, event)
             config = DurableRunConfig(
                 self.agent.name, id, {"trigger": self._name}, item_id=redaction.shorten(event, 60)
             )
@@ -57,7 +58,7 @@ class Receiver:
             raise PapayyaAPIError(422, f"The body is not the JSON of an event ({error}).") from None
         site = await project.site()
         # If Temporal then fails, the item stays stored: the next delivery, or a worker's sweep, starts it.
-        if is_new := await result_of(site.ledger.write(items.create, row, text)):
+        if is_new := await result_of(ledger.write(items.create, row, text)):
             await site.ensure_workflow(row, previews.preview(tree, "input"))
         else:
             await site.restart_workflow(id)

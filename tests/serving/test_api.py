@@ -76,6 +76,12 @@ def test_the_same_idempotency_key_gives_the_same_run(api, model):
         assert api.post({"message": "Other"}, route=route, **{"Idempotency-Key": "k"}).status_code == 409
 
 
+def test_projects_that_share_a_namespace_have_their_own_idempotency_keys(api, make_project, temporal):
+    apis = api, serve(make_project(temporal))[1]
+    first, second = (each.post({"message": "Hi"}, **{"Idempotency-Key": "k"}).json() for each in apis)
+    assert first["run_id"] != second["run_id"] and first["output"] == second["output"] == "Hello."
+
+
 def test_a_retry_points_to_a_run_that_is_going_or_was_replayed(project, api, model):
     def send():
         return api.post({"message": "Hi"}, **{"Idempotency-Key": "k"})

@@ -57,6 +57,16 @@ def test_an_event_is_one_run_however_often_it_is_delivered(each_project):
     assert sorted(each_project.effects) == ["order 7", "order 7", "order 8"]
 
 
+def test_projects_that_share_a_namespace_each_run_the_same_event(project, make_project, temporal):
+    body = b'{"order": 7}'
+    without_worker = receiver(make_project(temporal))(body, signed(body)).json()["run_id"]
+    id = receiver(project)(body, signed(body)).json()["run_id"]
+    assert id != without_worker
+    project.worker()
+    project.wait_until(id, status="completed")
+    assert project.effects == ["order 7"]
+
+
 def test_a_delivery_that_is_unsigned_stale_or_malformed_starts_nothing(project):
     deliver, body = receiver(project), b'{"order": 7}'
     for headers in (
