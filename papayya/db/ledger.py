@@ -53,8 +53,9 @@ class Ledger:
                 self.read(migrate.current_id, self.location).result()
                 or self.write(migrate.upgrade, self.location).result()
             )
-        except BaseException:
-            database.close()
+        except BaseException as error:
+            # The process may exit next, and a thread that is still closing can upset `weakref`'s exit hook.
+            self.close(wait=isinstance(error, Exception))
             raise
 
     @classmethod
