@@ -5,6 +5,16 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
+_UNFINISHED = {
+    *("length", "max_tokens", "max_output_tokens", "model_length", "token_limit", "incomplete"),
+    *("model_context_window_exceeded", "schema_enforcement_failed", "insufficient_system_resource"),
+    *("content_filter", "content_filtered", "guardrail_intervened", "safety", "image_safety", "recitation"),
+    *("blocklist", "prohibited_content", "spii", "language", "malformed_function_call", "other"),
+    *("error", "error_toxic", "error_limit", "failed", "cancelled", "abort", "refusal"),
+    *("malformed_tool_use", "malformed_model_output", "unexpected_tool_call", "too_many_tool_calls"),
+    *("max_messages", "reasoning_deadline_exceeded", "repetition", "sensitive", "network_error"),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -39,6 +49,12 @@ def field(value: Any, *path: str | int) -> Any:
         except Exception:  # A property of a foreign object may raise anything.
             return None
     return value
+
+
+def is_unfinished(stop_reason: object) -> bool:
+    """Whether a reply that stopped for this reason was cut off, filtered, refused or withdrawn."""
+    # Gemini's chat endpoint joins two reasons, as in "function_call_filter: MALFORMED_FUNCTION_CALL".
+    return any(part.strip() in _UNFINISHED for part in (_word(stop_reason) or "").lower().split(":"))
 
 
 def read_reply(response: Any) -> Reply:
