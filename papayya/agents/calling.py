@@ -33,6 +33,7 @@ Converse = Callable[[Conversation], Awaitable[Any]]
 
 _REJECTED = "A person rejected this call, so the tool did not run."
 _BLOCKED = '{"input": "(blocked by a guardrail)"}'
+_UNFINISHED = "error: the response that made this call was cut off or withdrawn, so the call was dropped."
 _EXPIRED = "Nobody approved this call in time, so the tool did not run."
 
 
@@ -109,6 +110,15 @@ class Call:
             await self._guard(tool, Phase.TOOL_OUTPUT, self._returned)
             if self.is_news:
                 await conversation.fire("on_tool_end", conversation.agent, tool, self._returned())
+
+    async def drop(self) -> None:
+        """Give the call an error as its result, because the reply that made it is unfinished."""
+        decisions = self._conversation.shared.decisions
+        if request := (await decisions.asked()).get(self.id):
+            if request.verdict is None:  # Only a decision closes a request.
+                raise Waiting([(request, self._interruption)])
+            await decisions.take(self.id)
+        await self._skip(_UNFINISHED, "tool")
 
     async def hand_off(self, transfer: Transfer, *, is_first: bool) -> None:
         conversation = self._conversation

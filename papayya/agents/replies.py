@@ -8,7 +8,7 @@ from papayya.durable.redaction import shorten
 from papayya.errors import ModelBehaviorError
 from papayya.models import wire
 from papayya.models.assembly import assistant_item, tool_call
-from papayya.models.replies import field
+from papayya.models.replies import field, is_unfinished
 from papayya.models.types import ConversationItem, ModelResponse
 
 MAX_CALLS = 1000
@@ -21,9 +21,15 @@ def checked_message(
     """The assistant's message, with ids that `claim` gave. Raises `ModelBehaviorError` if it is unusable."""
     given = field(response, "output", 0)
     text, calls = wire.text_of(field(given, "content")), field(given, "tool_calls") or []
-    stopped = f" It stopped for {shorten(response.stop_reason, 50)!r}." if response.stop_reason else ""
+    stopped = f" It stopped for {shorten(str(response.stop_reason), 50)!r}." if response.stop_reason else ""
     if response.stop_reason == "refusal":
         raise ModelBehaviorError(f"The model refused to answer. {shorten(text)}".strip())
+    if calls and is_unfinished(response.stop_reason):
+        # Arguments that were cut short may still parse, and a call that was to follow may be missing.
+        raise ModelBehaviorError(
+            f"The model's response was cut off or withdrawn, so none of its tool calls ran.{stopped} "
+            "If it reached its length limit, raise ModelSettings(max_tokens=...)."
+        )
     if not isinstance(calls, list) or len(calls) > MAX_CALLS:
         raise ModelBehaviorError(f"The model's tool_calls is not a list of at most {MAX_CALLS:,} calls.")
     if not (calls or text.strip()):

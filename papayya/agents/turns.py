@@ -28,6 +28,7 @@ from papayya.errors import (
     WorkloadPaused,
     message_of,
 )
+from papayya.models.replies import is_unfinished
 from papayya.models.types import ConversationItem
 
 _GRACE_SECONDS = 5
@@ -119,6 +120,7 @@ async def _take_turns(conversation: Conversation) -> Any:
         if not (is_closed and all(call.entry for call in calls)):
             if not is_news:
                 await _notice_resume(conversation, turn)
+                await _drop_if_unfinished(conversation, entry, calls)
             await _make(conversation, calls)
         if await _fold_in(conversation, calls) and not is_closed:
             await _begin(conversation)
@@ -142,6 +144,17 @@ def _message_in(conversation: Conversation, entry: TaskEntry) -> ConversationIte
     if problem := notes_of(entry).get("problem"):
         raise _blamed(ModelBehaviorError(problem), conversation, entry)
     return dict(completion["choices"][0]["message"])
+
+
+async def _drop_if_unfinished(conversation: Conversation, entry: TaskEntry, calls: Sequence[Call]) -> None:
+    """Keep the calls of an unfinished reply from running. Version 0.1.0 recorded such a reply as usable.
+
+    The model is not asked again in its place, because that could repeat the calls that have already run.
+    """
+    if is_unfinished(conversation.journal.result(entry)["choices"][0]["finish_reason"]):
+        for call in calls:
+            if call.entry is None:
+                await call.drop()
 
 
 def _blamed(error: Exception, conversation: Conversation, entry: TaskEntry) -> Exception:

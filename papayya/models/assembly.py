@@ -6,7 +6,7 @@ from typing import Any
 
 from papayya.errors import ModelBehaviorError
 from papayya.models.prices import cost_of
-from papayya.models.replies import Reply, read_reply
+from papayya.models.replies import Reply, is_unfinished, read_reply
 from papayya.models.types import ConversationItem, ModelResponse, StreamDelta, Usage, usage_of
 
 MAX_REPLY_CHARACTERS = 16 * 2**20
@@ -46,9 +46,11 @@ class Assembly:
             call["name"] = call.get("name") or delta.tool_call_name
             arguments.append(delta.tool_call_arguments or "")
         self._blocks += delta.provider_blocks or ()
-        for name in ("usage", "response_id", "model", "stop_reason"):
+        for name in ("usage", "response_id", "model"):
             if (value := getattr(delta, name)) is not None:
                 setattr(self._response, name, value)
+        if delta.stop_reason is not None and not is_unfinished(self._response.stop_reason):
+            self._response.stop_reason = delta.stop_reason
 
     @property
     def response(self) -> ModelResponse:

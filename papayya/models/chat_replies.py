@@ -8,7 +8,7 @@ from typing import Any
 
 from papayya.models.assembly import BrokenReply, check_size
 from papayya.models.chat_requests import EXTRAS
-from papayya.models.replies import field
+from papayya.models.replies import field, is_unfinished
 from papayya.models.types import StreamDelta, Usage, usage_of
 
 _THINK, _THOUGHT = "<think>", "</think>"
@@ -48,9 +48,10 @@ class ChatReader:
         last = self._last
         last.response_id = last.response_id or _text(field(chunk, "id")) or None
         last.model = last.model or _text(field(chunk, "model")) or None
-        last.stop_reason = (
-            _text(field(choice, "finish_reason")) or last.stop_reason or ("stop" if whole else None)
-        )
+        if not is_unfinished(last.stop_reason):  # A gateway may follow `length` with a `stop` of its own.
+            last.stop_reason = (
+                _text(field(choice, "finish_reason")) or last.stop_reason or ("stop" if whole else None)
+            )
         message = field(choice, "delta")
         # Some servers end a stream with the whole message again, and some send only that.
         if whole or not (message or self._characters):

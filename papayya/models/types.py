@@ -132,7 +132,7 @@ class ModelResponse:
     model: str | None = None
     """As the provider names it, for its price."""
     stop_reason: str | None = None
-    """In the provider's words. One such as `length` makes the step degraded."""
+    """In the provider's words. One such as `length` makes the step degraded, and its tool calls never run."""
 
 
 @dataclass
