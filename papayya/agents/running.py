@@ -50,7 +50,7 @@ from papayya.fences import to_nanos
 from papayya.models.providers import name_of
 from papayya.models.types import Usage, counts_of, usage_of, usage_since
 from papayya.options import refuse_unknown
-from papayya.threads import in_thread, post, running_loop, shared_loop
+from papayya.threads import in_thread, post, result_of, running_loop, shared_loop
 from papayya.tracing.traces import Span, Trace
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("papayya")
 
 _CANCEL_SECONDS = 10
+_CANCELLED = Ending(status="cancelled", reason="cancelled by its caller")
 
 
 class RunOptions(TypedDict, total=False):
@@ -287,18 +288,18 @@ class Running:
 
         async def body() -> Any:
             nonlocal output
-            try:
-                await self._send(self._state._rulings.values() if self._state else ())
-                output = await self._in_item(channel)
-            except asyncio.CancelledError:
-                # With no id in its caller's hands, nobody could ever continue it.
-                if drive.ending is None and (channel is not None or not self._has_id):
-                    drive.stop(Ending(status="cancelled", reason="cancelled by its caller"))
-                raise
+            await self._send(self._state._rulings.values() if self._state else ())
+            output = await self._in_item(channel)
             return storable(output)
 
+        # With no id in its caller's hands, nobody could ever continue it.
+        ending = _CANCELLED if channel is not None or not self._has_id else None
         try:
-            await run_async(lambda waiter: run_body(self._item, body, waiter))
+            await run_async(lambda waiter: run_body(self._item, body, waiter, if_cancelled=ending))
+        except asyncio.CancelledError:
+            if channel is not None and drive.ending is not None:  # Closing a stream waits for its run to end.
+                await result_of(drive.released)
+            raise
         except ItemBusy:
             if self._state is None or not self._state.pending or self._conversation is not None:
                 raise

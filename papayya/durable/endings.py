@@ -1,5 +1,6 @@
 """Finishes an item when its body returns or raises."""
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -91,15 +92,27 @@ async def _end(drive: Drive, ending: Ending, waiter: Waiter) -> bool:
     return first
 
 
-async def run_body(item: "Item", body: Callable[[], Any], waiter: Waiter) -> Any:
-    """Run a function as the item's body. Gives its result, or `Raised`."""
+async def run_body(
+    item: "Item", body: Callable[[], Any], waiter: Waiter, *, if_cancelled: Ending | None = None
+) -> Any:
+    """Run a function as the item's body. Gives its result, or `Raised`.
+
+    If the caller's task is cancelled, even while the item is being opened, the item ends as `if_cancelled`
+    says. By default it is left for its caller to continue.
+    """
     drive = item._drive
     drive.has_body = True
+
+    def notice_cancellation(error: BaseException) -> None:
+        if if_cancelled is not None and isinstance(error, asyncio.CancelledError) and drive.ending is None:
+            drive.stop(if_cancelled)
+
     try:
         await drive.open(waiter)
     except Exception:
         raise
-    except BaseException:
+    except BaseException as error:
+        notice_cancellation(error)
         drive.stop(Ending(status="released", keep_from_workers=True))
         raise
     try:
@@ -110,6 +123,7 @@ async def run_body(item: "Item", body: Callable[[], Any], waiter: Waiter) -> Any
             with context.entered(item, drive, drive.root):
                 output = await output
     except BaseException as error:
+        notice_cancellation(error)
         await abandon(drive, error, waiter)
         return Raised(error)
     await conclude(drive, output, waiter)

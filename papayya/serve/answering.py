@@ -23,7 +23,7 @@ from papayya.errors import (
 )
 from papayya.serve import resuming
 from papayya.serve.schemas import RunRequest
-from papayya.threads import result_of
+from papayya.threads import result_of, spawn
 
 logger = logging.getLogger("papayya")
 
@@ -39,7 +39,10 @@ class Interrupted(Exception):
 
 
 class Turn:
-    def __init__(self, agent: Agent, running: Running, run_id: str, *, by_id: bool) -> None:
+    def __init__(
+        self, agent: Agent, running: Running, run_id: str, *, by_id: bool, has_completed: bool = False
+    ) -> None:
+        self._has_completed = has_completed
         self._agent, self._running, self.run_id, self._by_id = agent, running, run_id, by_id
 
     @classmethod
@@ -64,9 +67,10 @@ class Turn:
             )
             options = RunOptions(run_id=id, user_id=request.user_id or None)
             running = Running(agent, checked_message(message), None, None, request.session_id, options)
-            if idempotency_key:
-                await result_of(ledger.read(resuming.check_retry, id, request))
-            return cls(agent, running, id, by_id=False)
+            has_completed = bool(idempotency_key) and await result_of(
+                ledger.read(resuming.check_retry, id, request)
+            )
+            return cls(agent, running, id, by_id=False, has_completed=has_completed)
         except (UserError, TypeError, ValueError) as error:
             raise PapayyaAPIError(422, str(error)) from None
 
@@ -75,9 +79,9 @@ class Turn:
         return await self._ending(self._running.finish())
 
     async def events(self) -> AsyncIterator[str]:
-        """Server-sent events. A client that leaves cancels the run."""
+        """Server-sent events. A client that leaves cancels the run, unless that had already completed."""
         queue: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
-        task = asyncio.create_task(self._stream_into(queue))
+        task = spawn(self._stream_into(queue))
         try:
             while True:
                 try:
@@ -89,7 +93,8 @@ class Turn:
                 if event is None:
                     return
         finally:
-            task.cancel()
+            if not self._has_completed:
+                task.cancel()
 
     async def _stream_into(self, queue: "asyncio.Queue[dict[str, Any] | None]") -> None:
         async def read() -> Run:

@@ -77,10 +77,13 @@ async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunSta
     return state
 
 
-def check_retry(db: sa.Connection, id: str, request: RunRequest) -> None:
-    """Refuse a repeated `Idempotency-Key` whose run this request may not go on with."""
+def check_retry(db: sa.Connection, id: str, request: RunRequest) -> bool:
+    """Refuse a repeated `Idempotency-Key` whose run this request may not go on with.
+
+    Returns whether that run has completed, so that the request only reads its answer again.
+    """
     if (row := items.get(db, id)) is None:
-        return
+        return False
     given = values.loads(items.values_of(db, id).input)
     sent = checked_message(request.message), request.session_id, request.user_id or None
     if tuple(given.get(name) for name in ("message", "session_id", "user_id")) != sent:
@@ -93,6 +96,7 @@ def check_retry(db: sa.Connection, id: str, request: RunRequest) -> None:
         )
     if row.host_id is not None and hosts.is_alive(db, row.host_id):
         raise Conflict(id, "This request is still being run. Send it again later, or GET its run_id.")
+    return row.status == "completed"
 
 
 def _read(db: sa.Connection, id: str, agent: str) -> _Stored | None:
