@@ -27,11 +27,12 @@ from papayya.errors import (
 from papayya.fences import NANOS
 from papayya.models import wire
 from papayya.models.assembly import Assembly, as_completion, assistant_item
+from papayya.models.attachments import with_markers_only
 from papayya.models.provider_errors import (
     classify_provider_error,
     was_free,
 )
-from papayya.models.providers import NamedModel, cost_ceiling, name_of
+from papayya.models.providers import NamedModel, cost_ceiling, name_of, takes_attachments
 from papayya.models.replies import field, read_reply
 from papayya.models.types import (
     Model,
@@ -62,7 +63,7 @@ async def ask(conversation: Conversation, key: str) -> tuple[TaskEntry, bool]:
     model = conversation.shared.model or (
         NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
     )
-    request = await _request(conversation)
+    request = await _request(conversation, model)
     variant = _variant(model, request, is_first=key == first_key(conversation))
     if entry := await journal.recall(key, variant):
         return entry, False
@@ -100,7 +101,7 @@ def first_key(conversation: Conversation) -> str:
     return key_for(conversation.key, "model")
 
 
-async def _request(conversation: Conversation) -> ModelRequest:
+async def _request(conversation: Conversation, model: Model) -> ModelRequest:
     agent, shared = conversation.agent, conversation.shared
     instructions: Any = agent.instructions
     if callable(instructions):
@@ -119,9 +120,9 @@ async def _request(conversation: Conversation) -> ModelRequest:
         for name, tool in (await conversation.toolbox()).items()
     ]
     output = output_type_of(agent.output_type)
-    return ModelRequest(
-        model_input(conversation), instructions, settings, tools, output.schema if output else None
-    )
+    input = model_input(conversation)
+    input = input if takes_attachments(model) else with_markers_only(input)
+    return ModelRequest(input, instructions, settings, tools, output.schema if output else None)
 
 
 def takes_agent(instructions: Any) -> bool:

@@ -14,6 +14,7 @@ from papayya.agents.decisions import Waiting
 from papayya.agents.guarding import guard
 from papayya.agents.guardrails import Phase
 from papayya.agents.journal import key_for, notes_of
+from papayya.agents.mcp_results import TextWithAttachments
 from papayya.agents.signatures import BadArguments
 from papayya.agents.subagents import Transfer
 from papayya.agents.tools import FunctionTool, ToolUnreachable
@@ -25,6 +26,7 @@ from papayya.durable.outcomes import OK
 from papayya.durable.types import TaskEntry
 from papayya.errors import GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
 from papayya.models.assembly import tool_call
+from papayya.models.attachments import tool_message
 from papayya.models.types import ConversationItem
 
 MAX_DELEGATE_DEPTH = 20
@@ -48,6 +50,7 @@ class Call:
     | `error` | What went wrong, where the step itself did not fail |
     | `decided` | It waited for a person, itself or in its delegate |
     | `blocked` | Its delegate's input guardrail tripped, so its arguments must leave the conversation |
+    | `attachments` | The images and files that its result has markers for |
     | `to` | The agent that it handed off to |
     """
 
@@ -92,7 +95,7 @@ class Call:
 
     @property
     def item(self) -> ConversationItem:
-        return {"role": "tool", "tool_call_id": self.id, "content": as_text(self.result)}
+        return tool_message(self.id, as_text(self.result), self.notes.get("attachments", ()))
 
     async def make(self, converse: Converse) -> None:
         """Take the call from wherever it had got to. Raises `Waiting` if a person must decide."""
@@ -231,13 +234,15 @@ class Call:
         self.is_news |= await guard(self._conversation, tool.guardrails, phase, value, self.key, place)
 
     async def _execute(self, tool: FunctionTool) -> None:
-        conversation = self._conversation
+        conversation, notes = self._conversation, self._final_notes()
 
         async def attempt() -> Any:
             async with user_code.alone((self._journal.drive.id, self.key)):
                 result = await tool.on_invoke_tool(
                     conversation.shared.context, self, self._arguments, self.id
                 )
+            if isinstance(result, TextWithAttachments):
+                notes["attachments"], result = result.attachments, str(result)
             frame, self._live = context.current(), [result]
             if result is None and tool._returns is None and frame and (step := frame.scope.call):
                 step.verdict = step.verdict or OK
@@ -249,7 +254,7 @@ class Call:
             conversation.label(self.name),
             attempt,
             shown={"arguments": json.loads(self._arguments)},
-            notes=self._final_notes(),
+            notes=notes,
             variant=self._variant,
             absorbs=_is_result,
             kind="tool",

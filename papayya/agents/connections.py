@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from papayya.agents.mcp_results import RemoteError
 from papayya.agents.tools import ToolUnreachable
 from papayya.durable import failures, redaction
 from papayya.processes import clean_ups
@@ -31,6 +33,10 @@ class _Session:
     tools: list[Any] = field(default_factory=list)
     ready: asyncio.Future[BaseException | None] = field(default_factory=asyncio.Future)
     over: asyncio.Event = field(default_factory=asyncio.Event)
+    calls: int = 0
+    """How many are in flight."""
+    is_forgotten: bool = False
+    """The server no longer knows it. It lasts until each call in flight has heard whether it ran."""
 
 
 class Connection:
@@ -39,7 +45,7 @@ class Connection:
     def __init__(self, title: str, transport: Transport) -> None:
         self._title, self._transport = title, transport
         self._session: _Session | None = None
-        self._owners: set[asyncio.Task[None]] = set()
+        self._owners: dict[asyncio.Task[None], _Session] = {}
 
     @classmethod
     def shared(cls, key: str, title: str, transport: Transport) -> "Connection":
@@ -58,25 +64,35 @@ class Connection:
     async def _call(self, name: str, arguments: dict[str, Any], may_repeat: bool) -> Any:
         for _ in range(_ATTEMPTS):
             session = await self._connect()
-            from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+            from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+            session.calls += 1
             try:
                 return await _unless(session.over, session.client.call_tool(name, arguments))
-            except SessionNotFoundError:  # The server has restarted, and never saw the call.
-                session.over.set()
+            except SessionNotFoundError:  # The server has restarted, and never ran the call.
+                session.is_forgotten = True
             except (ConnectionClosedError, ConnectionError):
                 session.over.set()
                 if not may_repeat:
                     break
+            except MCPError as error:
+                if error.data in (None, ""):
+                    raise
+                raise RemoteError(f"{error.message} {json.dumps(error.data, ensure_ascii=False)}") from error
+            finally:
+                session.calls -= 1
+                if session.is_forgotten and not session.calls:
+                    session.over.set()
         raise ConnectionError(
             f"MCP server {self._title} went away during the call, which may have taken effect"
         )
 
     async def _connect(self) -> _Session:
-        if (session := self._session) is None or session.over.is_set():
+        if (session := self._session) is None or session.over.is_set() or session.is_forgotten:
             session = self._session = _Session()
-            self._owners.add(owner := spawn(self._own(session)))
-            owner.add_done_callback(self._owners.discard)
+            owner = spawn(self._own(session))
+            self._owners[owner] = session
+            owner.add_done_callback(self._owners.pop)
         if (error := await asyncio.shield(session.ready)) is None:
             return session
         while isinstance(error, BaseExceptionGroup):
@@ -136,9 +152,9 @@ class Connection:
             tasks.cancel_scope.cancel()
 
     async def _close(self) -> None:
-        if (session := self._session) is not None:
+        for owner, session in self._owners.items():
             session.over.set()
-            for owner in () if session.ready.done() else self._owners:
+            if not session.ready.done():
                 owner.cancel()
         if self._owners:
             await asyncio.wait(self._owners, timeout=_CLOSE_SECONDS)

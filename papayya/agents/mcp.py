@@ -1,5 +1,6 @@
 """Tools that live on MCP servers."""
 
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from papayya.agents.approvals import ApprovalRule
 from papayya.agents.connections import Connection
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, bind
+from papayya.agents.mcp_results import read_result
 from papayya.agents.tools import MAX_NAME_LENGTH, FunctionTool, check_options
 from papayya.durable import digests, redaction
 from papayya.errors import UserError
@@ -19,10 +21,6 @@ from papayya.errors import UserError
 __all__ = ["MCPServer"]
 
 DEFAULT_CALL_SECONDS = 600
-
-
-class RemoteError(Exception):
-    """The server says that the call failed."""
 
 
 class MCPServer:
@@ -123,13 +121,7 @@ class ServerBase:
 
         async def invoke(ctx: RunContext[Any], handle: object, arguments: str, call_id: str) -> Any:
             given = json.loads(arguments.strip() or "{}")
-            result = await self._connection.call(remote.name, given, may_repeat=is_harmless)
-            text = "\n".join(block.text for block in result.content if block.type == "text")
-            if result.is_error:
-                raise RemoteError(text or "the server gave no reason")
-            if text or result.structured_content is not None:
-                return text or result.structured_content
-            return " ".join(f"[{block.type} left out]" for block in result.content) or None
+            return read_result(await self._connection.call(remote.name, given, may_repeat=is_harmless))
 
         name = re.sub("[^a-zA-Z0-9_-]", "_", f"{self.name}__{remote.name}" if self.name else remote.name)
         if not 0 < len(name) <= MAX_NAME_LENGTH:
@@ -170,11 +162,12 @@ class MCPServerStreamableHttp(ServerBase):
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
+        from papayya.agents.mcp_sessions import notice_lost_session
+
         timeout, limits = httpx2.Timeout(30, read=None, pool=None), httpx2.Limits(max_connections=None)
-        async with (
-            httpx2.AsyncClient(
-                headers=self._headers, timeout=timeout, limits=limits, follow_redirects=True
-            ) as client,
-            streamable_http_client(self._url, http_client=client) as streams,
-        ):
+        client = httpx2.AsyncClient(
+            headers=self._headers, timeout=timeout, limits=limits, follow_redirects=True
+        )
+        client.event_hooks["response"].append(functools.partial(notice_lost_session, client))
+        async with client, streamable_http_client(self._url, http_client=client) as streams:
             yield streams

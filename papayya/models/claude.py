@@ -1,13 +1,15 @@
 """A model behind Anthropic's Messages API."""
 
+import dataclasses
 import json
 import re
 from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from papayya.errors import UserError
-from papayya.models import wire
+from papayya.models import attachments, wire
 from papayya.models.assembly import BrokenReply, check_size, collect
+from papayya.models.provider_errors import status_of
 from papayya.models.replies import field
 from papayya.models.types import (
     ConversationItem,
@@ -42,15 +44,7 @@ class AnthropicModel:
     async def _deltas(self, request: ModelRequest, *, stream: bool) -> AsyncGenerator[StreamDelta, None]:
         reader = _Reader()
         try:
-            # `extra_body` also carries the sampling settings, which the SDK no longer names.
-            answer: Any = await self._client.messages.create(
-                model=self.model,
-                max_tokens=request.model_settings.max_tokens or DEFAULT_MAX_TOKENS,
-                messages=[],
-                stream=stream,
-                extra_body=_write_body(request, self.model),
-                timeout=self._client.timeout,  # Without one, the SDK refuses a long unstreamed reply.
-            )
+            answer = await self._send(request, stream)
             if stream:
                 async with answer:
                     async for event in answer:
@@ -62,6 +56,24 @@ class AnthropicModel:
         except json.JSONDecodeError as error:
             raise BrokenReply(f"the reply is not JSON, so check the base URL: {error.doc[:200]!r}") from error
         yield reader.finish()
+
+    async def _send(self, request: ModelRequest, stream: bool) -> Any:
+        try:
+            # `extra_body` also carries the sampling settings, which the SDK no longer names.
+            return await self._client.messages.create(
+                model=self.model,
+                max_tokens=request.model_settings.max_tokens or DEFAULT_MAX_TOKENS,
+                messages=[],
+                stream=stream,
+                extra_body=_write_body(request, self.model),
+                timeout=self._client.timeout,  # Without one, the SDK refuses a long unstreamed reply.
+            )
+        except Exception as error:
+            if status_of(error) not in (400, 413) or not attachments.any_in(request.input):
+                raise
+        # A tool's file may be damaged, too large or one too many. The model then gets the markers.
+        marked = dataclasses.replace(request, input=attachments.with_markers_only(request.input))
+        return await self._send(marked, stream)
 
 
 def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
@@ -114,6 +126,8 @@ def _messages(items: list[ConversationItem]) -> list[dict[str, Any]]:
 def _blocks(item: ConversationItem) -> Iterator[dict[str, Any]]:
     content = item.get("content") or ""
     if item["role"] == "tool":
+        if attachments.any_in([item]):
+            content = list(_result_blocks(item))
         yield {"type": "tool_result", "tool_use_id": item["tool_call_id"], "content": content}
         return
     for block in item.get("provider_blocks") or ():
@@ -128,6 +142,15 @@ def _blocks(item: ConversationItem) -> Iterator[dict[str, Any]]:
     for call in item.get("tool_calls") or ():
         arguments = json.loads(call["function"]["arguments"] or "{}")
         yield {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
+
+
+def _result_blocks(item: ConversationItem) -> Iterator[dict[str, Any]]:
+    for part in attachments.interleaved(item):
+        if not isinstance(part, str):
+            source = {"type": "base64", "media_type": part["media_type"], "data": part["data"]}
+            yield {"type": "document" if part["media_type"] == attachments.PDF else "image", "source": source}
+        elif part.strip():
+            yield {"type": "text", "text": part}
 
 
 def _image(url: str) -> dict[str, Any]:

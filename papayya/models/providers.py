@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from papayya.errors import UserError
+from papayya.models import attachments
 from papayya.models.chat import OpenAICompatibleModel
 from papayya.models.claude import DEFAULT_MAX_TOKENS, AnthropicModel
 from papayya.models.prices import cost_of
@@ -68,6 +69,15 @@ def name_of(model: object) -> str:
     return name if isinstance(name, str) else type(model).__name__
 
 
+def takes_attachments(model: Model) -> bool:
+    """Whether a tool's result may hold images and PDF files. In chat completions it holds only text.
+
+    Other servers that speak Anthropic's protocol may skip them in silence, so they get the markers.
+    """
+    is_named = isinstance(model, NamedModel) and model.provider.name == "anthropic"
+    return (is_named or isinstance(model, AnthropicModel)) and "claude" in name_of(model).lower()
+
+
 def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
     """The most dollars that the call can cost, for a built-in model that has a price and a reply limit."""
     if not isinstance(model, NamedModel | OpenAICompatibleModel):
@@ -76,7 +86,8 @@ def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
     if limit is None and isinstance(model, NamedModel) and model.provider.name == "anthropic":
         limit = DEFAULT_MAX_TOKENS
     lists = [item["content"] for item in request.input if isinstance(item.get("content"), list)]
-    if limit is None or any(part.get("type") != "text" for parts in lists for part in parts):
+    has_media = any(part.get("type") != "text" for parts in lists for part in parts)
+    if limit is None or has_media or attachments.any_in(request.input):
         return None  # What an image costs does not follow from its size.
     sent = [request.messages, [vars(tool) for tool in request.tools], request.output_schema]
     # No token is shorter than a byte.
