@@ -47,8 +47,8 @@ class ServerState:
 class ServerFolder:
     """The server's files. Its lock is held while starting the server and while stopping it."""
 
-    def __init__(self, home: Path) -> None:
-        self.path = home / "temporal"
+    def __init__(self, home: Path, name: str = "temporal") -> None:
+        self.path = home / name
         self.users = self.path / "users"
         self.log = self.path / "server.log"
         self.database = self.path / "temporal.db"
@@ -58,18 +58,26 @@ class ServerFolder:
         return FileLock(self.path / "server.lock")
 
     def read(self) -> ServerState:
+        """The state of this folder's server. A copied folder has none, whatever its files say."""
         try:
             stored = json.loads(self._state.read_text())
-            return ServerState(
+            state = ServerState(
                 **{field.name: stored[field.name] for field in dataclasses.fields(ServerState)}
             )
+            is_own = stored.get("folder") in (None, self._identity())
         except (FileNotFoundError, ValueError, KeyError):
             return ServerState()
+        return state if is_own else ServerState(state.port, state.ui_port)
 
     def write(self, state: ServerState) -> None:
         draft = self._state.with_suffix(".part")
-        draft.write_text(json.dumps(dataclasses.asdict(state)))
+        draft.write_text(json.dumps({**dataclasses.asdict(state), "folder": self._identity()}))
         draft.replace(self._state)
+
+    def _identity(self) -> list[int]:
+        """It stays the same when the folder is renamed, and a copy has another."""
+        status = self.path.stat()
+        return [status.st_dev, status.st_ino]
 
 
 def use_server(home: Path) -> ServerState:
@@ -77,8 +85,11 @@ def use_server(home: Path) -> ServerState:
     folder = ServerFolder(home)
     folder.users.mkdir(parents=True, exist_ok=True)
     with folder.lock():
-        (folder.users / str(process_mark(os.getpid()))).touch()
         state = folder.read()
+        if state.supervisor is None:  # In a copied folder, these are the users of the original's server.
+            for user in folder.users.iterdir():
+                user.unlink(missing_ok=True)
+        (folder.users / str(process_mark(os.getpid()))).touch()
         if state.supervised:
             return state
         if state.server is not None and is_running(state.server):  # Its supervisor was killed.

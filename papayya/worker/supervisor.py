@@ -39,13 +39,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    folder, binary = ServerFolder(Path(sys.argv[1])), sys.argv[2]
+    # The server's folder is the working directory, which stays with it if the project is renamed or moved.
+    # The first argument only says, in a list of processes, whose supervisor this is.
+    folder, binary, place = ServerFolder(Path(), name="."), sys.argv[2], _place()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     server = _start(folder, binary, folder.read())
     last_used = time.monotonic()
     try:
         while folder.users.is_dir():
             time.sleep(0.25)
+            if (now := _place()) not in (place, None):  # SQLite opens its files by their full paths.
+                _stop(server)
+                place, server = now, _start(folder, binary, folder.read())
             if _in_use(folder):
                 last_used = time.monotonic()
                 if server.poll() is not None:
@@ -60,6 +65,14 @@ def main() -> None:
         _stop(server)
 
 
+def _place() -> Path | None:
+    """Where the server's folder is now, unless it has been deleted."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
+
+
 def _in_use(folder: ServerFolder) -> bool:
     for user in folder.users.glob("[0-9]*"):
         if is_running(user.name):
@@ -72,7 +85,14 @@ def _start(folder: ServerFolder, binary: str, wanted: ServerState) -> subprocess
     for attempt in range(3):  # Another project may take a port between our look and the server's bind.
         port, ui_port = (_free_port(0 if attempt else port) for port in (wanted.port, wanted.ui_port))
         command = [binary, "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "error", *TUNING]
-        command += ["--port", str(port), "--ui-port", str(ui_port), "--db-filename", str(folder.database)]
+        command += [
+            "--port",
+            str(port),
+            "--ui-port",
+            str(ui_port),
+            "--db-filename",
+            str(folder.database.absolute()),
+        ]
         server = subprocess.Popen(
             command,
             env={**TUNING_ENV, **os.environ},
