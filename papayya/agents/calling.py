@@ -234,12 +234,12 @@ class Call:
         self.is_news |= await guard(self._conversation, tool.guardrails, phase, value, self.key, place)
 
     async def _execute(self, tool: FunctionTool) -> None:
-        conversation, notes = self._conversation, self._final_notes()
+        conversation, notes, attempts = self._conversation, self._final_notes(), user_code.Attempts()
 
         async def attempt() -> Any:
             async with user_code.alone((self._journal.drive.id, self.key)):
                 result = await tool.on_invoke_tool(
-                    conversation.shared.context, self, self._arguments, self.id
+                    conversation.shared.context, attempts, self._arguments, self.id
                 )
             if isinstance(result, TextWithAttachments):
                 notes["attachments"], result = result.attachments, str(result)

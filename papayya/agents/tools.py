@@ -113,7 +113,10 @@ def tool(func: Any = None, **options: Unpack[ToolOptions]) -> Any:
 
     async def invoke(ctx: RunContext[Any], handle: object, arguments: str, call_id: str) -> Any:
         bound = parameters.bind(arguments, ctx, call_id)
-        return await user_code.call(func, *bound.args, **bound.kwargs)
+        attempts = handle if isinstance(handle, user_code.Attempts) else user_code.Attempts()
+        return await attempts.call(
+            (id(func), arguments), functools.partial(func, *bound.args, **bound.kwargs)
+        )
 
     rest: dict[str, Any] = {
         **options,

@@ -47,10 +47,40 @@ async def alone(work: Hashable) -> AsyncIterator[None]:
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_async(fn):
         return await fn(*args, **kwargs)
-    thread = in_thread(functools.partial(fn, *args, **kwargs), name="papayya-call")
+    return await _awaited(await result_of(_start(functools.partial(fn, *args, **kwargs))))
+
+
+class Attempts:
+    """The attempts of one tool call. A sync function goes on after its timeout, and may yet succeed."""
+
+    def __init__(self) -> None:
+        self._left_running: dict[Hashable, Future[Any]] = {}
+
+    async def call(self, key: Hashable, fn: "functools.partial[Any]") -> Any:
+        """Like `call`, but the result of a thread that an earlier attempt left running is used if it has one.
+
+        `key` stands for the function and its arguments.
+        """
+        if is_async(fn.func):
+            return await fn()
+        if (thread := self._left_running.get(key)) is not None:
+            with contextlib.suppress(Exception):
+                await result_of(thread)
+        if thread is None or thread.exception() is not None:
+            thread = self._left_running[key] = _start(fn)
+        result = await result_of(thread)
+        self._left_running.pop(key, None)
+        return await _awaited(result)
+
+
+def _start(fn: Callable[[], Any]) -> Future[Any]:
+    thread = in_thread(fn, name="papayya-call")
     _threads[thread] = _work.get()
     thread.add_done_callback(_threads.pop)
-    result = await result_of(thread)
+    return thread
+
+
+async def _awaited(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
