@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from papayya import policy
 from papayya.agents import hosting, settings, spans, turns
 from papayya.agents.approvals import ApprovalPending
+from papayya.agents.context_types import ContextType
 from papayya.agents.contexts import RunContext
 from papayya.agents.conversations import Conversation, Shared
 from papayya.agents.data import storable
@@ -21,7 +22,14 @@ from papayya.agents.guardrails import results_from
 from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
 from papayya.agents.journal import Journal, key_for
 from papayya.agents.results import Run
-from papayya.agents.starts import Start, checked_history, checked_message, checked_session, start_from
+from papayya.agents.starts import (
+    Start,
+    checked_history,
+    checked_message,
+    checked_session,
+    context_from,
+    start_from,
+)
 from papayya.agents.states import RunState, Transcript
 from papayya.agents.streams import Channel
 from papayya.agents.subagents import agents_from, guardrails_from
@@ -73,6 +81,16 @@ class RunOptions(TypedDict, total=False):
     """The item's tenant."""
 
 
+@dataclasses.dataclass(kw_only=True, eq=False)
+class _ClassSpec(AgentSpec):
+    context_type: ContextType
+
+    def arguments(self, input: Any, style: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if style == "input":  # A file or an event is refused before any of it is run.
+            context_from(input, self.context_type)
+        return super().arguments(input, style)
+
+
 def spec_for(agent: "Agent") -> AgentSpec:
     """The agent as hosts know it. Each item gets a new instance of its class."""
 
@@ -80,12 +98,14 @@ def spec_for(agent: "Agent") -> AgentSpec:
         frame = context.current()
         assert frame is not None and frame.item is not None
         settings.refresh(fresh := type(agent)())
-        return storable(await turns.hold(_new_conversation(fresh, start_from(input), frame.item, OWN)))
+        start = start_from(input, ContextType(fresh, has_begun=OWN in frame.drive.history.groups))
+        return storable(await turns.hold(_new_conversation(fresh, start, frame.item, OWN)))
 
     settings.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
     limits = Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
-    return AgentSpec(
+    return _ClassSpec(
+        context_type=ContextType(agent),
         name=agent.name,
         fn=body,
         model=model,
@@ -151,6 +171,7 @@ class Running:
             raise UserError("A RunState brings its own context and run_id. Leave those out when you resume.")
         else:
             state._check_starter(agent)
+            state._type_context(agent)
             self._start = state._start_on(session)
         self._is_unattended = is_unattended
         self._conversation: Conversation | None = None

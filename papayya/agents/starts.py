@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from papayya.agents import content
 from papayya.agents.data import as_text
@@ -12,7 +12,11 @@ from papayya.context.sessions import Session
 from papayya.errors import InputError, UserError
 from papayya.models.types import ConversationItem
 
+if TYPE_CHECKING:
+    from papayya.agents.context_types import ContextType
+
 _NO_INPUT = "Follow your instructions."
+_IDS = ("user_id", "session_id")
 
 
 @dataclass(frozen=True)
@@ -73,22 +77,18 @@ def checked_session(session: Any, user_id: str | None) -> Session | None:
     return cast(Session | None, session)
 
 
-def start_from(input: Any) -> Start:
+def start_from(input: Any, context_type: "ContextType | None" = None) -> Start:
     """Text or a list of parts is the message. So is the `message` of an object, and any other value's JSON.
 
     Beside `message`, an object may have `context`, `user_id`, and `session_id` or `history`. Without
-    `context`, its other keys are the context.
+    `context`, its other keys are the context. A `context_type` gives the context its declared type.
     """
-    if isinstance(input, dict) and "message" not in input:  # A spreadsheet's column may be called Message.
-        input = {
-            "message" if str(key).strip().lower() == "message" else key: part for key, part in input.items()
-        }
+    input = _with_message_key(input)
+    context = context_from(input, context_type)
     try:
         if isinstance(input, dict) and "message" in input:
-            rest = dict(input)
-            message, ids = rest.pop("message"), [rest.pop(name, None) for name in ("user_id", "session_id")]
-            history = rest.pop("history") if isinstance(rest.get("history"), list) else []
-            context = rest.get("context", rest or None)
+            message, ids = input["message"], [input.get(name) for name in _IDS]
+            history = input["history"] if isinstance(input.get("history"), list) else []
             user, session_id = (None if id in (None, "") else str(id) for id in ids)
             if isinstance(message, str | None) and not (message or "").strip():
                 raise ValueError("its message is blank")
@@ -104,6 +104,33 @@ def start_from(input: Any) -> Start:
         return Start(_as_message(_NO_INPUT if input is None else input), [])
     except (ValueError, OSError, UserError) as error:
         raise InputError(f"The input is no message for an agent: {error}") from None
+
+
+def context_from(input: Any, context_type: "ContextType | None") -> Any:
+    """The context that an item's input gives. Raises `InputError` if it does not fit its type."""
+    if not (isinstance(input := _with_message_key(input), dict) and "message" in input):
+        return None
+    taken = ("message", *_IDS, *(["history"] if isinstance(input.get("history"), list) else []))
+    rest = {key: part for key, part in input.items() if key not in taken}
+    if context_type is None:
+        return rest.get("context", rest or None)
+    if "context" in rest:
+        return context_type.from_input(rest["context"])
+    # One column serves both the run and a field of the same name.
+    ids = {name: input[name] for name in _IDS if name in input and context_type.has_field(name)}
+    try:
+        return context_type.from_input({**rest, **ids} or None)
+    except InputError:
+        if rest:
+            raise
+        return None  # The ids were meant for the run alone.
+
+
+def _with_message_key(input: Any) -> Any:
+    """A spreadsheet's column may be called Message."""
+    if not isinstance(input, dict) or "message" in input:
+        return input
+    return {"message" if str(key).strip().lower() == "message" else key: part for key, part in input.items()}
 
 
 def _as_message(value: Any) -> str | list[dict[str, Any]]:

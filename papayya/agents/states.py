@@ -1,5 +1,6 @@
 """A paused run, as its caller holds it."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
@@ -9,13 +10,14 @@ import pydantic
 
 from papayya.agents import contexts
 from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.context_types import ContextType
 from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
 from papayya.agents.signatures import problems_of
 from papayya.agents.starts import Start, checked_history, checked_session
 from papayya.agents.subagents import agents_from, find_agent, guardrails_from
 from papayya.db.approvals import Ruling
-from papayya.errors import UserError
+from papayya.errors import InputError, UserError
 from papayya.fences import MAX_REJECTION_CHARACTERS
 from papayya.models.types import ConversationItem, counts_of, usage_of
 from papayya.tracing.traces import Trace
@@ -55,6 +57,8 @@ class RunState(GuardrailAudit):
     _session_id: str | None
     _session_is_configured: bool
     _rulings: dict[str, Ruling] = field(default_factory=dict)
+    _saved_context: Any = field(default=None, repr=False)
+    """The context as JSON gave it, until it has been given its declared type."""
 
     @property
     def paused_message(self) -> ConversationItem:
@@ -156,6 +160,9 @@ class RunState(GuardrailAudit):
             _session_is_configured=stored.session_is_configured,
         )
         state._check_starter(initial_agent)
+        state._saved_context = state.run_context.context
+        with contextlib.suppress(UserError):  # The caller may yet replace it. If not, the resume is refused.
+            state._type_context(initial_agent)
         ids = {each.call_id for each in stored.pending}
         state._rulings = {
             each.call_id: Ruling(**dict(each)) for each in stored.decisions if each.call_id in ids
@@ -169,6 +176,15 @@ class RunState(GuardrailAudit):
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"This is not what RunState.to_string gives ({error}).") from None
         return cls.from_json(initial_agent, data)
+
+    def _type_context(self, agent: "Agent") -> None:
+        """Give a context that came from JSON the type that the agent declares, or raise `UserError`."""
+        if self._saved_context is not None and self.run_context.context is self._saved_context:
+            try:
+                self.run_context.context = ContextType(agent, has_begun=True).from_state(self._saved_context)
+            except InputError as error:
+                raise UserError(f"{error} To give another, assign state.run_context.context.") from None
+        self._saved_context = None
 
     def _start_on(self, session: Any) -> Start:
         items, at, paused = self.transcript.items, self.transcript.start, self.run_context

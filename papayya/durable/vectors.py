@@ -78,9 +78,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(n, cells.to_numpy()) for n, cells in value.items() if _is_telling(n) and cells.dtype == "O"]
     if _is_instance(value, "pandas", "Series"):
         return value.items() if value.dtype == "O" else ()
-    return [
-        (name, field(value, name)) for name in (value._fields if isinstance(value, tuple) else _SDK_FIELDS)
-    ]
+    names = field(value, "_fields") if isinstance(value, tuple) else _SDK_FIELDS
+    return [(name, field(value, name)) for name in names]
 
 
 def _records_in(rows: Any) -> Iterable[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, RunState, Transcript
+from papayya.agents.context_types import ContextType
 from papayya.agents.groups import OWN
 from papayya.agents.journal import usage_in
 from papayya.agents.spans import trace_id
@@ -15,7 +16,7 @@ from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger
 from papayya.durable import rows, values
 from papayya.durable.entries import noted
-from papayya.errors import PapayyaAPIError, UserError
+from papayya.errors import InputError, PapayyaAPIError, UserError
 from papayya.models.types import Usage
 from papayya.serve.schemas import RunRequest
 from papayya.threads import result_of
@@ -49,7 +50,7 @@ async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunSta
         id, named = given.run_id, {each.call_id for each in given.pending}
     if (stored := await result_of(ledger.write(_read, id, agent.name))) is None:
         raise PapayyaAPIError(404 if named is None else 422, f"Agent {agent.name} has no run {id!r}.")
-    start = _start_of(stored, request)
+    start = _start_of(stored, request, agent)
     pending = _pending(stored, request, named)
     state = RunState(
         run_id=id,
@@ -110,11 +111,14 @@ def _read(db: sa.Connection, id: str, agent: str) -> _Stored | None:
     return _Stored(leases.evict(db, row), items.values_of(db, id).input, approvals.of_item(db, id), usage)
 
 
-def _start_of(stored: _Stored, request: RunRequest) -> Start:
+def _start_of(stored: _Stored, request: RunRequest, agent: Agent) -> Start:
     row, input = stored.row, values.loads(stored.input)
     if row.submitted or row.run_id != row.id or not (isinstance(input, dict) and "message" in input):
         raise PapayyaAPIError(409, f"Run {row.id!r} was not started here. Answer it with `papayya approve`.")
-    start = start_from(input)
+    try:
+        start = start_from(input, ContextType(agent, has_begun=True))
+    except InputError as error:
+        raise PapayyaAPIError(422, str(error)) from None
     for name in ("session_id", "user_id"):
         if getattr(request, name) not in (None, getattr(start, name)):
             raise PapayyaAPIError(422, f"Run {row.id!r} started with another {name}. Give the same, or none.")
