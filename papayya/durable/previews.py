@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from papayya import policy
-from papayya.durable import values
+from papayya.durable import arrays, values
 from papayya.durable.redaction import (
     SECRET_NAME,
     shorten,
@@ -15,26 +15,43 @@ from papayya.policy import REDACTED, Side
 
 SNAPSHOT_BYTES = 64 * 1024
 PREVIEW_CHARACTERS = 800
+_PREVIEW_ARRAY_SIZE = 1000
 WITHHELD = "(not captured)"
 
 
-def plain(tree: Any) -> Any:
-    """An encoded value as ordinary JSON data, for people and other languages."""
+def plain(tree: Any, *, brief: bool = False) -> Any:
+    """An encoded value as ordinary JSON data, for people and other languages.
+
+    With `brief`, a large array or table is shown only by its shape.
+    """
     if isinstance(tree, list):
-        return [plain(part) for part in tree]
+        return [plain(part, brief=brief) for part in tree]
     if not isinstance(tree, dict):
         return tree
     if "$" not in tree:
-        return {key: plain(part) for key, part in tree.items()}
+        return {key: plain(part, brief=brief) for key, part in tree.items()}
     kind, content = tree["$"], tree["v"]
     if kind in ("dict", "OrderedDict", "Counter"):
-        pairs = ((plain(key), plain(part)) for key, part in content)
+        pairs = ((plain(key), plain(part, brief=brief)) for key, part in content)
         return {key if isinstance(key, str) else json.dumps(key): part for key, part in pairs}
     if kind == "str":
         return values.decode(tree)
     if kind == "timedelta":
         return dt.timedelta(*content).total_seconds()
-    return f"<{content}>" if kind == "opaque" else plain(content)
+    if kind in arrays.KINDS:
+        return _plain_array(values.decode(tree), brief=brief)
+    return tree.get("s", f"<{content}>") if kind == "opaque" else plain(content, brief=brief)
+
+
+def _plain_array(array: Any, *, brief: bool) -> Any:
+    if brief and arrays.size_of(array) > _PREVIEW_ARRAY_SIZE:
+        return f"<{type(array).__name__} of shape {array.shape}>"
+    return plain(values.sketch(arrays.to_builtin(array)))
+
+
+def array_preview(value: Any) -> Any:
+    """A NumPy or pandas value as brief JSON data, or `None` for any other value."""
+    return _plain_array(value, brief=True) if arrays.is_array_value(value) else None
 
 
 def snapshot(value: Any) -> Any:
@@ -77,4 +94,4 @@ def preview(tree: Any, side: Side) -> Any:
             kept[key] = cut(inner, depth + 1)
         return kept if isinstance(part, dict) else list(kept.values())
 
-    return cut(rules.clean(plain(tree)), 0) if rules.captures(side) else WITHHELD
+    return cut(rules.clean(plain(tree, brief=True)), 0) if rules.captures(side) else WITHHELD

@@ -26,6 +26,7 @@ from uuid import UUID
 import pydantic
 from pydantic_core import PydanticUndefined
 
+from papayya.durable import arrays
 from papayya.durable.classes import find_class, name_of
 from papayya.errors import EncodingError
 
@@ -33,9 +34,12 @@ logger = logging.getLogger("papayya")
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100
+MAX_ARRAY_SIZE = 10_000_000
 _ATTRIBUTE_DEPTH = MAX_DEPTH - 20
 """Attributes beside the fields are encoded from here on. They may point back at their owner, so
 anything this deep has no such attributes encoded in turn."""
+
+Substitute = Callable[[Any], dict[str, Any]]
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -127,7 +131,7 @@ def write(tree: Any, what: str = "The value") -> str:
 def encode(value: Any, what: str = "The value") -> Any:
     """The value as a tree of JSON data."""
     try:
-        return _encode(value, 0, lenient=False)
+        return _encode(value, 0, None)
     except _Unencodable as problem:
         raise EncodingError(
             f"{what} cannot be stored: it {problem}. "
@@ -143,12 +147,24 @@ def copy(value: Any) -> Any:
         return value
 
 
-def sketch(value: Any) -> Any:
-    """Like `encode`, but any part that cannot be encoded is replaced by the name of its type."""
+def opaque(value: Any) -> dict[str, Any]:
+    """What stands for a value that cannot be encoded: the name of its type."""
+    return _tag("opaque", type(value).__name__)
+
+
+def _array_or_opaque(value: Any) -> dict[str, Any]:
+    return _encode_array(value, sketch) or opaque(value)
+
+
+def sketch(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
+    """Like `encode`, but any part that cannot be encoded is replaced by the name of its type.
+
+    `substitute` replaces such parts in another way. It is also given NumPy and pandas values.
+    """
     try:
-        return _encode(value, 0, lenient=True)
+        return _encode(value, 0, substitute)
     except _Unencodable:
-        return _tag("opaque", type(value).__name__)
+        return opaque(value)
 
 
 class _Unencodable(Exception):
@@ -163,7 +179,7 @@ def _is_clean(text: str) -> bool:
     return text.isascii() or not SURROGATE.search(text)
 
 
-def _encode(value: Any, depth: int, lenient: bool) -> Any:
+def _encode(value: Any, depth: int, substitute: Substitute | None) -> Any:
     cls = type(value)
     if value is None or cls is bool:
         return value
@@ -179,7 +195,7 @@ def _encode(value: Any, depth: int, lenient: bool) -> Any:
         raise _Unencodable(f"contains itself, or is nested more than {MAX_DEPTH} levels deep")
 
     def inner(part: Any) -> Any:
-        return _encode(part, depth + 1, lenient)
+        return _encode(part, depth + 1, substitute)
 
     if cls is list:
         return [inner(part) for part in value]
@@ -192,7 +208,7 @@ def _encode(value: Any, depth: int, lenient: bool) -> Any:
     if _MAPPINGS.get(cls.__name__) is cls:
         return _tag(cls.__name__, [[inner(key), inner(part)] for key, part in value.items()])
     if cls is collections.defaultdict:
-        if not lenient and value.default_factory not in (None, *_FACTORIES.values()):
+        if substitute is None and value.default_factory not in (None, *_FACTORIES.values()):
             raise _Unencodable("holds a defaultdict whose default is a function of your own")
         return _tag("defaultdict", inner(dict(value)), f=getattr(value.default_factory, "__name__", None))
     if cls is StandIn:
@@ -211,11 +227,20 @@ def _encode(value: Any, depth: int, lenient: bool) -> Any:
         return _tag("namedtuple", inner(value._asdict()), cls)
     if tree := _encode_other(value, inner):
         return tree
-    if lenient:
-        return _tag("opaque", cls.__name__)
+    if substitute is not None:
+        return substitute(value)
+    if tree := _encode_array(value, inner):
+        return tree
     if inspect.isawaitable(value):
         raise _Unencodable("holds a coroutine, so an `await` is probably missing")
     raise _Unencodable(f"{'holds' if depth else 'is'} a value of type {cls.__module__}.{cls.__qualname__}")
+
+
+def _encode_array(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | None:
+    if (size := arrays.size_of(value)) > MAX_ARRAY_SIZE:
+        raise _Unencodable(f"has {size:,} values in one array or table, over the limit of {MAX_ARRAY_SIZE:,}")
+    taken = arrays.take_apart(value)
+    return _tag(taken[0], inner(taken[1])) if taken else None
 
 
 def _encode_model(
@@ -237,7 +262,7 @@ def encodable_parts(attributes: dict[str, Any]) -> dict[str, Any]:
     parts = {}
     for name, value in attributes.items():
         with contextlib.suppress(_Unencodable):
-            parts[name] = _encode(value, _ATTRIBUTE_DEPTH, lenient=False)
+            parts[name] = _encode(value, _ATTRIBUTE_DEPTH, None)
     return parts
 
 
@@ -291,6 +316,11 @@ def decode(tree: Any, declared: Any = None) -> Any:
         return collections.deque(content, tree["m"])
     if kind == "defaultdict":
         return collections.defaultdict(_FACTORIES.get(tree["f"]), content)
+    if kind in arrays.KINDS:
+        try:
+            return arrays.put_together(kind, content)
+        except ImportError:  # A process that only shows the value, such as the dashboard, may lack pandas.
+            return content
     if cls := find_class(tree["c"], declared):
         try:
             return _rebuild(kind, cls, content, tree)
