@@ -319,15 +319,15 @@ def test_a_timeout_interrupts_an_async_step(reopen):
         asyncio.run(reopen().step(hang, timeout=0.05, retries=0)())
 
 
-def test_a_timed_out_sync_step_is_retried_only_after_it_returns(here, calls):
-    def slow_at_first():
-        calls("began")
-        time.sleep(0.6 if len(calls) == 1 else 0)
-        return calls("ended")
+def test_a_sync_step_that_succeeds_after_its_timeout_keeps_its_result(here, calls, caplog):
+    def slow():
+        time.sleep(0.05)
+        return calls("paid for")
 
     with papayya.Papayya().item("tester") as item:
-        item.step(slow_at_first, timeout=0.5)()
-    assert calls == ["began", "ended", "began", "ended"]
+        assert item.step(slow, timeout=0.01)() == "paid for"
+    assert calls == ["paid for"] and "took longer than its timeout" in caplog.text
+    assert papayya.Papayya().items.get(item.id)["outcome"] == "ok"
 
 
 @pytest.mark.parametrize(

@@ -16,24 +16,26 @@ An entry's `part` holds these notes, and those that its writer adds:
 """
 
 import collections
+import contextlib
 import functools
 import time
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from papayya.agents.contexts import ContextKeeper, RunContext
-from papayya.durable import digests, entries, metering, steps
+from papayya.durable import context, digests, entries, joins, metering, steps
 from papayya.durable.calls import RESERVED_PREFIX, Part, Step
 from papayya.durable.drive import Drive
 from papayya.durable.entries import noted
 from papayya.durable.history import answers
 from papayya.durable.item import Item
+from papayya.durable.limits import Limits
 from papayya.durable.types import TaskEntry
-from papayya.durable.waiting import Raised, run_async
-from papayya.errors import UserError
+from papayya.durable.waiting import Raised, Waiter, run_async
+from papayya.errors import RunaError, UserError
 from papayya.models import assembly
 from papayya.models.types import Usage, counts_of, usage_of
 
@@ -85,10 +87,27 @@ class Journal:
             self._keeper.recall(changes := notes_of(entry).get("context", {}), notes_of(entry)["end"])
             changed |= changes.keys() if number >= known else set()
         self._keeper.restore(changed)
+        with self.drive.lock:
+            self.drive.history.side_effects.note_run(group)
         self.earlier = len(recorded)
         """How many of its entries are from earlier drives."""
         self.opened_at = time.time()
         self._zero = time.monotonic() - (notes_of(recorded[-1])["elapsed"] if recorded else 0)
+
+    @contextlib.asynccontextmanager
+    async def within_item(self, agent: str, limits: Limits) -> AsyncIterator[None]:
+        """Around the whole run: it is held to these limits, and on a resume ends in its recorded order."""
+        order, scope = self.drive.history.order, context.scope_in(self.drive).key
+        try:
+            with joins.joined(self.drive, self.group, agent, limits):
+                yield
+        except RunaError:
+            await order.wait(scope, self.group, Waiter(is_async=True))
+            raise
+        else:
+            await order.wait(scope, self.group, Waiter(is_async=True))
+        finally:
+            order.drop(scope, self.group)
 
     @property
     def entries(self) -> list[TaskEntry]:

@@ -3,20 +3,23 @@
 import functools
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from papayya.client.opening import host_item
 from papayya.db.room import TenantLimits
-from papayya.durable import context
+from papayya.durable import context, digests, identities, joins
 from papayya.durable.agents import AgentSpec, Trigger, spec_of
 from papayya.durable.checks import Check, as_checks
+from papayya.durable.context import Frame
 from papayya.durable.crons import Cron
 from papayya.durable.describing import check_agent_name, check_id
-from papayya.durable.drive import Limits
 from papayya.durable.endings import run_body
 from papayya.durable.functions import is_async, name_of
 from papayya.durable.item import Item
+from papayya.durable.limits import Limits
 from papayya.durable.types import DurableRunConfig
 from papayya.durable.waiting import Work, run_async, run_sync
 from papayya.errors import InputError
@@ -71,7 +74,8 @@ def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
     """Make a function an agent: each call of it is an item, and workers can run it by name.
 
     Use it bare, or with a name and options. A first parameter called `run` receives the `Item`.
-    Called while another item is active, the function joins that item.
+    Called while another item is active, the function joins that item, and its limits and checks then
+    cover the steps of that call.
     """
     refuse_unknown("@agent", options, AgentOptions)
     limits = Limits(
@@ -148,17 +152,54 @@ def trigger(*, name: str, secret_env: str) -> Callable[[F], F]:
 def _callable(spec: AgentSpec) -> Callable[..., Any]:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if frame := context.current():
-            return await spec.body(frame.item, args, kwargs)()
+            with _joining(spec, frame, _join_id(spec, frame, args, kwargs)):
+                return await spec.body(frame.item, args, kwargs)()
         return await run_async(_direct_call(spec, args, kwargs))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if frame := context.current():
-            return spec.body(frame.item, args, kwargs)()
+            return _call_within(spec, frame, args, kwargs)
         return run_sync(_direct_call(spec, args, kwargs))
 
     wrapper = functools.update_wrapper(call_async if is_async(spec.fn) else call, spec.fn)
     vars(wrapper).update(_papayya_agent=(spec, wrapper), __signature__=spec.signature)
     return wrapper
+
+
+def _call_within(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    id = _join_id(spec, frame, args, kwargs)
+    with _joining(spec, frame, id):
+        result = spec.body(frame.item, args, kwargs)()
+
+    async def finish() -> Any:  # A sync function may return a coroutine, which does the work.
+        with _joining(spec, frame, id):
+            return await result
+
+    return finish() if inspect.iscoroutine(result) else result
+
+
+def _joining(spec: AgentSpec, frame: Frame, id: str) -> AbstractContextManager[None]:
+    if spec.tenant_limits != TenantLimits():
+        warnings.warn(
+            f"Agent {spec.name!r} was called inside another item, so it is no item of its own, and its "
+            "concurrency_per_key and rate_limit do not apply. Set them on the outer agent.",
+            stacklevel=1,
+        )
+    return joins.joined(frame.drive, id, spec.name, spec.limits)
+
+
+def _join_id(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Identifies the call in every drive, so that a resume does not start its budget afresh."""
+    if spec.limits == Limits():
+        return ""
+    with frame.drive.lock:
+        in_branch = frame.scope.in_branch()
+    # Calls are numbered as they arrive. Concurrent ones arrive in any order, so their arguments count too.
+    described = identities.describe([args, kwargs]) if in_branch else None
+    given = digests.fingerprint(described, by_type=lambda part: "live" in part)
+    with frame.drive.lock:
+        frame.scope.counts[traits := (f"agent {spec.name}", given)] += 1
+        return digests.digest([frame.scope.key, traits, frame.scope.counts[traits]])[:16]
 
 
 def _direct_call(spec: AgentSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:

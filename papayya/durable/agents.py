@@ -13,8 +13,8 @@ import pydantic
 
 from papayya.db.room import TenantLimits
 from papayya.durable.crons import Cron
-from papayya.durable.drive import Limits
 from papayya.durable.functions import hints_of
+from papayya.durable.limits import Limits
 from papayya.durable.redaction import shorten
 from papayya.errors import InputError
 

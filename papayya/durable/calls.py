@@ -5,6 +5,7 @@ import collections
 import enum
 import functools
 import inspect
+import re
 import threading
 import uuid
 import weakref
@@ -14,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from papayya.db.spend import UNMADE, Bill
-from papayya.durable import digests, previews, values
+from papayya.durable import values
 from papayya.durable.functions import hints_of
+from papayya.durable.joins import Join
 from papayya.durable.outcomes import Verdict
 from papayya.durable.types import TaskEntry
 from papayya.models.replies import Reply
@@ -112,50 +114,6 @@ class Step:
             return None
 
 
-def _is_key_of(item: str, text: str) -> bool:
-    return (
-        text.startswith(f"{item}:")
-        and text.count(":") > item.count(":") + 1
-        and text.rpartition(":")[2].isdigit()
-    )
-
-
-class Arguments:
-    """The arguments of one call, as they were before it ran."""
-
-    def __init__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item: str) -> None:
-        if isinstance(step.fn, functools.partial):
-            args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
-        try:
-            self._bound = step.signature.bind(*args, **kwargs) if step.signature else None
-        except TypeError:
-            self._bound = None
-        # Binding makes f(1) and f(x=1) the same call, and lets a parameter be renamed.
-        if self._bound:
-            args, kwargs = self._bound.args, self._bound.kwargs
-        by_position = [values.sketch(value) for value in args]
-        by_name = {name: values.sketch(value) for name, value in kwargs.items()}
-        identity = [by_position, list(map(list, sorted(by_name.items())))]
-        chosen = identity if step.key is None else [values.encode(step.key)]
-        # The item's own idempotency keys follow from the order of calls, so they cannot identify one.
-        self.fingerprint = digests.fingerprint(chosen, ignore=functools.partial(_is_key_of, item))
-        self.anonymous = step.key is None and all(
-            isinstance(tree, dict) and tree.get("$") == "opaque" for tree in (*by_position, *by_name.values())
-        )
-        parameters = step.signature.parameters.values() if self._bound and step.signature else ()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
-        self.preview = previews.preview({**named, **by_name}, "input")
-
-    def snapshot(self, choice: Any) -> Any:
-        if choice is not AUTO:
-            return None if choice is False else previews.snapshot(choice)
-        if self._bound is None:
-            return None
-        self._bound.apply_defaults()
-        return previews.snapshot(dict(self._bound.arguments))
-
-
 class Passing(enum.Enum):
     """What followed a step's failure."""
 
@@ -178,6 +136,14 @@ class Scope:
     counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
     taken: set[str] = field(default_factory=set)
     """The numbered labels that calls from here have claimed."""
+    keys: set[str] = field(default_factory=set)
+    """The keys that they have claimed."""
+    keyed_labels: set[str] = field(default_factory=set)
+    """The labels, with their prefix, whose idempotency keys the code here has asked for."""
+    owners: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """By its `id`, each object whose methods were called from here, with its first description."""
+    services: dict[str, list[Any]] = field(default_factory=dict)
+    """For each kind of call, the services that it was first made on. See `Arguments`."""
     numbers: dict[str, int] = field(default_factory=dict)
     """For each label, a number below which all are taken."""
     unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -203,6 +169,12 @@ class Scope:
     def key(self) -> str:
         return self.call.key if self.call else ""
 
+    def has_issued_key(self, name: str) -> bool:
+        """Whether code here may have been given the idempotency key of the call with this numbered label."""
+        if re.sub(r"#\d+$", "", name) in self.keyed_labels:
+            return True
+        return self.call is not None and (name == self.call.name or self.call.scope.has_issued_key(name))
+
     def name(self, label: str, number: int) -> str:
         prefix = f"{self.call.name}/" if self.call else ""
         return f"{prefix}{label}" if number == 1 else f"{prefix}{label}#{number}"
@@ -217,6 +189,9 @@ class Call:
     name: str
     """The numbered label."""
     key: str
+    key_notes: dict[str, object]
+    joins: tuple[Join, ...]
+    """The calls of agents, within its item, that it is made in."""
     kind: str | None
     inline: bool
     repeatable: bool
@@ -261,6 +236,7 @@ class Call:
     def notes(self, **more: Any) -> dict[str, Any]:
         """The `call` field of its entry."""
         flags = {"concurrent": self.concurrent, "awaited": self.awaited, "unrepeatable": not self.repeatable}
+        more["joins"] = [join.id for join in self.joins]
         if self.part is not None:
             notes = more.get("part") or self.part.notes(not more.get("started"))
             more.update(group=self.part.group, variant=self.part.variant, part=notes)
@@ -270,5 +246,6 @@ class Call:
             "scope": self.scope.key,
             "label": self.label,
             "arguments": self.arguments,
+            **self.key_notes,
             **{name: value for name, value in {**flags, **more}.items() if value},
         }

@@ -10,43 +10,24 @@ import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from papayya import policy
-from papayya.durable import entries, values
+from papayya.durable import entries, gauges, values
 from papayya.durable.calls import RESERVED_PREFIX, Call, Scope
-from papayya.durable.checks import Check
 from papayya.durable.entries import noted
 from papayya.durable.failures import Failure
 from papayya.durable.gate import Ending, Gate, Retry
 from papayya.durable.history import History
-from papayya.durable.redaction import shorten
+from papayya.durable.joins import Join
+from papayya.durable.limits import Limits
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.durable.waiting import Waiter
-from papayya.fences import STREAK, UNPRICED, Gauges, Trip, tripped, unpriced_reason
-from papayya.options import check_count
+from papayya.fences import BUDGET, STREAK, UNPRICED, Gauges, Trip, tripped
 from papayya.settings import rate_rule, streak_limit
 from papayya.threads import resolve
 
 _UNWIND_SECONDS = 60
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What an item is held to."""
-
-    max_steps: int | None = None
-    max_duration_seconds: float | None = None
-    budget_nanos: int | None = None
-    pause_after_degraded: int | None = None
-    checks: tuple[Check, ...] = ()
-
-    def __post_init__(self) -> None:
-        for option in ("max_steps", "max_duration_seconds"):
-            if (limit := getattr(self, option)) is not None and not limit > 0:
-                raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
-        check_count("pause_after_degraded", self.pause_after_degraded, 0)
 
 
 class Drive:
@@ -87,6 +68,8 @@ class Drive:
         self.stopped: Future[None] = Future()
         self.released: Future[Ending] = Future()
         self.calls: set[Call] = set()
+        self.joins: set[Join] = set()
+        """The calls of agents with limits of their own that are under way in this item."""
         self.awaited_code: set[object] = set()
         self.deadlines: list[float] = []
         """When each sleep under way ends."""
@@ -145,6 +128,13 @@ class Drive:
         limit = self.limits.max_duration_seconds
         if limit is not None and self._opened and self.active_ms > limit * 1000:
             self.exceed(TimeoutError, f"The item ran for more than max_duration_seconds={limit:g}.", now=True)
+        with self.lock:
+            joins = list(self.joins)
+        for join in joins:
+            limit = join.limits.max_duration_seconds
+            if limit is not None and self.active_ms - join.began_ms > limit * 1000:
+                message = f"Agent {join.agent!r} ran for more than max_duration_seconds={limit:g}."
+                self.exceed(TimeoutError, message, now=True)
 
     def exceed(self, kind: type[Exception], message: str, *, now: bool = False) -> None:
         """Fail the item in a way that its body cannot swallow."""
@@ -152,24 +142,13 @@ class Drive:
         self.stop(Ending(status="failed", failure=failure, raises=lambda: kind(message)), now=now)
 
     def gauges(self) -> Gauges:
-        budget = self.limits.budget_nanos
+        """The item's own, unless a step is waiting to run in a joined agent that has reached its limits."""
         with self.lock:
-            streak, cost = self.history.streak(self.streak_limit), self.history.cost_nanos
-            unpriced = None if budget is None else next(iter(self.history.unpriced.values()), None)
-        return Gauges(
-            cost_nanos=0 if budget is None else cost,
-            budget_nanos=budget,
-            unpriced=shorten(unpriced_reason(unpriced.label, noted(unpriced, "unpriced")), 1000)
-            if unpriced
-            else None,
-            streak=len(streak),
-            streak_limit=self.streak_limit if streak else 0,
-            streak_reason=shorten(
-                self.policy.clean_text(streak[0].outcome_reason or streak[0].outcome_status)
-            )
-            if streak
-            else None,
-        )
+            of_joins = (gauges.of_join(self, join) for join in self._joins_about_to_step())
+            return next(filter(tripped, of_joins), None) or gauges.of_item(self)
+
+    def _joins_about_to_step(self) -> set[Join]:
+        return {join for call in self.calls if not call.running for join in call.joins}
 
     def apply_fences(self, call: Call) -> None:
         """Park the item if a fence has tripped. For a step that no workflow decides on."""
@@ -184,6 +163,8 @@ class Drive:
                 amended = self.history.fence_off()
             elif trip.fence == UNPRICED:
                 amended = [entries.amend(entry, conceded=True) for entry in self.history.unpriced.values()]
+            elif trip.fence == BUDGET:
+                amended = gauges.note_outgrown(self, self._joins_about_to_step())
             finished = self.ending is not None and self.ending.status in ("completed", "failed")
         self.stop(Ending.paused_by(trip, amended), now=finished)
 

@@ -4,14 +4,18 @@ import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from papayya.clock import timestamp
 from papayya.durable import entries
-from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
-from papayya.durable.digests import digest
+from papayya.durable.arguments import Arguments
+from papayya.durable.call_keys import CallKeys
+from papayya.durable.calls import Call, Passing, Scope, Step
 from papayya.durable.entries import noted
+from papayya.durable.finish_order import FinishOrder
+from papayya.durable.joins import Join, JoinTotals
+from papayya.durable.side_effects import SideEffects
 from papayya.durable.types import TaskEntry
 
 
@@ -32,10 +36,19 @@ def answers(entry: TaskEntry | None) -> bool:
     return noted(entry, "error") is None or bool(noted(entry, "passed"))
 
 
+def _diverged(call: Call, suspects: list[TaskEntry], remedy: str) -> Doubt:
+    before, now = (json.dumps(shown) for shown in (noted(suspects[0], "arguments"), call.arguments))
+    reason = (
+        f"diverged: step {suspects[0].label!r} was recorded with {before}, and is now called with {now}; "
+        f"resume to run the new call, {remedy}"
+    )
+    return Doubt(False, reason, [entries.amend(entry, disputed=True) for entry in suspects])
+
+
 class History:
     """An item's entries. The drive's lock guards it."""
 
-    def __init__(self, recorded: Iterable[TaskEntry] = (), reusable: Iterable[TaskEntry] = ()) -> None:
+    def __init__(self, recorded: Sequence[TaskEntry] = (), reusable: Sequence[TaskEntry] = ()) -> None:
         """New calls may take over `reusable`, the entries of the item that this one replays."""
         self._executions: dict[str, TaskEntry] = {}
         self._latest: dict[str, TaskEntry] = {}
@@ -44,14 +57,21 @@ class History:
         self._names: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
         self._reran = False
         self._reusable = {noted(entry, "key"): entry for entry in reusable}
+        self._keys = CallKeys([*reusable, *recorded])
         self.llm_steps: set[str] = set()
         self.cost_nanos = 0
         self.unpriced: dict[str, TaskEntry] = {}
         """By execution, those that have not yet paused the item."""
         self.groups: dict[str, dict[str, TaskEntry]] = {}
         """The executions of each `Agent`'s run."""
+        self.joins: dict[str, JoinTotals] = collections.defaultdict(JoinTotals)
+        self.outgrown: dict[str, int | None] = {}
+        """For each joined agent whose budget has paused the item, the item's own budget at that time."""
         for entry in recorded:
             self.add(entry)
+        latest = [entry for entry in self._executions.values() if self._latest[entry.label] is entry]
+        self.order = FinishOrder(filter(answers, latest))
+        self.side_effects = SideEffects(latest)
         self._unretried = {name for name, entry in self._latest.items() if self._awaits_retry(entry)}
 
     @property
@@ -71,15 +91,18 @@ class History:
             self.llm_steps.add(entry.label)
         if group := noted(entry, "group"):
             entries.add(self.groups.setdefault(group, {}), entry)
+        for join in noted(entry, "joins") or ():
+            self.joins[join].add(entry, earlier)
+        self.outgrown.update(noted(entry, "outgrown") or {})
         if key := noted(entry, "key"):
+            self._keys.add(entry)
             self._bind(key, entry.label)
             self._names[noted(entry, "scope"), noted(entry, "label")][entry.label] = None
 
-    def match(self, scope: Scope, step: Step, arguments: Arguments) -> Call:
+    def match(self, scope: Scope, step: Step, arguments: Arguments, joins: tuple[Join, ...]) -> Call:
         """Give the call its identity, its number and its record, if it has one."""
         label = step.label
-        scope.counts[label, arguments.fingerprint] += 1
-        key = digest([scope.key, label, arguments.fingerprint, scope.counts[label, arguments.fingerprint]])
+        key, key_notes = self._keys.choose(scope, label, arguments)
         name, concurrent = self._name_of.get(key), scope.in_branch() or bool(scope.open)
         if name is None or name in scope.taken:
             name = self._inherited_name(scope, step, concurrent) or self._new_name(scope, label)
@@ -92,6 +115,8 @@ class History:
             label=label,
             name=name,
             key=key,
+            key_notes=key_notes,
+            joins=joins,
             kind=step.kind,
             inline=step.inline,
             repeatable=step.repeatable,
@@ -100,6 +125,7 @@ class History:
             part=step.part,
             concurrent=concurrent,
         )
+        self.side_effects.note_call(name, served=answers(call.recorded))
         if call.recorded is not None:
             call.attempt = call.recorded.attempt + bool(noted(call.recorded, "objected"))
             if noted(call.recorded, "started"):
@@ -176,12 +202,17 @@ class History:
         suspects = [e for e in suspects if not noted(e, "concurrent") and noted(e, "error") is None]
         if not suspects:
             return None
-        before, now = (json.dumps(shown) for shown in (noted(suspects[0], "arguments"), call.arguments))
-        reason = (
-            f"diverged: step {suspects[0].label!r} was recorded with {before}, and is now called with {now}; "
-            "resume to run the new call, or give the step a key= if the two are the same work"
-        )
-        return Doubt(False, reason, [entries.amend(entry, disputed=True) for entry in suspects])
+        return _diverged(call, suspects, "or give the step a key= if the two are the same work")
+
+    def repeat_doubt(self, call: Call) -> Doubt | None:
+        """Why this new call of an unrepeatable step may repeat one that the drive has not met again."""
+        suspects = self.side_effects.unmet(call.label)
+        remedy = "or cancel the item if the two are the same work; the step is not repeatable"
+        return _diverged(call, suspects, remedy) if suspects else None
+
+    def latest_in(self, join: Join) -> TaskEntry | None:
+        recorded = (entry for entry in reversed(self._executions.values()) if not noted(entry, "started"))
+        return next((entry for entry in recorded if join.covers(entry)), None)
 
     def next_call(self, scope: Scope, label: str) -> tuple[str, int]:
         """The numbered label and attempt of the next call with this label."""

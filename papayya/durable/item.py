@@ -13,10 +13,11 @@ from papayya.durable.agents import default_version
 from papayya.durable.calls import Step
 from papayya.durable.checks import as_checks
 from papayya.durable.describing import new_checkpoint
-from papayya.durable.drive import Drive, Limits
+from papayya.durable.drive import Drive
 from papayya.durable.entries import noted
 from papayya.durable.functions import name_of
 from papayya.durable.gate import Ending, LocalGate
+from papayya.durable.limits import Limits
 from papayya.durable.stores.memory import MemoryStore
 from papayya.durable.types import DurableRunConfig, DurableRunResult
 from papayya.durable.waiting import Waiter, run_async, run_sync
@@ -33,7 +34,7 @@ class LLMStepOptions(TypedDict, total=False):
     retries: int | None
     """Extra attempts: 4 by default, and 0 for a step that is not repeatable."""
     timeout: float | None
-    """Seconds for one attempt. A sync function cannot be interrupted, so it times out once it returns."""
+    """Seconds for one attempt. A sync function cannot be interrupted, so its late result is kept."""
     allow_empty: bool
     """An empty result is not degraded."""
     repeatable: bool
@@ -135,7 +136,9 @@ class Item:
         """The key of the next call with this label. Retries and crashes keep it."""
         self.init()
         with self._drive.lock:
-            name, attempt = self._drive.history.next_call(context.scope_in(self._drive), label)
+            scope = context.scope_in(self._drive)
+            scope.keyed_labels.add(scope.name(label, 1))
+            name, attempt = self._drive.history.next_call(scope, label)
         return f"{self.run_id}:{name}:{attempt}"
 
     def complete(self, output: Any = None) -> DurableRunResult:

@@ -14,20 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 from papayya.clock import timestamp
 from papayya.db.spend import LOST, UNMADE
-from papayya.durable import checks, context, failures, previews, redaction, values
-from papayya.durable.calls import Arguments, Call, Passing, Scope, Step
+from papayya.durable import checks, context, failures, joins, objections, previews, redaction, values
+from papayya.durable.arguments import Arguments
+from papayya.durable.calls import Call, Passing, Scope, Step
 from papayya.durable.drive import Drive
 from papayya.durable.endings import pause_for
 from papayya.durable.entries import REASON_CHARACTERS, noted
 from papayya.durable.functions import is_async, name_of
-from papayya.durable.gate import Ending, Retry
+from papayya.durable.gate import Retry
 from papayya.durable.history import answers
 from papayya.durable.outcomes import OK, Verdict, inspect_result
 from papayya.durable.retries import retry_delay
 from papayya.durable.types import TaskEntry
 from papayya.durable.usage import FREE, add_usage, bill_for
 from papayya.durable.waiting import Raised, Waiter, run_async, run_sync
-from papayya.errors import CreditExhausted, EncodingError, StepLimitExceeded, WorkloadPaused, message_of
+from papayya.errors import CreditExhausted, EncodingError, WorkloadPaused, message_of
 from papayya.models.provider_errors import classify_provider_error, was_free
 from papayya.models.replies import Reply, read_reply
 from papayya.threads import post, running_loop
@@ -35,6 +36,7 @@ from papayya.threads import post, running_loop
 if TYPE_CHECKING:
     from papayya.durable.item import Item
 
+logger = logging.getLogger("papayya")
 retry_log = logging.getLogger("papayya.retries")
 
 
@@ -74,12 +76,12 @@ async def execute(
     drive = item._drive
     await drive.open(waiter)
     scope = context.scope_in(drive)
-    arguments = Arguments(step, args, kwargs, drive.id)
+    arguments = Arguments(step, args, kwargs, drive.id, scope)
     drive.check_duration()
     if drive.refuses(scope):
         await drive.halt(scope, waiter)
     with drive.lock:
-        call = drive.history.match(scope, step, arguments)
+        call = drive.history.match(scope, step, arguments, joins.active(drive))
         call.blocking = not waiter.is_async
         call.blocks_loop = call.blocking and running_loop() is not None
         handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
@@ -89,19 +91,25 @@ async def execute(
             passed.append(reused)
         if drive.checkpoint.item_id is None:
             drive.checkpoint.item_id = step.item_id
-        objection = None if answers(call.recorded) else _objection(drive, call, step)
+        objection = None if answers(call.recorded) else objections.to_call(drive, call, step)
         if not answers(call.recorded):
             drive.enter(call)
     if call.recorded is not None and answers(call.recorded):
         await _save_all(drive, passed, waiter)
-        return _noting(call, await _serve(drive, call, call.recorded, step, waiter))
+        result: Any = await _serve(drive, call, call.recorded, step, waiter)
+        await _wait_in_order(drive, call, waiter)
+        return _noting(call, result)
+    if call.part is not None:  # The run has new work to do, so it does not finish where it was recorded.
+        drive.history.order.drop(scope.key, call.part.group)
 
     execution = _Execution(item, step, call, arguments, waiter)
     try:
         await _save_all(drive, passed, waiter)
+        if objection is None and call.recorded is None and not step.repeatable:
+            objection = await objections.to_repeat(drive, call, waiter)
         if objection is not None:
             objection()
-            result: Any = _REFUSED
+            result = _REFUSED
         else:
             result = await execution.run(functools.partial(step.fn, *args, **kwargs))
     except asyncio.CancelledError:
@@ -116,7 +124,18 @@ async def execute(
         await drive.halt(scope, waiter)
     if isinstance(result, Raised) and execution.entry is None:
         await drive.unwind(scope, waiter)
+    await _wait_in_order(drive, call, waiter)
     return _noting(call, result)
+
+
+async def _wait_in_order(drive: Drive, call: Call, waiter: Waiter) -> None:
+    """An agent's run has one place in the order for all its steps."""
+    if call.part is not None:
+        return
+    if call.blocks_loop and not waiter.is_async:  # The results before it may need this very loop.
+        drive.history.order.drop(call.scope.key, call.name)
+    else:
+        await drive.history.order.wait(call.scope.key, call.name, waiter)
 
 
 def _noting(call: Call, result: Any) -> Any:
@@ -129,24 +148,6 @@ def _noting(call: Call, result: Any) -> Any:
 
 
 _REFUSED = object()
-
-
-def _objection(drive: Drive, call: Call, step: Step) -> Callable[[], object] | None:
-    """What stops the drive, if this new call may not run."""
-    if doubt := drive.history.doubt(call, step):
-        ending = Ending(
-            status="quarantine" if doubt.unknown_outcome else "paused",
-            pause_reason=None if doubt.unknown_outcome else "diverged",
-            reason=doubt.reason,
-            amended=doubt.disputed,
-        )
-        return functools.partial(drive.stop, ending)
-    if step.kind == "llm":
-        drive.history.llm_steps.add(call.name)
-        if (limit := drive.limits.max_steps) is not None and len(drive.history.llm_steps) > limit:
-            message = f"Step {call.name!r} would be more LLM calls than max_steps={limit} allows."
-            return functools.partial(drive.exceed, StepLimitExceeded, message)
-    return None
 
 
 async def _serve(drive: Drive, call: Call, entry: TaskEntry, step: Step, waiter: Waiter) -> Any:
@@ -249,7 +250,11 @@ class _Execution:
                 self._replies.append(read_reply(result))
                 call.bill = bill_for(self._replies[-1])
             if step.timeout is not None and not call.awaited and time.monotonic() - started > step.timeout:
-                raise self._timeout()
+                logger.warning(
+                    "Step %r of item %s took longer than its timeout. It is sync, so its result is kept.",
+                    call.name,
+                    self._drive.id,
+                )
         except Exception as error:
             if call.broken_reply is not None:
                 self._replies.append(call.broken_reply)
@@ -288,13 +293,11 @@ class _Execution:
                     return await awaitable
         except TimeoutError as error:
             if limit.expired() and not call.blocked:
-                raise self._timeout() from error
+                message = f"Step {call.name!r} timed out after {self._step.timeout:g} seconds."
+                raise TimeoutError(message) from error
             raise
         finally:
             call.interrupt = None
-
-    def _timeout(self) -> TimeoutError:
-        return TimeoutError(f"Step {self._call.name!r} timed out after {self._step.timeout:g} seconds.")
 
     async def _succeed(self, result: Any) -> Any:
         step = self._step
@@ -305,15 +308,22 @@ class _Execution:
         if verdict is None:
             allow_none = result is None and step.returns is type(None)
             verdict = inspect_result(result, reply, allow_empty=step.allow_empty, allow_none=allow_none)
-        if self._drive.limits.checks and not step.note and step.kind != "guardrail":
+        if not step.note and step.kind != "guardrail" and (applicable := self._checks()):
             with context.outside():
-                verdict = await self._checking.apply(self._drive.limits.checks, result, verdict)
+                verdict = await self._checking.apply(applicable, result, verdict)
         try:
             await self._commit(result, verdict)
         except EncodingError as error:
             return await self._fail(error)
         self.shown = reply.text or result
         return result
+
+    def _checks(self) -> list[checks.Check]:
+        """The item's checks, then those of the agents that the call is inside. A shared one runs once."""
+        applicable = list(self._drive.limits.checks)
+        for join in self._call.joins:
+            applicable += [check for check in join.limits.checks if check not in applicable]
+        return applicable
 
     async def _fail(self, error: Exception) -> Raised:
         reason, part = failures.describe(error)[:REASON_CHARACTERS], self._step.part
