@@ -1,9 +1,11 @@
 """`papayya run`."""
 
 import contextlib
+import dataclasses
 import logging
 import signal
 import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,17 +13,19 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from papayya.cli import apps, ids, inputs, problems, results, summaries, terminal
-from papayya.client.batch import Batch, Element
+from papayya.cli import apps, continuation, ids, inputs, problems, results, summaries, terminal
+from papayya.client.batch import Batch
+from papayya.client.elements import Element
 from papayya.db import approvals, items, replays, runs
 from papayya.db import summaries as ledger_summaries
+from papayya.db.runs import RunRow
 from papayya.db.summaries import RunSummary
 from papayya.durable import digests, values
-from papayya.durable.agents import AgentSpec
+from papayya.durable.describing import check_id
 from papayya.durable.records import ItemRecord, item_record
 from papayya.durable.steps import retry_log
 from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
-from papayya.fences import APPROVAL
+from papayya.fences import APPROVAL, to_nanos
 from papayya.settings import Settings
 from papayya.showing import counted, printable
 from papayya.threads import in_thread
@@ -72,26 +76,42 @@ def run(
 
     project, console = Project.of(Settings.load()), terminal.console(stderr=file is None)
     source = str(file.resolve()) if file else f"input {digests.fingerprint(values.encode(rows[0].value))}"
-    if run_id is None:
-        run_id = _run_to_continue(console, project, agent, source, announce_new=file is not None)
     try:
-        batch = Batch(
-            agent,
-            run_id=run_id,
-            call_style="input",
-            budget_usd=budget,
-            source=source,
-            name=file.name if file else None,
-            app=app,
-            direct=file is None,
-            planned=len(rows),
-        )
+        cap = to_nanos("--budget", budget)
+        if run_id is not None:
+            check_id("--run-id", run_id)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    elements = [
-        batch.element(row.value, row.key, row.tenant, label=str(number) if file else None)
-        for number, row in enumerate(rows, 1)
-    ]
+    wanted = RunRow(
+        id=run_id or str(uuid.uuid4()),
+        agent=agent.name,
+        name=file.name if file else None,
+        source=source,
+        app=app,
+        host_id=project.run(project.host()).id,
+        planned=len(rows),
+        cap_nanos=cap,
+        given_cap_nanos=cap,
+    )
+
+    def say(text: str) -> None:
+        console.print(printable(text))
+
+    if run_id is None:
+        wanted = dataclasses.replace(wanted, id=continuation.choose_run(project, wanted, rows, say))
+    continuation.wait_for_run(project, wanted, say)
+    batch = Batch(
+        agent,
+        run_id=wanted.id,
+        call_style="input",
+        budget_usd=budget,
+        direct=file is None,
+        planned=len(rows),
+        skips_dismissed=file is not None,
+    )
+    elements = batch.plan(
+        (row.value, row.key, row.tenant, str(number) if file else None) for number, row in enumerate(rows, 1)
+    )
     _mention_retries()
     outputs = []
     with (
@@ -117,30 +137,13 @@ def run(
         summaries.print_run(console, project, batch.id)
         url = project.ui_url(run=batch.id)
     console.print()
-    for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary)]):
+    for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary, batch.dismissed)]):
         console.print(printable(line))
     summaries.print_link(console, project, url)
     if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):
         raise unavailable
     summaries.exit_for(*summary.after_replays)
     project.run(project.ledger()).write(runs.update, batch.id, delivered=True).result()
-
-
-def _run_to_continue(
-    console: Console, project: Project, agent: AgentSpec, source: str, *, announce_new: bool
-) -> str | None:
-    last = project.read(runs.latest, agent.name, source)
-    if last is None or last.cancelled:
-        return None
-    if not last.delivered:
-        counts = project.read(ledger_summaries.summarise, last).counts
-        done = counts.get("completed", 0) + counts.get("degraded", 0)
-        kept = f" It keeps {counted(done, 'result')}, even if the code has changed." if done else ""
-        console.print(printable(f"Continuing run {last.id}.{kept} To start afresh, pass a new --run-id."))
-        return last.id
-    if announce_new:
-        console.print(printable(f"Running every row again. To add to the last run: --run-id {last.id}"))
-    return None
 
 
 def _print_single(console: Console, project: Project, record: ItemRecord) -> None:
@@ -152,13 +155,15 @@ def _print_single(console: Console, project: Project, record: ItemRecord) -> Non
         summaries.print_unpriced(console, project, record["group_id"])
 
 
-def _advice(run: RunSummary) -> Iterator[str]:
+def _advice(run: RunSummary, dismissed: int) -> Iterator[str]:
+    if dismissed:
+        yield f"Not tried again: {counted(dismissed, 'dismissed row')}. To try one, use papayya replay ID."
     if run.status == "budget_exceeded":
         yield "Work is left."
     elif run.status in ("paused", "queued", "running"):
         first = " Once it is resumed or answered, run" if run.run.fence or "paused" in run.counts else " Run"
         yield f"Work is left.{first} this command again to continue."
-    elif "failed" in run.after_replays[1]:
+    elif run.after_replays[1].get("failed", 0) > dismissed:
         yield "Run this command again to retry what failed. Steps that returned a result do not run again."
 
 

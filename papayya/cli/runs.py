@@ -11,7 +11,7 @@ from papayya.cli import apps, ids, inputs, inspecting, problems, results, summar
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, print_table
 from papayya.client.runs import Runs
-from papayya.db import items, runs
+from papayya.db import passes, runs
 from papayya.db.summaries import summarise
 from papayya.settings import Settings
 from papayya.showing import counted, dollars, printable
@@ -159,7 +159,6 @@ def cancel(id: Id, json: Json = False) -> None:
 
 
 def _results(project: Project, run_id: str) -> Iterator[dict[str, Any]]:
-    after = 0
-    while page := project.read(items.of_run, run_id, after, results.PAGE):
-        yield from project.read(results.read, [id for _, id in page]).values()
-        after = page[-1][0]
+    ids = project.read(passes.in_row_order, run_id)
+    for start in range(0, len(ids), results.PAGE):
+        yield from project.read(results.read, ids[start : start + results.PAGE]).values()

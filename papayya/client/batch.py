@@ -1,24 +1,24 @@
 """One run that this process hosts: an item for each element, found again when the run is continued."""
 
 import asyncio
-import collections
 import contextlib
 import dataclasses
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from papayya.client.elements import Element, Elements
 from papayya.client.opening import host_item
 from papayya.client.progress import Progress
-from papayya.db import items, replays, runs
+from papayya.db import items, passes, replays, runs, triage
 from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger, LedgerUnavailable
 from papayya.db.runs import RunRow
-from papayya.durable import digests, entries, values
+from papayya.durable import entries, values
 from papayya.durable.agents import AgentSpec, CallStyle
 from papayya.durable.describing import check_agent_name, check_id
 from papayya.durable.drive import Drive
@@ -43,17 +43,6 @@ _BUSY_PAUSE_SECONDS = 0.5
 _NEW = object()
 
 
-@dataclass(frozen=True)
-class Element:
-    id: str
-    """Its item's id, which follows from the run, the element's key and its content."""
-    value: Any
-    item_id: str | None
-    partition_key: str | None
-    call_style: str | None = None
-    """Where it differs from its run's."""
-
-
 class Batch:
     def __init__(
         self,
@@ -65,11 +54,15 @@ class Batch:
         budget_usd: float | None = None,
         source: str | None = None,
         name: str | None = None,
-        app: str | None = None,
         planned: int | None = None,
         direct: bool = False,
+        skips_dismissed: bool = False,
     ) -> None:
-        """With a `source`, every element is given each time. For `direct`, see `ItemRow`."""
+        """For `source` and `planned`, see `RunRow`. For `direct`, see `ItemRow`.
+
+        A failed item that a person has dismissed is tried again, and stays dismissed if it fails again.
+        With `skips_dismissed` it is not tried, its result is `None`, and `dismissed` counts it.
+        """
         if budget_usd is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
         check_agent_name(agent.name)
@@ -79,13 +72,13 @@ class Batch:
         self.progress = Progress(agent.name)
         self.interrupted: Future[None] = Future()
         self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
+        self._skips_dismissed, self.dismissed = skips_dismissed, 0
         cap = to_nanos("budget_usd", budget_usd)
         self._run = RunRow(
             id=self.id,
             agent=agent.name,
             name=name,
             source=source,
-            app=app,
             planned=planned,
             cap_nanos=cap,
             given_cap_nanos=cap,
@@ -94,8 +87,10 @@ class Batch:
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: dict[str, ItemRow] = {}
         """The items of earlier passes that no element has matched yet."""
-        self._keys: set[str | None] = set()
-        self._repeats: collections.Counter[str] = collections.Counter()
+        self._earlier_by_key: dict[str | None, list[str]] = {}
+        self._superseded: set[str] = set()
+        self._whole: list[Element] | None = None
+        self.identities = Elements(self.id)
         self._drives: weakref.WeakSet[Drive] = weakref.WeakSet()
 
     async def begin(self, waiter: Waiter) -> None:
@@ -107,37 +102,56 @@ class Batch:
         if not await waiter.result(self._ledger.write(runs.begin, self._run)):
             found = await waiter.result(self._ledger.read(items.search, run_id=self.id))
             self._earlier = {row.id: row for row in found}
+            self._superseded = {row.id for row in found if row.superseded}
+            for row in (row for row in found if row.item_id):
+                self._earlier_by_key.setdefault(row.item_id, []).append(row.id)
+        if self._whole is not None and self._earlier:
+            await self._renumber(self._ledger, self._whole, waiter)
+
+    def plan(self, given: Iterable[tuple[Any, object, object, str | None]]) -> list[Element]:
+        """All of the run's elements, from each one's value, key, tenant and label. Call it before running.
+
+        An earlier item that is none of them stops counting as soon as the run begins.
+        """
+        self._whole = [self.identities.of_data(*facts, label=label) for *facts, label in given]
+        return self._whole
+
+    async def _renumber(self, ledger: Ledger, elements: list[Element], waiter: Waiter) -> None:
+        """Rows without a key are labelled by their place, which changes when a row is added or removed."""
+        now = {element.id: element.item_id for element in elements}
+        is_by_place = self.identities.keys == {None}
+        labels = {id: now.get(id, None if is_by_place else row.item_id) for id, row in self._earlier.items()}
+        changed = {id: label for id, label in labels.items() if label != self._earlier[id].item_id}
+        await waiter.result(ledger.write(passes.relabel, changed))
+        await self._supersede({id: id not in now for id in self._earlier}, waiter)
+
+    async def _supersede(self, wanted: dict[str, bool], waiter: Waiter) -> None:
+        changed = {id: flag for id, flag in wanted.items() if flag != (id in self._superseded)}
+        self._superseded.symmetric_difference_update(changed)
+        if changed and self._ledger is not None:
+            await waiter.result(self._ledger.write(passes.set_superseded, changed))
 
     async def end(self, waiter: Waiter) -> None:
         """Every element has had its turn. An earlier item whose element has changed no longer counts."""
         if self._ledger is not None:
-            stale = [
-                row.id
-                for row in self._earlier.values()
-                if row.superseded
-                or self._run.source is not None
-                or (row.item_id and row.item_id in self._keys)
-            ]
-            await waiter.result(self._ledger.write(runs.end, self.id, stale))
+            keys = self.identities.keys - {None}
+            stale = [row.id for row in self._earlier.values() if row.item_id in keys]
+            await self._supersede(dict.fromkeys(stale, True), waiter)
+            await waiter.result(self._ledger.write(runs.update, self.id, exhausted=True))
 
     async def leave(self, waiter: Waiter) -> None:
         """This process feeds the run no more, however that came about."""
         if self._ledger is not None and self._run.host_id is not None:
             with contextlib.suppress(LedgerUnavailable):
-                await waiter.result(self._ledger.write(runs.update, self.id, host_id=None))
-
-    def element(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
-        """Identify the next element. `label` is an `item_id` to show where there is no key to match by."""
-        item_id = None if key is None else str(key)
-        identity = digests.digest([self.id, item_id, digests.fingerprint(values.sketch(value))])
-        self._repeats[identity] += 1
-        self._keys.add(item_id)
-        id = digests.id_for(identity, self._repeats[identity])
-        return Element(id, value, item_id or label, None if tenant is None else str(tenant))
+                await waiter.result(self._ledger.write(runs.leave, self.id, self._run.host_id))
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
         """The element's opened item or, if an earlier pass completed it, `None` and its output."""
         row = self._earlier.pop(element.id, None)
+        if row is None or row.id in self._superseded:
+            await self._supersede(
+                {**dict.fromkeys(self._replaced_by(element), True), element.id: False}, waiter
+            )
         while (output := await self._stored_output(element, row, waiter)) is _NEW:
             item = self._item_for(element)
             self._drives.add(item._drive)  # It may wait here for its tenant to have room.
@@ -152,6 +166,31 @@ class Batch:
             else:
                 return item, None
         return None, output
+
+    def _replaced_by(self, element: Element) -> list[str]:
+        """The unmatched earlier items that this element takes the place of."""
+        same_key = self._earlier_by_key.pop(element.item_id, []) if self._whole is None else []
+        legacy = element.legacy_id
+        if legacy and self._has_only_legacy(element.id, legacy):
+            same_key.append(legacy)
+            warnings.warn(
+                f"Run {self.id!r} was begun by papayya 0.1.0, which did not record the content of elements "
+                "like these. Their results cannot be matched to them, so they run again, this once.",
+                stacklevel=1,
+            )
+        return [id for id in same_key if id in self._earlier]
+
+    def _has_only_legacy(self, id: str, legacy_id: str) -> bool:
+        if self._ledger is not None or self._store is None:
+            return legacy_id in self._earlier and legacy_id not in self._superseded
+        return self._store.load(legacy_id) is not None and self._store.load(id) is None
+
+    async def _dismissal_of(self, element: Element, waiter: Waiter) -> str | None:
+        """How a person took the element's failed item out of triage, if they did."""
+        row = self._earlier.get(element.id)
+        if self._ledger is None or row is None or row.status != "failed" or row.dlq_disposition is None:
+            return None
+        return await waiter.result(self._ledger.read(passes.dismissal_of, row))
 
     def count(self, item: Item) -> None:
         drive = item._drive
@@ -207,6 +246,8 @@ class Batch:
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     fatal.append(result.error)
                 results[index] = result.error if isinstance(result, Raised) else result
+            except Exception as error:  # It is no fault of the element's, as when no thread can be started.
+                fatal.append(error)
             finally:
                 room.release()
 
@@ -260,8 +301,12 @@ class Batch:
 
     async def _process(self, element: Element, waiter: Waiter) -> Any:
         """The element's output, or `Raised`."""
-        item = None
+        item = dismissal = None
         try:
+            if (dismissal := await self._dismissal_of(element, waiter)) and self._skips_dismissed:
+                self.dismissed += 1
+                self.progress.add("failed", "failed", self._earlier.pop(element.id).cost_usd or 0)
+                return None
             item, output = await self.open(element, waiter)
             if item is None:
                 return output
@@ -281,6 +326,9 @@ class Batch:
                 self._drives.discard(item._drive)
                 self.count(item)
         ending = item and item._drive.ending
+        if dismissal and self._ledger is not None and ending and ending.status == "failed":
+            with contextlib.suppress(PapayyaAPIError):  # Someone has dealt with it again already.
+                await waiter.result(self._ledger.write(triage.dispose, element.id, dismissal))
         if ending and ending.trip and ending.trip.shared and isinstance(result, Raised):
             return Raised(WorkloadPaused(ending.trip.reason, self.id))
         return result
@@ -296,7 +344,12 @@ class Batch:
             input_snapshot=element.value,
         )
         return host_item(
-            config, project=self._project, agent=self._agent, call_style=self._call_style, direct=self._direct
+            config,
+            project=self._project,
+            agent=self._agent,
+            call_style=self._call_style,
+            direct=self._direct,
+            identity=element.identity,
         )
 
     async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:

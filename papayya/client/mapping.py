@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
-from papayya.client.batch import Batch, Element
-from papayya.durable import context, endings
+from papayya.client.batch import Batch
+from papayya.client.elements import Element, KeyOf
+from papayya.durable import arrays, context, endings
 from papayya.durable.agents import AgentSpec, spec_of
 from papayya.durable.entries import noted
 from papayya.durable.functions import name_of
@@ -19,7 +20,6 @@ from papayya.durable.waiting import run_sync
 from papayya.options import refuse_unknown
 
 T = TypeVar("T")
-KeyOf = Callable[[Any], object] | None
 
 
 class MapOptions(TypedDict, total=False):
@@ -81,7 +81,7 @@ def iter(
     batch = Batch(
         AgentSpec(name=agent, fn=lambda element: None), run_id=run_id, store=store, budget_usd=budget_usd
     )
-    return _iterate(batch, _elements(batch, items, item_id, partition_key))
+    return _iterate(batch, _elements(batch, items, item_id, partition_key, run_id))
 
 
 def _iterate(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
@@ -144,7 +144,9 @@ def _prepare(
         budget_usd=options.get("budget_usd"),
         call_style="element" if spec is declared else None,
     )
-    elements = _elements(batch, items, options.get("item_id"), options.get("partition_key"))
+    elements = _elements(
+        batch, items, options.get("item_id"), options.get("partition_key"), options.get("run_id")
+    )
     first = next(builtins.iter(spec.signature.parameters.values()), None)
     if first is not None and first.annotation in (str, "str"):
         elements = _warning_of_rows(elements, spec.name, first.name)
@@ -163,15 +165,19 @@ def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) ->
         yield element
 
 
-def _elements(batch: Batch, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf) -> Iterator[Element]:
+def _elements(
+    batch: Batch, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
+) -> Iterator[Element]:
+    if arrays.is_table(items):
+        raise TypeError(
+            f"Iterating over a {type(items).__name__} gives its columns, not its rows. Pass the rows, as in "
+            'df.to_dict("records") or (row for _, row in df.iterrows()), or with Polars df.to_dicts().'
+        )
     for name, key_of in (("item_id", item_id), ("partition_key", partition_key)):
         if key_of is not None and not callable(key_of):
             raise TypeError(f"{name} takes a function of the element, such as lambda row: row[{key_of!r}].")
-    return (
-        batch.element(
-            value, item_id(value) if item_id else None, partition_key(value) if partition_key else None
-        )
-        for value in items
+    return batch.identities.of_values(
+        builtins.iter(items), item_id, partition_key, may_continue=run_id is not None
     )
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from papayya.activities.site import Site
-from papayya.client.batch import Batch, Element
+from papayya.client.batch import Batch
+from papayya.client.elements import Element
 from papayya.db import items, rates, replays, triage
 from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger

@@ -1,14 +1,13 @@
 """Creates runs, and pauses, resumes and cancels them."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from papayya.clock import timestamp
-from papayya.db import rates
+from papayya.db import hosts, rates
 from papayya.db.items import starts_with
 from papayya.db.tables import insert_new, items, runs
 from papayya.errors import PapayyaAPIError
@@ -92,11 +91,7 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
     if create(db, new):
         return True
     run = lock(db, new.id)
-    if run.agent != new.agent:
-        raise PapayyaAPIError(409, f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
-    if run.cancelled or run.task_queue:
-        why = "was cancelled" if run.cancelled else "was submitted to workers"
-        raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
+    _check_reopening(run, new)
     update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id, planned=new.planned)
     if new.cap_nanos not in (None, run.given_cap_nanos):
         update(db, run.id, given_cap_nanos=new.cap_nanos)
@@ -105,12 +100,29 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
     return False
 
 
-def end(db: sa.Connection, id: str, superseded: Sequence[str]) -> None:
-    """Note that every element has had its turn."""
-    db.execute(items.update().where(items.c.run_id == id, items.c.superseded), {"superseded": False})
-    for item in superseded:
-        db.execute(items.update().where(items.c.id == item), {"superseded": True})
-    update(db, id, exhausted=True, host_id=None)
+def _check_reopening(run: RunRow, new: RunRow) -> None:
+    if run.agent != new.agent:
+        raise PapayyaAPIError(409, f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
+    if run.cancelled or run.task_queue:
+        why = "was cancelled" if run.cancelled else "was submitted to workers"
+        raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
+
+
+def take_over(db: sa.Connection, new: RunRow) -> str | None:
+    """Make `new.host_id` the run's caller, creating the run if need be. Else give the live caller's id."""
+    if create(db, new):
+        return None
+    run = lock(db, new.id)
+    _check_reopening(run, new)
+    if run.host_id not in (None, new.host_id) and hosts.is_alive(db, run.host_id):
+        return run.host_id
+    update(db, run.id, host_id=new.host_id, source=new.source, name=new.name, app=new.app)
+    return None
+
+
+def leave(db: sa.Connection, id: str, host_id: str) -> None:
+    """This caller feeds the run no more. Another may have begun to."""
+    db.execute(runs.update().where(runs.c.id == id, runs.c.host_id == host_id), {"host_id": None})
 
 
 def reopen(db: sa.Connection, id: str) -> None:

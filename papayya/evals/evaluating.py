@@ -18,7 +18,8 @@ from papayya.agents.running import Running
 from papayya.agents.spans import trace_id
 from papayya.agents.starts import checked_message
 from papayya.agents.subagents import agents_from, guardrails_from
-from papayya.client.batch import Batch, Element
+from papayya.client.batch import Batch
+from papayya.client.elements import Element
 from papayya.client.items import AsyncItems
 from papayya.client.runs import AsyncRuns
 from papayya.clock import timestamp
@@ -28,7 +29,7 @@ from papayya.db.opening import Database
 from papayya.durable import context, digests, values
 from papayya.durable.agents import AgentSpec
 from papayya.durable.describing import check_id
-from papayya.durable.drive import Limits
+from papayya.durable.limits import Limits
 from papayya.durable.metering import MeteredModel
 from papayya.durable.stores.memory import MemoryStore
 from papayya.errors import OperatorError, PapayyaAPIError, UserError, message_of
@@ -99,7 +100,7 @@ class Evaluation:
         if run is not None and run.fence != CAP:  # Starting it again is the resume after a top-up or a price.
             with contextlib.suppress(PapayyaAPIError):
                 await AsyncRuns(Settings.load()).resume(run.id)
-        elements = [batch.element(each, None, None, label=f"case_{n}") for n, each in enumerate(self._inputs)]
+        elements = batch.plan((each, None, None, f"case_{n}") for n, each in enumerate(self._inputs))
         with batch.progress.shown(len(elements)):
             outputs = await batch.run_async(elements, concurrency=concurrency, keep_going=True)
         cases = [

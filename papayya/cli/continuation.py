@@ -1,0 +1,67 @@
+"""Finds the run that a `papayya run` continues, so that no finished row is paid for twice."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from papayya.cli.inputs import Input
+from papayya.db import hosts, passes, runs, summaries
+from papayya.db.runs import RunRow
+from papayya.durable import digests, values
+from papayya.showing import counted
+from papayya.worker.project import Project
+
+Say = Callable[[str], None]
+
+_WAIT_SECONDS = 0.3
+
+
+def choose_run(project: Project, new: RunRow, rows: Sequence[Input], say: Say) -> str:
+    """The id of the unfinished run over these rows. If there is none, `new` is stored and is the run."""
+    is_file = new.name is not None
+    moved, similar = _runs_elsewhere(project, new, rows) if is_file else (None, None)
+    run, last = project.run(project.ledger()).write(passes.choose_run, new, moved).result()
+    if run.id != new.id:
+        counts = project.read(summaries.summarise, run).counts
+        done = counts.get("completed", 0) + counts.get("degraded", 0)
+        origin = f", which began with {run.source}" if run.source != new.source else ""
+        kept = f" It keeps {counted(done, 'result')}, even if the code has changed." if done else ""
+        say(f"Continuing run {run.id}{origin}.{kept} To start afresh, pass a new --run-id.")
+    elif is_file and last is not None and not last.cancelled:
+        say(f"Running every row again. To add to the last run: --run-id {last.id}")
+    elif similar is not None:
+        say(f"Some of these rows are also in a run of {similar.source}. To add to it: --run-id {similar.id}")
+    return run.id
+
+
+def _runs_elsewhere(
+    project: Project, new: RunRow, rows: Sequence[Input]
+) -> tuple[RunRow | None, RunRow | None]:
+    """An unfinished run of this very file under an earlier path, and one that only shares some rows.
+
+    It is the same file if it has most of that run's rows, and kept its name or is gone from the old path.
+    """
+    candidates = project.read(passes.unfinished_elsewhere, new.agent, new.source or "")
+    candidates = [run for run in candidates if run.name is not None]
+    here = {digests.fingerprint(values.sketch(row.value)) for row in rows} if candidates else set()
+    similar = None
+    for run in candidates:
+        started = project.read(passes.input_fingerprints, run.id)
+        shared = sum(fingerprint in here for fingerprint in started)
+        if 2 * shared > len(started) and (run.name == new.name or not Path(run.source or "").exists()):
+            return run, None
+        similar = similar or (run if shared else None)
+    return None, similar
+
+
+def wait_for_run(project: Project, run: RunRow, say: Say) -> None:
+    """Become the one command that feeds the run, once any other has stopped."""
+    ledger, told = project.run(project.ledger()), None
+    while other := ledger.write(runs.take_over, run).result():
+        if other != told:
+            told = other
+            say(f"Run {run.id} is being run by {other}. Waiting for that command, to do what it leaves.")
+        while (now := project.read(runs.get, run.id)) and now.host_id == other:
+            if not project.read(hosts.is_alive, other):
+                break
+            time.sleep(_WAIT_SECONDS)

@@ -1,0 +1,121 @@
+"""Gives each element of a run the id of its item, so that a later pass finds that item again."""
+
+import collections
+import dataclasses
+import itertools
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from papayya.durable import arrays, digests
+from papayya.durable.identities import Describer
+
+KeyOf = Callable[[Any], object] | None
+
+
+@dataclass(frozen=True)
+class Element:
+    id: str
+    """Its item's id, which follows from the run, the element's key and its content."""
+    value: Any
+    item_id: str | None
+    partition_key: str | None
+    call_style: str | None = None
+    """Where it differs from its run's."""
+    identity: Any = None
+    """The part of the value that its id follows from, where that is not all of it."""
+    legacy_id: str | None = None
+    """The id that 0.1.0 gave it, where that was made without reading all of its content."""
+
+
+class _Content:
+    """What can be read of one element."""
+
+    def __init__(self, value: Any) -> None:
+        self.describer = Describer()
+        tree = self.describer.describe(value)
+        self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
+        if self.describer.met_objects:
+            self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
+
+    def hidden_part(self, neighbour: "_Content | None") -> list[Any]:
+        """The unreadable parts that may be what sets this element apart from another.
+
+        A part that its neighbour has too, such as a client, is no such part. Nor is one that is inside an
+        object whose other attributes differ from the neighbour's, as with the rows of an ORM.
+        """
+        shared = {id(part) for part in neighbour.describer.unreadable} if neighbour else set()
+        is_alike = neighbour is not None and neighbour.fingerprint == self.fingerprint
+        suspects = self.describer.unreadable if is_alike else self.describer.unreadable_outside_objects
+        return [part for part in suspects if id(part) not in shared]
+
+
+class Elements:
+    """Identifies the elements of one pass over a run, in the order that they come."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._repeats: collections.Counter[str] = collections.Counter()
+        self.keys: set[str | None] = set()
+
+    def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
+        """The next element, which is plain data. `label` is an `item_id` to show where there is no key."""
+        element = self._element(value, _Content(value), key, tenant)
+        return element if element.item_id else dataclasses.replace(element, item_id=label)
+
+    def of_values(
+        self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
+    ) -> Iterator[Element]:
+        """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
+        values, previous = iter(given), None
+        while taken := list(itertools.islice(values, 1)):
+            [value] = taken
+            identity = _without_position(value) if key_of else value
+            content = _Content(identity)
+            if previous is None and content.describer.unreadable:
+                following = list(itertools.islice(values, 1))
+                previous = _Content(following[0]) if following else None
+                values = itertools.chain(following, values)
+            key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
+            element = self._element(value, content, key, tenant)
+            if hidden := content.hidden_part(previous):
+                element = dataclasses.replace(element, id=str(uuid.uuid4()))
+                if may_continue:
+                    self._warn_of(hidden[0])
+            previous = content
+            yield element if identity is value else dataclasses.replace(element, identity=identity)
+
+    def _element(self, value: Any, content: _Content, key: object, tenant: object) -> Element:
+        item_id = None if key is None else str(key)
+        self.keys.add(item_id)
+        is_changed = content.legacy_fingerprint != content.fingerprint
+        return Element(
+            self._next_id(item_id, content.fingerprint),
+            value,
+            item_id,
+            None if tenant is None else str(tenant),
+            legacy_id=self._next_id(item_id, content.legacy_fingerprint) if is_changed else None,
+        )
+
+    def _next_id(self, item_id: str | None, fingerprint: str) -> str:
+        identity = digests.digest([self._run_id, item_id, fingerprint])
+        self._repeats[identity] += 1
+        return digests.id_for(identity, self._repeats[identity])
+
+    def _warn_of(self, part: Any) -> None:
+        warnings.warn(
+            f"Elements of run {self._run_id!r} hold a {type(part).__name__}, whose content cannot be read. "
+            "They cannot be recognised, so each call with this run_id runs them again. "
+            "To have them kept, pass plain data, such as an id or a path, in its place.",
+            stacklevel=1,
+        )
+
+
+def _without_position(value: Any) -> Any:
+    """A pandas row is named by its number in the frame, which moves when a row is added above it."""
+    is_numbered_row = arrays.is_instance(value, "pandas", "Series") and (
+        isinstance(value.name, int) or arrays.is_instance(value.name, "numpy", "integer")
+    )
+    return value.rename(None) if is_numbered_row else value

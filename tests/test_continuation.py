@@ -1,0 +1,113 @@
+"""Repeating `papayya run` pays for no row twice, and keeps each result with its row."""
+
+import json
+import re
+import shutil
+
+import pytest
+from servers import until
+
+import papayya
+
+APP = """
+    from provider import chat
+
+    @llm
+    def ask(text):
+        did(text)
+        if text == "wait":
+            wait_for("model")
+        if text == "break":
+            raise ValueError("bad row")
+        return chat(text)
+
+    @agent
+    def echo(text: str): return ask(text)["choices"][0]["message"]["content"]
+"""
+COMMAND = ("run", "app.py", "--file", "rows.csv", "--out", "out.jsonl")
+
+
+def write_rows(project, *texts):
+    project.write(APP)
+    (project.folder / "rows.csv").write_text("\n".join(("text", *texts, "")))
+
+
+def test_two_commands_that_start_together_share_one_run_and_one_budget(each_project):
+    project = each_project
+    write_rows(project, "wait", *"abcdef")
+    command = ("-m", "papayya", *COMMAND, "--budget", "0.0009")
+    both = [project.start(*command) for _ in range(2)]
+    until(lambda: any("Waiting for that command" in each.output for each in both))
+    project.open("model")
+
+    assert [each.wait() for each in both] == [3, 3]
+    [run] = project.client.runs.list()
+    assert len(project.effects) == len(set(project.effects)) == 4 and run["cost_usd"] <= 0.0009
+
+
+def test_a_run_continues_after_its_folder_or_its_file_is_renamed(project):
+    write_rows(project, "a", "b", "break")
+    project.cli(*COMMAND, expect=1)
+    [run] = project.client.runs.list()
+
+    renamed = project.folder.rename(project.folder.with_name("renamed"))
+    project.folder, project.processes, project.settings["PAPAYYA_HOME"] = (
+        renamed,
+        [],
+        str(renamed / ".papayya"),
+    )
+    assert f"Continuing run {run['id']}" in project.cli(*COMMAND, expect=1).stdout
+
+    (renamed / "rows.csv").unlink()
+    (renamed / "mended.csv").write_text("text\na\nb\nc\n")
+    assert f"Continuing run {run['id']}" in project.cli("run", "app.py", "--file", "mended.csv").stdout
+    assert sorted(project.effects) == ["a", "b", "break", "break", "c"]
+
+
+def test_another_file_with_some_of_the_same_rows_gets_a_run_of_its_own_and_a_notice(project):
+    write_rows(project, "a", "break")
+    project.cli(*COMMAND, expect=1)
+    [run] = project.client.runs.list()
+    shutil.copy(project.folder / "rows.csv", project.folder / "other.csv")
+
+    assert f"--run-id {run['id']}" in project.cli("run", "app.py", "--file", "other.csv", expect=1).stdout
+    assert project.effects.count("a") == 2
+
+
+def test_rows_without_ids_are_renumbered_everywhere_when_the_file_changes(each_project):
+    project = each_project
+
+    def run(*texts):
+        write_rows(project, *texts)
+        project.cli(*COMMAND, "--run-id", project.id)
+        exported = map(json.loads, project.cli("runs", "export", project.id).stdout.splitlines())
+        expected = [(str(number), text) for number, text in enumerate(texts, 1)]
+        for rows in (project.jsonl("out.jsonl"), exported):
+            assert [(row["item_id"], row["output"]) for row in rows] == expected
+        assert [(number, project.client.items.get(number)["output"]) for number, _ in expected] == expected
+
+    run("apple", "banana")
+    run("zebra", "apple", "banana")
+    run("apple", "banana")
+    assert sorted(project.effects) == ["apple", "banana", "zebra"]
+
+
+def test_a_dismissed_row_stays_dismissed_and_is_not_paid_for_again(project):
+    write_rows(project, "a", "break")
+    project.cli(*COMMAND, expect=1)
+    project.client.items.dismiss("2")
+
+    shown = project.cli(*COMMAND, expect=1).stdout
+    assert "Not tried again: 1 dismissed row" in shown and not re.search("retry what failed", shown)
+    assert project.effects.count("break") == 1 and project.jsonl("out.jsonl")[1]["status"] == "failed"
+    assert project.client.items.get("2")["dlq_disposition"] == "skipped"
+
+
+def test_map_tries_a_dismissed_element_again_but_does_not_bring_it_back_to_triage(here, request):
+    items, key = papayya.Papayya().items, f"{here.id}-{request.node.name}"
+    for is_first in (True, False):
+        with pytest.raises(ZeroDivisionError):
+            papayya.map(lambda n: 1 / n, [0], item_id=lambda n: key, run_id=key + "-run")
+        if is_first:
+            items.dismiss(key)
+    assert items.get(key)["dlq_disposition"] == "skipped"

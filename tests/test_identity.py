@@ -1,0 +1,249 @@
+"""A result goes to the call or the row that it was made for, and never to another."""
+
+import io
+import re
+import threading
+import types
+import uuid
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pydantic
+import pytest
+
+import papayya
+from papayya import llm, step
+from papayya.durable import DurableRunConfig, Item, MemoryStore
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def again():
+    store = MemoryStore()
+    return lambda: Item(DurableRunConfig("tester", "doc7", store=store))
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+class Doc:
+    def __init__(self, text, connection=None):
+        self.text, self.connection, self.pages = text, connection, [types.SimpleNamespace(doc=self)]
+
+    @llm
+    def summarise(self):
+        return self.text
+
+    @llm
+    def translate(self, language):
+        return f"{self.text} in {language}"
+
+    def read(self):
+        return self.text
+
+
+class Slotted:
+    __slots__ = ("text",)
+
+    def __init__(self, text):
+        self.text = text
+
+
+class Invoice(pydantic.BaseModel):
+    pass
+
+
+class Receipt(pydantic.BaseModel):
+    pass
+
+
+MAKERS = {
+    "array": lambda n: np.arange(5000) * n,
+    "scalar": lambda n: {"n": np.int64(n)},
+    "row": lambda n: pd.Series({"n": n, "text": "same"}),
+    "frame": lambda n: pd.DataFrame({"n": [n]}),
+    "timestamp": lambda n: {"day": pd.Timestamp(2026, 1, n)},
+    "polars": lambda n: pl.DataFrame({"n": [n]}),
+    "object": lambda n: Doc(str(n)),
+    "object with a connection": lambda n: Doc(str(n), threading.Lock()),
+    "slots": lambda n: Slotted(str(n)),
+    "namespace": lambda n: types.SimpleNamespace(n=n),
+    "class": lambda n: (Invoice, Receipt, Doc)[n - 1],
+    "buffer": lambda n: io.BytesIO(bytes([n])),
+    "range": range,
+    "pattern": lambda n: re.compile("a" * n),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_an_argument_that_is_not_plain_data_counts_by_its_content(again, ran, make):
+    def drive(*numbers):
+        with again() as item:
+            return [item.llm_step("ask", lambda value, n=n: ran.append(n) or n)(make(n)) for n in numbers]
+
+    assert (drive(1, 2), drive(3, 2, 1), ran) == ([1, 2], [3, 2, 1], [1, 2, 3])
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_an_element_that_is_not_plain_data_counts_by_its_content(ran, make):
+    store = MemoryStore()
+
+    def run(*numbers):
+        elements = [make(n) for n in numbers]
+        number_of = dict(zip(map(id, elements), numbers, strict=True))
+        work = lambda each: ran.append(n := number_of[id(each)]) or n  # noqa: E731
+        return papayya.map(work, elements, run_id="run", store=store)
+
+    assert (run(1, 2), run(3, 2, 1), ran) == ([1, 2], [3, 2, 1], [1, 2, 3])
+
+
+def test_pandas_rows_keep_their_own_results_when_reversed_moved_or_edited(client, ran):
+    frame, run_id = pd.DataFrame({"id": list("abcd"), "n": range(4)}), str(uuid.uuid4())
+
+    def run(frame, run_id, **options):
+        work = lambda row: ran.append(row["id"]) or f"{row['id']}{row['n']}"  # noqa: E731
+        rows = [row for _, row in frame.iterrows()]
+        return papayya.map(work, rows, run_id=run_id, concurrency=4, **options)
+
+    assert run(frame, run_id) == ["a0", "b1", "c2", "d3"]
+    assert run(frame[::-1], run_id) == ["d3", "c2", "b1", "a0"] and len(ran) == 4
+
+    keyed = {"run_id": str(uuid.uuid4()), "item_id": lambda row: row["id"]}
+    run(frame[:2], **keyed)
+    ran.clear()
+    assert run(pd.DataFrame({"id": list("ba"), "n": [1, 9]}), **keyed) == ["b1", "a9"] and ran == ["a"]
+    assert client.runs.get(keyed["run_id"])["counts"] == {"completed": 2}
+    assert client.items.list(run_id=keyed["run_id"])[0]["input"].to_dict() == {"id": "a", "n": 9}
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame({"text": ["a"]}), pl.DataFrame({"text": ["a"]})])
+def test_a_whole_frame_is_refused(frame):
+    with pytest.raises(TypeError, match="gives its columns, not its rows"):
+        papayya.map(pytest.fail, frame, store=MemoryStore())
+    with pytest.raises(TypeError, match="gives its columns, not its rows"):
+        papayya.iter(frame, agent="tester", store=MemoryStore())
+
+
+@pytest.mark.parametrize("wrap", [lambda node: node, lambda node: {"node": node}, lambda node: Doc("", node)])
+def test_elements_that_cannot_be_read_run_again_with_a_warning(wrap):
+    store = MemoryStore()
+
+    def run(*tags):
+        elements = [wrap(Element(tag)) for tag in tags]
+        tag_of = dict(zip(map(id, elements), tags, strict=True))
+        with pytest.warns(UserWarning, match="hold a Element, whose content cannot be read"):
+            return papayya.map(lambda each: tag_of[id(each)], elements, run_id="run", store=store)
+
+    assert (run("a", "b"), run("b", "a")) == (["a", "b"], ["b", "a"])
+
+
+def test_a_client_that_all_elements_share_does_not_make_them_new(ran):
+    store = MemoryStore()
+    for texts in ("ab", "ba"):
+        lock = threading.Lock()
+        pairs = ((lock, text) for text in texts)
+        results = papayya.map(lambda pair: ran.append(pair[1]) or pair[1], pairs, run_id="run", store=store)
+        assert results == list(texts)
+    assert ran == ["a", "b"]
+
+
+def test_an_edited_element_stops_counting_even_if_the_pass_is_cut_short(here):
+    run_id = str(uuid.uuid4())
+
+    def run(*rows):
+        with pytest.raises(ZeroDivisionError):
+            papayya.map(lambda row: 1 / row[1], rows, item_id=lambda row: row[0], run_id=run_id)
+        return papayya.Papayya().runs.get(run_id)["counts"]
+
+    assert run(("a", 0)) == {"failed": 1}
+    assert run(("a", 1), ("b", 0)) == {"completed": 1, "failed": 1}
+    assert run(("a", 0)) == {"failed": 2}
+
+
+@pytest.mark.parametrize("on_error", ["raise", "continue"])
+def test_map_raises_if_it_cannot_start_a_thread(monkeypatch, on_error):
+    start = threading.Thread.start
+
+    def start_unless_for_map(thread):
+        if thread.name == "papayya-map":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_for_map)
+    with pytest.raises(RuntimeError, match="can't start new thread"):
+        papayya.map(abs, range(5), concurrency=2, on_error=on_error, store=MemoryStore())
+
+
+def test_text_that_only_looks_like_an_idempotency_key_counts(again):
+    assert again().llm_step("load", str)("doc7:page:1") == "doc7:page:1"
+    assert again().llm_step("load", str)("doc7:page:2") == "doc7:page:2"
+
+    assert again().step("read", str)("doc7:page:1") == "doc7:page:1"
+    with pytest.raises(papayya.WorkloadPaused, match=r"diverged.*page:1.*page:2"):
+        again().step("read", str)("doc7:page:2")
+
+
+def test_a_key_that_one_step_returns_still_identifies_the_next(again, ran):
+    for _ in range(2):
+        with again() as item:
+            key = item.step("prepare", papayya.idempotency_key)()
+            item.step("charge", lambda key: ran.append(key) or key)(key)
+    assert ran == ["doc7:prepare:1"]
+
+
+def test_methods_of_several_objects_keep_their_own_records(again):
+    def drive(texts):
+        with again() as item:
+            docs = [Doc(text) for text in texts]
+            return [(d.summarise(), d.translate("French"), item.llm_step("read", d.read)()) for d in docs]
+
+    for texts in ("ab", "cba"):
+        assert drive(texts) == [(text, f"{text} in French", text) for text in texts]
+
+
+def test_a_service_whose_state_has_changed_still_finds_its_records(again, ran):
+    class Service:
+        def __init__(self):
+            self.started, self.calls, self.lock = uuid.uuid4(), 0, threading.Lock()
+
+        @step
+        def fetch(self, url):
+            self.calls += 1
+            return ran.append(url) or url
+
+        def ping(self):
+            return ran.append("ping") or "pong"
+
+    def post(service, text):
+        service.calls += 1
+        return ran.append(text) or text
+
+    for _ in range(3):
+        with again() as item:
+            service = Service()
+            assert [service.fetch("a"), service.fetch("b"), service.fetch("a")] == ["a", "b", "a"]
+            assert [item.step(post)(service, "c"), item.step(post)(service, "c")] == ["c", "c"]
+            assert item.step(service.ping)() == "pong"
+            assert item.step("own", lambda run: ran.append("own") or "own")(item) == "own"
+    assert ran == ["a", "b", "a", "c", "c", "ping", "own"]
+
+
+def test_a_method_that_counts_its_calls_on_its_object_is_not_run_again(again, ran):
+    class Job:
+        calls = 0
+
+        @step
+        def advance(self):
+            self.calls += 1
+            return ran.append(self.calls) or self.calls
+
+    for _ in range(2):
+        with again():
+            job = Job()
+            assert [job.advance(), job.advance()] == [1, 2]
+    assert ran == [1, 2]
