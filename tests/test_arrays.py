@@ -120,6 +120,43 @@ def test_a_table_that_is_too_large_is_refused_as_a_result_but_works_as_an_argume
         item.step("make", lambda: large)()
 
 
+def test_a_large_table_is_not_copied_into_the_record_of_each_item(here):
+    @papayya.agent
+    def count(table):
+        return papayya.active_run_id(), papayya.step(len, item_id="row")(table)
+
+    id, size = count(pd.DataFrame({"n": range(values.SMALL_ARRAY_SIZE + 1)}))
+    items = papayya.Papayya().items
+    assert (size, items.get(id)["input"], items.steps(id)[0]["input_snapshot"]) == (100_001, None, None)
+
+
+def test_a_frame_whose_columns_are_named_like_a_replys_fields_is_an_ordinary_result(here):
+    names = [
+        "choices",
+        "content",
+        "usage",
+        "model",
+        "data",
+        "output",
+        "message",
+        "text",
+        "embeddings",
+        "status",
+    ]
+    frame = pd.DataFrame([range(10)] * 2, columns=names)
+
+    @papayya.agent
+    def load():
+        results = [
+            papayya.step(lambda each=each: each, label="load")()
+            for each in (frame, frame.iloc[0], frame.to_numpy())
+        ]
+        return papayya.active_run_id(), results[0]
+
+    record = papayya.Papayya().items.get(load()[0])
+    assert record["outcome"] == "ok" and record["output"][1].equals(frame)
+
+
 def test_a_tool_gives_the_model_numbers_and_never_an_objects_str(here, model):
     class Report:
         def __init__(self):

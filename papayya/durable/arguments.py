@@ -36,8 +36,11 @@ class Arguments:
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
         describer, has_self = Describer(), names[:1] == ["self"] and bool(args)
-        by_position = [describer.describe(value) for value in args[has_self:]]
-        by_name = {name: describer.describe(value) for name, value in kwargs.items()}
+        read: Callable[[Any], Any] = describer.describe
+        if step.key is not None:  # The arguments are only shown, so a large one need not be read.
+            read, has_self = functools.partial(values.sketch, substitute=values.opaque), False
+        by_position = [read(value) for value in args[has_self:]]
+        by_name = {name: read(value) for name, value in kwargs.items()}
         others = [*by_position, *by_name.values()]
         if has_self:
             by_position.insert(0, self._describe_self(args[0]))

@@ -179,9 +179,9 @@ class LocalGate:
 
 
 def pack_input(value: Any) -> str | None:
-    """An item's input as text, or `None` if it holds a live object. One that is too large is refused."""
+    """An item's input as text, or `None` if it holds a live object or a large array."""
     try:
-        tree = values.encode(value)
+        tree = values.encode(value, max_array_size=values.SMALL_ARRAY_SIZE)
     except EncodingError:
         return None
     return values.write(tree, "The item's input")

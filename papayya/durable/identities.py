@@ -88,9 +88,7 @@ def is_users(value: Any) -> bool:
 def _content_of(value: Any) -> Any:
     """What makes the object the one that it is, or `_UNREADABLE`."""
     if taken := arrays.take_apart(value):
-        parts = taken[1]
-        data = parts.get("data")
-        return {**parts, "data": hashlib.sha256(data).hexdigest()} if isinstance(data, bytes) else parts
+        return {**taken[1], "data": _condensed(taken[1].get("data"))}
     if arrays.is_instance(value, "polars", "DataFrame") or arrays.is_instance(value, "polars", "Series"):
         return [getattr(value, "name", None), arrays.to_builtin(value)]
     if isinstance(value, type):
@@ -112,6 +110,13 @@ def _content_of(value: Any) -> Any:
         return _state_of(value)
     except Exception:  # Foreign objects may raise anything.
         return _UNREADABLE
+
+
+def _condensed(data: Any) -> Any:
+    """An array's data as a digest, where that is much quicker than describing each element."""
+    if isinstance(data, list) and set(map(type, data)) <= {str, int, float, bool, type(None)}:
+        data = repr(data).encode()
+    return hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else data
 
 
 def _is_comparable(value: Any) -> bool:

@@ -57,7 +57,7 @@ def array_preview(value: Any) -> Any:
 def snapshot(value: Any) -> Any:
     """A copy of the value to store beside a step: shortened past 64 KiB, `None` if it cannot be encoded."""
     try:
-        tree = values.encode(value)
+        tree = values.encode(value, max_array_size=values.SMALL_ARRAY_SIZE)
     except EncodingError:
         return None
     text = json.dumps(tree, ensure_ascii=False)

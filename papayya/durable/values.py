@@ -20,7 +20,7 @@ import re
 import zoneinfo
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import pydantic
@@ -35,6 +35,9 @@ logger = logging.getLogger("papayya")
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100
 MAX_ARRAY_SIZE = 10_000_000
+SMALL_ARRAY_SIZE = 100_000
+"""The limit where a value is only kept if it can be, as a snapshot or a caller's input is. A large table
+that is passed to every call would otherwise be copied into the ledger each time."""
 _ATTRIBUTE_DEPTH = MAX_DEPTH - 20
 """Attributes beside the fields are encoded from here on. They may point back at their owner, so
 anything this deep has no such attributes encoded in turn."""
@@ -128,10 +131,10 @@ def write(tree: Any, what: str = "The value") -> str:
     return text
 
 
-def encode(value: Any, what: str = "The value") -> Any:
+def encode(value: Any, what: str = "The value", *, max_array_size: int = MAX_ARRAY_SIZE) -> Any:
     """The value as a tree of JSON data."""
     try:
-        return _encode(value, 0, None)
+        return _encode(value, 0, _Rules(max_array_size))
     except _Unencodable as problem:
         raise EncodingError(
             f"{what} cannot be stored: it {problem}. "
@@ -153,7 +156,7 @@ def opaque(value: Any) -> dict[str, Any]:
 
 
 def _array_or_opaque(value: Any) -> dict[str, Any]:
-    return _encode_array(value, sketch) or opaque(value)
+    return _encode_array(value, sketch, MAX_ARRAY_SIZE) or opaque(value)
 
 
 def sketch(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
@@ -162,9 +165,14 @@ def sketch(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
     `substitute` replaces such parts in another way. It is also given NumPy and pandas values.
     """
     try:
-        return _encode(value, 0, substitute)
+        return _encode(value, 0, _Rules(substitute=substitute))
     except _Unencodable:
         return opaque(value)
+
+
+class _Rules(NamedTuple):
+    max_array_size: int = SMALL_ARRAY_SIZE
+    substitute: Substitute | None = None
 
 
 class _Unencodable(Exception):
@@ -179,7 +187,7 @@ def _is_clean(text: str) -> bool:
     return text.isascii() or not SURROGATE.search(text)
 
 
-def _encode(value: Any, depth: int, substitute: Substitute | None) -> Any:
+def _encode(value: Any, depth: int, rules: _Rules) -> Any:
     cls = type(value)
     if value is None or cls is bool:
         return value
@@ -195,7 +203,7 @@ def _encode(value: Any, depth: int, substitute: Substitute | None) -> Any:
         raise _Unencodable(f"contains itself, or is nested more than {MAX_DEPTH} levels deep")
 
     def inner(part: Any) -> Any:
-        return _encode(part, depth + 1, substitute)
+        return _encode(part, depth + 1, rules)
 
     if cls is list:
         return [inner(part) for part in value]
@@ -208,7 +216,7 @@ def _encode(value: Any, depth: int, substitute: Substitute | None) -> Any:
     if _MAPPINGS.get(cls.__name__) is cls:
         return _tag(cls.__name__, [[inner(key), inner(part)] for key, part in value.items()])
     if cls is collections.defaultdict:
-        if substitute is None and value.default_factory not in (None, *_FACTORIES.values()):
+        if rules.substitute is None and value.default_factory not in (None, *_FACTORIES.values()):
             raise _Unencodable("holds a defaultdict whose default is a function of your own")
         return _tag("defaultdict", inner(dict(value)), f=getattr(value.default_factory, "__name__", None))
     if cls is StandIn:
@@ -227,18 +235,18 @@ def _encode(value: Any, depth: int, substitute: Substitute | None) -> Any:
         return _tag("namedtuple", inner(value._asdict()), cls)
     if tree := _encode_other(value, inner):
         return tree
-    if substitute is not None:
-        return substitute(value)
-    if tree := _encode_array(value, inner):
+    if rules.substitute is not None:
+        return rules.substitute(value)
+    if tree := _encode_array(value, inner, rules.max_array_size):
         return tree
     if inspect.isawaitable(value):
         raise _Unencodable("holds a coroutine, so an `await` is probably missing")
     raise _Unencodable(f"{'holds' if depth else 'is'} a value of type {cls.__module__}.{cls.__qualname__}")
 
 
-def _encode_array(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | None:
-    if (size := arrays.size_of(value)) > MAX_ARRAY_SIZE:
-        raise _Unencodable(f"has {size:,} values in one array or table, over the limit of {MAX_ARRAY_SIZE:,}")
+def _encode_array(value: Any, inner: Callable[[Any], Any], limit: int) -> dict[str, Any] | None:
+    if (size := arrays.size_of(value)) > limit:
+        raise _Unencodable(f"has {size:,} values in one array or table, over the limit of {limit:,}")
     taken = arrays.take_apart(value)
     return _tag(taken[0], inner(taken[1])) if taken else None
 
@@ -262,7 +270,7 @@ def encodable_parts(attributes: dict[str, Any]) -> dict[str, Any]:
     parts = {}
     for name, value in attributes.items():
         with contextlib.suppress(_Unencodable):
-            parts[name] = _encode(value, _ATTRIBUTE_DEPTH, None)
+            parts[name] = _encode(value, _ATTRIBUTE_DEPTH, _Rules())
     return parts
 
 
