@@ -24,7 +24,7 @@ from papayya.durable.ambient import mark_outcome
 from papayya.durable.entries import noted
 from papayya.durable.outcomes import OK
 from papayya.durable.types import TaskEntry
-from papayya.errors import GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
+from papayya.errors import EncodingError, GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
 from papayya.models.assembly import tool_call
 from papayya.models.attachments import tool_message
 from papayya.models.types import ConversationItem
@@ -246,7 +246,12 @@ class Call:
             frame, self._live = context.current(), [result]
             if result is None and tool._returns is None and frame and (step := frame.scope.call):
                 step.verdict = step.verdict or OK
-            return None if result is None else storable(result)
+            try:
+                return None if result is None else storable(result)
+            except EncodingError as error:  # The model must not think that it has to make the call again.
+                raise EncodingError(
+                    f"Tool {self.name} ran, but its result cannot be passed on. {error}"
+                ) from None
 
         self.entry = await self._journal.step(
             self.key,

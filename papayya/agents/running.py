@@ -23,11 +23,11 @@ from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
 from papayya.agents.journal import Journal, key_for
 from papayya.agents.results import Run
 from papayya.agents.starts import (
+    ClassSpec,
     Start,
     checked_history,
     checked_message,
     checked_session,
-    context_from,
     start_from,
 )
 from papayya.agents.states import RunState, Transcript
@@ -38,10 +38,10 @@ from papayya.db.approvals import Ruling
 from papayya.durable import context, failures
 from papayya.durable.agents import AgentSpec
 from papayya.durable.calls import Passing
-from papayya.durable.drive import Limits
 from papayya.durable.endings import run_body
 from papayya.durable.gate import Ending
 from papayya.durable.item import Item
+from papayya.durable.limits import Limits
 from papayya.durable.types import DurableRunConfig
 from papayya.durable.waiting import Waiter, run_async
 from papayya.errors import (
@@ -81,16 +81,6 @@ class RunOptions(TypedDict, total=False):
     """The item's tenant."""
 
 
-@dataclasses.dataclass(kw_only=True, eq=False)
-class _ClassSpec(AgentSpec):
-    context_type: ContextType
-
-    def arguments(self, input: Any, style: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if style == "input":  # A file or an event is refused before any of it is run.
-            context_from(input, self.context_type)
-        return super().arguments(input, style)
-
-
 def spec_for(agent: "Agent") -> AgentSpec:
     """The agent as hosts know it. Each item gets a new instance of its class."""
 
@@ -104,7 +94,7 @@ def spec_for(agent: "Agent") -> AgentSpec:
     settings.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
     limits = Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
-    return _ClassSpec(
+    return ClassSpec(
         context_type=ContextType(agent),
         name=agent.name,
         fn=body,
@@ -302,7 +292,11 @@ class Running:
             blocked=self._blocked,
             is_unattended=self._is_unattended,
         )
-        return await turns.hold(self._conversation)
+        if not self._joins:
+            return await turns.hold(self._conversation)
+        own = Limits(budget_nanos=to_nanos("budget_usd", self._agent.budget_usd))
+        async with self._conversation.journal.within_item(self._agent.name, own):
+            return await turns.hold(self._conversation)
 
     async def _as_item(self, channel: Channel | None) -> Any:
         drive, output = self._item._drive, None

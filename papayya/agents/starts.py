@@ -9,6 +9,7 @@ from papayya.agents import content
 from papayya.agents.data import as_text
 from papayya.context import stored_sessions
 from papayya.context.sessions import Session
+from papayya.durable.agents import AgentSpec
 from papayya.errors import InputError, UserError
 from papayya.models.types import ConversationItem
 
@@ -49,6 +50,18 @@ class Start:
             "message": self.message,
             **{name: value for name, value in given.items() if value is not None},
         }
+
+
+@dataclass(kw_only=True, eq=False)
+class ClassSpec(AgentSpec):
+    """An `Agent` class as hosts know it. A file or an event whose context does not fit is refused unrun."""
+
+    context_type: "ContextType"
+
+    def arguments(self, input: Any, style: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if style == "input":
+            context_from(input, self.context_type)
+        return super().arguments(input, style)
 
 
 def checked_message(message: Any) -> str | list[dict[str, Any]]:

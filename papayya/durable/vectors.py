@@ -6,12 +6,12 @@ itself or one of its rows, or where the name that it is kept under says so.
 
 import dataclasses
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pydantic
 
+from papayya.durable.arrays import is_instance, is_table
 from papayya.models.replies import field
 
 _MAX_DEPTH = 8
@@ -20,6 +20,7 @@ _VECTOR_NAME = re.compile(r"(vectors?|(^|_)vecs?)$", re.I)
 _WRAPPERS = ("values", "float", "float_", "data", "dense")
 """The keys that providers put between an embedding's name and its numbers."""
 _SDK_FIELDS = ("data", "embedding", "embeddings", "values")
+_COLUMN_CLASSES = (("pandas", "Series"), ("pandas", "Index"), ("polars", "Series"))
 _SCALARS = (str, bytes, int, float, type(None))
 
 
@@ -29,8 +30,9 @@ def has_degenerate_embedding(result: Any) -> bool:
         return False
     if _has_zero_row(result):
         return True
-    rows = None if _is_array(result) or _is_table(result) else field(result, "data")
-    if _has_zero_row(rows) or any(_has_zero_row(field(row, "values")) for row in _records_in(rows)):
+    rows = field(result, "data")
+    records = rows if isinstance(rows, list | tuple) else ()
+    if _has_zero_row(rows) or any(_has_zero_row(field(row, "values")) for row in records):
         return True
     return _search(result, None, _MAX_DEPTH, set())
 
@@ -73,18 +75,13 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return list(value)
     if dataclasses.is_dataclass(value):
         return [(each.name, field(value, each.name)) for each in dataclasses.fields(value)]
-    if _is_instance(value, "pandas", "DataFrame"):
+    if is_instance(value, "pandas", "DataFrame"):
         # A column of plain numbers is no vector, so only a column of objects can hold embeddings.
         return [(n, cells.to_numpy()) for n, cells in value.items() if _is_telling(n) and cells.dtype == "O"]
-    if _is_instance(value, "pandas", "Series"):
+    if is_instance(value, "pandas", "Series"):
         return value.items() if value.dtype == "O" else ()
     names = field(value, "_fields") if isinstance(value, tuple) else _SDK_FIELDS
     return [(name, field(value, name)) for name in names]
-
-
-def _records_in(rows: Any) -> Iterable[Any]:
-    listed = rows if isinstance(rows, list | tuple) else ()
-    return (row for row in listed if not (isinstance(row, _SCALARS) or _is_table(row)))
 
 
 def _has_zero_row(value: Any) -> bool:
@@ -104,7 +101,7 @@ def _is_blank(value: Any, *, takes_integers: bool) -> bool:
         return False
 
     def is_number(part: Any) -> bool:
-        is_float = isinstance(part, float) or _is_instance(part, "numpy", "floating")
+        is_float = isinstance(part, float) or is_instance(part, "numpy", "floating")
         return is_float or (takes_integers and type(part) is int)
 
     return all(is_number(x) and x == 0 for x in value) or all(is_number(x) and x != x for x in value)
@@ -112,18 +109,9 @@ def _is_blank(value: Any, *, takes_integers: bool) -> bool:
 
 def is_empty_array(value: Any) -> bool:
     """Whether the value is a NumPy array, or a Series or DataFrame, that holds nothing."""
-    return (_is_array(value) or _is_table(value)) and 0 in value.shape
+    is_column = any(is_instance(value, library, name) for library, name in _COLUMN_CLASSES)
+    return (_is_array(value) or is_table(value) or is_column) and 0 in getattr(value, "shape", ())
 
 
 def _is_array(value: Any) -> bool:
-    return _is_instance(value, "numpy", "ndarray")
-
-
-def _is_table(value: Any) -> bool:
-    return any(_is_instance(value, module, "Series", "DataFrame", "Index") for module in ("pandas", "polars"))
-
-
-def _is_instance(value: Any, module: str, *classes: str) -> bool:
-    """A library that nobody has imported can have made no value."""
-    found = getattr(sys.modules.get(module), "__dict__", {})
-    return any(isinstance(value, found[name]) for name in classes if name in found)
+    return is_instance(value, "numpy", "ndarray")

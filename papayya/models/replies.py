@@ -41,6 +41,8 @@ class Reply:
 def field(value: Any, *path: str | int) -> Any:
     """Follow attributes, keys and indexes, giving `None` wherever the path ends early."""
     for part in path:
+        if hasattr(type(value), "__array__"):  # A DataFrame's columns are attributes, but it is no reply.
+            return None
         try:
             if isinstance(part, int):
                 value = value[part]

@@ -35,3 +35,16 @@ def test_a_retry_takes_the_result_that_came_late(monkeypatch, first_fails, expec
     with offline(ScriptedModel(tool_call(pay), "Done.")):
         run = Payer(tools=[pay]).run_sync("Go")
     assert run.tool_calls[0].output == expected == f"paid {len(payments)}"
+
+
+def test_a_tool_whose_result_has_no_json_form_is_not_run_again():
+    payments = []
+
+    @tool(retries=2)
+    def pay():
+        payments.append("paid")
+        return object()
+
+    with offline(ScriptedModel(tool_call(pay), "Done.")):
+        run = Payer(tools=[pay]).run_sync("Go")
+    assert run.tool_calls[0].output.startswith("error: Tool pay ran, but") and payments == ["paid"]
