@@ -72,3 +72,12 @@ def test_two_copies_of_a_ledger_cannot_share_a_task_queue(tmp_path):
     with pytest.raises(SetupError, match=r"copy\.db and .*original\.db are copies.*TEMPORAL_NAMESPACE"):
         use(copy)
     use(original.rename(tmp_path / "moved.db"))
+
+
+def test_a_live_copy_is_refused_on_another_temporal(project, make_project):
+    project.write(APP)
+    project.worker()
+    copy = make_project(project.temporal)
+    copy.settings["PAPAYYA_TASK_QUEUE"] = project.queue
+    shutil.copytree(project.folder, copy.folder, dirs_exist_ok=True)
+    assert "are copies of each other" in copy.refusal("run", "app.py", "1")

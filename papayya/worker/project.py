@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
@@ -29,6 +30,7 @@ from papayya.errors import SetupError
 from papayya.settings import Settings
 from papayya.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
 from papayya.worker import connect
+from papayya.worker.copies import refuse_a_second_copy
 from papayya.worker.embedded import ServerFolder, ServerState, use_server
 from papayya.worker.stopping import hand_over_on_sigterm, stop_at_exit
 
@@ -167,6 +169,9 @@ class Project:
         if self.embedded:
             self.settings.make_home()
             options = {"target_host": (await self._use_embedded_server()).address}
+        elif ledger.is_sqlite:
+            use = ledger.id, Path(ledger.location), self.address, self.namespace, self.settings.task_queue
+            await result_of(in_thread(lambda: refuse_a_second_copy(*use), name="papayya-open"))
         client = await connect.connect(options, embedded=self.embedded)
         indexed = await connect.register_search_attributes(client)
         if self.embedded:
