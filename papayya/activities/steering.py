@@ -2,24 +2,32 @@
 
 import asyncio
 import contextlib
-import json
-import uuid
+import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from temporalio.service import RPCError
+
 from papayya.activities.site import Site
+from papayya.clock import timestamp
 from papayya.db import decisions, items, resumes, runs, submissions
 from papayya.db.approvals import Ruling
+from papayya.db.decisions import Unsent
 from papayya.db.items import ItemRow
-from papayya.durable import redaction
+from papayya.db.ledger import LedgerUnavailable
 from papayya.errors import PapayyaAPIError
 from papayya.fences import RATE
 from papayya.threads import result_of
+
+logger = logging.getLogger("papayya")
 
 T = TypeVar("T")
 
 _AT_ONCE = 20
 _PAGE = 200
+_SENDING_SECONDS = 2
+"""How long a decision is left for its own sender to signal. Signalling it twice is harmless."""
 
 
 async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
@@ -45,51 +53,68 @@ async def decide(
     ruling: Ruling | None = None,
     by: str | None = None,
 ) -> ItemRow:
-    """Signal the item's workflow, then learn the result from the ledger, which needs no worker."""
-    request_id = str(uuid.uuid4())
-    if action == "cancel":
-        heard = await site.cancel(id)
-    elif ruling is not None:
-        edit = None if ruling.edit is None else json.loads(ruling.edit)
-        fields = {"call_id": ruling.call_id, "always": ruling.always, "message": ruling.message}
-        heard = await site.tell(id, action, {**fields, "arguments": edit, "by": by, "request_id": request_id})
-    else:
-        shown = reason and redaction.shorten(reason, 1900)
-        heard = await site.tell(
-            id, action, {"request_id": request_id, "reason": shown, "budget_usd": budget_usd}
-        )
-    decided = site.ledger.write(
-        decisions.decide,
-        id,
-        action=action,
-        request_id=request_id,
-        reason=reason,
-        budget_usd=budget_usd,
-        ruling=ruling,
-        by=by,
+    """Apply a decision in the ledger, which needs no worker, and then signal the item's workflow.
+
+    Raises `PapayyaAPIError` if the ledger refuses it. Once it is written it stands, so a signal that
+    cannot be sent is only logged, and `send_unsent` sends it later.
+    """
+    recorded = site.ledger.write(
+        decisions.record, id, action=action, reason=reason, budget_usd=budget_usd, ruling=ruling, by=by
     )
-    row, refusal = await result_of(decided)
-    # A cancellation carries no request id, so the workflow may have applied this very one.
-    if refusal and not (action == "cancel" and row.status == "cancelled"):
-        raise PapayyaAPIError(409, refusal)
-    if not heard and row.task_queue and row.host_id is None:
-        await site.restart_workflow(id)
+    row, signal = await result_of(recorded)
+    if isinstance(signal, str):
+        raise PapayyaAPIError(409, signal)
+    try:
+        await _send(site, row, signal)
+    except (RPCError, LedgerUnavailable) as error:
+        logger.warning(
+            "The decision to %s item %s is recorded and stands. Its workflow may not have been told (%s), "
+            "so a worker will tell it.",
+            action,
+            id,
+            error,
+        )
     return row
+
+
+async def send_unsent(site: Site) -> None:
+    """Signal the decisions whose senders could not reach Temporal, or died before they did."""
+    before = timestamp(time.time() - _SENDING_SECONDS)
+    found = await result_of(site.ledger.read(decisions.unsent, site.task_queue, before))
+    await for_each(found, lambda pair: _send(site, *pair))
+
+
+async def _send(site: Site, row: ItemRow, signal: Unsent) -> None:
+    """The signal holds only ids. What a person typed stays in the ledger, out of Temporal's history."""
+    if signal.action == "cancel":
+        heard = await site.cancel(row.id)
+    else:
+        call = {} if signal.call_id is None else {"call_id": signal.call_id}
+        heard = await site.tell(row.id, signal.action, {"request_id": signal.request_id, **call})
+    if not heard and row.task_queue and row.host_id is None:
+        await site.restart_workflow(row.id)
+    await result_of(site.ledger.write(decisions.mark_sent, signal))
+
+
+async def wake_run(site: Site, id: str) -> None:
+    """Tell a run about a change that is already in the ledger. If that fails, its own timer finds it."""
+    with contextlib.suppress(RPCError, LedgerUnavailable):
+        await site.wake_run(id)
 
 
 async def resume_run(site: Site, id: str, cap_nanos: int | None) -> None:
     """Lift the run's pause, and resume its paused items."""
     await result_of(site.ledger.write(resumes.resume_run, id, cap_nanos))
-    await site.wake_run(id)
+    await wake_run(site, id)
     await _decide_all(site, "resume", statuses=["paused"], run_id=id)
-    await site.wake_run(id)
+    await wake_run(site, id)
 
 
 async def resume_agent(site: Site, agent: str) -> int:
     """Lift the rate fence, and let the items that it held start. Gives how many there were."""
     held = await result_of(site.ledger.write(resumes.resume_agent, agent))
     resumed = await _decide_all(site, "resume", statuses=["paused"], agent=agent, fence=RATE)
-    await for_each(held, site.wake_run)
+    await for_each(held, lambda id: wake_run(site, id))
     return resumed
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import json
+import logging
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NotRequired, TypedDict
@@ -33,11 +34,13 @@ from papayya.durable.records import (
     triage_row,
 )
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import PapayyaAPIError
+from papayya.errors import PapayyaAPIError, SetupError
 from papayya.fences import to_nanos
 from papayya.options import check_callback_url, check_count
 from papayya.threads import result_of
 from papayya.workflows.signals import read_ruling
+
+logger = logging.getLogger("papayya")
 
 STATUSES = (*items.OPEN, *items.FINISHED)
 
@@ -280,8 +283,11 @@ class AsyncItems(Resource):
             force=force,
         )
         input = (await self._read(items.values_of, row.id)).input or "null"
-        await self._call(site.ensure_workflow(row, previews.preview(json.loads(input), "input")))
-        await self._call(close_source(site, source))
+        try:
+            await self._call(site.ensure_workflow(row, previews.preview(json.loads(input), "input")))
+            await self._call(close_source(site, source))
+        except SetupError as error:
+            logger.warning("Replay %s is stored, and a worker will start it once it can. %s", row.id, error)
         return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
 
     async def cohort(
@@ -362,7 +368,7 @@ class AsyncItems(Resource):
         site = await self._site()
         row = await self._call(steering.decide(site, row.id, action, **fields))
         if row.run_id != row.id:
-            await self._call(site.wake_run(row.run_id))
+            await self._call(steering.wake_run(site, row.run_id))
         return Reading(row)
 
     async def _submit(self, row: ItemRow, input: str, shown: Any) -> None:

@@ -152,10 +152,11 @@ class AsyncRuns(Resource):
         status = (await self._record(run.id))["status"]
         if status in summaries.FINISHED and (run.delivered or not run.cancelled):
             raise PapayyaAPIError(409, f"Cannot cancel run {run.id!r}: it is already {status}.")
-        await self._write(runs.update, run.id, cancelled=True)
         site = await self._site()
+        await self._write(runs.update, run.id, cancelled=True)
         if run.task_queue:
-            await self._call(site.cancel(run.id))
+            with contextlib.suppress(SetupError):  # Its workflow also ends once it reads the ledger.
+                await self._call(site.cancel(run.id))
         await self._call(steering.cancel_run(site, run.id))
         return await self._record(run.id)
 

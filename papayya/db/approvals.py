@@ -35,6 +35,7 @@ class Approval:
     always: bool = False
     message: str | None = None
     edit: str | None = None
+    """The arguments that a person gave, as JSON. On an open request, those that the tool refused."""
     decided_by: str | None = None
     request_id: str | None = None
     taken: bool = False
@@ -126,9 +127,20 @@ def target_of(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
         raise PapayyaAPIError(409, f"{call} was already {request.verdict}{who}. The first decision stands.")
     if row.status in items.FINISHED:
         raise PapayyaAPIError(409, f"{call} is closed, because its item is {row.status}.")
+    if ruling.approve and (objection := objection_to(row)):
+        raise PapayyaAPIError(409, f"{call} cannot be approved. {objection}")
     if ruling.edit is not None and (problem := _misfit(json.loads(ruling.edit), request.parameters)):
         raise PapayyaAPIError(400, bad_edit(request.call_id, problem))
     return request
+
+
+def objection_to(row: ItemRow) -> str | None:
+    """Why none of this item's calls may be approved now. They can still be rejected."""
+    if row.status == "quarantine":
+        return f"The item is in quarantine ({row.reason}). Release it first."
+    if row.superseded:
+        return "The item is superseded: its row has since been edited or removed."
+    return None
 
 
 def bad_edit(call_id: str, problem: str) -> str:
@@ -166,7 +178,7 @@ def settle(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, requ
     _change(db, row.id, request.call_id, **verdict, always=ruling.always, edit=ruling.edit)
     if ruling.always:
         alike = approvals.update().filter_by(item=row.id, agent_run=request.agent_run, tool=request.tool)
-        db.execute(alike.where(_OPEN), verdict)
+        db.execute(alike.where(_OPEN), {**verdict, "edit": None})
     return request.call_id
 
 
@@ -176,7 +188,10 @@ def any_overdue(db: sa.Connection, id: str) -> bool:
 
 def expire(db: sa.Connection, id: str) -> bool:
     """Reject the requests that are overdue. False if there are none."""
-    return db.execute(approvals.update().where(_overdue(db, id)), {"verdict": EXPIRED}).rowcount > 0
+    return (
+        db.execute(approvals.update().where(_overdue(db, id)), {"verdict": EXPIRED, "edit": None}).rowcount
+        > 0
+    )
 
 
 def _overdue(db: sa.Connection, id: str) -> sa.ColumnElement[bool]:
@@ -188,9 +203,9 @@ def mark_taken(db: sa.Connection, id: str, call_id: str) -> None:
 
 
 def reopen(db: sa.Connection, id: str, call_id: str) -> str | None:
-    """Undo a decision, and give the id that it was sent with."""
+    """Undo a decision, and give the id that it was sent with. Its edit is kept, for a person to correct."""
     [request] = of_item(db, id, approvals.c.call_id == call_id)
-    cleared = dict.fromkeys(("verdict", "message", "edit", "decided_by", "request_id"))
+    cleared = dict.fromkeys(("verdict", "message", "decided_by"))
     _change(db, id, call_id, **cleared, always=False)
     return request.request_id
 

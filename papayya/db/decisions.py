@@ -1,5 +1,7 @@
 """Applies what operators decide about an item, once each, and remembers what became of it."""
 
+import uuid
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +16,10 @@ from papayya.fences import APPROVAL, CAP, CREDIT, RATE, UNPRICED, to_nanos
 
 RUN_CANCELLED = "its run was cancelled"
 
+_RECORDED = "recorded-"
+"""Starts the request id of a decision that was written to the ledger before it was signalled."""
+_UNSENT = " (unsent)"
+"""Ends the stored action of such a decision, until Temporal has accepted its signal."""
 _ALLOWED_FROM = {
     "cancel": items.OPEN,
     "resume": ("paused",),
@@ -28,6 +34,55 @@ _REMEDIES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unsent:
+    """A decision that has taken effect in the ledger, and that the item's workflow has yet to be sent."""
+
+    item: str
+    request_id: str
+    action: str
+    call_id: str | None
+
+
+def record(
+    db: sa.Connection,
+    id: str,
+    *,
+    action: str,
+    reason: str | None = None,
+    by: str | None = None,
+    budget_usd: float | None = None,
+    ruling: Ruling | None = None,
+) -> tuple[ItemRow, Unsent | str]:
+    """Apply a client's decision. Returns the item, and either the signal to send or the refusal."""
+    request_id = f"{_RECORDED}{uuid.uuid4()}"
+    row, refusal = _settle(db, expire(db, id), action, request_id, reason, by, budget_usd, ruling, None)
+    if refusal is not None:
+        return row, refusal
+    own = decisions.update().filter_by(item=id, request_id=request_id)
+    call_id = db.scalar(own.values(action=action + _UNSENT).returning(decisions.c.call_id))
+    return row, Unsent(item=id, request_id=request_id, action=action, call_id=call_id)
+
+
+def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, Unsent]]:
+    """The decisions on this task queue's items that were made before a time and are still to be sent."""
+    query = sa.select(decisions).where(
+        decisions.c.action.endswith(_UNSENT), decisions.c.refusal.is_(None), decisions.c.created_at < before
+    )
+    found = []
+    for each in db.execute(query.order_by(decisions.c.created_at)).all():
+        if (row := items.get(db, each.item)) and row.task_queue == task_queue:
+            action = each.action.removesuffix(_UNSENT)
+            signal = Unsent(item=each.item, request_id=each.request_id, action=action, call_id=each.call_id)
+            found.append((row, signal))
+    return found
+
+
+def mark_sent(db: sa.Connection, signal: Unsent) -> None:
+    own = decisions.update().filter_by(item=signal.item, request_id=signal.request_id)
+    db.execute(own, {"action": signal.action})
+
+
 def decide(
     db: sa.Connection,
     id: str,
@@ -40,15 +95,37 @@ def decide(
     ruling: Ruling | None = None,
     malformed: str | None = None,
 ) -> tuple[ItemRow, str | None]:
-    """The item after the decision, and why the decision was refused, if it was.
+    """Apply a signal, once for each `request_id`. Returns the item, and the refusal if there is one.
 
-    The client and the workflow both call this with one `request_id`. The first applies the decision,
-    and the second learns the result.
+    The signal of a decision that `record` has applied only looks up its result.
     """
     row = expire(db, id)
     query = sa.select(decisions.c.refusal).where(decisions.c.item == id, decisions.c.request_id == request_id)
-    if earlier := db.execute(query).first():
-        return row, earlier.refusal
+    earlier = db.execute(query).first()
+    if not request_id.startswith(_RECORDED):
+        if earlier:
+            return row, earlier.refusal
+    elif earlier:
+        # The refusal goes into Temporal's history, and a validator's message may quote the edit.
+        return row, earlier.refusal and "The tool refused the edit. `papayya status` gives the reason."
+    else:
+        # The ledger was restored from before the decision. Its signal lacks the edit, the message or
+        # the budget, so applying the signal would do something that nobody decided.
+        malformed = f"This ledger has no record of the decision to {action}, so make the decision again."
+    return _settle(db, row, action, request_id, reason, by, budget_usd, ruling, malformed)
+
+
+def _settle(
+    db: sa.Connection,
+    row: ItemRow,
+    action: str,
+    request_id: str,
+    reason: str | None,
+    by: str | None,
+    budget_usd: float | None,
+    ruling: Ruling | None,
+    malformed: str | None,
+) -> tuple[ItemRow, str | None]:
     refusal, call_id = malformed, ruling.call_id if ruling else None
     if refusal is None and ruling is not None:
         try:
@@ -60,8 +137,10 @@ def decide(
         if budget_usd is not None:
             row = items.update(db, row, budget_nanos=to_nanos("budget_usd", budget_usd))
         row = _apply(db, row, action, reason)
-    record = {"item": id, "request_id": request_id, "action": action, "decided_by": by, "refusal": refusal}
-    db.execute(decisions.insert(), {**record, "call_id": call_id, "created_at": timestamp()})
+    result = {"item": row.id, "request_id": request_id, "action": action, "decided_by": by}
+    db.execute(
+        decisions.insert(), {**result, "refusal": refusal, "call_id": call_id, "created_at": timestamp()}
+    )
     return row, refusal
 
 
@@ -86,7 +165,16 @@ def take(db: sa.Connection, id: str, call_id: str, problem: str | None) -> ItemR
 def of_item(db: sa.Connection, id: str) -> list[dict[str, Any]]:
     """Oldest first."""
     query = sa.select(decisions).where(decisions.c.item == id).order_by(decisions.c.created_at)
-    return [dict(found) for found in db.execute(query).mappings()]
+    return [
+        {**found, "action": found["action"].removesuffix(_UNSENT)} for found in db.execute(query).mappings()
+    ]
+
+
+def refusal_of_edit(db: sa.Connection, id: str, request: approvals.Approval) -> str | None:
+    """Why the tool refused the latest edit of this request, if the request is open again for that reason."""
+    if request.verdict is not None or request.request_id is None:
+        return None
+    return db.scalar(sa.select(decisions.c.refusal).filter_by(item=id, request_id=request.request_id))
 
 
 def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:
