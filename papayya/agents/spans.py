@@ -93,6 +93,8 @@ def _describe(span: Span, entry: TaskEntry) -> None:
     notes, raised = notes_of(entry), noted(entry, "error")
     problem = notes.get("error") or notes.get("problem")
     span.attributes = {"step": entry.label, "outcome": entry.outcome_status, "retries": entry.retry_count}
+    if entry.outcome_status != "ok" and not raised:
+        span.attributes["outcome_reason"] = entry.outcome_reason
     if span.type == "llm":
         span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
         span.attributes.update({name: notes[name] for name in ("operation", "provider") if name in notes})

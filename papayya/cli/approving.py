@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import json as jsonlib
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from papayya.cli import ids, problems, summaries, terminal
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json
+from papayya.client import edits
 from papayya.client.items import Items
 from papayya.db import items
 from papayya.durable.records import ItemRecord
@@ -31,8 +33,12 @@ def approve(
     json: Json = False,
 ) -> None:
     """Let a tool call that waits for a person run."""
-    edit, client = _edit(arguments), Items(ids.existing_project().settings)
+    edit, project = _edit(arguments), ids.existing_project()
+    client = Items(project.settings)
     record = client.approve(ids.item_id(id), call_id, always=always, arguments=edit, by=by or _login())
+    ledger = project.run(project.ledger())
+    if edit is not None and not project.run(edits.is_accepted(ledger, record["id"], call_id)):
+        print(edits.UNCHECKED, file=sys.stderr)
     _report("Approved", record, json)
 
 

@@ -26,7 +26,7 @@ def show_run(project: Project, id: str, json: bool) -> None:
     if json:
         print(as_json({**record, "url": url}, indent=2))
         return
-    summaries.print_run(out, project, id, waiting=record["reason"])
+    summaries.print_run(out, project, id)
     out.print()
     summaries.print_link(out, project, url)
 

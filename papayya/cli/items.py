@@ -46,7 +46,7 @@ def list_items(
             problems.short(item["id"]),
             printable(item["item_id"] or "", 30),
             item["agent"],
-            item["status"],
+            "superseded" if item["superseded"] else item["status"],
             item["outcome"] if item["step_count"] or item["status"] in ("completed", "failed") else "",
             dollars(item["cost_usd"], item["cost_priced"]),
             printable(item["reason"] or "", 100),

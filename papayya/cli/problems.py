@@ -32,8 +32,10 @@ _FIRST = {
 }
 
 
-def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], run: str | None) -> None:
-    """`run` is the run that they were counted in, if only in one."""
+def print_clusters(
+    out: Console, project: Project, clusters: Sequence[Cluster], run: str | None, tenant: str | None = None
+) -> None:
+    """`run` and `tenant` are the filters that the items were counted under. The commands repeat them."""
     width = max((len(f"{cluster.tally.items:,}") for cluster in clusters), default=0)
     for cluster in clusters:
         row, tally = cluster.example, cluster.tally
@@ -50,7 +52,7 @@ def print_clusters(out: Console, project: Project, clusters: Sequence[Cluster], 
         out.print()
         out.print(heading)
         out.print(f"{'':{width}} Example: {example}(papayya logs {printable(short(row.id))})")
-        out.print(printable(f"{'':{width}} {_remedy(project, cluster, run)}"))
+        out.print(printable(f"{'':{width}} {_remedy(project, cluster, run, tenant)}"))
         if status in ("failed", "degraded") and row.step_count and row.blamed_step in (None, MARK):
             out.print(f"{'':{width}} That reuses its recorded steps. If a reply is to blame, add --fresh.")
 
@@ -76,7 +78,7 @@ def resume_advice(summary: RunSummary) -> str:
     if run.fence == CAP and run.cap_nanos:
         finished = [summary.groups[key] for key in ("completed", "degraded") if key in summary.groups]
         each = sum(group.nanos for group in finished) / max(sum(group.items for group in finished), 1)
-        likely = 1.2 * each * max(summary.total.items, run.planned or 0)
+        likely = 1.2 * each * summary.size
         higher = f"{Decimal(f'{max(likely, 1.5 * run.cap_nanos) / NANOS:.2g}'):f}"
         again = "repeat its `papayya run` with" if run.source and not run.task_queue else command
         return f"To go on under a higher cap: {again} --budget {higher}"
@@ -90,10 +92,12 @@ def item_advice(row: ItemRow, summary: RunSummary) -> str:
     return f"{_FIRST.get(row.fence or '', 'To go on')}: papayya resume {short(row.id)}{more}"
 
 
-def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
+def _remedy(project: Project, cluster: Cluster, only_run: str | None, tenant: str | None) -> str:
     row = cluster.example
     run = project.read(runs.get, row.run_id)
-    members = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
+    problem = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
+    problem += f" --tenant {shlex.quote(tenant)}" if tenant else ""
+    members = f"{problem} --shown {cluster.shown}"
     if row.detached:
         is_own = run is None  # Without its id, the same code would start another item.
         return (
@@ -102,7 +106,7 @@ def _remedy(project: Project, cluster: Cluster, only_run: str | None) -> str:
     if row.status == "quarantine":
         return f"To release: papayya triage retry {members}   To discard: papayya triage dismiss {members}"
     if row.fence == APPROVAL:
-        others = f"   The others: papayya triage list {members}" if cluster.tally.items > 1 else ""
+        others = f"   The others: papayya triage list {problem}" if cluster.tally.items > 1 else ""
         return f"To see the call and answer it: papayya status {short(row.id)}{others}"
     if row.status == "paused":
         if run is not None and run.fence and cluster.runs == 1:

@@ -1,5 +1,6 @@
 """`papayya replay`."""
 
+import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from papayya.cli.terminal import as_json
 from papayya.client import replaying
 from papayya.client.items import Items
 from papayya.client.resource import check_choice
-from papayya.client.runs import Runs
+from papayya.client.runs import Runs, replay_slice
 from papayya.db import items, replays, runs, submissions, triage
 from papayya.db import summaries as ledger_summaries
 from papayya.db.triage import Slice
@@ -44,6 +45,7 @@ class Request:
     tenant: str | None = None
     outcome: str = "not_ok"
     cluster: str | None = None
+    numbers: tuple[int, ...] | None = None
 
     @property
     def slice(self) -> Slice:
@@ -52,6 +54,7 @@ class Request:
             partition_key=self.tenant,
             outcome=self.outcome,
             cluster=self.cluster,
+            numbers=self.numbers,
             finished=True,
         )
 
@@ -125,9 +128,7 @@ def carry_out(
 def _submit(project: Project, request: Request) -> RunRecord:
     their_runs, fresh = Runs(project.settings), request.fresh
     if request.item is None:
-        run = their_runs.replay(
-            request.run, tenant=request.tenant, outcome=request.outcome, fresh=fresh, cluster=request.cluster
-        )
+        run = asyncio.run(replay_slice(project.settings, request.slice, fresh=fresh))
         if not run["item_count"]:
             raise PapayyaAPIError(409, replays.NOT_STORED)
         return run
@@ -151,7 +152,7 @@ def _host(project: Project, requests: Sequence[Request], app: str, json: bool) -
         if json:
             print(as_json(record, indent=2))
         else:
-            summaries.print_run(terminal.console(), project, run.id, waiting=record["reason"])
+            summaries.print_run(terminal.console(), project, run.id)
             if record["status"] not in ledger_summaries.FINISHED:
                 print(printable(f"What is left of it needs a worker: papayya worker {app}"))
         if interrupted:

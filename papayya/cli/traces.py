@@ -11,7 +11,7 @@ from papayya.clock import timestamp
 from papayya.errors import PapayyaAPIError
 from papayya.showing import printable, readable
 from papayya.tracing import stores
-from papayya.tracing.traces import Trace
+from papayya.tracing.traces import Trace, standing_of
 
 commands = terminal.group("Look at the traces of agents' runs.")
 
@@ -60,7 +60,7 @@ def _row(trace: Trace) -> list[str]:
     return [
         trace.id[:12],
         str(trace.metadata.get("agent", trace.name)),
-        str(trace.metadata.get("status", trace.status)),
+        standing_of(trace),
         f"{len(trace.spans)}{failed}",
         f"{trace.duration or 0:.2f}",
         terminal.moment(timestamp(trace.start_time)),

@@ -1,8 +1,8 @@
 """`papayya triage`."""
 
+import collections
 import contextlib
 import re
-import shlex
 from typing import Annotated
 
 import typer
@@ -11,23 +11,28 @@ from rich.console import Console
 from papayya.cli import ids, problems, replaying, terminal, waiting
 from papayya.cli.ids import Id, Json
 from papayya.cli.terminal import as_json, print_table, shown_cost
+from papayya.client import holdups
 from papayya.client.items import Items
 from papayya.client.runs import Runs
 from papayya.client.triage import MAX_PAGE, Triage
-from papayya.db import hosts, items, runs, summaries, triage
+from papayya.db import items, runs, summaries, triage
+from papayya.db.items import ItemRow
 from papayya.db.summaries import Tally
 from papayya.db.triage import Slice
-from papayya.durable.records import TriageRow, cluster_record, triage_row
+from papayya.durable.records import cluster_record
 from papayya.errors import PapayyaAPIError
 from papayya.fences import CAP
 from papayya.showing import counted, printable
 from papayya.worker.project import Project
-from papayya.workflows.messages import agent_queue
 
 commands = terminal.group("Group what did not work by cause, and deal with it.", needs_command=False)
 
 Target = Annotated[
     str, typer.Argument(metavar="ID", help="An item, or a problem as `papayya triage` names it.")
+]
+Shown = Annotated[
+    str | None,
+    typer.Option(metavar="MARK", help="Only the items that `papayya triage` showed beside this mark."),
 ]
 
 
@@ -59,7 +64,7 @@ def overview(
         print(as_json([cluster_record(each) for clusters in found.values() for each in clusters], indent=2))
         return
     told = {each.example.run_id for each in found["waiting"] if each.example.fence and each.runs == 1}
-    held = _held_runs(project, run, agent, told)
+    held = _held_work(project, run, agent, told)
     if not (held or found["dlq"] or found["waiting"]):
         out.print("Nothing needs attention.")
     for kind, what in (("dlq", "did not work"), ("waiting", "waiting for a person")):
@@ -67,7 +72,7 @@ def overview(
             if kind == "waiting" and found["dlq"]:
                 out.print()
             _print_headline(out, what, *sizes[kind])
-            problems.print_clusters(out, project, found[kind], run)
+            problems.print_clusters(out, project, found[kind], run, tenant)
             if (more := sizes[kind][0] - len(found[kind])) > 0:
                 out.print(f"\n… and {counted(more, 'smaller problem')}. Raise --limit to see them.")
     for number, (heading, advice) in enumerate(held):
@@ -77,24 +82,21 @@ def overview(
         out.print(printable(f"  {advice}"))
 
 
-def _held_runs(
+def _held_work(
     project: Project, only: str | None, agent: str | None, told: set[str]
 ) -> list[tuple[str, str]]:
-    """What is wrong with each run that is paused or has no worker, and the remedy."""
-    queue, served = project.settings.task_queue, project.read(hosts.served_queues)
-    unserved = (
-        r for r in project.read(runs.with_workflows, queue) if agent_queue(queue, r.agent) not in served
-    )
+    """A heading and a remedy for each paused run, and for whatever else cannot move."""
     held = []
-    for run in {run.id: run for run in (*project.read(runs.paused), *unserved)}.values():
-        if only not in (None, run.id) or agent not in (None, run.agent) or run.id in told:
-            continue
-        summary, name = project.read(summaries.summarise, run), f"Run {run.id} of {run.agent}"
-        if run.fence and summary.status not in summaries.FINISHED:
-            held.append((f"{name} is paused: {run.pause_reason}", problems.resume_advice(summary)))
-        elif (queued := summary.counts.get("queued")) and not summary.fed:
-            advice = f"To start one: papayya worker {shlex.quote(run.app or 'APP')}"
-            held.append((f"{name} has {counted(queued, 'item')} waiting for a worker", advice))
+    for run in project.read(runs.paused):
+        if only in (None, run.id) and agent in (None, run.agent) and run.id not in told:
+            summary = project.read(summaries.summarise, run)
+            if summary.status not in summaries.FINISHED:
+                heading = f"Run {run.id} of {run.agent} is paused: {run.pause_reason}"
+                held.append((heading, problems.resume_advice(summary)))
+    for each in project.read(holdups.find):
+        if only in (None, each.run.id if each.run else each.example) and agent in (None, each.agent):
+            example = f"   Example: papayya status {problems.short(each.example)}" if each.example else ""
+            held.append((each.heading, f"{each.advice} {each.command or ''}".rstrip() + example))
     return held
 
 
@@ -155,72 +157,83 @@ def retry(
     fresh: replaying.Fresh = False,
     app: replaying.App = None,
     wait: waiting.Wait = False,
+    tenant: ids.Tenant = None,
+    shown: Shown = None,
 ) -> None:
     """Release what is quarantined, resume what is paused, and replay the rest."""
     project = ids.existing_project()
-    rows, cluster = _members(project, id, run)
-    groups = list(dict.fromkeys(row["group_id"] for row in rows))
-    if rows[0]["kind"] == "approval":
-        example = problems.short(rows[0]["run_id"])
+    rows, cluster = _members(project, id, run, tenant, shown)
+    kind, by_run = triage.kind_of(rows[0]), collections.defaultdict(list)
+    for row in rows:
+        by_run[row.run_id].append(row)
+    if kind == "approval":
+        example = problems.short(rows[0].id)
         raise PapayyaAPIError(409, f"That waits for an approval. To answer it: papayya status {example}")
-    if rows[0]["kind"] in ("quarantine", "paused"):
+    if kind in ("quarantine", "paused"):
         if app or fresh:
             raise typer.BadParameter("--app and --fresh are for a replay, and this goes on where it stopped")
-        _let_go_on(project, rows, groups, budget)
+        _let_go_on(project, rows, list(by_run), budget)
         if wait:
-            waiting.follow(project, groups)
+            waiting.follow(project, list(by_run))
         return
-    singles = {
-        row["group_id"]: row["run_id"] for row in rows if not cluster or row["group_id"] == row["run_id"]
-    }
     requests = [
-        replaying.Request(run=id, item=singles.get(id), cluster=cluster, fresh=fresh) for id in groups
+        replaying.Request(
+            run=run_id,
+            item=own[0].id if not cluster or own[0].id == run_id else None,
+            cluster=cluster,
+            numbers=tuple(row.number for row in own),
+            fresh=fresh,
+        )
+        for run_id, own in by_run.items()
     ]
     replaying.carry_out(project, requests, app=app, wait=wait)
 
 
-def _let_go_on(project: Project, rows: list[TriageRow], groups: list[str], budget: float | None) -> None:
-    client, first = Items(project.settings), project.read(items.get, rows[0]["run_id"])
-    if first is not None and first.fence == CAP:
-        for id in groups:
+def _let_go_on(project: Project, rows: list[ItemRow], run_ids: list[str], budget: float | None) -> None:
+    client, is_quarantine = Items(project.settings), rows[0].status == "quarantine"
+    if rows[0].fence == CAP:
+        for id in run_ids:
             Runs(project.settings).resume(id, budget_usd=budget)
     else:
         for row in rows:
-            if row["kind"] == "quarantine":
-                client.release(row["run_id"])
+            if is_quarantine:
+                client.release(row.id)
             else:
-                client.resume(row["run_id"], budget_usd=budget)
-    print(f"{'Released' if rows[0]['kind'] == 'quarantine' else 'Resumed'} {counted(len(rows), 'item')}.")
+                client.resume(row.id, budget_usd=budget)
+    print(f"{'Released' if is_quarantine else 'Resumed'} {counted(len(rows), 'item')}.")
 
 
 @commands.command()
-def dismiss(id: Target, run: ids.Run = None) -> None:
+def dismiss(id: Target, run: ids.Run = None, tenant: ids.Tenant = None, shown: Shown = None) -> None:
     """Discard what is quarantined. Take what failed or is degraded off the list, as skipped."""
-    _dispose(id, run, "skipped")
+    project = ids.existing_project()
+    _dispose(project, *_members(project, id, run, tenant, shown), "skipped")
 
 
 @commands.command()
-def acknowledge(id: Target, run: ids.Run = None) -> None:
+def acknowledge(id: Target, run: ids.Run = None, tenant: ids.Tenant = None, shown: Shown = None) -> None:
     """Take what failed or is degraded off the list, as acknowledged."""
-    _dispose(id, run, "acknowledged")
-
-
-def _dispose(id: str, run: str | None, disposition: str) -> None:
     project = ids.existing_project()
-    rows, cluster = _members(project, id, run)
-    if rows[0]["kind"] == "quarantine" and disposition == "skipped":
+    _dispose(project, *_members(project, id, run, tenant, shown), "acknowledged")
+
+
+def _dispose(project: Project, rows: list[ItemRow], cluster: str | None, disposition: str) -> None:
+    kind, count = triage.kind_of(rows[0]), 0
+    if kind == "quarantine" and disposition == "skipped":
         for row in rows:
             with contextlib.suppress(PapayyaAPIError) if cluster else contextlib.nullcontext():
-                Items(project.settings).discard(row["run_id"])
-        print(f"Discarded {counted(len(rows), 'item')}.")
+                Items(project.settings).discard(row.id)
+                count += 1
+        print(f"Discarded {counted(count, 'item')}.")
         return
     ledger = project.run(project.ledger())
-    if cluster is None or rows[0]["kind"] != "dlq":
-        ledger.write(triage.dispose, rows[0]["run_id"], disposition).result()
+    if cluster is None or kind != "dlq":
+        ledger.write(triage.dispose, rows[0].id, disposition).result()
+        count = 1
     else:
-        slice = Slice(cluster=cluster, run_id=run and ids.run_id(run), kind="dlq")
-        ledger.write(triage.dispose_all, slice, disposition).result()
-    print(f"{'Dismissed' if disposition == 'skipped' else 'Acknowledged'} {counted(len(rows), 'item')}.")
+        members = Slice(cluster=cluster, kind="dlq", numbers=tuple(row.number for row in rows))
+        count = ledger.write(triage.dispose_all, members, disposition).result()
+    print(f"{'Dismissed' if disposition == 'skipped' else 'Acknowledged'} {counted(count, 'item')}.")
 
 
 @commands.command()
@@ -232,14 +245,20 @@ def quarantine(
     print(printable(f"Quarantined {record['id']}."))
 
 
-def _members(project: Project, id: str, run: str | None) -> tuple[list[TriageRow], str | None]:
+def _members(
+    project: Project, id: str, run: str | None, tenant: str | None, shown: str | None
+) -> tuple[list[ItemRow], str | None]:
     """The items that an ID stands for, and the cluster if it is one."""
     is_cluster = re.fullmatch("p[0-9a-f]{8}", id) is not None
     if is_cluster:
-        slice = Slice(cluster=id, run_id=run and ids.run_id(run), kind="all")
-        if found := project.read(triage.page, slice, limit=None):
-            return [triage_row(row) for row in reversed(found)], id
+        members = Slice(cluster=id, run_id=run and ids.run_id(run), partition_key=tenant, kind="all")
+        if shown is not None:
+            members = project.read(triage.as_shown, members, shown)
+        if found := project.read(triage.page, members, limit=None):
+            return found[::-1], id
     if row := project.read(items.find, ids.item_id(id)):
-        return [triage_row(row)], None
+        if tenant not in (None, row.partition_key):
+            raise PapayyaAPIError(404, f"Item {row.id!r} does not belong to tenant {tenant!r}.")
+        return [row], None
     what = f"No item has the problem {id!r} any more" if is_cluster else f"There is no item or problem {id!r}"
     raise PapayyaAPIError(404, f"{what}. `papayya triage` shows what is left.")

@@ -12,7 +12,7 @@ from typing import Any
 from temporalio.service import RPCError
 
 from papayya.activities import steering
-from papayya.client import reading, replaying
+from papayya.client import reading, replaying, run_facts
 from papayya.client.items import AsyncItems
 from papayya.client.opening import describe_item
 from papayya.client.resource import Blocking, Resource, blocking, check_choice, checking
@@ -28,6 +28,7 @@ from papayya.durable.types import DurableRunConfig
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.fences import to_nanos
 from papayya.options import check_callback_url, check_count
+from papayya.settings import Settings
 from papayya.worker.reconcile import reconcile_run
 from papayya.workflows import messages
 
@@ -174,8 +175,13 @@ class AsyncRuns(Resource):
         It has the same cap and `concurrency_cap`. Its record reports what changed, as its items finish.
         """
         check_choice("outcome", outcome, triage.OUTCOMES)
-        source, site = await self._find(run_id), await self._site()
-        slice = Slice(run_id=source.id, partition_key=tenant, outcome=outcome, cluster=cluster, finished=True)
+        slice = Slice(
+            run_id=str(run_id), partition_key=tenant, outcome=outcome, cluster=cluster, finished=True
+        )
+        return await self._replay(slice, fresh=fresh)
+
+    async def _replay(self, slice: Slice, *, fresh: bool) -> RunRecord:
+        source, site = await self._find(str(slice.run_id)), await self._site()
         await self._read(replays.check_stored, slice)
         run = replaying.run_for(source, site.task_queue)
         await self._write(runs.create, run)
@@ -244,14 +250,12 @@ class AsyncRuns(Resource):
         return messages.agent_queue(run.task_queue or self._settings.task_queue, run.agent)
 
     def _waiting(self, summary: RunSummary, served: Mapping[str, int]) -> str | None:
-        run = summary.run
-        if summary.status == "materializing":
-            return (
-                "its items are being submitted; if that was cut off, repeat its idempotency_key or cancel it"
-            )
-        if "queued" in summary.counts and self._queue_of(run) not in served and not summary.fed:
-            return reading.no_worker(run.agent, run.task_queue or self._settings.task_queue, served)
-        return summary.limited
+        return run_facts.waiting(summary, self._settings.task_queue, served)
+
+
+async def replay_slice(settings: Settings, slice: Slice, *, fresh: bool = False) -> RunRecord:
+    """Do as `runs.replay` does, for any slice of one run's finished items."""
+    return await AsyncRuns(settings)._replay(slice, fresh=fresh)
 
 
 def _may_be_dead(summary: RunSummary) -> bool:

@@ -8,13 +8,14 @@ from urllib.parse import quote, unquote
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from papayya import showing
 from papayya.client.client import AsyncResources
-from papayya.dashboard import access, inbox, run_pages, store_pages
+from papayya.dashboard import access, buttons, inbox, run_pages, store_pages
 from papayya.dashboard.asking import Asking, Sums, fields_in
+from papayya.dashboard.buttons import Notice
 from papayya.dashboard.rendering import pretty, templates
 from papayya.db.opening import Database
 from papayya.errors import PapayyaAPIError, SetupError
@@ -43,12 +44,13 @@ _PAGES: dict[str, tuple[str, Callable[[Asking], Awaitable[dict[str, Any]]]]] = {
     "/eval": ("eval", store_pages.evaluation),
 }
 _BUTTONS = {
-    "/do/approve": inbox.approve,
-    "/do/reject": inbox.reject,
-    "/do/resume-run": inbox.resume_run,
-    "/do/resume-agent": inbox.resume_agent,
-    "/do/item": inbox.act_on_item,
-    "/do/cluster": inbox.act_on_cluster,
+    "/do/approve": buttons.approve,
+    "/do/reject": buttons.reject,
+    "/do/resume-run": buttons.resume_run,
+    "/do/cancel-run": buttons.cancel_run,
+    "/do/resume-agent": buttons.resume_agent,
+    "/do/item": buttons.act_on_item,
+    "/do/cluster": buttons.act_on_cluster,
 }
 _STATIC = {"/style.css": "text/css", "/live.js": "text/javascript", "/icon.svg": "image/svg+xml"}
 _NOTICE = "papayya_notice"
@@ -96,7 +98,7 @@ class _Dashboard:
             self._project, await Database().open(), AsyncResources(self._settings), self._sums, fields
         )
         if is_press and path in _BUTTONS:
-            return await self._press(asking, _BUTTONS[path])
+            return await self._press(request, asking, _BUTTONS[path])
         if not is_press and path == "/value":
             return PlainTextResponse(showing.readable(pretty(await run_pages.value(asking))))
         if is_press or path not in _PAGES:
@@ -104,16 +106,21 @@ class _Dashboard:
         name, page = _PAGES[path]
         return self._render(request, name, {**await page(asking), "waiting": await asking.sum(inbox.size)})
 
-    async def _press(self, asking: Asking, button: Callable[[Asking], Awaitable[str]]) -> Response:
+    async def _press(
+        self, request: Request, asking: Asking, button: Callable[[Asking], Awaitable[Notice]]
+    ) -> Response:
+        """The page's script asks for JSON, and stays on its page. A plain form is sent back there."""
         try:
-            notice = f"done {await button(asking)}"
+            notice = await button(asking)
         except (PapayyaAPIError, SetupError) as error:
-            notice = f"refused {error}"
+            notice = Notice(str(error), "failed")
         self._sums.forget()
+        text = showing.printable(notice.text, 1000)
+        if request.headers.get("accept") == "application/json":
+            return JSONResponse({"text": text, "tone": notice.tone})
         response = RedirectResponse(_back(asking.fields), 303)
-        response.set_cookie(
-            _NOTICE, quote(notice[:300], safe="", errors="replace"), 30, httponly=True, samesite="strict"
-        )
+        cookie = quote(f"{notice.tone} {showing.cut(text, 300)}", safe="")
+        response.set_cookie(_NOTICE, cookie, 30, httponly=True, samesite="strict")
         return response
 
     def _sign_in(self, request: Request, key: str, fields: dict[str, str]) -> Response:
@@ -135,8 +142,8 @@ class _Dashboard:
         return response
 
     def _render(self, request: Request, name: str, shown: dict[str, Any], status: int = 200) -> Response:
-        kind, _, notice = unquote(request.cookies.get(_NOTICE, "")).partition(" ")
-        common = {"here": _here(request), "notice": notice, "is_refusal": kind != "done", "waiting": 0}
+        tone, _, notice = unquote(request.cookies.get(_NOTICE, "")).partition(" ")
+        common = {"here": _here(request), "notice": notice, "tone": tone, "waiting": 0}
         temporal = self._project.ui_url if status == 200 else lambda **_: None
         response = HTMLResponse(
             templates.get_template(f"{name}.html").render({**common, **shown, "temporal": temporal}), status

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from papayya.clock import timestamp
 from papayya.db import items
 from papayya.db.items import FINISHED, FLAWED, SPENDING, ItemRow
-from papayya.db.summaries import Tally
+from papayya.db.summaries import RunSummary, Tally
 from papayya.db.tables import items as table
+from papayya.db.tables import runs
 
 RECENT_DAYS = 7
 BARS = 48
@@ -56,6 +57,11 @@ class Bar:
             int(ok), int(degraded), int(failed), Tally(int(count), int(degraded + failed), *map(int, money))
         )
 
+    @classmethod
+    def of_run(cls, summary: RunSummary) -> "Bar":
+        ok, degraded, failed = (summary.counts.get(key, 0) for key in ("completed", "degraded", "failed"))
+        return cls(ok, degraded, failed, summary.total)
+
     def __add__(self, other: "Bar") -> "Bar":
         return Bar(
             self.ok + other.ok,
@@ -75,11 +81,14 @@ class Figures:
     """The dearest."""
     tenant_count: int
     dearest: list[ItemRow]
+    unstarted: int
+    """Rows that the callers of recent runs have yet to reach."""
 
 
 def figures(db: sa.Connection, run: str | None, agent: str | None) -> Figures:
     """Of a run, or else of the last days."""
-    recent = table.c.updated_at >= timestamp(time.time() - RECENT_DAYS * 86400)
+    since = timestamp(time.time() - RECENT_DAYS * 86400)
+    recent = table.c.updated_at >= since
     scope = [recent if run is None else table.c.run_id == run, *([table.c.agent == agent] if agent else [])]
     finished_at = sa.case((table.c.status.in_(FINISHED), table.c.updated_at))
     by_tenant = sa.select(table.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *_SUMS)
@@ -90,7 +99,16 @@ def figures(db: sa.Connection, run: str | None, agent: str | None) -> Figures:
     costly = sa.select(table.c.id).where(*scope, table.c.cost_nanos > 0).order_by(table.c.cost_nanos.desc())
     dearest = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := items.get(db, id))]
     named = tenants[:_LISTED] if any(name for name, _ in tenants) else []
-    return Figures(sum((bar for _, bar in tenants), Bar()), start, step, bars, named, len(tenants), dearest)
+    total, unstarted = sum((bar for _, bar in tenants), Bar()), 0 if run else _unstarted(db, since, agent)
+    return Figures(total, start, step, bars, named, len(tenants), dearest, unstarted)
+
+
+def _unstarted(db: sa.Connection, since: str, agent: str | None) -> int:
+    begun = sa.select(sa.func.count()).where(table.c.run_id == runs.c.id, ~table.c.superseded)
+    query = sa.select(runs.c.planned - begun.scalar_subquery()).where(
+        runs.c.planned.is_not(None), ~runs.c.exhausted, runs.c.created_at >= since
+    )
+    return sum(max(left, 0) for left in db.scalars(query.where(runs.c.agent == agent) if agent else query))
 
 
 def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tuple[float, int, list[Bar]]:

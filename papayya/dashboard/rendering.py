@@ -14,6 +14,7 @@ from papayya.clock import timestamp
 from papayya.durable import previews, values
 from papayya.durable.records import triage_row
 from papayya.showing import cut
+from papayya.tracing.traces import outcome_of, standing_of
 
 SHOWN_CHARACTERS = 20_000
 
@@ -46,7 +47,7 @@ def _indented(text: str) -> str:
     return text
 
 
-def _short(id: str) -> str:
+def short(id: str) -> str:
     return (
         id[:8]
         if len(id) in (32, 36) and id.replace("-", "").isalnum() and id.count("-") in (0, 4)
@@ -102,6 +103,8 @@ templates = jinja2.Environment(
 templates.globals.update(
     actions_for=lambda row: triage_row(row)["available_actions"],
     url=url,
+    outcome_of=outcome_of,
+    standing_of=standing_of,
     dollars=showing.dollars,
     counted=showing.counted,
     percent=_percent,
@@ -113,7 +116,7 @@ templates.filters.update(
     editable=lambda arguments: showing.visible_json(json.loads(arguments), 2),
     explained=lambda reason: _EXPLAINED.get(reason, reason),
     cut=lambda text, limit=120: cut(str(text), limit),
-    short=_short,
+    short=short,
     duration=_duration,
     stamp=_stamp,
     ago=_ago,

@@ -6,9 +6,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya.dashboard import figures
+from papayya.client import run_facts
+from papayya.dashboard import figures, inbox
 from papayya.dashboard.asking import Asking
-from papayya.db import hosts, items, rates, runs, summaries
+from papayya.db import hosts, items, rates, replays, runs, summaries
 from papayya.db.items import FLAWED, ItemRow
 from papayya.db.runs import RunRow
 from papayya.db.steps import ended_after
@@ -53,17 +54,15 @@ async def overview(asking: Asking) -> dict[str, Any]:
 
 async def run(asking: Asking) -> dict[str, Any]:
     id, show = asking["id"], asking.get("show") or "all"
-    if (summary := await asking.sum(summaries.summary, id)) is None:
+    if (facts := await asking.sum(run_facts.read, id, asking.project.settings.task_queue)) is None:
         raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger.")
     if show not in FILTERS:
         raise PapayyaAPIError(400, f"There is no filter {show!r}.")
     found = await asking.read(_items_of, id, show, asking.number("before"))
-    queue = summary.run.task_queue and messages.agent_queue(summary.run.task_queue, summary.run.agent)
     return {
-        "summary": summary,
-        "lacks_worker": queue
-        and "queued" in summary.counts
-        and queue not in await asking.read(hosts.served_queues),
+        "facts": facts,
+        "total": figures.Bar.of_run(facts.summary),
+        "replays": await asking.read(_replays_of, found),
         "figures": await asking.sum(figures.figures, id, None),
         "items": found[:PAGE],
         "older": found[PAGE - 1].number if len(found) > PAGE else None,
@@ -93,6 +92,7 @@ async def item(asking: Asking) -> dict[str, Any]:
         "item": record,
         "row": row,
         "actions": triage_row(row)["available_actions"] if row and row.cluster else [],
+        "calls": await asking.read(inbox.open_calls, [record["id"]]),
         "steps": shown,
         "start": start,
         "span": max(max((step.end for step in shown), default=0) - start, 0.001),
@@ -144,6 +144,16 @@ def _items_of(db: sa.Connection, run_id: str, show: str, before: int | None) -> 
     return [
         items.to_row(found) for found in db.execute(query.order_by(table.c.number.desc()).limit(PAGE + 1))
     ]
+
+
+def _replays_of(db: sa.Connection, sources: list[ItemRow]) -> dict[str, ItemRow | None]:
+    """For each item that was replayed, the replay whose result stands for it, or else its first replay."""
+    found = {}
+    for row in sources:
+        if row.replayed_by is not None:
+            best = replays.standing_for(db, row)
+            found[row.id] = items.get(db, row.replayed_by) if best is row else best
+    return found
 
 
 def _matches(db: sa.Connection, text: str) -> dict[str, Any]:

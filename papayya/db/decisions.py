@@ -174,7 +174,9 @@ def refusal_of_edit(db: sa.Connection, id: str, request: approvals.Approval) -> 
     """Why the tool refused the latest edit of this request, if the request is open again for that reason."""
     if request.verdict is not None or request.request_id is None:
         return None
-    return db.scalar(sa.select(decisions.c.refusal).filter_by(item=id, request_id=request.request_id))
+    query = sa.select(decisions.c.refusal).filter_by(item=id, request_id=request.request_id)
+    refusal: str | None = db.scalar(query)
+    return refusal
 
 
 def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:

@@ -34,7 +34,13 @@ def _latest(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[sa.Row[*t
     return sorted(found.values(), key=lambda step: step.position)
 
 
-def _refusal_of(source: ItemRow, *, force: bool) -> str | None:
+def _refusal_of(db: sa.Connection, source: ItemRow, *, force: bool) -> str | None:
+    root = items.get(db, source.replay_root) if source.replay_root else None
+    if source.superseded or (root and root.superseded):
+        return (
+            f"Cannot replay item {source.id!r}: its input is out of date, because its row has since been "
+            "edited or removed. Use the item that its run now has for that row."
+        )
     if source.status not in (*items.FINISHED, "quarantine"):
         remedy = "Resume it instead." if source.status == "paused" else "Wait for it to finish."
         return f"Cannot replay item {source.id!r}: it is {source.status}. {remedy}"
@@ -67,7 +73,7 @@ def replay(
 ) -> tuple[ItemRow, int]:
     """The new item, and how many steps it may reuse. Without a `run_id` it is a run of one."""
     source = items.lock(db, id)
-    if refusal := _refusal_of(source, force=force):
+    if refusal := _refusal_of(db, source, force=force):
         raise PapayyaAPIError(409, refusal)
     input = items.values_of(db, id).input
     if input is None or source.replay_style is None:

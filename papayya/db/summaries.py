@@ -91,6 +91,20 @@ class RunSummary:
     def total(self) -> Tally:
         return Tally.of(self.groups.values())
 
+    @property
+    def size(self) -> int:
+        """How many items it has, including the rows that its caller has not reached."""
+        return max(self.total.items, self.run.planned or 0)
+
+    @property
+    def unstarted(self) -> int:
+        return self.size - self.total.items
+
+    @property
+    def ran(self) -> int:
+        """How many of its items completed or failed."""
+        return sum(self.counts.get(key, 0) for key in ("completed", "degraded", "failed"))
+
 
 def find(db: sa.Connection, id: str) -> RunRow | None:
     if run := runs.get(db, id):

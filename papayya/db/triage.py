@@ -1,5 +1,6 @@
 """Finds the items that need a person. Such an item has a `cluster`, until it moves on or is dealt with."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from papayya.db.summaries import Tally
 from papayya.db.tables import items as table
 from papayya.errors import PapayyaAPIError
 from papayya.fences import APPROVAL
+from papayya.options import whole_number
 
 _DLQ = ("completed", "failed")
 KINDS = {
@@ -48,6 +50,8 @@ class Slice:
     include_triaged: bool = False
     finished: bool = False
     """Leaves out the quarantined."""
+    numbers: tuple[int, ...] | None = None
+    """Only the items with these numbers."""
 
     @property
     def conditions(self) -> list[sa.ColumnElement[bool]]:
@@ -68,6 +72,9 @@ class Slice:
             if not self.include_triaged:
                 kept = table.c.quarantine_disposition.is_distinct_from("discarded")
                 conditions += [table.c.dlq_disposition.is_(None), kept]
+        if self.numbers is not None:  # They are written into the SQL, which takes only so many parameters.
+            listed = sa.bindparam(None, self.numbers, sa.BigInteger, expanding=True, literal_execute=True)
+            conditions.append(table.c.number.in_(listed))
         if self.finished:
             conditions.append(table.c.status != "quarantine")
         return conditions
@@ -79,6 +86,8 @@ class Cluster:
     """Its first item."""
     tally: Tally
     runs: int
+    shown: str
+    """Stands for exactly the items that were counted. `as_shown` finds them again."""
 
 
 def kind_of(row: ItemRow) -> str:
@@ -114,9 +123,9 @@ def following(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
 def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster]:
     """The largest first."""
     count, first = sa.func.count(), sa.func.min(table.c.number)
-    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, *items.SPENDING).where(
-        *slice.conditions
-    )
+    checksum = sa.func.sum(_scrambled(table.c.number))
+    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, checksum, *items.SPENDING)
+    query = query.where(*slice.conditions)
     found: Iterable[Any] = db.execute(
         query.group_by(table.c.cluster).order_by(count.desc(), first).limit(limit)
     )
@@ -125,9 +134,41 @@ def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster
             example=items.to_row(db.execute(sa.select(table).where(table.c.number == number)).one()),
             tally=Tally(size, size, *map(int, amounts)),
             runs=runs,
+            shown=_mark(size, int(checksum)),
         )
-        for number, runs, size, *amounts in list(found)
+        for number, runs, size, checksum, *amounts in list(found)
     ]
+
+
+def as_shown(db: sa.Connection, cluster: Slice, shown: str) -> Slice:
+    """Narrow a cluster to the items that a person was shown, given that `Cluster`'s `shown`.
+
+    Items that have joined since were changed last, whatever their numbers, so they are left out.
+    If the rest are not exactly those that were shown, it raises `PapayyaAPIError`.
+    """
+    if not (size := whole_number(shown.partition("-")[0])) or size >= 10**9:
+        raise PapayyaAPIError(400, f"{shown!r} does not stand for a list of items. Copy it whole.")
+    oldest = sa.select(table.c.number).where(*cluster.conditions).order_by(table.c.updated_at, table.c.number)
+    numbers = tuple(db.scalars(oldest.limit(size)))
+    if not numbers:
+        raise PapayyaAPIError(409, "No item has that problem any more.")
+    if _mark(len(numbers), sum(map(_scrambled, numbers))) != shown:
+        raise PapayyaAPIError(
+            409,
+            f"The items with that problem have changed: {size:,} were shown, and there are "
+            f"{total(db, cluster):,} now. Nothing was done. Look at the problem again.",
+        )
+    return dataclasses.replace(cluster, numbers=numbers)
+
+
+def _scrambled(number: Any) -> Any:
+    """A hash of an item's number that Python and both databases work out alike, within 64 bits."""
+    mixed = number * 1_103_515_245 % 2_147_483_647
+    return mixed * mixed % 2_147_483_629
+
+
+def _mark(size: int, checksum: int) -> str:
+    return f"{size}-{checksum % 16**6:06x}"
 
 
 def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:

@@ -57,6 +57,8 @@ class ItemRecord(TypedDict):
     dlq_disposition: str | None
     replayed_from: str | None
     replayed_by: str | None
+    superseded: bool
+    """Its row has since been edited or removed, so its run no longer counts it."""
     callback_status: str | None
     input: Any
     output: Any
@@ -130,6 +132,8 @@ class RunRecord(TypedDict):
     item_count: int
     total_items: int
     """The same as `item_count`."""
+    not_started_count: int
+    """Rows that its caller has yet to reach, where their number is known. They are not in `item_count`."""
     counts: dict[str, int]
     """Items by status, with `degraded` taken out of `completed`, and `detached` out of `paused`."""
     failed_count: int
@@ -216,6 +220,7 @@ def item_record(
         dlq_disposition=row.dlq_disposition,
         replayed_from=row.replayed_from,
         replayed_by=row.replayed_by,
+        superseded=row.superseded,
         callback_status=row.callback_status,
         input=values.loads(stored.input),
         output=values.loads(stored.output),
@@ -278,6 +283,7 @@ def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
         reason=summary.reason or waiting,
         item_count=total.items,
         total_items=total.items,
+        not_started_count=summary.unstarted,
         counts=summary.counts,
         failed_count=summary.counts.get("failed", 0),
         degraded_count=total.not_ok,
@@ -325,7 +331,7 @@ def triage_row(row: ItemRow) -> TriageRow:
         step=row.blamed_step,
         cluster=row.cluster,
         cost_usd=row.cost_usd,
-        available_actions=[action for action in actions if not impossible.get(action)],
+        available_actions=[action for action in actions if not (impossible.get(action) or row.superseded)],
         occurred_at=row.updated_at,
     )
 

@@ -18,6 +18,10 @@ def _span(span: Span, rules: Policy) -> Span:
     def shown(value: Any, limit: int) -> Any:
         return _truncated(_without_secrets(rules.clean(value)), limit)
 
+    def said(text: str | None) -> Any:
+        return text and _truncated(redaction.without_secrets(rules.clean_text(text)), rules.max_output_bytes)
+
+    reason = span.attributes.get("outcome_reason")
     output = span.output if rules.capture_outputs else None
     if span.type not in ("llm", "guardrail"):  # Theirs are counts and verdicts, and none of a user's text.
         output = shown(output, rules.max_tool_result_bytes if span.type == "tool" else rules.max_output_bytes)
@@ -25,8 +29,8 @@ def _span(span: Span, rules: Policy) -> Span:
         span,
         input=shown(span.input, rules.max_input_bytes) if rules.capture_inputs else None,
         output=output,
-        error=span.error
-        and _truncated(redaction.without_secrets(rules.clean_text(span.error)), rules.max_output_bytes),
+        error=said(span.error),
+        attributes={**span.attributes, "outcome_reason": said(reason)} if reason else span.attributes,
     )
 
 

@@ -93,8 +93,33 @@ class Trace:
         return tuple(map(row, children[None]))
 
     def __str__(self) -> str:
-        heading = f"Trace {self.name} {_seconds(self.duration)} {self.status}"
+        status = "degraded" if self.status == "ok" and any(map(_is_flawed, self.spans)) else self.status
+        heading = f"Trace {self.name} {_seconds(self.duration)} {status}"
         return "\n".join([heading, *_draw(self.walk(), "")])
+
+
+def standing_of(trace: Trace) -> str:
+    """The status of a trace's run, or `degraded` for a completed run with a step that did not work."""
+    status = str(trace.metadata.get("status", trace.status))
+    return "degraded" if status in ("completed", "ok") and any(map(_is_flawed, trace.spans)) else status
+
+
+def outcome_of(row: SpanRow) -> str:
+    """`error`, or else the outcome of the span's step. A span that holds a flawed step is `degraded`."""
+
+    def holds_flaw(row: SpanRow) -> bool:
+        return any(_is_flawed(child.span) or holds_flaw(child) for child in row.children)
+
+    return _problem_of(row.span) or ("degraded" if holds_flaw(row) else "ok")
+
+
+def _is_flawed(span: Span) -> bool:
+    """A reply that was cut off or empty raised nothing, so its span's `status` is `ok`."""
+    return span.attributes.get("outcome") in ("degraded", "failed")
+
+
+def _problem_of(span: Span) -> str | None:
+    return "error" if span.status == "error" else span.attributes["outcome"] if _is_flawed(span) else None
 
 
 def _seconds(duration: float | None) -> str:
@@ -109,8 +134,10 @@ def _tokens(span: Span) -> str | None:
 def _draw(rows: Sequence[SpanRow], indent: str) -> Iterator[str]:
     for row in rows:
         is_last = row is rows[-1]
-        error = f"error: {(row.span.error or '')[:_ERROR_CHARACTERS]}" if row.span.status == "error" else None
-        line = " ".join(filter(None, [row.label, row.name, row.duration, row.tokens, error]))
+        why = row.span.error or row.span.attributes.get("outcome_reason")
+        problem = _problem_of(row.span)
+        problem = f"{problem}: {why[:_ERROR_CHARACTERS]}" if problem and why else problem
+        line = " ".join(filter(None, [row.label, row.name, row.duration, row.tokens, problem]))
         shown = "".join(character if character.isprintable() else " " for character in line)
         yield f"{indent}{'└─' if is_last else '├─'} {shown}"
         yield from _draw(row.children, indent + ("   " if is_last else "│  "))

@@ -1,55 +1,17 @@
 """The dashboard, in Chromium."""
 
 import json
-import os
 import re
-import shutil
 from urllib.parse import urlencode
 
 import batch_app
-import pytest
 from batch_app import rows
-from playwright.sync_api import expect, sync_playwright
+from pages import card, dashboard, press
+from playwright.sync_api import expect
 from provider import calls, chat, echo, play
 from support import KEY, REFUNDING, SUPPORT, Api
 
 MARKUP = "</pre></textarea></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture
-def page():
-    """Whatever a test does, no page may raise an error, break its policy or fetch from elsewhere."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install Chromium")
-    faults = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda box: (box.type == "confirm" or faults.append(box.message), box.accept()))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on(
-            "request",
-            lambda sent: re.match(r"http://(127\.0\.0\.1|localhost):", sent.url) or faults.append(sent),
-        )
-        page.on("response", lambda answer: answer.status == 500 and faults.append(answer.url))
-        yield page
-        browser.close()
-    assert faults == []
-
-
-def dashboard(project):
-    return project.listening("ui", PAPAYYA_TEMPORAL_UI="https://temporal.example").url
-
-
-def press(page, name, within=None):
-    """The notice that follows."""
-    card = page.locator(".card", has_text=within) if within else page
-    with page.expect_navigation():
-        card.get_by_role("button", name=name, exact=True).click()
-    return page.get_by_role("status").inner_text()
 
 
 def test_empty_pages_say_what_to_do(each_project, page):
@@ -80,14 +42,14 @@ def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(each_project, pr
     page.goto(dashboard(project))
     page.get_by_role("link", name="March").click()
     main = page.locator("main")
-    expect(main).to_contain_text("No worker has this agent")
+    expect(main).to_contain_text("waiting for a worker that has agent 'job'")
 
     batch_app.serve(project, provider)
     expect(main).to_contain_text("84% of its cap")
     client.runs.wait(run)
     page.get_by_role("link", name="Inbox").click()
     page.get_by_label("New cap").fill("1")
-    assert press(page, "Resume", "March") == "Resumed the run."
+    assert press(page, "Resume", "March") == "Resumed run March of job, with a cap of $1."
     page.mouse.move(0, 0)
     page.goto(f"{page.url.removesuffix('/inbox')}/run?id={run}")
     expect(page.locator(".tiles")).to_contain_text("7 ok, 1 degraded, 1 failed")
@@ -124,17 +86,18 @@ def test_approving_editing_and_rejecting(project, model, page):
     expect(page.locator(".card pre")).to_have_text([re.compile('"order": 7')] * 4)
     expect(page.locator("#waiting")).to_have_text("4")
 
-    assert press(page, "Approve", "to: Ann") == "Approved."
-    page.locator(".card", has_text="to: Bea").get_by_label("What to tell").fill("Zu spät")
-    assert press(page, "Reject", "to: Bea") == "Rejected."
-    for edit, notice in (("{", "must be one JSON object"), ('{"order": 8}', "Approved.")):
-        card = page.locator(".card", has_text="to: Cem")
-        card.get_by_text("Edit the arguments").click()
-        card.get_by_label("Edited arguments").fill(edit)
-        assert notice in press(page, "Run with these", "to: Cem")
-    page.locator(".card", has_text="to: Dov").get_by_label("What to tell").fill("It keeps the page still.")
+    assert press(page, "Approve", "to: Ann") == f'Approved refund {{"order": 7}} on item {ids["Ann"][:8]}.'
+    card(page, "to: Bea").get_by_label("What to tell").fill("Zu spät")
+    assert press(page, "Reject", "to: Bea") == f'Rejected refund {{"order": 7}} on item {ids["Bea"][:8]}.'
+    card(page, "to: Cem").get_by_text("Edit the arguments").click()
+    for edit, notice in (("{", "must be one JSON object"), ('{"order": 8}', 'Approved refund {"order": 8}')):
+        card(page, "to: Cem").get_by_label("Edited arguments").fill(edit)
+        assert notice in press(page, "Approve", "to: Cem")
+    page.route("**/inbox", lambda route: route.abort())  # The page must not learn of the next decision.
+    expect(page.locator("#stale")).to_be_visible()
     project.client.items.reject(ids["Dov"])
-    assert "Approved" not in press(page, "Approve", "to: Dov")
+    assert "was already rejected" in press(page, "Approve", "to: Dov")
+    page.unroute("**/inbox")
 
     outputs = {name: project.wait_until(id, status="completed")["output"] for name, id in ids.items()}
     assert "Zu spät" in outputs["Bea"]
@@ -161,8 +124,9 @@ def test_replaying_and_dismissing_clusters(each_project, page):
     page.goto(f"{dashboard(project)}/inbox")
     page.get_by_role("link", name="3 items").click()
     expect(page.locator("tbody tr")).to_have_count(3)
-    assert press(page, "Replay").startswith("Replayed 3 items.")
-    assert press(page, "Dismiss", "ValueError") == "Dismissed 2 items."
+    assert press(page, "Replay").startswith("Replayed 3 items of job")
+    page.get_by_role("link", name="Inbox").click()
+    assert press(page, "Dismiss", "ValueError") == "Dismissed 2 items of job (ValueError: no customer)."
     for effect in ("key 0", "key 1", "key alone"):
         project.wait_for(effect)
     assert (client.triage.clusters(), len(project.effects)) == ([], 3)
@@ -172,7 +136,7 @@ def test_replaying_and_dismissing_clusters(each_project, page):
     client.items.quarantine("held-0", "It looks odd.")
     project.open("go")
     page.mouse.move(0, 0)
-    assert press(page, "Replay", "It looks odd.").startswith("Replayed 1 item.")
+    assert press(page, "Replay", "It looks odd.").startswith("Replayed 1 item of job")
     project.wait_for("held 0", 2)
     assert client.items.list(run_id=run)[0]["status"] == "cancelled"
 

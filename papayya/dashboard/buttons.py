@@ -1,0 +1,233 @@
+"""What each button does. A button acts only on what its page showed, and its notice says what that was."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from papayya.activities.steering import for_each
+from papayya.client import edits
+from papayya.client.runs import replay_slice
+from papayya.dashboard.asking import Asking
+from papayya.dashboard.rendering import short
+from papayya.db import approvals, items, summaries, triage
+from papayya.db.approvals import Approval
+from papayya.db.items import ItemRow
+from papayya.db.runs import RunRow
+from papayya.db.tables import items as table
+from papayya.db.triage import Slice
+from papayya.errors import PapayyaAPIError
+from papayya.showing import counted, cut
+from papayya.threads import result_of
+
+AT_ONE_PRESS = 500
+"""Where a cluster's items are dealt with one by one."""
+BY = "dashboard"
+
+_DONE = {
+    "resume": "Resumed",
+    "replay": "Replayed",
+    "dismiss": "Dismissed",
+    "release": "Released",
+    "discard": "Discarded",
+    "cancel": "Cancelled",
+}
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    tone: Literal["ok", "waiting", "failed"] = "ok"
+    """`waiting` means that it is not wholly done, and `failed` that it was refused."""
+
+
+async def approve(asking: Asking) -> Notice:
+    row, request = await _request(asking)
+    with _naming(f"Did not approve {request.tool} on {_item_name(row)}."):
+        edit = _edit_of(asking, request)
+        await asking.client.items.approve(row.id, request.call_id, arguments=edit, by=BY)
+        is_settled = edit is None or await edits.is_accepted(asking.ledger, row.id, request.call_id)
+    call = _call_name(request, request.arguments if edit is None else json.dumps(edit, ensure_ascii=False))
+    text = f"Approved {call}{'' if edit is None else ', as edited,'} on {_item_name(row)}."
+    text += await _who_goes_on(asking, row.id)
+    return Notice(text) if is_settled else Notice(f"{text} {edits.UNCHECKED}", "waiting")
+
+
+async def reject(asking: Asking) -> Notice:
+    row, request = await _request(asking)
+    what = f"{_call_name(request, request.arguments)} on {_item_name(row)}"
+    with _naming(f"Did not reject {what}."):
+        await asking.client.items.reject(row.id, request.call_id, message=asking.get("message"), by=BY)
+    return Notice(f"Rejected {what}.{await _who_goes_on(asking, row.id)}")
+
+
+async def resume_run(asking: Asking) -> Notice:
+    run = await _run(asking)
+    with _naming(f"Did not resume {_run_name(run)}."):
+        if asking.get("fence") not in (None, run.fence):
+            raise PapayyaAPIError(409, f"It has changed, and is now {run.pause_reason or 'not paused'}.")
+        await asking.client.runs.resume(run.id, budget_usd=(budget := _budget(asking)))
+    cap = "" if budget is None else f", with a cap of ${budget:,g}"
+    again = "" if run.task_queue else " Run its command or code again to continue it."
+    return Notice(f"Resumed {_run_name(run)}{cap}.{again}")
+
+
+async def cancel_run(asking: Asking) -> Notice:
+    run = await _run(asking)
+    with _naming(f"Did not cancel {_run_name(run)}."):
+        summary = await asking.read(summaries.summarise, run)
+        if summary.fed or run.exhausted:  # Only a run that lacks its caller has this button.
+            raise PapayyaAPIError(409, f"It has been continued, and is now {summary.status}.")
+        await asking.client.runs.cancel(run.id)
+    return Notice(f"Cancelled {_run_name(run)}.")
+
+
+async def resume_agent(asking: Asking) -> Notice:
+    resumed = await asking.client.agents.resume(asking["id"])
+    return Notice(f"Resumed agent {cut(asking['id'], 60)}, and {counted(resumed['resumed_items'], 'item')}.")
+
+
+async def act_on_item(asking: Asking) -> Notice:
+    action, row = _action(asking), await _item(asking)
+    with _naming(f"Did not {action} {_item_name(row)}."):
+        if asking.get("shown") not in (None, row.cluster):
+            now = ": ".join(filter(None, [row.dlq_disposition or row.status, row.reason]))
+            raise PapayyaAPIError(409, f"It has changed, and is now {cut(now, 200)}.")
+        await _act(asking, row.id, action)
+    return Notice(f"{_DONE[action]} {_item_name(row)}.{await _who_goes_on(asking, row.id)}")
+
+
+async def act_on_cluster(asking: Asking) -> Notice:
+    action, cluster = _action(asking), Slice(cluster=asking["id"] or "none", kind="all")
+    members = await asking.read(triage.as_shown, cluster, asking["shown"])
+    rows = await asking.read(triage.page, members, limit=AT_ONE_PRESS)
+    done, refusals = await _act_on_all(asking, action, members, rows)
+    if not done:
+        nothing = PapayyaAPIError(409, f"None of these items can be {_DONE[action].lower()}.")
+        raise refusals[0] if refusals else nothing
+    agent, cause = cut(rows[0].agent, 60), cut(rows[0].cause or "", 80)
+    text = f"{_DONE[action]} {counted(done, 'item')} of {agent} ({cause})."
+    text += " A worker runs replays." if action == "replay" else ""
+    if left := len(members.numbers or ()) - done:
+        return Notice(
+            f"{text} {left:,} left. {refusals[0] if refusals else 'Press again for more.'}", "waiting"
+        )
+    return Notice(text)
+
+
+async def _act_on_all(
+    asking: Asking, action: str, members: Slice, rows: list[ItemRow]
+) -> tuple[int, list[PapayyaAPIError]]:
+    """Returns how many items were dealt with, and the refusals. `rows` are the first of the members."""
+    if action == "dismiss":
+        failed = dataclasses.replace(members, kind="dlq")
+        return await result_of(asking.ledger.write(triage.dispose_all, failed, "skipped")), []
+    done, refusals = 0, []
+    if action == "replay":  # A run's items are replayed as a run, under its cap.
+        rows = [row for row in rows if row.run_id == row.id or row.status in items.OPEN]
+        for id in await asking.read(_runs_in, members):
+            own = dataclasses.replace(members, run_id=id, outcome="not_ok", finished=True)
+            try:
+                done += (await replay_slice(asking.project.settings, own))["item_count"]
+            except PapayyaAPIError as error:
+                refusals.append(error)
+
+    async def act(row: ItemRow) -> None:
+        nonlocal done
+        try:
+            await _act(asking, row.id, action)
+            done += 1
+        except PapayyaAPIError as error:
+            refusals.append(error)
+
+    await for_each(rows, act)
+    return done, refusals
+
+
+async def _act(asking: Asking, id: str, action: str) -> None:
+    method: Callable[..., Awaitable[object]] = getattr(asking.client.items, action)
+    await method(id, **({"budget_usd": _budget(asking)} if action == "resume" else {}))
+
+
+def _runs_in(db: sa.Connection, members: Slice) -> list[str]:
+    query = sa.select(table.c.run_id).where(*members.conditions, table.c.run_id != table.c.id)
+    query = query.where(table.c.status.in_(items.FINISHED)).distinct()
+    return list(db.scalars(query.limit(AT_ONE_PRESS)))
+
+
+def _action(asking: Asking) -> str:
+    if (action := asking["action"]) not in _DONE:
+        raise PapayyaAPIError(400, f"There is no action {action!r}.")
+    return action
+
+
+def _budget(asking: Asking) -> float | None:
+    try:
+        return None if (text := asking.get("budget")) is None else float(text)
+    except ValueError:
+        raise PapayyaAPIError(400, "A budget is a number of dollars, such as 2.50.") from None
+
+
+def _edit_of(asking: Asking, request: Approval) -> dict[str, Any] | None:
+    """The arguments in the form, or `None` if they are still the model's own."""
+    if "arguments" not in asking.fields:
+        return None
+    try:
+        edit = json.loads(asking["arguments"])
+    except (ValueError, RecursionError) as error:
+        raise PapayyaAPIError(400, f"The edited arguments must be one JSON object: {error}.") from None
+    if not isinstance(edit, dict):
+        raise PapayyaAPIError(400, "The edited arguments must be one JSON object.")
+    # They are compared as text, because Python takes true for 1.
+    return None if json.dumps(edit) == json.dumps(json.loads(request.arguments)) else edit
+
+
+async def _item(asking: Asking) -> ItemRow:
+    if (row := await asking.read(items.get, asking["id"])) is None:
+        raise items.unknown(asking["id"])
+    return row
+
+
+async def _request(asking: Asking) -> tuple[ItemRow, Approval]:
+    row = await _item(asking)
+    for request in await asking.read(approvals.of_item, row.id):
+        if request.call_id == asking["call"]:
+            return row, request
+    raise PapayyaAPIError(404, f"Item {row.id!r} has not asked about a call {asking['call']!r}.")
+
+
+async def _run(asking: Asking) -> RunRow:
+    if (run := await asking.read(summaries.find, asking["id"])) is None:
+        raise PapayyaAPIError(404, f"There is no run {asking['id']!r} in this ledger.")
+    return run
+
+
+def _call_name(request: Approval, arguments: str) -> str:
+    return f"{request.tool} {cut(arguments, 160)}"
+
+
+def _item_name(row: ItemRow) -> str:
+    return f"item {cut(row.item_id, 36) if row.item_id else short(row.id)}"
+
+
+def _run_name(run: RunRow) -> str:
+    return f"run {cut(run.name, 60) if run.name else short(run.id)} of {cut(run.agent, 60)}"
+
+
+@contextlib.contextmanager
+def _naming(sentence: str) -> Iterator[None]:
+    """Put a sentence before any refusal, to say what was not done."""
+    try:
+        yield
+    except PapayyaAPIError as error:
+        raise PapayyaAPIError(error.status, f"{sentence} {error}") from None
+
+
+async def _who_goes_on(asking: Asking, id: str) -> str:
+    if (row := await asking.read(items.get, id)) is None or not row.detached:
+        return ""
+    return f" It goes on once {'a worker has its agent, or ' if row.offered else ''}its caller comes back."
