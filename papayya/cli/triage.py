@@ -75,11 +75,13 @@ def overview(
             problems.print_clusters(out, project, found[kind], run, tenant)
             if (more := sizes[kind][0] - len(found[kind])) > 0:
                 out.print(f"\n… and {counted(more, 'smaller problem')}. Raise --limit to see them.")
-    for number, (heading, advice) in enumerate(held):
+    for number, (heading, advice) in enumerate(held[:limit]):
         if number or found["dlq"] or found["waiting"]:
             out.print()
         out.print(printable(heading), style="bold")
         out.print(printable(f"  {advice}"))
+    if len(held) > limit:
+        out.print(f"\n… and {len(held) - limit:,} more that cannot move. Raise --limit to see them.")
 
 
 def _held_work(

@@ -106,9 +106,9 @@ def _runs_without_caller(db: sa.Connection, alive: list[str]) -> Iterator[Holdup
             continue
         name = f"Run {run.id} of {run.agent}"
         if run.task_queue is None:
-            what = "command" if run.app else "code"
+            what, how = ("command", "") if run.app else ("code", ", with this run_id")
             heading = f"{name} stopped before its end, and is waiting for its {what}"
-            advice = f"To continue it, run the same {what} again. To give it up:"
+            advice = f"To continue it, run the same {what} again{how}. To give it up:"
         elif run.created_at < timestamp(time.time() - _SUBMITTING_SECONDS):
             heading = f"{name} is waiting for the rest of its items to be submitted"
             advice = "If that was cut off, submit it again with the same idempotency_key. To give it up:"

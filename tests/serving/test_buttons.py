@@ -143,7 +143,7 @@ def test_a_bulk_action_applies_to_the_items_that_were_shown(each_project, page):
                 wait_for("late")
             raise (KeyError if "key" in text else OSError if "disk" in text else ValueError)("no customer")
     """)
-    project.settings["PAPAYYA_FENCE_WINDOW"] = "0"
+    project.settings["PAPAYYA_WORKLOAD_PAUSE_WINDOW"] = "0"
     project.worker()
     kinds = ("key", "value", "disk")
     late = [client.items.create("job", f"late {kind}", partition_key="acme")["id"] for kind in kinds]

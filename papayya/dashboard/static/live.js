@@ -7,6 +7,8 @@
 const REFRESH_MS = 2000;
 // A button that has just appeared is disabled for this long, in case a press was meant for what was there.
 const ARMING_MS = 1500;
+// A notice of success is shown for this long. Any other notice stays until the next press.
+const NOTICE_MS = 20000;
 
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
@@ -19,6 +21,7 @@ let latest = null; // The newest page from the server, while it cannot be shown.
 let pressesBegun = 0;
 let pressesEnded = 0;
 let armedAt = 0;
+let noticeTimer = null;
 let isLive = one("main").hasAttribute("data-live");
 
 function enable(group, isEnabled) {
@@ -94,7 +97,7 @@ function update(fresh) {
   let isBehind = hasOtherButtons;
   if (!isInUse(main) && (hasOtherButtons || fresh.innerHTML !== shown)) {
     // While a button can still be pressed, closed cards keep their places and show what was decided.
-    const mustStay = hasOtherButtons && openGroups(main).length > 0;
+    const mustStay = hasOtherButtons && one("[data-key]:not(.closed) button", main) !== null;
     isBehind = mustStay || !replaceIfSteady(main, fresh);
   }
   if (isBehind) appendArrivals(main, fresh);
@@ -143,7 +146,8 @@ async function keepRefreshing() {
 }
 
 async function send(form) {
-  const request = { method: "POST", headers: { Accept: "application/json" }, body: new URLSearchParams(new FormData(form)) };
+  const body = new URLSearchParams(new FormData(form));
+  const request = { method: "POST", headers: { Accept: "application/json" }, body };
   const response = await fetch(form.getAttribute("action"), request).catch(() => null);
   if (response?.ok) return response.json();
   const text = response?.status === 401
@@ -159,6 +163,8 @@ async function press(form, group) {
   enable(group, false);
   const { text, tone } = await send(form);
   Object.assign(one("#notice"), { textContent: text, className: `notice ${tone}`, hidden: false });
+  clearTimeout(noticeTimer);
+  if (tone === "ok") noticeTimer = setTimeout(() => (one("#notice").hidden = true), NOTICE_MS);
   if (tone === "failed") enable(group, true);
   else close(group, text, tone);
   pressesEnded += 1;
