@@ -27,6 +27,8 @@ from papayya.worker.project import Project
 
 commands = terminal.group("Group what did not work by cause, and deal with it.", needs_command=False)
 
+_HEADINGS = {"dlq": "did not work", "waiting": "waiting for a person", "detached": "whose caller has gone"}
+
 Target = Annotated[
     str, typer.Argument(metavar="ID", help="An item, or a problem as `papayya triage` names it.")
 ]
@@ -54,7 +56,7 @@ def overview(
     if (agent or tenant) and not project.read(items.search, agent=agent, partition_key=tenant, limit=1):
         raise PapayyaAPIError(404, "No item matches that --agent or --tenant. Check its spelling.")
     found, sizes = {}, {}
-    for kind in ("dlq", "waiting"):
+    for kind in _HEADINGS:
         slice = Slice(run_id=run, agent=agent, partition_key=tenant, kind=kind)
         found[kind], sizes[kind] = (
             project.read(triage.clusters, slice, limit),
@@ -65,18 +67,18 @@ def overview(
         return
     told = {each.example.run_id for each in found["waiting"] if each.example.fence and each.runs == 1}
     held = _held_work(project, run, agent, told)
-    if not (held or found["dlq"] or found["waiting"]):
+    if not (held or any(found.values())):
         out.print("Nothing needs attention.")
-    for kind, what in (("dlq", "did not work"), ("waiting", "waiting for a person")):
-        if found[kind]:
-            if kind == "waiting" and found["dlq"]:
-                out.print()
-            _print_headline(out, what, *sizes[kind])
-            problems.print_clusters(out, project, found[kind], run, tenant)
-            if (more := sizes[kind][0] - len(found[kind])) > 0:
-                out.print(f"\n… and {counted(more, 'smaller problem')}. Raise --limit to see them.")
+    kinds = [kind for kind in _HEADINGS if found[kind]]
+    for kind in kinds:
+        if kind != kinds[0]:
+            out.print()
+        _print_headline(out, _HEADINGS[kind], *sizes[kind])
+        problems.print_clusters(out, project, found[kind], run, tenant)
+        if (more := sizes[kind][0] - len(found[kind])) > 0:
+            out.print(f"\n… and {counted(more, 'smaller problem')}. Raise --limit to see them.")
     for number, (heading, advice) in enumerate(held[:limit]):
-        if number or found["dlq"] or found["waiting"]:
+        if number or kinds:
             out.print()
         out.print(printable(heading), style="bold")
         out.print(printable(f"  {advice}"))

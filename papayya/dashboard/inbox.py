@@ -19,6 +19,7 @@ from papayya.fences import APPROVAL, CAP
 
 SHOWN = 50
 
+_ASKING = Slice(has_open_calls=True)
 _PAUSED_RUNS = sa.select(runs_table.c.id).where(PAUSED)
 
 
@@ -42,7 +43,7 @@ def size(db: sa.Connection) -> int:
         *Slice(kind="all").conditions, *(table.c.fence.is_distinct_from(each) for each in (APPROVAL, CAP))
     )
     return (
-        triage.total(db, Slice(kind="approval"))
+        triage.total(db, _ASKING)
         + (db.scalar(others) or 0)
         + len(db.execute(_PAUSED_RUNS).all())
         + len(holdups.find(db))
@@ -50,8 +51,7 @@ def size(db: sa.Connection) -> int:
 
 
 async def page(asking: Asking) -> dict[str, Any]:
-    waiting = Slice(kind="approval")
-    rows = await asking.read(triage.page, waiting, before=asking.number("before"), limit=SHOWN + 1)
+    rows = await asking.read(triage.page, _ASKING, before=asking.number("before"), limit=SHOWN + 1)
     paused = [await asking.sum(summaries.summary, id) for id in await asking.read(_paused_runs)]
     clusters = [
         each
@@ -61,7 +61,7 @@ async def page(asking: Asking) -> dict[str, Any]:
     return {
         "approvals": await asking.read(open_calls, [row.id for row in rows[:SHOWN]]),
         "holdups": (await asking.sum(holdups.find))[:SHOWN],
-        "approval_count": await asking.read(triage.total, waiting),
+        "approval_count": await asking.read(triage.total, _ASKING),
         "older": rows[SHOWN - 1].number if len(rows) > SHOWN else None,
         "paused": [each for each in paused if each and each.status not in summaries.FINISHED],
         "clusters": [each for each in clusters if each.example.fence != CAP],  # Their runs are shown instead.

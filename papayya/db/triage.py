@@ -44,10 +44,12 @@ class Slice:
     since: str | None = None
     until: str | None = None
     kind: str | None = None
-    """Of those that need a person: one of `KINDS`, `waiting` (any but `dlq`) or `all`."""
+    """Of those in a cluster: one of `KINDS`, `detached`, `waiting` (neither that nor `dlq`) or `all`."""
     outcome: str | None = None
     """Of those that are finished or quarantined: one of `OUTCOMES`."""
     include_triaged: bool = False
+    has_open_calls: bool = False
+    """Only unquarantined items with a call that waits for approval, even while another call runs."""
     finished: bool = False
     """Leaves out the quarantined."""
     numbers: tuple[int, ...] | None = None
@@ -67,6 +69,9 @@ class Slice:
             conditions.append(KINDS[self.kind])
         if self.kind == "waiting":
             conditions.append(table.c.status.in_(("paused", "quarantine")))
+            conditions.append(table.c.pause_reason.is_distinct_from(items.DETACHED))
+        if self.kind == "detached":
+            conditions.append(table.c.pause_reason == items.DETACHED)
         if self.outcome is not None:
             conditions += [table.c.status.in_((*items.FINISHED, "quarantine")), OUTCOMES[self.outcome]]
             if not self.include_triaged:
@@ -75,6 +80,11 @@ class Slice:
         if self.numbers is not None:  # They are written into the SQL, which takes only so many parameters.
             listed = sa.bindparam(None, self.numbers, sa.BigInteger, expanding=True, literal_execute=True)
             conditions.append(table.c.number.in_(listed))
+        if self.has_open_calls:
+            conditions += [
+                table.c.status.in_(("queued", "running", "paused")),
+                table.c.approvals.is_not(None),
+            ]
         if self.finished:
             conditions.append(table.c.status != "quarantine")
         return conditions

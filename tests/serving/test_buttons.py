@@ -24,6 +24,8 @@ REFUNDS = """
 
     @tool(needs_approval=True)
     def refund(dollars: Annotated[int, pydantic.AfterValidator(positive)]) -> str:
+        if dollars == 21:
+            wait_for("slow")
         return did(f"paid {dollars}")
 
     class Support(Agent):
@@ -74,7 +76,7 @@ def test_approve_pays_the_edit_and_a_refused_edit_is_kept(project, ask, page):
 
     # The other card's edit has lasted through those presses, and lasts through an update of the page.
     page.get_by_role("button", name="Update it").click()
-    expect(page.locator(".card")).to_have_count(3)
+    expect(page.get_by_label("Edited arguments")).to_have_count(3)
     assert '{"dollars": 6}, as edited' in press(page, "Approve", "Refund 402")
     assert "must be positive" in project.refusal("approve", "404", "--arguments", '{"dollars": -1}')
     for dollars in (401, 402):
@@ -102,7 +104,7 @@ def test_approve_pays_the_edit_and_a_refused_edit_is_kept(project, ask, page):
     assert sorted(project.effects) == ["paid 5", "paid 6"]
 
 
-def test_no_button_moves_under_the_pointer(project, ask, page):
+def test_no_button_moves_under_the_pointer(project, model, ask, page):
     def middle(within):
         box = card(page, within).get_by_role("button", name="Approve").bounding_box()
         return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
@@ -132,6 +134,20 @@ def test_no_button_moves_under_the_pointer(project, ask, page):
         project.wait_until(ids[dollars], status="completed")
     assert project.effects == ["paid 14"]
     assert [row["item_id"] for row in project.client.triage.list()["items"]] == ["15", "12"]
+
+    # While one call of an item runs, the card of its other call stays open, with what was typed in it.
+    model.respond = play(calls(("refund", {"dollars": 21}), ("refund", {"dollars": 22})), echo)
+    id = ask(20)
+    page.reload()
+    edit(page, '"dollars": 22', '{"dollars": 2}')
+    press(page, "Approve", '"dollars": 21')
+    project.wait_until(id, status="running")
+    for _ in range(2):  # The page has taken in the first of these by the time that it asks for the second.
+        page.wait_for_event("requestfinished", lambda request: request.url.endswith("/inbox"))
+    project.open("slow")
+    assert '{"dollars": 2}, as edited' in press(page, "Approve", '"dollars": 22')
+    project.wait_until(id, status="completed")
+    assert project.effects == ["paid 14", "paid 21", "paid 2"]
 
 
 def test_a_bulk_action_applies_to_the_items_that_were_shown(each_project, page):
@@ -181,6 +197,8 @@ def test_the_inbox_and_triage_show_work_that_cannot_move(each_project, page):
             yield
 
         if __name__ == "__main__":
+            with papayya.Papayya() as client:
+                client.item("job", run_id=f"{ID}-left").step("one", lambda: 1)()
             papayya.map(job, rows(), run_id=ID)
     """)
     worker = project.worker()
@@ -198,12 +216,15 @@ def test_the_inbox_and_triage_show_work_that_cannot_move(each_project, page):
         f"Run {project.id} of job stopped before its end, and is waiting for its code",
     ]
     expect(page.locator(".card .heading")).to_have_text(headings)
-    expect(page.locator("#waiting")).to_have_text("3")
-    assert [line for line in project.cli("triage").stdout.splitlines() if line[:1].strip()] == headings
+    expect(page.locator("#waiting")).to_have_text("4")
+    detached, *_, held = project.cli("triage").stdout.split("\n\n", 2)
+    assert detached == "1 item whose caller has gone: 1 problem, $0.00 spent"
+    assert held.splitlines()[::3] == headings
 
     assert press(page, "Resume", "rate fence") == "Resumed agent job, and 0 items."
     assert press(page, "Cancel", "before its end") == f"Cancelled run {project.id} of job."
-    client.items.cancel("row-0")
+    for id in ("row-0", f"{project.id}-left"):
+        client.items.cancel(id)
     expect(page.locator("main")).to_contain_text("Nothing needs you")
     assert client.runs.get(run)["counts"] == {"failed": 5}
 
