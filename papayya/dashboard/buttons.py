@@ -1,5 +1,6 @@
 """What each button does. A button acts only on what its page showed, and its notice says what that was."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -129,8 +130,7 @@ async def _act_on_all(
     done, refusals = 0, []
     if action == "replay":  # A run's items are replayed as a run, under its cap.
         rows = [row for row in rows if row.run_id == row.id or row.status in items.OPEN]
-        for id in await asking.read(_runs_in, members):
-            own = dataclasses.replace(members, run_id=id, outcome="not_ok", finished=True)
+        for own in await asking.read(_by_run, members):
             try:
                 done += (await replay_slice(asking.project.settings, own))["item_count"]
             except PapayyaAPIError as error:
@@ -153,10 +153,18 @@ async def _act(asking: Asking, id: str, action: str) -> None:
     await method(id, **({"budget_usd": _budget(asking)} if action == "resume" else {}))
 
 
-def _runs_in(db: sa.Connection, members: Slice) -> list[str]:
-    query = sa.select(table.c.run_id).where(*members.conditions, table.c.run_id != table.c.id)
-    query = query.where(table.c.status.in_(items.FINISHED)).distinct()
-    return list(db.scalars(query.limit(AT_ONE_PRESS)))
+def _by_run(db: sa.Connection, members: Slice) -> list[Slice]:
+    """The finished members that belong to runs, as a slice for each run."""
+    query = sa.select(table.c.run_id, table.c.number).where(
+        *members.conditions, table.c.run_id != table.c.id, table.c.status.in_(items.FINISHED)
+    )
+    numbers = collections.defaultdict(list)
+    for id, number in db.execute(query):
+        numbers[id].append(number)
+    return [
+        Slice(run_id=id, cluster=members.cluster, numbers=tuple(own), outcome="not_ok", finished=True)
+        for id, own in list(numbers.items())[:AT_ONE_PRESS]
+    ]
 
 
 def _action(asking: Asking) -> str:
