@@ -97,6 +97,11 @@ def test_a_value_comes_back_exactly_and_is_the_same_argument(value, tmp_path):
             pd.DataFrame({"n": [1, 2]}, index=pd.Index(["x", "y"], name="shop")),
             [{"shop": "x", "n": 1}, {"shop": "y", "n": 2}],
         ),
+        (FRAME[["count", "share"]].dtypes, {"count": "Int64", "share": "float32"}),
+        (
+            pd.DataFrame({"file": [b"\xff"]}),
+            [{"file": "[1 bytes of binary data, which cannot be shown as text]"}],
+        ),
         (pd.Series({"x": 1, "y": 2}), {"x": 1, "y": 2}),
         (pd.Series([1, 2], index=["x", "x"]), [["x", 1], ["x", 2]]),
         (pd.DataFrame({"n": range(500)}), [{"n": n} for n in range(500)]),
@@ -109,6 +114,16 @@ def test_a_value_comes_back_exactly_and_is_the_same_argument(value, tmp_path):
 )
 def test_a_model_reads_all_of_a_value_as_data(value, data):
     assert json.loads(as_text(value)) == data
+
+
+@pytest.mark.parametrize(
+    "frequency", [pd.DateOffset(months=1), pd.offsets.CustomBusinessDay(holidays=["2026-01-02"])]
+)
+def test_an_index_whose_frequency_has_no_name_keeps_its_dates(frequency, tmp_path):
+    series = pd.Series(range(3), index=pd.date_range("2026-01-01", periods=3, freq=frequency))
+    series.attrs["unit"] = "kg"
+    result = recorded(series, tmp_path)
+    assert result.equals(series) and result.attrs == {"unit": "kg"}
 
 
 def test_a_table_that_is_too_large_is_refused_as_a_result_but_works_as_an_argument(tmp_path):

@@ -68,9 +68,10 @@ def test_another_file_with_some_of_the_same_rows_gets_a_run_of_its_own_and_a_not
     write_rows(project, "a", "break")
     project.cli(*COMMAND, expect=1)
     [run] = project.client.runs.list()
-    shutil.copy(project.folder / "rows.csv", project.folder / "other.csv")
+    (project.folder / "next").mkdir()
+    shutil.copy(project.folder / "rows.csv", project.folder / "next")
 
-    assert f"--run-id {run['id']}" in project.cli("run", "app.py", "--file", "other.csv", expect=1).stdout
+    assert f"--run-id {run['id']}" in project.cli("run", "app.py", "--file", "next/rows.csv", expect=1).stdout
     assert project.effects.count("a") == 2
 
 

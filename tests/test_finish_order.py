@@ -181,3 +181,19 @@ def test_a_new_unrepeatable_call_runs_once_the_recorded_ones_have_been_met(again
     drive(1, 2)
     drive(3, 2, 1)
     assert sorted(pay.made) == [1, 2, 3]
+
+
+def test_a_branch_that_is_slow_outside_its_steps_keeps_its_place(again):
+    async def main():
+        first = asyncio.Event()
+
+        async def late():
+            await asyncio.sleep(1.5)
+            await step(asyncio.sleep)(0, "late")
+            first.set()
+            return "late"
+
+        async with again():
+            return await in_finish_order([step(first.wait, label="early")(), late()])
+
+    assert asyncio.run(main()) == asyncio.run(main()) == ["late", True]

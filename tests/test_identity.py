@@ -3,6 +3,7 @@
 import io
 import re
 import threading
+import time
 import types
 import uuid
 from xml.etree.ElementTree import Element
@@ -12,6 +13,8 @@ import pandas as pd
 import polars as pl
 import pydantic
 import pytest
+import sqlalchemy as sa
+from sqlalchemy import orm
 
 import papayya
 from papayya import llm, step
@@ -209,7 +212,7 @@ def test_methods_of_several_objects_keep_their_own_records(again):
 def test_a_service_whose_state_has_changed_still_finds_its_records(again, ran):
     class Service:
         def __init__(self):
-            self.started, self.calls, self.lock = uuid.uuid4(), 0, threading.Lock()
+            self.started, self.calls, self.lock = time.time(), 0, threading.Lock()
 
         @step
         def fetch(self, url):
@@ -247,3 +250,68 @@ def test_a_method_that_counts_its_calls_on_its_object_is_not_run_again(again, ra
             job = Job()
             assert [job.advance(), job.advance()] == [1, 2]
     assert ran == [1, 2]
+
+
+def test_the_only_recorded_object_does_not_answer_for_another(again, caplog):
+    for text in ("apple", "banana"):
+        with again():
+            assert Doc(text, threading.Lock()).translate("French") == f"{text} in French"
+    assert "recorded with another Doc.text, so this call is new" in caplog.text
+
+
+def test_a_counter_that_steps_move_is_overlooked_but_text_that_they_rewrite_is_not(again, ran):
+    stats = Slotted(0)
+
+    @llm
+    def ask(doc, stats):
+        stats.text += 1
+        doc.text = doc.text.upper()
+        return ran.append(doc.text) or doc.text
+
+    for texts in ("ab", "cba"):
+        with again():
+            assert [ask(Doc(text), stats) for text in texts] == list(texts.upper())
+    assert ran == ["A", "B", "C"]
+
+
+def test_an_object_that_all_elements_share_may_count_them(ran):
+    store = MemoryStore()
+
+    def work(pair):
+        pair[1].text += 1
+        return ran.append(pair[0]) or pair[0]
+
+    for _ in range(2):
+        stats = Slotted(0)
+        assert papayya.map(work, [(text, stats) for text in "abc"], run_id="run", store=store) == list("abc")
+    assert ran == list("abc")
+
+
+def test_an_object_that_another_thread_is_changing_can_still_be_passed(again, ran):
+    class Changing(dict):
+        def items(self):
+            raise RuntimeError("dictionary changed size during iteration")
+
+    for _ in range(2):
+        with again():
+            step(lambda doc: ran.append(doc.text) or 1, label="read")(Doc("a", Changing(key=1)))
+    assert ran == ["a"]
+
+
+def test_rows_of_an_orm_count_by_their_keys_whether_or_not_they_are_loaded(again, ran):
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class Ticket(Base):
+        __tablename__ = "tickets"
+        text: orm.Mapped[str] = orm.mapped_column(primary_key=True)
+
+    Base.metadata.create_all(engine := sa.create_engine("sqlite://"))
+    with orm.Session(engine) as session:
+        session.add_all(tickets := [Ticket(text=text) for text in "abc"])
+        session.commit()  # This expires their attributes, until each is read.
+        for some in (tickets[:1], tickets[::-1]):
+            with again() as item:
+                ask = item.llm_step("ask", lambda ticket, style: ran.append(ticket.text) or ticket.text)
+                assert [ask(ticket, "short") for ticket in some] == [ticket.text for ticket in some]
+    assert ran == ["a", "c", "b"]

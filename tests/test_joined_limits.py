@@ -135,3 +135,11 @@ def test_an_agents_run_keeps_its_budget_inside_an_item_that_has_a_larger_one(her
     with pytest.raises(WorkloadPaused, match="budget"):
         outer()
     assert len(model.requests) == 2
+
+
+def test_a_call_with_other_arguments_has_limits_of_its_own(again, ask, asked):
+    inner = agent("inner", max_steps=1)(lambda text: ask(text))
+    for text in "ab":
+        with again():
+            inner(text)
+    assert asked == ["a", "b"]

@@ -50,8 +50,11 @@ def as_text(result: Any) -> str:
 def _without_bytes(tree: Any) -> Any:
     if isinstance(tree, list):
         return [_without_bytes(part) for part in tree]
-    if not isinstance(tree, dict) or tree.get("$") in arrays.KINDS:
+    if not isinstance(tree, dict):
         return tree
+    if tree.get("$") in arrays.KINDS:
+        cells = values.sketch(arrays.to_builtin(values.decode(tree)))
+        return tree if (readable := _without_bytes(cells)) == cells else readable
     if tree.get("$") not in ("bytes", "bytearray"):
         return {key: _without_bytes(part) for key, part in tree.items()}
     data: bytes = values.decode(tree)

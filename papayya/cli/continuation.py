@@ -39,7 +39,7 @@ def _runs_elsewhere(
 ) -> tuple[RunRow | None, RunRow | None]:
     """An unfinished run of this very file under an earlier path, and one that only shares some rows.
 
-    It is the same file if it has most of that run's rows, and kept its name or is gone from the old path.
+    It is the same file if it has most of that run's rows, and nothing is left at the old path.
     """
     candidates = project.read(passes.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
@@ -48,7 +48,7 @@ def _runs_elsewhere(
     for run in candidates:
         started = project.read(passes.input_fingerprints, run.id)
         shared = sum(fingerprint in here for fingerprint in started)
-        if 2 * shared > len(started) and (run.name == new.name or not Path(run.source or "").exists()):
+        if 2 * shared > len(started) and not Path(run.source or "").exists():
             return run, None
         similar = similar or (run if shared else None)
     return None, similar

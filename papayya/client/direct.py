@@ -192,11 +192,7 @@ def _join_id(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[
     """Identifies the call in every drive, so that a resume does not start its budget afresh."""
     if spec.limits == Limits():
         return ""
-    with frame.drive.lock:
-        in_branch = frame.scope.in_branch()
-    # Calls are numbered as they arrive. Concurrent ones arrive in any order, so their arguments count too.
-    described = identities.describe([args, kwargs]) if in_branch else None
-    given = digests.fingerprint(described, by_type=lambda part: "live" in part)
+    given = digests.fingerprint(identities.describe([args, kwargs]), by_type=lambda part: "a" in part)
     with frame.drive.lock:
         frame.scope.counts[traits := (f"agent {spec.name}", given)] += 1
         return digests.digest([frame.scope.key, traits, frame.scope.counts[traits]])[:16]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from papayya.durable import arrays, digests
-from papayya.durable.identities import Describer
+from papayya.durable.identities import Described, Describer
 
 KeyOf = Callable[[Any], object] | None
 
@@ -33,23 +33,29 @@ class Element:
 class _Content:
     """What can be read of one element."""
 
-    def __init__(self, value: Any) -> None:
-        self.describer = Describer()
-        tree = self.describer.describe(value)
+    def __init__(self, value: Any, previous: "_Content | None" = None) -> None:
+        """An object that the previous element has too counts as it was then, before any work changed it."""
+        shared = (
+            {id(each.value): each for each in previous.objects if each.value is not value} if previous else {}
+        )
+        describer = Describer(shared)
+        tree = describer.describe(value)
+        self.objects: list[Described] = describer.objects
+        self.unreadable = [part for each in self.objects for part in each.unreadable]
         self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
-        if self.describer.met_objects:
+        if self.objects:
             self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
 
-    def hidden_part(self, neighbour: "_Content | None") -> list[Any]:
+    def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
         """The unreadable parts that may be what sets this element apart from another.
 
-        A part that its neighbour has too, such as a client, is no such part. Nor is one that is inside an
-        object whose other attributes differ from the neighbour's, as with the rows of an ORM.
+        A part that its neighbour has too, such as a client, is no such part. Nor is one inside an object
+        whose other attributes differ from the neighbour's.
         """
-        shared = {id(part) for part in neighbour.describer.unreadable} if neighbour else set()
+        shared = set(map(id, neighbour.unreadable)) if neighbour else set()
         is_alike = neighbour is not None and neighbour.fingerprint == self.fingerprint
-        suspects = self.describer.unreadable if is_alike else self.describer.unreadable_outside_objects
-        return [part for part in suspects if id(part) not in shared]
+        suspects = [each for each in self.objects if is_alike or "d" not in each.tree]
+        return [part for each in suspects for part in each.unreadable if id(part) not in shared]
 
 
 class Elements:
@@ -69,18 +75,19 @@ class Elements:
         self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
     ) -> Iterator[Element]:
         """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
-        values, previous = iter(given), None
+        values = iter(given)
+        previous: _Content | None = None
         while taken := list(itertools.islice(values, 1)):
             [value] = taken
             identity = _without_position(value) if key_of else value
-            content = _Content(identity)
-            if previous is None and content.describer.unreadable:
+            content = _Content(identity, previous)
+            if previous is None and content.unreadable:
                 following = list(itertools.islice(values, 1))
                 previous = _Content(following[0]) if following else None
                 values = itertools.chain(following, values)
             key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
             element = self._element(value, content, key, tenant)
-            if hidden := content.hidden_part(previous):
+            if hidden := content.hidden_parts(previous):
                 element = dataclasses.replace(element, id=str(uuid.uuid4()))
                 if may_continue:
                     self._warn_of(hidden[0])

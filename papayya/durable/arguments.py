@@ -7,17 +7,12 @@ from typing import Any
 
 from papayya.durable import digests, previews, values
 from papayya.durable.calls import AUTO, Scope, Step
-from papayya.durable.identities import Describer, describe, is_users
+from papayya.durable.identities import Describer, is_users
+from papayya.durable.object_states import ObjectStates
 
 
 class Arguments:
-    """The arguments of one call, as they were before it ran.
-
-    `fingerprint` covers everything about them that can be read. `loose_fingerprint` leaves out the state
-    of *services*: the `self` of a method, and objects that hold a client or the like, in a call that has
-    other arguments to go by. A service's counters and caches differ after a restart, and that must not
-    make its recorded calls look new.
-    """
+    """The arguments of one call, as they were before it ran."""
 
     def __init__(
         self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item: str, scope: Scope
@@ -35,43 +30,33 @@ class Arguments:
         parameters = step.signature.parameters.values() if self._bound and step.signature else ()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
-        describer, has_self = Describer(), names[:1] == ["self"] and bool(args)
+        describer = Describer()
         read: Callable[[Any], Any] = describer.describe
         if step.key is not None:  # The arguments are only shown, so a large one need not be read.
-            read, has_self = functools.partial(values.sketch, substitute=values.opaque), False
-        by_position = [read(value) for value in args[has_self:]]
-        by_name = {name: read(value) for name, value in kwargs.items()}
-        others = [*by_position, *by_name.values()]
-        if has_self:
-            by_position.insert(0, self._describe_self(args[0]))
-        described = [by_position, list(map(list, sorted(by_name.items())))]
-        self._identity = described if step.key is None else [values.encode(step.key)]
+            read = functools.partial(values.sketch, substitute=values.opaque)
+        by_position = [read(value) for value in args]
+        by_name = {name: read(value) for name, value in sorted(kwargs.items(), key=lambda pair: pair[0])}
+        described = [by_position, list(map(list, by_name.items()))]
+        self._arguments = self._identity = described if step.key is None else [values.encode(step.key)]
+        if step.key is None and inspect.ismethod(step.fn) and is_users(step.fn.__self__):
+            self._identity = [*described, describer.describe_object(step.fn.__self__)]
 
-        self.services = [*args[:has_self], *describer.live]
-        self.fingerprint = self.loose_fingerprint = self._fingerprint(lambda part: False)
-        if self.services and not all(_is_opaque(tree) and _is_live(tree) for tree in others):
-            self.loose_fingerprint = self._fingerprint(
-                lambda part: _is_live(part) or (has_self and part is by_position[0])
-            )
-        if step.key is None and inspect.ismethod(step.fn) and is_users(owner := step.fn.__self__):
-            self.services.append(owner)
-            self.fingerprint = digests.fingerprint([self.fingerprint, self._describe_once(owner)])
-        self.anonymous = step.key is None and all(
-            _is_opaque(tree) and "d" not in tree for tree in (*by_position, *by_name.values())
+        self.fingerprint = self._fingerprint(lambda part: False)
+        self.states = ObjectStates(describer.objects)
+        self.has_objects = any("d" in each.tree for each in describer.objects)
+        self.anonymous = (
+            step.key is None
+            and not self.has_objects
+            and all(map(_is_opaque, (*by_position, *by_name.values())))
         )
         """Nothing tells this call from another of the same step."""
         named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
-        self.preview = previews.preview({**named, **by_name}, "input")
+        self.preview = previews.preview({**named, **{name: by_name[name] for name in kwargs}}, "input")
 
-    def _describe_self(self, owner: Any) -> Any:
-        first_seen = self._describe_once(owner)
-        return first_seen if _is_opaque(first_seen) else describe(owner)
-
-    def _describe_once(self, owner: Any) -> Any:
-        """A method's object counts as it was at its first call. Its steps may have changed it since."""
-        if id(owner) not in self._scope.owners:
-            self._scope.owners[id(owner)] = owner, describe(owner)
-        return self._scope.owners[id(owner)][1]
+    @property
+    def shape(self) -> str:
+        """A fingerprint of everything but `states`."""
+        return self._fingerprint(lambda part: "a" in part)
 
     def _fingerprint(self, by_type: Callable[[dict[str, Any]], bool]) -> str:
         return digests.fingerprint(self._identity, ignore=self._is_issued_key, by_type=by_type)
@@ -93,12 +78,7 @@ class Arguments:
     @functools.cached_property
     def legacy_fingerprint(self) -> str:
         """As 0.1.0 made it: objects count only by type, and text that looks like a key does not count."""
-        return digests.fingerprint(self._identity, ignore=self._looks_like_key, by_type=lambda part: True)
-
-    @functools.cached_property
-    def legacy_saw_all(self) -> bool:
-        """Whether the legacy fingerprint leaves out the content of no object but a service."""
-        return self._fingerprint(lambda part: True) == self.loose_fingerprint
+        return digests.fingerprint(self._arguments, ignore=self._looks_like_key, by_type=lambda part: True)
 
     def key_lookalikes(self, preview: Any) -> list[str]:
         """The strings in a preview that the legacy fingerprint wrongly takes for idempotency keys."""
@@ -121,7 +101,3 @@ class Arguments:
 
 def _is_opaque(tree: Any) -> bool:
     return isinstance(tree, dict) and tree.get("$") == "opaque"
-
-
-def _is_live(part: dict[str, Any]) -> bool:
-    return "live" in part or "d" not in part

@@ -90,15 +90,15 @@ def _pandas_parts(value: Any) -> dict[str, Any] | None:
         parts = {}
     elif cls is pd.DataFrame:
         data = [_column(column) for _, column in value.items()]
-        parts = {"index": value.index, "columns": value.columns, "data": data}
+        parts = {"index": value.index, "columns": value.columns, "data": data, "attrs": value.attrs}
     elif cls is pd.Series:
-        parts = {"index": value.index, "name": value.name, "data": _column(value)}
+        parts = {"index": value.index, "name": value.name, "data": _column(value), "attrs": value.attrs}
     elif cls is pd.RangeIndex:
         parts = {"range": [value.start, value.stop, value.step], "name": value.name}
     elif cls is pd.MultiIndex:
         parts = {"levels": [value.get_level_values(level) for level in range(value.nlevels)]}
     elif isinstance(value, pd.Index):
-        frequency = value.freqstr if cls in (pd.DatetimeIndex, pd.TimedeltaIndex) else None
+        frequency = _frequency_name(value) if cls in (pd.DatetimeIndex, pd.TimedeltaIndex) else None
         return {"type": "Index", "name": value.name, "data": _column(value), "freq": frequency}
     elif cls is pd.Categorical:
         parts = {"codes": value.codes, "categories": value.categories, "ordered": value.ordered}
@@ -117,6 +117,16 @@ def _pandas_parts(value: Any) -> dict[str, Any] | None:
     return {"type": cls.__name__, **parts}
 
 
+def _frequency_name(index: Any) -> str | None:
+    """`None` for a frequency that its name does not describe, such as business days with holidays."""
+    from pandas.tseries.frequencies import to_offset
+
+    try:
+        return str(index.freqstr) if index.freq and to_offset(index.freqstr) == index.freq else None
+    except ValueError:
+        return None
+
+
 def _column(holder: Any) -> Any:
     """The values of a Series or an Index, as a NumPy array where their type is NumPy's."""
     import numpy as np
@@ -129,6 +139,8 @@ def _extension_parts(array: Any) -> dict[str, Any] | None:
 
     if isinstance(array.dtype, pd.DatetimeTZDtype):
         zone = _zone_name(pd.Timestamp(0, tz=array.tz))
+        if not isinstance(zone, str) and array.tz.utcoffset(None) is None:  # It has summer time, but no name.
+            return None
         return {"type": "zoned", "utc": array.tz_convert(None).to_numpy(), "zone": zone}
     try:
         pd.api.types.pandas_dtype(str(array.dtype))
@@ -164,9 +176,13 @@ def _pandas_value(parts: dict[str, Any]) -> Any:
         case "DataFrame":
             columns = {number: pd.Series(column, dtype=column.dtype) for number, column in enumerate(data)}
             frame = pd.DataFrame(columns, index=pd.RangeIndex(len(parts["index"])))
-            return frame.set_axis(parts["index"], axis=0).set_axis(parts["columns"], axis=1)
+            frame = frame.set_axis(parts["index"], axis=0).set_axis(parts["columns"], axis=1)
+            frame.attrs = parts["attrs"]
+            return frame
         case "Series":
-            return pd.Series(data, index=parts["index"], name=parts["name"], dtype=data.dtype)
+            series = pd.Series(data, index=parts["index"], name=parts["name"], dtype=data.dtype)
+            series.attrs = parts["attrs"]
+            return series
         case "RangeIndex":
             return pd.RangeIndex(*parts["range"], name=parts["name"])
         case "MultiIndex":
@@ -196,6 +212,8 @@ def to_builtin(value: Any) -> Any:
     """
     if is_instance(value, NUMPY, "ndarray") or is_instance(value, NUMPY, "generic"):
         return _numpy_builtin(value)
+    if is_instance(value, NUMPY, "dtype"):
+        return str(value)
     if is_instance(value, "polars", "DataFrame"):
         return value.to_dicts()
     if is_instance(value, "polars", "Series"):
@@ -224,7 +242,7 @@ def _pandas_builtin(value: Any) -> Any:
         return None
     if isinstance(value, pd.Timestamp | pd.Timedelta):
         return value.isoformat()
-    if isinstance(value, pd.Period | pd.Interval):
+    if isinstance(value, pd.Period | pd.Interval | pd.api.extensions.ExtensionDtype):
         return str(value)
     if isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
         return [None if pd.isna(part) is True else part for part in value.tolist()]

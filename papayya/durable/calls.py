@@ -140,10 +140,6 @@ class Scope:
     """The keys that they have claimed."""
     keyed_labels: set[str] = field(default_factory=set)
     """The labels, with their prefix, whose idempotency keys the code here has asked for."""
-    owners: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    """By its `id`, each object whose methods were called from here, with its first description."""
-    services: dict[str, list[Any]] = field(default_factory=dict)
-    """For each kind of call, the services that it was first made on. See `Arguments`."""
     numbers: dict[str, int] = field(default_factory=dict)
     """For each label, a number below which all are taken."""
     unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -189,7 +185,7 @@ class Call:
     name: str
     """The numbered label."""
     key: str
-    key_notes: dict[str, object]
+    key_notes: dict[str, Any]
     joins: tuple[Join, ...]
     """The calls of agents, within its item, that it is made in."""
     kind: str | None
@@ -200,6 +196,8 @@ class Call:
     recorded: TaskEntry | None
     part: Part | None = None
     execution: str = field(default_factory=lambda: uuid.uuid4().hex)
+    made_at: float = 0.0
+    """Seconds into its drive."""
     attempt: int = 1
     concurrent: bool = False
     awaited: str | None = None
@@ -236,6 +234,8 @@ class Call:
     def notes(self, **more: Any) -> dict[str, Any]:
         """The `call` field of its entry."""
         flags = {"concurrent": self.concurrent, "awaited": self.awaited, "unrepeatable": not self.repeatable}
+        if self.concurrent or not self.repeatable:
+            more["made_at"] = round(self.made_at, 2)
         more["joins"] = [join.id for join in self.joins]
         if self.part is not None:
             notes = more.get("part") or self.part.notes(not more.get("started"))

@@ -6,11 +6,12 @@
 |---|---|
 | `id` | The execution. Saving it again replaces it |
 | `key`, `scope`, `label` | What a call is matched by |
-| `key_format`, `loose_key`, `ambiguous` | How else a call may find it: see `call_keys` |
+| `key_format`, `shape`, `state`, `incidental` | How else a call may find it: see `call_keys` |
 | `joins` | The calls of agents, within its item, that it was made in: see `joins` |
 | `outgrown` | For each such agent whose budget paused the item, the item's own budget at that time |
 | `arguments` | A preview, to show when a call diverges |
 | `concurrent` | It ran in a branch of its scope, or overlapped another step there |
+| `made_at` | When it was called, in seconds into its drive, if it is concurrent or unrepeatable |
 | `awaited` | Its function returned an awaitable |
 | `started` | It has no result yet |
 | `unrepeatable` | It must not run again if its outcome is unknown |

@@ -23,6 +23,7 @@ from papayya.threads import resolve
 
 _GRACE_SECONDS = 1.0
 _MAX_HOLD_SECONDS = 10.0
+_SLOWDOWN = 1.5
 _MAX_MISSES = 3
 """After this many waits for calls that never came, the code has evidently changed, and nothing is held."""
 _LOOP_PASSES = 10
@@ -33,8 +34,8 @@ _THREAD_SECONDS = 0.002
 class _Place:
     """The place of one recorded result among those of its scope."""
 
-    seconds: float
-    """How long it took when it ran."""
+    made_at: float
+    """When it was called, in seconds into its drive."""
     turn: Future[None] = field(default_factory=Future)
     asked_for: bool = False
 
@@ -47,6 +48,7 @@ class FinishOrder:
         self._lock = threading.Lock()
         self._queues: dict[str, collections.OrderedDict[str, _Place]] = {}
         self._holding: collections.Counter[str] = collections.Counter()
+        self._began = time.monotonic()
         self._misses = 0
         self._progress = 0
         recorded = list(recorded)
@@ -55,10 +57,18 @@ class FinishOrder:
             queue = self._queues.setdefault(noted(entry, "scope"), collections.OrderedDict())
             name = _name_of(entry)
             earlier = queue.pop(name, None)
-            seconds = _MAX_HOLD_SECONDS if _is_sleep(entry) else entry.duration_ms / 1000
-            queue[name] = _Place(seconds + (earlier.seconds if earlier else 0))
+            queue[name] = earlier or _Place(noted(entry, "made_at") or 0)
         for queue in self._queues.values():
             _advance(queue)
+
+    @property
+    def seconds(self) -> float:
+        """How long the drive has been going."""
+        return time.monotonic() - self._began
+
+    def seconds_until(self, made_at: float) -> float:
+        """How much longer the body may take to come to a call, if it is somewhat slower this time."""
+        return max(made_at * _SLOWDOWN - self.seconds, 0)
 
     @property
     def is_holding(self) -> bool:
@@ -67,7 +77,7 @@ class FinishOrder:
     async def wait(self, scope: str, name: str, waiter: Waiter) -> None:
         """Hold a result until those that finished before it have been returned.
 
-        Calls that the code no longer makes are given up on after about as long as this one first took.
+        A call that the code no longer makes is given up on once it is overdue.
         A result that has no place is new, and so follows all those that are being held.
         """
         if not (queue := self._queues.get(scope)):
@@ -98,17 +108,21 @@ class FinishOrder:
         self, queue: collections.OrderedDict[str, _Place], place: _Place, waiter: Waiter
     ) -> None:
         while not place.turn.done() and self._misses < _MAX_MISSES:
-            progress = self._progress
-            await waiter.sleep(min(place.seconds, _MAX_HOLD_SECONDS) + _GRACE_SECONDS, unless=place.turn)
+            with self._lock:
+                progress, first = self._progress, next(iter(queue.values()), place)
+            seconds = min(self.seconds_until(first.made_at), _MAX_HOLD_SECONDS) + _GRACE_SECONDS
+            await waiter.sleep(seconds, unless=place.turn)
             with self._lock:
                 if place.turn.done() or progress != self._progress:
                     continue
-                missing = list(itertools.takewhile(lambda name: not queue[name].asked_for, queue))
                 self._misses += 1
                 self._progress += 1
-                for name in missing:
-                    del queue[name]
+                while queue and self._is_missing(next(iter(queue.values())), first):
+                    queue.popitem(last=False)
                 _advance(queue)
+
+    def _is_missing(self, place: _Place, waited_for: _Place) -> bool:
+        return not place.asked_for and (place is waited_for or not self.seconds_until(place.made_at))
 
 
 def _advance(queue: collections.OrderedDict[str, _Place]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from papayya.durable.calls import Call, Step
 from papayya.durable.drive import Drive
+from papayya.durable.entries import noted
 from papayya.durable.gate import Ending
 from papayya.durable.history import Doubt
 from papayya.durable.waiting import Waiter
@@ -14,7 +15,8 @@ from papayya.errors import StepLimitExceeded
 Objection = Callable[[], object]
 """Calling it stops the drive."""
 
-_MEET_SECONDS = 3
+_GRACE_SECONDS = 2
+_MAX_MEET_SECONDS = 60
 
 
 def to_call(drive: Drive, call: Call, step: Step) -> Objection | None:
@@ -37,10 +39,13 @@ def to_call(drive: Drive, call: Call, step: Step) -> Objection | None:
 async def to_repeat(drive: Drive, call: Call, waiter: Waiter) -> Objection | None:
     """What stops the drive, if this new call of an unrepeatable step may already have been made.
 
-    Other tasks and threads are first given a moment to reach their own recorded calls.
+    Other tasks and threads are first given time to reach their own recorded calls.
     """
     can_wait = (call.concurrent or call.part is not None) and not call.blocks_loop
-    deadline = time.monotonic() + _MEET_SECONDS
+    with drive.lock:
+        made_at = [noted(entry, "made_at") or 0 for entry in drive.history.side_effects.unmet(call.label)]
+    overdue_in = min(drive.history.order.seconds_until(max(made_at, default=0)), _MAX_MEET_SECONDS)
+    deadline = time.monotonic() + overdue_in + _GRACE_SECONDS
     while not drive.refuses(call.scope):
         with drive.lock:
             doubt = drive.history.repeat_doubt(call)

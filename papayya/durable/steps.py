@@ -82,7 +82,7 @@ async def execute(
         await drive.halt(scope, waiter)
     with drive.lock:
         call = drive.history.match(scope, step, arguments, joins.active(drive))
-        call.blocking = not waiter.is_async
+        call.made_at, call.blocking = drive.history.order.seconds, not waiter.is_async
         call.blocks_loop = call.blocking and running_loop() is not None
         handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
         passed = drive.history.go_past(call, handled)
@@ -191,7 +191,7 @@ class _Execution:
         self._step, self._call, self._waiter = step, call, waiter
         self._item_id = step.item_id or self._drive.checkpoint.item_id
         self._input = arguments.snapshot(step.snapshot) if self._item_id is not None else None
-        self._anonymous = arguments.anonymous
+        self._anonymous, self._states = arguments.anonymous, arguments.states
         self._retry: Retry | None = None
         self._retried = 0
         self._seconds = 0.0
@@ -356,7 +356,7 @@ class _Execution:
             attempt=call.attempt,
             retry_count=self._retried,
             check_errors=self._checking.errors,
-            call=call.notes(**notes),
+            call=call.notes(**notes, incidental=self._states.incidental()),
         )
         if self._retry is not None:
             reason = redaction.without_secrets(f"{self._retry.error_type}: {self._retry.message}")

@@ -34,9 +34,10 @@ def test_text_that_looks_like_a_key_finds_its_own_record(item):
     assert ran == ["doc7:page:3"]
 
 
-def test_calls_that_only_an_array_told_apart_run_again(item):
+def test_calls_that_only_an_array_told_apart_keep_their_records_with_a_warning(item, caplog):
     ran = []
-    assert program.sizes(item, ran, 2, 1) == ran == [2, 1]
+    assert (program.sizes(item, ran, 1, 2, 3), ran) == ([1, 2, 3], [3])
+    assert "recorded by papayya 0.1.0" in caplog.text
 
 
 def test_rows_whose_content_was_not_recorded_run_again_once_and_say_so(store):
