@@ -1,6 +1,7 @@
 """A result goes to the call or the row that it was made for, and never to another."""
 
 import io
+import itertools
 import re
 import threading
 import time
@@ -315,3 +316,8 @@ def test_rows_of_an_orm_count_by_their_keys_whether_or_not_they_are_loaded(again
                 ask = item.llm_step("ask", lambda ticket, style: ran.append(ticket.text) or ticket.text)
                 assert [ask(ticket, "short") for ticket in some] == [ticket.text for ticket in some]
     assert ran == ["a", "c", "b"]
+
+
+def test_an_iterator_is_not_read_ahead_of_its_element():
+    groups = itertools.groupby("aabbb")
+    assert papayya.map(lambda pair: len(list(pair[1])), groups, store=MemoryStore()) == [2, 3]

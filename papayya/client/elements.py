@@ -2,10 +2,9 @@
 
 import collections
 import dataclasses
-import itertools
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +39,7 @@ class _Content:
         )
         describer = Describer(shared)
         tree = describer.describe(value)
+        self._value = value
         self.objects: list[Described] = describer.objects
         self.unreadable = [part for each in self.objects for part in each.unreadable]
         self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
@@ -50,9 +50,10 @@ class _Content:
         """The unreadable parts that may be what sets this element apart from another.
 
         A part that its neighbour has too, such as a client, is no such part. Nor is one inside an object
-        whose other attributes differ from the neighbour's.
+        whose other attributes differ from the neighbour's. With no neighbour, only clients are not.
         """
-        shared = set(map(id, neighbour.unreadable)) if neighbour else set()
+        clients = (part for part in self.unreadable if part is not self._value and _is_client(part))
+        shared = set(map(id, neighbour.unreadable if neighbour else clients))
         is_alike = neighbour is not None and neighbour.fingerprint == self.fingerprint
         suspects = [each for each in self.objects if is_alike or "d" not in each.tree]
         return [part for each in suspects for part in each.unreadable if id(part) not in shared]
@@ -75,16 +76,13 @@ class Elements:
         self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
     ) -> Iterator[Element]:
         """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
-        values = iter(given)
         previous: _Content | None = None
-        while taken := list(itertools.islice(values, 1)):
-            [value] = taken
+        for value in given:
             identity = _without_position(value) if key_of else value
             content = _Content(identity, previous)
-            if previous is None and content.unreadable:
-                following = list(itertools.islice(values, 1))
-                previous = _Content(following[0]) if following else None
-                values = itertools.chain(following, values)
+            # Reading ahead in an iterator could spoil the element in hand, as it does a group of `groupby`.
+            if previous is None and content.unreadable and isinstance(given, Sequence) and len(given) > 1:
+                previous = _Content(given[1])
             key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
             element = self._element(value, content, key, tenant)
             if hidden := content.hidden_parts(previous):
@@ -118,6 +116,10 @@ class Elements:
             "To have them kept, pass plain data, such as an id or a path, in its place.",
             stacklevel=1,
         )
+
+
+def _is_client(part: Any) -> bool:
+    return (hasattr(part, "close") or hasattr(part, "acquire")) and not isinstance(part, Iterable)
 
 
 def _without_position(value: Any) -> Any:

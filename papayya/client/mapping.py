@@ -4,7 +4,7 @@ import builtins
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
@@ -176,9 +176,8 @@ def _elements(
     for name, key_of in (("item_id", item_id), ("partition_key", partition_key)):
         if key_of is not None and not callable(key_of):
             raise TypeError(f"{name} takes a function of the element, such as lambda row: row[{key_of!r}].")
-    return batch.identities.of_values(
-        builtins.iter(items), item_id, partition_key, may_continue=run_id is not None
-    )
+    given = items if isinstance(items, Sequence) else builtins.iter(items)
+    return batch.identities.of_values(given, item_id, partition_key, may_continue=run_id is not None)
 
 
 def _length(items: Iterable[Any]) -> int | None:
