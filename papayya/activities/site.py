@@ -194,6 +194,10 @@ class Site:
                 raise
             return None
 
+    async def inform(self, row: ItemRow) -> None:
+        """Tell the item's workflow, if it has an open one, how the item stands in the ledger."""
+        await self.tell(row.id, messages.REPORT, (await self.report(row)).wire())
+
     async def tell(self, id: str, signal: str, body: Any) -> bool:
         """Signal a workflow. False if there is no open one."""
         return await _reached(

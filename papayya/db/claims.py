@@ -38,7 +38,8 @@ def for_caller(
 ) -> Claim | Trip | NoRoom:
     """Create or reopen an item in the process that calls it. One that may not start is not created.
 
-    `resuming` are the calls that a paused run's state waits on, if that is what reopens it.
+    `resuming` are the calls that a paused run's state waits on, if that is what reopens it. An item that
+    has killed too many callers is quarantined instead, and is returned without a host.
     """
     if resuming:
         paused = _resumable(db, new.id, resuming)
@@ -63,14 +64,19 @@ def for_caller(
         )
     if row.status == "cancelled":
         raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
+    # Whoever opens a single item again means to run it, but a run has to get past a row that kills it.
+    is_row = row.run_id != row.id and not row.direct
+    if is_row and row.status == "running" and row.host_id != host_id:
+        row = leases.evict(db, row)
+        if row.status == "quarantine":
+            return Claim(row)
     outgrown = row.fence == CAP and row.run_id == new.run_id  # Its run has been given a new cap.
     if row.status in ("paused", "quarantine") and not (row.detached or outgrown or row.fence == APPROVAL):
         raise WorkloadPaused(row.reason or row.status, row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
-    taken = _take(
-        db, row, host_id, agent_version=version, crashes=0, call_style=call_style, task_queue=new.task_queue
-    )
+    row = row if is_row else dataclasses.replace(row, crashes=0)
+    taken = _take(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
     return Claim(taken, limited=limited)
 
 
@@ -137,4 +143,9 @@ def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> It
             replays.overtake(db, row.id)
     if row.host_id is not None:
         spend.abandon(db, row)
-    return items.move(db, row, "running", None, host_id=host_id, epoch=row.epoch + 1, turn=None, **fields)
+    fields.update(host_id=host_id, epoch=row.epoch + 1, turn=None, crashes=row.crashes)
+    if row.crashes:
+        return items.move(
+            db, row, "running", leases.suspicion(row.crashes), fence=leases.NOT_STARTED, **fields
+        )
+    return items.move(db, row, "running", None, **fields)

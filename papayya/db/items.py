@@ -75,6 +75,7 @@ class ItemRow:
     revision: int = 1
     """Rises with each change of status or host, so that the workflow can tell old news from new."""
     crashes: int = 0
+    """How many hosts have died while running it since it last recorded a step."""
     active_ms: int = 0
     last_position: int = 0
     step_count: int = 0

@@ -10,7 +10,11 @@ from papayya.db.items import DETACHED, ItemRow, ItemValues
 from papayya.db.tables import items as items_table
 from papayya.fences import APPROVAL, CREDIT, STREAK, RateRule, Trip
 
-MAX_CRASHES = 3
+ALONE_AFTER_CRASHES = 2
+"""An item whose host has died this many times, with no step recorded in between, is then run alone."""
+NOT_STARTED = "not_started"
+"""The `fence` of an item that its host has claimed, but whose body is waiting for its turn."""
+BEHIND_SUSPECTS = "waiting while items that were cut off by a crash are retried first"
 
 
 class LeaseLost(Exception):
@@ -63,11 +67,45 @@ def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
     if row.host_id is None or hosts.is_alive(db, row.host_id):
         return row
     spend.abandon(db, row)
-    row = items.update(db, row, crashes=row.crashes + 1)
-    if row.crashes >= MAX_CRASHES and row.status == "running":
-        reason = f"its host died {row.crashes} times in a row before another step was recorded"
-        return items.move(db, row, "quarantine", reason, host_id=None, quarantine_disposition=None)
-    return requeue(db, row) if row.status == "running" else _unhost(db, row)
+    if row.status != "running":
+        return _unhost(db, row)
+    if row.fence != NOT_STARTED:
+        row = items.update(db, row, crashes=row.crashes + 1)
+        # People often kill their own commands, so a caller's item is given a second try alone.
+        if row.crashes > ALONE_AFTER_CRASHES + (0 if row.submitted else 1):
+            reason = (
+                f"its host died {row.crashes} times in a row before another step was recorded, even when "
+                "the item was run alone; it may use too much memory, or crash the interpreter"
+            )
+            return items.move(db, row, "quarantine", reason, host_id=None, quarantine_disposition=None)
+    return requeue(db, row)
+
+
+def suspicion(crashes: int) -> str:
+    """Why an item that was cut off this many times may have to wait before it starts again."""
+    if crashes < ALONE_AFTER_CRASHES:
+        return "waiting for its turn: the items that were cut off by a crash are retried a few at a time"
+    return f"waiting to run alone, because its host died {crashes} times in a row while running it"
+
+
+def defer_start(db: sa.Connection, lease: Lease) -> ItemRow:
+    """Note that the body of a claimed item has to wait, so that a death of its host is not its fault."""
+    row = hold(db, lease)
+    if not lease.covers(row) or row.status != "running":
+        return row
+    return items.move(db, row, "running", BEHIND_SUSPECTS, fence=NOT_STARTED)
+
+
+def start(db: sa.Connection, lease: Lease) -> ItemRow:
+    """Note that the body of an item that had to wait is about to run."""
+    row = hold(db, lease)
+    if not lease.covers(row) or row.fence != NOT_STARTED:
+        return row
+    if row.crashes >= ALONE_AFTER_CRASHES and row.parent_run_id is not None:
+        # Its parent has to run beside it, and is not to blame if the host dies again.
+        parents = items_table.c.run_id == row.parent_run_id, items_table.c.host_id == lease.host_id
+        db.execute(items_table.update().where(*parents, items_table.c.fence.is_(None)), {"crashes": 0})
+    return items.move(db, row, "running")
 
 
 def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
@@ -100,7 +138,7 @@ def hold(db: sa.Connection, lease: Lease) -> ItemRow:
     """The item, locked. A host that was given up for dead gets it back if no other drive has begun."""
     row = items.lock(db, lease.item)
     if row.epoch == lease.epoch and row.host_id is None and (row.status == "queued" or row.detached):
-        return items.move(db, row, "running", host_id=lease.host_id)
+        return items.move(db, row, "running", host_id=lease.host_id, crashes=max(row.crashes - 1, 0))
     return row
 
 
@@ -149,6 +187,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         error_code=ending.error_code,
         wake_at=ending.wake_at,
         active_ms=ending.active_ms,
+        crashes=0,
         quarantine_disposition=None if ending.status == "quarantine" else row.quarantine_disposition,
     )
     if ending.requests:

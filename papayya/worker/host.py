@@ -27,7 +27,7 @@ from papayya.db import claims, hosts, leases, room
 from papayya.db.claims import Claim
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
-from papayya.db.room import NoRoom, TenantLimits
+from papayya.db.room import TenantLimits
 from papayya.durable import rows
 from papayya.durable.drive import Drive
 from papayya.durable.gate import Ending
@@ -35,6 +35,7 @@ from papayya.durable.types import RunCheckpoint
 from papayya.errors import ItemBusy, WorkloadPaused
 from papayya.fences import Trip
 from papayya.threads import post, result_of, spawn
+from papayya.worker import suspects
 from papayya.workflows import messages
 from papayya.workflows.fences import FenceInterceptor
 from papayya.workflows.item import ItemWorkflow
@@ -127,6 +128,7 @@ class Host:
         link.outbox.announce(shown)
         if self.leaving is not None:
             link.drive.stop(self.leaving)
+        await suspects.wait_for_turn(self.site.ledger, link, claim.row)
         return checkpoint
 
     async def _claim(self, drive: Drive, new: ItemRow, input: str | None, limits: TenantLimits) -> Claim:
@@ -135,7 +137,11 @@ class Host:
             answer = await result_of(asked)
             if isinstance(answer, Trip):
                 raise WorkloadPaused(answer.reason, new.run_id)
-            if not isinstance(answer, NoRoom):
+            if isinstance(answer, Claim):
+                if answer.row.status == "quarantine":
+                    with contextlib.suppress(RPCError):  # The workflow also asks when its activity times out.
+                        await self.site.inform(answer.row)
+                    raise WorkloadPaused(answer.row.reason or answer.row.status, new.id)
                 return answer
             if answer.limit not in self._waits_told:
                 self._waits_told.add(answer.limit)
@@ -158,6 +164,7 @@ class Host:
 
         def released() -> None:
             del self.links[row.id]
+            suspects.lineup().leave(link)
             self._parting.add(link.drive)
             loop = asyncio.get_running_loop()
             link.drive.released.add_done_callback(lambda _: post(loop, self._parting.discard, link.drive))
@@ -170,7 +177,7 @@ class Host:
     async def _wake_next(self, left: ItemRow) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Each waiting item has a timer too.
             for row in await result_of(self.site.ledger.write(room.wake_next, left)):
-                await self.site.tell(row.id, messages.REPORT, (await self.site.report(row)).wire())
+                await self.site.inform(row)
 
     async def load(self, row: ItemRow) -> RunCheckpoint:
         """The checkpoint of an item just claimed. The claim is undone if it cannot be read."""

@@ -17,7 +17,6 @@ from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
 from papayya.threads import result_of
-from papayya.workflows import messages
 
 if TYPE_CHECKING:
     from temporalio.client import WorkflowExecutionDescription
@@ -36,7 +35,7 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
         return (await result_of(decided))[0], None
     if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
-        await site.tell(row.id, messages.REPORT, (await site.report(row)).wire())
+        await site.inform(row)
     is_overdue = await result_of(ledger.read(approvals.any_overdue, row.id)) if row.approvals else False
     if is_overdue:
         row = await result_of(ledger.write(decisions.expire, row.id))  # Its timer needs a process to fire.

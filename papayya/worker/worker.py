@@ -27,7 +27,7 @@ from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import Suspended
 from papayya.fences import Trip
 from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
-from papayya.worker import schedules
+from papayya.worker import schedules, suspects
 from papayya.worker.host import Host
 from papayya.worker.reconcile import sweep_forever
 from papayya.worker.slots import POLLS, Slots
@@ -36,6 +36,7 @@ from papayya.workflows import messages
 logger = logging.getLogger("papayya")
 
 DEFAULT_CONCURRENCY = 50
+_RETRY_SECONDS = 1
 
 
 class ItemWorker:
@@ -115,15 +116,25 @@ class ItemWorker:
             run_sync(drive.open)
             self._slots[name].occupy()
             host.bind(link, claim, self._slots[name].vacate)
-        self._start(agent, link, row, checkpoint)
-        if host.leaving is not None:
-            link.drive.stop(host.leaving)
-        return None
-
-    def _start(self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint) -> None:
-        drive = link.drive
         drive.has_body = True
         drive.released.add_done_callback(lambda _: _log_ending(link))
+        if host.leaving is not None:
+            drive.stop(host.leaving)
+        spawn(self._start_in_turn(agent, link, row, checkpoint))
+        return None
+
+    async def _start_in_turn(
+        self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint
+    ) -> None:
+        try:
+            await suspects.wait_for_turn(self._host.site.ledger, link, row)
+            if link.drive.ending is None:
+                self._start(agent, link.drive, row, checkpoint)
+        except Exception as error:  # Such as there being no room for another thread.
+            await asyncio.sleep(_RETRY_SECONDS)
+            link.drive.stop(Ending(status="released", reason=f"its body could not be started: {error}"))
+
+    def _start(self, agent: AgentSpec, drive: Drive, row: ItemRow, checkpoint: RunCheckpoint) -> None:
         item = Item._on(drive)
 
         def body() -> Any:
