@@ -41,6 +41,15 @@ def process_mark(pid: int) -> str | None:
         return None
 
 
+def is_suspended(mark: str) -> bool:
+    """Whether the process has been stopped by a signal or a debugger."""
+    try:
+        status = psutil.Process(int(mark.partition("-")[0])).status()
+    except psutil.Error:
+        return False
+    return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
 def is_running(mark: str) -> bool:
     pid = int(mark.partition("-")[0])
     try:

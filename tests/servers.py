@@ -1,5 +1,7 @@
 """Real servers for the tests: Temporal, and Postgres with pgvector."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import socket
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from papayya.threads import shared_loop
 from papayya.worker.binary import temporal_binary
 from papayya.worker.supervisor import TUNING, TUNING_ENV
 
@@ -82,6 +85,32 @@ class Temporal:
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert not (check and result.returncode), result.stdout + result.stderr
         return result
+
+
+class Distance:
+    """A proxy to a port on loopback that adds `round_trip` seconds of latency, until it is `cut`."""
+
+    def __init__(self, port, round_trip):
+        self._target, self.round_trip, self._writers = port, round_trip, []
+        self._background = shared_loop("distance")
+        self._server = self._background.submit(asyncio.start_server(self._serve, "127.0.0.1", 0)).result()
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    def cut(self):
+        for each in (self._server, *self._writers):
+            self._background.loop.call_soon_threadsafe(each.close)
+
+    async def _serve(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        self._writers += [writer, far_writer]
+        await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
+
+    async def _carry(self, reader, writer):
+        later = asyncio.get_running_loop().call_later
+        with contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                later(self.round_trip / 2, lambda data=data: writer.is_closing() or writer.write(data))
+        later(self.round_trip / 2, writer.close)
 
 
 class Postgres:

@@ -1,5 +1,7 @@
 """`papayya serve` and `papayya ui`."""
 
+import os
+import signal
 import sys
 from typing import Annotated
 
@@ -42,7 +44,7 @@ def serve(
     elif no_auth:
         print(f"warning: anyone who can reach {printable(host)} can run these agents.", file=sys.stderr)
     project = Project.of(Settings.load())
-    project.run(project.host())
+    item_host = project.run(project.host())
 
     def ready(url: str) -> None:
         lines = {
@@ -54,8 +56,10 @@ def serve(
             "".join(f"{name + ':':<12}{printable(value)}\n" for name, value in lines.items() if value), end=""
         )
         print("Ready. Press Ctrl-C to stop.", flush=True)
+        item_host.failure.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))
 
     listening.listen(api, host, port, ready)
+    item_host.raise_if_failed()
 
 
 def ui(host: Host = "127.0.0.1", port: Port = 8765, log_format: logs.FormatOption = logs.Format.TEXT) -> None:

@@ -78,7 +78,10 @@ def _serve(agents: list[AgentSpec], concurrency: int, metrics: str | None, log_f
             print(printable(f"{name + ':':<12}{value}"))
     print("Ready. Press Ctrl-C to stop.", flush=True)
 
-    while not stopping.is_set():  # A signal handler may not set an event that this thread is waiting on.
+    # A signal handler may not set an event that this thread is waiting on.
+    while not (stopping.is_set() or host.failure.done()):
         time.sleep(0.1)
-    logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
-    project.run(item_worker.stop())
+    if stopping.is_set():
+        logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
+        project.run(item_worker.stop())
+    host.raise_if_failed()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
 from sqlalchemy import Connection
 
@@ -18,6 +18,7 @@ from papayya.threads import done
 P = ParamSpec("P")
 T = TypeVar("T")
 Operation = Callable[Concatenate[Connection, P], T]
+Access = Literal["read", "write", "ahead"]
 
 logger = logging.getLogger("papayya")
 
@@ -27,8 +28,9 @@ _RETRY_SECONDS = 1.0
 class Backend(Protocol):
     location: str
     """Where it is, without credentials."""
+    postgres_url: str | None
 
-    def run(self, operation: Callable[[Connection], T], *, writes: bool) -> Future[T]: ...
+    def run(self, operation: Callable[[Connection], T], access: Access) -> Future[T]: ...
 
     def fault(self, error: BaseException) -> str | None:
         """A description of the error if the database, not the operation, is to blame."""
@@ -46,6 +48,8 @@ class Ledger:
     def __init__(self, database: Backend) -> None:
         self._database = database
         self.location = database.location
+        self.postgres_url = database.postgres_url
+        """For a helper process to connect by. It may hold a password."""
         self.is_sqlite = isinstance(database, SQLite)
         self._troubled = False
         try:
@@ -78,15 +82,19 @@ class Ledger:
         return cls(Postgres(f"postgresql://{rest}"))
 
     def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return self._run(lambda db: operation(db, *args, **kwargs), writes=False, patient=False)
+        return self._run(lambda db: operation(db, *args, **kwargs), "read", patient=False)
 
     def write(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run the operation in a transaction. The future resolves once that is durably committed."""
-        return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=False)
+        return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=False)
 
     def insist(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Like `write`, but waits out an outage. The operation must be safe to repeat."""
-        return self._run(lambda db: operation(db, *args, **kwargs), writes=True, patient=True)
+        return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=True)
+
+    def insist_ahead(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Like `insist`, for a lease. With Postgres it has a connection of its own, and no transaction."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "ahead", patient=True)
 
     def glance(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
         """SQLite's raw rows, for a statement that takes less time than a switch of threads would."""
@@ -98,21 +106,21 @@ class Ledger:
         return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
     def insist_on_reading(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return self._run(lambda db: operation(db, *args, **kwargs), writes=False, patient=True)
+        return self._run(lambda db: operation(db, *args, **kwargs), "read", patient=True)
 
     def close(self, *, wait: bool = True) -> None:
         closed = self._database.close()
         if wait:
             closed.result()
 
-    def _run(self, operation: Callable[[Connection], T], *, writes: bool, patient: bool) -> Future[T]:
+    def _run(self, operation: Callable[[Connection], T], access: Access, *, patient: bool) -> Future[T]:
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
-        self._attempt(operation, result, writes, patient)
+        self._attempt(operation, result, access, patient)
         return result
 
     def _attempt(
-        self, operation: Callable[[Connection], T], result: Future[T], writes: bool, patient: bool
+        self, operation: Callable[[Connection], T], result: Future[T], access: Access, patient: bool
     ) -> None:
         # No closure here refers to itself, so a large argument is freed as soon as it has been written.
         def finish(tried: Future[T]) -> None:
@@ -122,7 +130,7 @@ class Ledger:
             elif (fault := self._database.fault(error)) is None:
                 result.set_exception(error)
             elif patient:
-                self._retry(lambda: self._attempt(operation, result, writes, patient), fault, writes)
+                self._retry(lambda: self._attempt(operation, result, access, patient), fault, access)
             else:
                 result.set_exception(
                     LedgerUnavailable(
@@ -131,12 +139,12 @@ class Ledger:
                     )
                 )
 
-        self._database.run(operation, writes=writes).add_done_callback(finish)
+        self._database.run(operation, access).add_done_callback(finish)
 
-    def _retry(self, attempt: Callable[[], Any], fault: str, writes: bool) -> None:
+    def _retry(self, attempt: Callable[[], Any], fault: str, access: Access) -> None:
         if not self._troubled:
             self._troubled = True
-            verb = "write to" if writes else "read"
+            verb = "read" if access == "read" else "write to"
             logger.warning("Cannot %s the ledger at %s: %s. Waiting for it.", verb, self.location, fault)
         timer = threading.Timer(_RETRY_SECONDS, attempt)
         timer.daemon = True

@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 
 import asyncpg
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from papayya.threads import BackgroundLoop
 
 T = TypeVar("T")
 
 POOL_SIZE = 8
-_DEADLOCK = "40P01"
+_DEADLOCK, _IDLE_TOO_LONG = "40P01", "25P03"
+_UNSENT = (asyncpg.InterfaceError, asyncpg.InternalClientError)
 _CONNECT_SECONDS = 5
 _STATEMENT_SECONDS = 60
 # Connection, authorisation, unknown database, deadlock, out of resources, shutting down, internal, read-only.
@@ -22,27 +23,25 @@ _FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "XX", "25006", "42501
 
 class Postgres:
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.postgres_url: str | None = url
         self.location = "postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0]
         self._background = BackgroundLoop("papayya-postgres")
-        self._engine = create_async_engine(
-            "postgresql+asyncpg://",
-            async_creator=self._connect,
-            pool_size=POOL_SIZE,
-            max_overflow=0,
-            pool_timeout=_STATEMENT_SECONDS,
-        )
-        self._reader = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        shared = self._pool(POOL_SIZE)
+        self._engines = {
+            "write": shared,
+            "read": shared.execution_options(isolation_level="AUTOCOMMIT"),
+            "ahead": self._pool(1, isolation_level="AUTOCOMMIT"),
+        }
 
-    def run(self, operation: Callable[[sa.Connection], T], *, writes: bool) -> Future[T]:
-        return self._background.submit(self._run(operation, writes))
+    def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
+        return self._background.submit(self._run(operation, self._engines[access]))
 
     def fault(self, error: BaseException) -> str | None:
         cause = error
         while isinstance(cause, sa.exc.DBAPIError | sa.exc.EmulatedDBAPIException) and cause.__cause__:
             cause = cause.__cause__
         if (
-            isinstance(cause, OSError | asyncpg.InterfaceError | sa.exc.TimeoutError)
+            isinstance(cause, (OSError, sa.exc.TimeoutError, *_UNSENT))
             or str(getattr(cause, "sqlstate", "")).startswith(_FAULT_STATES)
             or getattr(error, "connection_invalidated", False)
         ):
@@ -50,12 +49,26 @@ class Postgres:
         return None
 
     def close(self) -> Future[None]:
-        return self._background.submit(self._engine.dispose())
+        async def dispose() -> None:
+            for access in ("write", "ahead"):
+                await self._engines[access].dispose()
+
+        return self._background.submit(dispose())
+
+    def _pool(self, size: int, **options: Any) -> AsyncEngine:
+        return create_async_engine(
+            "postgresql+asyncpg://",
+            async_creator=self._connect,
+            pool_size=size,
+            max_overflow=0,
+            pool_timeout=_STATEMENT_SECONDS,
+            **options,
+        )
 
     async def _connect(self) -> Any:
         try:
             return await asyncpg.connect(
-                self._url,
+                self.postgres_url,
                 timeout=_CONNECT_SECONDS,
                 command_timeout=_STATEMENT_SECONDS,
                 # A frozen host must not keep its row locks past its lease.
@@ -65,16 +78,32 @@ class Postgres:
             # The parser's own message may quote the password.
             raise OSError("the address is malformed (percent-encode any symbols in the password)") from None
 
-    async def _run(self, operation: Callable[[sa.Connection], T], writes: bool, *, again: bool = True) -> T:
-        async with (self._engine if writes else self._reader).connect() as db:
+    async def _run(
+        self, operation: Callable[[sa.Connection], T], engine: AsyncEngine, *, again: bool = True
+    ) -> T:
+        async with engine.connect() as db:
+            is_committing = False
             try:
                 result = await db.run_sync(operation)
-            except sa.exc.DBAPIError as error:
-                deadlocked = getattr(error.orig, "sqlstate", None) == _DEADLOCK
-                if not (again and (error.connection_invalidated or deadlocked)):
-                    raise
-            else:
+                is_committing = True
                 await db.commit()
                 return result
-        # It lost a deadlock, or its connection outlived a restart of the server. Nothing was committed.
-        return await self._run(operation, writes, again=False)
+            except Exception as error:
+                # A connection that is lost during a commit may have committed, unless its error says not.
+                is_lost = getattr(error, "connection_invalidated", False) and not is_committing
+                if not (again and (is_lost or _is_uncommitted(error))):
+                    raise
+        # Nothing was committed, so it is safe to run again.
+        return await self._run(operation, engine, again=False)
+
+
+def _is_uncommitted(error: BaseException | None) -> bool:
+    """Whether the server ended the transaction, or the driver refused to send more of it.
+
+    The server ends one that loses a deadlock, or that this process leaves idle while a step holds the GIL.
+    """
+    while error is not None:
+        if getattr(error, "sqlstate", None) in (_DEADLOCK, _IDLE_TOO_LONG) or isinstance(error, _UNSENT):
+            return True
+        error = error.__cause__
+    return False

@@ -21,13 +21,16 @@ _GROUP_SIZE = 100
 
 
 class SQLite:
+    postgres_url: str | None = None
+
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()
         self.location = str(self._path)
         self._engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
         self._lanes: dict[bool, _Lane] = {}
 
-    def run(self, operation: Callable[[sa.Connection], T], *, writes: bool) -> Future[T]:
+    def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
+        writes = access != "read"
         future: Future[T] = Future()
         with _lanes_lock:
             lane = self._lanes.get(writes)

@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -28,14 +29,16 @@ from papayya.db.claims import Claim
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.room import TenantLimits
-from papayya.durable import rows
+from papayya.durable import redaction, rows
 from papayya.durable.drive import Drive
 from papayya.durable.gate import Ending
 from papayya.durable.types import RunCheckpoint
-from papayya.errors import ItemBusy, WorkloadPaused
+from papayya.errors import ItemBusy, WorkloadPaused, message_of
 from papayya.fences import Trip
 from papayya.threads import post, result_of, spawn
 from papayya.worker import suspects
+from papayya.worker.renewal import Renewal
+from papayya.worker.stopping import HAND_OVER_SECONDS, HostFailed
 from papayya.workflows import messages
 from papayya.workflows.fences import FenceInterceptor
 from papayya.workflows.item import ItemWorkflow
@@ -44,7 +47,7 @@ from papayya.workflows.run import FireWorkflow, RunWorkflow
 logger = logging.getLogger("papayya")
 
 _TICK_SECONDS = 1
-_RENEW_SECONDS = hosts.LEASE_SECONDS / 4
+_SHUTDOWN_SECONDS = 15
 _ROOM_SECONDS = 0.2
 _CACHED_WORKFLOWS = 5000
 _POLLERS = PollerBehaviorSimpleMaximum(32)
@@ -65,6 +68,11 @@ class Host:
         """A worker's answer when a workflow task in this process offers it a new item."""
         self.leaving: Ending | None = None
         """Set once the host takes no more items."""
+        self.failure: Future[None] = Future()
+        """Resolved if an essential task ends, once the host has released its items and its lease."""
+        self.renewal = Renewal(site.ledger, self.id, lambda: self.agent_queues)
+        self._failed: str | None = None
+        self._stopping: asyncio.Task[None] | None = None
         self._parting: set[Drive] = set()
         """Released in the ledger, with their workflows yet to hear."""
         self._waits_told: set[str] = set()
@@ -73,7 +81,7 @@ class Host:
 
     async def start(self) -> None:
         site, runs = self.site, RunActivities(self.site)
-        await result_of(site.ledger.write(hosts.renew, self.id, {}))
+        await self.renewal.start()
         self.poll(
             site.task_queue,
             workflows=[ItemWorkflow, RunWorkflow, FireWorkflow],
@@ -96,23 +104,75 @@ class Host:
             max_concurrent_activities=1_000_000,
             activity_task_poller_behavior=_POLLERS,
         )
-        self._tasks = [spawn(self._keep_lease()), spawn(self._watch_items())]
+        self._tasks = [
+            self.supervise(self.renewal.keep(), "the renewal of its lease"),
+            self.supervise(self._watch_items(), "the watch over its items"),
+        ]
+
+    def supervise(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+        """Start a task that the host cannot do without. If the task ends unasked, the host fails."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            error = None if task.cancelled() else task.exception()
+            if error is not None or self.leaving is None:
+                self._fail(name, error)
+
+        task = spawn(work)
+        task.add_done_callback(ended)
+        return task
+
+    def raise_if_failed(self) -> None:
+        if self._failed is not None:
+            raise HostFailed(self._failed)
+
+    def _fail(self, name: str, error: BaseException | None) -> None:
+        if self._failed is not None or self._stopping is not None:
+            return
+        how = "stopped" if error is None else f"failed ({_describe(error)})"
+        self._failed = (
+            f"This process can run no more items, because {name} {how}. Its unfinished items were released, "
+            "and keep their recorded steps. Correct the cause and start the process again."
+        )
+        logger.error("%s", self._failed)
+        self.leaving = self._ending_on_failure()
+        spawn(self._wind_up())
+
+    def _ending_on_failure(self) -> Ending:
+        return Ending(status="released", reason="its host failed", raises=lambda: HostFailed(self._failed))
+
+    async def _wind_up(self) -> None:
+        """Give the steps in flight some time to be recorded, and then stop whatever state things are in."""
+        self.agent_queues = {}
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.hand_over(self._ending_on_failure()), HAND_OVER_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.stop(), _SHUTDOWN_SECONDS)
+        finally:
+            self._stop_tasks()
+            self.failure.set_result(None)
 
     @activity.defn(name=messages.OFFER)
     async def _offer(self, order: dict[str, Any]) -> dict[str, Any] | None:
         return await self.on_offer(order) if self.on_offer else None
 
     def poll(self, task_queue: str, **options: Any) -> Worker:
+        name = f"its Temporal worker on the task queue {task_queue!r}"
+
+        async def fail(error: BaseException) -> None:  # `run` raises only after a shutdown, which can hang.
+            self._fail(name, error)
+
         worker = Worker(
             self.site.temporal,
             task_queue=task_queue,
             interceptors=[FenceInterceptor(), OutageInterceptor()],
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
             max_heartbeat_throttle_interval=timedelta(seconds=BEAT_SECONDS / 2),
+            on_fatal_error=fail,
             **options,
         )
         self._workers.append(worker)
-        spawn(worker.run())
+        self.supervise(worker.run(), name)
         return worker
 
     async def open(
@@ -203,14 +263,27 @@ class Host:
         drives = [link.drive for link in self.links.values() if hasattr(link, "drive")]
         drives += self._parting
         for drive in drives:
-            drive.stop(ending, now=now)
+            # On a worker nobody is waiting for an error, and the body's own handlers should not see one.
+            drive.stop(
+                dataclasses.replace(ending, raises=None) if self._failed and drive.on_worker else ending,
+                now=now,
+            )
         await asyncio.gather(*(result_of(drive.released) for drive in drives), return_exceptions=True)
 
     async def stop(self) -> None:
         """Let go of everything at once, and stop polling."""
-        await self.hand_over(Ending(status="released"), now=True)
+        if not self.failure.done():
+            self._stopping = self._stopping or spawn(self._stop())
+            await asyncio.shield(self._stopping)
+
+    def _stop_tasks(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self.renewal.stop()
+
+    async def _stop(self) -> None:
+        await self.hand_over(Ending(status="released"), now=True)
+        self._stop_tasks()
         retired = self.site.ledger.write(hosts.retire, self.id)
         await asyncio.gather(
             result_of(retired), *(w.shutdown() for w in self._workers), return_exceptions=True
@@ -225,14 +298,6 @@ class Host:
             drive.stop(Ending(status="lost"))
             await asyncio.gather(result_of(drive.released), return_exceptions=True)
 
-    async def _keep_lease(self) -> None:
-        while True:
-            await asyncio.sleep(_RENEW_SECONDS)
-            await self.renew_lease()
-
-    async def renew_lease(self) -> None:
-        await result_of(self.site.ledger.insist(hosts.renew, self.id, self.agent_queues))
-
     async def _watch_items(self) -> None:
         """Notice what was decided elsewhere: a cancellation, a quarantine, or another host's claim."""
         while True:
@@ -243,10 +308,16 @@ class Host:
                 link.outbox.watch()
             if not links:
                 continue
-            with contextlib.suppress(LedgerUnavailable):  # `_keep_lease` reports that.
+            with contextlib.suppress(LedgerUnavailable):  # The lease's renewal reports that.
                 running = await result_of(self.site.ledger.read(leases.still_running, self.id))
                 changed = (link for link in links if running.get(link.lease.item) != link.lease.epoch)
                 await asyncio.gather(*(link.check_lease() for link in changed), return_exceptions=True)
+
+
+def _describe(error: BaseException) -> str:
+    """The error and its cause, since Temporal's SDK says no more than that its worker failed."""
+    chain = filter(None, (error, error.__cause__))
+    return redaction.shorten(": ".join(message_of(each) or type(each).__name__ for each in chain), 300)
 
 
 class _OnLoop(concurrent.futures.ThreadPoolExecutor):

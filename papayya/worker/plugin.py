@@ -1,12 +1,12 @@
 """Adds papayya's worker to a Temporal worker of your own."""
 
-import contextlib
+import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import WorkerConfig, WorkflowRunner
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from papayya.durable.agents import AgentSpec, spec_of
@@ -14,6 +14,7 @@ from papayya.durable.waiting import Waiter
 from papayya.errors import SetupError, UserError
 from papayya.options import check_count
 from papayya.settings import Settings
+from papayya.threads import result_of
 from papayya.worker.host import Host
 from papayya.worker.project import Project
 from papayya.worker.worker import DEFAULT_CONCURRENCY, ItemWorker
@@ -23,14 +24,14 @@ class WorkerPlugin(SimplePlugin):
     """`Worker(client, ..., plugins=[WorkerPlugin([Support])])` hosts these agents for as long as it runs.
 
     papayya connects by its own settings, and polls its own task queue. So your worker's converter,
-    interceptors and limits do not apply to items.
+    interceptors and limits do not apply to items. If papayya's own worker fails, it releases its items
+    and shuts yours down, whose `run` then raises a `PapayyaError`.
     """
 
     def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
-        super().__init__("papayya", workflow_runner=_passing_through, run_context=self._hosting)
+        super().__init__("papayya", workflow_runner=_passing_through)
         check_count("concurrency", concurrency)
         self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
-        self._is_for_a_worker = False
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         project, client = Project.of(Settings.load()), config["client"]
@@ -46,27 +47,30 @@ class WorkerPlugin(SimplePlugin):
             raise SetupError(
                 f"papayya would use another namespace. Set TEMPORAL_NAMESPACE={client.namespace}."
             )
-        self._is_for_a_worker = True
         return super().configure_worker(config)
 
-    @contextlib.asynccontextmanager
-    async def _hosting(self) -> AsyncIterator[None]:
-        if not self._is_for_a_worker:  # It is a replayer's.
-            yield
-            return
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         project, waiter = Project.of(Settings.load()), Waiter(is_async=True)
         # A host that has stopped takes no more items, so the one that direct calls use is left alone.
         host = Host(await project.call(project.site(), waiter))
-        worker = ItemWorker(host, project.background, self._agents, self._concurrency)
+        item_worker = ItemWorker(host, project.background, self._agents, self._concurrency)
+
+        async def shut_down_on_failure() -> None:
+            await result_of(host.failure)
+            await worker.shutdown()
+
         await project.call(host.start(), waiter)
         try:
-            await project.call(worker.start(), waiter)
+            await project.call(item_worker.start(), waiter)
+            watch = asyncio.create_task(shut_down_on_failure())
             try:
-                yield
+                await super().run_worker(worker, next)
             finally:
-                await project.call(worker.stop(), waiter)
+                watch.cancel()
+                await project.call(item_worker.stop(), waiter)
         finally:
             await project.call(host.stop(), waiter)
+        host.raise_if_failed()
 
 
 def _spec(agent: object) -> AgentSpec:

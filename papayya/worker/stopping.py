@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from papayya.durable.gate import Ending
+from papayya.errors import SetupError
 from papayya.processes import clean_up
 from papayya.threads import in_thread, shared_loop
 
@@ -20,10 +21,14 @@ if TYPE_CHECKING:
     from papayya.worker.host import Host
 
 _EXIT_SECONDS = 15
-_HAND_OVER_SECONDS = 30
+HAND_OVER_SECONDS = 30
 
 _hosts: dict[int, list[Host]] = {}
 """By process id, so that a forked child never touches its parent's."""
+
+
+class HostFailed(SetupError):
+    """A background task that this process needs in order to run items has ended."""
 
 
 def stop_at_exit(host: Host) -> None:
@@ -49,7 +54,7 @@ def stop_hosts() -> None:
 
 def hand_over_hosts(raises: Callable[[], BaseException] | None = None) -> None:
     """Take no more items, and let go of each, for a worker, once its steps in flight are recorded."""
-    _on_every_host(lambda host: host.hand_over(Ending(status="released", raises=raises)), _HAND_OVER_SECONDS)
+    _on_every_host(lambda host: host.hand_over(Ending(status="released", raises=raises)), HAND_OVER_SECONDS)
 
 
 def hand_over_on_sigterm() -> None:

@@ -59,7 +59,7 @@ class ItemWorker:
         await schedules.declare(host.site, list(self._agents.values()))
         queues = (messages.agent_queue(host.site.task_queue, name) for name in self._agents)
         host.agent_queues = dict.fromkeys(queues, self._concurrency)
-        await host.renew_lease()
+        await host.renewal.renew()
         polls = PollerBehaviorSimpleMaximum(POLLS)
         self._pollers = [
             host.poll(
@@ -68,14 +68,19 @@ class ItemWorker:
             for queue, slots in zip(host.agent_queues, self._slots.values(), strict=True)
         ]
         host.on_offer = self._offer
-        self._sweep = spawn(sweep_forever(host.site))
+        self._sweep = host.supervise(sweep_forever(host.site), "the check of open items against Temporal")
 
     async def stop(self) -> None:
         """Take no more items, finish the steps in flight, and hand the items over."""
+        host = self._host
+        ending = host.leaving = host.leaving or Ending(status="released", reason="the worker is stopping")
+        host.agent_queues = {}
         self._sweep.cancel()
-        self._host.agent_queues = {}
-        handing_over = self._host.hand_over(Ending(status="released", reason="the worker is stopping"))
-        await asyncio.gather(handing_over, *(poller.shutdown() for poller in self._pollers))
+        if not host.failure.done():
+            stopped = asyncio.gather(host.hand_over(ending), *(poller.shutdown() for poller in self._pollers))
+            either: list[asyncio.Future[Any]] = [stopped, spawn(result_of(host.failure))]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            either[1].cancel()
 
     @activity.defn(name=messages.DRIVE)
     async def drive(self, order: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,83 @@
+"""A small process that renews a host's lease in Postgres while the host is too busy to do so.
+
+No thread of the host can run while one of its steps holds the GIL, so this has to be another process.
+The host writes its orders to standard input as one line of JSON, and then a line after each renewal of
+its own. Until those lines stop, this process only sleeps, and has no database driver or connection.
+
+It is run as a script and imports nothing of papayya's, so that it starts in a few milliseconds.
+"""
+
+import _thread
+import os
+import sys
+import time
+
+_SILENCE_SECONDS = 3
+_PAUSE_SECONDS = 1
+_ANSWER_SECONDS = 5
+_RENEW = "UPDATE papayya_hosts SET lease_until = extract(epoch FROM clock_timestamp()) + $2 WHERE id = $1"
+
+
+class Standby:
+    def __init__(self, orders: bytes) -> None:
+        self._orders, self._parent = orders, os.getppid()
+        self._heard = time.monotonic()
+
+    @property
+    def _silence(self) -> float:
+        return time.monotonic() - self._heard
+
+    def listen(self) -> None:
+        """Note each of the host's renewals, and exit as soon as the host closes the pipe or dies."""
+        while sys.stdin.buffer.readline():
+            self._heard = time.monotonic()
+        os._exit(0)
+
+    def watch(self) -> None:
+        while os.getppid() == self._parent:  # A forked child of the host may keep the pipe open.
+            if self._silence > _SILENCE_SECONDS:
+                self._stand_in()
+            time.sleep(max(_SILENCE_SECONDS - self._silence, 0.01))
+        os._exit(0)
+
+    def _stand_in(self) -> None:
+        """Renew the lease until the host does so again, unless it is stopped or has been silent too long."""
+        import asyncio
+        import json
+
+        orders = json.loads(self._orders)
+        sys.path[:] = orders["path"]
+        import asyncpg
+        import psutil
+
+        def deserves_lease() -> bool:
+            stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+            return self._silence < orders["limit"] and psutil.Process(orders["pid"]).status() not in stopped
+
+        async def renew() -> None:
+            db = None
+            while self._silence > _SILENCE_SECONDS and os.getppid() == self._parent:
+                try:
+                    if deserves_lease():
+                        db = db or await asyncpg.connect(
+                            orders["url"],
+                            timeout=_ANSWER_SECONDS,
+                            command_timeout=_ANSWER_SECONDS,
+                            server_settings={"application_name": "papayya-standby"},
+                        )
+                        await db.execute(_RENEW, orders["host"], orders["lease"])
+                except Exception:  # The host reports an outage itself. Here, the lease just lapses.
+                    if db is not None:
+                        db.terminate()
+                    db = None
+                await asyncio.sleep(_PAUSE_SECONDS)
+            if db is not None:
+                db.terminate()
+
+        asyncio.run(renew())
+
+
+if __name__ == "__main__":
+    standby = Standby(sys.stdin.buffer.readline())
+    _thread.start_new_thread(standby.listen, ())
+    standby.watch()
