@@ -85,12 +85,15 @@ class Site:
         )
 
     def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
+        rules = self.rules or policy.current()
+        # An operator types a quarantine's reason. Other reasons were cleaned where they were made.
+        reason = rules.clean_text(row.reason) if row.reason and row.status == "quarantine" else row.reason
         standing = Standing(
             ledger=self.ledger.id,
             revision=row.revision,
             epoch=row.epoch,
             status=row.status,
-            reason=_short(row.reason, 2500),
+            reason=_short(reason, 2500),
             host=row.host_id and messages.host_queue(row.task_queue or self.task_queue, row.host_id),
             offered=row.offered,
             wake_at=row.wake_at,
@@ -103,7 +106,6 @@ class Site:
             error_code=row.error_code,
         )
         if result is not None:
-            rules = self.rules or policy.current()
             standing.error = _short(result.error and rules.clean_text(result.error), 2000)
             standing.output = _workflow_result(row.id, result.output, rules)
         return standing

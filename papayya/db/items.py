@@ -258,7 +258,7 @@ def search(
     item_id_prefix: str | None = None,
     before: int | None = None,
     admitted: bool = False,
-    **equal: str | None,
+    **equal: str | bool | None,
 ) -> list[ItemRow]:
     """Items that match every filter given, newest first. `admitted` skips those that await their turn."""
     query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
@@ -308,8 +308,11 @@ def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, It
 
 
 def find(db: sa.Connection, key: str) -> ItemRow | None:
-    """The item with this id, else the newest with this `item_id`."""
-    return get(db, key) or next(iter(search(db, item_id=key, limit=1)), None)
+    """The item with this id, else the newest with this `item_id`, preferring one that is not superseded."""
+    if row := get(db, key):
+        return row
+    found = search(db, item_id=key, superseded=False, limit=1) or search(db, item_id=key, limit=1)
+    return next(iter(found), None)
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:

@@ -60,6 +60,7 @@ async def sweep_forever(site: Site) -> None:
     before, is_new = None, True
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
+            await steering.send_unsent(site)
             for run in await result_of(site.ledger.read(runs.with_workflows, site.task_queue)):
                 await reconcile_run(site, run)
                 if is_new:  # It may have been waiting for this very worker.

@@ -60,7 +60,10 @@ def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     if now["reason"]:
         lines.append(code(now["reason"]))
     if requests := state.standing.approvals:
-        lines.append("Send the signal `approve` or `reject`, with one of these as its input:")
+        if now["state"] == "quarantine":
+            lines.append("These calls wait for approval. Send the signal `release` first:")
+        else:
+            lines.append("Send the signal `approve` or `reject`, with one of these as its input:")
         lines.append("\n".join(map(_request_line, requests)))
     if recent_steps:
         lines.append("\n".join(recent_steps))
