@@ -130,6 +130,13 @@ class Activities:
                 await self._site.wake_run(row.run_id)
         elif row.approvals:
             row = await result_of(ledger.write(decisions.expire, id))
+        if order.known is not None and order.known.is_ahead_of(self._site.standing(row)):
+            row = await result_of(ledger.write(items.skip_past, id, order.known.revision))
+            logger.warning(
+                "The ledger is older than the workflow of item %s, as after a restore from a backup. "
+                "The item goes on from what the ledger has.",
+                id,
+            )
         report = await self._site.report(row)
         return Settlement(report=report, refusal=refusal and redaction.shorten(refusal)).wire()
 
@@ -174,7 +181,7 @@ class Activities:
                 )
                 await result_of(ledger.write(items.ensure, row, values.write(tree)))
             elif info.attempt > 1 and await result_of(ledger.read(items.get, id)) is None:
-                raise items.unknown(id)
+                raise self._site.lacks("item", id)
         except (PapayyaAPIError, EncodingError) as error:
             raise ApplicationError(
                 str(error), type="InputError", non_retryable=True, category=_EXPECTED

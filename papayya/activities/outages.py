@@ -7,6 +7,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya.db.ledger import LedgerUnavailable
+from papayya.errors import PapayyaAPIError
 
 _SILENCE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 
@@ -22,8 +23,11 @@ class _Inbound(worker.ActivityInboundInterceptor):
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         try:
             return await self.next.execute_activity(input)
-        except (LedgerUnavailable, RPCError) as error:
+        except (LedgerUnavailable, RPCError, PapayyaAPIError) as error:
             if isinstance(error, RPCError) and error.status not in _SILENCE:
+                raise
+            # The next attempt reports an item or a run that the ledger lacks.
+            if isinstance(error, PapayyaAPIError) and error.status != 404:
                 raise
             raise ApplicationError(
                 str(error), type=type(error).__name__, category=ApplicationErrorCategory.BENIGN

@@ -31,7 +31,7 @@ class RunActivities:
     @activity.defn(name=messages.FEED)
     async def feed(self, wire: dict[str, Any]) -> dict[str, Any]:
         """Let items in as there is room, for as long as the run is moving, up to a limit."""
-        id = self._run_id(RunOrder.model_validate(wire))
+        id = await self._run_id(RunOrder.model_validate(wire))
         with heartbeating():
             try:
                 busy = await self._feed(id)
@@ -44,7 +44,7 @@ class RunActivities:
     async def resume(self, wire: dict[str, Any]) -> str | None:
         """Gives the refusal, if there is one."""
         order = RunOrder.model_validate(wire)
-        id = self._run_id(order)
+        id = await self._run_id(order)
         with heartbeating():
             try:
                 await steering.resume_run(self._site, id, to_nanos("budget_usd", order.budget_usd))
@@ -54,7 +54,7 @@ class RunActivities:
 
     @activity.defn(name=messages.CANCEL_RUN)
     async def cancel(self, wire: dict[str, Any]) -> dict[str, Any]:
-        id = self._run_id(RunOrder.model_validate(wire))
+        id = await self._run_id(RunOrder.model_validate(wire))
         with heartbeating():
             await steering.cancel_run(self._site, id)
             return await self._progress(id, busy=False)
@@ -80,9 +80,11 @@ class RunActivities:
         await self._start((row, order.input))
         return {"run_id": id}
 
-    def _run_id(self, order: RunOrder) -> str:
+    async def _run_id(self, order: RunOrder) -> str:
         id = str(activity.info().workflow_id)
         self._site.check_ledger(order.ledger, id)
+        if await result_of(self._site.ledger.read(runs.get, id)) is None:
+            raise self._site.lacks("run", id)
         return id
 
     async def _feed(self, id: str) -> bool:
@@ -107,7 +109,8 @@ class RunActivities:
     async def _start(self, item: tuple[ItemRow, str | None]) -> None:
         row, input = item
         shown = IN_THE_LEDGER if input is None else previews.preview(json.loads(input), "input")
-        await self._site.ensure_workflow(row, shown)
+        if not await self._site.ensure_workflow(row, shown):
+            await self._site.inform(row)  # After a restore, its workflow may be parked further on.
 
     async def _cancel_if_terminated(self, id: str) -> None:
         if stopped_from_outside(await self._site.describe(id)):

@@ -127,6 +127,17 @@ class Site:
                 category=ApplicationErrorCategory.BENIGN,
             )
 
+    def lacks(self, kind: str, id: str) -> ApplicationError:
+        """Log that an item or a run has a workflow but is not in the ledger, and give the error to end it."""
+        message = (
+            f"The {kind} {id!r} has a workflow but is not in the ledger ({self.ledger.location}), which was "
+            "probably restored from an older backup. Its input is lost, so submit it again."
+        )
+        logger.warning("%s", message)
+        return ApplicationError(
+            message, type="InputError", non_retryable=True, category=ApplicationErrorCategory.BENIGN
+        )
+
     async def start_workflow(self, row: ItemRow, input: Any, report: Report, *, eager: bool = False) -> None:
         """Raises `WorkflowAlreadyStartedError` if the item has an open workflow."""
         state = ItemState()

@@ -1,7 +1,6 @@
 """`papayya doctor`."""
 
 import importlib.util
-import json
 import os
 import shutil
 from collections.abc import Generator, Iterator, Sequence
@@ -29,6 +28,7 @@ from papayya.settings import Settings, rate_rule, streak_limit
 from papayya.showing import counted, printable
 from papayya.threads import io_loop
 from papayya.worker import connect
+from papayya.worker.audit import audit
 from papayya.worker.binary import temporal_binary
 from papayya.worker.project import Project
 from papayya.workflows import messages
@@ -136,23 +136,35 @@ def _temporal(project: Project, ledger: Ledger | None) -> Iterator[Finding]:
             "temporal",
             f"items cannot be filtered there. Add the Keyword search attributes {names}.",
         )
-
-    async def is_foreign() -> bool:
-        queue = json.dumps(project.settings.task_queue)
-        async for found in site.temporal.list_workflows(
-            f"TaskQueue = {queue} AND ExecutionStatus = 'Running'", limit=50
-        ):
-            if await found.memo_value("Ledger", None) not in (None, ledger.id):
-                return True
-        return False
-
-    if project.run(is_foreign()):
+    found = project.run(audit(site))
+    if found.foreign:
         yield Finding(
             "problem",
             "ledger",
             "open items on this task queue are in another ledger. Give every process the same "
             "PAPAYYA_DATABASE_URL, or this project a PAPAYYA_TASK_QUEUE of its own.",
         )
+    restored = "it is older than Temporal, as after a restore from a backup"
+    if found.unknown:
+        yield Finding(
+            "problem",
+            "ledger",
+            f"{restored}: it lacks the items or runs of {counted(len(found.unknown), 'open workflow')} "
+            f"({_examples(found.unknown)}). Restore a newer backup, or submit that work again and end each "
+            "of these workflows with: temporal workflow terminate --workflow-id ID",
+        )
+    if found.finished:
+        yield Finding(
+            "warning",
+            "ledger",
+            f"{restored}: it still has open {counted(len(found.finished), 'item')} that Temporal saw finish "
+            f"({_examples(found.finished)}). A worker, or the item's caller, runs the steps that the ledger "
+            "lacks again. To prevent that, restore a newer backup or cancel the items.",
+        )
+
+
+def _examples(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:3]) + (", ..." if len(ids) > 3 else "")
 
 
 def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:

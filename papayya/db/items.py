@@ -230,6 +230,12 @@ def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None
     return update(db, row, **changes)
 
 
+def skip_past(db: sa.Connection, id: str, revision: int) -> ItemRow:
+    """Raise the item's revision above this one, so that its workflow takes the ledger's word again."""
+    row = lock(db, id)
+    return update(db, row, revision=max(row.revision, revision) + 1)
+
+
 def _trouble(row: ItemRow) -> dict[str, str]:
     """The cause and cluster of an item that needs a person."""
     if row.dlq_disposition or (row.status == "completed" and row.outcome == "ok"):

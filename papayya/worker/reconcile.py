@@ -16,6 +16,7 @@ from papayya.db import approvals, decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
+from papayya.errors import PapayyaAPIError
 from papayya.threads import result_of
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ async def sweep_forever(site: Site) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
             await steering.send_unsent(site)
             for run in await result_of(site.ledger.read(runs.with_workflows, site.task_queue)):
-                await reconcile_run(site, run)
+                with contextlib.suppress(PapayyaAPIError):  # It has been deleted since it was read.
+                    await reconcile_run(site, run)
                 if is_new:  # It may have been waiting for this very worker.
                     await site.wake_run(run.id)
             is_new = False
@@ -82,10 +84,19 @@ async def sweep_forever(site: Site) -> None:
 
 
 async def _sweep(site: Site, row: ItemRow) -> bool:
-    """Whether it lacked a workflow."""
+    """Whether its workflow was missing, or was not asking for the host that the ledger says it needs."""
     if row.updated_at > timestamp(time.time() - _STARTING_SECONDS):
         return False
-    row, workflow = await reconcile(site, row)
-    if is_lacking := workflow is None and row.status in items.OPEN and row.host_id is None:
+    try:
+        row, workflow = await reconcile(site, row)
+    except PapayyaAPIError:  # It has been deleted since the page was read.
+        return False
+    if row.status not in items.OPEN or row.host_id is not None:
+        return False
+    if workflow is None:
         await site.restart_workflow(row.id)
-    return is_lacking
+        return True
+    is_due = row.offered if row.wake_at is None else row.wake_at < time.time() - _STARTING_SECONDS
+    if is_idle := is_due and not workflow.raw_description.pending_activities:
+        await site.inform(row)
+    return is_idle

@@ -26,6 +26,7 @@ from papayya.workflows.messages import (
     Report,
     Settlement,
     SettleOrder,
+    Standing,
     StepOrder,
     StepRequest,
     StepResult,
@@ -114,6 +115,10 @@ class ItemWorkflow:
 
     def _hear(self, report: Report) -> None:
         before = self.state.standing
+        # Either the report came late, or the ledger was restored from a backup. `settle` finds out which.
+        is_behind = report.standing is not None and before.is_ahead_of(report.standing)
+        if is_behind and not self.state.finished and workflow.patched("settle-old-reports"):
+            self.state.doubts_host = True
         self.state.hear(report)
         after = self.state.standing
         moved = (before.epoch, before.host) != (after.epoch, after.host)
@@ -264,10 +269,11 @@ class ItemWorkflow:
         """Settle the oldest signal and any overdue approval, and free the item if its host is dead."""
         state = self.state
         decision, doubted = next(iter(state.decisions), None), state.doubts_host
+        known = Standing(**state.standing.model_dump(include={"revision", "epoch", "status", "host"}))
         try:
             answer = await workflow.execute_activity(
                 messages.SETTLE,
-                SettleOrder(origin=self._origin(), decision=decision).wire(),
+                SettleOrder(origin=self._origin(), decision=decision, known=known).wire(),
                 summary=decision.action if decision else "check the host's lease" if doubted else "expire",
                 start_to_close_timeout=timedelta(seconds=5),
                 retry_policy=_KEEP_TRYING,

@@ -99,6 +99,12 @@ class Standing(Message):
     error: str | None = None
     error_code: str | None = None
 
+    def is_ahead_of(self, other: "Standing") -> bool:
+        """Whether `other` is older than this, or says something else under the same revision."""
+        if self.revision != other.revision:
+            return self.revision > other.revision
+        return (self.epoch, self.status, self.host) != (other.epoch, other.status, other.host)
+
 
 class StepRequest(Message):
     number: int
@@ -186,6 +192,8 @@ class Decision(Message):
 class SettleOrder(Message):
     origin: Origin
     decision: Decision | None = None
+    known: Standing | None = None
+    """What the workflow last heard. The ledger can be behind this only if it was restored from a backup."""
 
 
 class Settlement(Message):

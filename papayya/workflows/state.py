@@ -16,6 +16,8 @@ class ItemState(Message):
     gauges: Gauges = Gauges()
     refusal: Trip | None = None
     note: str | None = None
+    driver: str | None = None
+    """The host of this epoch, which is remembered after it has let go."""
     heard: int = 0
     """The number of the latest report from this drive."""
     seen: int = 0
@@ -35,10 +37,18 @@ class ItemState(Message):
     def hear(self, report: Report) -> None:
         standing = report.standing
         if standing is not None and standing.revision > self.standing.revision:
-            if standing.epoch != self.standing.epoch:
+            # A ledger that was restored from a backup gives out epochs again, to other hosts.
+            is_repeat = standing.epoch < self.standing.epoch or (
+                standing.epoch == self.standing.epoch
+                and standing.host not in (None, self.driver or standing.host)
+            )
+            if is_repeat:
+                self.totals = Totals()
+            if is_repeat or standing.epoch != self.standing.epoch:
+                self.driver = None
                 self.heard, self.seen, self.requests, self.note = 0, 0, [], None
                 self.gauges, self.refusal = Gauges(), None
-            self.standing, self.outside_input = standing, None
+            self.standing, self.outside_input, self.driver = standing, None, standing.host or self.driver
         if report.epoch != self.standing.epoch:
             return
         if report.totals.steps >= self.totals.steps:
