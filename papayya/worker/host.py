@@ -42,6 +42,7 @@ from papayya.worker.stopping import HAND_OVER_SECONDS, HostFailed
 from papayya.workflows import messages
 from papayya.workflows.fences import FenceInterceptor
 from papayya.workflows.item import ItemWorkflow
+from papayya.workflows.menu import MenuInterceptor
 from papayya.workflows.run import FireWorkflow, RunWorkflow
 
 logger = logging.getLogger("papayya")
@@ -165,7 +166,7 @@ class Host:
         worker = Worker(
             self.site.temporal,
             task_queue=task_queue,
-            interceptors=[FenceInterceptor(), OutageInterceptor()],
+            interceptors=[FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
             max_heartbeat_throttle_interval=timedelta(seconds=BEAT_SECONDS / 2),
             on_fatal_error=fail,

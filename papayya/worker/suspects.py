@@ -11,7 +11,7 @@ import logging
 import math
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from papayya.activities.link import Link
 from papayya.db import leases
@@ -38,7 +38,7 @@ class Entry:
 
     link: Link
     row: ItemRow
-    since: float = field(default_factory=time.monotonic)
+    since: float
     """When it began to wait, and later when it started."""
 
     @property
@@ -62,7 +62,7 @@ class Lineup:
 
     def join(self, link: Link, row: ItemRow) -> asyncio.Future[None] | None:
         """Add an item. Gives `None` if it may start now, and otherwise a future for its turn."""
-        entry = Entry(link, row)
+        entry = Entry(link, row, time.monotonic())
         if not (row.crashes or self._waiting or self._suspects):
             self._running[link] = entry
             return None
@@ -84,20 +84,17 @@ class Lineup:
         """Start the waiting items whose turn has come: lone suspects, then other suspects, then the rest."""
         now = time.monotonic()
         self._suspects = [each for each in self._suspects if each.crashes and each.link in self._running]
-        ahead: dict[str | None, Entry] = {}
-        """The first item that is left waiting, for each parent. A parent may be waiting for its children."""
+        ahead: Entry | None = None  # The first that is left waiting, which the rest queue behind.
         for entry in sorted(self._waiting, key=lambda each: -each.crashes):
             if entry.link.drive.ending is not None:
                 resolve(self._waiting.pop(entry), None)
-                continue
-            parent = entry.row.parent_run_id
-            if self._may_start(entry, ahead.get(parent), now):
+            elif self._may_start(entry, ahead, now):
                 entry.since, self._running[entry.link] = now, entry
                 if entry.crashes:
                     self._suspects.append(entry)
                 resolve(self._waiting.pop(entry), None)
-            elif not (entry.is_lone and self._lone_beside(entry, now, ALONE_SECONDS)):
-                ahead.setdefault(parent, entry)
+            elif ahead is None and not (entry.is_lone and self._lone_beside(entry, now, ALONE_SECONDS)):
+                ahead = entry
 
     def _may_start(self, entry: Entry, ahead: Entry | None, now: float) -> bool:
         if entry.is_lone:

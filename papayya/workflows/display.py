@@ -56,7 +56,7 @@ def status(state: ItemState, agent: str) -> dict[str, Any]:
 def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     """Markdown for the workflow's current details."""
     now = status(state, agent)
-    lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_spending(state)}"]
+    lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_no_math(_spending(state))}"]
     if now["reason"]:
         lines.append(code(now["reason"]))
     if requests := state.standing.approvals:
@@ -87,7 +87,7 @@ def step_line(request: StepRequest, result: StepResult) -> str:
         f"**{result.outcome or 'ended'}**" + (f" {code(cut(result.reason, 100))}" if result.reason else "")
     ]
     if request.kind == "llm":
-        facts.append("unpriced" if result.cost_usd is None else f"${result.cost_usd:.6f}")
+        facts.append("unpriced" if result.cost_usd is None else _no_math(f"${result.cost_usd:.6f}"))
     got, gave = (code(cut(json.dumps(v, ensure_ascii=False), 100)) for v in (request.input, result.result))
     return f"- {code(request.name)} {', '.join(facts)}: {got} → {gave}"
 
@@ -115,6 +115,11 @@ def code(text: str) -> str:
     return f"{fence} {' '.join(text.split())} {fence}"
 
 
+def _no_math(text: str) -> str:
+    """The Web UI takes a dollar sign outside code for the start of a formula, which ends at the next."""
+    return text.replace("$", "\\$")
+
+
 def _spending(state: ItemState) -> str:
     totals = state.totals
     cost = _dollars(totals.cost_usd, totals.cost_priced)
@@ -127,9 +132,8 @@ def _dollars(amount: float | None, priced: bool) -> str:
 
 def run_details(progress: Progress) -> str:
     """Markdown for a run's current details."""
-    lines = [
-        f"**{progress.state}**: {_counts(progress)}; {_dollars(progress.cost_usd, progress.cost_priced)}"
-    ]
+    cost = _no_math(_dollars(progress.cost_usd, progress.cost_priced))
+    lines = [f"**{progress.state}**: {_counts(progress)}; {cost}"]
     return "\n\n".join([*lines, code(progress.reason)] if progress.reason else lines)
 
 

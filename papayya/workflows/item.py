@@ -16,7 +16,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
-from papayya.workflows import display, messages
+from papayya.workflows import display, menu, messages
 from papayya.workflows.callbacks import call_back
 from papayya.workflows.fences import StepHeld
 from papayya.workflows.messages import (
@@ -52,6 +52,8 @@ _UNTIL_SILENT = RetryPolicy(
 
 @workflow.defn(dynamic=True, sandboxed=False)
 class ItemWorkflow:
+    signals = menu.ITEM_SIGNALS
+
     @workflow.init
     def __init__(self, arguments: Sequence[RawValue]) -> None:
         self._agent = workflow.info().workflow_type

@@ -10,7 +10,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError
 
-from papayya.workflows import display, messages
+from papayya.workflows import display, menu, messages
 from papayya.workflows.callbacks import call_back
 from papayya.workflows.messages import Progress, RunOrder
 from papayya.workflows.payloads import decode
@@ -24,6 +24,8 @@ _KEEP_TRYING = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_int
 
 @workflow.defn(name=messages.RUN_WORKFLOW, sandboxed=False)
 class RunWorkflow:
+    signals = menu.RUN_SIGNALS
+
     @workflow.init
     def __init__(self, order: dict[str, Any]) -> None:
         self._order = RunOrder.model_validate(order)
@@ -65,7 +67,7 @@ class RunWorkflow:
     @workflow.signal(dynamic=True, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
         if name != messages.WAKE:
-            decision = read_signal(name, decode(arguments), str(workflow.uuid4()), actions=("resume",))
+            decision = read_signal(name, decode(arguments), str(workflow.uuid4()), actions=[*self.signals])
             refusal = decision.malformed
             if refusal is None:
                 order = self._order.model_copy(update={"budget_usd": decision.budget_usd})

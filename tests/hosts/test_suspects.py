@@ -1,9 +1,14 @@
 """A row that kills its process is found and held, and the rows beside it are not."""
 
+import asyncio
 import collections
 import signal
+from types import SimpleNamespace
 
 from servers import until
+
+from papayya.db.items import ItemRow
+from papayya.worker import suspects
 
 POISONED = """
     @step
@@ -134,3 +139,41 @@ def test_a_parent_is_not_blamed_for_a_child_that_kills_the_process(project):
         project.python(expect=-signal.SIGKILL)
 
     assert "[['int', 'WorkloadPaused', 'int']]" in project.python()
+
+
+class Claimed:
+    """The little that a lineup reads of a link."""
+
+    def __init__(self, lineup, crashes):
+        row = ItemRow(id="item", run_id="run", agent="job", crashes=crashes)
+        self.outbox, self.drive = SimpleNamespace(row=row), SimpleNamespace(ending=None)
+        self._turn = lineup.join(self, row)
+
+    @property
+    def started(self):
+        return self._turn is None or self._turn.done()
+
+
+def test_a_lone_suspect_waits_for_others_and_holds_them_back_but_never_for_good(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(suspects, "time", clock)
+    lineup = suspects.Lineup()
+
+    def after(seconds, *items):
+        clock.now += seconds
+        lineup.look()
+        return [item.started for item in items]
+
+    async def check():
+        endless = Claimed(lineup, 0)
+        items = [Claimed(lineup, crashes) for crashes in (2, 0, 1, 2, 2)]
+        assert endless.started
+        assert after(suspects.COMPANY_SECONDS, *items) == [False] * 5
+        assert after(1, *items) == [True, False, False, False, False]
+        items[0].outbox.row.crashes = 0  # It has recorded a step, and then it ends.
+        lineup.leave(items[0])
+        assert after(suspects.GROUP_SECONDS + 1, *items) == [True, False, False, True, False]
+        assert after(suspects.COMPANY_SECONDS + 1, *items) == [True, True, True, True, False]
+        assert after(suspects.ALONE_SECONDS, *items) == [True] * 5
+
+    asyncio.run(check())
