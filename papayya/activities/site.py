@@ -85,12 +85,15 @@ class Site:
         )
 
     def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
+        rules = self.rules or policy.current()
+        # An operator types a quarantine's reason. Other reasons were cleaned where they were made.
+        reason = rules.clean_text(row.reason) if row.reason and row.status == "quarantine" else row.reason
         standing = Standing(
             ledger=self.ledger.id,
             revision=row.revision,
             epoch=row.epoch,
             status=row.status,
-            reason=_short(row.reason, 2500),
+            reason=_short(reason, 2500),
             host=row.host_id and messages.host_queue(row.task_queue or self.task_queue, row.host_id),
             offered=row.offered,
             wake_at=row.wake_at,
@@ -103,7 +106,6 @@ class Site:
             error_code=row.error_code,
         )
         if result is not None:
-            rules = self.rules or policy.current()
             standing.error = _short(result.error and rules.clean_text(result.error), 2000)
             standing.output = _workflow_result(row.id, result.output, rules)
         return standing
@@ -124,6 +126,17 @@ class Site:
                 type="WrongLedger",
                 category=ApplicationErrorCategory.BENIGN,
             )
+
+    def lacks(self, kind: str, id: str) -> ApplicationError:
+        """Log that an item or a run has a workflow but is not in the ledger, and give the error to end it."""
+        message = (
+            f"The {kind} {id!r} has a workflow but is not in the ledger ({self.ledger.location}), which was "
+            "probably restored from an older backup. Its input is lost, so submit it again."
+        )
+        logger.warning("%s", message)
+        return ApplicationError(
+            message, type="InputError", non_retryable=True, category=ApplicationErrorCategory.BENIGN
+        )
 
     async def start_workflow(self, row: ItemRow, input: Any, report: Report, *, eager: bool = False) -> None:
         """Raises `WorkflowAlreadyStartedError` if the item has an open workflow."""
@@ -193,6 +206,10 @@ class Site:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
             return None
+
+    async def inform(self, row: ItemRow) -> None:
+        """Tell the item's workflow, if it has an open one, how the item stands in the ledger."""
+        await self.tell(row.id, messages.REPORT, (await self.report(row)).wire())
 
     async def tell(self, id: str, signal: str, body: Any) -> bool:
         """Signal a workflow. False if there is no open one."""

@@ -75,6 +75,7 @@ class ItemRow:
     revision: int = 1
     """Rises with each change of status or host, so that the workflow can tell old news from new."""
     crashes: int = 0
+    """How many hosts have died while running it since it last recorded a step."""
     active_ms: int = 0
     last_position: int = 0
     step_count: int = 0
@@ -229,6 +230,12 @@ def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None
     return update(db, row, **changes)
 
 
+def skip_past(db: sa.Connection, id: str, revision: int) -> ItemRow:
+    """Raise the item's revision above this one, so that its workflow takes the ledger's word again."""
+    row = lock(db, id)
+    return update(db, row, revision=max(row.revision, revision) + 1)
+
+
 def _trouble(row: ItemRow) -> dict[str, str]:
     """The cause and cluster of an item that needs a person."""
     if row.dlq_disposition or (row.status == "completed" and row.outcome == "ok"):
@@ -257,7 +264,7 @@ def search(
     item_id_prefix: str | None = None,
     before: int | None = None,
     admitted: bool = False,
-    **equal: str | None,
+    **equal: str | bool | None,
 ) -> list[ItemRow]:
     """Items that match every filter given, newest first. `admitted` skips those that await their turn."""
     query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
@@ -307,8 +314,11 @@ def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, It
 
 
 def find(db: sa.Connection, key: str) -> ItemRow | None:
-    """The item with this id, else the newest with this `item_id`."""
-    return get(db, key) or next(iter(search(db, item_id=key, limit=1)), None)
+    """The item with this id, else the newest with this `item_id`, preferring one that is not superseded."""
+    if row := get(db, key):
+        return row
+    found = search(db, item_id=key, superseded=False, limit=1) or search(db, item_id=key, limit=1)
+    return next(iter(found), None)
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:

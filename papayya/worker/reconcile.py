@@ -16,8 +16,8 @@ from papayya.db import approvals, decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
+from papayya.errors import PapayyaAPIError
 from papayya.threads import result_of
-from papayya.workflows import messages
 
 if TYPE_CHECKING:
     from temporalio.client import WorkflowExecutionDescription
@@ -36,7 +36,7 @@ async def reconcile(site: Site, row: ItemRow) -> tuple[ItemRow, WorkflowExecutio
         return (await result_of(decided))[0], None
     if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
-        await site.tell(row.id, messages.REPORT, (await site.report(row)).wire())
+        await site.inform(row)
     is_overdue = await result_of(ledger.read(approvals.any_overdue, row.id)) if row.approvals else False
     if is_overdue:
         row = await result_of(ledger.write(decisions.expire, row.id))  # Its timer needs a process to fire.
@@ -61,8 +61,10 @@ async def sweep_forever(site: Site) -> None:
     before, is_new = None, True
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
+            await steering.send_unsent(site)
             for run in await result_of(site.ledger.read(runs.with_workflows, site.task_queue)):
-                await reconcile_run(site, run)
+                with contextlib.suppress(PapayyaAPIError):  # It has been deleted since it was read.
+                    await reconcile_run(site, run)
                 if is_new:  # It may have been waiting for this very worker.
                     await site.wake_run(run.id)
             is_new = False
@@ -82,10 +84,19 @@ async def sweep_forever(site: Site) -> None:
 
 
 async def _sweep(site: Site, row: ItemRow) -> bool:
-    """Whether it lacked a workflow."""
+    """Whether its workflow was missing, or was not asking for the host that the ledger says it needs."""
     if row.updated_at > timestamp(time.time() - _STARTING_SECONDS):
         return False
-    row, workflow = await reconcile(site, row)
-    if is_lacking := workflow is None and row.status in items.OPEN and row.host_id is None:
+    try:
+        row, workflow = await reconcile(site, row)
+    except PapayyaAPIError:  # It has been deleted since the page was read.
+        return False
+    if row.status not in items.OPEN or row.host_id is not None:
+        return False
+    if workflow is None:
         await site.restart_workflow(row.id)
-    return is_lacking
+        return True
+    is_due = row.offered if row.wake_at is None else row.wake_at < time.time() - _STARTING_SECONDS
+    if is_idle := is_due and not workflow.raw_description.pending_activities:
+        await site.inform(row)
+    return is_idle

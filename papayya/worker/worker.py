@@ -27,7 +27,7 @@ from papayya.durable.waiting import Waiter, run_sync
 from papayya.errors import Suspended
 from papayya.fences import Trip
 from papayya.threads import BackgroundLoop, done, in_thread, result_of, spawn
-from papayya.worker import schedules
+from papayya.worker import schedules, suspects
 from papayya.worker.host import Host
 from papayya.worker.reconcile import sweep_forever
 from papayya.worker.slots import POLLS, Slots
@@ -36,6 +36,7 @@ from papayya.workflows import messages
 logger = logging.getLogger("papayya")
 
 DEFAULT_CONCURRENCY = 50
+_RETRY_SECONDS = 1
 
 
 class ItemWorker:
@@ -58,7 +59,7 @@ class ItemWorker:
         await schedules.declare(host.site, list(self._agents.values()))
         queues = (messages.agent_queue(host.site.task_queue, name) for name in self._agents)
         host.agent_queues = dict.fromkeys(queues, self._concurrency)
-        await host.renew_lease()
+        await host.renewal.renew()
         polls = PollerBehaviorSimpleMaximum(POLLS)
         self._pollers = [
             host.poll(
@@ -67,14 +68,19 @@ class ItemWorker:
             for queue, slots in zip(host.agent_queues, self._slots.values(), strict=True)
         ]
         host.on_offer = self._offer
-        self._sweep = spawn(sweep_forever(host.site))
+        self._sweep = host.supervise(sweep_forever(host.site), "the check of open items against Temporal")
 
     async def stop(self) -> None:
         """Take no more items, finish the steps in flight, and hand the items over."""
+        host = self._host
+        ending = host.leaving = host.leaving or Ending(status="released", reason="the worker is stopping")
+        host.agent_queues = {}
         self._sweep.cancel()
-        self._host.agent_queues = {}
-        handing_over = self._host.hand_over(Ending(status="released", reason="the worker is stopping"))
-        await asyncio.gather(handing_over, *(poller.shutdown() for poller in self._pollers))
+        if not host.failure.done():
+            stopped = asyncio.gather(host.hand_over(ending), *(poller.shutdown() for poller in self._pollers))
+            either: list[asyncio.Future[Any]] = [stopped, spawn(result_of(host.failure))]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            either[1].cancel()
 
     @activity.defn(name=messages.DRIVE)
     async def drive(self, order: dict[str, Any]) -> dict[str, Any]:
@@ -115,15 +121,25 @@ class ItemWorker:
             run_sync(drive.open)
             self._slots[name].occupy()
             host.bind(link, claim, self._slots[name].vacate)
-        self._start(agent, link, row, checkpoint)
-        if host.leaving is not None:
-            link.drive.stop(host.leaving)
-        return None
-
-    def _start(self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint) -> None:
-        drive = link.drive
         drive.has_body = True
         drive.released.add_done_callback(lambda _: _log_ending(link))
+        if host.leaving is not None:
+            drive.stop(host.leaving)
+        spawn(self._start_in_turn(agent, link, row, checkpoint))
+        return None
+
+    async def _start_in_turn(
+        self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint
+    ) -> None:
+        try:
+            await suspects.wait_for_turn(self._host.site.ledger, link, row)
+            if link.drive.ending is None:
+                self._start(agent, link.drive, row, checkpoint)
+        except Exception as error:  # Such as there being no room for another thread.
+            await asyncio.sleep(_RETRY_SECONDS)
+            link.drive.stop(Ending(status="released", reason=f"its body could not be started: {error}"))
+
+    def _start(self, agent: AgentSpec, drive: Drive, row: ItemRow, checkpoint: RunCheckpoint) -> None:
         item = Item._on(drive)
 
         def body() -> Any:
