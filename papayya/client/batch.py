@@ -36,6 +36,7 @@ from papayya.fences import to_nanos
 from papayya.settings import Settings
 from papayya.threads import in_thread, resolve, result_of, running_loop
 from papayya.worker.project import Project
+from papayya.worker.stopping import HostFailed
 
 T = TypeVar("T")
 
@@ -287,7 +288,7 @@ class Batch:
         error = result.error
         if isinstance(error, WorkloadPaused) and error.run_id == self.id:
             return True
-        if self._store is None and isinstance(error, RunCancelled | CreditExhausted):
+        if self._store is None and isinstance(error, RunCancelled | CreditExhausted | HostFailed):
             return True
         return not (keep_going and isinstance(error, Exception))
 

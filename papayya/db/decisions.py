@@ -18,8 +18,6 @@ RUN_CANCELLED = "its run was cancelled"
 
 _RECORDED = "recorded-"
 """Starts the request id of a decision that was written to the ledger before it was signalled."""
-_UNSENT = " (unsent)"
-"""Ends the stored action of such a decision, until Temporal has accepted its signal."""
 _ALLOWED_FROM = {
     "cancel": items.OPEN,
     "resume": ("paused",),
@@ -60,27 +58,28 @@ def record(
     if refusal is not None:
         return row, refusal
     own = decisions.update().filter_by(item=id, request_id=request_id)
-    call_id = db.scalar(own.values(action=action + _UNSENT).returning(decisions.c.call_id))
+    call_id = db.scalar(own.values(unsent=True).returning(decisions.c.call_id))
     return row, Unsent(item=id, request_id=request_id, action=action, call_id=call_id)
 
 
 def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, Unsent]]:
     """The decisions on this task queue's items that were made before a time and are still to be sent."""
     query = sa.select(decisions).where(
-        decisions.c.action.endswith(_UNSENT), decisions.c.refusal.is_(None), decisions.c.created_at < before
+        decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before
     )
     found = []
     for each in db.execute(query.order_by(decisions.c.created_at)).all():
         if (row := items.get(db, each.item)) and row.task_queue == task_queue:
-            action = each.action.removesuffix(_UNSENT)
-            signal = Unsent(item=each.item, request_id=each.request_id, action=action, call_id=each.call_id)
+            signal = Unsent(
+                item=each.item, request_id=each.request_id, action=each.action, call_id=each.call_id
+            )
             found.append((row, signal))
     return found
 
 
 def mark_sent(db: sa.Connection, signal: Unsent) -> None:
     own = decisions.update().filter_by(item=signal.item, request_id=signal.request_id)
-    db.execute(own, {"action": signal.action})
+    db.execute(own, {"unsent": False})
 
 
 def decide(
@@ -165,9 +164,7 @@ def take(db: sa.Connection, id: str, call_id: str, problem: str | None) -> ItemR
 def of_item(db: sa.Connection, id: str) -> list[dict[str, Any]]:
     """Oldest first."""
     query = sa.select(decisions).where(decisions.c.item == id).order_by(decisions.c.created_at)
-    return [
-        {**found, "action": found["action"].removesuffix(_UNSENT)} for found in db.execute(query).mappings()
-    ]
+    return [dict(found) for found in db.execute(query).mappings()]
 
 
 def refusal_of_edit(db: sa.Connection, id: str, request: approvals.Approval) -> str | None:

@@ -189,6 +189,8 @@ decisions = sa.Table(
     sa.Column("refusal", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("call_id", AnyText),
+    sa.Column("unsent", sa.Boolean, nullable=False, server_default=sa.false()),  # Its signal is still due.
+    sa.Index("papayya_decisions_unsent", "unsent", "created_at"),
 )
 
 approvals = sa.Table(
