@@ -91,9 +91,9 @@ class Activities:
         # A claim that has begun must be seen through, even if this activity is cancelled.
         with heartbeating():
             refusal = await asyncio.shield(claim(id, str(info.workflow_type), again))
-        link = self._link()
-        if link is None:
-            return (await self._from_ledger()).model_copy(update={"refusal": refusal}).wire()
+            link = self._link()
+            if link is None:
+                return (await self._from_ledger()).model_copy(update={"refusal": refusal}).wire()
         with heartbeating(), link.outbox.attached(0):
             link.outbox.rewind(0, None)
             return (await link.outbox.carry(LINGER_SECONDS, with_standing=True)).wire()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from temporalio.service import RPCError
@@ -16,11 +18,12 @@ from papayya.db import approvals, decisions, hosts, items, leases, runs
 from papayya.db.items import ItemRow
 from papayya.db.ledger import LedgerUnavailable
 from papayya.db.runs import RunRow
-from papayya.errors import PapayyaAPIError
 from papayya.threads import result_of
 
 if TYPE_CHECKING:
     from temporalio.client import WorkflowExecutionDescription
+
+logger = logging.getLogger("papayya")
 
 _SWEEP_SECONDS = 15
 _SWEEP_PAGE = 100
@@ -63,8 +66,7 @@ async def sweep_forever(site: Site) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
             await steering.send_unsent(site)
             for run in await result_of(site.ledger.read(runs.with_workflows, site.task_queue)):
-                with contextlib.suppress(PapayyaAPIError):  # It has been deleted since it was read.
-                    await reconcile_run(site, run)
+                await _apart(run.id, reconcile_run(site, run))
                 if is_new:  # It may have been waiting for this very worker.
                     await site.wake_run(run.id)
             is_new = False
@@ -78,19 +80,27 @@ async def sweep_forever(site: Site) -> None:
             )
             page = await result_of(search)
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
-            if any([await _sweep(site, row) for row in page]) and before is not None:
+            if any([await _apart(row.id, _sweep(site, row)) for row in page]) and before is not None:
                 continue  # Temporal may have lost them all.
         await asyncio.sleep(_SWEEP_SECONDS)
+
+
+async def _apart(id: str, check: Awaitable[bool | None]) -> bool | None:
+    """Check one item or run. A fault in it, such as its being deleted meanwhile, must not stop the worker."""
+    try:
+        return await check
+    except (RPCError, LedgerUnavailable):
+        raise
+    except Exception:
+        logger.exception("Could not check %s against Temporal. It will be checked again.", id)
+        return False
 
 
 async def _sweep(site: Site, row: ItemRow) -> bool:
     """Whether its workflow was missing, or was not asking for the host that the ledger says it needs."""
     if row.updated_at > timestamp(time.time() - _STARTING_SECONDS):
         return False
-    try:
-        row, workflow = await reconcile(site, row)
-    except PapayyaAPIError:  # It has been deleted since the page was read.
-        return False
+    row, workflow = await reconcile(site, row)
     if row.status not in items.OPEN or row.host_id is not None:
         return False
     if workflow is None:

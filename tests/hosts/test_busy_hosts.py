@@ -162,7 +162,7 @@ def test_busy_workers_far_from_the_ledger_repeat_no_call(make_project, temporal,
     project = make_project(temporal, postgres.new_database())
     project.write("""
         @step
-        async def call(n, part): did(f"call {n} {part}"); await asyncio.sleep(0.5)
+        async def call(n, part): did(f"call {n} {part}"); return await asyncio.sleep(0.5, "done")
 
         @agent
         async def job(n): await asyncio.gather(*(call(n, part) for part in range(5)))
