@@ -183,7 +183,7 @@ def test_a_tool_gives_the_model_numbers_and_never_an_objects_str(here, model):
 
     @tool
     def report():
-        return {"report": Report()}
+        return {"report": Report(), "pages": np.int64(3)}
 
     class Analyst(Agent):
         name, model, tools = "analyst", "gpt-4o-mini", [totals, report]
@@ -196,5 +196,9 @@ def test_a_tool_gives_the_model_numbers_and_never_an_objects_str(here, model):
 
     model.respond = play(calls("report"), echo)
     run = Analyst().run_sync("Report")
-    assert run.output.startswith("error: ") and "Report" in run.output and " at 0x" not in run.output
-    assert papayya.Papayya().items.get(run.run_id)["outcome"] == "failed"
+    assert json.loads(run.output) == {
+        "report": "[a Report object, which cannot be shown as text]",
+        "pages": 3,
+    }
+    record = papayya.Papayya().items.get(run.run_id)
+    assert record["outcome"] == "degraded" and "could not be shown the Report" in record["reason"]

@@ -58,11 +58,11 @@ class Slotted:
         self.text = text
 
 
-class Invoice(pydantic.BaseModel):
+class OneSchema(pydantic.BaseModel):
     pass
 
 
-class Receipt(pydantic.BaseModel):
+class AnotherSchema(pydantic.BaseModel):
     pass
 
 
@@ -77,7 +77,7 @@ MAKERS = {
     "object with a connection": lambda n: Doc(str(n), threading.Lock()),
     "slots": lambda n: Slotted(str(n)),
     "namespace": lambda n: types.SimpleNamespace(n=n),
-    "class": lambda n: (Invoice, Receipt, Doc)[n - 1],
+    "class": lambda n: (OneSchema, AnotherSchema, Doc)[n - 1],
     "buffer": lambda n: io.BytesIO(bytes([n])),
     "range": range,
     "pattern": lambda n: re.compile("a" * n),

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from papayya.agents import user_code
 from papayya.agents.approvals import ApprovalRule, Interruption
 from papayya.agents.conversations import Abandoned, Conversation
-from papayya.agents.data import as_data, as_text, storable
+from papayya.agents.data import as_data, as_text, storable, with_markers
 from papayya.agents.decisions import Waiting
 from papayya.agents.guarding import guard
 from papayya.agents.guardrails import Phase
@@ -20,11 +20,11 @@ from papayya.agents.subagents import Transfer
 from papayya.agents.tools import FunctionTool, ToolUnreachable
 from papayya.db.approvals import APPROVED, EXPIRED, Approval
 from papayya.durable import context, digests, values
-from papayya.durable.ambient import mark_outcome
+from papayya.durable.ambient import mark_degraded
 from papayya.durable.entries import noted
 from papayya.durable.outcomes import OK
 from papayya.durable.types import TaskEntry
-from papayya.errors import EncodingError, GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
+from papayya.errors import GuardrailTripwireTriggered, MaxTurnsExceeded, RunaError, UserError
 from papayya.models.assembly import tool_call
 from papayya.models.attachments import tool_message
 from papayya.models.types import ConversationItem
@@ -246,12 +246,13 @@ class Call:
             frame, self._live = context.current(), [result]
             if result is None and tool._returns is None and frame and (step := frame.scope.call):
                 step.verdict = step.verdict or OK
-            try:
-                return None if result is None else storable(result)
-            except EncodingError as error:  # The model must not think that it has to make the call again.
-                raise EncodingError(
-                    f"Tool {self.name} ran, but its result cannot be passed on. {error}"
-                ) from None
+            stored, left_out = with_markers(result)
+            if left_out:
+                mark_degraded(
+                    f"the model could not be shown the {left_out[0]} in the result of {self.name}; "
+                    "return plain data, a dataclass or a Pydantic model in its place"
+                )
+            return stored
 
         self.entry = await self._journal.step(
             self.key,
@@ -298,7 +299,7 @@ class Call:
     async def _settle(self, what: str, span: str, result: Any, **notes: Any) -> None:
         async def give() -> Any:
             if notes.get("error") and not notes.get("skipped"):
-                mark_outcome("degraded", f"{self.name}: {notes['error']}")
+                mark_degraded(f"{self.name}: {notes['error']}")
             return result
 
         self.entry = await self._journal.note(

@@ -38,6 +38,21 @@ def storable(value: Any) -> Any:
         return as_data(value)
 
 
+def with_markers(value: Any) -> tuple[Any, list[str]]:
+    """Like `storable`, with a marker for each object that has no JSON form. Also gives their types."""
+    with contextlib.suppress(EncodingError):
+        return storable(value), []
+    left_out: list[str] = []
+
+    def mark(part: Any) -> Any:
+        if (converted := arrays.to_builtin(part)) is not part:
+            return values.sketch(converted, mark)
+        left_out.append(name := type(part).__name__)
+        return {**values.opaque(part), "s": f"[a {name} object, which cannot be shown as text]"}
+
+    return previews.plain(_without_bytes(values.sketch(value, mark))), left_out or [type(value).__name__]
+
+
 def as_text(result: Any) -> str:
     """A result as the model reads it. Bytes are shown as text if they are UTF-8, and else by a marker."""
     with contextlib.suppress(EncodingError):  # `as_data` may still have a form for it.

@@ -7,7 +7,7 @@ from typing import Any
 
 from papayya.agents import user_code
 from papayya.agents.conversations import Conversation
-from papayya.agents.data import as_text
+from papayya.agents.data import as_text, with_markers
 from papayya.agents.guardrails import BoundGuardrail, Guardrails, Phase, results_from
 from papayya.agents.journal import Place, key_for, new_key, notes_of
 from papayya.durable import digests, failures
@@ -30,7 +30,7 @@ async def guard(
     for guardrail in guardrails.get(phase, ()):
         counts[guardrail.name] += 1
         own_key, checked = key_for(key, phase, guardrail.name, counts[guardrail.name]), value()
-        variant = digests.digest(as_text(checked))
+        variant = digests.digest(as_text(with_markers(checked)[0]))
         if (entry := await journal.recall(own_key, variant)) is None:
             conversation.check()
             entry, ran = await _run(conversation, guardrail, checked, own_key, place, variant), True

@@ -168,7 +168,9 @@ def recorded_result(drive: Drive, entry: TaskEntry, returns: Any) -> Any:
 
 async def _save_all(drive: Drive, amended: list[TaskEntry], waiter: Waiter) -> None:
     for entry in amended:
-        await waiter.result(drive.save(entry))
+        with drive.lock:  # Otherwise it could land after the drive's ending, and undo what that amended.
+            saved = drive.save(entry)
+        await waiter.result(saved)
 
 
 def pin(drive: Drive, call: Call) -> Future[None]:

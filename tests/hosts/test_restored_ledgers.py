@@ -71,6 +71,7 @@ def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(proj
     project.handle(ids["done"], lambda handle: handle.result())
     worker.crash()
 
+    (project.folder / ".papayya").rename(project.folder / "damaged")
     project.settings["PAPAYYA_DATABASE_URL"] = f"sqlite:///{backup}"
     client = project.client
     said = project.cli("doctor", expect=1).output
