@@ -321,3 +321,22 @@ def test_rows_of_an_orm_count_by_their_keys_whether_or_not_they_are_loaded(again
 def test_an_iterator_is_not_read_ahead_of_its_element():
     groups = itertools.groupby("aabbb")
     assert papayya.map(lambda pair: len(list(pair[1])), groups, store=MemoryStore()) == [2, 3]
+
+
+def test_a_failed_element_whose_shared_object_has_counted_is_resumed(here, ran):
+    run_id = str(uuid.uuid4())
+
+    def work(pair):
+        pair[1].text += 1
+        ran.append(pair[0])
+        if ran == ["a", "b"]:
+            raise ValueError("not yet")
+        return pair[0]
+
+    def run():
+        stats = Slotted(0)
+        return papayya.map(work, [(text, stats) for text in "ab"], run_id=run_id)
+
+    with pytest.raises(ValueError, match="not yet"):
+        run()
+    assert (run(), ran) == (["a", "b"], ["a", "b", "b"])

@@ -137,7 +137,7 @@ def run(
         summaries.print_run(console, project, batch.id)
         url = project.ui_url(run=batch.id)
     console.print()
-    for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary, batch.dismissed)]):
+    for line in filter(None, [f"Results: {out}" if out else "", *_advice(summary, len(batch.dismissed))]):
         console.print(printable(line))
     summaries.print_link(console, project, url)
     if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):

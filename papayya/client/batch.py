@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import dataclasses
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
+from papayya.client.earlier_items import EarlierItems, warn_of_legacy_elements
 from papayya.client.elements import Element, Elements
 from papayya.client.opening import host_item
 from papayya.client.progress import Progress
-from papayya.db import items, passes, replays, runs, triage
+from papayya.db import items, replays, runs, triage
 from papayya.db.items import ItemRow
 from papayya.db.ledger import Ledger, LedgerUnavailable
 from papayya.db.runs import RunRow
@@ -62,7 +62,7 @@ class Batch:
         """For `source` and `planned`, see `RunRow`. For `direct`, see `ItemRow`.
 
         A failed item that a person has dismissed is tried again, and stays dismissed if it fails again.
-        With `skips_dismissed` it is not tried, its result is `None`, and `dismissed` counts it.
+        With `skips_dismissed` it is not tried, its result is `None`, and `dismissed` has its id.
         """
         if budget_usd is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
@@ -73,7 +73,8 @@ class Batch:
         self.progress = Progress(agent.name)
         self.interrupted: Future[None] = Future()
         self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
-        self._skips_dismissed, self.dismissed = skips_dismissed, 0
+        self._skips_dismissed = skips_dismissed
+        self.dismissed: list[str] = []
         cap = to_nanos("budget_usd", budget_usd)
         self._run = RunRow(
             id=self.id,
@@ -86,10 +87,7 @@ class Batch:
         )
         self._project = Project.of(Settings.load())
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
-        self._earlier: dict[str, ItemRow] = {}
-        """The items of earlier passes that no element has matched yet."""
-        self._earlier_by_key: dict[str | None, list[str]] = {}
-        self._superseded: set[str] = set()
+        self._earlier: EarlierItems | None = None
         self._whole: list[Element] | None = None
         self.identities = Elements(self.id)
         self._drives: weakref.WeakSet[Drive] = weakref.WeakSet()
@@ -101,13 +99,9 @@ class Batch:
         if self._ledger is None:
             return
         if not await waiter.result(self._ledger.write(runs.begin, self._run)):
-            found = await waiter.result(self._ledger.read(items.search, run_id=self.id))
-            self._earlier = {row.id: row for row in found}
-            self._superseded = {row.id for row in found if row.superseded}
-            for row in (row for row in found if row.item_id):
-                self._earlier_by_key.setdefault(row.item_id, []).append(row.id)
-        if self._whole is not None and self._earlier:
-            await self._renumber(self._ledger, self._whole, waiter)
+            self._earlier = await EarlierItems.load(self._ledger, self.id, waiter)
+            if self._whole is not None:
+                await self._earlier.keep_only(self._whole, waiter, are_numbered=not self.identities.keys)
 
     def plan(self, given: Iterable[tuple[Any, object, object, str | None]]) -> list[Element]:
         """All of the run's elements, from each one's value, key, tenant and label. Call it before running.
@@ -117,27 +111,11 @@ class Batch:
         self._whole = [self.identities.of_data(*facts, label=label) for *facts, label in given]
         return self._whole
 
-    async def _renumber(self, ledger: Ledger, elements: list[Element], waiter: Waiter) -> None:
-        """Rows without a key are labelled by their place, which changes when a row is added or removed."""
-        now = {element.id: element.item_id for element in elements}
-        is_by_place = self.identities.keys == {None}
-        labels = {id: now.get(id, None if is_by_place else row.item_id) for id, row in self._earlier.items()}
-        changed = {id: label for id, label in labels.items() if label != self._earlier[id].item_id}
-        await waiter.result(ledger.write(passes.relabel, changed))
-        await self._supersede({id: id not in now for id in self._earlier}, waiter)
-
-    async def _supersede(self, wanted: dict[str, bool], waiter: Waiter) -> None:
-        changed = {id: flag for id, flag in wanted.items() if flag != (id in self._superseded)}
-        self._superseded.symmetric_difference_update(changed)
-        if changed and self._ledger is not None:
-            await waiter.result(self._ledger.write(passes.set_superseded, changed))
-
     async def end(self, waiter: Waiter) -> None:
         """Every element has had its turn. An earlier item whose element has changed no longer counts."""
+        if self._earlier is not None:
+            await self._earlier.supersede_unmatched(self.identities.keys, waiter)
         if self._ledger is not None:
-            keys = self.identities.keys - {None}
-            stale = [row.id for row in self._earlier.values() if row.item_id in keys]
-            await self._supersede(dict.fromkeys(stale, True), waiter)
             await waiter.result(self._ledger.write(runs.update, self.id, exhausted=True))
 
     async def leave(self, waiter: Waiter) -> None:
@@ -148,11 +126,7 @@ class Batch:
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
         """The element's opened item or, if an earlier pass completed it, `None` and its output."""
-        row = self._earlier.pop(element.id, None)
-        if row is None or row.id in self._superseded:
-            await self._supersede(
-                {**dict.fromkeys(self._replaced_by(element), True), element.id: False}, waiter
-            )
+        row = await self._earlier.match(element, waiter) if self._earlier else None
         while (output := await self._stored_output(element, row, waiter)) is _NEW:
             item = self._item_for(element)
             self._drives.add(item._drive)  # It may wait here for its tenant to have room.
@@ -167,31 +141,6 @@ class Batch:
             else:
                 return item, None
         return None, output
-
-    def _replaced_by(self, element: Element) -> list[str]:
-        """The unmatched earlier items that this element takes the place of."""
-        same_key = self._earlier_by_key.pop(element.item_id, []) if self._whole is None else []
-        legacy = element.legacy_id
-        if legacy and self._has_only_legacy(element.id, legacy):
-            same_key.append(legacy)
-            warnings.warn(
-                f"Run {self.id!r} was begun by papayya 0.1.0, which did not record the content of elements "
-                "like these. Their results cannot be matched to them, so they run again, this once.",
-                stacklevel=1,
-            )
-        return [id for id in same_key if id in self._earlier]
-
-    def _has_only_legacy(self, id: str, legacy_id: str) -> bool:
-        if self._ledger is not None or self._store is None:
-            return legacy_id in self._earlier and legacy_id not in self._superseded
-        return self._store.load(legacy_id) is not None and self._store.load(id) is None
-
-    async def _dismissal_of(self, element: Element, waiter: Waiter) -> str | None:
-        """How a person took the element's failed item out of triage, if they did."""
-        row = self._earlier.get(element.id)
-        if self._ledger is None or row is None or row.status != "failed" or row.dlq_disposition is None:
-            return None
-        return await waiter.result(self._ledger.read(passes.dismissal_of, row))
 
     def count(self, item: Item) -> None:
         drive = item._drive
@@ -304,9 +253,11 @@ class Batch:
         """The element's output, or `Raised`."""
         item = dismissal = None
         try:
-            if (dismissal := await self._dismissal_of(element, waiter)) and self._skips_dismissed:
-                self.dismissed += 1
-                self.progress.add("failed", "failed", self._earlier.pop(element.id).cost_usd or 0)
+            dismissal = await self._earlier.dismissal_of(element, waiter) if self._earlier else None
+            if self._earlier and dismissal and self._skips_dismissed:
+                row = await self._earlier.match(element, waiter)
+                self.dismissed.append(element.id)
+                self.progress.add("failed", "failed", (row.cost_usd if row else None) or 0)
                 return None
             item, output = await self.open(element, waiter)
             if item is None:
@@ -345,12 +296,7 @@ class Batch:
             input_snapshot=element.value,
         )
         return host_item(
-            config,
-            project=self._project,
-            agent=self._agent,
-            call_style=self._call_style,
-            direct=self._direct,
-            identity=element.identity,
+            config, project=self._project, agent=self._agent, call_style=self._call_style, direct=self._direct
         )
 
     async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
@@ -369,6 +315,8 @@ class Batch:
         else:
             assert self._store is not None
             found = self._store.load(element.id)
+            if found is None and element.legacy_id and self._store.load(element.legacy_id):
+                warn_of_legacy_elements()
             # A custom store need not give the output back. Driving the body again recovers it.
             keeps_output = isinstance(self._store, MemoryStore | FileStore)
             if found is None or found.status != "completed" or (found.output is None and not keeps_output):

@@ -23,8 +23,6 @@ class Element:
     partition_key: str | None
     call_style: str | None = None
     """Where it differs from its run's."""
-    identity: Any = None
-    """The part of the value that its id follows from, where that is not all of it."""
     legacy_id: str | None = None
     """The id that 0.1.0 gave it, where that was made without reading all of its content."""
 
@@ -50,7 +48,7 @@ class _Content:
         """The unreadable parts that may be what sets this element apart from another.
 
         A part that its neighbour has too, such as a client, is no such part. Nor is one inside an object
-        whose other attributes differ from the neighbour's. With no neighbour, only clients are not.
+        whose other attributes differ from the neighbour's. With no neighbour, a client is none either.
         """
         clients = (part for part in self.unreadable if part is not self._value and _is_client(part))
         shared = set(map(id, neighbour.unreadable if neighbour else clients))
@@ -65,7 +63,7 @@ class Elements:
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self._repeats: collections.Counter[str] = collections.Counter()
-        self.keys: set[str | None] = set()
+        self.keys: set[str] = set()
 
     def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
         """The next element, which is plain data. `label` is an `item_id` to show where there is no key."""
@@ -78,8 +76,7 @@ class Elements:
         """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
         previous: _Content | None = None
         for value in given:
-            identity = _without_position(value) if key_of else value
-            content = _Content(identity, previous)
+            content = _Content(_without_position(value) if key_of else value, previous)
             # Reading ahead in an iterator could spoil the element in hand, as it does a group of `groupby`.
             if previous is None and content.unreadable and isinstance(given, Sequence) and len(given) > 1:
                 previous = _Content(given[1])
@@ -90,11 +87,12 @@ class Elements:
                 if may_continue:
                     self._warn_of(hidden[0])
             previous = content
-            yield element if identity is value else dataclasses.replace(element, identity=identity)
+            yield element
 
     def _element(self, value: Any, content: _Content, key: object, tenant: object) -> Element:
         item_id = None if key is None else str(key)
-        self.keys.add(item_id)
+        if item_id is not None:
+            self.keys.add(item_id)
         is_changed = content.legacy_fingerprint != content.fingerprint
         return Element(
             self._next_id(item_id, content.fingerprint),

@@ -31,9 +31,8 @@ class Arguments:
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
         describer = Describer()
-        read: Callable[[Any], Any] = describer.describe
-        if step.key is not None:  # The arguments are only shown, so a large one need not be read.
-            read = functools.partial(values.sketch, substitute=values.opaque)
+        # With a key, the arguments are only shown, so a large one need not be read.
+        read = describer.describe if step.key is None else previews.outline
         by_position = [read(value) for value in args]
         by_name = {name: read(value) for name, value in sorted(kwargs.items(), key=lambda pair: pair[0])}
         described = [by_position, list(map(list, by_name.items()))]

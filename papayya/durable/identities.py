@@ -61,7 +61,8 @@ class Describer:
             described = Described(value)
             described.tree = tree = _Reader(described.unreadable).read(value)
             if "d" in tree:
-                tree["s"] = previews.array_preview(value) or f"<{tree['v']} {tree['d'][:6]}>"
+                shown = previews.array_preview(value)
+                tree["s"] = f"<{tree['v']} {tree['d'][:6]}>" if shown is None else shown
         self.objects.append(described)
         return described.tree
 

@@ -49,6 +49,16 @@ def _plain_array(array: Any, *, brief: bool) -> Any:
     return plain(values.sketch(arrays.to_builtin(array)))
 
 
+def outline(value: Any) -> Any:
+    """A tree to make a preview of. Objects are not read, and large arrays are shown by their shape."""
+
+    def substitute(part: Any) -> dict[str, Any]:
+        shown = array_preview(part)
+        return values.opaque(part) if shown is None else {**values.opaque(part), "s": shown}
+
+    return values.sketch(value, substitute)
+
+
 def array_preview(value: Any) -> Any:
     """A NumPy or pandas value as brief JSON data, or `None` for any other value."""
     return _plain_array(value, brief=True) if arrays.is_array_value(value) else None

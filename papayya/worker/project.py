@@ -21,7 +21,7 @@ from papayya.activities.site import Site
 from papayya.db.ledger import Ledger, Operation
 from papayya.db.opening import opening
 from papayya.db.room import TenantLimits
-from papayya.durable import digests, identities, previews, redaction, rows
+from papayya.durable import digests, previews, redaction, rows
 from papayya.durable.agents import AgentSpec
 from papayya.durable.gate import pack_input
 from papayya.durable.types import RunCheckpoint
@@ -131,7 +131,7 @@ class Project:
 
         def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
             input = pack_input(new.input_snapshot)
-            sketch = identities.describe(new.input_snapshot if identity is None else identity)
+            sketch = previews.outline(new.input_snapshot if identity is None else identity)
             row = dataclasses.replace(
                 rows.item_row(new),
                 task_queue=self.settings.task_queue,
