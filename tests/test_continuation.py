@@ -64,6 +64,15 @@ def test_a_run_continues_after_its_folder_or_its_file_is_renamed(project):
     assert sorted(project.effects) == ["a", "b", "break", "break", "c"]
 
 
+def test_a_copy_of_a_stopped_project_continues_its_run(project, make_project):
+    write_rows(project, "a", "break")
+    project.cli(*COMMAND, expect=1)
+    copy = make_project(project.temporal)
+    shutil.copytree(project.folder, copy.folder, dirs_exist_ok=True)
+
+    assert "Continuing run" in copy.cli(*COMMAND, expect=1).stdout and copy.effects.count("a") == 1
+
+
 def test_another_file_with_some_of_the_same_rows_gets_a_run_of_its_own_and_a_notice(project):
     write_rows(project, "a", "break")
     project.cli(*COMMAND, expect=1)
@@ -96,7 +105,8 @@ def test_rows_without_ids_are_renumbered_everywhere_when_the_file_changes(each_p
 def test_a_dismissed_row_stays_dismissed_and_is_not_paid_for_again(project):
     write_rows(project, "a", "break")
     project.cli(*COMMAND, expect=1)
-    project.client.items.dismiss("2")
+    failed_at = project.client.items.get("2")["updated_at"]
+    assert project.client.items.dismiss("2")["updated_at"] == failed_at
 
     shown = project.cli(*COMMAND, expect=1).stdout
     assert "Not tried again: 1 dismissed row" in shown and not re.search("retry what failed", shown)

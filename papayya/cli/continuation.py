@@ -39,7 +39,7 @@ def _runs_elsewhere(
 ) -> tuple[RunRow | None, RunRow | None]:
     """An unfinished run of this very file under an earlier path, and one that only shares some rows.
 
-    It is the same file if it has most of that run's rows, and nothing is left at the old path.
+    It is the same file if it has most of that run's rows, and its old path is no longer this project's.
     """
     candidates = project.read(passes.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
@@ -48,10 +48,26 @@ def _runs_elsewhere(
     for run in candidates:
         started = project.read(passes.input_fingerprints, run.id)
         shared = sum(fingerprint in here for fingerprint in started)
-        if 2 * shared > len(started) and not Path(run.source or "").exists():
+        if 2 * shared > len(started) and _has_moved(project, run, new):
             return run, None
         similar = similar or (run if shared else None)
     return None, similar
+
+
+def _has_moved(project: Project, old: RunRow, new: RunRow) -> bool:
+    """Whether the old file has gone, or is this file in the folder that the project was copied from."""
+    before, now = Path(old.source or ""), Path(new.source or "")
+    root, ledger = project.settings.home.resolve().parent, project.run(project.ledger())
+    if not before.exists():
+        return True
+    has_own_ledger = ledger.is_sqlite and Path(ledger.location).resolve().is_relative_to(root)
+    if not (has_own_ledger and now.is_relative_to(root)) or before.is_relative_to(root):
+        return False
+    within = now.relative_to(root).parts
+    return (
+        before.parts[-len(within) :] == within
+        and (before.parents[len(within) - 1] / project.settings.home.name).is_dir()
+    )
 
 
 def wait_for_run(project: Project, run: RunRow, say: Say) -> None:

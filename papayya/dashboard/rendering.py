@@ -19,6 +19,7 @@ from papayya.tracing.traces import outcome_of, standing_of
 SHOWN_CHARACTERS = 20_000
 
 _EXPLAINED = {
+    "detached": "Its caller has gone. To continue, run the same command or code again.",
     "budget": "Its budget does not cover the next call. Raise it to go on.",
     "credit": "The provider's account is out of credit. Top it up, then resume.",
 }

@@ -103,7 +103,9 @@ def replay(
         source = items.move(
             db, source, "cancelled", "replayed", quarantine_disposition="discarded", turn=None
         )
-    items.update(db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None)
+    items.update(
+        db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None, updated_at=source.updated_at
+    )
     if source.replay_root is not None:  # It may have been retried since, and is the same work.
         retried = table.c.id == source.replay_root, table.c.status == "failed", table.c.replayed_by.is_(None)
         db.execute(

@@ -189,7 +189,8 @@ def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:
     if row.status not in _DLQ or row.outcome == "ok":
         state = "completed and ok" if row.status == "completed" else row.status
         raise PapayyaAPIError(409, f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
-    return items.update(db, row, dlq_disposition=disposition, cluster=None)
+    # A finished item's `updated_at` says when it finished, which is what the dashboard's charts go by.
+    return items.update(db, row, dlq_disposition=disposition, cluster=None, updated_at=row.updated_at)
 
 
 def dispose_all(db: sa.Connection, slice: Slice, disposition: str) -> int:
