@@ -340,3 +340,18 @@ def test_a_failed_element_whose_shared_object_has_counted_is_resumed(here, ran):
     with pytest.raises(ValueError, match="not yet"):
         run()
     assert (run(), ran) == (["a", "b"], ["a", "b", "b"])
+
+
+def test_a_buffer_that_a_generator_fills_again_counts_by_what_it_holds():
+    store = MemoryStore()
+
+    def batches(numbers):
+        buffer = np.zeros(1)
+        for number in numbers:
+            buffer[0] = number
+            yield {"batch": buffer}
+
+    for numbers in ([1, 2, 3], [1, 3, 2]):
+        assert (
+            papayya.map(lambda row: row["batch"][0], batches(numbers), run_id="run", store=store) == numbers
+        )

@@ -31,11 +31,13 @@ class _Content:
     """What can be read of one element."""
 
     def __init__(self, value: Any, previous: "_Content | None" = None) -> None:
-        """An object that the previous element has too counts as it was then, before any work changed it."""
-        shared = (
-            {id(each.value): each for each in previous.objects if each.value is not value} if previous else {}
-        )
-        describer = Describer(shared)
+        """An object that the previous element has too counts as it was then, before any work changed it.
+
+        An array is read afresh, since a generator may fill one buffer again and again.
+        """
+        earlier = (each for each in (previous.objects if previous else ()) if each.value is not value)
+        shared = (each for each in earlier if not arrays.is_instance(each.value, "numpy", "ndarray"))
+        describer = Describer({id(each.value): each for each in shared})
         tree = describer.describe(value)
         self._value = value
         self.objects: list[Described] = describer.objects
@@ -47,8 +49,8 @@ class _Content:
     def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
         """The unreadable parts that may be what sets this element apart from another.
 
-        A part that its neighbour has too, such as a client, is no such part. Nor is one inside an object
-        whose other attributes differ from the neighbour's. With no neighbour, a client is none either.
+        A part is left out if the neighbour has it too or, with no neighbour, if it looks like a client.
+        So is a part inside an object whose other attributes tell it from the neighbour.
         """
         clients = (part for part in self.unreadable if part is not self._value and _is_client(part))
         shared = set(map(id, neighbour.unreadable if neighbour else clients))
