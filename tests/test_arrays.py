@@ -197,7 +197,7 @@ def test_a_tool_gives_the_model_numbers_and_never_an_objects_str(here, model):
     model.respond = play(calls("report"), echo)
     run = Analyst().run_sync("Report")
     assert json.loads(run.output) == {
-        "report": "[a Report object, which cannot be shown as text]",
+        "report": "[a value of type Report, which cannot be shown as text]",
         "pages": 3,
     }
     record = papayya.Papayya().items.get(run.run_id)

@@ -48,7 +48,7 @@ def with_markers(value: Any) -> tuple[Any, list[str]]:
         if (converted := arrays.to_builtin(part)) is not part:
             return values.sketch(converted, mark)
         left_out.append(name := type(part).__name__)
-        return {**values.opaque(part), "s": f"[a {name} object, which cannot be shown as text]"}
+        return {**values.opaque(part), "s": f"[a value of type {name}, which cannot be shown as text]"}
 
     return previews.plain(_without_bytes(values.sketch(value, mark))), left_out or [type(value).__name__]
 

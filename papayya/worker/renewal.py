@@ -14,7 +14,7 @@ from pathlib import Path
 from papayya import db
 from papayya.db import hosts
 from papayya.db.ledger import Ledger
-from papayya.threads import result_of
+from papayya.threads import result_of, spawn
 
 logger = logging.getLogger("papayya")
 
@@ -38,16 +38,13 @@ class Renewal:
         self._reassure_standby()
 
     async def keep(self) -> None:
-        while True:
-            before = time.monotonic()
-            await asyncio.sleep(_RENEW_SECONDS)
-            if (late := time.monotonic() - before - _RENEW_SECONDS) > hosts.LEASE_SECONDS:
-                logger.warning(
-                    "None of this process's items could move for %.0f seconds. It was suspended, or a step "
-                    "held the GIL. Run such a step in a process of its own.",
-                    late,
-                )
-            await self.renew()
+        watch = spawn(_warn_of_stalls())  # On its own, it also sees a stall that begins during a renewal.
+        try:
+            while True:
+                await asyncio.sleep(_RENEW_SECONDS)
+                await self.renew()
+        finally:
+            watch.cancel()
 
     async def renew(self) -> None:
         async with self._turn:  # An earlier renewal that is being retried must not undo newer queues.
@@ -78,6 +75,19 @@ class Renewal:
         assert self._standby.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._standby.stdin.write(f"{line}\n".encode())
+
+
+async def _warn_of_stalls() -> None:
+    woken = time.monotonic()
+    while True:
+        await asyncio.sleep(_RENEW_SECONDS)
+        before, woken = woken, time.monotonic()
+        if (late := woken - before - _RENEW_SECONDS) > hosts.LEASE_SECONDS:
+            logger.warning(
+                "None of this process's items could move for %.0f seconds. It was suspended, or a step "
+                "held the GIL. Run such a step in a process of its own.",
+                late,
+            )
 
 
 def _start_standby() -> subprocess.Popen[bytes]:

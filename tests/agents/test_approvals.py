@@ -380,6 +380,8 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             DROP TABLE papayya_approvals;
             ALTER TABLE papayya_items DROP COLUMN approvals;
             ALTER TABLE papayya_decisions DROP COLUMN call_id;
+            DROP INDEX papayya_decisions_unsent;
+            ALTER TABLE papayya_decisions DROP COLUMN unsent;
             ALTER TABLE papayya_reservations DROP COLUMN ceiling_nanos;
             UPDATE papayya_version SET version_num = '0001';
         """)

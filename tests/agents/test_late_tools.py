@@ -47,4 +47,5 @@ def test_a_tool_whose_result_has_no_json_form_is_not_run_again():
 
     with offline(ScriptedModel(tool_call(pay), "Done.")):
         run = Payer(tools=[pay]).run_sync("Go")
-    assert run.tool_calls[0].output.startswith("error: Tool pay ran, but") and payments == ["paid"]
+    assert run.tool_calls[0].output == "[a value of type object, which cannot be shown as text]"
+    assert payments == ["paid"]
