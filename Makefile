@@ -28,7 +28,7 @@ soak: $(VENV)/.dev
 	SOAK=1 $(BIN)/pytest -m soak $(ARGS)
 
 chaos: $(VENV)/.dev
-	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/chaos -rP --show-capture=stdout $(ARGS)
+	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/e2e/chaos -rP --show-capture=stdout $(ARGS)
 
 test-live: $(VENV)/.live
 	$(BIN)/pytest -m live $(ARGS)
@@ -58,7 +58,7 @@ api: $(VENV)/.dev
 
 # Saves what this version writes, for every later one to open.
 release-files: $(VENV)/.dev
-	PYTHONPATH=tests $(BIN)/python tests/upgrades/saving.py
+	PYTHONPATH=tests/support $(BIN)/python tests/upgrades/saving.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

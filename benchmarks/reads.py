@@ -15,11 +15,11 @@ import sqlalchemy as sa
 from starlette.testclient import TestClient
 
 import papayya
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.tables import items as table
+from papayya._settings import Settings
 from papayya.dashboard.app import create_dashboard
-from papayya.db import items, runs
-from papayya.db.tables import items as table
-from papayya.settings import Settings
-from papayya.worker.project import Project
+from papayya.worker.connections import Project
 
 ITEMS = 100_000
 LIMIT_SECONDS = 1.5
@@ -32,8 +32,8 @@ def finish(db: sa.Connection, run_id: str, first: int) -> None:
         table.update().where(page), {"status": "completed", "turn": None, "epoch": 1, "cost_nanos": 210_000}
     )
     for found in db.execute(sa.select(table).where(page, table.c.number % 10 == 0)).all():
-        items.move(db, items.to_row(found), "failed", ERRORS[found.number % 3].format(found.number))
-    runs.update(db, run_id, delivered=True)
+        item_rows.move(db, item_rows.to_row(found), "failed", ERRORS[found.number % 3].format(found.number))
+    run_rows.update(db, run_id, delivered=True)
 
 
 def main() -> None:

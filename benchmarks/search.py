@@ -18,12 +18,12 @@ from pathlib import Path
 
 import numpy as np
 
-from papayya.context.embeddings import Embedder
-from papayya.context.spaces import Space, note_change
-from papayya.db.ledger import Ledger
+from papayya._ledger.ledger import Ledger
+from papayya.context._vectors.embedder import Embedder
+from papayya.context._vectors.vector_spaces import Space, note_change
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "support"))
 from minilm import MiniLM  # noqa: E402
 from servers import Postgres, postgres_programs  # noqa: E402
 

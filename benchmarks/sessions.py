@@ -13,7 +13,7 @@ from pathlib import Path
 
 from papayya import db
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 from servers import Postgres, postgres_programs
 
 SIZES, ROUNDS = (10, 10_000), 300

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from papayya.worker.binary import temporal_binary
-from papayya.worker.supervisor import TUNING, TUNING_ENV
+from papayya.worker._dev_server.binary import temporal_binary
+from papayya.worker._dev_server.supervisor import TUNING, TUNING_ENV
 
 ROOT = Path(__file__).absolute().parent.parent
 CONTENDERS = ROOT / "benchmarks" / "contenders"
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "support"))
 from servers import free_port, until  # noqa: E402
 
 PEERS = {

@@ -25,10 +25,10 @@ if TYPE_CHECKING:
         guardrail,
         tool,
     )
+    from papayya.client._local_runs.map_and_iter import iter as iter
+    from papayya.client._local_runs.map_and_iter import map as map
+    from papayya.client.agent_decorator import agent, schedule, trigger
     from papayya.client.client import Client, Papayya, RunResult, papayya
-    from papayya.client.direct import agent, schedule, trigger
-    from papayya.client.mapping import iter as iter
-    from papayya.client.mapping import map as map
     from papayya.context import (
         Cache,
         Knowledge,
@@ -41,7 +41,9 @@ if TYPE_CHECKING:
         SQLiteCache,
         SQLiteSession,
     )
-    from papayya.durable.ambient import (
+    from papayya.durable._outcomes.inspectors import CheckVerdict
+    from papayya.durable._outcomes.judge import llm_judge
+    from papayya.durable.decorators import (
         active_item,
         active_run_id,
         idempotency_key,
@@ -52,8 +54,6 @@ if TYPE_CHECKING:
         step,
     )
     from papayya.durable.item import Item, PapayyaRun
-    from papayya.durable.judge import llm_judge
-    from papayya.durable.outcomes import CheckVerdict
     from papayya.errors import (
         CreditExhausted,
         DuplicateToolCallError,
@@ -187,14 +187,15 @@ _EXPORTS = {
         RawResponsesStreamEvent RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail
         tool""",
     "client.client": "Client Papayya RunResult papayya",
-    "client.direct": "agent schedule trigger",
-    "client.mapping": "iter map",
+    "client.agent_decorator": "agent schedule trigger",
+    "client._local_runs.map_and_iter": "iter map",
     "context": """Cache Knowledge KnowledgeMatch Memory MemoryCache MemoryMatch SQLiteCache SQLiteSession
         Session SessionNotFound""",
-    "durable.ambient": "active_item active_run_id idempotency_key llm mark_degraded mark_outcome sleep step",
+    "durable.decorators": """active_item active_run_id idempotency_key llm mark_degraded mark_outcome sleep
+        step""",
     "durable.item": "Item PapayyaRun",
-    "durable.judge": "llm_judge",
-    "durable.outcomes": "CheckVerdict",
+    "durable._outcomes.judge": "llm_judge",
+    "durable._outcomes.inspectors": "CheckVerdict",
     "errors": """CreditExhausted DuplicateToolCallError GuardrailTripwireTriggered ItemCancelled
         MaxTokensExceeded MaxTurnsExceeded ModelBehaviorError NonRetriable OperatorError PapayyaAPIError
         PapayyaError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError WorkloadPaused""",

@@ -9,7 +9,7 @@ from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
 
 import papayya
 from papayya.durable import FileStore, MemoryStore, SQLiteStore
-from papayya.worker.stopping import stop_hosts
+from papayya.worker.shutdown import stop_hosts
 
 
 def pytest_configure():

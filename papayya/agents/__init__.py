@@ -1,10 +1,11 @@
 """Agents: a turn loop whose model calls, tools and guardrails are the steps of an item."""
 
 from papayya.agents import content
+from papayya.agents._run.trace_builder import ToolCall
+from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.agent import Agent, AgentLike
 from papayya.agents.approvals import Interruption, approval
 from papayya.agents.content import MessageContent
-from papayya.agents.contexts import RunContext
 from papayya.agents.guardrails import (
     BoundGuardrail,
     Guardrail,
@@ -16,11 +17,9 @@ from papayya.agents.guardrails import (
     guardrail,
 )
 from papayya.agents.hooks import Hooks, LoggingHooks
-from papayya.agents.mcp import MCPServer
-from papayya.agents.results import Run, RunStatus
-from papayya.agents.spans import ToolCall
-from papayya.agents.states import RunState, Transcript
-from papayya.agents.streams import (
+from papayya.agents.run_result import Run, RunStatus
+from papayya.agents.run_state import RunState, Transcript
+from papayya.agents.run_stream import (
     AgentUpdatedStreamEvent,
     RawResponsesStreamEvent,
     RunItemStreamEvent,
@@ -28,7 +27,8 @@ from papayya.agents.streams import (
     StreamEvent,
 )
 from papayya.agents.subagents import Subagent
-from papayya.agents.tools import FunctionTool, tool
+from papayya.agents.tools.function_tool import FunctionTool, tool
+from papayya.agents.tools.mcp_servers import MCPServer
 from papayya.errors import (
     DuplicateToolCallError,
     GuardrailTripwireTriggered,

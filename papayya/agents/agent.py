@@ -7,22 +7,22 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, Unpack
 
-from papayya.agents import graph, settings
+from papayya.agents import agent_settings, graph
+from papayya.agents._run.runner import Running, RunOptions, spec_for
+from papayya.agents.agent_settings import UNSET
 from papayya.agents.content import MessageContent
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, Phase
 from papayya.agents.hooks import Hooks
-from papayya.agents.results import Run
-from papayya.agents.running import Running, RunOptions, spec_for
-from papayya.agents.settings import UNSET
-from papayya.agents.states import RunState
-from papayya.agents.streams import RunStream
+from papayya.agents.run_result import Run
+from papayya.agents.run_state import RunState
+from papayya.agents.run_stream import RunStream
 from papayya.agents.subagents import Subagent, Transfer, Wiring, agents_from, delegate_to
-from papayya.agents.tools import FunctionTool
+from papayya.agents.tools.function_tool import FunctionTool
 from papayya.context.compaction import Compactor
 from papayya.context.sessions import Session
-from papayya.durable.agents import AgentSpec
+from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import UserError
-from papayya.models.types import ConversationItem, Model, ModelSettings, Usage
+from papayya.models.interface import ConversationItem, Model, ModelSettings, Usage
 
 if TYPE_CHECKING:
     from papayya.evals import Case, Report
@@ -118,8 +118,8 @@ class Agent:
         given = {setting: value for setting, value in locals().items() if setting != "self"}
         self._overrides = {setting: value for setting, value in given.items() if value is not UNSET}
         self._forget()
-        settings.configure(self, Agent, given)
-        self._declared = self._resolved = settings.snapshot(self, given)
+        agent_settings.configure(self, Agent, given)
+        self._declared = self._resolved = agent_settings.snapshot(self, given)
 
     def _forget(self) -> None:
         self.history: list[ConversationItem] = []
@@ -185,7 +185,7 @@ class Agent:
 
         An evaluation that was cut off goes on where it stopped. At `budget_usd` it raises `WorkloadPaused`.
         """
-        evaluation = importlib.import_module("papayya.evals.evaluating").Evaluation(
+        evaluation = importlib.import_module("papayya.evals.evaluation").Evaluation(
             self, dataset, judge=judge, threshold=threshold, thresholds=thresholds
         )
         report: Report = await evaluation.run(concurrency=concurrency, budget_usd=budget_usd, run_id=run_id)
@@ -217,12 +217,12 @@ class Agent:
     @classmethod
     def _papayya_hostable(cls) -> bool:
         has_name = getattr(cls, "name", None) is not None or cls.__init__ is not Agent.__init__
-        return has_name and not inspect.isabstract(cls) and settings.needs_no_arguments(cls)
+        return has_name and not inspect.isabstract(cls) and agent_settings.needs_no_arguments(cls)
 
     @classmethod
     def _papayya_spec(cls) -> AgentSpec:
         if "_spec" not in vars(cls):
-            if not settings.needs_no_arguments(cls):
+            if not agent_settings.needs_no_arguments(cls):
                 raise UserError(
                     f"Each item builds its own {cls.__name__}, so its __init__ cannot need arguments."
                 )

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 import pydantic_core
 
-from papayya.agents import user_code
-from papayya.agents.contexts import RunContext
-from papayya.agents.signatures import injected
-from papayya.durable.functions import hints_of, name_of
+from papayya._util.introspection import hints_of, name_of
+from papayya.agents._loop import user_code
+from papayya.agents._run_context.run_context import RunContext
+from papayya.agents.tools.parameters import injected
 from papayya.errors import UserError, WorkloadPaused
 
 if TYPE_CHECKING:

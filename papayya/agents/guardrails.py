@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from papayya.durable.functions import name_of
+from papayya._util.introspection import name_of
 from papayya.errors import UserError
 
 

@@ -3,12 +3,12 @@
 import logging
 from typing import TYPE_CHECKING, Any, Generic
 
-from papayya.agents.contexts import RunContext, TContext
-from papayya.agents.tools import FunctionTool
-from papayya.durable import previews, values
+from papayya._redaction.policy import Side
+from papayya._serialization import previews, values
+from papayya.agents._run_context.run_context import RunContext, TContext
+from papayya.agents.tools.function_tool import FunctionTool
 from papayya.errors import UserError
-from papayya.models.types import ConversationItem, ModelResponse
-from papayya.policy import Side
+from papayya.models.interface import ConversationItem, ModelResponse
 
 if TYPE_CHECKING:
     from papayya.agents.agent import AgentLike

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from papayya.agents.contexts import RunContext
+from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.guardrails import BoundGuardrail
-from papayya.agents.tools import FunctionTool, check_tool_name, tool
+from papayya.agents.tools.function_tool import FunctionTool, check_tool_name, tool
 from papayya.errors import UserError
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ def main() -> None:
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     gc.disable()  # What is imported lives for good. Collecting among it takes a quarter of a short command.
-    from papayya.cli.commands import app_for
+    from papayya._util.display_text import printable
+    from papayya.cli.registry import app_for
     from papayya.errors import PapayyaError, RunaError
-    from papayya.showing import printable
 
     app = app_for(next(iter(sys.argv[1:]), ""))
     gc.freeze()

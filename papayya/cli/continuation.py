@@ -4,12 +4,15 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from papayya.cli.inputs import Input
-from papayya.db import hosts, passes, runs, summaries
-from papayya.db.runs import RunRow
-from papayya.durable import digests, values
-from papayya.showing import counted
-from papayya.worker.project import Project
+from papayya._ledger.commands import run_passes
+from papayya._ledger.ownership import hosts
+from papayya._ledger.reports import summaries
+from papayya._ledger.rows import run_rows
+from papayya._ledger.rows.run_rows import RunRow
+from papayya._serialization import digests, values
+from papayya._util.display_text import counted
+from papayya.cli.input_checks import Input
+from papayya.worker.connections import Project
 
 Say = Callable[[str], None]
 
@@ -20,7 +23,7 @@ def choose_run(project: Project, new: RunRow, rows: Sequence[Input], say: Say) -
     """The id of the unfinished run over these rows. If there is none, `new` is stored and is the run."""
     is_file = new.name is not None
     moved, similar = _runs_elsewhere(project, new, rows) if is_file else (None, None)
-    run, last = project.run(project.ledger()).write(passes.choose_run, new, moved).result()
+    run, last = project.run(project.ledger()).write(run_passes.choose_run, new, moved).result()
     if run.id != new.id:
         counts = project.read(summaries.summarise, run).counts
         done = counts.get("completed", 0) + counts.get("degraded", 0)
@@ -41,12 +44,12 @@ def _runs_elsewhere(
 
     It is the same file if it has most of that run's rows, and its old path is no longer this project's.
     """
-    candidates = project.read(passes.unfinished_elsewhere, new.agent, new.source or "")
+    candidates = project.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
     here = {digests.fingerprint(values.sketch(row.value)) for row in rows} if candidates else set()
     similar = None
     for run in candidates:
-        started = project.read(passes.input_fingerprints, run.id)
+        started = project.read(run_passes.input_fingerprints, run.id)
         shared = sum(fingerprint in here for fingerprint in started)
         if 2 * shared > len(started) and _has_moved(project, run, new):
             return run, None
@@ -73,11 +76,11 @@ def _has_moved(project: Project, old: RunRow, new: RunRow) -> bool:
 def wait_for_run(project: Project, run: RunRow, say: Say) -> None:
     """Become the one command that feeds the run, once any other has stopped."""
     ledger, told = project.run(project.ledger()), None
-    while other := ledger.write(runs.take_over, run).result():
+    while other := ledger.write(run_rows.take_over, run).result():
         if other != told:
             told = other
             say(f"Run {run.id} is being run by {other}. Waiting for that command, to do what it leaves.")
-        while (now := project.read(runs.get, run.id)) and now.host_id == other:
+        while (now := project.read(run_rows.get, run.id)) and now.host_id == other:
             if not project.read(hosts.is_alive, other):
                 break
             time.sleep(_WAIT_SECONDS)

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import temporalio.client
 
-from papayya.client.agents import Agents, AsyncAgents
-from papayya.client.items import AsyncItems, Items
-from papayya.client.opening import host_item
-from papayya.client.runs import AsyncRuns, Runs
-from papayya.client.schedules import AsyncSchedules, Schedules
-from papayya.client.triage import AsyncTriage, Triage
+from papayya._settings import Settings
+from papayya._util.threads import result_of
+from papayya.client.item_factory import host_item
+from papayya.client.resources.agents import Agents, AsyncAgents
+from papayya.client.resources.items import AsyncItems, Items
+from papayya.client.resources.runs import AsyncRuns, Runs
+from papayya.client.resources.schedules import AsyncSchedules, Schedules
+from papayya.client.resources.triage import AsyncTriage, Triage
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore, DurableRunConfig
-from papayya.settings import Settings
-from papayya.threads import result_of
-from papayya.worker.project import Project
+from papayya.worker.connections import Project
 
 
 class AsyncResources:

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from papayya.context import texts
-from papayya.db import hosts
-from papayya.db.ledger import Ledger
-from papayya.db.opening import Database
-from papayya.db.tables import AnyText, lock_name, put
-from papayya.durable import digests
-from papayya.threads import result_of
+from papayya._ledger.ledger import Ledger
+from papayya._ledger.open_databases import Database
+from papayya._ledger.ownership import hosts
+from papayya._ledger.tables import AnyText, lock_name, put
+from papayya._serialization import digests
+from papayya._util.threads import result_of
+from papayya.context._storage import json_text
 
 
 class Cache(Protocol):
@@ -65,7 +65,7 @@ class _StoredCache:
         return None if text is None or has_expired else json.loads(text)
 
     async def set(self, key: str, value: Any, ttl: float | None = None) -> None:
-        row = {"digest": _digest(key), "key": key, "value": texts.dumps(value, "A stored cache")}
+        row = {"digest": _digest(key), "key": key, "value": json_text.dumps(value, "A stored cache")}
         await result_of((await self._open()).write(_store, row, _seconds(ttl)))
 
     async def delete(self, key: str) -> None:

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from papayya.models.types import ConversationItem
+from papayya.models.interface import ConversationItem
 
 DEFAULT_COMPACTION_TOKENS = 200_000
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from papayya import project
-from papayya.context import locks
-from papayya.context.corpora import Corpus
-from papayya.context.embeddings import DEFAULT_MODEL, Embedder, Vector, floats_of
-from papayya.context.folders import Files, Folder
-from papayya.context.ingesting import Chunk, Feed, Ingestion
-from papayya.context.spaces import check_search, check_store
-from papayya.db.opening import Database
-from papayya.durable import digests
+from papayya._ledger.open_databases import Database
+from papayya._serialization import digests
+from papayya._util.threads import in_thread, result_of
+from papayya.context._knowledge.folder_watcher import Files, Folder
+from papayya.context._knowledge.index_sync import Corpus
+from papayya.context._knowledge.ingestion import Chunk, Feed, Ingestion
+from papayya.context._storage import locks
+from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, Vector, floats_of
+from papayya.context._vectors.vector_spaces import check_search, check_store
 from papayya.errors import UserError
-from papayya.threads import in_thread, result_of
 
 
 @dataclass(frozen=True)

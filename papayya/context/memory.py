@@ -11,17 +11,17 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from papayya.context import locks, texts
-from papayya.context.embeddings import DEFAULT_MODEL, Embedder, floats_of
-from papayya.context.spaces import Space, check_search, check_store, note_change
-from papayya.db.opening import Database
-from papayya.db.store_tables import spaces, vectors
-from papayya.durable.metering import MeteredModel
+from papayya._ledger.open_databases import Database
+from papayya._ledger.store_tables import spaces, vectors
+from papayya._util.threads import result_of
+from papayya.context._storage import json_text, locks
+from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
+from papayya.context._vectors.vector_spaces import Space, check_search, check_store, note_change
+from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.errors import UserError
-from papayya.models import wire
-from papayya.models.replies import field
-from papayya.models.types import Model, ModelRequest
-from papayya.threads import result_of
+from papayya.models._wire import request_cleanup
+from papayya.models.interface import Model, ModelRequest
+from papayya.models.reply_reader import field
 
 NEAR_DUPLICATE = 0.1
 """The L2 distance within which a text is already remembered."""
@@ -96,7 +96,9 @@ class Memory:
         if not (isinstance(text, str) and text.strip()):
             raise UserError(f"A memory must be a string that is not blank, not {text!r}.")
         whose = _whose(user_id)
-        written = None if metadata is None or self._store is not None else texts.dumps(metadata, "metadata")
+        written = (
+            None if metadata is None or self._store is not None else json_text.dumps(metadata, "metadata")
+        )
         vector = await self._embedder.embed(text)
         if (store := self._store) is not None:
             near = await store.search(user_id=user_id, embedding=floats_of(vector), k=1)
@@ -140,7 +142,7 @@ class Memory:
         """Have the model pick out the lasting facts, and store them. An unreadable reply gives none."""
         request = ModelRequest([{"role": "user", "content": conversation}], _EXTRACTION)
         response = await MeteredModel(model, "extract").get_response(request)
-        facts = _facts_in(wire.text_of(field(response, "output", 0, "content")))
+        facts = _facts_in(request_cleanup.text_of(field(response, "output", 0, "content")))
         for fact in facts:
             await self.remember(fact, user_id=user_id)
         return facts

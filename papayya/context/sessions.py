@@ -4,7 +4,7 @@ import abc
 from dataclasses import dataclass
 from typing import Protocol
 
-from papayya.models.types import ConversationItem
+from papayya.models.interface import ConversationItem
 
 
 class Session(abc.ABC):

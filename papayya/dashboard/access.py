@@ -5,9 +5,9 @@ import time
 
 from starlette.requests import Request
 
-from papayya.options import whole_number
-from papayya.serve import keys
-from papayya.serve.loopback import is_addressed_to_loopback
+from papayya._util.options import whole_number
+from papayya.serve._http import api_keys
+from papayya.serve._http.loopback import is_addressed_to_loopback
 
 COOKIE = "papayya_session"
 SIGNED_IN_SECONDS = 12 * 3600
@@ -37,8 +37,8 @@ def is_from_own_page(request: Request) -> bool:
 
 
 def has_key(request: Request, key: str) -> bool:
-    if given := keys.bearer_in(request.headers.get("authorization", "")):
-        return keys.is_key(given, key)
+    if given := api_keys.bearer_in(request.headers.get("authorization", "")):
+        return api_keys.is_key(given, key)
     until = (cookie := request.cookies.get(COOKIE, "")).partition(".")[0]
     is_current = (whole_number(until) or 0) > time.time()
     return is_current and hmac.compare_digest(cookie.encode(errors="replace"), _cookie(key, until).encode())

@@ -11,37 +11,38 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from papayya import showing
+from papayya._ledger.open_databases import Database
+from papayya._settings import Settings
+from papayya._util import display_text
 from papayya.client.client import AsyncResources
-from papayya.dashboard import access, buttons, inbox, run_pages, store_pages
-from papayya.dashboard.asking import Asking, Sums, fields_in
+from papayya.dashboard import access, buttons
 from papayya.dashboard.buttons import Notice
-from papayya.dashboard.rendering import pretty, templates
-from papayya.db.opening import Database
+from papayya.dashboard.pages import inbox, runs, stored_records
+from papayya.dashboard.renderer import pretty, templates
+from papayya.dashboard.request import Asking, Sums, fields_in
 from papayya.errors import PapayyaAPIError, SetupError
-from papayya.serve import keys
-from papayya.serve.bodies import read_body
-from papayya.settings import Settings
-from papayya.worker.project import Project
+from papayya.serve._http import api_keys
+from papayya.serve._http.bodies import read_body
+from papayya.worker.connections import Project
 
 logger = logging.getLogger("papayya")
 
 MAX_FORM_BYTES = 4 * 2**20
 
 _PAGES: dict[str, tuple[str, Callable[[Asking], Awaitable[dict[str, Any]]]]] = {
-    "/": ("runs", run_pages.overview),
-    "/run": ("run", run_pages.run),
-    "/item": ("item", run_pages.item),
-    "/search": ("search", run_pages.search),
-    "/agents": ("agents", run_pages.agents),
+    "/": ("runs", runs.overview),
+    "/run": ("run", runs.run),
+    "/item": ("item", runs.item),
+    "/search": ("search", runs.search),
+    "/agents": ("agents", runs.agents),
     "/inbox": ("inbox", inbox.page),
     "/cluster": ("cluster", inbox.cluster),
-    "/sessions": ("sessions", store_pages.sessions),
-    "/session": ("session", store_pages.session),
-    "/traces": ("traces", store_pages.traces),
-    "/trace": ("trace", store_pages.trace),
-    "/evals": ("evals", store_pages.evaluations),
-    "/eval": ("eval", store_pages.evaluation),
+    "/sessions": ("sessions", stored_records.sessions),
+    "/session": ("session", stored_records.session),
+    "/traces": ("traces", stored_records.traces),
+    "/trace": ("trace", stored_records.trace),
+    "/evals": ("evals", stored_records.evaluations),
+    "/eval": ("eval", stored_records.evaluation),
 }
 _BUTTONS = {
     "/do/approve": buttons.approve,
@@ -100,7 +101,7 @@ class _Dashboard:
         if is_press and path in _BUTTONS:
             return await self._press(request, asking, _BUTTONS[path])
         if not is_press and path == "/value":
-            return PlainTextResponse(showing.readable(pretty(await run_pages.value(asking))))
+            return PlainTextResponse(display_text.readable(pretty(await runs.value(asking))))
         if is_press or path not in _PAGES:
             raise PapayyaAPIError(404, "There is no such page.")
         name, page = _PAGES[path]
@@ -115,17 +116,17 @@ class _Dashboard:
         except (PapayyaAPIError, SetupError) as error:
             notice = Notice(str(error), "failed")
         self._sums.forget()
-        text = showing.printable(notice.text, 1000)
+        text = display_text.printable(notice.text, 1000)
         if request.headers.get("accept") == "application/json":
             return JSONResponse({"text": text, "tone": notice.tone})
         response = RedirectResponse(_back(asking.fields), 303)
-        cookie = quote(f"{notice.tone} {showing.cut(text, 300)}", safe="")
+        cookie = quote(f"{notice.tone} {display_text.cut(text, 300)}", safe="")
         response.set_cookie(_NOTICE, cookie, 30, httponly=True, samesite="strict")
         return response
 
     def _sign_in(self, request: Request, key: str, fields: dict[str, str]) -> Response:
         given = fields.get("key") if request.method == "POST" else None
-        if given is None or not keys.is_key(given.strip().encode(errors="replace"), key):
+        if given is None or not api_keys.is_key(given.strip().encode(errors="replace"), key):
             back = _back(fields) if request.method == "POST" else _here(request)
             return self._render(request, "sign_in", {"back": back, "was_wrong": given is not None}, 401)
         response = RedirectResponse(_back(fields), 303)

@@ -10,20 +10,21 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from papayya.activities.steering import for_each
-from papayya.client import edits
-from papayya.client.runs import replay_slice
-from papayya.dashboard.asking import Asking
-from papayya.dashboard.rendering import short
-from papayya.db import approvals, items, summaries, triage
-from papayya.db.approvals import Approval
-from papayya.db.items import ItemRow
-from papayya.db.runs import RunRow
-from papayya.db.tables import items as table
-from papayya.db.triage import Slice
+from papayya._control.operator_actions import for_each
+from papayya._ledger.reports import summaries, triage
+from papayya._ledger.reports.triage import Slice
+from papayya._ledger.rows import approval_rows, item_rows
+from papayya._ledger.rows.approval_rows import Approval
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.run_rows import RunRow
+from papayya._ledger.tables import items as table
+from papayya._util.display_text import counted, cut
+from papayya._util.threads import result_of
+from papayya.client._queries import edit_check
+from papayya.client.resources.runs import replay_slice
+from papayya.dashboard.renderer import short
+from papayya.dashboard.request import Asking
 from papayya.errors import PapayyaAPIError
-from papayya.showing import counted, cut
-from papayya.threads import result_of
 
 AT_ONE_PRESS = 500
 """Where a cluster's items are dealt with one by one."""
@@ -51,11 +52,11 @@ async def approve(asking: Asking) -> Notice:
     with _naming(f"Did not approve {request.tool} on {_item_name(row)}."):
         edit = _edit_of(asking, request)
         await asking.client.items.approve(row.id, request.call_id, arguments=edit, by=BY)
-        is_settled = edit is None or await edits.is_accepted(asking.ledger, row.id, request.call_id)
+        is_settled = edit is None or await edit_check.is_accepted(asking.ledger, row.id, request.call_id)
     call = _call_name(request, request.arguments if edit is None else json.dumps(edit, ensure_ascii=False))
     text = f"Approved {call}{'' if edit is None else ', as edited,'} on {_item_name(row)}."
     text += await _who_goes_on(asking, row.id)
-    return Notice(text) if is_settled else Notice(f"{text} {edits.UNCHECKED}", "waiting")
+    return Notice(text) if is_settled else Notice(f"{text} {edit_check.UNCHECKED}", "waiting")
 
 
 async def reject(asking: Asking) -> Notice:
@@ -129,7 +130,7 @@ async def _act_on_all(
         return await result_of(asking.ledger.write(triage.dispose_all, failed, "skipped")), []
     done, refusals = 0, []
     if action == "replay":  # A run's items are replayed as a run, under its cap.
-        rows = [row for row in rows if row.run_id == row.id or row.status in items.OPEN]
+        rows = [row for row in rows if row.run_id == row.id or row.status in item_rows.OPEN]
         for own in await asking.read(_by_run, members):
             try:
                 done += (await replay_slice(asking.project.settings, own))["item_count"]
@@ -156,7 +157,7 @@ async def _act(asking: Asking, id: str, action: str) -> None:
 def _by_run(db: sa.Connection, members: Slice) -> list[Slice]:
     """The finished members that belong to runs, as a slice for each run."""
     query = sa.select(table.c.run_id, table.c.number).where(
-        *members.conditions, table.c.run_id != table.c.id, table.c.status.in_(items.FINISHED)
+        *members.conditions, table.c.run_id != table.c.id, table.c.status.in_(item_rows.FINISHED)
     )
     numbers = collections.defaultdict(list)
     for id, number in db.execute(query):
@@ -195,14 +196,14 @@ def _edit_of(asking: Asking, request: Approval) -> dict[str, Any] | None:
 
 
 async def _item(asking: Asking) -> ItemRow:
-    if (row := await asking.read(items.get, asking["id"])) is None:
-        raise items.unknown(asking["id"])
+    if (row := await asking.read(item_rows.get, asking["id"])) is None:
+        raise item_rows.unknown(asking["id"])
     return row
 
 
 async def _request(asking: Asking) -> tuple[ItemRow, Approval]:
     row = await _item(asking)
-    for request in await asking.read(approvals.of_item, row.id):
+    for request in await asking.read(approval_rows.of_item, row.id):
         if request.call_id == asking["call"]:
             return row, request
     raise PapayyaAPIError(404, f"Item {row.id!r} has not asked about a call {asking['call']!r}.")
@@ -236,6 +237,6 @@ def _naming(sentence: str) -> Iterator[None]:
 
 
 async def _who_goes_on(asking: Asking, id: str) -> str:
-    if (row := await asking.read(items.get, id)) is None or not row.detached:
+    if (row := await asking.read(item_rows.get, id)) is None or not row.detached:
         return ""
     return f" It goes on once {'a worker has its agent, or ' if row.offered else ''}its caller comes back."

@@ -8,12 +8,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya.clock import timestamp
-from papayya.db import items
-from papayya.db.items import FINISHED, FLAWED, SPENDING, ItemRow
-from papayya.db.summaries import RunSummary, Tally
-from papayya.db.tables import items as table
-from papayya.db.tables import runs
+from papayya._ledger.reports.summaries import RunSummary, Tally
+from papayya._ledger.rows import item_rows
+from papayya._ledger.rows.item_rows import FINISHED, FLAWED, SPENDING, ItemRow
+from papayya._ledger.tables import items as table
+from papayya._ledger.tables import runs
+from papayya._util.clock import timestamp
 
 RECENT_DAYS = 7
 BARS = 48
@@ -97,7 +97,7 @@ def figures(db: sa.Connection, run: str | None, agent: str | None) -> Figures:
     moments = [_seconds(text) for row in found for text in row[1:3] if text]
     start, step, bars = _bars(db, scope, min(moments), max(moments)) if moments else (0.0, 1, [])
     costly = sa.select(table.c.id).where(*scope, table.c.cost_nanos > 0).order_by(table.c.cost_nanos.desc())
-    dearest = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := items.get(db, id))]
+    dearest = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := item_rows.get(db, id))]
     named = tenants[:_LISTED] if any(name for name, _ in tenants) else []
     total, unstarted = sum((bar for _, bar in tenants), Bar()), 0 if run else _unstarted(db, since, agent)
     return Figures(total, start, step, bars, named, len(tenants), dearest, unstarted)
@@ -121,7 +121,7 @@ def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tup
     moment = sa.func.substr(table.c.updated_at, sa.literal_column("1"), length)
     query = (
         sa.select(moment, *_SUMS)
-        .where(*scope, items.unindexed(table.c.status.in_(FINISHED)))
+        .where(*scope, item_rows.unindexed(table.c.status.in_(FINISHED)))
         .group_by(moment)
     )
     start, bars = first // step * step, [Bar() for _ in range(BARS)]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from papayya.client.client import papayya
     from papayya.durable.item import Item, PapayyaRun
-    from papayya.durable.stores.file import FileStore
-    from papayya.durable.stores.memory import MemoryStore
-    from papayya.durable.stores.sqlite import SQLiteStore
+    from papayya.durable.stores.file_store import FileStore
+    from papayya.durable.stores.memory_store import MemoryStore
+    from papayya.durable.stores.sqlite_store import SQLiteStore
     from papayya.durable.types import (
         CheckpointStore,
         DurableRunConfig,
@@ -34,11 +34,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "FileStore": "papayya.durable.stores.file",
+    "FileStore": "papayya.durable.stores.file_store",
     "Item": "papayya.durable.item",
-    "MemoryStore": "papayya.durable.stores.memory",
+    "MemoryStore": "papayya.durable.stores.memory_store",
     "PapayyaRun": "papayya.durable.item",
-    "SQLiteStore": "papayya.durable.stores.sqlite",
+    "SQLiteStore": "papayya.durable.stores.sqlite_store",
     "papayya": "papayya.client.client",
 }
 

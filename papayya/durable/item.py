@@ -8,20 +8,22 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
-from papayya.durable import context, endings, steps
-from papayya.durable.agents import default_version
-from papayya.durable.calls import Step
-from papayya.durable.checks import as_checks
-from papayya.durable.describing import new_checkpoint
-from papayya.durable.drive import Drive
-from papayya.durable.entries import noted
-from papayya.durable.functions import name_of
-from papayya.durable.gate import Ending, LocalGate
-from papayya.durable.limits import Limits
-from papayya.durable.stores.memory import MemoryStore
+from papayya._util.introspection import name_of
+from papayya._util.options import refuse_unknown
+from papayya.durable import active_context
+from papayya.durable._attempt import endings
+from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.backend import Ending, LocalGate
+from papayya.durable._outcomes.custom_checks import as_checks
+from papayya.durable._records.entries import noted
+from papayya.durable._steps import step_runner
+from papayya.durable._steps.step_call import Step
+from papayya.durable._steps.waiter import Waiter, run_async, run_sync
+from papayya.durable.agent_spec import default_version
+from papayya.durable.item_creation import new_checkpoint
+from papayya.durable.item_limits import Limits
+from papayya.durable.stores.memory_store import MemoryStore
 from papayya.durable.types import DurableRunConfig, DurableRunResult
-from papayya.durable.waiting import Waiter, run_async, run_sync
-from papayya.options import refuse_unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -124,7 +126,7 @@ class Item:
             label_or_fn, fn = None, label_or_fn
         if fn is None and (label_or_fn is None or isinstance(label_or_fn, str)):
             return partial(self.step, label_or_fn, **options)
-        return steps.wrap(make_step(label_or_fn, fn, options), lambda: self)
+        return step_runner.wrap(make_step(label_or_fn, fn, options), lambda: self)
 
     task = step
 
@@ -136,7 +138,7 @@ class Item:
         """The key of the next call with this label. Retries and crashes keep it."""
         self.init()
         with self._drive.lock:
-            scope = context.scope_in(self._drive)
+            scope = active_context.scope_in(self._drive)
             scope.keyed_labels.add(scope.name(label, 1))
             name, attempt = self._drive.history.next_call(scope, label)
         return f"{self.run_id}:{name}:{attempt}"
@@ -175,7 +177,7 @@ class Item:
 
     def _activate(self) -> Self:
         self._drive.has_body = True
-        self._frames.enter_context(context.entered(self, self._drive, self._drive.root))
+        self._frames.enter_context(active_context.entered(self, self._drive, self._drive.root))
         return self
 
     async def _exit(self, error: BaseException | None, waiter: Waiter) -> None:

@@ -2,8 +2,8 @@
 
 from papayya.evals.cases import Case, Dataset
 from papayya.evals.metrics import DEFAULT_THRESHOLDS
+from papayya.evals.report_store import ReportStore
 from papayya.evals.reports import CaseReport, EvaluationResult, Report, Status
-from papayya.evals.stores import ReportStore
 
 __all__ = [
     "DEFAULT_THRESHOLDS",

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from papayya._util import text_files
+from papayya.agents._run.run_input import checked_message
 from papayya.agents.content import MessageContent
-from papayya.agents.starts import checked_message
 from papayya.errors import UserError
-from papayya.textfiles import charsets
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Dataset:
     def from_jsonl(cls, path: str | os.PathLike[str]) -> "Dataset":
         """Each line that is not blank is an object of `Case` fields, or a string for its input."""
         try:
-            lines = charsets.decode(Path(path).read_bytes()).split("\n")
+            lines = text_files.decode(Path(path).read_bytes()).split("\n")
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
         return cls(

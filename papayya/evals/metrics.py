@@ -7,20 +7,20 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import pydantic
 
-from papayya.agents import user_code
-from papayya.agents.data import as_data, as_text
-from papayya.agents.outputs import output_type_of
-from papayya.agents.results import Run
-from papayya.agents.spans import ToolCall
-from papayya.durable import redaction
-from papayya.durable.ambient import mark_degraded
-from papayya.durable.metering import MeteredModel
+from papayya._redaction import credentials
+from papayya.agents._loop import user_code
+from papayya.agents._loop.json_data import as_data, as_text
+from papayya.agents._run.trace_builder import ToolCall
+from papayya.agents.output_type import output_type_of
+from papayya.agents.run_result import Run
+from papayya.durable._steps.metered_calls import MeteredModel
+from papayya.durable.decorators import mark_degraded
 from papayya.errors import ModelBehaviorError, message_of
 from papayya.evals.cases import Case
 from papayya.evals.reports import EvaluationResult, Status
-from papayya.models import wire
-from papayya.models.replies import field
-from papayya.models.types import Model, ModelRequest
+from papayya.models._wire import request_cleanup
+from papayya.models.interface import Model, ModelRequest
+from papayya.models.reply_reader import field
 
 DEFAULT_THRESHOLDS = {
     "task_completion": 0.90,
@@ -169,7 +169,7 @@ async def measure(case: Case, run: Run, judge: str | Model) -> list[Measure]:
             Measure(metric="tool_correctness", score=float(tool in names), reason=reason, broke=False)
         )
     evidence = {
-        "input": wire.text_of(case.input),
+        "input": request_cleanup.text_of(case.input),
         "answer": as_text(run.output),
         "expected": as_data(case.expected),
         "context": case.context or None,
@@ -208,11 +208,13 @@ async def _judge(metric: _Judged, evidence: dict[str, Any], judge: str | Model) 
     request = ModelRequest([{"role": "user", "content": shown}], instructions, output_schema=verdict.schema)
     try:
         response = await MeteredModel(judge, metric.name).get_response(request)
-        score, reason = verdict.parse(wire.text_of(field(response, "output", 0, "content"))).measured()
+        score, reason = verdict.parse(
+            request_cleanup.text_of(field(response, "output", 0, "content"))
+        ).measured()
     except user_code.PASS_THROUGH:
         raise
     except Exception as error:
-        reason = f"the judge failed: {redaction.shorten(message_of(error), 1000) or type(error).__name__}"
+        reason = f"the judge failed: {credentials.shorten(message_of(error), 1000) or type(error).__name__}"
         mark_degraded(f"{metric.name}: {reason}")
         return Measure(metric=metric.name, score=None, reason=reason, broke=True)
     return Measure(metric=metric.name, score=score, reason=reason, broke=False)

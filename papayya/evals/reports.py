@@ -5,9 +5,9 @@ import enum
 import statistics
 from dataclasses import KW_ONLY, dataclass, field
 
-from papayya.agents.results import Run
+from papayya._util.display_text import counted, printable
+from papayya.agents.run_result import Run
 from papayya.evals.cases import Case, key_of
-from papayya.showing import counted, printable
 
 
 class Status(enum.StrEnum):

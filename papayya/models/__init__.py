@@ -1,8 +1,7 @@
 """Models: how they are asked, and their usage, prices and errors."""
 
-from papayya.models.chat import OpenAICompatibleModel
-from papayya.models.providers import check_model_name
-from papayya.models.types import (
+from papayya.models._chat_completions.chat_model import OpenAICompatibleModel
+from papayya.models.interface import (
     ConversationItem,
     InputTokensDetails,
     Model,
@@ -14,6 +13,7 @@ from papayya.models.types import (
     ToolSchema,
     Usage,
 )
+from papayya.models.providers import check_model_name
 
 __all__ = [
     "ConversationItem",

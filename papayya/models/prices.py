@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from papayya.models.replies import Reply
+from papayya.models.reply_reader import Reply
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from papayya.errors import (
     UserError,
     message_of,
 )
-from papayya.models.replies import field
+from papayya.models.reply_reader import field
 
 _CREDIT_CODES = re.compile(
     r"insufficient_quota|insufficient_balance|billing_hard_limit_reached|billing_error|billing_not_active"

@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
+from papayya._util.threads import io_loop
 from papayya.errors import UserError
-from papayya.models import attachments
-from papayya.models.chat import OpenAICompatibleModel
-from papayya.models.claude import DEFAULT_MAX_TOKENS, AnthropicModel
+from papayya.models._anthropic.messages_model import DEFAULT_MAX_TOKENS, AnthropicModel
+from papayya.models._chat_completions.chat_model import OpenAICompatibleModel
+from papayya.models._wire import attachments
+from papayya.models.interface import Model, ModelRequest, ModelResponse, StreamDelta
 from papayya.models.prices import cost_of
-from papayya.models.replies import Reply
-from papayya.models.types import Model, ModelRequest, ModelResponse, StreamDelta
-from papayya.threads import io_loop
+from papayya.models.reply_reader import Reply
 
 _PROVIDERS_OWN_TOKENS = 1000
 """Room for what a provider adds to a prompt, such as its instructions on tools."""

@@ -1,8 +1,8 @@
 """The HTTP server: agents' runs, and triggers."""
 
-from papayya.serve import extra  # noqa: F401  # It explains a missing FastAPI.
-from papayya.serve.api import create_app
-from papayya.serve.keys import MissingAPIKey, resolve_api_key
+from papayya.serve._http import dependency_check  # noqa: F401  # It explains a missing FastAPI.
+from papayya.serve._http.api_keys import MissingAPIKey, resolve_api_key
+from papayya.serve.routes import create_app
 from papayya.serve.schemas import Decision, RunRequest
 
 __all__ = ["Decision", "MissingAPIKey", "RunRequest", "create_app", "resolve_api_key"]

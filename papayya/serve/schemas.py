@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from papayya.fences import MAX_REJECTION_CHARACTERS
+from papayya._fences import MAX_REJECTION_CHARACTERS
 
 
 class Decision(BaseModel):

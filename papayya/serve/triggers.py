@@ -8,15 +8,16 @@ import os
 import time
 from collections.abc import Mapping
 
-from papayya.client.submitting import new_item
-from papayya.db import items
-from papayya.durable import digests, previews, redaction
-from papayya.durable.agents import AgentSpec, Trigger
+from papayya._ledger.rows import item_rows
+from papayya._redaction import credentials
+from papayya._serialization import digests, previews
+from papayya._util.options import whole_number
+from papayya._util.threads import result_of
+from papayya.client.submission import new_item
+from papayya.durable.agent_spec import AgentSpec, Trigger
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
-from papayya.options import whole_number
-from papayya.threads import result_of
-from papayya.worker.project import Project
+from papayya.worker.connections import Project
 
 TOLERANCE_SECONDS = 300
 
@@ -26,7 +27,7 @@ class Receiver:
         self._name, self.agent = trigger.name, agent
         if not (secret := os.environ.get(trigger.secret_env, "").strip()):
             raise SetupError(f"The trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
-        redaction.hide(secret)
+        credentials.hide(secret)
         self._secret = self._key = secret.encode(errors="surrogateescape")
         if secret.startswith("whsec_"):
             try:
@@ -49,7 +50,7 @@ class Receiver:
             self.agent.arguments(input, "input")
             id = digests.id_for(ledger.id, "trigger", self._name, event)
             config = DurableRunConfig(
-                self.agent.name, id, {"trigger": self._name}, item_id=redaction.shorten(event, 60)
+                self.agent.name, id, {"trigger": self._name}, item_id=credentials.shorten(event, 60)
             )
             row, text, tree = new_item(config, input, project.settings.task_queue)
         except (InputError, EncodingError) as error:
@@ -58,7 +59,7 @@ class Receiver:
             raise PapayyaAPIError(422, f"The body is not the JSON of an event ({error}).") from None
         site = await project.site()
         # If Temporal then fails, the item stays stored: the next delivery, or a worker's sweep, starts it.
-        if is_new := await result_of(ledger.write(items.create, row, text)):
+        if is_new := await result_of(ledger.write(item_rows.create, row, text)):
             await site.ensure_workflow(row, previews.preview(tree, "input"))
         else:
             await site.restart_workflow(id)

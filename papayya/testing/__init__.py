@@ -1,6 +1,6 @@
 """Tests an agent with no server, key or network."""
 
-from papayya.testing.hosting import offline
-from papayya.testing.models import ScriptedModel, tool_call
+from papayya.testing.offline_mode import offline
+from papayya.testing.scripted_model import ScriptedModel, tool_call
 
 __all__ = ["ScriptedModel", "offline", "tool_call"]

@@ -3,8 +3,8 @@
 from papayya.tracing.config import observe
 from papayya.tracing.exporters import ConsoleExporter, DatabaseExporter, TraceExporter
 from papayya.tracing.otel import OpenTelemetryExporter
-from papayya.tracing.stores import TraceStore
-from papayya.tracing.traces import Span, SpanRow, SpanStatus, SpanType, Trace
+from papayya.tracing.spans import Span, SpanRow, SpanStatus, SpanType, Trace
+from papayya.tracing.trace_store import TraceStore
 
 __all__ = [
     "ConsoleExporter",

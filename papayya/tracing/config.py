@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn, TypedDict, Unpack
 
-from papayya import policy
+from papayya._redaction import policy
+from papayya._util.options import refuse_unknown
 from papayya.errors import UserError
-from papayya.options import refuse_unknown
 from papayya.tracing.exporters import TraceExporter
 
 

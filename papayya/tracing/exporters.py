@@ -7,11 +7,11 @@ import logging
 import sys
 from typing import Protocol
 
-from papayya.db.opening import Database
-from papayya.policy import Policy
-from papayya.threads import in_thread, result_of
-from papayya.tracing import stores
-from papayya.tracing.traces import Trace
+from papayya._ledger.open_databases import Database
+from papayya._redaction.policy import Policy
+from papayya._util.threads import in_thread, result_of
+from papayya.tracing import trace_store
+from papayya.tracing.spans import Trace
 
 logger = logging.getLogger("papayya")
 
@@ -34,7 +34,7 @@ class DatabaseExporter:
     """Saves each trace in the configured database, for `db.traces()`. It is the default."""
 
     def export(self, trace: Trace) -> None:
-        Database().opening().result().write(stores.save, stores.row_for(trace)).result()
+        Database().opening().result().write(trace_store.save, trace_store.row_for(trace)).result()
 
 
 async def export(trace: Trace, rules: Policy, *, by_default: bool) -> None:
@@ -43,7 +43,9 @@ async def export(trace: Trace, rules: Policy, *, by_default: bool) -> None:
         try:
             async with asyncio.timeout(EXPORT_SECONDS):
                 if type(exporter) is DatabaseExporter:  # It needs no thread.
-                    await result_of((await Database().open()).write(stores.save, stores.row_for(trace)))
+                    await result_of(
+                        (await Database().open()).write(trace_store.save, trace_store.row_for(trace))
+                    )
                     continue
                 result = await result_of(
                     in_thread(functools.partial(exporter.export, trace), name="papayya-export")

@@ -17,33 +17,35 @@ from temporalio import activity
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
-from papayya.activities.callbacks import Callbacks
+from papayya._control.workflow_client import Site
+from papayya._fences import Trip
+from papayya._ledger.ledger import LedgerUnavailable
+from papayya._ledger.limits import capacity
+from papayya._ledger.limits.capacity import TenantLimits
+from papayya._ledger.ownership import claims, hosts, leases
+from papayya._ledger.ownership.claims import Claim
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._redaction import credentials
+from papayya._util.threads import post, result_of, spawn
+from papayya.activities._bridge.temporal_backend import Link
+from papayya.activities.callback_sender import Callbacks
 from papayya.activities.heartbeat import BEAT_SECONDS
-from papayya.activities.item import Activities
-from papayya.activities.link import Link
-from papayya.activities.outages import OutageInterceptor
-from papayya.activities.run import RunActivities
-from papayya.activities.site import Site
-from papayya.db import claims, hosts, leases, room
-from papayya.db.claims import Claim
-from papayya.db.items import ItemRow
-from papayya.db.ledger import LedgerUnavailable
-from papayya.db.room import TenantLimits
-from papayya.durable import redaction, rows
-from papayya.durable.drive import Drive
-from papayya.durable.gate import Ending
+from papayya.activities.item_activities import Activities
+from papayya.activities.outage_interceptor import OutageInterceptor
+from papayya.activities.run_activities import RunActivities
+from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.backend import Ending
+from papayya.durable._records import ledger_rows
 from papayya.durable.types import RunCheckpoint
 from papayya.errors import ItemBusy, WorkloadPaused, message_of
-from papayya.fences import Trip
-from papayya.threads import post, result_of, spawn
-from papayya.worker import suspects
-from papayya.worker.renewal import Renewal
-from papayya.worker.stopping import HAND_OVER_SECONDS, HostFailed
+from papayya.worker import crash_isolation
+from papayya.worker._upkeep.lease_renewer import Renewal
+from papayya.worker.shutdown import HAND_OVER_SECONDS, HostFailed
 from papayya.workflows import messages
-from papayya.workflows.fences import FenceInterceptor
-from papayya.workflows.item import ItemWorkflow
-from papayya.workflows.menu import MenuInterceptor
-from papayya.workflows.run import FireWorkflow, RunWorkflow
+from papayya.workflows.fence_interceptor import FenceInterceptor
+from papayya.workflows.item_workflow import ItemWorkflow
+from papayya.workflows.run_workflow import FireWorkflow, RunWorkflow
+from papayya.workflows.signal_menu import MenuInterceptor
 
 logger = logging.getLogger("papayya")
 
@@ -189,7 +191,7 @@ class Host:
         link.outbox.announce(shown)
         if self.leaving is not None:
             link.drive.stop(self.leaving)
-        await suspects.wait_for_turn(self.site.ledger, link, claim.row)
+        await crash_isolation.wait_for_turn(self.site.ledger, link, claim.row)
         return checkpoint
 
     async def _claim(self, drive: Drive, new: ItemRow, input: str | None, limits: TenantLimits) -> Claim:
@@ -207,7 +209,9 @@ class Host:
             if answer.limit not in self._waits_told:
                 self._waits_told.add(answer.limit)
                 logger.warning("Items of %s are %s.", new.agent, answer.reason)
-            await asyncio.sleep(min(answer.seconds, 1 if answer.limit == room.TENANT_RATE else _ROOM_SECONDS))
+            await asyncio.sleep(
+                min(answer.seconds, 1 if answer.limit == capacity.TENANT_RATE else _ROOM_SECONDS)
+            )
         raise ending.error(new.id)
 
     @contextlib.contextmanager
@@ -225,7 +229,7 @@ class Host:
 
         def released() -> None:
             del self.links[row.id]
-            suspects.lineup().leave(link)
+            crash_isolation.lineup().leave(link)
             self._parting.add(link.drive)
             loop = asyncio.get_running_loop()
             link.drive.released.add_done_callback(lambda _: post(loop, self._parting.discard, link.drive))
@@ -237,7 +241,7 @@ class Host:
 
     async def _wake_next(self, left: ItemRow) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Each waiting item has a timer too.
-            for row in await result_of(self.site.ledger.write(room.wake_next, left)):
+            for row in await result_of(self.site.ledger.write(capacity.wake_next, left)):
                 await self.site.inform(row)
 
     async def load(self, row: ItemRow) -> RunCheckpoint:
@@ -245,8 +249,8 @@ class Host:
         ledger = self.site.ledger
         try:
             if row.unpriced_steps:
-                await result_of(ledger.write(rows.reprice_item, row.id))
-            checkpoint = await result_of(ledger.read(rows.load_checkpoint, row.id))
+                await result_of(ledger.write(ledger_rows.reprice_item, row.id))
+            checkpoint = await result_of(ledger.read(ledger_rows.load_checkpoint, row.id))
         except BaseException:
             ledger.insist(leases.release, leases.Lease(row.id, self.id, row.epoch), leases.Release())
             raise
@@ -256,7 +260,7 @@ class Host:
     async def offer_reuse(self, drive: Drive, row: ItemRow) -> None:
         """Give a replay's drive the steps that it may take over from its source."""
         if row.reuse_before:
-            drive.reusable = await result_of(self.site.ledger.insist(rows.load_reusable, row))
+            drive.reusable = await result_of(self.site.ledger.insist(ledger_rows.load_reusable, row))
 
     async def hand_over(self, ending: Ending, *, now: bool = False) -> None:
         """Take no more items, and let go of each as soon as its steps in flight are recorded."""
@@ -318,7 +322,7 @@ class Host:
 def _describe(error: BaseException) -> str:
     """The error and its cause, since Temporal's SDK says no more than that its worker failed."""
     chain = filter(None, (error, error.__cause__))
-    return redaction.shorten(": ".join(message_of(each) or type(each).__name__ for each in chain), 300)
+    return credentials.shorten(": ".join(message_of(each) or type(each).__name__ for each in chain), 300)
 
 
 class _OnLoop(concurrent.futures.ThreadPoolExecutor):

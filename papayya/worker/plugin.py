@@ -9,15 +9,15 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from papayya.durable.agents import AgentSpec, spec_of
-from papayya.durable.waiting import Waiter
+from papayya._settings import Settings
+from papayya._util.options import check_count
+from papayya._util.threads import result_of
+from papayya.durable._steps.waiter import Waiter
+from papayya.durable.agent_spec import AgentSpec, spec_of
 from papayya.errors import SetupError, UserError
-from papayya.options import check_count
-from papayya.settings import Settings
-from papayya.threads import result_of
+from papayya.worker.connections import Project
 from papayya.worker.host import Host
-from papayya.worker.project import Project
-from papayya.worker.worker import DEFAULT_CONCURRENCY, ItemWorker
+from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
 
 
 class WorkerPlugin(SimplePlugin):

@@ -4,7 +4,7 @@ import asyncio
 
 from temporalio import worker
 
-from papayya.threads import post
+from papayya._util.threads import post
 
 POLLS = 2
 

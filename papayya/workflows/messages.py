@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from temporalio.common import SearchAttributeKey
 
-from papayya.fences import Gauges, Trip
-from papayya.workflows import attributes
+from papayya._fences import Gauges, Trip
+from papayya.workflows import search_attributes
 
 RUN_WORKFLOW = "papayya.run"
 FIRE_WORKFLOW = "papayya.schedule"
@@ -30,7 +30,7 @@ ENVELOPE = "papayya"
 HEARTBEAT_SECONDS = 14
 
 RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
-    SearchAttributeKey.for_keyword(name) for name in attributes.NAMES
+    SearchAttributeKey.for_keyword(name) for name in search_attributes.NAMES
 ]
 
 

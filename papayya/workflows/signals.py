@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from papayya.fences import MAX_REJECTION_CHARACTERS, to_nanos
+from papayya._fences import MAX_REJECTION_CHARACTERS, to_nanos
 from papayya.workflows.messages import Decision, Ruling
 
 ACTIONS = ("approve", "reject", "resume", "quarantine", "release", "discard")

@@ -16,7 +16,7 @@ import pydantic
 import typer
 
 import papayya
-from papayya.cli.commands import app_for
+from papayya.cli.registry import app_for
 from papayya.serve import create_app
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"

@@ -14,9 +14,9 @@ from servers import until
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from papayya.workflows.fences import FenceInterceptor
-from papayya.workflows.item import ItemWorkflow
-from papayya.workflows.run import FireWorkflow, RunWorkflow
+from papayya.workflows.fence_interceptor import FenceInterceptor
+from papayya.workflows.item_workflow import ItemWorkflow
+from papayya.workflows.run_workflow import FireWorkflow, RunWorkflow
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.glob("[0-9]*")), ids=lambda path: path.name)
 

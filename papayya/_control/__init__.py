@@ -1,0 +1,1 @@
+"""Starts and signals workflows, to bring them in line with the ledger."""

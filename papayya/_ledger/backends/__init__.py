@@ -1,0 +1,1 @@
+"""Runs the ledger's operations on SQLite or Postgres."""

@@ -1,0 +1,1 @@
+"""The changes that people ask for, such as to submit, decide, resume, replay or prune."""

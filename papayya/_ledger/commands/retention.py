@@ -1,0 +1,107 @@
+"""Deletes old records. A run goes whole or not at all, and never while anything refers to it."""
+
+import collections
+import json
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from papayya._ledger import store_tables
+from papayya._ledger.ownership import hosts
+from papayya._ledger.rows.item_rows import FINISHED, OPEN
+from papayya._ledger.tables import item_values, items, runs
+from papayya._util.clock import timestamp
+
+PAGE = 500
+
+
+def _is_old(cutoff: float) -> sa.ColumnElement[bool]:
+    return items.c.status.in_(FINISHED) & (items.c.updated_at < timestamp(cutoff))
+
+
+def old_runs(db: sa.Connection, cutoff: float) -> dict[str, int]:
+    """The runs, those of one item too, that can go, each with its number of items."""
+    is_old = _is_old(cutoff)
+    all_old = sa.func.min(sa.case((is_old, 1), else_=0)) == 1
+    found: dict[str, int] = dict(
+        db.execute(sa.select(items.c.run_id, sa.func.count()).group_by(items.c.run_id).having(all_old)).all()
+    )
+    is_empty = ~sa.exists().where(items.c.run_id == runs.c.id)
+    found |= dict.fromkeys(
+        db.scalars(sa.select(runs.c.id).where(is_empty, runs.c.created_at < timestamp(cutoff))), 0
+    )
+    may_go_on = ~runs.c.cancelled & ~runs.c.delivered & (~runs.c.exhausted | runs.c.task_queue.is_not(None))
+    kept = list(db.scalars(sa.select(runs.c.id).where(may_go_on | runs.c.host_id.in_(hosts.alive(db)))))
+    source, linked = items.alias("source"), collections.defaultdict(list)
+    replays = sa.select(items.c.run_id, source.c.run_id).join_from(
+        items, source, source.c.id == items.c.replayed_from
+    )
+    for one, other in db.execute(replays.distinct()):
+        linked[one].append(other)
+        linked[other].append(one)
+    children = sa.select(items.c.parent_run_id, items.c.run_id).where(items.c.parent_run_id.is_not(None))
+    for parent, child in db.execute(children.distinct()):
+        if db.scalar(sa.select(sa.exists().where(items.c.run_id == parent))):
+            linked[parent].append(child)  # A parent that goes on would make it again.
+    kept += linked.keys() - found.keys()
+    for id in kept:  # It grows on the way: replays stay together, and children with their parent.
+        found.pop(id, None)
+        kept += linked.pop(id, [])
+    return found
+
+
+def delete_runs(db: sa.Connection, ids: Sequence[str], cutoff: float) -> bool:
+    """Delete a page of their items, but spare a run that has been opened again. True if there may be more."""
+    hosted = sa.select(runs.c.id).where(runs.c.id.in_(ids), runs.c.host_id.in_(hosts.alive(db)))
+    reopened = sa.select(items.c.run_id).where(items.c.run_id.in_(ids), items.c.status.in_(OPEN))
+    ids = list(set(ids) - set(db.scalars(hosted.union(reopened))))
+    is_old = _is_old(cutoff)
+    page = sa.select(items.c.id).where(items.c.run_id.in_(ids), is_old).limit(PAGE)
+    if gone := db.scalars(items.delete().where(items.c.id.in_(page), is_old).returning(items.c.id)).all():
+        db.execute(store_tables.traces.delete().where(store_tables.traces.c.item.in_(gone)))
+        return True
+    db.execute(runs.delete().where(runs.c.id.in_(ids), ~sa.exists().where(items.c.run_id == runs.c.id)))
+    return False
+
+
+def old_rows(
+    db: sa.Connection, cutoff: float, *, sessions: bool
+) -> dict[str, tuple[sa.Table, sa.ColumnElement[bool]]]:
+    """What else can go, by what it is called."""
+    traces, reports = store_tables.traces, store_tables.reports
+    later = reports.alias("later")
+    has_later = sa.exists().where(later.c.agent == reports.c.agent, later.c.created_at > reports.c.created_at)
+    found: dict[str, tuple[sa.Table, sa.ColumnElement[bool]]] = {
+        "stray trace": (
+            traces,
+            (traces.c.start_time < cutoff) & ~sa.exists().where(items.c.id == traces.c.item),
+        ),
+        # The last is the baseline.
+        "report": (reports, (reports.c.created_at < timestamp(cutoff)) & has_later),
+    }
+    if sessions:
+        kept = store_tables.sessions
+        found["session"] = kept, (kept.c.updated_at < timestamp(cutoff)) & kept.c.id.not_in(_in_use(db))
+    return found
+
+
+def _in_use(db: sa.Connection) -> set[str]:
+    """The sessions that open items name. A turn changes its session only when it ends."""
+    inputs = sa.select(item_values.c.input).join(items).where(items.c.status.in_(OPEN))
+    found = map(json.loads, db.scalars(inputs.where(item_values.c.input.contains('"session_id"'))))
+    return {str(each["session_id"]) for each in found if isinstance(each, dict) and "session_id" in each}
+
+
+def untriaged(db: sa.Connection, ids: Collection[str]) -> int:
+    """How many items of these runs are still in triage."""
+    query = sa.select(items.c.run_id, sa.func.count()).where(items.c.cluster.is_not(None))
+    return sum(count for id, count in db.execute(query.group_by(items.c.run_id)) if id in ids)
+
+
+def count(db: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> int:
+    return db.scalar(sa.select(sa.func.count()).select_from(table).where(which)) or 0
+
+
+def delete_some(db: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> int:
+    page = db.scalars(sa.select(table.c.id).where(which).limit(PAGE)).all()
+    return db.execute(table.delete().where(table.c.id.in_(page), which)).rowcount

@@ -1,0 +1,76 @@
+"""This process's open databases. The ledger and every store at one address share one."""
+
+import os
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from papayya import project
+from papayya._ledger.ledger import Ledger
+from papayya._settings import Settings
+from papayya._util.threads import in_thread, result_of
+
+stand_ins: list[Path] = []
+"""In a test, the SQLite file that takes the configured database's place."""
+
+_opened: dict[tuple[int, str], Future[Ledger]] = {}
+_lock = threading.Lock()
+
+
+def opening(url: str, settings: Settings) -> Future[Ledger]:
+    """A failure is shared by those waiting, and then tried afresh."""
+
+    def make() -> Ledger:
+        if str(settings.home) in url:
+            settings.make_home()
+        return Ledger.open(url)
+
+    with _lock:
+        future = _opened.get(key := (os.getpid(), url))
+        if future is None or (future.done() and future.exception() is not None):
+            future = _opened[key] = in_thread(make, name="papayya-open")
+        return future
+
+
+def close(path: Path) -> None:
+    if (future := _opened.pop((os.getpid(), f"sqlite:///{path}"), None)) and not future.exception():
+        future.result().close()
+
+
+def sqlite_path() -> Path:
+    """The SQLite file that `PAPAYYA_DATABASE_URL` names, or else the one in the home folder."""
+    settings = Settings.load()
+    scheme, _, path = settings.database_url.partition(":///")
+    return stand_ins[-1] if stand_ins else Path(path) if scheme == "sqlite" else settings.home / "papayya.db"
+
+
+class Database:
+    """A store's database, which is found when it is used: so a store can be made before the settings are."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, sqlite: bool = False) -> None:
+        """By default it is the configured one. With `sqlite`, it is a file even if that is Postgres."""
+        self._path, self._sqlite = path, sqlite
+
+    @property
+    def is_configured(self) -> bool:
+        return self._path is None and not self._sqlite
+
+    def opening(self) -> Future[Ledger]:
+        settings = Settings.load()
+        if self.is_configured and not stand_ins:
+            return opening(settings.database_url, settings)
+        return opening(
+            f"sqlite:///{sqlite_path() if self._path is None else project.locate(self._path)}", settings
+        )
+
+    async def open(self) -> Ledger:
+        return await result_of(self.opening())
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Which host may run an item: claims, leases, and the eviction of dead hosts."""

@@ -1,0 +1,1 @@
+"""Summaries of runs, and clusters of the items that need a person."""

@@ -1,0 +1,215 @@
+"""Tool calls that wait for a person, and what was decided about each. Callers lock the item first."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya._ledger.ownership import hosts
+from papayya._ledger.rows import item_rows
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.tables import approvals
+from papayya.errors import PapayyaAPIError
+
+APPROVED, REJECTED, EXPIRED = "approved", "rejected", "expired"
+
+_SHOWN = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approval:
+    call_id: str
+    agent_run: str
+    """Which of the item's runs of an agent asks. A decision for `always` holds within it."""
+    agent: str
+    tool: str
+    arguments: str
+    preview: str = "null"
+    """The arguments, short and redacted, as JSON."""
+    parameters: str = "{}"
+    """The tool's JSON schema, so that an edit can be checked where the tool's code is not."""
+    expires_at: float | None = None
+    verdict: str | None = None
+    always: bool = False
+    message: str | None = None
+    edit: str | None = None
+    """The arguments that a person gave, as JSON. On an open request, those that the tool refused."""
+    decided_by: str | None = None
+    request_id: str | None = None
+    taken: bool = False
+    """The body has acted on the verdict."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """What a person says about a request."""
+
+    approve: bool
+    call_id: str | None = None
+    always: bool = False
+    message: str | None = None
+    edit: str | None = None
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Approval)]
+_OPEN = approvals.c.verdict.is_(None)
+
+
+def of_item(db: sa.Connection, id: str, *conditions: sa.ColumnElement[bool]) -> list[Approval]:
+    """In the order they were asked."""
+    query = sa.select(*(approvals.c[name] for name in _FIELDS)).where(approvals.c.item == id, *conditions)
+    return [Approval(**found) for found in db.execute(query.order_by(approvals.c.position)).mappings()]
+
+
+def pending(db: sa.Connection, id: str) -> list[Approval]:
+    return of_item(db, id, _OPEN)
+
+
+def ask(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bool:
+    """Store those that are new. True if any of them turns out to have its answer."""
+    known = {each.call_id: each for each in of_item(db, id)}
+    standing = {(each.agent_run, each.tool): each for each in known.values() if each.always}
+    for request in requests:
+        if request.call_id not in known:
+            if rule := standing.get((request.agent_run, request.tool)):
+                shared = {name: getattr(rule, name) for name in ("verdict", "message", "decided_by")}
+                request = dataclasses.replace(request, **shared)
+            db.execute(approvals.insert(), {**vars(request), "item": id, "position": len(known)})
+            known[request.call_id] = request
+    return any(known[request.call_id].verdict for request in requests)
+
+
+def summary(waiting: Sequence[Approval]) -> str | None:
+    """For `ItemRow.approvals`: the first few, and whichever expires first."""
+    soonest = min(
+        (each for each in waiting if each.expires_at), key=lambda e: e.expires_at or 0, default=None
+    )
+    shown = [
+        {
+            "call_id": each.call_id,
+            "name": each.tool,
+            "agent": each.agent,
+            "arguments": json.loads(each.preview),
+            "expires_at": each.expires_at,
+        }
+        for number, each in enumerate(waiting)
+        if number < _SHOWN or each is soonest
+    ]
+    return json.dumps(shown) if shown else None
+
+
+def reason(waiting: Sequence[Approval]) -> str:
+    return f"waiting for approval of {', '.join(list(dict.fromkeys(each.tool for each in waiting))[:_SHOWN])}"
+
+
+def target_of(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
+    """The open request that a ruling is for. Raises `PapayyaAPIError` if it can have no effect."""
+    asked = of_item(db, row.id)
+    still_open = ", ".join(each.call_id for each in asked if each.verdict is None and row.approvals)
+    choices = f"It waits on: {still_open[:1000]}." if still_open else "It waits on none now."
+    if not asked:
+        raise PapayyaAPIError(409, f"Item {row.id!r} has not asked for an approval. It is {row.status}.")
+    if ruling.call_id is None and len(asked) > 1:
+        raise PapayyaAPIError(400, f"Item {row.id!r} has asked more than once, so give a call_id. {choices}")
+    request = next((each for each in asked if ruling.call_id in (None, each.call_id)), None)
+    if request is None:
+        raise PapayyaAPIError(
+            404, f"Item {row.id!r} has not asked about a call {ruling.call_id!r}. {choices}"
+        )
+    call = f"Call {request.call_id!r} of {request.tool}"
+    overdue = request.verdict is None and request.expires_at and request.expires_at <= hosts.now(db)
+    if request.verdict == EXPIRED or overdue:
+        raise PapayyaAPIError(409, f"{call} has expired, and so was rejected.")
+    if request.verdict is not None:
+        who = f" by {request.decided_by}" if request.decided_by else ""
+        raise PapayyaAPIError(409, f"{call} was already {request.verdict}{who}. The first decision stands.")
+    if row.status in item_rows.FINISHED:
+        raise PapayyaAPIError(409, f"{call} is closed, because its item is {row.status}.")
+    if ruling.approve and (objection := objection_to(row)):
+        raise PapayyaAPIError(409, f"{call} cannot be approved. {objection}")
+    if ruling.edit is not None and (problem := _misfit(json.loads(ruling.edit), request.parameters)):
+        raise PapayyaAPIError(400, bad_edit(request.call_id, problem))
+    return request
+
+
+def objection_to(row: ItemRow) -> str | None:
+    """Why none of this item's calls may be approved now. They can still be rejected."""
+    if row.status == "quarantine":
+        return f"The item is in quarantine ({row.reason}). Release it first."
+    if row.superseded:
+        return "The item is superseded: its row has since been edited or removed."
+    return None
+
+
+def bad_edit(call_id: str, problem: str) -> str:
+    return f"The edit of call {call_id!r} was refused, and the request is still open: {problem}"
+
+
+def _misfit(arguments: dict[str, Any], parameters: str) -> str | None:
+    import jsonschema  # Slow to import, and only an edit needs it.
+    import referencing
+
+    schema = json.loads(parameters)
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    # An empty registry keeps a server's schema from having a reference fetched.
+    checker = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    try:
+        problem = jsonschema.exceptions.best_match(checker.iter_errors(arguments))
+    except Exception as error:  # The schema is someone else's, and may be anything.
+        return f"the tool's schema cannot check an edit ({str(error)[:200]})"
+    if problem is None:
+        return None
+    where = ".".join(map(str, problem.absolute_path))
+    return f"{where}{': ' if where else ''}{problem.message[:300]}. An edit gives all the arguments."
+
+
+def settle(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
+    """Apply a ruling and give its call's id, or raise as `target_of` does."""
+    request = target_of(db, row, ruling)
+    verdict = {
+        "verdict": APPROVED if ruling.approve else REJECTED,
+        "message": ruling.message,
+        "decided_by": by,
+        "request_id": request_id,
+    }
+    _change(db, row.id, request.call_id, **verdict, always=ruling.always, edit=ruling.edit)
+    if ruling.always:
+        alike = approvals.update().filter_by(item=row.id, agent_run=request.agent_run, tool=request.tool)
+        db.execute(alike.where(_OPEN), {**verdict, "edit": None})
+    return request.call_id
+
+
+def any_overdue(db: sa.Connection, id: str) -> bool:
+    return item_rows.exist(db, _overdue(db, id))
+
+
+def expire(db: sa.Connection, id: str) -> bool:
+    """Reject the requests that are overdue. False if there are none."""
+    return (
+        db.execute(approvals.update().where(_overdue(db, id)), {"verdict": EXPIRED, "edit": None}).rowcount
+        > 0
+    )
+
+
+def _overdue(db: sa.Connection, id: str) -> sa.ColumnElement[bool]:
+    return (approvals.c.item == id) & _OPEN & (approvals.c.expires_at <= hosts.now(db))
+
+
+def mark_taken(db: sa.Connection, id: str, call_id: str) -> None:
+    _change(db, id, call_id, taken=True)
+
+
+def reopen(db: sa.Connection, id: str, call_id: str) -> str | None:
+    """Undo a decision, and give the id that it was sent with. Its edit is kept, for a person to correct."""
+    [request] = of_item(db, id, approvals.c.call_id == call_id)
+    cleared = dict.fromkeys(("verdict", "message", "decided_by"))
+    _change(db, id, call_id, **cleared, always=False)
+    return request.request_id
+
+
+def _change(db: sa.Connection, id: str, call_id: str, /, **fields: object) -> None:
+    db.execute(approvals.update().filter_by(item=id, call_id=call_id), fields)

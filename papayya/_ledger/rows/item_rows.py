@@ -1,0 +1,331 @@
+"""Creates, changes and finds items."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from papayya._fences import APPROVAL, NANOS
+from papayya._ledger.reports import causes
+from papayya._ledger.tables import insert_new, item_values, items
+from papayya._util.clock import timestamp
+from papayya.errors import PapayyaAPIError
+
+FINISHED = ("completed", "failed", "cancelled")
+OPEN = ("queued", "running", "paused", "quarantine")
+DETACHED = "detached"
+FLAWED = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
+
+
+@dataclass(kw_only=True)
+class ItemRow:
+    """An item without its values and steps. It is never changed in place; freezing it is just too slow."""
+
+    number: int = 0
+    id: str
+    run_id: str
+    agent: str
+    agent_version: str | None = None
+    item_id: str | None = None
+    partition_key: str | None = None
+    parent_run_id: str | None = None
+    metadata: str | None = None
+    model: str | None = None
+    max_steps: int | None = None
+    budget_nanos: int | None = None
+    """Overrides its agent's."""
+    task_queue: str | None = None
+    """The shared queue of its workflow; `None` for an item that runs without Temporal."""
+    submitted: bool = False
+    direct: bool = False
+    """Asked for by hand, alone or in an evaluation, so it neither feeds the rate fence nor is held by it."""
+    turn: int | None = None
+    """Its place among its tenant's items, for as long as it waits to be let into its run."""
+    call_style: str | None = None
+    """How a worker passes the input to the agent; `None` when no worker can rebuild the call."""
+    input_fingerprint: str | None = None
+    status: str = "running"
+    reason: str | None = None
+    pause_reason: str | None = None
+    fence: str | None = None
+    """What parked it, or the limit that it is waiting on."""
+    error_code: str | None = None
+    cluster: str | None = None
+    """Shared by the items that need a person for the same cause."""
+    cause: str | None = None
+    dlq_disposition: str | None = None
+    replayed_from: str | None = None
+    replayed_by: str | None = None
+    replay_root: str | None = None
+    """The first item of its line of replays."""
+    reuse_before: int = 0
+    """A position among the steps of the item that it replays."""
+    callback_url: str | None = None
+    callback_status: str | None = None
+    quarantine_disposition: str | None = None
+    superseded: bool = False
+    """Its element was edited and run afresh as another item, so its run no longer counts it."""
+    wake_at: float | None = None
+    host_id: str | None = None
+    epoch: int = 0
+    """Rises with each drive. Every write by a host checks it."""
+    revision: int = 1
+    """Rises with each change of status or host, so that the workflow can tell old news from new."""
+    crashes: int = 0
+    """How many hosts have died while running it since it last recorded a step."""
+    active_ms: int = 0
+    last_position: int = 0
+    step_count: int = 0
+    degraded_steps: int = 0
+    failed_steps: int = 0
+    outcome_reason: str | None = None
+    outcome_step: str | None = None
+    tokens: int = 0
+    cost_nanos: int = 0
+    unpriced_steps: int = 0
+    created_at: str = dataclasses.field(default_factory=timestamp)
+    updated_at: str = dataclasses.field(default_factory=timestamp)
+    approvals: str | None = None
+    """A short JSON list of its open requests, for its workflow to show."""
+
+    @property
+    def step_outcome(self) -> str:
+        return "failed" if self.failed_steps else "degraded" if self.degraded_steps else "ok"
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.status == "failed" else self.step_outcome
+
+    @property
+    def cost_usd(self) -> float | None:
+        return dollars(self.cost_nanos, self.unpriced_steps)
+
+    @property
+    def blamed_step(self) -> str | None:
+        """The step that its reason comes from, without its number."""
+        if self.outcome_step is None or self.status not in ("completed", "failed"):
+            return None
+        from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
+        return causes.unnumbered(self.outcome_step) if from_step else None
+
+    @property
+    def replay_style(self) -> str | None:
+        """How a worker would pass its input to a replay. An element of a `map` is passed as it is."""
+        return self.call_style or ("element" if self.run_id != self.id and not self.direct else None)
+
+    @property
+    def detached(self) -> bool:
+        return self.status == "paused" and self.pause_reason == DETACHED
+
+    @property
+    def offered(self) -> bool:
+        """Whether a worker that has the agent may take it now."""
+        partly_decided = self.fence == APPROVAL and self.wake_at is not None
+        return self.status == "queued" or partly_decided or (self.detached and self.call_style is not None)
+
+
+@dataclass(frozen=True)
+class ItemValues:
+    """An item's input and output as encoded text, and its error."""
+
+    input: str | None = None
+    output: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+
+def dollars(nanos: int, unpriced_steps: int) -> float | None:
+    """The priced part of a cost. A cost that is wholly unknown is `None`, never zero."""
+    return None if unpriced_steps and not nanos else nanos / NANOS
+
+
+_COLUMNS = [sys.intern(str.__str__(column.name)) for column in items.c]
+"""Keywords that are not interned are compared with each parameter in turn, for every row."""
+SPENDING = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
+LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
+"""Its caller has gone, and a worker that has the agent may take it."""
+HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c.id) & ~items.c.direct)
+"""`ItemRow.replay_style` is not `None`."""
+_GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
+_LOCK = _GET.with_for_update(key_share=True)
+_UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
+_INSERT_VALUES = item_values.insert()
+_UPDATE_VALUES = item_values.update().where(item_values.c.item == sa.bindparam("key"))
+
+
+def to_row(found: sa.Row[*tuple[Any, ...]]) -> ItemRow:
+    return ItemRow(**dict(zip(_COLUMNS, found, strict=False)))
+
+
+def fields_of(row: ItemRow) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in _COLUMNS if name != "number"}
+
+
+def get(db: sa.Connection, id: str) -> ItemRow | None:
+    found = db.execute(_GET, {"key": id}).first()
+    return to_row(found) if found else None
+
+
+def lock(db: sa.Connection, id: str) -> ItemRow:
+    """The item, locked until the transaction ends."""
+    if row := lock_if_there(db, id):
+        return row
+    raise unknown(id)
+
+
+def lock_if_there(db: sa.Connection, id: str) -> ItemRow | None:
+    found = db.execute(_LOCK, {"key": id}).first()
+    return to_row(found) if found else None
+
+
+def unknown(id: str) -> PapayyaAPIError:
+    return PapayyaAPIError(404, f"There is no item {id!r} in this ledger.")
+
+
+def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
+    """Store a new item. False if its id is taken."""
+    if not db.execute(insert_new(db, items), fields_of(row)).rowcount:
+        return False
+    db.execute(_INSERT_VALUES, {"item": row.id, "input": input})
+    return True
+
+
+def ensure(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[ItemRow, bool]:
+    """The item with this id, locked, and whether it had to be created. It must be the same work."""
+    if create(db, row, input):
+        return row, True
+    found = lock(db, row.id)
+    if found.agent != row.agent:
+        raise PapayyaAPIError(
+            409, f"The id {row.id!r} belongs to an item of agent {found.agent!r}. Use a new id."
+        )
+    if row.input_fingerprint and found.input_fingerprint not in (None, row.input_fingerprint):
+        raise PapayyaAPIError(
+            409, f"The id {row.id!r} was already used with a different input. Use a new id."
+        )
+    return found, False
+
+
+def delete_unstarted(db: sa.Connection, id: str) -> bool:
+    return db.execute(items.delete().where(items.c.id == id, items.c.epoch == 0)).rowcount > 0
+
+
+def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
+    fields.setdefault("updated_at", timestamp())
+    db.execute(_UPDATE, {"key": row.id, **fields})
+    return ItemRow(**{**vars(row), **fields})
+
+
+def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any) -> ItemRow:
+    """Change a locked item's status or host."""
+    cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
+    changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
+    if status in FINISHED:
+        changes["approvals"] = None
+    if status not in ("queued", "running", "cancelled"):
+        changes.update(_trouble(ItemRow(**{**vars(row), **changes})))
+    return update(db, row, **changes)
+
+
+def skip_past(db: sa.Connection, id: str, revision: int) -> ItemRow:
+    """Raise the item's revision above this one, so that its workflow takes the ledger's word again."""
+    row = lock(db, id)
+    return update(db, row, revision=max(row.revision, revision) + 1)
+
+
+def _trouble(row: ItemRow) -> dict[str, str]:
+    """The cause and cluster of an item that needs a person."""
+    if row.dlq_disposition or (row.status == "completed" and row.outcome == "ok"):
+        return {}
+    cause = causes.fold(row.reason or row.outcome_reason or row.outcome, row.item_id)
+    traits = (row.agent, row.status, row.fence, row.error_code, row.blamed_step, cause)
+    return {"cause": cause, "cluster": causes.cluster_id(*traits)}
+
+
+def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
+    fields = {"output": result.output, "error": result.error, "traceback": result.traceback}
+    db.execute(_UPDATE_VALUES, {"key": id, **fields})
+
+
+def values_of(db: sa.Connection, id: str) -> ItemValues:
+    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
+    return ItemValues(*db.execute(sa.select(*columns).where(item_values.c.item == id)).one())
+
+
+def search(
+    db: sa.Connection,
+    /,
+    *,
+    limit: int | None = None,
+    statuses: Sequence[str] = (),
+    item_id_prefix: str | None = None,
+    before: int | None = None,
+    admitted: bool = False,
+    **equal: str | bool | None,
+) -> list[ItemRow]:
+    """Items that match every filter given, newest first. `admitted` skips those that await their turn."""
+    query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
+    query = query.where(*(items.c[name] == value for name, value in equal.items() if value is not None))
+    if statuses:
+        query = query.where(items.c.status.in_(statuses))
+    if admitted:
+        query = query.where(items.c.turn.is_(None))
+    if item_id_prefix:
+        query = query.where(starts_with(items.c.item_id, item_id_prefix))
+    if before is not None:
+        query = query.where(items.c.number < before)
+    return [to_row(found) for found in db.execute(query)]
+
+
+def of_run(db: sa.Connection, run_id: str, after: int, limit: int) -> list[tuple[int, str]]:
+    """The number and id of a page of a run's items, oldest first."""
+    query = sa.select(items.c.number, items.c.id).where(items.c.run_id == run_id, items.c.number > after)
+    return [
+        (n, id)
+        for n, id in db.execute(query.where(~items.c.superseded).order_by(items.c.number).limit(limit))
+    ]
+
+
+def count(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> int:
+    return db.execute(sa.select(sa.func.count()).select_from(items).where(*conditions)).scalar_one()
+
+
+def exist(db: sa.Connection, condition: sa.ColumnElement[bool]) -> bool:
+    return bool(db.scalar(sa.select(sa.exists().where(condition))))
+
+
+def unindexed(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    """The same condition, kept from the planner, where another in the query narrows things far more."""
+    return sa.func.coalesce(condition, sa.false(), type_=sa.Boolean)
+
+
+def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, ItemValues]]:
+    """These items, in this order, each with its values."""
+    found = {}
+    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
+    for start in range(0, len(ids), 500):
+        query = sa.select(items, *columns).join(item_values).where(items.c.id.in_(ids[start : start + 500]))
+        for row in db.execute(query):
+            found[row.id] = (to_row(row), ItemValues(*row[len(_COLUMNS) :]))
+    return [found[id] for id in ids if id in found]
+
+
+def find(db: sa.Connection, key: str) -> ItemRow | None:
+    """The item with this id, else the newest with this `item_id`, preferring one that is not superseded."""
+    if row := get(db, key):
+        return row
+    found = search(db, item_id=key, superseded=False, limit=1) or search(db, item_id=key, limit=1)
+    return next(iter(found), None)
+
+
+def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:
+    return list(db.scalars(sa.select(items.c.id).where(starts_with(items.c.id, prefix)).limit(limit)))
+
+
+def starts_with(column: sa.Column[str], prefix: str) -> sa.ColumnElement[bool]:
+    # SQLite's LIKE ignores case, and the prefix may hold wildcards.
+    text = sa.literal(prefix, column.type)
+    return sa.func.substr(column, 1, sa.func.length(text), type_=column.type) == text

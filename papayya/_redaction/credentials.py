@@ -1,0 +1,45 @@
+"""Keeps credentials out of the text that papayya shows or stores about an item."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from papayya._redaction.policy import REDACTED
+from papayya._serialization import values
+
+SECRET_NAME = re.compile(
+    r"(api[_-]?key|secret([_-]?(access[_-]?)?key)?|passw(or)?d|authorization|credentials?|cookie"
+    r"|private[_-]?key|(^|[_-]|access|auth|refresh)token)$",
+    re.I,
+)
+_SECRET_TEXT = re.compile(r"\bsk-[\w-]{16,}|(?<=Bearer )[\w.~+/=-]{12,}|(?<=:)[^\s/@:]+(?=@[\w.\[-]+[:/])")
+_known_secrets: set[str] = set()
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    """Text that is safe to hand to Temporal or a log: bounded, valid UTF-8, credentials hidden."""
+    # Redact a little past the cut, so that no credential is cut in two and half shown.
+    shown = _SECRET_TEXT.sub(REDACTED, without_secrets(text[: limit + 200]))
+    if len(text) > limit:
+        shown = f"{shown[:limit]}… ({len(text):,} characters)"
+    return values.SURROGATE.sub("\ufffd", shown).replace("\0", "\ufffd")
+
+
+def hide(*secrets: str | None) -> None:
+    """Keep these credentials, and those in the environment, out of every preview from now on."""
+    from_environment = (os.environ[name] for name in os.environ if SECRET_NAME.search(name))
+    found = {secret for secret in (*secrets, *from_environment) if secret and len(secret) >= 8}
+    global _known_secrets
+    _known_secrets = _known_secrets | found
+
+
+def hide_named(settings: Mapping[str, str]) -> None:
+    """The same, for those of some headers or variables whose names say that they are credentials."""
+    hide(*(value.rpartition(" ")[2] for name, value in settings.items() if SECRET_NAME.search(name)))
+
+
+def without_secrets(text: str) -> str:
+    """Less the credentials that papayya knows."""
+    for secret in _known_secrets:
+        text = text.replace(secret, REDACTED)
+    return text

@@ -1,0 +1,1 @@
+"""Turns Python values into JSON and back, and identifies them by their content."""

@@ -1,0 +1,187 @@
+"""Describes a value by its content, so that a step's call or a run's element can be recognised again.
+
+A description is an encoded value (see `values`). A part that is not plain data is written as
+`{"$": "opaque", "v": its type's name}`, with these keys added where its content can be read:
+
+| Key | Meaning |
+|---|---|
+| `d` | A digest of the content |
+| `s` | What to show of it |
+| `a` | For an object of the user's own class, a digest of each attribute |
+"""
+
+import collections.abc
+import contextlib
+import copyreg
+import hashlib
+import inspect
+import io
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from papayya._serialization import arrays, digests, previews, values
+from papayya._serialization.class_lookup import is_library
+
+CHANGING = "changing"
+"""In place of the digest of an attribute that another thread changed while it was being read."""
+
+_MAX_NESTED_OBJECTS = 20
+_UNREADABLE = object()
+
+
+@dataclass
+class Described:
+    """An object that is not plain data, and is not inside another such object."""
+
+    value: Any
+    tree: dict[str, Any] = field(default_factory=dict)
+    unreadable: list[Any] = field(default_factory=list)
+    """The things in it that count only by their type, such as clients, locks and generators."""
+
+
+class Describer:
+    """Describes the values of one call or element."""
+
+    def __init__(self, known: Mapping[int, Described] | None = None) -> None:
+        """The objects in `known`, by their `id`, are not read again."""
+        self.objects: list[Described] = []
+        self._known = known or {}
+
+    def describe(self, value: Any) -> Any:
+        tree = values.sketch(value, self.describe_object)
+        if not self.objects and isinstance(tree, dict) and tree.get("$") == "opaque":  # It contains itself.
+            self.objects.append(Described(value, tree, [value]))
+        return tree
+
+    def describe_object(self, value: Any) -> dict[str, Any]:
+        if (described := self._known.get(id(value))) is None:
+            described = Described(value)
+            described.tree = tree = _Reader(described.unreadable).read(value)
+            if "d" in tree:
+                shown = previews.array_preview(value)
+                tree["s"] = f"<{tree['v']} {tree['d'][:6]}>" if shown is None else shown
+        self.objects.append(described)
+        return described.tree
+
+
+def describe(value: Any) -> Any:
+    return Describer().describe(value)
+
+
+def is_users(value: Any) -> bool:
+    """Whether the value's class belongs to the user's program, and not to a library."""
+    module = type(value).__module__
+    return not is_library(module) and module.partition(".")[0] != "papayya"
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    state = object.__getstate__(value)  # It is a pair of dicts if the class has slots.
+    parts: Any = state if isinstance(state, tuple) else (state,)
+    return {name: attribute for part in parts for name, attribute in dict(part or {}).items()}
+
+
+class _Reader:
+    """Reads one object, and the objects inside it."""
+
+    def __init__(self, unreadable: list[Any]) -> None:
+        self._unreadable = unreadable
+        self._seen: dict[int, Any] = {}
+        self._depth = 0
+
+    def read(self, value: Any) -> dict[str, Any]:
+        tree = values.opaque(value)
+        if id(value) in self._seen and not arrays.is_array_value(value):  # Objects may refer to each other.
+            return tree
+        self._seen[id(value)] = value
+        try:
+            content = _content_of(value) if self._depth < _MAX_NESTED_OBJECTS else _UNREADABLE
+        except Exception:  # Foreign objects may raise anything.
+            content = _UNREADABLE
+        if isinstance(content, _Attributes):
+            before = len(self._unreadable)
+            tree["a"] = {name: self._digest(part)[:16] for name, part in sorted(content.items())}
+            hidden = {id(part) for part in self._unreadable[before:]}
+            if content and all(id(part) in hidden for part in content.values()):
+                return values.opaque(value)
+            tree["d"] = digests.digest(tree["a"])
+        elif content is _UNREADABLE:
+            self._unreadable.append(value)
+        else:
+            tree["d"] = self._digest(content)
+        return tree
+
+    def _digest(self, content: Any) -> str:
+        self._depth += 1
+        try:
+            return _digest_of_json(content) or digests.fingerprint(values.sketch(content, self.read))
+        except RuntimeError:
+            return CHANGING
+        finally:
+            self._depth -= 1
+
+
+class _Attributes(dict[str, Any]):
+    pass
+
+
+def _digest_of_json(content: Any) -> str | None:
+    """Many times quicker than describing each element, for a large vocabulary or a column of text."""
+    with contextlib.suppress(TypeError, ValueError):
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return None
+
+
+def _content_of(value: Any) -> Any:
+    """What makes the object the one that it is, or `_UNREADABLE`."""
+    if taken := arrays.take_apart(value):
+        data = taken[1].get("data")
+        condensed = hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else _digest_of_json(data)
+        return {**taken[1], "data": condensed or data}
+    if arrays.is_instance(value, "polars", "DataFrame") or arrays.is_instance(value, "polars", "Series"):
+        return [getattr(value, "name", None), arrays.to_builtin(value)]
+    if isinstance(value, type):
+        return value.__qualname__
+    if inspect.isroutine(value):  # A closure, a lambda or a bound method is more than its name.
+        is_plain = inspect.isfunction(value) and "<" not in value.__qualname__
+        return value.__qualname__ if is_plain else _UNREADABLE
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return value.getvalue()
+    if isinstance(value, io.IOBase):
+        is_input = value.readable() and not value.writable()
+        return name if is_input and isinstance(name := getattr(value, "name", None), str) else _UNREADABLE
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, range):
+        return [value.start, value.stop, value.step]
+    if (key := _primary_key(value)) is not None:
+        return [key]
+    if is_users(value) and not isinstance(value, dict | list | set | tuple | BaseException):
+        return _Attributes(attributes_of(value))
+    # A library's class that can be compared is a value, such as an image. Others are clients and the like.
+    is_comparable = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
+    is_value = (is_comparable and not callable(value)) or isinstance(value, BaseException)
+    return _state_of(value) if is_value else _UNREADABLE
+
+
+def _primary_key(value: Any) -> Any:
+    """Of a stored row of SQLAlchemy or Django, whose attributes come and go as it is loaded and committed."""
+    attributes = getattr(value, "__dict__", {})
+    if "_sa_instance_state" in attributes:
+        return attributes["_sa_instance_state"].identity
+    return value.pk if arrays.is_instance(value, "django.db.models", "Model") else None
+
+
+def _state_of(value: Any) -> Any:
+    """The state that `copy` would use, which every class can give unless it holds a live resource."""
+    if isinstance(value, collections.abc.Mapping):
+        return dict(value)
+    if isinstance(value, collections.abc.Sequence):
+        return list(value)
+    reduced = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))(value)
+    if isinstance(reduced, str):
+        return reduced
+    arguments = [argument for argument in reduced[1] if argument is not type(value)]
+    return [arguments, *reduced[2:3], *(list(more or ()) for more in reduced[3:5])]

@@ -1,0 +1,67 @@
+"""What the environment says: where Temporal and the ledger are, and how strict the fences."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from papayya import project
+from papayya._fences import RateRule
+from papayya._util.options import whole_number
+from papayya.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One project's settings. Equal settings share one connection within a process."""
+
+    home: Path
+    database_url: str = field(repr=False)
+    task_queue: str
+    temporal_env: tuple[tuple[str, str], ...] = field(repr=False)
+    """The `TEMPORAL_*` variables, which Temporal's SDK interprets."""
+
+    @classmethod
+    def load(cls, *, address: str | None = None, api_key: str | None = None) -> "Settings":
+        home = project.locate(os.environ.get("PAPAYYA_HOME") or ".papayya")
+        temporal = {name: os.environ[name] for name in os.environ if name.startswith("TEMPORAL_")}
+        if address:
+            temporal["TEMPORAL_ADDRESS"] = address
+        if api_key:
+            temporal["TEMPORAL_API_KEY"] = api_key
+        url = os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}"
+        scheme, _, path = url.partition(":///")
+        return cls(
+            home=home,
+            database_url=f"sqlite:///{project.locate(path)}"
+            if path and scheme.partition("+")[0] == "sqlite"
+            else url,
+            task_queue=os.environ.get("PAPAYYA_TASK_QUEUE") or "papayya",
+            temporal_env=tuple(sorted((name, value) for name, value in temporal.items() if value)),
+        )
+
+    def make_home(self) -> None:
+        """Create the home folder, hidden from git."""
+        if not self.home.is_dir():
+            self.home.mkdir(parents=True, exist_ok=True)
+            (self.home / ".gitignore").write_text("*\n")
+
+
+def rate_rule() -> RateRule:
+    usual = RateRule()
+    return RateRule(
+        window=_number("PAPAYYA_WORKLOAD_PAUSE_WINDOW", usual.window, 10_000),
+        minimum=_number("PAPAYYA_WORKLOAD_PAUSE_MIN_DEGRADED", usual.minimum, 10_000),
+        percent=_number("PAPAYYA_WORKLOAD_PAUSE_PCT", usual.percent, 100),
+    )
+
+
+def streak_limit(configured: int | None) -> int:
+    return _number("PAPAYYA_PAUSE_AFTER_DEGRADED", 3 if configured is None else configured, 10_000)
+
+
+def _number(name: str, default: int, highest: int) -> int:
+    if not (text := os.environ.get(name, "").strip()):
+        return default
+    if (number := whole_number(text)) is None or number > highest:
+        raise SetupError(f"{name} must be a whole number from 0 to {highest:,}, not {text!r}.")
+    return number

@@ -1,0 +1,1 @@
+"""Reads tables of inputs from files."""

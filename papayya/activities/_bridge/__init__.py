@@ -1,0 +1,1 @@
+"""Connects a running body to its item's workflow."""

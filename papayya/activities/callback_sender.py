@@ -1,0 +1,77 @@
+"""Sends the final record of an item or a run to its `callback_url`."""
+
+import asyncio
+import json
+from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from papayya._control.workflow_client import Site
+from papayya._ledger.reports import summaries
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._serialization import previews, values
+from papayya._util.threads import in_thread, result_of
+from papayya.durable._records import client_records
+from papayya.models.provider_errors import is_transient_status, retry_after
+from papayya.workflows import messages
+from papayya.workflows.callback_delivery import ATTEMPT_SECONDS, ATTEMPTS
+
+_MAX_DELAY_SECONDS = 600
+
+
+class Callbacks:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @activity.defn(name=messages.CALLBACK)
+    async def send(self, wire: dict[str, Any]) -> None:
+        info, ledger = activity.info(), self._site.ledger
+        id, is_run = str(info.workflow_id), info.workflow_type == messages.RUN_WORKFLOW
+        self._site.check_ledger(messages.RunOrder.model_validate(wire).ledger, id)
+        url, record = await result_of(ledger.read(_final_record, id, is_run))
+        headers = {"Content-Type": "application/json", "Idempotency-Key": str(info.workflow_run_id)}
+        delay, final = None, info.attempt >= ATTEMPTS
+        try:
+            async with asyncio.timeout(ATTEMPT_SECONDS):
+                response = await result_of(
+                    in_thread(lambda: _post(url, record, headers), name="papayya-post")
+                )
+        except Exception as error:  # Its message may quote the address.
+            problem = f"no answer ({type(error).__name__})"
+        else:
+            if response.is_success:
+                return await result_of(ledger.write(_note, id, is_run, "delivered"))
+            problem, delay = f"status {response.status_code}", retry_after(response)
+            final = final or not is_transient_status(response.status_code)
+        await result_of(ledger.write(_note, id, is_run, f"{'failed' if final else 'retrying'}: {problem}"))
+        raise ApplicationError(
+            f"The callback got {problem}.",
+            non_retryable=final,
+            next_retry_delay=timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None,
+            category=ApplicationErrorCategory.BENIGN,
+        )
+
+
+def _post(url: str, record: object, headers: dict[str, str]) -> Any:
+    import httpx2  # Few processes ever need it.
+
+    body = json.dumps(previews.plain(values.sketch(record)))
+    with httpx2.stream("POST", url, content=body, headers=headers, timeout=ATTEMPT_SECONDS) as response:
+        return response
+
+
+def _final_record(db: sa.Connection, id: str, is_run: bool) -> tuple[str, object]:
+    if is_run and (summary := summaries.summary(db, id)):
+        return summary.run.callback_url or "", client_records.run_record(summary)
+    [(row, stored)] = item_rows.with_values(db, [id])
+    return row.callback_url or "", client_records.item_record(row, stored)
+
+
+def _note(db: sa.Connection, id: str, is_run: bool, status: str) -> None:
+    if is_run:
+        run_rows.update(db, id, callback_status=status)
+    else:
+        item_rows.update(db, item_rows.lock(db, id), callback_status=status)

@@ -1,0 +1,192 @@
+"""What a host does for its workflows: steps, `drive` and `settle`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from papayya._control.workflow_client import Site
+from papayya._fences import Trip
+from papayya._ledger.commands import decisions
+from papayya._ledger.ownership import claims, leases
+from papayya._ledger.rows import item_rows
+from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._redaction import credentials
+from papayya._serialization import digests, values
+from papayya._util.threads import result_of
+from papayya.activities._bridge.report_sender import LINGER_SECONDS
+from papayya.activities._bridge.temporal_backend import Link, Summary
+from papayya.activities.heartbeat import heartbeating
+from papayya.durable._attempt.backend import Retry
+from papayya.errors import EncodingError, PapayyaAPIError
+from papayya.workflows import messages
+from papayya.workflows.messages import (
+    DriveOrder,
+    Origin,
+    Report,
+    Settlement,
+    SettleOrder,
+    StepOrder,
+    StepResult,
+)
+
+logger = logging.getLogger("papayya")
+
+Claimer = Callable[[str, str, bool], Awaitable[Trip | None]]
+"""Takes an item if it is on offer, and starts its body: id, agent, and whether to take a failed one.
+
+It gives the ledger's refusal, if a fence keeps the item from starting.
+"""
+
+_EXPECTED = ApplicationErrorCategory.BENIGN
+_RECORDED_EARLIER = Summary({"reason": "this step had already ended; `papayya logs` shows it"})
+
+
+class Activities:
+    def __init__(self, site: Site, host_id: str, links: Mapping[str, Link]) -> None:
+        self._site, self._host_id, self._links = site, host_id, links
+        self._refused: set[str | None] = set()
+
+    @activity.defn(dynamic=True)
+    async def step(self, arguments: Sequence[RawValue]) -> dict[str, Any]:
+        """Let the body run one attempt of a step, and return its summary with whatever comes next.
+
+        It is `park` too, where a fence has objected to the step.
+        """
+        order = StepOrder.model_validate(activity.payload_converter().from_payload(arguments[0].payload))
+        link = self._link(order.epoch)
+        if link is None:
+            return StepResult(**_RECORDED_EARLIER.shown, workflow_report=await self._from_ledger()).wire()
+        step = link.steps.get(order.number)
+        with heartbeating(lambda: step.waiting if step else None), link.outbox.attached(order.seen):
+            earlier = link.summaries.get(order.number, _RECORDED_EARLIER)
+            ended = await link.let_go(step, order.trip) if step else earlier
+            if isinstance(ended, Trip):
+                report = (await link.outbox.carry(0)).model_copy(update={"refusal": ended})
+                return StepResult(outcome="refused", reason=ended.reason, workflow_report=report).wire()
+            if isinstance(ended, Retry):
+                raise ApplicationError(
+                    credentials.shorten(ended.message, 500),
+                    type=ended.error_type,
+                    next_retry_delay=timedelta(seconds=max(ended.delay, 0.001)),
+                    category=_EXPECTED,
+                )
+            report = await link.outbox.carry(LINGER_SECONDS)
+            link.outbox.answered(order.number)
+        result = StepResult(**ended.shown, workflow_report=report).wire()
+        if ended.failure is None:
+            return result
+        kind, _, message = ended.failure.partition(": ")
+        raise ApplicationError(message or kind, result, type=kind, non_retryable=True, category=_EXPECTED)
+
+    async def take(self, wire: dict[str, Any], claim: Claimer) -> dict[str, Any]:
+        """`drive` on an agent's queue: become the item's host, and report its first move."""
+        order, info = DriveOrder.model_validate(wire), activity.info()
+        id = await self._find(order.origin)
+        # A workflow started anew under the id of a failed item is a request to try it again.
+        again = order.origin.ledger is None and info.attempt == 1
+        # A claim that has begun must be seen through, even if this activity is cancelled.
+        with heartbeating():
+            refusal = await asyncio.shield(claim(id, str(info.workflow_type), again))
+            link = self._link()
+            if link is None:
+                return (await self._from_ledger()).model_copy(update={"refusal": refusal}).wire()
+        with heartbeating(), link.outbox.attached(0):
+            link.outbox.rewind(0, None)
+            return (await link.outbox.carry(LINGER_SECONDS, with_standing=True)).wire()
+
+    @activity.defn(name=messages.DRIVE)
+    async def drive(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """`drive` on the host's own queue: wait for the body's next move."""
+        order = DriveOrder.model_validate(wire)
+        link = self._link(order.epoch)
+        if link is None:
+            return (await self._from_ledger()).wire()
+        with heartbeating(lambda: order.note), link.outbox.attached(order.seen):
+            link.outbox.rewind(order.seen, order.note)
+            return (await link.outbox.carry(None)).wire()
+
+    @activity.defn(name=messages.PARK)
+    async def park(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """`park` on the shared queue, for an item that has not started."""
+        id = await self._find(DriveOrder.model_validate(wire).origin)
+        row = await result_of(self._site.ledger.write(claims.hold_back, id))
+        return (await self._site.report(row)).wire()
+
+    @activity.defn(name=messages.SETTLE)
+    async def settle(self, wire: dict[str, Any]) -> dict[str, Any]:
+        """Apply a signal in the ledger, free the item if its host is dead, and say how it stands."""
+        order, ledger = SettleOrder.model_validate(wire), self._site.ledger
+        id = await self._find(order.origin)
+        row, refusal = await result_of(ledger.write(leases.evict_dead_host, id, self._host_id)), None
+        if (decision := order.decision) is not None:
+            ruling = Ruling(**decision.ruling.model_dump()) if decision.ruling else None
+            fields = {**decision.model_dump(), "ruling": ruling}
+            row, refusal = await result_of(ledger.write(decisions.decide, id, **fields))
+            if refusal is None and row.run_id != row.id and decision.action != "cancel":
+                await self._site.wake_run(row.run_id)
+        elif row.approvals:
+            row = await result_of(ledger.write(decisions.expire, id))
+        if order.known is not None and order.known.is_ahead_of(self._site.standing(row)):
+            row = await result_of(ledger.write(item_rows.skip_past, id, order.known.revision))
+            logger.warning(
+                "The ledger is older than the workflow of item %s, as after a restore from a backup. "
+                "The item goes on from what the ledger has.",
+                id,
+            )
+        report = await self._site.report(row)
+        return Settlement(report=report, refusal=refusal and credentials.shorten(refusal)).wire()
+
+    def _link(self, epoch: int | None = None) -> Link | None:
+        link = self._links.get(str(activity.info().workflow_id))
+        return link if link and link.bound and epoch in (None, link.lease.epoch) else None
+
+    async def _from_ledger(self) -> Report:
+        id, ledger = str(activity.info().workflow_id), self._site.ledger
+        unlinked = id not in self._links
+        row = await result_of(ledger.write(item_rows.lock, id))
+        if row.host_id == self._host_id and unlinked and id not in self._links:
+            # A claim was committed, but the answer was lost and no body started.
+            lease = leases.Lease(id, self._host_id, row.epoch)
+            row = await result_of(ledger.write(leases.release, lease, leases.Release()))
+        return await self._site.report(row)
+
+    async def _find(self, origin: Origin) -> str:
+        """The item's id, once it is known to be in this ledger. One started from outside is created."""
+        info, ledger = activity.info(), self._site.ledger
+        id = str(info.workflow_id)
+        try:
+            self._site.check_ledger(origin.ledger, id)
+        except ApplicationError as error:
+            if origin.ledger not in self._refused:
+                self._refused.add(origin.ledger)
+                logger.warning("%s", error.message)
+            raise
+        try:
+            if origin.ledger is None:
+                tree = values.encode(origin.input, "The item's input")
+                row = ItemRow(
+                    id=id,
+                    run_id=id,
+                    agent=str(info.workflow_type),
+                    partition_key=origin.tenant,
+                    status="queued",
+                    submitted=True,
+                    call_style="input",
+                    task_queue=origin.task_queue,
+                    input_fingerprint=digests.fingerprint(tree),
+                )
+                await result_of(ledger.write(item_rows.ensure, row, values.write(tree)))
+            elif info.attempt > 1 and await result_of(ledger.read(item_rows.get, id)) is None:
+                raise self._site.lacks("item", id)
+        except (PapayyaAPIError, EncodingError) as error:
+            raise ApplicationError(
+                str(error), type="InputError", non_retryable=True, category=_EXPECTED
+            ) from None
+        return id

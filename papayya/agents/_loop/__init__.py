@@ -1,0 +1,1 @@
+"""The turn loop, and each kind of step that it makes."""

@@ -1,0 +1,76 @@
+"""Checks a model's reply, and puts it in the one form that the turn loop relies on."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from papayya._redaction.credentials import shorten
+from papayya.errors import ModelBehaviorError
+from papayya.models._wire import request_cleanup
+from papayya.models._wire.stream_assembly import assistant_item, tool_call
+from papayya.models.interface import ConversationItem, ModelResponse
+from papayya.models.reply_reader import field, is_unfinished
+
+MAX_CALLS = 1000
+_MAX_DEPTH = 50
+
+
+def checked_message(
+    response: ModelResponse, tools: Collection[str], claim: Callable[[object], str]
+) -> ConversationItem:
+    """The assistant's message, with ids that `claim` gave. Raises `ModelBehaviorError` if it is unusable."""
+    given = field(response, "output", 0)
+    text, calls = request_cleanup.text_of(field(given, "content")), field(given, "tool_calls") or []
+    stopped = f" It stopped for {shorten(str(response.stop_reason), 50)!r}." if response.stop_reason else ""
+    if response.stop_reason == "refusal":
+        raise ModelBehaviorError(f"The model refused to answer. {shorten(text)}".strip())
+    if calls and is_unfinished(response.stop_reason):
+        # Arguments that were cut short may still parse, and a call that was to follow may be missing.
+        raise ModelBehaviorError(
+            f"The model's response was cut off or withdrawn, so none of its tool calls ran.{stopped} "
+            "If it reached its length limit, raise ModelSettings(max_tokens=...)."
+        )
+    if not isinstance(calls, list) or len(calls) > MAX_CALLS:
+        raise ModelBehaviorError(f"The model's tool_calls is not a list of at most {MAX_CALLS:,} calls.")
+    if not (calls or text.strip()):
+        raise ModelBehaviorError(f"The model's response is empty.{stopped}")
+    checked = []
+    for call in calls:
+        name, arguments = field(call, "function", "name"), field(call, "function", "arguments")
+        if not isinstance(name, str) or name not in tools:
+            has = shorten(", ".join(tools), 500) or "none"
+            raise ModelBehaviorError(
+                f"The model called an unknown tool, {shorten(str(name), 100)!r}. It has: {has}."
+            )
+        try:
+            checked.append((field(call, "id"), name, _one_object(arguments)))
+        except (ValueError, TypeError, RecursionError):
+            raise ModelBehaviorError(
+                f"The model's arguments for {name} are not a JSON object: "
+                f"{shorten(str(arguments))!r}.{stopped}"
+            ) from None
+    made = [tool_call(claim(id), name, arguments) for id, name, arguments in checked]
+    return assistant_item(text, made, field(given, "provider_blocks"))
+
+
+def _one_object(arguments: Any) -> str:
+    """Text that every JSON parser reads alike, so that a person approves what the tool is given."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+    repeats = False
+
+    def pairs(found: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal repeats
+        repeats = repeats or len(dict(found)) < len(found)
+        return dict(found)
+
+    parsed = json.loads(text := text.strip() or "{}", object_pairs_hook=pairs)
+    if not isinstance(parsed, dict) or _is_deeper(parsed, _MAX_DEPTH):
+        raise ValueError
+    again = json.dumps(parsed, ensure_ascii=False, allow_nan=False)
+    clean = request_cleanup.sendable(again)
+    return str(clean) if repeats or clean != again else text
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(depth == 0 or _is_deeper(part, depth - 1) for part in parts)

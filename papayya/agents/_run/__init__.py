@@ -1,0 +1,1 @@
+"""One call of `Agent.run`: its input, its item, its session and its trace."""

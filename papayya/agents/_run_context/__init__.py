@@ -1,0 +1,1 @@
+"""The context object that the user's code shares during an agent's run."""

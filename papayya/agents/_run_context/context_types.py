@@ -1,0 +1,139 @@
+"""Finds the type that an agent's code declares for its context, and gives JSON data that type.
+
+A run started from Python holds the object that its caller passed. One started from JSON must hold an
+object of the same class, or its tools would work in one case and fail in the other.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+import typing_extensions
+
+from papayya._redaction.credentials import shorten
+from papayya._serialization.class_lookup import is_library
+from papayya._util.introspection import hints_of
+from papayya.agents._loop.model_step import takes_agent
+from papayya.agents._run_context.context_objects import alternatives, build, field_hints, restore
+from papayya.agents._run_context.run_context import RunContext
+from papayya.agents.approvals import ApprovalRule
+from papayya.agents.hooks import Hooks
+from papayya.agents.subagents import agents_from
+from papayya.agents.tools.parameters import problems_of
+from papayya.durable._records.failures import describe
+from papayya.errors import InputError
+
+if TYPE_CHECKING:
+    from papayya.agents.agent import Agent
+
+_JSON = (dict, list, str, int, float)
+
+
+class ContextType:
+    """What the tools, predicates, instructions and hooks of an agent and its subagents declare."""
+
+    def __init__(self, agent: "Agent", *, has_begun: bool = False) -> None:
+        """A run that `has_begun` keeps a dict or a list whose contents differ from their annotation."""
+        self._agent, self._has_begun = agent, has_begun
+
+    @functools.cached_property
+    def _hints(self) -> list[Any]:
+        """They are looked for only when there is data to convert, which most runs have not."""
+        hints = []
+        for hint in _declarations(self._agent):
+            members = alternatives(hint)
+            if members and hint not in hints and not any(map(_says_nothing, members)):
+                hints.append(hint)
+        return hints
+
+    def has_field(self, name: str) -> bool:
+        classes = (cls for hint in self._hints for cls in alternatives(hint) if isinstance(cls, type))
+        return any(name in field_hints(cls) for cls in classes)
+
+    def from_input(self, data: Any) -> Any:
+        """The context for an item's input. Raises `InputError` if the data does not fit."""
+        return self._convert(data, build)
+
+    def from_state(self, data: Any) -> Any:
+        """The context that a paused run's state saved. Raises `InputError` if the data does not fit."""
+        return self._convert(data, restore)
+
+    def _convert(self, data: Any, make: Callable[[Any, Any], Any]) -> Any:
+        if not (isinstance(data, _JSON) and self._hints):  # `None` and objects are as Python gave them.
+            return data
+        fitting, name = [], self._agent.name
+        for hint in self._hints:
+            try:
+                made = make(hint, data)
+            except Exception as error:  # A constructor or a validator may raise anything.
+                if not (self._has_begun and _is_instance(data, hint)):
+                    raise InputError(
+                        f"The context does not fit {_name(hint)}, which agent {name!r} declares "
+                        f"({_problem(error)}). Correct the context, or the annotation."
+                    ) from None
+                made = data
+            # Of a class and its subclass, the subclass serves both.
+            if all(_is_instance(made, each) for each in self._hints):
+                fitting.append(made)
+                data = made if isinstance(made, dict) else data  # Each TypedDict converts its own keys.
+        if not fitting:
+            raise InputError(
+                f"Agent {name!r} declares its context as {' and as '.join(map(_name, self._hints))}. "
+                "Annotate one class that is all of these, so that it can be built from JSON."
+            )
+        return fitting[-1]
+
+
+def _declarations(root: "Agent") -> Iterator[Any]:
+    for agent in agents_from(root):
+        rules = [tool.needs_approval for tool in agent.tools]
+        rules += [server._options["needs_approval"] for server in agent.mcp_servers]
+        functions = [tool._func for tool in agent.tools]
+        functions += [rule._func for rule in rules if isinstance(rule, ApprovalRule)]
+        if callable(instructions := agent.instructions):
+            functions.append(instructions)
+            if not takes_agent(instructions):
+                first = next(iter(inspect.signature(instructions).parameters))
+                hint = hints_of(instructions).get(first, Any)
+                yield from () if RunContext in map(_class_of, alternatives(hint)) else [hint]
+        if agent.hooks is not None:
+            functions += [getattr(agent.hooks, name) for name in vars(Hooks) if name.startswith("on_")]
+            for cls in type(agent.hooks).__mro__:
+                for base in vars(cls).get("__orig_bases__", ()):
+                    yield from typing.get_args(base) if typing.get_origin(base) is Hooks else ()
+        for function in filter(None, functions):
+            for hint in hints_of(function).values():
+                for each in alternatives(hint):
+                    yield from typing.get_args(each) if typing.get_origin(each) is RunContext else ()
+
+
+def _class_of(hint: Any) -> Any:
+    return typing.get_origin(hint) or hint
+
+
+def _says_nothing(hint: Any) -> bool:
+    """Whether no object can be built from the hint."""
+    cls = _class_of(hint)
+    is_abstract = inspect.isabstract(cls) and not is_library(cls.__module__)
+    return (
+        hint in (Any, object)
+        or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
+        or is_abstract
+        or typing_extensions.is_protocol(cls)
+    )
+
+
+def _is_instance(value: Any, hint: Any) -> bool:
+    classes = (dict if typing_extensions.is_typeddict(c) else c for c in map(_class_of, alternatives(hint)))
+    return any(not isinstance(cls, type) or isinstance(value, cls) for cls in classes)
+
+
+def _problem(error: Exception) -> str:
+    return problems_of(error) if isinstance(error, pydantic.ValidationError) else shorten(describe(error))
+
+
+def _name(hint: Any) -> str:
+    return hint.__name__ if isinstance(hint, type) else str(hint)

@@ -1,0 +1,178 @@
+"""The context that user code shares during a run, and how its changes outlive a crash."""
+
+import contextlib
+import dataclasses
+import time
+import types
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import pydantic
+
+from papayya._serialization import digests, previews, values
+from papayya._serialization.class_lookup import is_library
+from papayya.models.interface import Usage
+
+TContext = TypeVar("TContext")
+
+Changes = dict[str, list[Any]]
+"""By field: `["set", tree]`, `["extend", trees]` or `["drop"]`."""
+
+_WHOLE = "\0"
+"""The one field of a context that is a list, a set, or a dict whose keys are not all strings."""
+
+
+@dataclass
+class RunContext(Generic[TContext]):
+    """What tools, hooks, predicates and instructions are given. The model sees none of it."""
+
+    context: TContext = None  # type: ignore[assignment]
+    user_id: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    """Of the whole run so far."""
+
+
+class Fields(dict[str, Any]):
+    """An object that has been through JSON: a dict, whose keys also work as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    __setattr__ = dict.__setitem__
+
+
+def saved_form(context: Any) -> Any:
+    """The context as JSON data, less the fields that hold live objects."""
+    if isinstance(context, tuple | list | set):
+        return previews.plain(values.sketch(context))
+    if not (fields := _fields_of(context)):
+        return previews.plain(_encoded({"": context}).get(""))
+    trees = _encoded(fields)
+    return (
+        previews.plain(trees[_WHOLE]) if _WHOLE in trees else {n: previews.plain(t) for n, t in trees.items()}
+    )
+
+
+def as_fields(data: Any) -> Any:
+    if isinstance(data, dict):
+        return Fields({name: as_fields(part) for name, part in data.items()})
+    return [as_fields(part) for part in data] if isinstance(data, list) else data
+
+
+@dataclass
+class Sighting:
+    """A context that some of a drive's runs were given."""
+
+    context: Any
+    fingerprint: str
+    """Of the context as it was first given."""
+    as_of: dict[str, float] = field(default_factory=dict)
+    """When each field got the value that it has. An older record, of another run, must not undo it."""
+
+
+_sightings: weakref.WeakKeyDictionary[object, dict[int, Sighting]] = weakref.WeakKeyDictionary()
+
+
+def sighting_of(drive: object, context: Any) -> Sighting:
+    seen = _sightings.setdefault(drive, {})
+    if id(context) not in seen:
+        trees = _encoded(_fields_of(context) or {"": context})
+        seen.setdefault(id(context), Sighting(context, digests.fingerprint(trees)))
+    return seen[id(context)]
+
+
+class ContextKeeper:
+    """Finds what has changed in a context, field by field, and puts recorded changes back in place."""
+
+    def __init__(self, run_context: RunContext[Any], drive: object) -> None:
+        self._run_context, self._as_of = run_context, sighting_of(drive, run_context.context).as_of
+        self._recorded_at: dict[str, float] = {}
+        self._seen = _encoded(_fields_of(run_context.context))
+        self._recorded: dict[str, Any] = {}
+
+    def changes(self) -> Changes:
+        """Since it was last asked."""
+        fields = _fields_of(self._run_context.context)
+        now, changes = _encoded(fields), {}
+        for name, tree in now.items():
+            if name in self._seen and tree == self._seen[name]:
+                continue
+            before = self._recorded.get(name)
+            grew = isinstance(tree, list) and isinstance(before, list) and tree[: len(before)] == before
+            changes[name] = ["extend", tree[len(before or ()) :]] if grew else ["set", tree]
+        changes.update({name: ["drop"] for name in self._seen if name not in fields})
+        self._seen = now
+        self.recall(changes, at := time.time())
+        self._as_of.update(dict.fromkeys(changes, at))
+        return changes
+
+    def recall(self, changes: Changes, at: float) -> None:
+        """Note recorded changes, oldest first, without touching the context."""
+        for name, (action, *given) in changes.items():
+            self._recorded_at[name] = at
+            if action == "drop":
+                self._recorded.pop(name, None)
+            else:
+                earlier = self._recorded.get(name)
+                self._recorded[name] = [*(earlier or ()), *given[0]] if action == "extend" else given[0]
+
+    def restore(self, names: set[str]) -> None:
+        """Give these fields their recorded values."""
+        context = self._run_context.context
+        for name in sorted(names, key=self._recorded.__contains__):
+            if self._recorded_at[name] < self._as_of.get(name, 0):
+                continue
+            self._as_of[name] = self._recorded_at[name]
+            if name not in self._recorded:
+                _drop(context, name)
+                self._seen.pop(name, None)
+            elif name not in self._seen or self._seen[name] != self._recorded[name]:
+                _put(context, name, values.decode(self._recorded[name]))
+                self._seen[name] = self._recorded[name]
+
+
+def _fields_of(context: Any) -> dict[str, Any]:
+    if isinstance(context, dict) and all(isinstance(key, str) for key in list(context)):
+        return dict(context)
+    if isinstance(context, dict | list | set):
+        return {_WHOLE: context}
+    is_record = dataclasses.is_dataclass(context) or isinstance(
+        context, pydantic.BaseModel | types.SimpleNamespace
+    )
+    if not is_record and is_library(type(context).__module__):  # A client's attributes may hold its key.
+        return {}
+    declared = dataclasses.fields(context) if dataclasses.is_dataclass(type(context)) else ()
+    slots = {each.name: getattr(context, each.name, None) for each in declared}
+    return {**getattr(context, "__dict__", {}), **slots}
+
+
+def _encoded(fields: dict[str, Any]) -> dict[str, Any]:
+    while True:
+        try:
+            return values.encodable_parts(fields)
+        except RuntimeError as error:  # A tool in another thread may be changing it.
+            if "during iteration" not in str(error):
+                raise
+
+
+def _put(context: Any, name: str, value: Any) -> None:
+    old = _fields_of(context).get(name)
+    # Other code may hold the same list or dict.
+    if isinstance(old, list) and isinstance(value, list):
+        old[:] = value
+    elif isinstance(old, dict | set) and type(old) is type(value):
+        old.clear()
+        old.update(value)
+    elif isinstance(context, dict):
+        context.update(value if name == _WHOLE else {name: value})
+    else:
+        with contextlib.suppress(AttributeError, TypeError):  # It is no longer that kind of object.
+            object.__setattr__(context, name, value)
+
+
+def _drop(context: Any, name: str) -> None:
+    (context if isinstance(context, dict) else getattr(context, "__dict__", {})).pop(name, None)

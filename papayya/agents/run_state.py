@@ -1,0 +1,252 @@
+"""A paused run, as its caller holds it."""
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import pydantic
+
+from papayya._fences import MAX_REJECTION_CHARACTERS
+from papayya._ledger.rows.approval_rows import Ruling
+from papayya.agents._run.run_input import Start, checked_history, checked_session
+from papayya.agents._run_context import run_context
+from papayya.agents._run_context.context_types import ContextType
+from papayya.agents._run_context.run_context import RunContext
+from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
+from papayya.agents.subagents import agents_from, find_agent, guardrails_from
+from papayya.agents.tools.parameters import problems_of
+from papayya.errors import InputError, UserError
+from papayya.models.interface import ConversationItem, counts_of, usage_of
+from papayya.tracing.spans import Trace
+
+if TYPE_CHECKING:
+    from papayya.agents.agent import Agent
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class Transcript:
+    """A conversation."""
+
+    items: list[ConversationItem]
+    start: int = 0
+    """The position of the run's own message. What comes before it is history."""
+
+
+@dataclass(kw_only=True, eq=False)
+class RunState(GuardrailAudit):
+    """Decide on its `pending` calls, then pass it to `Agent.run` in place of a message."""
+
+    run_id: str
+    agent: "Agent"
+    """The one that was active at the pause."""
+    pending: list[Interruption]
+    transcript: Transcript = field(repr=False)
+    ready_results: list[ConversationItem] = field(repr=False)
+    """The results of the calls that did not have to wait."""
+    run_context: RunContext[Any] = field(repr=False)
+    trace: Trace = field(repr=False)
+    guardrail_results: GuardrailResults = field(repr=False)
+    _starter: str
+    _known: int
+    """How many records the context shows the effects of."""
+    _session_id: str | None
+    _session_is_configured: bool
+    _rulings: dict[str, Ruling] = field(default_factory=dict)
+    _saved_context: Any = field(default=None, repr=False)
+    """The context as JSON gave it, until it has been given its declared type."""
+
+    @property
+    def paused_message(self) -> ConversationItem:
+        """The assistant's message that holds the calls."""
+        return self.transcript.items[-1]
+
+    def approve(self, interruption: Interruption, *, always: bool = False) -> None:
+        """Let the call run. `always` covers the tool's other calls in this run."""
+        self._rule(interruption, True, always, None)
+
+    def reject(
+        self, interruption: Interruption, *, always: bool = False, rejection_message: str | None = None
+    ) -> None:
+        """Skip the call. The model reads the message as its result."""
+        if (
+            not isinstance(rejection_message, str | None)
+            or len(rejection_message or "") > MAX_REJECTION_CHARACTERS
+        ):
+            raise UserError(
+                f"rejection_message must be text of at most {MAX_REJECTION_CHARACTERS:,} characters."
+            )
+        self._rule(interruption, False, always, rejection_message)
+
+    def _rule(self, interruption: Interruption, approve: bool, always: bool, message: str | None) -> None:
+        if not isinstance(interruption, Interruption):
+            raise UserError(f"Pass one of the state's `pending` interruptions itself, not {interruption!r}.")
+        if (id := interruption.call_id) not in [each.call_id for each in self.pending]:
+            raise UserError(f"This state does not wait on {id!r}. Pass one of its `pending`.")
+        self._rulings[id] = Ruling(approve=approve, call_id=id, always=bool(always), message=message)
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON data that `from_json` reads in any process. Live objects in the context are left out."""
+        # A run inside a tool may wait too, on an agent that the loader cannot find by name.
+        known = {agent.name for agent in agents_from(self.agent)}
+        pending = [
+            e if e.agent.name in known else dataclasses.replace(e, agent=self.agent) for e in self.pending
+        ]
+        data = {
+            "schema_version": SCHEMA_VERSION,
+            "run_id": self.run_id,
+            "starter": self._starter,
+            "agent": self.agent.name,
+            "pending": [interruption_data(each) for each in pending],
+            "decisions": [
+                {"call_id": id, "approve": each.approve, "always": each.always, "message": each.message}
+                for id, each in self._rulings.items()
+            ],
+            "items": self.transcript.items,
+            "start": self.transcript.start,
+            "ready_results": self.ready_results,
+            "context": run_context.saved_form(self.run_context.context),
+            "user_id": self.run_context.user_id,
+            "session_id": self._session_id,
+            "session_is_configured": self._session_is_configured,
+            "usage": counts_of(self.run_context.usage),
+            "known": self._known,
+            "trace_id": self.trace.id,
+            "start_time": self.trace.start_time,
+            "guardrails": records_of(self.guardrail_results),
+        }
+        return dict(json.loads(json.dumps(data)))
+
+    def to_string(self) -> str:
+        return json.dumps(self.to_json())
+
+    @classmethod
+    def from_json(cls, initial_agent: "Agent", state_json: dict[str, Any]) -> "RunState":
+        """`initial_agent` is a new instance of the agent that the run started with."""
+        if isinstance(initial_agent, type):
+            raise UserError(f"Pass an instance as initial_agent: {initial_agent.__name__}().")
+        if (
+            isinstance(state_json, dict)
+            and (version := state_json.get("schema_version", 1)) != SCHEMA_VERSION
+        ):
+            raise UserError(
+                f"This state has the unknown schema_version {version!r}. Upgrade papayya to read it."
+            )
+        try:
+            stored = _Stored.model_validate(state_json)
+        except pydantic.ValidationError as error:
+            raise UserError(f"This is not what RunState.to_json gives ({problems_of(error)}).") from None
+        state = cls(
+            run_id=stored.run_id,
+            agent=find_agent(initial_agent, stored.agent),
+            pending=[
+                Interruption(each.name, each.arguments, each.call_id, find_agent(initial_agent, each.agent))
+                for each in stored.pending
+            ],
+            transcript=Transcript(stored.items, stored.start),
+            ready_results=stored.ready_results,
+            run_context=RunContext(
+                run_context.as_fields(stored.context), stored.user_id, usage_of(stored.usage)
+            ),
+            trace=Trace(stored.trace_id, type(initial_agent).__name__, stored.start_time),
+            guardrail_results=results_from(map(dict, stored.guardrails), guardrails_from(initial_agent)),
+            _starter=stored.starter,
+            _known=stored.known,
+            _session_id=stored.session_id,
+            _session_is_configured=stored.session_is_configured,
+        )
+        state._check_starter(initial_agent)
+        state._saved_context = state.run_context.context
+        with contextlib.suppress(UserError):  # The caller may yet replace it. If not, the resume is refused.
+            state._type_context(initial_agent)
+        ids = {each.call_id for each in stored.pending}
+        state._rulings = {
+            each.call_id: Ruling(**dict(each)) for each in stored.decisions if each.call_id in ids
+        }
+        return state
+
+    @classmethod
+    def from_string(cls, initial_agent: "Agent", state_string: str) -> "RunState":
+        try:
+            data = json.loads(state_string)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(f"This is not what RunState.to_string gives ({error}).") from None
+        return cls.from_json(initial_agent, data)
+
+    def _type_context(self, agent: "Agent") -> None:
+        """Give a context that came from JSON the type that the agent declares, or raise `UserError`."""
+        if self._saved_context is not None and self.run_context.context is self._saved_context:
+            try:
+                self.run_context.context = ContextType(agent, has_begun=True).from_state(self._saved_context)
+            except InputError as error:
+                raise UserError(f"{error} To give another, assign state.run_context.context.") from None
+        self._saved_context = None
+
+    def _start_on(self, session: Any) -> Start:
+        items, at, paused = self.transcript.items, self.transcript.start, self.run_context
+        given = self._session_id if session is None and self._session_is_configured else session
+        session = checked_session(given, paused.user_id)
+        history = checked_history(items[:at]) if session is None else []
+        start = Start(items[at]["content"], history, paused.context, paused.user_id, session)
+        if start.session_id != self._session_id:
+            had = "no session" if self._session_id is None else f"the session {self._session_id!r}"
+            raise UserError(f"This run started with {had}. Resume it with the same.")
+        return start
+
+    def _check_starter(self, agent: "Agent") -> None:
+        if agent.name != self._starter:
+            raise UserError(
+                f"This run started with agent {self._starter!r}. Resume it on that, not {agent.name!r}."
+            )
+
+
+class _Pending(pydantic.BaseModel):
+    name: str
+    arguments: str
+    call_id: str
+    agent: str
+
+
+class _Decision(pydantic.BaseModel):
+    call_id: str
+    approve: pydantic.StrictBool
+    always: pydantic.StrictBool
+    message: str | None = pydantic.Field(max_length=MAX_REJECTION_CHARACTERS)
+
+
+class _Verdict(pydantic.BaseModel):
+    name: str
+    phase: Phase
+    info: str | None
+    tripped: bool
+
+
+class _Stored(pydantic.BaseModel):
+    schema_version: Literal[1]
+    run_id: str = pydantic.Field(min_length=1)
+    starter: str
+    agent: str
+    pending: list[_Pending] = pydantic.Field(min_length=1)
+    decisions: list[_Decision]
+    items: list[dict[str, Any]]
+    start: pydantic.NonNegativeInt
+    ready_results: list[dict[str, Any]]
+    context: Any
+    user_id: str | None
+    session_id: str | None
+    session_is_configured: bool
+    usage: list[pydantic.NonNegativeInt] = pydantic.Field(min_length=7, max_length=7)
+    known: pydantic.NonNegativeInt
+    trace_id: str
+    start_time: float
+    guardrails: list[_Verdict]
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_message(self) -> "_Stored":
+        if not any(item.get("role") == "user" and "content" in item for item in self.items[self.start :][:1]):
+            raise ValueError("its conversation lacks the run's message")
+        return self

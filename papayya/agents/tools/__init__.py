@@ -1,0 +1,1 @@
+"""The tools that a model may call: Python functions and MCP servers."""

@@ -1,0 +1,197 @@
+"""This process's connections to MCP servers."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from papayya._redaction import credentials
+from papayya._util.processes import clean_ups
+from papayya._util.threads import in_thread, io_loop, resolve, result_of, spawn
+from papayya.agents.tools.function_tool import ToolUnreachable
+from papayya.agents.tools.mcp_results import RemoteError
+from papayya.durable._records import failures
+
+T = TypeVar("T")
+Transport = Callable[[], AbstractAsyncContextManager[Any]]
+
+CONNECT_SECONDS = 60
+_CLOSE_SECONDS = 10
+_ATTEMPTS = 3
+
+_connections: dict[tuple[int, str], "Connection"] = {}
+
+
+@dataclass
+class _Session:
+    """One life of a connection. The SDK needs one task to both enter and leave its client."""
+
+    client: Any = None
+    tools: list[Any] = field(default_factory=list)
+    ready: asyncio.Future[BaseException | None] = field(default_factory=asyncio.Future)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    calls: int = 0
+    """How many are in flight."""
+    is_forgotten: bool = False
+    """The server no longer knows it. It lasts until each call in flight has heard whether it ran."""
+
+
+class Connection:
+    """It opens on first use, and again after its server has gone. It can be used from any loop."""
+
+    def __init__(self, title: str, transport: Transport) -> None:
+        self._title, self._transport = title, transport
+        self._session: _Session | None = None
+        self._owners: dict[asyncio.Task[None], _Session] = {}
+
+    @classmethod
+    def shared(cls, key: str, title: str, transport: Transport) -> "Connection":
+        return _connections.setdefault((os.getpid(), key), cls(title, transport))
+
+    async def list_tools(self) -> list[Any]:
+        """The same list, for as long as the session lasts."""
+        return (await io_loop().call(self._connect())).tools
+
+    async def call(self, name: str, arguments: dict[str, Any], *, may_repeat: bool) -> Any:
+        return await io_loop().call(self._call(name, arguments, may_repeat))
+
+    async def close(self) -> None:
+        await io_loop().call(self._close())
+
+    async def _call(self, name: str, arguments: dict[str, Any], may_repeat: bool) -> Any:
+        for _ in range(_ATTEMPTS):
+            session = await self._connect()
+            from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+            session.calls += 1
+            try:
+                return await _unless(session.over, session.client.call_tool(name, arguments))
+            except SessionNotFoundError:  # The server has restarted, and never ran the call.
+                session.is_forgotten = True
+            except (ConnectionClosedError, ConnectionError):
+                session.over.set()
+                if not may_repeat:
+                    break
+            except MCPError as error:
+                if error.data in (None, ""):
+                    raise
+                raise RemoteError(f"{error.message} {json.dumps(error.data, ensure_ascii=False)}") from error
+            finally:
+                session.calls -= 1
+                if session.is_forgotten and not session.calls:
+                    session.over.set()
+        raise ConnectionError(
+            f"MCP server {self._title} went away during the call, which may have taken effect"
+        )
+
+    async def _connect(self) -> _Session:
+        if (session := self._session) is None or session.over.is_set() or session.is_forgotten:
+            session = self._session = _Session()
+            owner = spawn(self._own(session))
+            self._owners[owner] = session
+            owner.add_done_callback(self._owners.pop)
+        if (error := await asyncio.shield(session.ready)) is None:
+            return session
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        why = (
+            f"no answer in {CONNECT_SECONDS} seconds"
+            if type(error) is TimeoutError
+            else failures.describe(error)
+        )
+        raise ToolUnreachable(
+            f"Cannot connect to MCP server {self._title} ({credentials.shorten(why)}). "
+            "Check its command or address."
+        )
+
+    async def _own(self, session: _Session) -> None:
+        failure: BaseException = ConnectionError("it was closed")
+        try:
+            client_class = await result_of(in_thread(_load_sdk, name="papayya-open"))
+            async with (
+                asyncio.timeout(CONNECT_SECONDS) as limit,
+                client_class(self._watched(session)) as client,
+            ):
+                cursor = None
+                while True:
+                    page = await client.list_tools(cursor=cursor)
+                    session.tools += page.tools
+                    if not (cursor := page.next_cursor):
+                        break
+                limit.reschedule(None)
+                session.client = client
+                resolve(session.ready, None)
+                await session.over.wait()
+        except Exception as error:
+            failure = error
+        finally:
+            session.over.set()
+            resolve(session.ready, failure)
+
+    @contextlib.asynccontextmanager
+    async def _watched(self, session: _Session) -> AsyncIterator[Any]:
+        """The SDK tells nobody when an idle server dies, so the next call would be sent to a corpse."""
+        import anyio
+
+        async with self._transport() as (incoming, outgoing), anyio.create_task_group() as tasks:
+            send, receive = anyio.create_memory_object_stream[Any]()
+
+            async def pass_on() -> None:
+                with send, contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                    async for message in incoming:
+                        await send.send(message)
+                if session.ready.done():
+                    session.over.set()
+
+            tasks.start_soon(pass_on)
+            with receive:
+                yield receive, outgoing
+            tasks.cancel_scope.cancel()
+
+    async def _close(self) -> None:
+        for owner, session in self._owners.items():
+            session.over.set()
+            if not session.ready.done():
+                owner.cancel()
+        if self._owners:
+            await asyncio.wait(self._owners, timeout=_CLOSE_SECONDS)
+
+
+def _load_sdk() -> Any:
+    """It takes most of a second, which the loop cannot spare."""
+    from mcp import Client
+
+    return Client
+
+
+async def _unless(over: asyncio.Event, work: Awaitable[T]) -> T:
+    doing, ending = asyncio.ensure_future(work), asyncio.ensure_future(over.wait())
+    try:
+        either: list[asyncio.Future[Any]] = [doing, ending]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not doing.done():  # An answer may have come just before the end.
+            await asyncio.wait([doing], timeout=0.1)
+        if not doing.done():
+            raise ConnectionError
+        return doing.result()
+    finally:
+        doing.cancel()
+        ending.cancel()
+
+
+def _close_all() -> None:
+    own = [each for (pid, _), each in list(_connections.items()) if pid == os.getpid() and each._owners]
+
+    async def close() -> None:
+        await asyncio.gather(*(each._close() for each in own))
+
+    if own:
+        with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+            io_loop().submit(close()).result(_CLOSE_SECONDS)
+
+
+clean_ups.append(_close_all)

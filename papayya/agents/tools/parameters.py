@@ -1,0 +1,144 @@
+"""Reads a function's parameters as a JSON schema, and a model's arguments as a call of it."""
+
+import functools
+import inspect
+import math
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import docstring_parser
+import pydantic
+import typing_extensions
+from pydantic.fields import FieldInfo
+
+from papayya._redaction.credentials import shorten
+from papayya._util.introspection import hints_of
+from papayya.agents._run_context.run_context import RunContext
+from papayya.durable._records.failures import describe
+from papayya.errors import UserError
+from papayya.models._wire import request_cleanup
+
+_MAX_PROBLEMS = 10
+_CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class BadArguments(ValueError):
+    """The message is for the model to read."""
+
+
+def injected(name: str, hint: Any) -> Literal["ctx", "call_id"] | None:
+    """What papayya passes for this parameter, if the model does not."""
+    if name == "call_id":
+        return "call_id"
+    return "ctx" if name == "ctx" or _is_run_context(hint) else None
+
+
+def _is_run_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint) or hint
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return any(map(_is_run_context, typing.get_args(hint)))
+    return isinstance(origin, type) and issubclass(origin, RunContext)
+
+
+def problems_of(error: pydantic.ValidationError) -> str:
+    return "; ".join(
+        ": ".join(filter(None, [shorten(".".join(map(str, problem["loc"])), 100), shorten(problem["msg"])]))
+        for problem in error.errors()[:_MAX_PROBLEMS]
+    )
+
+
+class Parameters:
+    def __init__(self, func: Callable[..., Any], tool: str) -> None:
+        signature, hints = inspect.signature(func), hints_of(func)
+        bound = func.keywords if isinstance(func, functools.partial) else {}  # The model has no say in these.
+        self._signature = signature.replace(
+            parameters=[p for n, p in signature.parameters.items() if n not in bound]
+        )
+        self._injected: dict[str, str] = {}
+        described = {each.arg_name: each.description for each in _documented(func)}
+        fields: dict[str, Any] = {}
+        for name, parameter in self._signature.parameters.items():
+            hint = hints.get(name, Any)
+            if what := injected(name, hint):
+                self._injected[name] = what
+            elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise UserError(f"Tool {tool}: a model cannot fill {parameter}. Name each parameter.")
+            elif name in ("self", "cls") and name not in hints:
+                raise UserError(f"Tool {tool} is a method. Wrap it once it is bound: tool(obj.{tool}).")
+            elif name not in hints and isinstance(parameter.annotation, str):
+                raise UserError(
+                    f"Tool {tool}: cannot resolve the annotation {parameter.annotation!r} of {name}. "
+                    "Define or import that type at the top of the module."
+                )
+            else:
+                # Under an alias, a parameter may have any name, such as `schema` or `_id`.
+                named = pydantic.Field(alias=name)
+                about = pydantic.Field(description=described.get(name))
+                default = ... if parameter.default is parameter.empty else parameter.default
+                extras = [named] if _has_description(hint, default) else [named, about]
+                annotated = Annotated[portable(hint), *extras]  # type: ignore[valid-type]
+                fields[f"field{len(fields)}"] = annotated if default is ... else (annotated, default)
+        self.names = [name for name in self._signature.parameters if name not in self._injected]
+        try:
+            self._model = pydantic.create_model("Arguments", __config__=_CONFIG, **fields)
+            schema = self._model.model_json_schema()
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            raise UserError(
+                f"Tool {tool} has a parameter that JSON cannot fill ({str(error).splitlines()[0][:200]}). "
+                "Use a type that Pydantic knows, or pass the object in the run's context."
+            ) from None
+        schema.pop("additionalProperties", None)
+        self.schema: dict[str, Any] = untitled(schema)
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        """Each parameter's value, defaults included. Raises `BadArguments`."""
+        try:
+            model = self._model.model_validate_json(arguments.strip() or "{}")
+        except pydantic.ValidationError as error:
+            raise BadArguments(f"invalid arguments: {problems_of(error)}") from None
+        except Exception as error:  # Pydantic lets a validator's other exceptions through.
+            raise BadArguments(f"invalid arguments: {shorten(describe(error))}") from None
+        return {name: getattr(model, f"field{number}") for number, name in enumerate(self.names)}
+
+    def bind(self, arguments: str, ctx: RunContext[Any], call_id: str) -> inspect.BoundArguments:
+        given = self.validate(arguments)
+        given.update({name: ctx if what == "ctx" else call_id for name, what in self._injected.items()})
+        return inspect.BoundArguments(self._signature, {n: given[n] for n in self._signature.parameters})
+
+
+def untitled(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic's titles only repeat the names, at the price of tokens. JSON has no infinite default."""
+
+    def is_kept(key: str, value: Any) -> bool:
+        return key != "title" and not (isinstance(value, float) and not math.isfinite(value))
+
+    return dict(
+        request_cleanup.rewrite(schema, lambda part: {key: v for key, v in part.items() if is_kept(key, v)})
+    )
+
+
+def _documented(func: Callable[..., Any]) -> list[docstring_parser.DocstringParam]:
+    try:
+        return docstring_parser.parse(inspect.getdoc(func) or "").params
+    except docstring_parser.ParseError:
+        return []
+
+
+def _has_description(hint: Any, default: Any) -> bool:
+    given = (*getattr(hint, "__metadata__", ()), default)
+    return any(isinstance(each, FieldInfo) and each.description for each in given)
+
+
+def portable(hint: Any) -> Any:
+    """Before Python 3.12, Pydantic refuses the standard library's `TypedDict`."""
+    if typing_extensions.is_typeddict(hint) and type(hint).__module__ == "typing":
+        fields = {
+            name: part if name in hint.__required_keys__ else typing_extensions.NotRequired[part]
+            for name, inner in typing_extensions.get_type_hints(hint).items()
+            for part in [portable(inner)]
+        }
+        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
+    origin, arguments = typing_extensions.get_origin(hint), typing_extensions.get_args(hint)
+    return origin[tuple(map(portable, arguments))] if origin in (list, dict, tuple) else hint

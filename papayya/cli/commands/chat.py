@@ -1,0 +1,155 @@
+"""`papayya chat`."""
+
+import asyncio
+import contextlib
+import importlib
+import shlex
+import sys
+import uuid
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from papayya import db
+from papayya._settings import Settings
+from papayya._util.display_text import counted, printable, readable
+from papayya.cli import app_loader
+from papayya.cli.output import advice, status_text, terminal
+from papayya.client.resources.items import Items
+from papayya.errors import CreditExhausted, InputError, WorkloadPaused
+
+if TYPE_CHECKING:
+    from papayya.agents import Agent, Interruption, Run, RunState, RunStream
+    from papayya.context import Session
+
+_ANSWERS = ("y", "yes", "n", "no", "a", "always")
+
+
+def chat(
+    app: Annotated[str, typer.Argument(help="A Python file or module, with :name to pick an agent.")],
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Start or continue this session.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Whose memories the agent uses.")] = None,
+) -> None:
+    """Talk to an Agent, and answer its requests for approval. Piped input is one turn."""
+    agent = app_loader.build_agent(app, "chat")
+    with asyncio.Runner() as runner:
+        if sys.stdin.isatty():
+            _Chat(
+                runner,
+                agent,
+                db.session(f"chat-{uuid.uuid4().hex[:8]}" if session is None else session, user_id=user),
+            ).hold()
+        elif message := sys.stdin.read().strip():
+            _answer_once(runner, agent.run(message, session=session, user_id=user), app)
+        else:
+            raise InputError("Standard input is empty. Pipe a message in, or run this in a terminal.")
+
+
+def _answer_once(runner: asyncio.Runner, work: Coroutine[Any, Any, "Run"], app: str) -> None:
+    try:
+        run = runner.run(work)
+    except (WorkloadPaused, CreditExhausted) as paused:
+        _tell_of(paused)
+        raise typer.Exit(3) from None
+    if run.status == "error":
+        raise InputError(run.error)
+    if run.status == "paused":
+        out = terminal.console(stderr=True)
+        out.print(
+            printable(f"It waits for approval. After that, `papayya worker {shlex.quote(app)}` finishes it.")
+        )
+        out.print("Piping the message in again would start another run.")
+        status_text.print_interruptions(out, Items(Settings.load()).get(run.run_id))
+        raise typer.Exit(3)
+    print(readable(run.output) if isinstance(run.output, str) else terminal.as_json(run.output, indent=2))
+
+
+class _Chat:
+    def __init__(self, runner: asyncio.Runner, agent: "Agent", session: "Session") -> None:
+        self._runner, self._agent, self._session = runner, agent, session
+        self._allowed: set[str] = set()
+        """The tools that were approved for the rest of the chat."""
+
+    def hold(self) -> None:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # It gives `input` line editing.
+        id, earlier = self._session.session_id, len(self._runner.run(self._session.get_items()))
+        so_far = f", which has {counted(earlier, 'message')}" if earlier else ""
+        print(printable(f"Chatting with {self._agent.name} on session {id}{so_far}."))
+        print("Ctrl-C stops an answer, and Ctrl-D or exit leaves.")
+        with contextlib.suppress(EOFError, KeyboardInterrupt):
+            while (message := input("> ").strip()).lstrip("/") not in ("exit", "quit"):
+                if message:
+                    self._take_turn(message)
+        user = () if self._session.user_id is None else ("--user", self._session.user_id)
+        print(f"\nTo go on later, add: {printable(shlex.join(['--session', id, *user]))}")
+
+    def _take_turn(self, message: str) -> None:
+        try:
+            run = self._runner.run(_show(self._agent.run_streamed(message, session=self._session)))
+            while run.status == "paused":
+                run = self._runner.run(
+                    _show(self._agent.run_streamed(self._decide(run), session=self._session))
+                )
+        except KeyboardInterrupt:
+            print("\nStopped.")
+        except (WorkloadPaused, CreditExhausted) as paused:
+            _tell_of(paused)
+        else:
+            if run.error:
+                print(printable(f"error: {run.error}"), file=sys.stderr)
+
+    def _decide(self, run: "Run") -> "RunState":
+        state = run.to_state()
+        for call in run.interruptions:
+            try:
+                answer = "y" if call.name in self._allowed else _ask(call)
+            except (EOFError, KeyboardInterrupt):
+                Items(Settings.load()).cancel(run.run_id)
+                raise
+            self._allowed |= {call.name} if answer == "a" else set()
+            (state.reject if answer == "n" else state.approve)(call)
+        return state
+
+
+def _ask(call: "Interruption") -> str:
+    print(printable(f"{call.agent.name} wants to call {call.name} with {call.arguments}"))
+    while (answer := input("Allow it? [y]es, [n]o, [a]lways: ").strip().lower()) not in _ANSWERS:
+        print("Type y, n or a.")
+    return answer[0]
+
+
+async def _show(stream: "RunStream") -> "Run":
+    is_mid_line = False
+    event: Any
+    async with contextlib.aclosing(stream):
+        async for event in stream:
+            if event.type == "raw_response_event":
+                print(readable(event.data.text or ""), end="", flush=True)
+                is_mid_line = is_mid_line or bool(event.data.text)
+                continue
+            if is_mid_line:
+                is_mid_line = False
+                print()
+            if event.type == "agent_updated_stream_event":
+                print(printable(f"[now with {event.new_agent.name}]"))
+            elif event.name == "tool_called":
+                print(
+                    printable(f"[{event.item['function']['name']} {event.item['function']['arguments']}", 200)
+                    + "]"
+                )
+            elif event.name == "message_output_reset":
+                print("[that answer broke off]")
+    assert stream.run is not None
+    return stream.run
+
+
+def _tell_of(paused: WorkloadPaused | CreditExhausted) -> None:
+    if isinstance(paused, CreditExhausted):
+        print(
+            printable(f"The provider's account is out of credit ({paused}). Top it up.", 500), file=sys.stderr
+        )
+        return
+    look = f" See: papayya status {advice.short(paused.run_id)}" if paused.run_id else ""
+    print(printable(f"The run is paused ({paused.reason}).{look}"), file=sys.stderr)

@@ -1,0 +1,70 @@
+"""The log of a long-running command. Each record says which run, item and step it is about."""
+
+import enum
+import json
+import logging
+from typing import Annotated, Any
+
+import typer
+
+from papayya._redaction import credentials
+from papayya._util.clock import timestamp
+from papayya._util.display_text import printable, readable
+from papayya.durable import active_context
+
+_FIELDS = ("run", "item", "step")
+_CHATTY = ("alembic", "httpx2", "httpcore2", "mcp", "openai", "anthropic", "uvicorn", "temporalio", "asyncio")
+
+
+class Format(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+FormatOption = Annotated[
+    Format, typer.Option("--log-format", envvar="PAPAYYA_LOG_FORMAT", help="Of the log.")
+]
+
+
+def start_logging(format: Format) -> None:
+    """An app that has set logging up keeps its handlers. Records gain `papayya_run` and the others."""
+    make = logging.getLogRecordFactory()
+
+    def make_placed(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        vars(record).update(
+            zip((f"papayya_{name}" for name in _FIELDS), active_context.whereabouts(), strict=True)
+        )
+        return record
+
+    logging.setLogRecordFactory(make_placed)
+    if not (root := logging.getLogger()).handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_Formatter(format))
+        handler.addFilter(lambda record: not hasattr(record, "from_hooks"))  # One line an item is enough.
+        root.addHandler(handler)
+        root.setLevel(logging.INFO)
+        for name in _CHATTY:
+            logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, format: Format) -> None:
+        super().__init__(datefmt="%Y-%m-%d %H:%M:%S")
+        self._format = format
+
+    def format(self, record: logging.LogRecord) -> str:
+        place = {name: value for name in _FIELDS if (value := getattr(record, f"papayya_{name}", None))}
+        message = credentials.without_secrets(record.getMessage())
+        trace = record.exc_info and credentials.without_secrets(self.formatException(record.exc_info))
+        if self._format == Format.JSON:
+            fields = {"time": timestamp(record.created), "level": record.levelname, "logger": record.name}
+            return json.dumps(
+                {**fields, "message": message, **place, **({"traceback": trace} if trace else {})}
+            )
+        level = "" if record.levelno == logging.INFO else f"{record.levelname} "
+        where = " ".join(f"{name}={value}" for name, value in place.items())
+        line = printable(
+            f"{self.formatTime(record, self.datefmt)} {level}{message}" + (f" [{where}]" if where else "")
+        )
+        return f"{line}\n{readable(trace)}" if trace else line

@@ -1,0 +1,1 @@
+"""Runs whose items the calling process hosts: `map`, `iter`, `papayya run` and local replays."""

@@ -1,0 +1,76 @@
+"""The items that earlier passes left in a run, and which of them still count."""
+
+import collections
+import warnings
+from collections.abc import Container, Sequence
+
+from papayya._ledger.commands import run_passes
+from papayya._ledger.ledger import Ledger
+from papayya._ledger.rows import item_rows
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya.client._local_runs.element_ids import Element
+from papayya.durable._steps.waiter import Waiter
+
+
+class EarlierItems:
+    """An item is superseded once its element has been edited, and counts again if the edit is undone."""
+
+    def __init__(self, ledger: Ledger, rows: Sequence[ItemRow] = ()) -> None:
+        self._ledger = ledger
+        self._unmatched = {row.id: row for row in rows}
+        self._superseded = {row.id for row in rows if row.superseded}
+        self._by_key: dict[str | None, list[str]] = collections.defaultdict(list)
+        for row in rows:
+            self._by_key[row.item_id].append(row.id)
+        self._by_key.pop(None, None)
+
+    @classmethod
+    async def load(cls, ledger: Ledger, run_id: str, waiter: Waiter) -> "EarlierItems":
+        return cls(ledger, await waiter.result(ledger.read(item_rows.search, run_id=run_id)))
+
+    async def keep_only(self, elements: Sequence[Element], waiter: Waiter, *, are_numbered: bool) -> None:
+        """These are all the run's elements. With `are_numbered`, each `item_id` is only a row's place."""
+        rows, now = self._unmatched.values(), {element.id: element.item_id for element in elements}
+        labels = ((row, now.get(row.id, None if are_numbered else row.item_id)) for row in rows)
+        if changed := {row.id: label for row, label in labels if label != row.item_id}:
+            await waiter.result(self._ledger.write(run_passes.relabel, changed))
+        await self._set_superseded({row.id: row.id not in now for row in rows}, waiter)
+        self._by_key.clear()
+
+    async def match(self, element: Element, waiter: Waiter) -> ItemRow | None:
+        """The element's item, if it has one. Items with its key and other content are superseded."""
+        row = self._unmatched.pop(element.id, None)
+        if row is None or row.id in self._superseded:
+            replaced = self._by_key.pop(element.item_id, [])
+            if (legacy := element.legacy_id) in self._unmatched and legacy not in self._superseded:
+                replaced.append(legacy)
+                warn_of_legacy_elements()
+            flags = {id: True for id in replaced if id in self._unmatched}
+            await self._set_superseded({**flags, element.id: False}, waiter)
+        return row
+
+    async def supersede_unmatched(self, keys: Container[str], waiter: Waiter) -> None:
+        """The pass is over, and these keys were matched by other items."""
+        stale = (row for row in self._unmatched.values() if row.item_id and row.item_id in keys)
+        await self._set_superseded({row.id: True for row in stale}, waiter)
+
+    async def dismissal_of(self, element: Element, waiter: Waiter) -> str | None:
+        """How a person took the element's failed item out of triage, if they did."""
+        row = self._unmatched.get(element.id)
+        if row is None or row.status != "failed" or row.dlq_disposition is None:
+            return None
+        return await waiter.result(self._ledger.read(run_passes.dismissal_of, row))
+
+    async def _set_superseded(self, wanted: dict[str, bool], waiter: Waiter) -> None:
+        if changed := {id: flag for id, flag in wanted.items() if flag != (id in self._superseded)}:
+            for id, flag in changed.items():
+                (self._superseded.add if flag else self._superseded.discard)(id)
+            await waiter.result(self._ledger.write(run_passes.set_superseded, changed))
+
+
+def warn_of_legacy_elements() -> None:
+    warnings.warn(
+        "This run was begun by papayya 0.1.0, which did not record the content of elements like these. "
+        "Their results cannot be matched to them, so they run again, this once.",
+        stacklevel=1,
+    )

@@ -1,0 +1,130 @@
+"""Gives each element of a run the id of its item, so that a later pass finds that item again."""
+
+import collections
+import dataclasses
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from papayya._serialization import arrays, digests
+from papayya._serialization.identities import Described, Describer
+
+KeyOf = Callable[[Any], object] | None
+
+
+@dataclass(frozen=True)
+class Element:
+    id: str
+    """Its item's id, which follows from the run, the element's key and its content."""
+    value: Any
+    item_id: str | None
+    partition_key: str | None
+    call_style: str | None = None
+    """Where it differs from its run's."""
+    legacy_id: str | None = None
+    """The id that 0.1.0 gave it, where that was made without reading all of its content."""
+
+
+class _Content:
+    """What can be read of one element."""
+
+    def __init__(self, value: Any, previous: "_Content | None" = None) -> None:
+        """An object that the previous element has too counts as it was then, before any work changed it.
+
+        An array is read afresh, since a generator may fill one buffer again and again.
+        """
+        earlier = (each for each in (previous.objects if previous else ()) if each.value is not value)
+        shared = (each for each in earlier if not arrays.is_instance(each.value, "numpy", "ndarray"))
+        describer = Describer({id(each.value): each for each in shared})
+        tree = describer.describe(value)
+        self._value = value
+        self.objects: list[Described] = describer.objects
+        self.unreadable = [part for each in self.objects for part in each.unreadable]
+        self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
+        if self.objects:
+            self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
+
+    def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
+        """The unreadable parts that may be what sets this element apart from another.
+
+        A part is left out if the neighbour has it too or, with no neighbour, if it looks like a client.
+        So is a part inside an object whose other attributes tell it from the neighbour.
+        """
+        clients = (part for part in self.unreadable if part is not self._value and _is_client(part))
+        shared = set(map(id, neighbour.unreadable if neighbour else clients))
+        is_alike = neighbour is not None and neighbour.fingerprint == self.fingerprint
+        suspects = [each for each in self.objects if is_alike or "d" not in each.tree]
+        return [part for each in suspects for part in each.unreadable if id(part) not in shared]
+
+
+class Elements:
+    """Identifies the elements of one pass over a run, in the order that they come."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._repeats: collections.Counter[str] = collections.Counter()
+        self.keys: set[str] = set()
+
+    def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
+        """The next element, which is plain data. `label` is an `item_id` to show where there is no key."""
+        element = self._element(value, _Content(value), key, tenant)
+        return element if element.item_id else dataclasses.replace(element, item_id=label)
+
+    def of_values(
+        self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
+    ) -> Iterator[Element]:
+        """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
+        previous: _Content | None = None
+        for value in given:
+            content = _Content(_without_position(value) if key_of else value, previous)
+            # Reading ahead in an iterator could spoil the element in hand, as it does a group of `groupby`.
+            if previous is None and content.unreadable and isinstance(given, Sequence) and len(given) > 1:
+                previous = _Content(given[1])
+            key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
+            element = self._element(value, content, key, tenant)
+            if hidden := content.hidden_parts(previous):
+                element = dataclasses.replace(element, id=str(uuid.uuid4()))
+                if may_continue:
+                    self._warn_of(hidden[0])
+            previous = content
+            yield element
+
+    def _element(self, value: Any, content: _Content, key: object, tenant: object) -> Element:
+        item_id = None if key is None else str(key)
+        if item_id is not None:
+            self.keys.add(item_id)
+        is_changed = content.legacy_fingerprint != content.fingerprint
+        return Element(
+            self._next_id(item_id, content.fingerprint),
+            value,
+            item_id,
+            None if tenant is None else str(tenant),
+            legacy_id=self._next_id(item_id, content.legacy_fingerprint) if is_changed else None,
+        )
+
+    def _next_id(self, item_id: str | None, fingerprint: str) -> str:
+        identity = digests.digest([self._run_id, item_id, fingerprint])
+        self._repeats[identity] += 1
+        return digests.id_for(identity, self._repeats[identity])
+
+    def _warn_of(self, part: Any) -> None:
+        warnings.warn(
+            f"Elements of run {self._run_id!r} hold a {type(part).__name__}, whose content cannot be read. "
+            "They cannot be recognised, so each call with this run_id runs them again. "
+            "To have them kept, pass plain data, such as an id or a path, in its place.",
+            stacklevel=1,
+        )
+
+
+def _is_client(part: Any) -> bool:
+    return (hasattr(part, "close") or hasattr(part, "acquire")) and not isinstance(part, Iterable)
+
+
+def _without_position(value: Any) -> Any:
+    """A pandas row is named by its number in the frame, which moves when a row is added above it."""
+    is_numbered_row = arrays.is_instance(value, "pandas", "Series") and (
+        isinstance(value.name, int) or arrays.is_instance(value.name, "numpy", "integer")
+    )
+    return value.rename(None) if is_numbered_row else value

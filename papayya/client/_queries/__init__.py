@@ -1,0 +1,1 @@
+"""Reads that combine the ledger with what Temporal knows."""

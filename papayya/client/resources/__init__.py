@@ -1,0 +1,1 @@
+"""The client's operations: `client.items`, `client.runs` and the others."""

@@ -1,0 +1,70 @@
+"""Checks what is submitted to workers, and turns it into the ledger's rows."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.run_rows import RunRow
+from papayya._serialization import digests, values
+from papayya.client.item_factory import describe_item
+from papayya.client.resources.base import checking
+from papayya.durable._records import ledger_rows
+from papayya.durable.types import DurableRunConfig
+
+_KEYS = ("input", "item_id", "partition_key", "metadata")
+_PAGE_ITEMS = 500
+_PAGE_CHARACTERS = 8 * 2**20
+
+
+def new_item(
+    config: DurableRunConfig, input: Any, task_queue: str, **fields: Any
+) -> tuple[ItemRow, str, Any]:
+    """A queued item's row, and its input both as text and as an encoded tree."""
+    tree = values.encode(input, "The item's input")
+    row = dataclasses.replace(
+        ledger_rows.item_row(describe_item(config, None)),
+        status="queued",
+        submitted=True,
+        call_style="input",
+        task_queue=task_queue,
+        input_fingerprint=digests.fingerprint(tree),
+        **fields,
+    )
+    return row, values.write(tree, "The item's input"), tree
+
+
+class Pages:
+    """Gathers a run's items into pages of a bounded size. Tenants take turns, whatever order they come in."""
+
+    def __init__(self, run: RunRow) -> None:
+        self._run = run
+        self._count = self._characters = 0
+        self._turns: collections.Counter[str | None] = collections.Counter()
+        self._page: list[tuple[ItemRow, str | None]] = []
+
+    def add(self, given: object) -> bool:
+        """True when the page is full."""
+        self._count += 1
+        run = self._run
+        with checking(f"Nothing was submitted, because of item {self._count:,}: "):
+            if not isinstance(given, Mapping) or "input" not in given:
+                raise ValueError('each item must be a dict like {"input": ..., "item_id": ...}.')
+            if unknown := [key for key in given if key not in _KEYS]:
+                raise ValueError(f"it has the key {unknown[0]!r}. An item takes only {', '.join(_KEYS)}.")
+            config = DurableRunConfig(
+                run.agent,
+                run_id=digests.id_for(run.id, self._count),
+                invocation_id=run.id,
+                **{key: given.get(key) for key in _KEYS[1:]},
+            )
+            row, text, _ = new_item(config, given["input"], run.task_queue or "")
+        self._turns[row.partition_key] += 1
+        self._page.append((dataclasses.replace(row, turn=self._turns[row.partition_key]), text))
+        self._characters += len(text)
+        return len(self._page) >= _PAGE_ITEMS or self._characters >= _PAGE_CHARACTERS
+
+    def take(self) -> list[tuple[ItemRow, str | None]]:
+        page, self._page, self._characters = self._page, [], 0
+        return page

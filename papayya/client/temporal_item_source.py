@@ -1,0 +1,31 @@
+"""Gives an `Agent`'s run its item, on Temporal."""
+
+from papayya._control import operator_actions
+from papayya._ledger.rows.approval_rows import Ruling
+from papayya._settings import Settings
+from papayya.client.item_factory import host_item
+from papayya.durable._steps.waiter import Waiter
+from papayya.durable.agent_spec import AgentSpec, CallStyle
+from papayya.durable.item import Item
+from papayya.durable.types import DurableRunConfig
+from papayya.worker.connections import Project
+
+
+class OnTemporal:
+    model = None
+
+    def __init__(self) -> None:
+        self._project = Project.of(Settings.load())
+
+    def item(
+        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+    ) -> Item:
+        style: CallStyle | None = "element" if for_workers else None
+        return host_item(config, project=self._project, agent=agent, call_style=style, identity=identity)
+
+    async def decide(self, id: str, ruling: Ruling) -> None:
+        async def send() -> None:
+            action = "approve" if ruling.approve else "reject"
+            await operator_actions.decide(await self._project.site(), id, action, ruling=ruling)
+
+        await self._project.call(send(), Waiter(is_async=True))

@@ -1,0 +1,1 @@
+"""Turns a folder of documents into chunks that can be searched."""

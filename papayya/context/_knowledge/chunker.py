@@ -1,0 +1,70 @@
+"""Reads a file of knowledge as text, and cuts it into chunks."""
+
+import csv
+import io
+import itertools
+from pathlib import Path
+
+from papayya._tables.headers import find_header
+from papayya._util import text_files
+
+SUFFIXES = (".md", ".markdown", ".txt", ".csv", ".pdf")
+MAX_FILE_BYTES = 256 * 2**20
+CHUNK_CHARACTERS, OVERLAP = 1000, 200
+
+_HEAD_LINES = 200
+
+
+def chunks_of(path: Path, data: bytes) -> list[str]:
+    """Raises `ValueError`, saying why, if the file cannot be read."""
+    suffix = path.suffix.lower()
+    text = _pdf(data) if suffix == ".pdf" else text_files.decode(data)
+    text = (_table(text) if suffix == ".csv" else text).strip()
+    starts = range(0, max(len(text) - OVERLAP, 1), CHUNK_CHARACTERS - OVERLAP)
+    return [chunk for start in starts if (chunk := text[start : start + CHUNK_CHARACTERS].strip())]
+
+
+def _table(text: str) -> str:
+    """A line for each row, with the columns' names, since most chunks are far from the header."""
+    lines = io.StringIO(text, newline="\n").readlines()
+    delimiter, header_line = find_header(lines[:_HEAD_LINES], ",;\t|", set())
+    try:
+        rows = list(
+            csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+        )
+    except csv.Error:  # As plain text it loses nothing.
+        return text
+    if len(rows) < 2 or any(
+        cell.strip().replace(".", "").replace(",", "").isdigit() for cell in rows[0]
+    ):  # No header.
+        return text
+    above = [
+        line.strip(f"{delimiter} \n")
+        for line in lines[: header_line - 1]
+        if not line.lower().startswith("sep=")
+    ]
+    described = (
+        "; ".join(
+            f"{name.strip()}: {cell.strip()}" if name.strip() else cell.strip()
+            for name, cell in itertools.zip_longest(rows[0], cells, fillvalue="")
+            if cell.strip()
+        )
+        for cells in rows[1:]
+    )
+    return "\n".join(filter(None, [*above, *described])) or text
+
+
+def _pdf(data: bytes) -> str:
+    try:
+        import pypdf
+    except ModuleNotFoundError:
+        raise ValueError("reading a PDF needs pypdf, so run `pip install pypdf`") from None
+    try:
+        text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages)
+    except pypdf.errors.FileNotDecryptedError:
+        raise ValueError("it needs a password, so save a copy that has none") from None
+    except Exception as error:  # A damaged file can break the parser anywhere.
+        raise ValueError(f"it is not a readable PDF ({error})") from None
+    if not text.strip():
+        raise ValueError("it has no text, so if it is a scan, put it through OCR")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""Keeps sessions and locks in papayya's own tables."""

@@ -1,0 +1,180 @@
+"""Sessions in papayya's own tables."""
+
+import collections
+import json
+import os
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from papayya._ledger import store_tables as tables
+from papayya._ledger.open_databases import Database
+from papayya._ledger.tables import insert_new, lock_name, put
+from papayya._util.clock import timestamp
+from papayya._util.options import check_count
+from papayya._util.threads import result_of
+from papayya.context._storage import json_text
+from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
+from papayya.durable.item_creation import check_id
+from papayya.errors import SessionNotFound, UserError
+from papayya.models._wire import request_cleanup
+from papayya.models.interface import ConversationItem
+from papayya.models.reply_reader import field
+
+_MESSAGES = tables.messages.c
+
+
+class StoredSession(Session):
+    def __init__(self, session_id: str, database: Database, user_id: str | None) -> None:
+        try:
+            check_id("A session's id", session_id)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        self.session_id, self.user_id, self._database = session_id, user_id, database
+
+    async def get_items(self, limit: int | None = None) -> list[ConversationItem]:
+        check_count("limit", limit, 0)
+        return (await result_of((await self._database.open()).read(load, self.session_id, limit)))[1]
+
+    async def add_items(self, items: list[ConversationItem]) -> None:
+        if written := encode(items):
+            await result_of((await self._database.open()).write(_append, self.session_id, written))
+
+    async def set_items(self, items: list[ConversationItem]) -> None:
+        written = encode(items)
+        await result_of((await self._database.open()).write(_replace, self.session_id, written))
+
+    async def pop_item(self) -> ConversationItem | None:
+        return await result_of((await self._database.open()).write(_pop, self.session_id))
+
+    async def clear_session(self) -> None:
+        await result_of((await self._database.open()).write(_clear, self.session_id))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.session_id!r})"
+
+
+class SQLiteSession(StoredSession):
+    """A session in a SQLite file: `db.sqlite_path()` by default."""
+
+    def __init__(
+        self, session_id: str, db_path: str | os.PathLike[str] | None = None, *, user_id: str | None = None
+    ) -> None:
+        super().__init__(session_id, Database(db_path, sqlite=True), user_id)
+
+
+def session(session_id: str, *, user_id: str | None = None) -> Session:
+    """The session with this id in the configured database. Its first message creates it."""
+    return StoredSession(session_id, Database(), user_id)
+
+
+def is_configured(session: object) -> bool:
+    """Whether any process finds this session from its id alone."""
+    return type(session) is StoredSession
+
+
+def sessions() -> SessionStore:
+    """Reads the configured database's sessions."""
+    return _Sessions()
+
+
+class _Sessions:
+    async def listing(self, *, agent: str | None = None) -> list[SessionSummary]:
+        return await result_of((await Database().open()).read(_listing, agent))
+
+    async def messages(self, session_id: str) -> list[SessionMessage]:
+        return await result_of((await Database().open()).read(_transcript, session_id))
+
+
+def encode(items: Sequence[ConversationItem]) -> list[str]:
+    if not (isinstance(items, list | tuple) and all(isinstance(item, dict) for item in items)):
+        raise TypeError('A session takes a list of messages, each like {"role": "user", "content": "Hi"}.')
+    return [json_text.dumps(item, "A session's message") for item in items]
+
+
+def load(db: sa.Connection, id: str, limit: int | None = None) -> tuple[int, list[ConversationItem]]:
+    """Its revision, and its messages as of that or later."""
+    revision = _revision(db, id)
+    query = sa.select(_MESSAGES.item).where(_MESSAGES.session == id).order_by(_MESSAGES.position.desc())
+    return revision, [json.loads(text) for text in db.scalars(query.limit(limit)).all()[::-1]]
+
+
+def save_turn(
+    db: sa.Connection, id: str, turn: str, agent: str, new: list[str], compacted: tuple[int, list[str]] | None
+) -> None:
+    """Once for each `turn`. `compacted` takes the whole session's place, if that still has its revision."""
+    lock_name(db, f"session {id}")
+    turns = tables.saved_turns
+    if db.scalar(sa.select(turns.c.id).filter_by(session=id, id=turn)):
+        return
+    if compacted is not None and compacted[0] == _revision(db, id):
+        _replace(db, id, compacted[1])
+    else:
+        _append(db, id, new)
+    db.execute(insert_new(db, turns), {"session": id, "id": turn, "agent": agent})
+
+
+def _revision(db: sa.Connection, id: str) -> int:
+    return db.scalar(sa.select(tables.sessions.c.revision).filter_by(id=id)) or 0
+
+
+def _append(db: sa.Connection, id: str, items: Sequence[str], times: Sequence[str | None] = ()) -> None:
+    lock_name(db, f"session {id}")
+    last, now = _revision(db, id), timestamp()
+    put(db, tables.sessions, {"id": id, "revision": last + max(len(items), 1), "updated_at": now})
+    rows = [
+        {"session": id, "position": last + n + 1, "item": item, "created_at": (times and times[n]) or now}
+        for n, item in enumerate(items)
+    ]
+    if rows:
+        db.execute(tables.messages.insert(), rows)
+
+
+def _replace(db: sa.Connection, id: str, items: Sequence[str]) -> None:
+    """A message that stays keeps its time."""
+    lock_name(db, f"session {id}")
+    removal = tables.messages.delete().filter_by(session=id).returning(_MESSAGES.item, _MESSAGES.created_at)
+    earlier = collections.defaultdict(list)
+    for item, created_at in sorted(db.execute(removal), key=lambda row: row.created_at):
+        earlier[item].append(created_at)
+    _append(db, id, items, [earlier[item].pop() if earlier[item] else None for item in items[::-1]][::-1])
+
+
+def _pop(db: sa.Connection, id: str) -> ConversationItem | None:
+    lock_name(db, f"session {id}")
+    newest = sa.select(sa.func.max(_MESSAGES.position)).where(_MESSAGES.session == id).scalar_subquery()
+    removal = tables.messages.delete().where(_MESSAGES.session == id, _MESSAGES.position == newest)
+    if (text := db.scalar(removal.returning(_MESSAGES.item))) is None:
+        return None
+    _append(db, id, [])
+    return dict(json.loads(text))
+
+
+def _clear(db: sa.Connection, id: str) -> None:
+    lock_name(db, f"session {id}")
+    db.execute(tables.sessions.delete().filter_by(id=id))
+
+
+def _listing(db: sa.Connection, agent: str | None) -> list[SessionSummary]:
+    columns, turns = tables.sessions.c, tables.saved_turns.c
+    query = sa.select(columns.id, columns.updated_at).order_by(columns.updated_at.desc())
+    if agent is not None:
+        query = query.where(sa.exists().where(turns.session == columns.id, turns.agent == agent))
+    return [SessionSummary(*row) for row in db.execute(query)]
+
+
+def _transcript(db: sa.Connection, id: str) -> list[SessionMessage]:
+    if not _revision(db, id):
+        raise SessionNotFound(
+            f"There is no session {id!r}. `db.sessions().listing()` gives those that exist."
+        )
+    query = sa.select(_MESSAGES.created_at, _MESSAGES.item).filter_by(session=id).order_by(_MESSAGES.position)
+    return [as_read(*row) for row in db.execute(query)]
+
+
+def as_read(created_at: str, stored: str) -> SessionMessage:
+    item = json.loads(stored)
+    calls = (field(call, "function") for call in item.get("tool_calls") or ())
+    shown = [f"{field(call, 'name')}({field(call, 'arguments')})" for call in calls]
+    text = "\n".join(filter(None, [request_cleanup.text_of(item.get("content")), *shown]))
+    return SessionMessage(created_at, str(item.get("role", "")), text)

@@ -1,0 +1,1 @@
+"""Makes, stores and searches embeddings."""

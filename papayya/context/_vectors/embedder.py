@@ -1,0 +1,172 @@
+"""Turns texts into vectors, through any OpenAI-style endpoint."""
+
+import array
+import base64
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from papayya._redaction import credentials
+from papayya._util.threads import io_loop
+from papayya.durable._steps import metered_calls
+from papayya.errors import ModelBehaviorError, UserError, message_of
+from papayya.models import providers
+from papayya.models._wire import request_cleanup
+from papayya.models._wire.stream_assembly import BrokenReply
+from papayya.models.provider_errors import classify_provider_error, status_of
+from papayya.models.reply_reader import field
+
+DEFAULT_MODEL = "text-embedding-3-small"
+MAX_DIMENSIONS = 16_000
+MAX_TEXT_BYTES = 8000
+"""No token is shorter than a byte, so this keeps a text within OpenAI's 8,192."""
+BATCH_TEXTS, BATCH_BYTES = 256, 250_000
+"""Likewise for its 2,048 inputs and 300,000 tokens a request."""
+
+Vector = bytes
+"""Little-endian float32."""
+
+_SHORTEST = 100
+_SIZES = {"text-embedding-3-small": 1536, "text-embedding-3-large": 3072}
+_batch_limits: dict[tuple[str, str], int] = {}
+"""By address and model, for servers that have refused more."""
+
+
+def floats_of(vector: Vector) -> list[float]:
+    return _little_endian(array.array("f", vector)).tolist()
+
+
+def _little_endian(numbers: "array.array[float]") -> "array.array[float]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
+
+
+class Embedder:
+    def __init__(self, model: str, dimensions: int | None) -> None:
+        if not (isinstance(model, str) and model.strip()):
+            raise UserError(f"model takes the name of an embedding model, not {model!r}.")
+        if dimensions is None and model not in _SIZES:
+            raise UserError(f"The size of {model}'s vectors is not known. Give it as dimensions=.")
+        size = _SIZES[model] if dimensions is None else dimensions
+        if type(size) is not int or not 0 < size <= MAX_DIMENSIONS:
+            raise UserError(f"dimensions must be a whole number from 1 to {MAX_DIMENSIONS:,}, not {size!r}.")
+        self.model, self.dimensions = model, size
+
+    async def embed(self, text: str) -> Vector:
+        request = Request(self, [text])
+
+        async def call() -> dict[str, Any]:
+            return {**await request.send(), "vector": request.vectors[0]}
+
+        return bytes((await metered_calls.paid("embed", self, [self.dimensions, text], call))["vector"])
+
+
+class Request:
+    """One batch. It is split if the server finds it too large, and a retry asks only for what is missing."""
+
+    def __init__(self, embedder: Embedder, texts: Sequence[str], *, may_skip: bool = False) -> None:
+        """With `may_skip`, a text that the server refuses, while it takes others, gets an empty vector."""
+        self._may_skip, self._had_to_cope = may_skip, False
+        self._model, self._dimensions = embedder.model, embedder.dimensions
+        self._texts = [
+            request_cleanup.sendable(text).encode()[:MAX_TEXT_BYTES].decode(errors="ignore") for text in texts
+        ]
+        self._tokens = self._requests = 0
+        self.vectors: list[Vector] = []
+
+    async def send(self) -> dict[str, Any]:
+        """Fill `vectors`, and give the usage."""
+        await io_loop().call(self._send())
+        usage = {"prompt_tokens": self._tokens, "completion_tokens": 0, "total_tokens": self._tokens}
+        return {"model": self._model, "requests": self._requests, "usage": usage}
+
+    async def _send(self) -> None:
+        client = client_for(self._model)
+        server = str(client.base_url), self._model
+        size = usual = _batch_limits.get(server, BATCH_TEXTS)
+        while texts := self._texts[len(self.vectors) :][:size]:
+            if (refusal := await self._refusal_of(client, texts)) is None:
+                continue
+            if len(texts) > 1:
+                size = len(texts) // 2
+            else:
+                await self._cope(client, texts[0], refusal)
+                size = usual
+        _batch_limits[server] = min(size, usual) if not self._had_to_cope else usual
+
+    async def _cope(self, client: Any, text: str, refusal: Exception) -> None:
+        """A small model may refuse a text for its length, so its start is tried."""
+        self._had_to_cope = True
+        for share in (2, 4, 8, 16):
+            if len(text) // share >= _SHORTEST and not await self._refusal_of(
+                client, [text[: len(text) // share]]
+            ):
+                return
+        if not self._may_skip or await self._refusal_of(client, ["A test."]):
+            raise refusal
+        self.vectors[-1] = b""
+
+    async def _refusal_of(self, client: Any, texts: list[str]) -> Exception | None:
+        try:
+            await self._ask(client, texts)
+        except Exception as error:
+            status, is_credit = status_of(error), classify_provider_error(error) == "credit"
+            if is_credit or not (
+                status in (400, 413, 422) or (status == 500 and "batch" in message_of(error))
+            ):
+                raise
+            return error
+        return None
+
+    async def _ask(self, client: Any, texts: list[str]) -> None:
+        import httpx2
+
+        body: dict[str, Any] = {"model": self._model, "input": texts}
+        if _SIZES.get(self._model, self._dimensions) != self._dimensions:
+            body["dimensions"] = self._dimensions
+        # Servers disagree on `encoding_format`, which the SDK's own method always sends.
+        response = await client.post("/embeddings", body=body, cast_to=httpx2.Response)
+        try:
+            reply = json.loads(response.content)
+            rows = sorted(reply["data"], key=lambda row: row.get("index") or 0)
+            vectors = [_read(row["embedding"]) for row in rows]
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+            raise BrokenReply(
+                f"the reply holds no embeddings, so check the base URL: {response.text[:200]!r}"
+            ) from None
+        if len(vectors) != len(texts):
+            raise BrokenReply(f"it gave {len(vectors)} embeddings for {len(texts)} texts")
+        for numbers in vectors:
+            if len(numbers) != self._dimensions:
+                raise UserError(
+                    f"{self._model} gives vectors of {len(numbers)} numbers, not {self._dimensions}. "
+                    "Correct dimensions=."
+                )
+            if not math.isfinite(sum(numbers)):
+                raise ModelBehaviorError(f"{self._model} gave a vector that holds NaN or infinity.")
+        told = field(reply, "usage", "prompt_tokens") or field(reply, "usage", "total_tokens")
+        self._tokens += told if type(told) is int else math.ceil(sum(map(len, texts)) / 4)
+        self._requests += 1
+        self.vectors += [_little_endian(numbers).tobytes() for numbers in vectors]
+
+
+def _read(embedding: Any) -> "array.array[float]":
+    if isinstance(embedding, str):
+        return _little_endian(array.array("f", base64.b64decode(embedding)))
+    return array.array("f", embedding)
+
+
+def client_for(model: str) -> Any:
+    (own_url, own_key), (url, key) = map(providers.address_in, ("PAPAYYA_EMBEDDINGS", "OPENAI"))
+    if not (own_key or key or own_url):
+        raise UserError(
+            f"The embedding model {model!r} needs a key. Set OPENAI_API_KEY, or for another server "
+            "PAPAYYA_EMBEDDINGS_BASE_URL."
+        )
+    credentials.hide(own_key, key)
+    address = own_url or url or providers.resolve("gpt")[0].base_url
+    return providers.client_for(os.getpid(), False, address, own_key or key or "none")

@@ -1,0 +1,1 @@
+"""One pass of a body over an item, and how it ends."""

@@ -1,0 +1,72 @@
+"""Holds an agent to its own limits while it runs inside another item."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from papayya.durable._records import entries
+from papayya.durable._records.entries import noted
+from papayya.durable.item_limits import Limits
+from papayya.durable.types import TaskEntry
+
+if TYPE_CHECKING:
+    from papayya.durable._attempt.attempt import Drive
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Join:
+    """One call of an agent inside an item. Its limits cover the steps of that call alone."""
+
+    id: str
+    """The same in every drive. Each of the call's entries notes it."""
+    agent: str
+    limits: Limits
+    drive: "Drive"
+    began_ms: int
+    """The item's active time when this drive made the call."""
+
+    def covers(self, entry: TaskEntry) -> bool:
+        return self.id in (noted(entry, "joins") or ())
+
+
+@dataclass
+class JoinTotals:
+    """What the steps of one such call have used, over all drives."""
+
+    cost_nanos: int = 0
+    llm_steps: set[str] = field(default_factory=set)
+
+    def add(self, entry: TaskEntry, earlier: TaskEntry | None) -> None:
+        self.cost_nanos += entries.nanos_of(entry) - (entries.nanos_of(earlier) if earlier else 0)
+        if entry.kind == "llm":
+            self.llm_steps.add(entry.label)
+
+
+_active: contextvars.ContextVar[tuple[Join, ...]] = contextvars.ContextVar("papayya_joins", default=())
+
+
+def active(drive: "Drive") -> tuple[Join, ...]:
+    """The calls that the running code is inside, outermost first."""
+    return tuple(join for join in _active.get() if join.drive is drive)
+
+
+@contextlib.contextmanager
+def joined(drive: "Drive", id: str, agent: str, limits: Limits) -> Iterator[None]:
+    """Steps that are called here are held to these limits, as well as to the item's."""
+    if limits == Limits():
+        yield
+        return
+    join = Join(id=id, agent=agent, limits=limits, drive=drive, began_ms=drive.active_ms)
+    token = _active.set((*_active.get(), join))
+    with drive.lock:
+        drive.joins.add(join)
+    try:
+        yield
+        drive.check_duration()
+    finally:
+        with drive.lock:
+            drive.joins.discard(join)
+        with contextlib.suppress(ValueError):  # An abandoned coroutine is closed in another context.
+            _active.reset(token)

@@ -1,0 +1,1 @@
+"""Matches the calls of a resumed body to the steps that were recorded before."""

@@ -1,0 +1,1 @@
+"""Decides whether a step's result worked, or is degraded."""

@@ -1,0 +1,76 @@
+"""Applies the user's own checks to a step's result, after the inspectors."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from papayya._ledger.limits.run_budget import LOST, UNMADE
+from papayya._util.introspection import is_async, name_of
+from papayya.durable._outcomes.inspectors import SEVERITY, CheckVerdict, Verdict
+from papayya.durable._outcomes.judge import Judge
+from papayya.durable._records.step_usage import FREE, bill_for
+from papayya.durable._steps.step_call import Call
+from papayya.durable._steps.waiter import Waiter
+from papayya.models.provider_errors import was_free
+from papayya.models.reply_reader import Reply, read_reply
+
+if TYPE_CHECKING:
+    from papayya.durable._attempt.backend import Gate
+
+logger = logging.getLogger("papayya")
+
+Check = Callable[[Any], CheckVerdict | None]
+
+
+def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
+    if checks is not None and not isinstance(checks, list | tuple):
+        raise TypeError(f"checks takes a list of functions, not a {type(checks).__name__}.")
+    for check in checks or ():
+        if not callable(check) or is_async(check):
+            raise TypeError(f"A check must be a plain function of a step's result, not {check!r}.")
+    return tuple(checks or ())
+
+
+class Checking:
+    """The checks of one step."""
+
+    def __init__(self, gate: "Gate", item: str, call: Call, waiter: Waiter) -> None:
+        self._gate, self._item, self._call, self._waiter = gate, item, call, waiter
+        self.errors = 0
+        self.replies: list[Reply] = []
+        """What the judges' calls used."""
+
+    async def apply(self, checks: Sequence[Check], result: Any, verdict: Verdict) -> Verdict:
+        for check in checks:
+            try:
+                said = await self._judge(check, result) if isinstance(check, Judge) else check(result)
+                if said is not None and not isinstance(said, CheckVerdict):
+                    raise TypeError(f"a check returns None or a CheckVerdict, not {type(said).__name__}")
+            except Exception as error:
+                self.errors += 1
+                name = check.name if isinstance(check, Judge) else name_of(check) or "<lambda>"
+                logger.warning("Check %r gave no verdict on a step of item %s: %r", name, self._item, error)
+            else:
+                if said is not None and SEVERITY[said.status] > SEVERITY[verdict.status]:
+                    verdict = Verdict(said.status, "user:" + str(said.reason).removeprefix("user:"))
+        return verdict
+
+    async def _judge(self, judge: Judge, result: Any) -> CheckVerdict | None:
+        if not judge.samples(self._item):
+            return None
+        call, waiter = self._call, self._waiter
+        ask = await judge.prepare(waiter)
+        if not await waiter.result(self._gate.afford(call, f"judge:{judge.name}")):
+            raise RuntimeError("the item's run has stopped, and makes no more model calls")
+        call.bill = LOST
+        try:
+            response = await judge.consult(ask, result, waiter)
+        except Exception as error:
+            call.bill = UNMADE if was_free(error) else LOST
+            raise
+        if isinstance(response, str):
+            call.bill = FREE
+        else:
+            self.replies.append(read_reply(response))
+            call.bill = bill_for(self.replies[-1])
+        return judge.verdict(response)

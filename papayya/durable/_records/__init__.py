@@ -1,0 +1,1 @@
+"""The stored and returned forms of steps, items and failures."""

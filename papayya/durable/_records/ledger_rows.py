@@ -1,0 +1,113 @@
+"""Converts between checkpoints and the ledger's rows."""
+
+import dataclasses
+import json
+
+import sqlalchemy as sa
+
+from papayya._ledger.commands import replays
+from papayya._ledger.limits import run_budget
+from papayya._ledger.rows import item_rows, step_rows
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.tables import items as items_table
+from papayya._serialization import values
+from papayya.durable._records import entries, step_usage
+from papayya.durable._records.entries import REASON_CHARACTERS
+from papayya.durable.types import RunCheckpoint, TaskEntry
+
+
+def step_row(entry: TaskEntry) -> step_rows.StepRow:
+    """Raises `EncodingError` if the entry cannot be stored."""
+    paid = entries.was_paid(entry)
+    return step_rows.StepRow(
+        label=entry.label,
+        execution=entries.execution_of(entry),
+        outcome=None if entries.noted(entry, "started") else entries.counted_outcome(entry),
+        reason=entry.outcome_reason and entry.outcome_reason[:REASON_CHARACTERS],
+        model=entry.llm_model if entry.cost_priced else entries.noted(entry, "unpriced"),
+        tokens=entry.llm_total_tokens or 0 if paid else 0,
+        cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
+        entry=values.write(entries.encode_entry(entry), f"The result of step {entry.label!r}"),
+        item_id=entry.item_id,
+    )
+
+
+def item_row(checkpoint: RunCheckpoint) -> ItemRow:
+    metadata = checkpoint.metadata
+    return ItemRow(
+        id=checkpoint.run_id,
+        run_id=checkpoint.invocation_id or checkpoint.run_id,
+        agent=checkpoint.agent,
+        agent_version=checkpoint.agent_version,
+        item_id=checkpoint.item_id,
+        partition_key=checkpoint.partition_key,
+        parent_run_id=checkpoint.parent_run_id,
+        metadata=None if metadata is None else values.dumps(metadata, "The item's metadata"),
+        status=checkpoint.status,
+        created_at=checkpoint.created_at,
+        updated_at=checkpoint.updated_at,
+    )
+
+
+def read_entry(text: str) -> TaskEntry:
+    return entries.decode_entry(json.loads(text))
+
+
+def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
+    return [read_entry(text) for text in step_rows.entries(db, id)]
+
+
+def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
+    """What a replay may take over from its source."""
+    recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
+    # The ledger also counts as `ok` one that was superseded, or that its agent could not use.
+    good = (each for each in recorded if each.outcome_status == "ok" and not entries.noted(each, "objected"))
+    return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
+
+
+def reprice_item(db: sa.Connection, id: str) -> ItemRow:
+    """Price the item's unpriced steps, as far as this process now can."""
+    row = item_rows.lock(db, id)
+    for position, text in step_rows.unpriced(db, id):
+        entry = step_usage.repriced(read_entry(text))
+        step = step_row(entry)
+        if step.cost_nanos is not None:
+            row = step_rows.price(db, row, position, step)
+            run_budget.charge(db, row.run_id, entries.noted(entry, "label"), step.cost_nanos)
+    return row
+
+
+def unpriced_items(db: sa.Connection, run_id: str) -> list[str]:
+    unpriced = items_table.c.run_id == run_id, items_table.c.unpriced_steps > 0
+    return list(db.scalars(sa.select(items_table.c.id).where(*unpriced)))
+
+
+def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:
+    row = item_rows.get(db, id)
+    if row is None:
+        return None
+    stored = item_rows.values_of(db, id)
+    tasks, started = entries.split(load_entries(db, id) if row.last_position else ())
+    return RunCheckpoint(
+        run_id=row.id,
+        agent=row.agent,
+        tasks=tasks,
+        status="failed"
+        if row.status == "cancelled"
+        else row.status
+        if row.status in item_rows.FINISHED
+        else "running",
+        created_at=row.created_at,
+        updated_at=row.updated_at,
+        item_id=row.item_id,
+        input_snapshot=values.loads(stored.input),
+        agent_version=row.agent_version,
+        metadata=values.loads(row.metadata),
+        partition_key=row.partition_key,
+        parent_run_id=row.parent_run_id,
+        worst_outcome_status=row.step_outcome,
+        degraded_count=row.degraded_steps + row.failed_steps,
+        invocation_id=None if row.run_id == row.id else row.run_id,
+        output=stored.error if stored.output is None else values.loads(stored.output),
+        started=started,
+    )

@@ -1,0 +1,57 @@
+"""Puts the usage and cost of a step's model calls on its entry."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from papayya._fences import NANOS
+from papayya._ledger.limits.run_budget import Bill
+from papayya.durable._records.entries import amend, noted
+from papayya.durable.types import TaskEntry
+from papayya.models.prices import cost_of
+from papayya.models.reply_reader import Reply
+
+
+def add_usage(entry: TaskEntry, replies: Sequence[Reply], judges: Sequence[Reply]) -> TaskEntry:
+    """`replies` are the step's own: one that broke off, or came after its timeout, was paid for too."""
+    if replies:
+        reply = replies[-1]
+        entry.llm_prompt_tokens = _sum(each.prompt_tokens for each in replies)
+        entry.llm_completion_tokens = _sum(each.completion_tokens for each in replies)
+        entry.llm_total_tokens = _sum(each.total_tokens for each in replies)
+        entry.llm_model = reply.model
+        entry.llm_stop_reason = reply.stop_reason
+        entry.llm_provider_shape = reply.shape
+    return _priced(entry, [*replies, *judges]) if replies or judges else entry
+
+
+def _sum(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+FREE = Bill(answered=True, nanos=0)
+
+
+def bill_for(reply: Reply) -> Bill:
+    cost = cost_of(reply)
+    return Bill(answered=True, nanos=None if cost is None else round(cost * NANOS), model=_culprit(reply))
+
+
+def _culprit(reply: Reply) -> str | None:
+    """The model to give a price for. A reply with no usage would not be helped by one."""
+    return None if reply.total_tokens is None else reply.model
+
+
+def repriced(entry: TaskEntry) -> TaskEntry:
+    """An unpriced entry at today's prices."""
+    usage = noted(entry, "usage")
+    return _priced(entry, [Reply(**fields) for fields in usage]) if usage else entry
+
+
+def _priced(entry: TaskEntry, replies: Sequence[Reply]) -> TaskEntry:
+    costs = [cost_of(reply) for reply in replies]
+    if None not in costs:
+        entry = dataclasses.replace(entry, cost_usd=round(sum(cost or 0 for cost in costs), 12))
+        return amend(entry, usage=None, unpriced=None) if noted(entry, "usage") else entry
+    usage = [{name: value for name, value in vars(reply).items() if name != "text"} for reply in replies]
+    return amend(entry, usage=usage, unpriced=_culprit(replies[costs.index(None)]))

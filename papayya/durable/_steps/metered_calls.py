@@ -1,0 +1,142 @@
+"""Model calls that papayya makes beside an agent's own, such as to embed or to judge.
+
+Each is a step of the agent's run or the item that it is made in, and so is priced and fenced.
+"""
+
+import asyncio
+import contextvars
+import dataclasses
+import itertools
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from papayya._redaction import credentials
+from papayya._serialization import digests
+from papayya.durable import active_context
+from papayya.durable._attempt.attempt import Drive
+from papayya.durable._steps import step_runner
+from papayya.durable._steps.retry_policy import retry_delay
+from papayya.durable._steps.step_call import Step
+from papayya.durable._steps.waiter import run_async
+from papayya.errors import (
+    CreditExhausted,
+    ModelBehaviorError,
+    RunaError,
+    ServiceUnavailable,
+    UserError,
+    message_of,
+)
+from papayya.models._wire.stream_assembly import as_completion, as_response
+from papayya.models.interface import Model, ModelRequest, ModelResponse
+from papayya.models.provider_errors import (
+    classify_provider_error,
+    is_transient_status,
+    is_transport_error,
+    retry_after,
+    status_of,
+)
+from papayya.models.providers import NamedModel, check_model_name, name_of
+from papayya.models.reply_reader import field
+
+RETRIES = 2
+ATTEMPT_SECONDS = 1800
+"""A server that drips keep-alives would never meet its client's own timeout."""
+
+Attempt = Callable[[], Awaitable[dict[str, Any]]]
+"""It gives a `model` and its `usage` as a chat completion does, and whatever else is to be recorded."""
+
+
+@dataclass(frozen=True)
+class Meter:
+    """Makes a call part of an agent's run."""
+
+    drive: Drive
+    make: Callable[[str, str, str, Attempt], Awaitable[dict[str, Any]]]
+    """It takes the label, the model's name, the key and the attempt."""
+
+
+meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_meter", default=None)
+
+
+async def paid(label: str, model: object, asked: Any, call: Attempt) -> dict[str, Any]:
+    """Make the call, with retries. A record of the same `asked` answers it; `None` has no record."""
+    key = uuid.uuid4().hex if asked is None else digests.digest([name_of(model), asked])
+
+    async def attempt() -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(ATTEMPT_SECONDS):
+                return await call()
+        except Exception as error:
+            if classify_provider_error(error) == "credit":
+                raise CreditExhausted(credentials.shorten(message_of(error), 1500)) from None
+            if (named := named_error(error, model)) is None or named is error:
+                raise
+            raise named from None  # The original may quote a key.
+
+    frame, own = active_context.current(), meter.get()
+    if frame is not None and own is not None and own.drive is frame.drive:
+        return await own.make(label, name_of(model), key, attempt)
+    if frame is not None and frame.item is not None:
+        step = Step(label=label, fn=attempt, kind="llm", key=key, retries=RETRIES, note=True, snapshot=False)
+        return dict(await run_async(partial(step_runner.execute, frame.item, step, (), {})))
+    for retried in itertools.count():
+        try:
+            return await attempt()
+        except Exception as error:
+            if (delay := retry_delay(error, retried=retried, retries=RETRIES)) is None:
+                raise
+        await asyncio.sleep(delay)
+    raise AssertionError
+
+
+class MeteredModel:
+    """A model whose calls are `paid`, under a label."""
+
+    def __init__(self, model: str | Model, label: str) -> None:
+        if isinstance(model, str):
+            check_model_name(model)
+        elif isinstance(model, type) or not isinstance(model, Model):
+            raise UserError(f"A model is a name, or an object with get_response, not {model!r}.")
+        inner: Model = (
+            model._inner
+            if isinstance(model, MeteredModel)
+            else NamedModel(model)
+            if isinstance(model, str)
+            else model
+        )
+        self._inner: Model = inner
+        self._label, self.model = label, name_of(inner)
+
+    async def get_response(self, request: ModelRequest) -> ModelResponse:
+        async def call() -> dict[str, Any]:
+            return as_completion(await self._inner.get_response(request), self.model)
+
+        return as_response(await paid(self._label, self._inner, dataclasses.asdict(request), call))
+
+
+def named_error(error: Exception, asked: object) -> RunaError | None:
+    """What a run calls an error of this model's provider. `None` if it is no provider's."""
+    if isinstance(error, RunaError):
+        return error
+    model = name_of(asked)
+    credentials.hide(field(asked, "_client", "api_key"))
+    status, text = status_of(error), credentials.shorten(message_of(error), 1500) or type(error).__name__
+    named: RunaError
+    if field(error, "code") == "tool_use_failed":  # Groq refuses its own model's bad call. The next may do.
+        return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")
+    if status in (401, 403):
+        named = UserError(
+            f"The provider of {model} refused the key ({status}). Check the key and its rights. {text}"
+        )
+    elif status is not None and not is_transient_status(status):
+        named = ModelBehaviorError(f"The provider of {model} refused the request ({status}): {text}")
+    elif status is not None or is_transport_error(error):
+        named = ServiceUnavailable(f"The model {model} is unavailable: {text}")
+    else:
+        return None
+    seconds = retry_after(error)
+    vars(named).update(status_code=status, headers=None if seconds is None else {"retry-after": str(seconds)})
+    return named

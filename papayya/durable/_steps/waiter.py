@@ -1,0 +1,92 @@
+"""Lets one coroutine serve sync and async callers alike.
+
+Steps and bodies are written once, as coroutines that wait only through a `Waiter`. For a sync caller
+the waiter blocks, so the coroutine never suspends and runs to its end in the caller's own thread.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import types
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from papayya._util.threads import result_of
+
+T = TypeVar("T")
+
+
+@dataclass
+class Raised:
+    """The user's exception, passed out as a value: Python rewrites a `StopIteration` leaving a coroutine."""
+
+    error: BaseException
+
+
+class Waiter:
+    def __init__(self, *, is_async: bool) -> None:
+        self.is_async = is_async
+
+    async def result(self, future: Future[T]) -> T:
+        return await result_of(future) if self.is_async else future.result()
+
+    async def sleep(self, seconds: float, *, unless: Future[Any]) -> None:
+        """Wait, until the future is done at the latest. Its exception is left for whoever reads it."""
+        if self.is_async:
+            with contextlib.suppress(Exception):
+                async with asyncio.timeout(seconds):
+                    await result_of(unless)
+        else:
+            concurrent.futures.wait([unless], seconds)
+
+    async def become_async(self) -> None:
+        """Hand the rest of the work to the caller as an awaitable, as when a lambda returns a coroutine."""
+        if not self.is_async:
+            self.is_async = True
+            await _suspend()
+
+
+Work = Callable[[Waiter], Coroutine[Any, Any, Any]]
+
+
+def run_sync(work: Work) -> Any:
+    """The work's result, or a coroutine for it if the work turned out to be async."""
+    coroutine = work(Waiter(is_async=False))
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result = end.value
+    else:
+        return _finish(coroutine)
+    return _unwrap(result)
+
+
+async def run_async(work: Work) -> Any:
+    return _unwrap(await work(Waiter(is_async=True)))
+
+
+def _unwrap(result: Any) -> Any:
+    if not isinstance(result, Raised):
+        return result
+    try:
+        raise result.error
+    finally:
+        del (
+            result.error
+        )  # The traceback holds this frame; without the cycle a dropped handle is freed at once.
+
+
+async def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    return _unwrap(await _resume(coroutine))
+
+
+@types.coroutine
+def _suspend() -> Generator[None, None, None]:
+    yield
+
+
+@types.coroutine
+def _resume(coroutine: Any) -> Generator[Any, Any, Any]:
+    return (yield from coroutine)

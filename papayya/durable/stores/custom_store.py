@@ -1,0 +1,40 @@
+"""Keeps a user's own store safe even if it drops an entry's `call`."""
+
+import dataclasses
+import json
+
+from papayya.durable._records.entries import noted
+from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
+
+_KEY = "papayya.call"
+
+
+class CustomStore:
+    """Without `call`, an entry that is no result would read as one, so it has a copy in `metadata`."""
+
+    def __init__(self, store: CheckpointStore) -> None:
+        self._store = store
+
+    def load(self, run_id: str) -> RunCheckpoint | None:
+        found = self._store.load(run_id)
+        return found and dataclasses.replace(found, tasks=[_restored(entry) for entry in found.tasks])
+
+    def create(self, checkpoint: RunCheckpoint) -> None:
+        self._store.create(checkpoint)
+
+    def save_task(self, run_id: str, entry: TaskEntry) -> None:
+        if any(noted(entry, name) for name in ("started", "error", "fenced", "objected")):
+            entry = dataclasses.replace(
+                entry, metadata={**(entry.metadata or {}), _KEY: json.dumps(entry.call)}
+            )
+        self._store.save_task(run_id, entry)
+
+    def set_status(self, run_id: str, status: str, output: object = None) -> None:
+        self._store.set_status(run_id, status, output)
+
+
+def _restored(entry: TaskEntry) -> TaskEntry:
+    if _KEY not in (metadata := dict(entry.metadata or {})):
+        return entry
+    call = json.loads(metadata.pop(_KEY))
+    return dataclasses.replace(entry, call=call, metadata=metadata or None)

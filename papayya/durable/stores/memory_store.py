@@ -1,0 +1,58 @@
+"""Checkpoints held as live objects."""
+
+import dataclasses
+import threading
+from typing import Any
+
+from papayya._util.clock import timestamp
+from papayya.durable._records import entries
+from papayya.durable.types import RunCheckpoint, TaskEntry
+
+
+def not_created(run_id: str) -> RuntimeError:
+    return RuntimeError(f"The store has no item {run_id!r}. Call create() before writing to it.")
+
+
+class MemoryStore:
+    """Keeps checkpoints for the life of the object. Results need not be encodable."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._items: dict[str, tuple[RunCheckpoint, dict[str, TaskEntry]]] = {}
+
+    def load(self, run_id: str) -> RunCheckpoint | None:
+        with self._lock:
+            if run_id not in self._items:
+                return None
+            checkpoint, executions = self._items[run_id]
+            tasks, started = entries.split(executions.values())
+        loaded = dataclasses.replace(checkpoint, tasks=tasks, started=started)
+        if tasks:
+            loaded.worst_outcome_status, loaded.degraded_count = entries.roll_up(tasks)
+        return loaded
+
+    def save_task(self, run_id: str, entry: TaskEntry) -> None:
+        with self._lock:
+            checkpoint = self._touch(run_id)
+            if checkpoint.item_id is None:
+                checkpoint.item_id = entry.item_id
+            entries.add(self._items[run_id][1], entry)
+
+    def set_status(self, run_id: str, status: str, output: Any = None) -> None:
+        with self._lock:
+            checkpoint = self._touch(run_id)
+            checkpoint.status, checkpoint.output = status, output
+
+    def create(self, checkpoint: RunCheckpoint) -> None:
+        executions: dict[str, TaskEntry] = {}
+        for entry in (*checkpoint.tasks, *checkpoint.started):
+            entries.add(executions, entry)
+        with self._lock:
+            self._items.setdefault(checkpoint.run_id, (dataclasses.replace(checkpoint), executions))
+
+    def _touch(self, run_id: str) -> RunCheckpoint:
+        if run_id not in self._items:
+            raise not_created(run_id)
+        checkpoint = self._items[run_id][0]
+        checkpoint.updated_at = timestamp()
+        return checkpoint

@@ -1,0 +1,1 @@
+"""OpenAI's chat-completions protocol, which most providers speak."""

@@ -1,0 +1,209 @@
+"""Reads a chat completion, whole or in chunks, however its server bends the protocol."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
+from typing import Any
+
+from papayya.models._chat_completions.chat_requests import EXTRAS
+from papayya.models._wire.stream_assembly import BrokenReply, check_size
+from papayya.models.interface import StreamDelta, Usage, usage_of
+from papayya.models.reply_reader import field, is_unfinished
+
+_THINK, _THOUGHT = "<think>", "</think>"
+
+
+@dataclass
+class _Call:
+    id: str
+    name: str
+    pieces: list[str] = dataclass_field(default_factory=list)
+    extras: dict[str, Any] = dataclass_field(default_factory=dict)
+
+
+class ChatReader:
+    """Text is passed on as it comes. Tool calls wait for the end, since only then can they be told apart."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._calls: list[_Call] = []
+        self._by_index: dict[object, _Call] = {}
+        self._reasoning: list[str] = []
+        self._details: list[Any] = []
+        self._held = ""
+        self._begun = self._thought = self._refused = False
+        self._characters = 0
+        self._last = StreamDelta()
+
+    def read(self, chunk: Any, *, whole: bool) -> Iterator[StreamDelta]:
+        if isinstance(chunk, list) and len(chunk) == 1:  # Gemini wraps an error in a list.
+            chunk = chunk[0]
+        choice = field(chunk, "choices", 0)
+        if usage := _usage(
+            field(chunk, "usage") or field(chunk, "x_groq", "usage") or field(choice, "usage")
+        ):
+            yield StreamDelta(usage=usage, model=_text(field(chunk, "model")) or self._last.model)
+        _raise_if_error(chunk, choice, whole)
+        last = self._last
+        last.response_id = last.response_id or _text(field(chunk, "id")) or None
+        last.model = last.model or _text(field(chunk, "model")) or None
+        if not is_unfinished(last.stop_reason):  # A gateway may follow `length` with a `stop` of its own.
+            last.stop_reason = (
+                _text(field(choice, "finish_reason")) or last.stop_reason or ("stop" if whole else None)
+            )
+        message = field(choice, "delta")
+        # Some servers end a stream with the whole message again, and some send only that.
+        if whole or not (message or self._characters):
+            message = field(choice, "message") or message
+        refusal = _text(field(message, "refusal"))
+        self._refused = self._refused or bool(refusal)
+        self._reasoning.append(reasoning := _text(field(message, "reasoning_content")))
+        self._details += _list(field(message, "reasoning_details"))
+        calls = _list(field(message, "tool_calls"))
+        if not calls and field(message, "function_call"):
+            calls = [{"function": field(message, "function_call")}]
+        for call in calls:
+            self._read_call(call, whole)
+        text = _content(field(message, "content")) + refusal
+        self._characters += len(text) + len(reasoning) + len(_text(field(message, "reasoning")))
+        check_size(self._characters)
+        if text := self._visible(text):
+            yield StreamDelta(text=text)
+
+    def finish(self) -> Iterator[StreamDelta]:
+        if self._last.stop_reason is None:
+            raise BrokenReply("the stream ended before the response did")
+        if self._held.strip() and not self._held.lstrip().startswith(_THINK):
+            yield StreamDelta(text=self._held)
+        calls = [(call, text) for call in self._calls for text in _arguments(call.pieces)]
+        for index, (call, text) in enumerate(calls):
+            yield StreamDelta(None, index, call.id or None, call.name, text)
+        said = {"reasoning_content": "".join(self._reasoning), "reasoning_details": self._details}
+        extras = {name: value for name, value in said.items() if value}
+        if calls and (extras or any(call.extras for call in self._calls)):
+            block = {"message": extras, "calls": [call.extras for call, _ in calls]}
+            self._last.provider_blocks = [{"type": EXTRAS, "server": self._server, **block}]
+        if self._refused:
+            self._last.stop_reason = "refusal"
+        yield self._last
+
+    def _read_call(self, given: Any, whole: bool) -> None:
+        function = field(given, "function") or given
+        id, name, index = field(given, "id"), _text(field(function, "name")), field(given, "index")
+        id, index = str(id) if isinstance(id, str | int) else "", index if isinstance(index, int) else None
+        call = self._by_index.get(index)
+        if id and (call is None or call.id != id) and (index is None or not name):
+            call = next((each for each in self._calls if each.id == id), call)
+        if call is None and not (name or id) and self._calls:
+            call = self._calls[-1]
+        # The index may be missing or constant, and the id and name may be repeated on every piece.
+        other_id = call is not None and id and call.id not in ("", id)
+        other_name = call is not None and call.name not in ("", name) and any(call.pieces)
+        if call is None or whole or (name and (other_id or other_name)):
+            self._calls.append(call := _Call(id, ""))
+        self._by_index[index] = call
+        call.id = call.id or id
+        call.name = name if name.startswith(call.name) else call.name + name
+        arguments = field(function, "arguments")
+        if arguments is not None:
+            call.pieces.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        self._characters += 1 + len(call.pieces[-1] if arguments is not None else name)
+        if signature := field(given, "extra_content"):
+            call.extras["extra_content"] = signature
+
+    def _visible(self, text: str) -> str:
+        """Without a leading `<think>` block, and without half a character whose other half is to come."""
+        text, self._held = self._held + text, ""
+        if not self._begun:
+            start = text.lstrip()
+            if start.startswith(_THINK) and not self._thought:
+                if _THOUGHT not in start:
+                    self._held = _THINK + start[len(_THINK) :][-len(_THOUGHT) :]
+                    return ""
+                self._thought, start = True, start.partition(_THOUGHT)[2].lstrip()
+            text = start if self._thought else text
+            if _THINK.startswith(start):
+                self._held = text
+                return ""
+            self._begun = True
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._held = text[:-1], text[-1]
+        return _paired(text)
+
+
+def _paired(text: str) -> str:
+    return (
+        text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    )
+
+
+def _raise_if_error(chunk: Any, choice: Any, whole: bool) -> None:
+    """Gateways report an upstream fault inside a 200."""
+    error = field(chunk, "error") or field(choice, "error")
+    if error or field(chunk, "object") == "error" or field(choice, "finish_reason") == "error":
+        error = error or chunk
+        code = str(field(error, "code"))
+        status = int(code) if code.isdecimal() and len(code) == 3 and code >= "400" else None
+        raise BrokenReply(_text(field(error, "message")) or str(error)[:500], status, error)
+    if whole and not isinstance(field(chunk, "choices"), list):
+        raise BrokenReply(f"the reply is no chat completion, so check the base URL: {str(chunk)[:200]}")
+
+
+def _arguments(pieces: list[str]) -> list[str]:
+    """One call's arguments, or several calls' where a server has run them together."""
+    joined = _paired("".join(pieces)).strip()
+    if joined in ("", "null"):
+        return ["{}"]
+    values = _json_values(joined)
+    if not values:  # Each piece may have held all before it, or the last may repeat the whole.
+        last = next(piece for piece in reversed(pieces) if piece.strip())
+        before = "".join(pieces).removesuffix(last)
+        repeats = len(pieces) > 1 and (last.startswith(before) or all(map(last.startswith, pieces)))
+        return [last if repeats else joined]
+    if len(values) == 1 and isinstance(values[0][1], str):  # Encoded twice.
+        values = _json_values(values[0][1].strip()) or values
+    distinct = {
+        json.dumps(value, sort_keys=True): text for text, value in values if value or len(values) == 1
+    }
+    return list(distinct.values()) or ["{}"]
+
+
+def _json_values(text: str) -> list[tuple[str, Any]]:
+    """Each of the JSON values that make up the text, with its own text; none if anything is left over."""
+    found, at = [], 0
+    while at < len(text):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, at)
+        except (ValueError, RecursionError):
+            return []
+        found.append((text[at:end], value))
+        at = len(text) - len(text[end:].lstrip())
+    return found
+
+
+def _usage(given: Any) -> Usage | None:
+    def count(*paths: str) -> int:
+        numbers = (field(given, *path.split(".")) for path in paths)
+        return next((int(n) for n in numbers if type(n) in (int, float) and 0 < n < 2**40), 0)
+
+    input, output = count("prompt_tokens", "input_tokens"), count("completion_tokens", "output_tokens")
+    # xAI and Gemini count reasoning in the total alone, and bill it as output.
+    output = max(output, count("total_tokens") - input)
+    read = count("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens")
+    written = count("prompt_tokens_details.cache_write_tokens")
+    reasoning = count("completion_tokens_details.reasoning_tokens", "reasoning_tokens")
+    return usage_of([1, input, output, input + output, read, written, reasoning]) if input or output else None
+
+
+def _content(content: Any) -> str:
+    parts = (part for part in _list(content) if field(part, "type") in (None, "text", "output_text"))
+    return _text(content) or "".join(_text(part) or _text(field(part, "text")) for part in parts)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if isinstance(value, dict) and value else []

@@ -1,0 +1,140 @@
+"""Writes a chat-completions request in the dialect of the server that it goes to."""
+
+import enum
+import re
+from typing import Any
+
+from papayya.models._wire import request_cleanup
+from papayya.models.interface import ConversationItem, ModelRequest, forced_tool
+
+EXTRAS = "chat_extras"
+"""The type of the provider block that holds what a server wants back with its own message."""
+
+_OPENAI_MODEL = re.compile(r"(openai/)?(gpt-(?!oss)|o\d|chatgpt|codex)", re.I)
+_MAX_ID_CHARACTERS = 40
+_REFUSED = (
+    r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed|extra_forbidden|unexpected"
+)
+_FORMAT = r"response_format|json_schema|json mode|json_object|response mime type|invalid schema for response"
+
+
+class Quirk(enum.Enum):
+    """A way in which a server differs, with the words of the error that shows it."""
+
+    NO_STREAM_OPTIONS = r"stream_options|include_usage"
+    OTHER_LENGTH_NAME = rf"^(?=.*max_(completion_)?tokens)(?=.*({_REFUSED}))"
+    NO_PARALLEL_FLAG = r"parallel_tool_calls"
+    SHORT_IDS = r"with a length of 9"
+    NEEDS_REASONING = r"missing .?reasoning_content|reasoning_content.* (must be passed back|is missing)"
+    NO_REASONING = rf"^(?=.*(reasoning_content|reasoning_details|extra_content))(?=.*({_REFUSED}))"
+    NO_NULL_CONTENT = r"content.{0,60}(<nil>|\bnull\b|\bnone\b|nonetype|must be a string|is required)"
+    NO_NAMED_CHOICE = r"invalid tool_choice|tool_choice.{0,60}(must be|expected) (a )?string"
+    ONE_SYSTEM_MESSAGE = r"system message must be at the beginning|one system message"
+    BARE_SCHEMAS = r"unknown name .{0,2}(additionalproperties|\$schema|title|exclusive)"
+    NO_JSON_SCHEMA = _FORMAT
+    NO_RESPONSE_FORMAT = f"({_FORMAT})"
+
+
+def quirks_shown_by(error: str) -> list[Quirk]:
+    return [quirk for quirk in Quirk if re.search(quirk.value, error[:4000], re.I | re.S)]
+
+
+def write_body(
+    request: ModelRequest, model: str, server: str, quirks: set[Quirk], stream: bool
+) -> dict[str, Any]:
+    settings, is_openai = request.model_settings, bool(_OPENAI_MODEL.match(model))
+    # Servers that do not know the newer name ignore it in silence, so only OpenAI's models start with it.
+    newer = is_openai != (Quirk.OTHER_LENGTH_NAME in quirks)
+    messages = request.messages
+    body = {
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        "max_completion_tokens" if newer else "max_tokens": settings.max_tokens,
+        "reasoning_effort": settings.reasoning_effort,
+        **(_tools(request, quirks) if request.tools else {}),
+    }
+    if stream and Quirk.NO_STREAM_OPTIONS not in quirks:
+        body["stream_options"] = {"include_usage": True}
+    if request.output_schema is not None:
+        schema = request_cleanup.as_object(request.output_schema)
+        # Under a response format vLLM and Ollama never call a tool, and do not say so.
+        formats = Quirk.NO_RESPONSE_FORMAT not in quirks and (is_openai or not request.tools)
+        if formats and Quirk.NO_JSON_SCHEMA not in quirks:
+            body["response_format"] = {"type": "json_schema", "json_schema": _json_schema(schema, quirks)}
+        else:
+            body["response_format"] = {"type": "json_object"} if formats else None
+            at = int(bool(request.system_instructions))
+            messages.insert(at, {"role": "system", "content": request_cleanup.asking_for(schema)})
+    body["messages"] = _messages(messages, server, quirks)
+    return dict(request_cleanup.sendable({name: value for name, value in body.items() if value is not None}))
+
+
+def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
+    settings, tools = request.model_settings, request.tools
+    choice: Any = settings.tool_choice
+    if (name := forced_tool(settings)) and Quirk.NO_NAMED_CHOICE in quirks:
+        choice, tools = "required", [tool for tool in tools if tool.name == name]
+    elif name:
+        choice = {"type": "function", "function": {"name": name}}
+    described = [{**vars(tool), "parameters": _schema(tool.parameters, quirks)} for tool in tools]
+    return {
+        "tools": [{"type": "function", "function": function} for function in described],
+        "tool_choice": choice,
+        # Without the flag the turn loop still runs the calls one at a time.
+        "parallel_tool_calls": None if Quirk.NO_PARALLEL_FLAG in quirks else settings.parallel_tool_calls,
+    }
+
+
+def _schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
+    schema = {"properties": {}, **request_cleanup.inlined(schema)}
+    if Quirk.BARE_SCHEMAS not in quirks:
+        return schema
+    refused = ("additionalProperties", "$schema", "title", "exclusiveMinimum", "exclusiveMaximum")
+    return request_cleanup.rewrite(
+        schema, lambda part: {key: v for key, v in part.items() if key not in refused}
+    )
+
+
+def _json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str, Any]:
+    strict = request_cleanup.is_closed(schema) and all(
+        set(part.get("required", ())) == set(part.get("properties", ()))
+        and not part.keys() & {"oneOf", "allOf", "uniqueItems"}
+        for part in request_cleanup.parts_of(schema)
+    )
+    if strict:
+        schema = request_cleanup.rewrite(
+            schema, lambda p: {**p, "additionalProperties": False} if "properties" in p else p
+        )
+    return {"name": "output", "strict": strict, "schema": _schema(schema, quirks)}
+
+
+def _messages(messages: list[ConversationItem], server: str, quirks: set[Quirk]) -> list[ConversationItem]:
+    def fits(id: str) -> object:
+        if Quirk.SHORT_IDS in quirks:
+            return re.fullmatch("[a-zA-Z0-9]{9}", id)
+        return 0 < len(id) <= _MAX_ID_CHARACTERS or "__thought__" in id  # LiteLLM keeps a signature there.
+
+    system: list[str] = []
+    rest: list[ConversationItem] = []
+    for message in request_cleanup.with_fit_ids(messages, fits):
+        if message["role"] == "system" and (not rest or Quirk.ONE_SYSTEM_MESSAGE in quirks):
+            system.append(request_cleanup.text_of(message["content"]))
+        else:
+            rest.append(_assistant(message, server, quirks) if message["role"] == "assistant" else message)
+    return [{"role": "system", "content": "\n\n".join(system)}, *rest] if system else rest
+
+
+def _assistant(item: ConversationItem, server: str, quirks: set[Quirk]) -> ConversationItem:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": call["function"]["arguments"] or "{}"}}
+        for call in item.get("tool_calls") or ()
+    ]
+    blank = None if calls and Quirk.NO_NULL_CONTENT not in quirks else ""
+    message = {"role": "assistant", "content": item.get("content") or blank}
+    if Quirk.NEEDS_REASONING in quirks:
+        message["reasoning_content"] = ""
+    for block in item.get("provider_blocks") or ():
+        if (block.get("type"), block.get("server")) == (EXTRAS, server) and Quirk.NO_REASONING not in quirks:
+            message.update(block["message"])
+            calls = [{**call, **extras} for call, extras in zip(calls, block["calls"], strict=False)]
+    return {**message, "tool_calls": calls} if calls else message

@@ -1,0 +1,1 @@
+"""What both protocols share in writing requests and reading streams."""

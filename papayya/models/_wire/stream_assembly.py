@@ -1,0 +1,120 @@
+"""Builds a response from its deltas."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from papayya.errors import ModelBehaviorError
+from papayya.models.interface import ConversationItem, ModelResponse, StreamDelta, Usage, usage_of
+from papayya.models.prices import cost_of
+from papayya.models.reply_reader import Reply, is_unfinished, read_reply
+
+MAX_REPLY_CHARACTERS = 16 * 2**20
+
+
+class BrokenReply(Exception):
+    """A response that stopped short, or reported a fault after its status. Asking again may help."""
+
+    def __init__(self, message: str, status_code: int | None = None, body: Any = None) -> None:
+        super().__init__(message)
+        self.status_code, self.body = status_code, body
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_REPLY_CHARACTERS:
+        raise ModelBehaviorError(
+            f"The model's response passed {MAX_REPLY_CHARACTERS:,} characters without ending. "
+            "Set ModelSettings(max_tokens=...)."
+        )
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self._text: list[str] = []
+        self._calls: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        self._blocks: list[dict[str, Any]] = []
+        self._response = ModelResponse([], Usage())
+        self._characters = 0
+
+    def add(self, delta: StreamDelta) -> None:
+        self._characters += 1 + len(delta.text or "") + len(delta.tool_call_arguments or "")
+        check_size(self._characters)
+        self._text.append(delta.text or "")
+        if delta.tool_call_id or delta.tool_call_name or delta.tool_call_arguments:
+            call, arguments = self._calls.setdefault(delta.tool_call_index or 0, ({}, []))
+            call["id"] = call.get("id") or delta.tool_call_id
+            call["name"] = call.get("name") or delta.tool_call_name
+            arguments.append(delta.tool_call_arguments or "")
+        self._blocks += delta.provider_blocks or ()
+        for name in ("usage", "response_id", "model"):
+            if (value := getattr(delta, name)) is not None:
+                setattr(self._response, name, value)
+        if delta.stop_reason is not None and not is_unfinished(self._response.stop_reason):
+            self._response.stop_reason = delta.stop_reason
+
+    @property
+    def response(self) -> ModelResponse:
+        """As far as it has come."""
+        calls = [
+            tool_call(call["id"], call["name"], "".join(arguments))
+            for _, (call, arguments) in sorted(self._calls.items(), key=lambda pair: pair[0])
+        ]
+        self._response.output = [assistant_item("".join(self._text), calls, self._blocks)]
+        return self._response
+
+
+async def collect(deltas: AsyncGenerator[StreamDelta, None]) -> ModelResponse:
+    assembly = Assembly()
+    async with contextlib.aclosing(deltas):
+        async for delta in deltas:
+            assembly.add(delta)
+    return assembly.response
+
+
+def tool_call(id: str | None, name: str | None, arguments: str) -> dict[str, Any]:
+    return {"id": id or "", "type": "function", "function": {"name": name or "", "arguments": arguments}}
+
+
+def assistant_item(text: str | None, calls: list[dict[str, Any]], blocks: Any = None) -> ConversationItem:
+    item: ConversationItem = {"role": "assistant", "content": text or None, "tool_calls": calls or None}
+    return {**item, "provider_blocks": blocks} if blocks else item
+
+
+def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
+    """The response as a chat completion, which is how an LLM step's result is read and priced."""
+    usage, model = response.usage, response.model or asked_for
+    # A deployment or a gateway may answer under another name. Whichever has a price is the one to go by.
+    if model != asked_for and not _has_price(model) and _has_price(asked_for):
+        model = asked_for
+    choice = {"message": next(iter(response.output), {}), "finish_reason": response.stop_reason}
+    completion: dict[str, Any] = {"id": response.response_id, "model": model, "choices": [choice]}
+    if total := usage.total_tokens or usage.input_tokens + usage.output_tokens:
+        completion["usage"] = {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": total,
+            "prompt_tokens_details": dict(vars(usage.input_tokens_details)),
+        }
+    return completion
+
+
+def as_response(completion: dict[str, Any]) -> ModelResponse:
+    [choice] = completion["choices"]
+    return ModelResponse(
+        [choice["message"]],
+        usage_in(completion),
+        completion["id"],
+        model=completion["model"],
+        stop_reason=choice["finish_reason"],
+    )
+
+
+def usage_in(completion: dict[str, Any]) -> Usage:
+    reply = read_reply(completion)
+    counts = [reply.prompt_tokens, reply.completion_tokens, reply.total_tokens]
+    cached = [reply.cache_read_tokens, reply.cache_write_tokens]
+    return usage_of([completion.get("requests", 1), *(count or 0 for count in counts), *cached, 0])
+
+
+def _has_price(model: str) -> bool:
+    return cost_of(Reply(model=model, total_tokens=0)) is not None

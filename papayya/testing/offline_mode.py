@@ -1,0 +1,145 @@
+"""Runs agents in memory."""
+
+import collections
+import dataclasses
+import functools
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from papayya._ledger import open_databases
+from papayya._ledger.rows.approval_rows import APPROVED, EXPIRED, REJECTED, Approval, Ruling
+from papayya._util.introspection import is_async
+from papayya._util.threads import done
+from papayya.agents._run import item_source
+from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.backend import Ending, LocalGate, Retry
+from papayya.durable._steps.step_call import Call
+from papayya.durable.agent_spec import AgentSpec
+from papayya.durable.item import Item
+from papayya.durable.item_creation import new_checkpoint
+from papayya.durable.stores.memory_store import MemoryStore
+from papayya.durable.types import DurableRunConfig, RunCheckpoint
+from papayya.errors import DuplicateToolCallError, ItemBusy, PapayyaAPIError, UserError
+from papayya.models.interface import Model
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class offline:
+    """Within the block, in every thread, an `Agent`'s runs are kept in memory and retries do not wait.
+
+    `model` stands in for the model of every agent, subagents included. It also works as a decorator.
+    """
+
+    def __init__(self, model: Model | None = None) -> None:
+        if isinstance(model, type) or not (model is None or isinstance(model, Model)):
+            raise UserError('offline takes a model, such as ScriptedModel("Hello"), or nothing.')
+        self._model = model
+        self._entered: list[_InMemory] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(own := _InMemory(self._model))
+        item_source.overrides.append(own)
+        open_databases.stand_ins.append(own.database)
+
+    def __exit__(self, *details: object) -> None:
+        item_source.overrides.remove(own := self._entered.pop())
+        open_databases.stand_ins.remove(own.database)
+        open_databases.close(own.database)
+        shutil.rmtree(own.database.parent, ignore_errors=True)
+
+    def __call__(self, fn: F) -> F:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with offline(self._model):
+                return fn(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with offline(self._model):
+                return await fn(*args, **kwargs)
+
+        return cast(F, functools.update_wrapper(call_async if is_async(fn) else call, fn))
+
+
+class _Requests(dict[str, Approval]):
+    """One item's requests for approval, by call id."""
+
+    def change(self, call_id: str, /, **fields: object) -> None:
+        self[call_id] = dataclasses.replace(self[call_id], **fields)  # type: ignore[arg-type]
+
+    def expire(self) -> None:
+        for each in list(self.values()):
+            if each.verdict is None and each.expires_at and each.expires_at <= time.time():
+                self.change(each.call_id, verdict=EXPIRED)
+
+
+class _InMemory:
+    def __init__(self, model: Model | None) -> None:
+        self.model, self._store = model, MemoryStore()
+        self._requests: dict[str, _Requests] = collections.defaultdict(_Requests)
+        self.database = Path(tempfile.mkdtemp(prefix="papayya-offline-"), "papayya.db")
+        """For sessions, memories and the like. It is created if one is used."""
+        self._identities: dict[str, object] = {}
+        self._open: dict[str, Drive] = {}
+
+    def item(
+        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+    ) -> Item:
+        checkpoint = new_checkpoint(config, None)
+        id = checkpoint.run_id
+        if self._identities.setdefault(id, (agent.name, identity)) != (agent.name, identity):
+            raise PapayyaAPIError(409, f"The id {id!r} was already used for another run. Use a new id.")
+        gate = _Gate(self._store, self._requests[id], self._open)
+        return Item._on(Drive(checkpoint, gate, limits=agent.limits))
+
+    async def decide(self, id: str, ruling: Ruling) -> None:
+        requests = self._requests[id]
+        requests.expire()
+        request = requests[ruling.call_id or ""]
+        if request.verdict is not None:
+            raise PapayyaAPIError(409, f"Call {request.call_id!r} was already {request.verdict}.")
+        for each in list(requests.values()):
+            if each is request or (ruling.always and each.tool == request.tool and each.verdict is None):
+                verdict = APPROVED if ruling.approve else REJECTED
+                requests.change(each.call_id, verdict=verdict, message=ruling.message, always=ruling.always)
+
+
+class _Gate(LocalGate):
+    hears_decisions = True
+
+    def __init__(self, store: MemoryStore, requests: _Requests, open: dict[str, Drive]) -> None:
+        super().__init__(store)
+        self._requests, self._open = requests, open
+
+    def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
+        for call_id in drive.resuming:
+            if (request := self._requests.get(call_id)) is None:
+                raise PapayyaAPIError(
+                    404, "This state is not from this offline() block. Resume it inside its own."
+                )
+            if request.taken:
+                raise DuplicateToolCallError(call_id, request.tool)
+        if self._open.setdefault(drive.id, drive) is not drive:
+            raise ItemBusy(f"Item {drive.id!r} is being run by another caller. Wait until that returns.")
+        return super().open(drive, new)
+
+    def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
+        super().admit(call, ticket, retry and dataclasses.replace(retry, delay=0))
+
+    def approvals(self) -> Future[list[Approval]]:
+        self._requests.expire()
+        return done(list(self._requests.values()))
+
+    def take(self, call_id: str, problem: str | None) -> Future[None]:
+        self._requests.change(call_id, taken=True)
+        return done(None)
+
+    def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
+        for request in ending.approvals:
+            self._requests.setdefault(request.call_id, request)
+        del self._open[self._id]
+        return super().close(ending, active_ms)

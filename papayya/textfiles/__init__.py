@@ -1,1 +1,0 @@
-"""Reads text as people save it."""

@@ -1,0 +1,123 @@
+"""Traces in papayya's own tables."""
+
+import builtins
+import json
+from typing import Any, Protocol
+
+import sqlalchemy as sa
+
+from papayya._ledger import store_tables, tables
+from papayya._ledger.open_databases import Database
+from papayya._util.options import check_count
+from papayya._util.threads import result_of
+from papayya.tracing.spans import Span, Trace
+
+_COLUMNS = store_tables.traces.c
+
+
+class TraceStore(Protocol):
+    async def save(self, trace: Trace) -> None:
+        """It replaces a trace that has the same id."""
+
+    async def get(self, trace_id: str) -> Trace | None: ...
+
+    async def list(
+        self,
+        *,
+        limit: int = 50,
+        agent: str | None = None,
+        status: str | None = None,
+        session_id: str | None = None,
+    ) -> builtins.list[Trace]:
+        """Latest first. `agent` is an agent's name or its class's."""
+
+
+def traces() -> TraceStore:
+    """The configured database's traces."""
+    return _Traces()
+
+
+class _Traces:
+    async def save(self, trace: Trace) -> None:
+        await result_of((await Database().open()).write(save, row_for(trace)))
+
+    async def get(self, trace_id: str) -> Trace | None:
+        return next(
+            iter(await result_of((await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id))), None
+        )
+
+    async def list(
+        self,
+        *,
+        limit: int = 50,
+        agent: str | None = None,
+        status: str | None = None,
+        session_id: str | None = None,
+    ) -> builtins.list[Trace]:
+        check_count("limit", limit, 0)
+        found = (await Database().open()).read(search, limit, agent=agent, status=status, session=session_id)
+        return await result_of(found)
+
+
+def as_data(trace: Trace) -> dict[str, Any]:
+    return {**vars(trace), "spans": [vars(span) for span in trace.spans]}
+
+
+def from_data(data: dict[str, Any]) -> Trace:
+    return Trace(**{**data, "spans": [Span(**span) for span in data["spans"]]})
+
+
+def row_for(trace: Trace) -> dict[str, Any]:
+    return {
+        "id": trace.id,
+        "name": trace.name,
+        "agent": trace.metadata.get("agent"),
+        "item": trace.metadata.get("run_id"),
+        "session": trace.session_id,
+        "status": trace.status,
+        "start_time": trace.start_time,
+        "trace": json.dumps(as_data(trace), ensure_ascii=False, separators=(",", ":"), default=str),
+    }
+
+
+def save(db: sa.Connection, row: dict[str, Any]) -> None:
+    tables.put(db, store_tables.traces, row)
+
+
+def search(
+    db: sa.Connection,
+    limit: int,
+    *,
+    agent: str | None,
+    status: str | None,
+    session: str | None,
+    before: float | None = None,
+) -> list[Trace]:
+    if status not in (None, "ok", "error"):
+        raise ValueError(f"A trace's status is 'ok' or 'error', not {status!r}.")
+    wanted = [(_COLUMNS.status, status), (_COLUMNS.session, session)]
+    conditions = [column == value for column, value in wanted if value is not None]
+    if agent is not None:
+        conditions.append((_COLUMNS.agent == agent) | (_COLUMNS.name == agent))
+    if before is not None:
+        conditions.append(_COLUMNS.start_time < before)
+    return _latest(db, limit, *conditions)
+
+
+def ids_of_item(db: sa.Connection, item: str) -> list[str]:
+    return list(
+        db.scalars(sa.select(_COLUMNS.id).filter_by(item=item).order_by(_COLUMNS.start_time).limit(20))
+    )
+
+
+def starting(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
+    return _latest(db, limit, _COLUMNS.id.startswith(prefix, autoescape=True))
+
+
+def of_item(db: sa.Connection, item: str) -> list[Trace]:
+    return _latest(db, None, _COLUMNS.item == item)[::-1]
+
+
+def _latest(db: sa.Connection, limit: int | None, *conditions: sa.ColumnElement[bool]) -> list[Trace]:
+    query = sa.select(_COLUMNS.trace).where(*conditions).order_by(_COLUMNS.start_time.desc()).limit(limit)
+    return [from_data(json.loads(text)) for text in db.scalars(query)]

@@ -1,0 +1,100 @@
+"""Keeps a host's lease alive, however busy the process and its ledger connections are."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from papayya._ledger.ledger import Ledger
+from papayya._ledger.ownership import hosts
+from papayya._util.threads import result_of, spawn
+
+logger = logging.getLogger("papayya")
+
+_RENEW_SECONDS = hosts.LEASE_SECONDS / 4
+_STANDBY = Path(hosts.__file__).with_name("standby_renewer.py")
+
+
+class Renewal:
+    """Renews from the host's loop. With Postgres, a standby process takes over while that loop cannot run.
+
+    SQLite needs no standby, because every process that shares the file can see whether the host is running.
+    """
+
+    def __init__(self, ledger: Ledger, host_id: str, queues: Callable[[], Mapping[str, int]]) -> None:
+        self._ledger, self._host_id, self._queues = ledger, host_id, queues
+        self._standby: subprocess.Popen[bytes] | None = None
+        self._turn = asyncio.Lock()
+
+    async def start(self) -> None:
+        await result_of(self._ledger.write(hosts.renew, self._host_id, {}))
+        self._reassure_standby()
+
+    async def keep(self) -> None:
+        watch = spawn(_warn_of_stalls())  # On its own, it also sees a stall that begins during a renewal.
+        try:
+            while True:
+                await asyncio.sleep(_RENEW_SECONDS)
+                await self.renew()
+        finally:
+            watch.cancel()
+
+    async def renew(self) -> None:
+        async with self._turn:  # An earlier renewal that is being retried must not undo newer queues.
+            await result_of(self._ledger.insist_ahead(hosts.renew, self._host_id, self._queues()))
+        self._reassure_standby()
+
+    def stop(self) -> None:
+        if (standby := self._standby) is not None:
+            self._standby = None
+            with standby:
+                standby.kill()
+
+    def _reassure_standby(self) -> None:
+        """Tell the standby that the lease has been renewed. One that has died is replaced."""
+        if (url := self._ledger.postgres_url) is None:
+            return
+        line = ""
+        if self._standby is None or self._standby.poll() is not None:
+            self.stop()
+            try:
+                self._standby = _start_standby()
+            except OSError as error:  # The host still renews for itself, and tries this again next time.
+                logger.debug("Could not start the lease's standby process: %s", error)
+                return
+            limits = {"lease": hosts.LEASE_SECONDS, "limit": hosts.STALL_SECONDS}
+            path = [str(folder) for folder in sys.path]
+            line = json.dumps({"url": url, "host": self._host_id, "pid": os.getpid(), "path": path, **limits})
+        assert self._standby.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._standby.stdin.write(f"{line}\n".encode())
+
+
+async def _warn_of_stalls() -> None:
+    woken = time.monotonic()
+    while True:
+        await asyncio.sleep(_RENEW_SECONDS)
+        before, woken = woken, time.monotonic()
+        if (late := woken - before - _RENEW_SECONDS) > hosts.LEASE_SECONDS:
+            logger.warning(
+                "None of this process's items could move for %.0f seconds. It was suspended, or a step "
+                "held the GIL. Run such a step in a process of its own.",
+                late,
+            )
+
+
+def _start_standby() -> subprocess.Popen[bytes]:
+    # In a session of its own, it gets neither the terminal's Ctrl-C nor a signal to the host's group.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-S", _STANDBY],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )

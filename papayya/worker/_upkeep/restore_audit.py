@@ -1,0 +1,58 @@
+"""Compares the ledger with Temporal, to find the signs of a ledger that is older than its workflows."""
+
+import json
+from dataclasses import dataclass, field
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
+
+from papayya._control import operator_actions
+from papayya._control.workflow_client import Site
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._util.clock import timestamp
+from papayya._util.threads import result_of
+from papayya.workflows import messages
+
+_WORKFLOWS_CHECKED = 1000
+_ITEMS_CHECKED = 200
+_FINISHED = (Status.WORKFLOW_EXECUTION_STATUS_COMPLETED, Status.WORKFLOW_EXECUTION_STATUS_FAILED)
+
+
+@dataclass
+class Audit:
+    """The ids of the newest workflows and items on a task queue that do not agree."""
+
+    foreign: list[str] = field(default_factory=list)
+    """Open workflows that belong to another ledger."""
+    unknown: list[str] = field(default_factory=list)
+    """Open workflows of this ledger whose item or run it does not have."""
+    finished: list[str] = field(default_factory=list)
+    """Items that are open in the ledger, although their workflows have finished since."""
+
+
+async def audit(site: Site) -> Audit:
+    found, ledger = Audit(), site.ledger
+    query = f"TaskQueue = {json.dumps(site.task_queue)} AND ExecutionStatus = 'Running'"
+    async for workflow in site.temporal.list_workflows(query, limit=_WORKFLOWS_CHECKED):
+        owner = await workflow.memo_value("Ledger", None)
+        if owner not in (None, ledger.id):
+            found.foreign.append(workflow.id)
+        elif owner is not None:
+            get = run_rows.get if workflow.workflow_type == messages.RUN_WORKFLOW else item_rows.get
+            if await result_of(ledger.read(get, workflow.id)) is None:
+                found.unknown.append(workflow.id)
+
+    async def check(row: ItemRow) -> None:
+        workflow = await site.describe(row.id)
+        if workflow is None or workflow.raw_info.status not in _FINISHED or workflow.close_time is None:
+            return
+        # The item may have finished just now. One that was opened again changed after its workflow closed.
+        latest = await result_of(ledger.read(item_rows.get, row.id))
+        if latest == row and row.updated_at < timestamp(workflow.close_time.timestamp()):
+            found.finished.append(row.id)
+
+    search = ledger.read(
+        item_rows.search, statuses=item_rows.OPEN, task_queue=site.task_queue, limit=_ITEMS_CHECKED
+    )
+    await operator_actions.for_each(await result_of(search), check)
+    return found

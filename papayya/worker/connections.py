@@ -1,0 +1,207 @@
+"""A process's one set of connections for a project's settings, each made when first needed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from urllib.parse import quote
+
+from temporalio.service import RPCError
+
+from papayya._control.worker_metrics import Metrics
+from papayya._control.workflow_client import Site
+from papayya._ledger.ledger import Ledger, Operation
+from papayya._ledger.limits.capacity import TenantLimits
+from papayya._ledger.open_databases import opening
+from papayya._redaction import credentials
+from papayya._serialization import digests, previews
+from papayya._settings import Settings
+from papayya._util.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
+from papayya.durable._attempt.backend import pack_input
+from papayya.durable._records import ledger_rows
+from papayya.durable._steps.waiter import Waiter, run_sync
+from papayya.durable.agent_spec import AgentSpec
+from papayya.durable.types import RunCheckpoint
+from papayya.errors import SetupError
+from papayya.worker import temporal_connection
+from papayya.worker._dev_server.server_folder import ServerFolder, ServerState, use_server
+from papayya.worker._upkeep.ledger_copy_guard import refuse_a_second_copy
+from papayya.worker.shutdown import hand_over_on_sigterm, stop_at_exit
+
+if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
+    from papayya.activities._bridge.temporal_backend import Link
+    from papayya.worker.host import Host
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+_projects: dict[tuple[int, Settings], Project] = {}
+"""By process id too, so that a forked child never touches its parent's."""
+
+
+class Project:
+    """Its coroutines run on its own loop: reach them through `run` or `background.submit`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._made: dict[str, asyncio.Task[Any]] = {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> Project:
+        return _projects.setdefault((os.getpid(), settings), cls(settings))
+
+    @property
+    def background(self) -> BackgroundLoop:
+        return shared_loop("papayya")
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block until the work is done. It is safe on any other thread, even one with a running loop."""
+        result: T = run_sync(functools.partial(self.call, work))
+        return result
+
+    async def call(self, work: Coroutine[Any, Any, T], waiter: Waiter) -> T:
+        """The same, for a caller that may be async."""
+        future = self.background.submit(work)
+        try:
+            return await waiter.result(future)
+        except RPCError as error:
+            raise temporal_connection.unreachable(self.address, error) from None
+        finally:
+            future.cancel()
+
+    def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Block until the ledger has answered."""
+        return self.run(self.ledger()).read(operation, *args, **kwargs).result()
+
+    @functools.cached_property
+    def _options(self) -> dict[str, Any]:
+        return temporal_connection.temporal_options(self.settings)
+
+    @property
+    def embedded(self) -> bool:
+        return "target_host" not in self._options
+
+    @property
+    def address(self) -> str:
+        return str(self._options.get("target_host") or ServerFolder(self.settings.home).read().address)
+
+    @property
+    def namespace(self) -> str:
+        return "default" if self.embedded else str(self._options.get("namespace", "default"))
+
+    def ui_url(self, *, item: str | None = None, run: str | None = None) -> str | None:
+        """A link into Temporal's Web UI, if its address is known."""
+        base = os.environ.get("PAPAYYA_TEMPORAL_UI", "").rstrip("/")
+        if not base and self.embedded:
+            base = ServerFolder(self.settings.home).read().ui_url
+        if not base or (item is None and run is None):
+            return base or None
+        workflows = f"{base}/namespaces/{quote(self.namespace, safe='')}/workflows"
+        if item is not None:
+            return f"{workflows}/{quote(item, safe='')}"
+        return f"{workflows}?query={quote(f'PapayyaRun={json.dumps(run)}', safe='')}"
+
+    async def ledger(self) -> Ledger:
+        return await self._once("ledger", self._open_ledger)
+
+    async def site(self) -> Site:
+        return await self._once("site", self._connect)
+
+    async def host(self) -> Host:
+        return await self._once("host", self._start_host)
+
+    def link(
+        self, agent: AgentSpec | None, call_style: str | None, *, direct: bool, identity: Any = None
+    ) -> Link:
+        """The gate of an item that this process calls. With a `call_style`, a worker may take it over.
+
+        `identity` is the part of its input that must be the same when its id is used again; all by default.
+        """
+        from papayya.activities._bridge.temporal_backend import Link
+
+        hand_over_on_sigterm()
+        limits = agent.tenant_limits if agent else TenantLimits()
+
+        def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
+            input = pack_input(new.input_snapshot)
+            sketch = previews.outline(new.input_snapshot if identity is None else identity)
+            row = dataclasses.replace(
+                ledger_rows.item_row(new),
+                task_queue=self.settings.task_queue,
+                model=agent.model or None if agent else None,
+                direct=direct,
+                call_style=None if input is None else call_style,
+                input_fingerprint=None if new.input_snapshot is None else digests.fingerprint(sketch),
+            )
+            shown = previews.preview(sketch, "input")
+
+            async def claim() -> RunCheckpoint:
+                return await (await self.host()).open(link, row, input, shown, limits) or new
+
+            return self.background.submit(claim())
+
+        return Link(self.background, opener)
+
+    async def _once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        """What `make` gave the first time. A failure is shared by those waiting, and then tried afresh."""
+        task = self._made.get(name)
+        if task is None or (task.done() and task.exception() is not None):
+            task = self._made[name] = asyncio.ensure_future(make())
+        result: T = task.result() if task.done() else await asyncio.shield(task)
+        return result
+
+    async def _open_ledger(self) -> Ledger:
+        url = self.settings.database_url
+        credentials.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
+        return await result_of(opening(url, self.settings))
+
+    async def _connect(self) -> Site:
+        temporal_connection.refuse_if_forked()
+        temporal_connection.meter()  # An address for metrics that will not do is no fault of Temporal's.
+        ledger, options = await self.ledger(), self._options
+        if self.embedded:
+            self.settings.make_home()
+            options = {"target_host": (await self._use_embedded_server()).address}
+        elif ledger.is_sqlite:
+            use = ledger.id, Path(ledger.location), self.address, self.namespace, self.settings.task_queue
+            await result_of(in_thread(lambda: refuse_a_second_copy(*use), name="papayya-open"))
+        client = await temporal_connection.connect(options, embedded=self.embedded)
+        indexed = await temporal_connection.register_search_attributes(client)
+        if self.embedded:
+            spawn(self._keep_embedded_server())
+        return Site(
+            ledger=ledger,
+            temporal=client,
+            task_queue=self.settings.task_queue,
+            indexed=indexed,
+            metrics=Metrics(temporal_connection.meter()),
+        )
+
+    async def _use_embedded_server(self) -> ServerState:
+        return await result_of(in_thread(lambda: use_server(self.settings.home), name="papayya-open"))
+
+    async def _keep_embedded_server(self) -> None:
+        """The supervisor restarts the server. This restarts the supervisor."""
+        folder = ServerFolder(self.settings.home)
+        while True:
+            await asyncio.sleep(2)
+            if folder.users.is_dir() and not folder.read().supervised:
+                with contextlib.suppress(SetupError):
+                    await self._use_embedded_server()
+
+    async def _start_host(self) -> Host:
+        from papayya.worker.host import Host
+
+        host = Host(await self.site())
+        await host.start()
+        stop_at_exit(host)
+        return host

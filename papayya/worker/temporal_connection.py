@@ -1,0 +1,172 @@
+"""Connects to Temporal, and prepares its namespace."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.common import MetricMeter
+from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.service import RPCError, RPCStatusCode
+
+from papayya._control.workflow_client import RPC_TIMEOUT
+from papayya._redaction import credentials
+from papayya._settings import Settings
+from papayya.errors import SetupError
+from papayya.workflows.messages import SEARCH_ATTRIBUTES
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+logger = logging.getLogger("papayya")
+
+_CONNECT_SECONDS = 8
+_EMBEDDED_SECONDS = 30
+_REGISTER_SECONDS = 15
+
+metrics_addresses: list[str] = []
+"""A command adds one, before it connects, to have Prometheus's metrics served there."""
+
+
+def temporal_options(settings: Settings) -> dict[str, Any]:
+    """Temporal's own environment and profile settings. No `target_host` means the embedded server."""
+    if not (settings.temporal_env or _may_have_profiles()):
+        return {}
+    from temporalio.envconfig import ClientConfig  # It imports the client.
+
+    try:
+        options = dict(ClientConfig.load_client_connect_config(override_env_vars=dict(settings.temporal_env)))
+    except (RuntimeError, ValueError) as error:
+        raise SetupError(
+            f"Temporal's settings are invalid ({error}). Check the TEMPORAL_* variables."
+        ) from None
+    credentials.hide(str(options.get("api_key") or ""))
+    return options
+
+
+def _may_have_profiles() -> bool:
+    with contextlib.suppress(OSError, RuntimeError):
+        folders = (Path(os.environ.get("XDG_CONFIG_HOME", "")), Path.home() / ".config")
+        return sys.platform != "linux" or any((folder / "temporalio").exists() for folder in folders)
+    return True
+
+
+def refuse_if_forked() -> None:
+    """Temporal's native core keeps a table of its sleeping threads, which a fork leaves dangling.
+
+    A child that starts a runtime of its own then crashes or hangs, now and then.
+    """
+    if _runtime.cache_info().currsize and _runtime()[0] != os.getpid():
+        raise SetupError(
+            "This process was forked after papayya had connected to Temporal, whose SDK does not survive "
+            'a fork. Use multiprocessing.get_context("spawn"), or fork before the first item.'
+        )
+
+
+@functools.cache
+def _runtime() -> tuple[int, Runtime]:
+    """The one runtime, and the process that it belongs to."""
+    # The core warns of every activity that outlives its workflow run, which is routine here.
+    quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
+    address = metrics_addresses[-1] if metrics_addresses else None
+    metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
+    try:
+        return os.getpid(), Runtime(
+            telemetry=TelemetryConfig(logging=quiet, metrics=metrics), worker_heartbeat_interval=None
+        )
+    except (ValueError, RuntimeError) as error:
+        raise SetupError(
+            f"Cannot serve metrics at {address!r} ({error}). Give a free address, such as 127.0.0.1:9464."
+        ) from None
+
+
+def meter() -> MetricMeter:
+    return _runtime()[1].metric_meter
+
+
+async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
+    """A client whose namespace has answered. The embedded server is given time to finish starting."""
+    from temporalio.client import Client  # Slow, and a command that only reads the ledger never needs it.
+
+    deadline = time.monotonic() + (_EMBEDDED_SECONDS if embedded else 0)
+    address = options["target_host"]
+    while True:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                client = await Client.connect(**options, runtime=_runtime()[1])
+                await client.workflow_service.describe_namespace(
+                    DescribeNamespaceRequest(namespace=client.namespace)
+                )
+            return client
+        except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+            if time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            elif isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND:
+                raise SetupError(
+                    f"Temporal at {address} has no namespace {options.get('namespace', 'default')!r}. "
+                    "Create it, or correct TEMPORAL_NAMESPACE."
+                ) from None
+            else:
+                raise unreachable(address, error) from None
+
+
+def unreachable(address: str, error: Exception) -> SetupError:
+    text = str(error)
+    cause = next((known for known in ("Connection refused", "dns error") if known in text), None)
+    return SetupError(
+        f"Cannot reach Temporal at {address} ({cause or credentials.shorten(text, 200) or 'no answer'}). "
+        "Start it or correct TEMPORAL_ADDRESS; with that unset, the embedded server is used."
+    )
+
+
+async def register_search_attributes(client: Client) -> bool:
+    """Whether the namespace has papayya's search attributes, having added them if it could."""
+    if await _has_search_attributes(client):
+        return True
+    problem: object = "they did not appear"
+    try:
+        for key in SEARCH_ATTRIBUTES:
+            request = AddSearchAttributesRequest(
+                namespace=client.namespace,
+                search_attributes={key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD},
+            )
+            try:
+                await client.operator_service.add_search_attributes(request, retry=True, timeout=RPC_TIMEOUT)
+            except RPCError as error:
+                if error.status != RPCStatusCode.ALREADY_EXISTS:
+                    raise
+        deadline = time.monotonic() + _REGISTER_SECONDS
+        while time.monotonic() < deadline:
+            if await _has_search_attributes(client):
+                return True
+            await asyncio.sleep(0.1)
+    except RPCError as error:
+        problem = error
+    names = ", ".join(key.name for key in SEARCH_ATTRIBUTES)
+    logger.warning(
+        "Could not register search attributes (%s). Items run, but cannot be filtered by them in Temporal. "
+        "To have that, create these as Keyword attributes: %s.",
+        problem,
+        names,
+    )
+    return False
+
+
+async def _has_search_attributes(client: Client) -> bool:
+    # A query needs no operator's rights, and passes only once the attributes can be used.
+    query = " AND ".join(["WorkflowId = ' '", *(f"{key.name} = ' '" for key in SEARCH_ATTRIBUTES)])
+    try:
+        await client.count_workflows(query, rpc_timeout=RPC_TIMEOUT)
+    except RPCError:
+        return False
+    return True

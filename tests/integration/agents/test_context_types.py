@@ -1,0 +1,206 @@
+"""A context that comes as JSON gets the type that the agent declares."""
+
+import datetime as dt
+import decimal
+import json
+import threading
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypedDict
+
+import pydantic
+import pytest
+from provider import calls, echo, play
+
+from papayya import Agent, Hooks, RunContext, RunState, UserError, approval, tool
+from papayya.agents._run.run_input import start_from
+from papayya.agents._run_context.context_types import ContextType
+from papayya.errors import InputError
+from papayya.testing import ScriptedModel, offline, tool_call
+
+
+@dataclass
+class Account:
+    plan: str
+    seats: int = 1
+
+
+@dataclass
+class Owned(Account):
+    user_id: str = ""
+
+
+class Model(pydantic.BaseModel, strict=True):
+    since: dt.date
+
+
+class Plain:
+    def __init__(self, seats: int):
+        self.seats = seats
+
+    def __eq__(self, other):
+        return vars(self) == vars(other)
+
+
+class Keys(TypedDict):
+    seats: int
+
+
+class HasPlan(Protocol):
+    plan: str
+
+
+class Helper(Agent):
+    name = "helper"
+
+
+def using(hint):
+    def look(ctx: RunContext[hint]):
+        pass
+
+    return tool(look, name_override=f"look{abs(hash(hint))}")
+
+
+def context_for(agent, **input):
+    return start_from({"message": "Go", **input}, ContextType(agent)).context
+
+
+@pytest.mark.parametrize(
+    ("hints", "input", "expected"),
+    [
+        ([Account], {"context": {"plan": "pro", "seats": 2}}, Account("pro", 2)),
+        ([Account], {"id": "7", "plan": "pro", "seats": "2"}, Account("pro", 2)),
+        ([Account], {"plan": "pro", "seats": " "}, Account("pro")),
+        ([Account], {"context": '{"plan": "pro"}'}, Account("pro")),
+        ([Account], {}, None),
+        ([Account | None, Owned, Account], {"plan": "pro", "user_id": "ada"}, Owned("pro", 1, "ada")),
+        ([Owned], {"user_id": "ada"}, None),
+        ([HasPlan, Any, Account], {"plan": "pro"}, Account("pro")),
+        ([Model], {"since": "2020-01-02"}, Model(since=dt.date(2020, 1, 2))),
+        ([Plain], {"seats": "2"}, Plain(2)),
+        ([Keys, dict], {"seats": "2", "more": 1}, {"seats": 2, "more": 1}),
+        ([list[Account]], {"context": [{"plan": "pro"}]}, [Account("pro")]),
+        ([int], {"context": "7"}, 7),
+        ([], {"plan": "pro", "user_id": "ada"}, {"plan": "pro"}),
+    ],
+)
+def test_an_input_becomes_the_declared_type(hints, input, expected):
+    context = context_for(Helper(tools=[using(hint) for hint in hints]), **input)
+    assert (type(context), context) == (type(expected), expected)
+
+
+def test_every_place_that_can_declare_it():
+    def short(context: Account):
+        return ""
+
+    def long(run_context: RunContext[Account], agent):
+        return ""
+
+    def is_dear(ctx: RunContext[Account]):
+        return True
+
+    class Typed(Hooks[Account]):
+        pass
+
+    class Annotated(Hooks):
+        async def on_agent_start(self, context: "RunContext[Account]", agent):
+            pass
+
+    class Inner(Agent):
+        name, tools = "inner", [using(Account)]
+
+    for settings in (
+        *({"instructions": each} for each in (short, long)),
+        *({"hooks": each()} for each in (Typed, Annotated)),
+        *({"subagents": [each]} for each in (Inner.handoff, Inner.delegate)),
+        {"tools": [tool(lambda: "", name_override="pay", needs_approval=approval(is_dear))]},
+    ):
+        assert context_for(Helper(**settings), plan="pro") == Account("pro")
+
+
+def test_what_does_not_fit_is_named():
+    with pytest.raises(
+        InputError, match=r"does not fit Account, which agent 'helper' declares \(plan: Field req"
+    ):
+        context_for(Helper(tools=[using(Account)]), seats=2)
+    with pytest.raises(InputError, match="as Account and as Plain"):
+        context_for(Helper(tools=[using(Account), using(Plain)]), plan="pro", seats=2)
+
+
+def test_a_run_that_has_begun_keeps_a_dict_that_its_annotation_misdescribes():
+    declared = ContextType(Helper(tools=[using(dict[str, str])]), has_begun=True)
+    assert declared.from_input({"seats": 2}) == declared.from_state({"seats": 2}) == {"seats": 2}
+
+
+@dataclass
+class Shop:
+    lock: threading.Event
+    account: Account
+    opened: dt.datetime
+    price: decimal.Decimal
+    tags: set[str]
+    logo: bytes = b"\xff"
+    sold: int = field(init=False, default=0)
+
+    def __post_init__(self):
+        self.price *= 2
+
+
+@tool(needs_approval=True)
+def sell(ctx: RunContext[Shop]):
+    return repr(
+        [type(ctx.context), ctx.context.account, ctx.context.opened, ctx.context.price, ctx.context.sold]
+    )
+
+
+def test_a_state_comes_back_with_its_contexts_class_or_is_refused():
+    shop = Shop(threading.Event(), Account("pro"), dt.datetime(2020, 1, 2), decimal.Decimal("1.10"), {"a"})
+    shop.sold, scripted = 3, ScriptedModel(tool_call(sell), "Done.")
+    with offline(scripted):
+        data = Helper(tools=[sell]).run_sync("Go", shop).to_state().to_json()
+
+        def load(**changes):
+            state = RunState.from_json(
+                Helper(tools=[sell]), {**data, "context": {**data["context"], **changes}}
+            )
+            state.approve(state.pending[0])
+            return state
+
+        with pytest.raises(UserError, match=r"does not fit Shop.*opened.*assign state\.run_context\.context"):
+            Helper(tools=[sell]).run_sync(load(opened="soon"))
+        assert len(scripted.requests) == 1
+        state = load()
+        state.run_context.context.lock = shop.lock
+        assert state.run_context.context == shop
+        assert Helper(tools=[sell]).run_sync(state).tool_calls[0].output == sell(RunContext(shop))
+
+
+APP = """
+    from dataclasses import dataclass
+
+    @dataclass
+    class Account:
+        seats: int
+
+    @tool
+    def look(ctx: papayya.RunContext[Account]) -> str:
+        return f"{type(ctx.context).__name__} {ctx.context.seats + 1}"
+
+    class Desk(Agent):
+        name, tools = "desk", [look]
+"""
+
+
+def test_each_way_of_starting_from_json(project, model):
+    model.respond = play(calls("look"), echo)
+    project.write(APP)
+    (project.folder / "bad.csv").write_text("message,seats\nGo,1\nGo,many\n")
+    assert "does not fit Account" in project.refusal("run", "app.py", "--file", "bad.csv")
+    assert model.requests == []
+
+    project.worker()
+    input, client = {"message": "Go", "context": {"seats": 1}}, project.client
+    bad, good = (client.items.create("desk", each)["id"] for each in ({**input, "context": {}}, input))
+    assert "seats: Field required" in project.wait_until(bad, status="failed")["error"]
+    assert project.wait_until(good, status="completed")["output"] == "Account 2" and len(model.requests) == 2
+    started = ["workflow", "execute", "--type", "desk", "--task-queue", project.queue]
+    assert "Account 2" in project.temporal.cli(*started, "--input", json.dumps(input)).stdout

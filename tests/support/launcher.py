@@ -1,0 +1,65 @@
+"""Starts Python processes for the tests without paying for the imports each time.
+
+It imports papayya once, connects to nothing, and forks for each request. The child then runs its
+program as `python` would, to the interpreter's own exit.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import sys
+from pathlib import Path
+
+PRELOADED = """
+    papayya.worker.host papayya.client.client papayya.client.agent_decorator papayya.durable.decorators
+    papayya.client._local_runs.map_and_iter papayya.client.temporal_item_source papayya.agents
+    papayya._ledger.backends.postgres papayya.dashboard.app
+    alembic.command genai_prices.data openai.resources.chat jsonschema httpcore2 temporalio.envconfig
+"""
+
+
+def serve():
+    """Returns only in a child, with its request."""
+    endings = {}
+    while True:
+        if select.select([0], [], [], 0.02)[0]:
+            if not (line := sys.stdin.readline()):
+                os._exit(0)
+            request = json.loads(line)
+            if not (pid := os.fork()):
+                return request
+            endings[pid] = Path(request["ending"])
+            print(pid, flush=True)
+        while endings and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            endings.pop(ended[0]).write_text(f"{os.waitstatus_to_exitcode(ended[1])}\n")
+
+
+def become(request):
+    for number, path in enumerate(request["streams"]):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.path.insert(0, request["folder"])
+    program, *arguments = request["arguments"]
+    if program == "-m":
+        sys.argv = arguments
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = [program, *arguments]
+        main = sys.modules["__main__"] = type(sys)("__main__")
+        main.__file__ = str(Path(program).absolute())
+        exec(compile(Path(program).read_text(), main.__file__, "exec"), vars(main))
+
+
+if __name__ == "__main__":
+    for name in PRELOADED.split():
+        importlib.import_module(name)
+    importlib.import_module("papayya.cli.registry").app_for("")
+    gc.freeze()
+    become(serve())

@@ -1,0 +1,157 @@
+"""Real servers for the tests: Temporal, and Postgres with pgvector."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from papayya._util.threads import shared_loop
+from papayya.worker._dev_server.binary import temporal_binary
+from papayya.worker._dev_server.supervisor import TUNING, TUNING_ENV
+
+# Not under the home folder: Postgres refuses to run as root, and another user must be able to read it.
+TOOLS = Path(tempfile.gettempdir()) / f"papayya-test-tools-{os.getuid()}"
+FULL_SIZE = bool(os.environ.get("SOAK"))
+UNPRIVILEGED = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.getuid() == 0 else {}
+
+
+def until(condition, what="the condition", seconds=90):
+    """Wait for a condition, and return its value. The limit only stops a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def conda_programs(name, *packages):
+    """The bin folder of these conda-forge packages, installed once; `None` without conda."""
+    prefix, ready = TOOLS / name, TOOLS / f"{name}.ready"
+    TOOLS.mkdir(exist_ok=True)
+    with FileLock(TOOLS / f"{name}.lock"):
+        if not ready.exists():
+            tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if tool is None:
+                return None
+            shutil.rmtree(prefix, ignore_errors=True)
+            options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            subprocess.run([tool, "create", "--prefix", prefix, *options, *packages], check=True)
+            ready.touch()
+    return prefix / "bin"
+
+
+def postgres_programs():
+    """conda-forge's Postgres, else one installed on this machine, else `None`."""
+    installed = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
+    fallback = next((Path(initdb).resolve().parent for initdb in installed if initdb), None)
+    return conda_programs("postgres", "postgresql", "pgvector") or fallback
+
+
+class Temporal:
+    """The dev server, with these options or else those of the embedded one."""
+
+    def __init__(self, folder, *options):
+        self.folder, self.options = folder, options
+        self.address = f"127.0.0.1:{free_port()}"
+        self.start()
+
+    def start(self):
+        command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
+        command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
+        command += [*self.options, "--sqlite-pragma=journal_mode=WAL"] if self.options else TUNING
+        with (self.folder / "temporal.log").open("a") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **TUNING_ENV})
+        until(lambda: self.cli("workflow", "count", check=False).returncode == 0, "Temporal to start")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def cli(self, *arguments, check=True):
+        command = [temporal_binary(), *arguments, "--address", self.address]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result
+
+
+class Distance:
+    """A proxy to a port on loopback that adds `round_trip` seconds of latency, until it is `cut`."""
+
+    def __init__(self, port, round_trip):
+        self._target, self.round_trip, self._writers = port, round_trip, []
+        self._background = shared_loop("distance")
+        self._server = self._background.submit(asyncio.start_server(self._serve, "127.0.0.1", 0)).result()
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    def cut(self):
+        for each in (self._server, *self._writers):
+            self._background.loop.call_soon_threadsafe(each.close)
+
+    async def _serve(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        self._writers += [writer, far_writer]
+        await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
+
+    async def _carry(self, reader, writer):
+        later = asyncio.get_running_loop().call_later
+        with contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                later(self.round_trip / 2, lambda data=data: writer.is_closing() or writer.write(data))
+        later(self.round_trip / 2, writer.close)
+
+
+class Postgres:
+    def __init__(self, programs):
+        self.programs, self.port = programs, free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="papayya-postgres-"))
+        if UNPRIVILEGED:
+            shutil.chown(self.folder, "nobody")
+        self._databases = 0
+        self._run("initdb", "-D", self.folder, "-U", "papayya", "-A", "trust", "-E", "UTF8", "--no-sync")
+        self.start()
+
+    def start(self):
+        settings = f"-h 127.0.0.1 -p {self.port} -k '' -c max_connections=400 -c fsync=off"
+        self._run("pg_ctl", "start", "-w", "-D", self.folder, "-l", self.folder / "log", "-o", settings)
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "-w", "-D", self.folder, "-m", "immediate")
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        self._databases += 1
+        self.sql("postgres", f"CREATE DATABASE test{self._databases}")
+        return f"postgresql://papayya:not-for-printing@127.0.0.1:{self.port}/test{self._databases}"
+
+    def sql(self, database, statement):
+        self._run("psql", "-h", "127.0.0.1", "-p", str(self.port), "-U", "papayya", "-c", statement, database)
+
+    def dump(self, url):
+        return self._run("pg_dump", url)
+
+    def load(self, url, dump):
+        self._run("psql", "--set", "ON_ERROR_STOP=1", url, input=dump)
+
+    def _run(self, program, *arguments, input=None):
+        command = [self.programs / program, *arguments]
+        result = subprocess.run(
+            command, cwd=self.folder, input=input, capture_output=True, text=True, **UNPRIVILEGED
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
