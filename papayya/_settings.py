@@ -6,8 +6,7 @@ from pathlib import Path
 
 from papayya import project
 from papayya._fences import RateRule
-from papayya._util.options import whole_number
-from papayya.errors import SetupError
+from papayya._util.options import number_setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +48,11 @@ class Settings:
 def rate_rule() -> RateRule:
     usual = RateRule()
     return RateRule(
-        window=_number("PAPAYYA_WORKLOAD_PAUSE_WINDOW", usual.window, 10_000),
-        minimum=_number("PAPAYYA_WORKLOAD_PAUSE_MIN_DEGRADED", usual.minimum, 10_000),
-        percent=_number("PAPAYYA_WORKLOAD_PAUSE_PCT", usual.percent, 100),
+        window=number_setting("PAPAYYA_WORKLOAD_PAUSE_WINDOW", usual.window, 0, 10_000),
+        minimum=number_setting("PAPAYYA_WORKLOAD_PAUSE_MIN_DEGRADED", usual.minimum, 0, 10_000),
+        percent=number_setting("PAPAYYA_WORKLOAD_PAUSE_PCT", usual.percent, 0, 100),
     )
 
 
 def streak_limit(configured: int | None) -> int:
-    return _number("PAPAYYA_PAUSE_AFTER_DEGRADED", 3 if configured is None else configured, 10_000)
-
-
-def _number(name: str, default: int, highest: int) -> int:
-    if not (text := os.environ.get(name, "").strip()):
-        return default
-    if (number := whole_number(text)) is None or number > highest:
-        raise SetupError(f"{name} must be a whole number from 0 to {highest:,}, not {text!r}.")
-    return number
+    return number_setting("PAPAYYA_PAUSE_AFTER_DEGRADED", 3 if configured is None else configured, 0, 10_000)

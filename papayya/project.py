@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
+from papayya import _runtime
 from papayya.errors import UserError
 
 __all__ = ["use"]
-
-_roots: list[Path] = []
 
 
 def use(root: str | os.PathLike[str]) -> None:
@@ -20,13 +19,14 @@ def use(root: str | os.PathLike[str]) -> None:
         raise UserError(
             f"The project's root must be a folder, and {path} is none. Pass Path(__file__).parent."
         )
-    if _roots and _roots[0] != path:
+    runtime = _runtime.current()
+    if runtime.root not in (None, path):
         raise UserError(
-            f"This process already has the project root {_roots[0]}, so it cannot use {path} too."
+            f"This process already has the project root {runtime.root}, so it cannot use {path} too."
         )
-    _roots[:] = [path]
+    runtime.root = path
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    given = Path(path).expanduser()
-    return (_roots[0] / given if _roots else given).absolute()
+    """The absolute form of a path, which starts from the project's root if it is relative."""
+    return Path(_runtime.current().root or "", Path(path).expanduser()).absolute()

@@ -21,7 +21,7 @@ from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._redaction import policy
+from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._redaction.policy import Policy
 from papayya._serialization.digests import digest
@@ -85,7 +85,7 @@ class Site:
         )
 
     def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
-        rules = self.rules or policy.current()
+        rules = self.rules or current_policy()
         # An operator types a quarantine's reason. Other reasons were cleaned where they were made.
         reason = rules.clean_text(row.reason) if row.reason and row.status == "quarantine" else row.reason
         standing = Standing(

@@ -5,13 +5,10 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from papayya import project
+from papayya import _runtime, project
 from papayya._ledger.ledger import Ledger
 from papayya._settings import Settings
 from papayya._util.threads import in_thread, result_of
-
-stand_ins: list[Path] = []
-"""In a test, the SQLite file that takes the configured database's place."""
 
 _opened: dict[tuple[int, str], Future[Ledger]] = {}
 _lock = threading.Lock()
@@ -41,7 +38,8 @@ def sqlite_path() -> Path:
     """The SQLite file that `PAPAYYA_DATABASE_URL` names, or else the one in the home folder."""
     settings = Settings.load()
     scheme, _, path = settings.database_url.partition(":///")
-    return stand_ins[-1] if stand_ins else Path(path) if scheme == "sqlite" else settings.home / "papayya.db"
+    configured = Path(path) if scheme == "sqlite" else settings.home / "papayya.db"
+    return _runtime.current().services.database_file or configured
 
 
 class Database:
@@ -57,7 +55,7 @@ class Database:
 
     def opening(self) -> Future[Ledger]:
         settings = Settings.load()
-        if self.is_configured and not stand_ins:
+        if self.is_configured and _runtime.current().services.database_file is None:
             return opening(settings.database_url, settings)
         return opening(
             f"sqlite:///{sqlite_path() if self._path is None else project.locate(self._path)}", settings

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from papayya._redaction.policy import REDACTED
-from papayya._serialization import values
+from papayya._util.display_text import SURROGATE
 
 SECRET_NAME = re.compile(
     r"(api[_-]?key|secret([_-]?(access[_-]?)?key)?|passw(or)?d|authorization|credentials?|cookie"
@@ -22,7 +22,7 @@ def shorten(text: str, limit: int = 300) -> str:
     shown = _SECRET_TEXT.sub(REDACTED, without_secrets(text[: limit + 200]))
     if len(text) > limit:
         shown = f"{shown[:limit]}… ({len(text):,} characters)"
-    return values.SURROGATE.sub("\ufffd", shown).replace("\0", "\ufffd")
+    return SURROGATE.sub("\ufffd", shown).replace("\0", "\ufffd")
 
 
 def hide(*secrets: str | None) -> None:

@@ -1,12 +1,10 @@
 """What of a run's content may leave the ledger: for traces, logs and Temporal's history."""
 
-import contextvars
-import dataclasses
 import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -102,20 +100,3 @@ def _end_of_value(text: str, start: int) -> int:
 @functools.cache
 def _warn(error: str) -> None:
     logger.warning("The redactor raised %s, so the value is withheld. It must take any JSON data.", error)
-
-
-_default = Policy()
-scoped: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
-    "papayya_policy", default=None
-)
-"""The options that this task has overridden."""
-
-
-def current() -> Policy:
-    overrides = scoped.get()
-    return dataclasses.replace(_default, **overrides) if overrides else _default
-
-
-def change_default(options: Mapping[str, Any]) -> None:
-    global _default
-    _default = dataclasses.replace(_default, **options)

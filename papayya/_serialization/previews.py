@@ -4,7 +4,7 @@ import datetime as dt
 import json
 from typing import Any
 
-from papayya._redaction import policy
+from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import SECRET_NAME, shorten
 from papayya._redaction.policy import REDACTED, Side
 from papayya._serialization import arrays, values
@@ -75,7 +75,7 @@ def snapshot(value: Any) -> Any:
 
 def preview(tree: Any, side: Side) -> Any:
     """An encoded value under the `observe` policy, cut down to about 800 characters, credentials hidden."""
-    rules, room = policy.current(), PREVIEW_CHARACTERS
+    rules, room = current_policy(), PREVIEW_CHARACTERS
 
     def cut(part: Any, depth: int) -> Any:
         nonlocal room

@@ -16,7 +16,6 @@ import inspect
 import json
 import logging
 import math
-import re
 import zoneinfo
 from collections.abc import Callable
 from decimal import Decimal
@@ -28,6 +27,8 @@ from pydantic_core import PydanticUndefined
 
 from papayya._serialization import arrays
 from papayya._serialization.class_lookup import find_class, name_of
+from papayya._statuses import Label
+from papayya._util.display_text import SURROGATE
 from papayya.errors import EncodingError
 
 logger = logging.getLogger("papayya")
@@ -44,7 +45,6 @@ anything this deep has no such attributes encoded in turn."""
 
 Substitute = Callable[[Any], dict[str, Any]]
 
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, collections.OrderedDict, collections.Counter)}
@@ -221,6 +221,8 @@ def _encode(value: Any, depth: int, rules: _Rules) -> Any:
         return _tag("defaultdict", inner(dict(value)), f=getattr(value.default_factory, "__name__", None))
     if cls is StandIn:
         return {**value._tree, "v": inner(dict(value))}
+    if isinstance(value, Label):
+        return value.value
     if isinstance(value, enum.Enum):
         return _tag("enum", inner(value.value), cls)
     if isinstance(value, pydantic.BaseModel):

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+SURROGATE = re.compile("[\ud800-\udfff]")
+"""Matches half of a character pair. A Python string can hold one, but UTF-8 cannot."""
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import sys
 import typing
 from collections.abc import Callable
 from typing import Any
+
+from typing_extensions import Format, get_annotations
 
 
 def name_of(fn: Callable[..., Any]) -> str | None:
@@ -19,6 +22,21 @@ def is_async(fn: Any) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, but an annotation that names something undefined is left unevaluated.
+
+    Python 3.14 raises `NameError` for such a name, as when it is imported only under `TYPE_CHECKING`.
+    """
+    if sys.version_info >= (3, 14):
+        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+    return inspect.signature(fn)
+
+
+def annotations_of(owner: Any) -> dict[str, Any]:
+    """A function's or class's own annotations. One that names something undefined is left unevaluated."""
+    return get_annotations(owner, format=Format.FORWARDREF)
+
+
 def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
     """The function's annotations, less any that cannot be resolved."""
     while isinstance(fn, functools.partial):
@@ -26,7 +44,7 @@ def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
     if not (inspect.isroutine(fn) or isinstance(fn, type) or hasattr(fn, "__wrapped__")):
         fn = type(fn).__call__
     hints = {}
-    for name, annotation in getattr(fn, "__annotations__", {}).items():
+    for name, annotation in annotations_of(fn).items():
         holder = type("Holder", (), {"__annotations__": {name: annotation}})
         try:
             scope = getattr(inspect.unwrap(fn), "__globals__", {})

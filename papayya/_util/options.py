@@ -1,8 +1,11 @@
 """Checks the keyword options of a public function."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
+
+from papayya.errors import SetupError
 
 _MAX_URL_CHARACTERS = 4000
 
@@ -23,6 +26,15 @@ def check_count(what: str, value: object, lowest: int = 1) -> None:
 def whole_number(text: str) -> int | None:
     """The number that the text spells in ASCII digits alone, if a database can hold it."""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+
+
+def number_setting(name: str, default: int, lowest: int, highest: int) -> int:
+    """The whole number in an environment variable, or the default if the variable is not set."""
+    if not (text := os.environ.get(name, "").strip()):
+        return default
+    if (number := whole_number(text)) is None or not lowest <= number <= highest:
+        raise SetupError(f"{name} must be a whole number from {lowest} to {highest:,}, not {text!r}.")
+    return number
 
 
 def check_callback_url(url: object) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from papayya._fences import to_nanos
-from papayya._util.introspection import name_of
+from papayya._util.introspection import name_of, signature_of
 from papayya.agents._loop.model_step import takes_agent
 from papayya.agents._loop.retrieval_step import search_tool
 from papayya.agents.guardrails import bind
@@ -128,7 +128,7 @@ def _compactor(compact: Any, owner: str) -> Compactor | None:
     if isinstance(compact, bool | None):
         return default_compactor if compact else None
     try:
-        inspect.signature(compact).bind([], 0)
+        signature_of(compact).bind([], 0)
     except (TypeError, ValueError):
         raise UserError(
             f"{owner}: compact takes True, False, or a function of (items, usage_tokens), not {compact!r}."
@@ -139,7 +139,7 @@ def _compactor(compact: Any, owner: str) -> Compactor | None:
 def _declared(agent: "Agent", name: str) -> Any:
     """A function in the class body is a method only if it asks for `self`."""
     value = inspect.getattr_static(agent, name, None)
-    if inspect.isfunction(value) and next(iter(inspect.signature(value).parameters), None) != "self":
+    if inspect.isfunction(value) and next(iter(signature_of(value).parameters), None) != "self":
         return value
     return getattr(agent, name, None)
 
@@ -250,7 +250,7 @@ def _build(cls: type["Agent"], graph: dict[type, "Agent"]) -> "Agent":
 
 def needs_no_arguments(cls: type) -> bool:
     try:
-        inspect.signature(cls).bind()
+        signature_of(cls).bind()
     except TypeError:
         return False
     return True

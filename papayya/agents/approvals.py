@@ -1,7 +1,6 @@
 """Says which tool calls need a person, and describes those that wait for one."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 import pydantic_core
 
-from papayya._util.introspection import hints_of, name_of
+from papayya._util.introspection import hints_of, name_of, signature_of
 from papayya.agents._loop import user_code
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.tools.parameters import injected
@@ -27,7 +26,7 @@ class ApprovalRule:
             raise UserError(f"@approval goes above a function, not {func!r}.")
         self._func, self._hints = func, hints_of(func)
         self.name = name_of(func) or "<lambda>"
-        parameters = inspect.signature(func).parameters.values()
+        parameters = signature_of(func).parameters.values()
         self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
         self._named = [
             each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)

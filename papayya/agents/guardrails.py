@@ -1,12 +1,11 @@
 """Predicates that end a run, and the record of what they said."""
 
 import enum
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from papayya._util.introspection import name_of
+from papayya._util.introspection import name_of, signature_of
 from papayya.errors import UserError
 
 
@@ -52,7 +51,7 @@ class Guardrail:
             raise UserError(f"@guardrail goes above a function of one value, not {func!r}.")
         name = name_of(func) or "guardrail"
         try:
-            inspect.signature(func).bind(None)
+            signature_of(func).bind(None)
         except TypeError:
             raise UserError(f"Guardrail {name} must take one argument, the value to check.") from None
         except ValueError:  # A built-in need not have a signature.

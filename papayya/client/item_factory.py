@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from papayya._serialization.values import SURROGATE
 from papayya._settings import Settings
+from papayya._util.display_text import SURROGATE
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import Drive
 from papayya.durable._attempt.backend import Gate, LocalGate

@@ -12,8 +12,6 @@ from papayya.worker.connections import Project
 
 
 class OnTemporal:
-    model = None
-
     def __init__(self) -> None:
         self._project = Project.of(Settings.load())
 

@@ -1,56 +1,27 @@
 """Items, their steps and their checkpoint stores. Calling this package is the same as calling `agent`."""
 
-import importlib
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from papayya.client.client import papayya
-    from papayya.durable.item import Item, PapayyaRun
-    from papayya.durable.stores.file_store import FileStore
-    from papayya.durable.stores.memory_store import MemoryStore
-    from papayya.durable.stores.sqlite_store import SQLiteStore
-    from papayya.durable.types import (
-        CheckpointStore,
-        DurableRunConfig,
-        DurableRunResult,
-        RunCheckpoint,
-        TaskEntry,
-    )
+import lazy_loader
 
-__all__ = [
-    "CheckpointStore",
-    "DurableRunConfig",
-    "DurableRunResult",
-    "FileStore",
-    "Item",
-    "MemoryStore",
-    "PapayyaRun",
-    "RunCheckpoint",
-    "SQLiteStore",
-    "TaskEntry",
-    "papayya",
-]
+import papayya as _root
 
-_HOMES = {
-    "FileStore": "papayya.durable.stores.file_store",
-    "Item": "papayya.durable.item",
-    "MemoryStore": "papayya.durable.stores.memory_store",
-    "PapayyaRun": "papayya.durable.item",
-    "SQLiteStore": "papayya.durable.stores.sqlite_store",
-    "papayya": "papayya.client.client",
-}
+# The exports are listed in `__init__.pyi`. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ += ["papayya"]
 
 
-class _Package(ModuleType):
+class _CallablePackage(ModuleType):
+    """Offers `@papayya.durable` and `papayya.durable.papayya`, which come from the client."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return importlib.import_module("papayya").agent(*args, **kwargs)
+        return _root.agent(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES.get(name, "papayya.durable.types")), name)
+    @property
+    def papayya(self) -> Any:
+        return _root.papayya
 
 
-sys.modules[__name__].__class__ = _Package
+sys.modules[__name__].__class__ = _CallablePackage

@@ -13,7 +13,7 @@ import pydantic
 
 from papayya._ledger.limits.capacity import TenantLimits
 from papayya._redaction.credentials import shorten
-from papayya._util.introspection import hints_of
+from papayya._util.introspection import hints_of, signature_of
 from papayya.durable.cron_schedule import Cron
 from papayya.durable.item_limits import Limits
 from papayya.errors import InputError
@@ -72,7 +72,7 @@ class AgentSpec:
     @functools.cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         try:
-            return list(inspect.signature(self.fn).parameters.values())
+            return list(signature_of(self.fn).parameters.values())
         except (TypeError, ValueError):
             return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya import _runtime
 from papayya._fences import APPROVAL, BUDGET, CAP, STREAK
 from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import hosts
@@ -20,7 +21,6 @@ from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
 from papayya.agents import agent_settings
 from papayya.agents._loop.json_data import as_data
-from papayya.agents._run import item_source
 from papayya.agents._run.record_groups import OWN
 from papayya.agents._run.run_input import checked_message
 from papayya.agents._run.runner import Running
@@ -63,7 +63,7 @@ class Evaluation:
         thresholds: dict[str, float] | None,
     ) -> None:
         agent_settings.refresh(agent)
-        judge = judge or item_source.stand_in_model()
+        judge = judge or _runtime.current().services.model
         if judge is None and not isinstance(agent.model, str):
             raise UserError(f"The model of {agent.name} is an object, so name a model to grade it: judge=...")
         self._agent, self._judge = agent, MeteredModel(judge or agent.model, "judge")
@@ -89,7 +89,7 @@ class Evaluation:
             name=f"{self._agent.name}.eval", fn=self._grade, limits=Limits(pause_after_degraded=0)
         )
         source = f"evaluation {digests.digest([_definition(self._agent), self._judge.model, self._inputs])}"
-        ledger, is_offline = await Database().open(), bool(item_source.overrides)
+        ledger, is_offline = await Database().open(), not _runtime.current().services.is_durable
         batch = Batch(
             spec,
             run_id=run_id or await result_of(ledger.read(_cut_off, spec.name, source)),

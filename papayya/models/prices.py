@@ -3,19 +3,9 @@
 import functools
 import math
 import time
-from dataclasses import dataclass
 
+from papayya import _runtime
 from papayya.models.reply_reader import Reply
-
-
-@dataclass(frozen=True)
-class _Price:
-    input: float
-    output: float
-    cached_input: float
-
-
-_own_prices: dict[str, _Price] = {}
 
 
 def set_price(model: str, *, input: float, output: float, cached_input: float | None = None) -> None:
@@ -24,10 +14,10 @@ def set_price(model: str, *, input: float, output: float, cached_input: float | 
     This overrides the bundled price list. Call it in the module that defines the agent, so that
     every process that runs the agent knows the price. `cached_input` defaults to `input`.
     """
-    price = _Price(input, output, input if cached_input is None else cached_input)
+    price = _runtime.Price(input, output, input if cached_input is None else cached_input)
     if not all(math.isfinite(dollars) and dollars >= 0 for dollars in vars(price).values()):
         raise ValueError(f"Prices for {model!r} must be zero or more dollars per million tokens.")
-    _own_prices[model] = price
+    _runtime.current().prices[model] = price
 
 
 def cost_of(reply: Reply) -> float | None:
@@ -37,7 +27,7 @@ def cost_of(reply: Reply) -> float | None:
     cached = reply.cache_read_tokens + reply.cache_write_tokens
     tokens_in = max((reply.prompt_tokens or 0) + reply.extra_input_tokens, cached)
     tokens_out = (reply.completion_tokens or 0) + reply.extra_output_tokens
-    if own := _own_prices.get(reply.model):
+    if own := _runtime.current().prices.get(reply.model):
         fresh = tokens_in - reply.cache_read_tokens
         return (
             fresh * own.input + reply.cache_read_tokens * own.cached_input + tokens_out * own.output

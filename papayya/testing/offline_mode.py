@@ -1,9 +1,9 @@
 """Runs agents in memory."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from papayya import _runtime
 from papayya._ledger import open_databases
 from papayya._ledger.rows.approval_rows import APPROVED, EXPIRED, REJECTED, Approval, Ruling
 from papayya._util.introspection import is_async
 from papayya._util.threads import done
-from papayya.agents._run import item_source
 from papayya.durable._attempt.attempt import Drive
 from papayya.durable._attempt.backend import Ending, LocalGate, Retry
 from papayya.durable._steps.step_call import Call
@@ -40,18 +40,20 @@ class offline:
         if isinstance(model, type) or not (model is None or isinstance(model, Model)):
             raise UserError('offline takes a model, such as ScriptedModel("Hello"), or nothing.')
         self._model = model
-        self._entered: list[_InMemory] = []
+        self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        self._entered.append(own := _InMemory(self._model))
-        item_source.overrides.append(own)
-        open_databases.stand_ins.append(own.database)
+        self._entered.append(stack := contextlib.ExitStack())
+        folder = tempfile.TemporaryDirectory(prefix="papayya-offline-", ignore_cleanup_errors=True)
+        database = Path(stack.enter_context(folder), "papayya.db")  # It is created if a store is used.
+        stack.callback(open_databases.close, database)
+        services = _runtime.Services(
+            item_source=_InMemory(), model=self._model, database_file=database, is_durable=False
+        )
+        stack.enter_context(_runtime.current().using(services))
 
     def __exit__(self, *details: object) -> None:
-        item_source.overrides.remove(own := self._entered.pop())
-        open_databases.stand_ins.remove(own.database)
-        open_databases.close(own.database)
-        shutil.rmtree(own.database.parent, ignore_errors=True)
+        self._entered.pop().close()
 
     def __call__(self, fn: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -78,11 +80,9 @@ class _Requests(dict[str, Approval]):
 
 
 class _InMemory:
-    def __init__(self, model: Model | None) -> None:
-        self.model, self._store = model, MemoryStore()
+    def __init__(self) -> None:
+        self._store = MemoryStore()
         self._requests: dict[str, _Requests] = collections.defaultdict(_Requests)
-        self.database = Path(tempfile.mkdtemp(prefix="papayya-offline-"), "papayya.db")
-        """For sessions, memories and the like. It is created if one is used."""
         self._identities: dict[str, object] = {}
         self._open: dict[str, Drive] = {}
 

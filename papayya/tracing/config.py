@@ -1,11 +1,13 @@
 """`observe`."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn, TypedDict, Unpack
 
-from papayya._redaction import policy
+from papayya import _runtime
+from papayya._redaction import active_policy
 from papayya._util.options import refuse_unknown
 from papayya.errors import UserError
 from papayya.tracing.exporters import TraceExporter
@@ -32,7 +34,8 @@ class observe:
     """
 
     def __init__(self, **options: Unpack[ObserveOptions]) -> None:
-        policy.change_default(_checked(options))
+        runtime = _runtime.current()
+        runtime.policy = dataclasses.replace(runtime.policy, **_checked(options))
 
     @staticmethod
     def scoped(**options: Unpack[ObserveOptions]) -> contextlib.AbstractContextManager[None]:
@@ -48,11 +51,11 @@ class observe:
 
 @contextlib.contextmanager
 def _overriding(options: dict[str, Any]) -> Iterator[None]:
-    token = policy.scoped.set({**(policy.scoped.get() or {}), **options})
+    token = active_policy.overrides.set({**(active_policy.overrides.get() or {}), **options})
     try:
         yield
     finally:
-        policy.scoped.reset(token)
+        active_policy.overrides.reset(token)
 
 
 def _checked(options: ObserveOptions) -> dict[str, Any]:

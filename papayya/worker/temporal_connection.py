@@ -19,6 +19,7 @@ from temporalio.common import MetricMeter
 from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
+from papayya import _runtime
 from papayya._control.workflow_client import RPC_TIMEOUT
 from papayya._redaction import credentials
 from papayya._settings import Settings
@@ -33,9 +34,6 @@ logger = logging.getLogger("papayya")
 _CONNECT_SECONDS = 8
 _EMBEDDED_SECONDS = 30
 _REGISTER_SECONDS = 15
-
-metrics_addresses: list[str] = []
-"""A command adds one, before it connects, to have Prometheus's metrics served there."""
 
 
 def temporal_options(settings: Settings) -> dict[str, Any]:
@@ -66,7 +64,7 @@ def refuse_if_forked() -> None:
 
     A child that starts a runtime of its own then crashes or hangs, now and then.
     """
-    if _runtime.cache_info().currsize and _runtime()[0] != os.getpid():
+    if _temporal_runtime.cache_info().currsize and _temporal_runtime()[0] != os.getpid():
         raise SetupError(
             "This process was forked after papayya had connected to Temporal, whose SDK does not survive "
             'a fork. Use multiprocessing.get_context("spawn"), or fork before the first item.'
@@ -74,11 +72,11 @@ def refuse_if_forked() -> None:
 
 
 @functools.cache
-def _runtime() -> tuple[int, Runtime]:
+def _temporal_runtime() -> tuple[int, Runtime]:
     """The one runtime, and the process that it belongs to."""
     # The core warns of every activity that outlives its workflow run, which is routine here.
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
-    address = metrics_addresses[-1] if metrics_addresses else None
+    address = _runtime.current().metrics_address
     metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
     try:
         return os.getpid(), Runtime(
@@ -91,7 +89,7 @@ def _runtime() -> tuple[int, Runtime]:
 
 
 def meter() -> MetricMeter:
-    return _runtime()[1].metric_meter
+    return _temporal_runtime()[1].metric_meter
 
 
 async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
@@ -103,7 +101,7 @@ async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
     while True:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                client = await Client.connect(**options, runtime=_runtime()[1])
+                client = await Client.connect(**options, runtime=_temporal_runtime()[1])
                 await client.workflow_service.describe_namespace(
                     DescribeNamespaceRequest(namespace=client.namespace)
                 )

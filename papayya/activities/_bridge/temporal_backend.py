@@ -19,7 +19,8 @@ from papayya._ledger.rows import approval_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._ledger.rows.step_rows import StepRow
-from papayya._redaction import credentials, policy
+from papayya._redaction import credentials
+from papayya._redaction.active_policy import current_policy
 from papayya._redaction.policy import Policy
 from papayya._serialization import previews, values
 from papayya._util.threads import BackgroundLoop, done, post, resolve, result_of, spawn
@@ -106,7 +107,7 @@ class Link:
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if not call.inline:
-            retry = retry and dataclasses.replace(retry, message=policy.current().clean_text(retry.message))
+            retry = retry and dataclasses.replace(retry, message=current_policy().clean_text(retry.message))
             post(self._background.loop, self._admit, call, ticket, retry)
         elif retry is None:
             self.drive.apply_fences(call)
@@ -162,7 +163,7 @@ class Link:
             else:
                 saved.set_exception(error)
 
-        step = _step_row(entry, policy.current())
+        step = _step_row(entry, current_policy())
         owed = self._allowance.take(step.execution) if step.outcome else None
         commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, owed)
         commit.add_done_callback(committed)
@@ -329,7 +330,7 @@ def _summarise(entry: TaskEntry | None, result: Any) -> Summary:
     if entry is None:
         return Summary({"outcome": "unfinished", "reason": "the step was stopped, and nothing was recorded"})
     reason = entry.outcome_reason and credentials.shorten(
-        policy.current().clean_text(entry.outcome_reason), 500
+        current_policy().clean_text(entry.outcome_reason), 500
     )
     shown = {
         "result": previews.preview(values.sketch(result), "output"),

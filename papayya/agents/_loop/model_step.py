@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
-import inspect
 from typing import Any
 
 from papayya._fences import NANOS
 from papayya._ledger.limits.run_budget import UNMADE
 from papayya._serialization import digests
+from papayya._util.introspection import signature_of
 from papayya.agents._loop import reply_validation, user_code
 from papayya.agents._loop.compaction_step import model_input
 from papayya.agents._loop.conversation import Conversation
@@ -128,7 +128,7 @@ async def _request(conversation: Conversation, model: Model) -> ModelRequest:
 
 def takes_agent(instructions: Any) -> bool:
     """Whether it is `(run_context, agent)`, and not `(context)`. Raises `TypeError` if it is neither."""
-    signature = inspect.signature(instructions)
+    signature = signature_of(instructions)
     with contextlib.suppress(TypeError):
         signature.bind(None)
         return False

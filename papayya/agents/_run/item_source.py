@@ -3,17 +3,14 @@
 import importlib
 from typing import Protocol
 
+from papayya import _runtime
 from papayya._ledger.rows.approval_rows import Ruling
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
-from papayya.models.interface import Model
 
 
 class Hosting(Protocol):
-    model: Model | None
-    """It stands in for every agent's own."""
-
     def item(
         self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
     ) -> Item:
@@ -26,15 +23,10 @@ class Hosting(Protocol):
         """Raises `PapayyaAPIError` if the ruling has no effect."""
 
 
-overrides: list[Hosting] = []
-
-
 def current() -> Hosting:
-    if overrides:
-        return overrides[-1]
-    hosting: Hosting = importlib.import_module("papayya.client.temporal_item_source").OnTemporal()
-    return hosting
-
-
-def stand_in_model() -> Model | None:
-    return overrides[-1].model if overrides else None
+    """The runtime's item source. The default one is imported by name, as its package is above this one."""
+    source: Hosting = (
+        _runtime.current().services.item_source
+        or importlib.import_module("papayya.client.temporal_item_source").OnTemporal()
+    )
+    return source

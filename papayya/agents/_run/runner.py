@@ -9,9 +9,10 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from papayya import _runtime
 from papayya._fences import to_nanos
 from papayya._ledger.rows.approval_rows import Ruling
-from papayya._redaction import policy
+from papayya._redaction import active_policy
 from papayya._util.options import refuse_unknown
 from papayya._util.threads import in_thread, post, result_of, running_loop, shared_loop
 from papayya.agents import agent_settings
@@ -127,7 +128,7 @@ def _new_conversation(
         run_context,
         hooks or LoggingHooks(),
         Decisions(journal, blocked, is_unattended),
-        item_source.stand_in_model(),
+        _runtime.current().services.model,
         is_unattended,
     )
     items = [*start.history, {"role": "user", "content": start.message}]
@@ -270,7 +271,7 @@ class Running:
         # A worker would have neither a session of the user's own, nor this task's `observe` policy.
         is_live = (
             self._hooks is not None
-            or policy.scoped.get()
+            or active_policy.overrides.get()
             or not (start.session is None or is_configured(start.session))
         )
         for_workers = not is_live and agent._is_as_declared()

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from papayya._redaction import policy
+from papayya import _runtime
+from papayya._redaction.active_policy import current_policy
 from papayya._serialization import digests
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import Journal, Place, key_for, notes_of, usage_in
 from papayya.agents._loop.json_data import as_data, as_text
 from papayya.agents._loop.tool_step import error_text
-from papayya.agents._run import item_source
 from papayya.durable._records.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.tracing import exporters
@@ -40,7 +40,9 @@ def trace_id(item: str, group: str) -> str:
 
 async def export(conversation: Conversation, status: str, output: Any, error: str | None) -> None:
     conversation.trace = trace_of(conversation, status, output, error, time.time())
-    await exporters.export(conversation.trace, policy.current(), by_default=not item_source.overrides)
+    await exporters.export(
+        conversation.trace, current_policy(), by_default=_runtime.current().services.is_durable
+    )
 
 
 def trace_of(conversation: Conversation, status: str, output: Any, error: str | None, ended: float) -> Trace:
@@ -60,7 +62,7 @@ def trace_of(conversation: Conversation, status: str, output: Any, error: str | 
     trace = Trace(
         id, type(agent).__name__, ordered[0].start_time, ended, session and str(session), ordered, about
     )
-    return redacted(trace, policy.current())
+    return redacted(trace, current_policy())
 
 
 def _spans_of(journal: Journal, trace_id: str) -> dict[str, Span]:

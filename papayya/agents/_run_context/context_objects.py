@@ -15,7 +15,7 @@ import pydantic
 import typing_extensions
 
 from papayya._serialization.class_lookup import is_library
-from papayya._util.introspection import hints_of
+from papayya._util.introspection import annotations_of, hints_of, signature_of
 from papayya.agents._run_context.run_context import as_fields
 from papayya.agents.tools.parameters import portable
 
@@ -83,7 +83,7 @@ def field_hints(cls: type) -> dict[str, Any]:
         return {name: field.annotation for name, field in cls.model_fields.items()}
     hints = hints_of(inspect.getattr_static(cls, "__init__"))
     for base in reversed(cls.__mro__):
-        for name, annotation in inspect.get_annotations(base).items():
+        for name, annotation in annotations_of(base).items():
             holder = type(
                 "Holder", (), {"__annotations__": {name: annotation}, "__module__": base.__module__}
             )
@@ -109,7 +109,7 @@ def _build(hint: Any, data: Any) -> Any:
 def _construct(cls: type, data: dict[str, Any]) -> Any:
     if cls is types.SimpleNamespace:
         return cls(**data)
-    hints, parameters = field_hints(cls), inspect.signature(cls).parameters.values()
+    hints, parameters = field_hints(cls), signature_of(cls).parameters.values()
     takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
     names = [each.name for each in parameters if each.name in data or each.name in _required(cls)]
     made = cls(**{**(data if takes_all else {}), **_validated({n: hints.get(n, Any) for n in names}, data)})
@@ -149,7 +149,7 @@ def _class_with_fields(hint: Any) -> type | None:
 def _required(cls: type) -> set[str]:
     if issubclass(cls, pydantic.BaseModel):
         return {name for name, field in cls.model_fields.items() if field.is_required()}
-    parameters = () if cls is types.SimpleNamespace else inspect.signature(cls).parameters.values()
+    parameters = () if cls is types.SimpleNamespace else signature_of(cls).parameters.values()
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return {each.name for each in named if each.default is each.empty}
 

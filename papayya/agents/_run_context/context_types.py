@@ -15,7 +15,7 @@ import typing_extensions
 
 from papayya._redaction.credentials import shorten
 from papayya._serialization.class_lookup import is_library
-from papayya._util.introspection import hints_of
+from papayya._util.introspection import hints_of, signature_of
 from papayya.agents._loop.model_step import takes_agent
 from papayya.agents._run_context.context_objects import alternatives, build, field_hints, restore
 from papayya.agents._run_context.run_context import RunContext
@@ -96,7 +96,7 @@ def _declarations(root: "Agent") -> Iterator[Any]:
         if callable(instructions := agent.instructions):
             functions.append(instructions)
             if not takes_agent(instructions):
-                first = next(iter(inspect.signature(instructions).parameters))
+                first = next(iter(signature_of(instructions).parameters))
                 hint = hints_of(instructions).get(first, Any)
                 yield from () if RunContext in map(_class_of, alternatives(hint)) else [hint]
         if agent.hooks is not None:

@@ -14,7 +14,7 @@ import typing_extensions
 from pydantic.fields import FieldInfo
 
 from papayya._redaction.credentials import shorten
-from papayya._util.introspection import hints_of
+from papayya._util.introspection import hints_of, signature_of
 from papayya.agents._run_context.run_context import RunContext
 from papayya.durable._records.failures import describe
 from papayya.errors import UserError
@@ -51,7 +51,7 @@ def problems_of(error: pydantic.ValidationError) -> str:
 
 class Parameters:
     def __init__(self, func: Callable[..., Any], tool: str) -> None:
-        signature, hints = inspect.signature(func), hints_of(func)
+        signature, hints = signature_of(func), hints_of(func)
         bound = func.keywords if isinstance(func, functools.partial) else {}  # The model has no say in these.
         self._signature = signature.replace(
             parameters=[p for n, p in signature.parameters.items() if n not in bound]

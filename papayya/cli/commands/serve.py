@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from papayya import _runtime
 from papayya._settings import Settings
 from papayya._util.display_text import printable
 from papayya.cli import app_loader, arguments
 from papayya.cli.log_format import Format, FormatOption, start_logging
 from papayya.errors import InputError
-from papayya.worker import temporal_connection
 from papayya.worker.connections import Project
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
@@ -40,7 +40,7 @@ def serve(
         )
     api = create_app(agents, api_key=key)
     start_logging(log_format)
-    temporal_connection.metrics_addresses.extend(filter(None, [metrics]))
+    _runtime.current().metrics_address = metrics
     if no_auth and loopback.is_loopback(host):
         api.add_middleware(loopback.LoopbackOnly)
     elif no_auth:

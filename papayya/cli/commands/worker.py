@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
+from papayya import _runtime
 from papayya._settings import Settings
 from papayya._util.display_text import printable
 from papayya.cli import app_loader, arguments
 from papayya.cli.log_format import Format, FormatOption, start_logging
 from papayya.durable.agent_spec import AgentSpec
-from papayya.worker import temporal_connection
 from papayya.worker.connections import Project
 from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
 
@@ -49,7 +49,7 @@ def dev(
 
 def _serve(agents: list[AgentSpec], concurrency: int, metrics: str | None, log_format: Format) -> None:
     start_logging(log_format)
-    temporal_connection.metrics_addresses.extend(filter(None, [metrics]))
+    _runtime.current().metrics_address = metrics
     stopping = threading.Event()
 
     def stop(number: int, frame: object) -> None:

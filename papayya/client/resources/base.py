@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from papayya._control.workflow_client import Site
 from papayya._ledger.ledger import Operation
 from papayya._settings import Settings
+from papayya._util.introspection import signature_of
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.errors import EncodingError, PapayyaAPIError
 from papayya.worker.connections import Project
@@ -80,7 +80,7 @@ def blocking_iterator(
 def _named_as(method: Any, call: T) -> T:
     functools.update_wrapper(call, method)  # type: ignore[arg-type]
     del vars(call)["__wrapped__"]  # A step that wraps it must not take it for a coroutine function.
-    vars(call)["__signature__"] = inspect.signature(method)
+    vars(call)["__signature__"] = signature_of(method)
     return call
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from papayya._fences import BUDGET, STREAK, UNPRICED, Gauges, Trip, tripped
-from papayya._redaction import policy
+from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
 from papayya._settings import rate_rule, streak_limit
 from papayya._util.threads import resolve
@@ -56,7 +56,7 @@ class Drive:
         self.on_worker = on_worker
         self.has_body = False
         """False for a bare handle, which nothing but its holder will finish."""
-        self.policy = policy.current()
+        self.policy = current_policy()
         """For what the host shows of the item, since it does not run in the body's context."""
         self.pid = os.getpid()
         self.lock = threading.RLock()

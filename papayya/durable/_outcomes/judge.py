@@ -11,6 +11,7 @@ from typing import Any
 
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
+from papayya._util.display_text import SURROGATE
 from papayya._util.threads import in_thread, io_loop
 from papayya.durable._outcomes.inspectors import CheckVerdict
 from papayya.durable._steps.waiter import Waiter, run_sync
@@ -87,7 +88,7 @@ class Judge:
         output = json.dumps(shown, ensure_ascii=False)
         if len(output) > MAX_JUDGED_CHARACTERS:
             output = f"{output[:MAX_JUDGED_CHARACTERS]}\n(The rest is not shown.)"
-        return values.SURROGATE.sub("\ufffd", _PROMPT.format(rubric=self.rubric, output=output))
+        return SURROGATE.sub("\ufffd", _PROMPT.format(rubric=self.rubric, output=output))
 
 
 def _answer(ask: Callable[[str], Any], prompt: str) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 
 from papayya._ledger.limits.run_budget import UNMADE, Bill
 from papayya._serialization import values
-from papayya._util.introspection import hints_of
+from papayya._util.introspection import hints_of, signature_of
 from papayya._util.threads import running_loop
 from papayya.durable._attempt.nested_agents import Join
 from papayya.durable._outcomes.inspectors import Verdict
@@ -109,7 +109,7 @@ class Step:
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
         try:
-            return inspect.signature(self.fn.func if isinstance(self.fn, functools.partial) else self.fn)
+            return signature_of(self.fn.func if isinstance(self.fn, functools.partial) else self.fn)
         except (TypeError, ValueError):
             return None
 

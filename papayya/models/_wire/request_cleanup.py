@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from papayya._util.display_text import SURROGATE
 from papayya.models.interface import ConversationItem
 
 WRAPPED = "value"
 """Providers take only an object as an output schema, so any other type is asked for under this key."""
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
 
@@ -21,7 +20,7 @@ Schema = dict[str, Any]
 def sendable(value: Any) -> Any:
     """The same JSON data, without the lone surrogates that UTF-8 cannot carry."""
     if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+        return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):
         return {sendable(key): sendable(part) for key, part in value.items()}
     return [sendable(part) for part in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,26 @@
+"""How long papayya waits before it decides that a host has died."""
+
+from dataclasses import dataclass
+
+from papayya._util.options import number_setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Shorter times make recovery from a crash faster, and a slow host more likely to be taken for dead."""
+
+    lease_seconds: int = 8
+    """How long a host's lease lasts. The host renews it four times in that period."""
+    heartbeat_seconds: int = 14
+    """How long Temporal waits for an activity's heartbeat before the workflow checks the host's lease."""
+    stall_seconds: int = 600
+    """How long a host keeps its lease while its process is alive but makes no progress."""
+
+    @classmethod
+    def load(cls) -> "Timings":
+        """Read `PAPAYYA_LEASE_SECONDS`, `PAPAYYA_HEARTBEAT_SECONDS` and `PAPAYYA_STALL_SECONDS`."""
+        return cls(
+            lease_seconds=number_setting("PAPAYYA_LEASE_SECONDS", cls.lease_seconds, 1, 3600),
+            heartbeat_seconds=number_setting("PAPAYYA_HEARTBEAT_SECONDS", cls.heartbeat_seconds, 1, 3600),
+            stall_seconds=number_setting("PAPAYYA_STALL_SECONDS", cls.stall_seconds, 1, 86_400),
+        )
