@@ -19,7 +19,7 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.tables import items as table
 from papayya._settings import Settings
 from papayya.dashboard.app import create_dashboard
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 ITEMS = 100_000
 LIMIT_SECONDS = 1.5
@@ -32,12 +32,14 @@ def finish(db: sa.Connection, run_id: str, first: int) -> None:
         table.update().where(page), {"status": "completed", "turn": None, "epoch": 1, "cost_nanos": 210_000}
     )
     for found in db.execute(sa.select(table).where(page, table.c.number % 10 == 0)).all():
-        item_rows.move(db, item_rows.to_row(found), "failed", ERRORS[found.number % 3].format(found.number))
+        item_rows.change_status(
+            db, item_rows.to_row(found), "failed", ERRORS[found.number % 3].format(found.number)
+        )
     run_rows.update(db, run_id, delivered=True)
 
 
 def main() -> None:
-    client, project = papayya.Papayya(), Project.of(Settings.load())
+    client, project = papayya.Papayya(), Connections.of(Settings.load())
     rows = (
         {"input": f"row {n}", "item_id": f"key-{n}", "partition_key": f"tenant-{n % 97}"}
         for n in range(ITEMS)

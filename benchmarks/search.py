@@ -20,7 +20,7 @@ import numpy as np
 
 from papayya._ledger.ledger import Ledger
 from papayya.context._vectors.embedder import Embedder
-from papayya.context._vectors.vector_spaces import Space, note_change
+from papayya.context._vectors.vector_spaces import VectorCollection, record_change
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests" / "support"))
@@ -50,12 +50,12 @@ def embedded() -> np.ndarray:
     return np.load(kept)
 
 
-def add(db, space: Space, vectors: np.ndarray, first: int) -> None:
+def add(db, space: VectorCollection, vectors: np.ndarray, first: int) -> None:
     space.create(db)
     space.insert(
         db, [{"text": f"{first + n:<1000}", "embedding": row.tobytes()} for n, row in enumerate(vectors)]
     )
-    note_change(db, space.id, len(vectors))
+    record_change(db, space.id, len(vectors))
 
 
 def scan(matrix: np.ndarray, query: np.ndarray) -> np.ndarray:
@@ -65,7 +65,11 @@ def scan(matrix: np.ndarray, query: np.ndarray) -> np.ndarray:
 
 async def measure(name: str, url: str, vectors: np.ndarray) -> bool:
     ledger, queries, dimensions = Ledger.open(url), vectors[-QUERIES:], vectors.shape[1]
-    space, stored, is_good = Space.of(ledger, ["benchmark"], Embedder("minilm", dimensions)), 0, True
+    space, stored, is_good = (
+        VectorCollection.of(ledger, ["benchmark"], Embedder("minilm", dimensions)),
+        0,
+        True,
+    )
     await space.prepare()
     for size in SIZES:
         matrix, started = vectors[:size].copy(), time.perf_counter()

@@ -13,7 +13,7 @@ MAX_REJECTION_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
-class Trip:
+class FenceViolation:
     """A fence's objection."""
 
     fence: str
@@ -23,7 +23,7 @@ class Trip:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gauges:
+class FenceInputs:
     """What the fences of one item go by."""
 
     cost_nanos: int = 0
@@ -35,14 +35,16 @@ class Gauges:
     streak_reason: str | None = None
 
 
-def tripped(gauges: Gauges) -> Trip | None:
+def find_violation(gauges: FenceInputs) -> FenceViolation | None:
     """Why the item's next step may not run."""
     if gauges.budget_nanos is not None and gauges.cost_nanos >= gauges.budget_nanos:
-        return Trip(BUDGET, "budget")
+        return FenceViolation(BUDGET, "budget")
     if gauges.unpriced is not None:
-        return Trip(UNPRICED, gauges.unpriced)
+        return FenceViolation(UNPRICED, gauges.unpriced)
     if 0 < gauges.streak_limit <= gauges.streak:
-        return Trip(STREAK, f"{gauges.streak_limit} consecutive degraded steps: {gauges.streak_reason}")
+        return FenceViolation(
+            STREAK, f"{gauges.streak_limit} consecutive degraded steps: {gauges.streak_reason}"
+        )
     return None
 
 
@@ -67,7 +69,7 @@ class RateRule:
     minimum: int = 5
     percent: int = 50
 
-    def tripped(self, recent: str) -> str | None:
+    def violation_reason(self, recent: str) -> str | None:
         """The reason, given a `1` for each item of the window that did not work and a `0` for the rest."""
         bad = recent.count("1")
         if bad >= max(self.minimum, 1) and bad * 100 >= self.percent * len(recent):

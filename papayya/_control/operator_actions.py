@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from temporalio.service import RPCError
 
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import RATE
 from papayya._ledger.commands import decisions, resumes, submissions
-from papayya._ledger.commands.decisions import Unsent
+from papayya._ledger.commands.decisions import UnsentDecision
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.approval_rows import Ruling
@@ -45,7 +45,7 @@ async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -
 
 
 async def decide(
-    site: Site,
+    workflows: WorkflowClient,
     id: str,
     action: str,
     *,
@@ -59,14 +59,14 @@ async def decide(
     Raises `PapayyaAPIError` if the ledger refuses it. Once it is written it stands, so a signal that
     cannot be sent is only logged, and `send_unsent` sends it later.
     """
-    recorded = site.ledger.write(
+    recorded = workflows.ledger.write(
         decisions.record, id, action=action, reason=reason, budget_usd=budget_usd, ruling=ruling, by=by
     )
     row, signal = await result_of(recorded)
     if isinstance(signal, str):
         raise PapayyaAPIError(409, signal)
     try:
-        await _send(site, row, signal)
+        await _send(workflows, row, signal)
     except (RPCError, LedgerUnavailable) as error:
         logger.warning(
             "The decision to %s item %s is recorded and stands. Its workflow may not have been told (%s), "
@@ -78,58 +78,64 @@ async def decide(
     return row
 
 
-async def send_unsent(site: Site) -> None:
+async def send_unsent(workflows: WorkflowClient) -> None:
     """Signal the decisions whose senders could not reach Temporal, or died before they did."""
     before = timestamp(time.time() - _SENDING_SECONDS)
-    found = await result_of(site.ledger.read(decisions.unsent, site.task_queue, before))
-    await for_each(found, lambda pair: _send(site, *pair))
+    found = await result_of(workflows.ledger.read(decisions.unsent, workflows.task_queue, before))
+    await for_each(found, lambda pair: _send(workflows, *pair))
 
 
-async def _send(site: Site, row: ItemRow, signal: Unsent) -> None:
+async def _send(workflows: WorkflowClient, row: ItemRow, signal: UnsentDecision) -> None:
     """The signal holds only ids. What a person typed stays in the ledger, out of Temporal's history."""
     if signal.action == "cancel":
-        heard = await site.cancel(row.id)
+        heard = await workflows.cancel(row.id)
     else:
         call = {} if signal.call_id is None else {"call_id": signal.call_id}
-        heard = await site.tell(row.id, signal.action, {"request_id": signal.request_id, **call})
+        heard = await workflows.signal(row.id, signal.action, {"request_id": signal.request_id, **call})
     if not heard and row.task_queue and row.host_id is None:
-        await site.restart_workflow(row.id)
-    await result_of(site.ledger.write(decisions.mark_sent, signal))
+        await workflows.restart_workflow(row.id)
+    await result_of(workflows.ledger.write(decisions.mark_sent, signal))
 
 
-async def wake_run(site: Site, id: str) -> None:
+async def wake_run(workflows: WorkflowClient, id: str) -> None:
     """Tell a run about a change that is already in the ledger. If that fails, its own timer finds it."""
     with contextlib.suppress(RPCError, LedgerUnavailable):
-        await site.wake_run(id)
+        await workflows.wake_run(id)
 
 
-async def resume_run(site: Site, id: str, cap_nanos: int | None) -> None:
+async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) -> None:
     """Lift the run's pause, and resume its paused items."""
-    await result_of(site.ledger.write(resumes.resume_run, id, cap_nanos))
-    await wake_run(site, id)
-    await _decide_all(site, "resume", statuses=["paused"], run_id=id)
-    await wake_run(site, id)
+    await result_of(workflows.ledger.write(resumes.resume_run, id, cap_nanos))
+    await wake_run(workflows, id)
+    await _decide_all(workflows, "resume", statuses=["paused"], run_id=id)
+    await wake_run(workflows, id)
 
 
-async def resume_agent(site: Site, agent: str) -> int:
+async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
     """Lift the rate fence, and let the items that it held start. Gives how many there were."""
-    held = await result_of(site.ledger.write(resumes.resume_agent, agent))
-    resumed = await _decide_all(site, "resume", statuses=["paused"], agent=agent, fence=RATE)
-    await for_each(held, lambda id: wake_run(site, id))
+    held = await result_of(workflows.ledger.write(resumes.resume_agent, agent))
+    resumed = await _decide_all(workflows, "resume", statuses=["paused"], agent=agent, fence=RATE)
+    await for_each(held, lambda id: wake_run(workflows, id))
     return resumed
 
 
-async def cancel_run(site: Site, id: str) -> None:
+async def cancel_run(workflows: WorkflowClient, id: str) -> None:
     """No model call or item starts once the first write is committed. It is safe to repeat."""
-    await result_of(site.ledger.write(run_rows.update, id, cancelled=True))
-    await _decide_all(site, "cancel", statuses=item_rows.OPEN, run_id=id)
-    while not await result_of(site.ledger.write(submissions.cancel_waiting, id, decisions.RUN_CANCELLED)):
+    await result_of(workflows.ledger.write(run_rows.update, id, cancelled=True))
+    await _decide_all(workflows, "cancel", statuses=item_rows.OPEN, run_id=id)
+    while not await result_of(
+        workflows.ledger.write(submissions.cancel_waiting, id, decisions.RUN_CANCELLED)
+    ):
         pass
-    await _decide_all(site, "cancel", statuses=item_rows.OPEN, run_id=id)  # Any that were let in meanwhile.
-    await result_of(site.ledger.write(run_rows.update, id, delivered=True))
+    await _decide_all(
+        workflows, "cancel", statuses=item_rows.OPEN, run_id=id
+    )  # Any that were let in meanwhile.
+    await result_of(workflows.ledger.write(run_rows.update, id, delivered=True))
 
 
-async def _decide_all(site: Site, action: str, *, statuses: Iterable[str], **equal: str) -> int:
+async def _decide_all(
+    workflows: WorkflowClient, action: str, *, statuses: Iterable[str], **equal: str
+) -> int:
     decided, before = 0, None
 
     async def act(row: ItemRow) -> None:
@@ -137,12 +143,12 @@ async def _decide_all(site: Site, action: str, *, statuses: Iterable[str], **equ
         if action == "cancel" or not row.detached:
             with contextlib.suppress(PapayyaAPIError):  # It has moved on by itself.
                 await decide(
-                    site, row.id, action, reason=decisions.RUN_CANCELLED if action == "cancel" else None
+                    workflows, row.id, action, reason=decisions.RUN_CANCELLED if action == "cancel" else None
                 )
                 decided += 1
 
     while page := await result_of(
-        site.ledger.read(
+        workflows.ledger.read(
             item_rows.search, statuses=[*statuses], admitted=True, before=before, limit=_PAGE, **equal
         )
     ):

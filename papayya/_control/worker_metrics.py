@@ -10,7 +10,7 @@ from papayya.durable.types import TaskEntry
 
 class Metrics:
     def __init__(self, meter: MetricMeter) -> None:
-        self._drives = meter.create_counter("papayya_items", "Times that an item ended or parked")
+        self._attempts = meter.create_counter("papayya_items", "Times that an item ended or parked")
         self._steps = meter.create_counter("papayya_steps", "Steps recorded")
         self._tokens = meter.create_counter("papayya_tokens", "Tokens of model calls")
         self._cost = meter.create_counter("papayya_cost_nanodollars", "The priced cost of model calls")
@@ -24,4 +24,4 @@ class Metrics:
             self._cost.add(nanos_of(entry), labels)
 
     def item(self, row: ItemRow) -> None:
-        self._drives.add(1, {"agent": shorten(row.agent), "status": row.status, "outcome": row.outcome})
+        self._attempts.add(1, {"agent": shorten(row.agent), "status": row.status, "outcome": row.outcome})

@@ -29,7 +29,7 @@ from papayya._serialization.previews import plain
 from papayya._util.threads import result_of
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import Report, RunOrder, Standing, Totals
+from papayya.workflows.messages import ItemSnapshot, Report, RunWorkflowInput, Totals
 
 if TYPE_CHECKING:
     from temporalio.client import Client, WorkflowExecutionDescription
@@ -63,13 +63,13 @@ def _short(text: str | None, limit: int = 300) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class WorkflowClient:
     ledger: Ledger
     temporal: Client
     task_queue: str
     indexed: bool
     metrics: Metrics
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
+    permits: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
     """One is held from asking something of a workflow until it answers, so a burst cannot swamp Temporal."""
     rules: Policy | None = None
     """One drive's `observe` policy, in place of the process's."""
@@ -84,11 +84,11 @@ class Site:
             outcome_reason=_short(row.outcome_reason),
         )
 
-    def standing(self, row: ItemRow, result: ItemValues | None = None) -> Standing:
+    def snapshot(self, row: ItemRow, result: ItemValues | None = None) -> ItemSnapshot:
         rules = self.rules or current_policy()
         # An operator types a quarantine's reason. Other reasons were cleaned where they were made.
         reason = rules.clean_text(row.reason) if row.reason and row.status == "quarantine" else row.reason
-        standing = Standing(
+        standing = ItemSnapshot(
             ledger=self.ledger.id,
             revision=row.revision,
             epoch=row.epoch,
@@ -110,12 +110,12 @@ class Site:
             standing.output = _workflow_result(row.id, result.output, rules)
         return standing
 
-    async def report(self, row: ItemRow) -> Report:
+    async def report_from_ledger(self, row: ItemRow) -> Report:
         """A report on an item that no drive in this process can speak for."""
         result = None
         if row.status in item_rows.FINISHED:
             result = await result_of(self.ledger.read(item_rows.values_of, row.id))
-        return Report(epoch=row.epoch, totals=self.totals(row), standing=self.standing(row, result))
+        return Report(epoch=row.epoch, totals=self.totals(row), standing=self.snapshot(row, result))
 
     def check_ledger(self, ledger: str | None, item: str) -> None:
         """Refuse another ledger's item, leaving it for a process that has that ledger."""
@@ -127,7 +127,7 @@ class Site:
                 category=ApplicationErrorCategory.BENIGN,
             )
 
-    def lacks(self, kind: str, id: str) -> ApplicationError:
+    def missing_from_ledger(self, kind: str, id: str) -> ApplicationError:
         """Log that an item or a run has a workflow but is not in the ledger, and give the error to end it."""
         message = (
             f"The {kind} {id!r} has a workflow but is not in the ledger ({self.ledger.location}), which was "
@@ -141,13 +141,13 @@ class Site:
     async def start_workflow(self, row: ItemRow, input: Any, report: Report, *, eager: bool = False) -> None:
         """Raises `WorkflowAlreadyStartedError` if the item has an open workflow."""
         state = ItemState()
-        state.hear(report)
+        state.apply_report(report)
         tenant = state.standing.tenant
         if tenant is not None and len(tenant.encode()) > _FAIRNESS_KEY_BYTES:
             tenant = digest(tenant)
         await self.temporal.start_workflow(
             row.agent,
-            args=[input, {messages.ENVELOPE: state.wire()}],
+            args=[input, {messages.ENVELOPE: state.to_wire()}],
             id=row.id,
             task_queue=row.task_queue or self.task_queue,
             memo={"Ledger": self.ledger.id},
@@ -161,7 +161,7 @@ class Site:
     async def ensure_workflow(self, row: ItemRow, input: Any) -> bool:
         """Start the workflow of an item that no drive holds. False if it already has an open one."""
         try:
-            await self.start_workflow(row, input, await self.report(row))
+            await self.start_workflow(row, input, await self.report_from_ledger(row))
         except WorkflowAlreadyStartedError:
             return False
         return True
@@ -180,7 +180,7 @@ class Site:
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await self.temporal.start_workflow(
                 messages.RUN_WORKFLOW,
-                RunOrder(ledger=self.ledger.id).wire(),
+                RunWorkflowInput(ledger=self.ledger.id).to_wire(),
                 id=run.id,
                 task_queue=run.task_queue or self.task_queue,
                 memo={"Ledger": self.ledger.id},
@@ -193,7 +193,7 @@ class Site:
         """Have a submitted run look at its items now, rather than when its timer fires."""
         run = await result_of(self.ledger.read(run_rows.get, id))
         if run is not None and run.task_queue and not run.delivered:
-            await self.tell(id, messages.WAKE, None)
+            await self.signal(id, messages.WAKE, None)
 
     async def cancel(self, id: str) -> bool:
         """Ask for a workflow's cancellation. False if there is no open one."""
@@ -207,11 +207,11 @@ class Site:
                 raise
             return None
 
-    async def inform(self, row: ItemRow) -> None:
+    async def send_snapshot(self, row: ItemRow) -> None:
         """Tell the item's workflow, if it has an open one, how the item stands in the ledger."""
-        await self.tell(row.id, messages.REPORT, (await self.report(row)).wire())
+        await self.signal(row.id, messages.REPORT, (await self.report_from_ledger(row)).to_wire())
 
-    async def tell(self, id: str, signal: str, body: Any) -> bool:
+    async def signal(self, id: str, signal: str, body: Any) -> bool:
         """Signal a workflow. False if there is no open one."""
         return await _reached(
             self.temporal.get_workflow_handle(id).signal(signal, body, rpc_timeout=RPC_TIMEOUT)

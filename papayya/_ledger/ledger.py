@@ -25,7 +25,7 @@ logger = logging.getLogger("papayya")
 _RETRY_SECONDS = 1.0
 
 
-class Backend(Protocol):
+class DatabaseBackend(Protocol):
     location: str
     """Where it is, without credentials."""
     postgres_url: str | None
@@ -45,7 +45,7 @@ class LedgerUnavailable(SetupError):
 class Ledger:
     """An open, up-to-date ledger. Opening blocks; everything else returns a future."""
 
-    def __init__(self, database: Backend) -> None:
+    def __init__(self, database: DatabaseBackend) -> None:
         self._database = database
         self.location = database.location
         self.postgres_url = database.postgres_url
@@ -88,24 +88,26 @@ class Ledger:
         """Run the operation in a transaction. The future resolves once that is durably committed."""
         return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=False)
 
-    def insist(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def write_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Like `write`, but waits out an outage. The operation must be safe to repeat."""
         return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=True)
 
-    def insist_ahead(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def write_lease_with_retry(
+        self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> Future[T]:
         """Like `insist`, for a lease. With Postgres it has a connection of its own, and no transaction."""
         return self._run(lambda db: operation(db, *args, **kwargs), "ahead", patient=True)
 
-    def glance(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
+    def read_inline(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
         """SQLite's raw rows, for a statement that takes less time than a switch of threads would."""
         if (
             isinstance(self._database, SQLite)
-            and (rows := self._database.glance(statement, parameters)) is not None
+            and (rows := self._database.read_inline(statement, parameters)) is not None
         ):
             return done(rows)
         return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
-    def insist_on_reading(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def read_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self._run(lambda db: operation(db, *args, **kwargs), "read", patient=True)
 
     def close(self, *, wait: bool = True) -> None:

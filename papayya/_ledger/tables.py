@@ -273,7 +273,7 @@ def lock_name(db: sa.Connection, name: str) -> None:
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.cast(key, sa.BigInteger))))
 
 
-def put(db: sa.Connection, table: sa.Table, row: dict[str, Any]) -> None:
+def upsert_row(db: sa.Connection, table: sa.Table, row: dict[str, Any]) -> None:
     """Insert the row, or replace the one that has its key."""
     db.execute(_upsert(db.dialect.name, table), row)
 

@@ -51,7 +51,7 @@ class Describer:
         self._known = known or {}
 
     def describe(self, value: Any) -> Any:
-        tree = values.sketch(value, self.describe_object)
+        tree = values.encode_lossy(value, self.describe_object)
         if not self.objects and isinstance(tree, dict) and tree.get("$") == "opaque":  # It contains itself.
             self.objects.append(Described(value, tree, [value]))
         return tree
@@ -71,7 +71,7 @@ def describe(value: Any) -> Any:
     return Describer().describe(value)
 
 
-def is_users(value: Any) -> bool:
+def is_user_object(value: Any) -> bool:
     """Whether the value's class belongs to the user's program, and not to a library."""
     module = type(value).__module__
     return not is_library(module) and module.partition(".")[0] != "papayya"
@@ -116,7 +116,7 @@ class _Reader:
     def _digest(self, content: Any) -> str:
         self._depth += 1
         try:
-            return _digest_of_json(content) or digests.fingerprint(values.sketch(content, self.read))
+            return _digest_of_json(content) or digests.fingerprint(values.encode_lossy(content, self.read))
         except RuntimeError:
             return CHANGING
         finally:
@@ -158,7 +158,7 @@ def _content_of(value: Any) -> Any:
         return [value.start, value.stop, value.step]
     if (key := _primary_key(value)) is not None:
         return [key]
-    if is_users(value) and not isinstance(value, dict | list | set | tuple | BaseException):
+    if is_user_object(value) and not isinstance(value, dict | list | set | tuple | BaseException):
         return _Attributes(attributes_of(value))
     # A library's class that can be compared is a value, such as an image. Others are clients and the like.
     is_comparable = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])

@@ -43,7 +43,7 @@ def plain(tree: Any, *, brief: bool = False) -> Any:
 def _plain_array(array: Any, *, brief: bool) -> Any:
     if brief and arrays.size_of(array) > _PREVIEW_ARRAY_SIZE:
         return f"<{type(array).__name__} of shape {array.shape}>"
-    return plain(values.sketch(arrays.to_builtin(array)))
+    return plain(values.encode_lossy(arrays.to_builtin(array)))
 
 
 def outline(value: Any) -> Any:
@@ -53,7 +53,7 @@ def outline(value: Any) -> Any:
         shown = array_preview(part)
         return values.opaque(part) if shown is None else {**values.opaque(part), "s": shown}
 
-    return values.sketch(value, substitute)
+    return values.encode_lossy(value, substitute)
 
 
 def array_preview(value: Any) -> Any:

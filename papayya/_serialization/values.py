@@ -156,10 +156,10 @@ def opaque(value: Any) -> dict[str, Any]:
 
 
 def _array_or_opaque(value: Any) -> dict[str, Any]:
-    return _encode_array(value, sketch, MAX_ARRAY_SIZE) or opaque(value)
+    return _encode_array(value, encode_lossy, MAX_ARRAY_SIZE) or opaque(value)
 
 
-def sketch(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
+def encode_lossy(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
     """Like `encode`, but any part that cannot be encoded is replaced by the name of its type.
 
     `substitute` replaces such parts in another way. It is also given NumPy and pandas values.
@@ -394,7 +394,7 @@ def _rebuild_dataclass(cls: Any, content: dict[str, Any], others: dict[str, Any]
     return value
 
 
-def revive(value: Any, declared: Any) -> Any:
+def restore_classes(value: Any, declared: Any) -> Any:
     """Give a loaded value the classes it lacked at loading: imported since, or renamed to `declared`."""
     if not _has_stand_in(value):
         return value

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._serialization import previews, values
@@ -22,15 +22,15 @@ from papayya.workflows.callback_delivery import ATTEMPT_SECONDS, ATTEMPTS
 _MAX_DELAY_SECONDS = 600
 
 
-class Callbacks:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+class CallbackSender:
+    def __init__(self, workflows: WorkflowClient) -> None:
+        self._workflows = workflows
 
     @activity.defn(name=messages.CALLBACK)
     async def send(self, wire: dict[str, Any]) -> None:
-        info, ledger = activity.info(), self._site.ledger
+        info, ledger = activity.info(), self._workflows.ledger
         id, is_run = str(info.workflow_id), info.workflow_type == messages.RUN_WORKFLOW
-        self._site.check_ledger(messages.RunOrder.model_validate(wire).ledger, id)
+        self._workflows.check_ledger(messages.RunWorkflowInput.model_validate(wire).ledger, id)
         url, record = await result_of(ledger.read(_final_record, id, is_run))
         headers = {"Content-Type": "application/json", "Idempotency-Key": str(info.workflow_run_id)}
         delay, final = None, info.attempt >= ATTEMPTS
@@ -58,7 +58,7 @@ class Callbacks:
 def _post(url: str, record: object, headers: dict[str, str]) -> Any:
     import httpx2  # Few processes ever need it.
 
-    body = json.dumps(previews.plain(values.sketch(record)))
+    body = json.dumps(previews.plain(values.encode_lossy(record)))
     with httpx2.stream("POST", url, content=body, headers=headers, timeout=ATTEMPT_SECONDS) as response:
         return response
 

@@ -16,7 +16,7 @@ from papayya.agents.hooks import Hooks
 from papayya.agents.run_result import Run
 from papayya.agents.run_state import RunState
 from papayya.agents.run_stream import RunStream
-from papayya.agents.subagents import Subagent, Transfer, Wiring, agents_from, delegate_to
+from papayya.agents.subagents import Subagent, Transfer, Wiring, delegate_to, reachable_agents
 from papayya.agents.tools.function_tool import FunctionTool
 from papayya.context.compaction import Compactor
 from papayya.context.sessions import Session
@@ -200,7 +200,7 @@ class Agent:
         """A `graphviz.Digraph` of its tools, MCP servers and subagents."""
         return graph.draw(self)
 
-    def _afresh(self) -> Self:
+    def _fresh_copy(self) -> Self:
         other = copy.copy(self)
         other._forget()
         return other
@@ -209,7 +209,7 @@ class Agent:
         """Whether a worker that builds its class gets the same agent."""
         unchanged = all(
             vars(agent).get(setting) == value
-            for agent in agents_from(self)
+            for agent in reachable_agents(self)
             for setting, value in agent._declared.items()
         )
         return unchanged and not self._overrides and type(self).__init__ is Agent.__init__

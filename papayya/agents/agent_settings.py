@@ -14,7 +14,7 @@ from papayya.agents._loop.retrieval_step import search_tool
 from papayya.agents.guardrails import bind
 from papayya.agents.hooks import check_hooks
 from papayya.agents.output_type import output_type_of
-from papayya.agents.subagents import Subagent, agents_from, building, delegate_to, transfer_to
+from papayya.agents.subagents import Subagent, building, delegate_to, reachable_agents, transfer_to
 from papayya.agents.tools.function_tool import FunctionTool, check_seconds
 from papayya.agents.tools.mcp_servers import ServerBase
 from papayya.context import Compactor, Knowledge, Memory, default_compactor
@@ -65,7 +65,7 @@ def snapshot(agent: "Agent", names: Iterable[str]) -> dict[str, Any]:
 def refresh(root: "Agent") -> None:
     """Before a run: have settings that were changed since construction checked, and take effect."""
     _check_constructed(root)
-    for agent in agents_from(root):
+    for agent in reachable_agents(root):
         now = snapshot(agent, agent._resolved)
         if now["subagents"] != agent._resolved["subagents"]:
             raise UserError(
@@ -258,7 +258,7 @@ def needs_no_arguments(cls: type) -> bool:
 
 def _check_names(root: "Agent") -> None:
     by_name: dict[str, Agent] = {}
-    for agent in agents_from(root):
+    for agent in reachable_agents(root):
         other = by_name.setdefault(agent.name, agent)
         alike = type(other) is type(agent) and not (other._overrides or agent._overrides)
         if other is not agent and not alike:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from papayya.agents.subagents import agents_from
+from papayya.agents.subagents import reachable_agents
 from papayya.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def draw(root: "Agent") -> Any:
             graph.node(nodes[id(thing)], graphviz.escape(label), shape=shape)
         return nodes[id(thing)]
 
-    for agent in agents_from(root):
+    for agent in reachable_agents(root):
         start = node(agent, agent.name, "box")
         for tool in agent.tools:
             if tool.delegate is None:

@@ -97,7 +97,7 @@ class LoggingHooks(Hooks[Any]):
 def _log(event: str, *content: Any, side: Side = "output") -> None:
     logger.info("%s", event, extra={"from_hooks": True})
     if content and logger.isEnabledFor(logging.DEBUG):
-        logger.debug("%s: %r", event, previews.preview(values.sketch(content[0]), side))
+        logger.debug("%s: %r", event, previews.preview(values.encode_lossy(content[0]), side))
 
 
 def check_hooks(hooks: object, owner: str) -> None:

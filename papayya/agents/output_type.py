@@ -10,7 +10,7 @@ import pydantic
 
 from papayya.agents.tools.parameters import portable, problems_of, untitled
 from papayya.errors import ModelBehaviorError, UserError
-from papayya.models._wire.request_cleanup import WRAPPED
+from papayya.models._wire.request_cleanup import WRAPPER_KEY
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 
@@ -42,8 +42,8 @@ class OutputType:
     def _unwrapped(self, text: str) -> str:
         if self.schema.get("type") != "object" and "$ref" not in self.schema:
             with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(data := json.loads(text), dict) and list(data) == [WRAPPED]:
-                    return json.dumps(data[WRAPPED])
+                if isinstance(data := json.loads(text), dict) and list(data) == [WRAPPER_KEY]:
+                    return json.dumps(data[WRAPPER_KEY])
         return text
 
 

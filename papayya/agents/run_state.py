@@ -10,13 +10,13 @@ import pydantic
 
 from papayya._fences import MAX_REJECTION_CHARACTERS
 from papayya._ledger.rows.approval_rows import Ruling
-from papayya.agents._run.run_input import Start, checked_history, checked_session
+from papayya.agents._run.run_input import RunInput, checked_history, checked_session
 from papayya.agents._run_context import run_context
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults, Phase, records_of, results_from
-from papayya.agents.subagents import agents_from, find_agent, guardrails_from
+from papayya.agents.subagents import find_agent, reachable_agents, reachable_guardrails
 from papayya.agents.tools.parameters import problems_of
 from papayya.errors import InputError, UserError
 from papayya.models.interface import ConversationItem, counts_of, usage_of
@@ -92,7 +92,7 @@ class RunState(GuardrailAudit):
     def to_json(self) -> dict[str, Any]:
         """JSON data that `from_json` reads in any process. Live objects in the context are left out."""
         # A run inside a tool may wait too, on an agent that the loader cannot find by name.
-        known = {agent.name for agent in agents_from(self.agent)}
+        known = {agent.name for agent in reachable_agents(self.agent)}
         pending = [
             e if e.agent.name in known else dataclasses.replace(e, agent=self.agent) for e in self.pending
         ]
@@ -153,7 +153,7 @@ class RunState(GuardrailAudit):
                 run_context.as_fields(stored.context), stored.user_id, usage_of(stored.usage)
             ),
             trace=Trace(stored.trace_id, type(initial_agent).__name__, stored.start_time),
-            guardrail_results=results_from(map(dict, stored.guardrails), guardrails_from(initial_agent)),
+            guardrail_results=results_from(map(dict, stored.guardrails), reachable_guardrails(initial_agent)),
             _starter=stored.starter,
             _known=stored.known,
             _session_id=stored.session_id,
@@ -186,12 +186,12 @@ class RunState(GuardrailAudit):
                 raise UserError(f"{error} To give another, assign state.run_context.context.") from None
         self._saved_context = None
 
-    def _start_on(self, session: Any) -> Start:
+    def _start_on(self, session: Any) -> RunInput:
         items, at, paused = self.transcript.items, self.transcript.start, self.run_context
         given = self._session_id if session is None and self._session_is_configured else session
         session = checked_session(given, paused.user_id)
         history = checked_history(items[:at]) if session is None else []
-        start = Start(items[at]["content"], history, paused.context, paused.user_id, session)
+        start = RunInput(items[at]["content"], history, paused.context, paused.user_id, session)
         if start.session_id != self._session_id:
             had = "no session" if self._session_id is None else f"the session {self._session_id!r}"
             raise UserError(f"This run started with {had}. Resume it with the same.")

@@ -74,7 +74,7 @@ def delegate_to(target: "Agent", name: str | None, description: str | None) -> F
             input: The whole request. The agent sees nothing else.
         """
         # Only a call from outside a run gets here. The turn loop holds a delegate's conversation itself.
-        run = await target._afresh().run(input, ctx.context, user_id=ctx.user_id)
+        run = await target._fresh_copy().run(input, ctx.context, user_id=ctx.user_id)
         return run.output if run.status == "completed" else f"error: {run.error or 'it waits for approval'}"
 
     made = tool(
@@ -91,7 +91,7 @@ def _about(target: "Agent") -> str:
     return f" {' '.join(summary.split())}" if summary else ""
 
 
-def agents_from(root: "Agent") -> Iterator["Agent"]:
+def reachable_agents(root: "Agent") -> Iterator["Agent"]:
     """Each agent that can be reached, once, starting with this one."""
     waiting, seen = [root], {id(root)}
     for agent in waiting:
@@ -102,15 +102,15 @@ def agents_from(root: "Agent") -> Iterator["Agent"]:
                 waiting.append(other)
 
 
-def guardrails_from(root: "Agent") -> Iterator[BoundGuardrail]:
-    for agent in agents_from(root):
+def reachable_guardrails(root: "Agent") -> Iterator[BoundGuardrail]:
+    for agent in reachable_agents(root):
         on_servers = (server._options["guardrails"] for server in agent.mcp_servers)
         for by_phase in (agent.bound_guardrails, *(each.guardrails for each in agent.tools), *on_servers):
             yield from (guardrail for listed in by_phase.values() for guardrail in listed)
 
 
 def find_agent(root: "Agent", name: str) -> "Agent":
-    if found := next((agent for agent in agents_from(root) if agent.name == name), None):
+    if found := next((agent for agent in reachable_agents(root) if agent.name == name), None):
         return found
     raise UserError(
         f"The run involves an agent {name!r}, which {root.name!r} does not lead to. "

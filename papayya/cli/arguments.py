@@ -9,7 +9,7 @@ from papayya._fences import to_nanos
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._settings import Settings
 from papayya.errors import PapayyaAPIError, SetupError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 def _check_budget(dollars: float | None) -> float | None:
@@ -34,14 +34,14 @@ def budget_option(help: str) -> typer.models.OptionInfo:
     return option
 
 
-def is_unused(project: Project) -> bool:
+def is_unused(project: Connections) -> bool:
     is_local = project.embedded and not os.environ.get("PAPAYYA_DATABASE_URL")
     return is_local and not project.settings.home.is_dir()
 
 
-def existing_project() -> Project:
+def existing_project() -> Connections:
     """For a command that only makes sense where something has been run."""
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     if is_unused(project):
         raise SetupError(
             f"Nothing has been run here: there is no {project.settings.home}. "
@@ -50,7 +50,7 @@ def existing_project() -> Project:
     return project
 
 
-def identify(project: Project, given: str) -> tuple[bool, str]:
+def identify(project: Connections, given: str) -> tuple[bool, str]:
     """Whether the id is a run's, and the id in full. One that matches nothing is returned as it is."""
     if project.read(run_rows.get, given):
         return True, given

@@ -12,14 +12,14 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests, values
 from papayya._util.display_text import counted
 from papayya.cli.input_checks import Input
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 Say = Callable[[str], None]
 
 _WAIT_SECONDS = 0.3
 
 
-def choose_run(project: Project, new: RunRow, rows: Sequence[Input], say: Say) -> str:
+def choose_run(project: Connections, new: RunRow, rows: Sequence[Input], say: Say) -> str:
     """The id of the unfinished run over these rows. If there is none, `new` is stored and is the run."""
     is_file = new.name is not None
     moved, similar = _runs_elsewhere(project, new, rows) if is_file else (None, None)
@@ -38,7 +38,7 @@ def choose_run(project: Project, new: RunRow, rows: Sequence[Input], say: Say) -
 
 
 def _runs_elsewhere(
-    project: Project, new: RunRow, rows: Sequence[Input]
+    project: Connections, new: RunRow, rows: Sequence[Input]
 ) -> tuple[RunRow | None, RunRow | None]:
     """An unfinished run of this very file under an earlier path, and one that only shares some rows.
 
@@ -46,7 +46,7 @@ def _runs_elsewhere(
     """
     candidates = project.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
-    here = {digests.fingerprint(values.sketch(row.value)) for row in rows} if candidates else set()
+    here = {digests.fingerprint(values.encode_lossy(row.value)) for row in rows} if candidates else set()
     similar = None
     for run in candidates:
         started = project.read(run_passes.input_fingerprints, run.id)
@@ -57,7 +57,7 @@ def _runs_elsewhere(
     return None, similar
 
 
-def _has_moved(project: Project, old: RunRow, new: RunRow) -> bool:
+def _has_moved(project: Connections, old: RunRow, new: RunRow) -> bool:
     """Whether the old file has gone, or is this file in the folder that the project was copied from."""
     before, now = Path(old.source or ""), Path(new.source or "")
     root, ledger = project.settings.home.resolve().parent, project.run(project.ledger())
@@ -73,10 +73,10 @@ def _has_moved(project: Project, old: RunRow, new: RunRow) -> bool:
     )
 
 
-def wait_for_run(project: Project, run: RunRow, say: Say) -> None:
+def wait_for_run(project: Connections, run: RunRow, say: Say) -> None:
     """Become the one command that feeds the run, once any other has stopped."""
     ledger, told = project.run(project.ledger()), None
-    while other := ledger.write(run_rows.take_over, run).result():
+    while other := ledger.write(run_rows.claim_for_caller, run).result():
         if other != told:
             told = other
             say(f"Run {run.id} is being run by {other}. Waiting for that command, to do what it leaves.")

@@ -33,7 +33,7 @@ def start_logging(format: Format) -> None:
     def make_placed(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
         vars(record).update(
-            zip((f"papayya_{name}" for name in _FIELDS), active_context.whereabouts(), strict=True)
+            zip((f"papayya_{name}" for name in _FIELDS), active_context.log_location(), strict=True)
         )
         return record
 

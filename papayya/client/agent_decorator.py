@@ -187,7 +187,7 @@ def _joining(spec: AgentSpec, frame: Frame, id: str) -> AbstractContextManager[N
             "concurrency_per_key and rate_limit do not apply. Set them on the outer agent.",
             stacklevel=1,
         )
-    return nested_agents.joined(frame.drive, id, spec.name, spec.limits)
+    return nested_agents.joined(frame.attempt, id, spec.name, spec.limits)
 
 
 def _join_id(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -195,7 +195,7 @@ def _join_id(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[
     if spec.limits == Limits():
         return ""
     given = digests.fingerprint(identities.describe([args, kwargs]), by_type=lambda part: "a" in part)
-    with frame.drive.lock:
+    with frame.attempt.lock:
         frame.scope.counts[traits := (f"agent {spec.name}", given)] += 1
         return digests.digest([frame.scope.key, traits, frame.scope.counts[traits]])[:16]
 

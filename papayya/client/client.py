@@ -16,7 +16,7 @@ from papayya.client.resources.schedules import AsyncSchedules, Schedules
 from papayya.client.resources.triage import AsyncTriage, Triage
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore, DurableRunConfig
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 class AsyncResources:
@@ -64,7 +64,7 @@ class Papayya:
         """A handle on a new item, or on the one with this `run_id`. This process runs its steps."""
         store = self._store if store is None else store
         config = DurableRunConfig(agent, run_id, metadata, store, item_id, partition_key, parent_run_id)
-        item = host_item(config, project=Project.of(self._settings))
+        item = host_item(config, project=Connections.of(self._settings))
         if store is None:
             self._opened.add(item)
         return item
@@ -73,18 +73,20 @@ class Papayya:
 
     async def temporal(self) -> temporalio.client.Client:
         """The Temporal client that this one wraps."""
-        project = Project.of(self._settings)
-        return (await result_of(project.background.submit(project.site()))).temporal
+        project = Connections.of(self._settings)
+        return (await result_of(project.background.submit(project.workflows()))).temporal
 
     def close(self) -> None:
         """Detach the items that this client opened and that have not finished.
 
         Connections are shared by the whole process, and close when it exits.
         """
-        drives = [item._drive for item in self._opened]
-        for drive in drives:
-            drive.drop()
-        concurrent.futures.wait([drive.released for drive in drives if drive.ending and not drive.calls])
+        attempts = [item._attempt for item in self._opened]
+        for attempt in attempts:
+            attempt.detach()
+        concurrent.futures.wait(
+            [attempt.released for attempt in attempts if attempt.ending and not attempt.calls]
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -5,13 +5,13 @@ import dataclasses
 from papayya._settings import Settings
 from papayya._util.display_text import SURROGATE
 from papayya.durable import active_context
-from papayya.durable._attempt.attempt import Drive
-from papayya.durable._attempt.backend import Gate, LocalGate
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.backend import Backend, LocalBackend
 from papayya.durable.agent_spec import AgentSpec, CallStyle, default_version
 from papayya.durable.item import Item
 from papayya.durable.item_creation import new_checkpoint
 from papayya.durable.types import DurableRunConfig, RunCheckpoint
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoint:
@@ -27,7 +27,7 @@ def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoin
 def host_item(
     config: DurableRunConfig,
     *,
-    project: Project | None = None,
+    project: Connections | None = None,
     agent: AgentSpec | None = None,
     call_style: CallStyle | None = None,
     direct: bool = True,
@@ -35,11 +35,11 @@ def host_item(
 ) -> Item:
     """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
     checkpoint = describe_item(config, agent.version if agent else default_version())
-    gate: Gate
+    backend: Backend
     if config.store is not None:
-        gate = LocalGate(config.store)
+        backend = LocalBackend(config.store)
     else:
-        gate = (project or Project.of(Settings.load())).link(
+        backend = (project or Connections.of(Settings.load())).new_backend(
             agent, call_style, direct=direct, identity=identity
         )
-    return Item._on(Drive(checkpoint, gate, limits=agent.limits if agent else None))
+    return Item._on(ItemAttempt(checkpoint, backend, limits=agent.limits if agent else None))

@@ -9,7 +9,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests, values
 from papayya.client.item_factory import describe_item
-from papayya.client.resources.base import checking
+from papayya.client.resources.base import as_bad_request
 from papayya.durable._records import ledger_rows
 from papayya.durable.types import DurableRunConfig
 
@@ -35,7 +35,7 @@ def new_item(
     return row, values.write(tree, "The item's input"), tree
 
 
-class Pages:
+class SubmissionPages:
     """Gathers a run's items into pages of a bounded size. Tenants take turns, whatever order they come in."""
 
     def __init__(self, run: RunRow) -> None:
@@ -48,7 +48,7 @@ class Pages:
         """True when the page is full."""
         self._count += 1
         run = self._run
-        with checking(f"Nothing was submitted, because of item {self._count:,}: "):
+        with as_bad_request(f"Nothing was submitted, because of item {self._count:,}: "):
             if not isinstance(given, Mapping) or "input" not in given:
                 raise ValueError('each item must be a dict like {"input": ..., "item_id": ...}.')
             if unknown := [key for key in given if key not in _KEYS]:
@@ -65,6 +65,6 @@ class Pages:
         self._characters += len(text)
         return len(self._page) >= _PAGE_ITEMS or self._characters >= _PAGE_CHARACTERS
 
-    def take(self) -> list[tuple[ItemRow, str | None]]:
+    def next_page(self) -> list[tuple[ItemRow, str | None]]:
         page, self._page, self._characters = self._page, [], 0
         return page

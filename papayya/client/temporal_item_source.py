@@ -8,12 +8,12 @@ from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, CallStyle
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 class OnTemporal:
     def __init__(self) -> None:
-        self._project = Project.of(Settings.load())
+        self._project = Connections.of(Settings.load())
 
     def item(
         self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
@@ -24,6 +24,6 @@ class OnTemporal:
     async def decide(self, id: str, ruling: Ruling) -> None:
         async def send() -> None:
             action = "approve" if ruling.approve else "reject"
-            await operator_actions.decide(await self._project.site(), id, action, ruling=ruling)
+            await operator_actions.decide(await self._project.workflows(), id, action, ruling=ruling)
 
         await self._project.call(send(), Waiter(is_async=True))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import hosts
-from papayya._ledger.tables import AnyText, lock_name, put
+from papayya._ledger.tables import AnyText, lock_name, upsert_row
 from papayya._serialization import digests
 from papayya._util.threads import result_of
 from papayya.context._storage import json_text
@@ -134,7 +134,7 @@ def _look_up(db: sa.Connection, digest: str) -> tuple[str | None, bool]:
 
 
 def _store(db: sa.Connection, row: dict[str, str], seconds: float) -> None:
-    put(
+    upsert_row(
         db,
         _TABLES[db.dialect.name],
         {**row, "expires_at": None if seconds == math.inf else hosts.now(db) + seconds},

@@ -20,7 +20,9 @@ def default_compactor(items: list[ConversationItem], usage_tokens: int) -> list[
     return items[latest:] if latest else None
 
 
-def mend(kept: Sequence[ConversationItem], whole: Sequence[ConversationItem] = ()) -> list[ConversationItem]:
+def repair_tool_pairs(
+    kept: Sequence[ConversationItem], whole: Sequence[ConversationItem] = ()
+) -> list[ConversationItem]:
     """Pair every tool result with its call, as providers insist.
 
     A call whose result has gone is dropped. A result whose call has gone gets it back from `whole`.

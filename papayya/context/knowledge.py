@@ -9,9 +9,9 @@ from papayya import project
 from papayya._ledger.open_databases import Database
 from papayya._serialization import digests
 from papayya._util.threads import in_thread, result_of
-from papayya.context._knowledge.folder_watcher import Files, Folder
-from papayya.context._knowledge.index_sync import Corpus
-from papayya.context._knowledge.ingestion import Chunk, Feed, Ingestion
+from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
+from papayya.context._knowledge.index_sync import KnowledgeIndex
+from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion
 from papayya.context._storage import locks
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, Vector, floats_of
 from papayya.context._vectors.vector_spaces import check_search, check_store
@@ -87,12 +87,12 @@ class Knowledge:
         if not check_search(query, k):
             return []
         folder = self._folder()
-        files = folder.recent or await _look(folder)
+        files = folder.recent_scan or await _look(folder)
         if not files:  # It may only be unmounted, so what was paid for is kept.
             return []
         if self._store is not None:
             return await self._search_store(self._store, folder, files, query, k)
-        corpus = Corpus(await self._database.open(), folder, self._embedder)
+        corpus = KnowledgeIndex(await self._database.open(), folder, self._embedder)
         if not corpus.was_current(files):
             await self._ingest(folder, files)
         vector = await self._embedder.embed(query)
@@ -101,28 +101,28 @@ class Knowledge:
             hits = await corpus.space.nearest(vector, k)
         return [KnowledgeMatch(hit.id, hit.text, hit.source or "", hit.distance) for hit in hits]
 
-    def _folder(self) -> Folder:
-        return Folder.at(project.locate(self.directory).resolve())
+    def _folder(self) -> FolderWatcher:
+        return FolderWatcher.at(project.locate(self.directory).resolve())
 
-    async def _ingest(self, folder: Folder, files: Files) -> int:
+    async def _ingest(self, folder: FolderWatcher, files: FileDigests) -> int:
         self.last_ingestion = done = Ingestion()
         if not folder.path.is_dir():
             return 0
         if self._store is None:
-            await Corpus(await self._database.open(), folder, self._embedder).update(files, done)
+            await KnowledgeIndex(await self._database.open(), folder, self._embedder).update(files, done)
         elif await self._store.version() != self._version(files):
             name = ["store", str(folder.path)]
-            async with locks.held(await self._database.open(), name, f"the ingest of {folder.path}"):
+            async with locks.acquire(await self._database.open(), name, f"the ingest of {folder.path}"):
                 if await self._store.version() != self._version(files):
                     await self._refill(self._store, folder, files, done)
         done.unreadable = dict(folder.problems)
         return done.chunks
 
-    def _version(self, files: Files) -> str:
+    def _version(self, files: FileDigests) -> str:
         return digests.digest([files, self.model, self.dimensions])
 
     async def _search_store(
-        self, store: KnowledgeStore, folder: Folder, files: Files, query: str, k: int
+        self, store: KnowledgeStore, folder: FolderWatcher, files: FileDigests, query: str, k: int
     ) -> list[KnowledgeMatch]:
         while files:
             if await store.version() != self._version(files):
@@ -134,14 +134,16 @@ class Knowledge:
             files = await _look(folder)
         return []
 
-    async def _refill(self, store: KnowledgeStore, folder: Folder, files: Files, done: Ingestion) -> None:
+    async def _refill(
+        self, store: KnowledgeStore, folder: FolderWatcher, files: FileDigests, done: Ingestion
+    ) -> None:
         embedded = {digest: self._embedded[digest] for digest in files.values() if digest in self._embedded}
 
         async def keep(batch: Sequence[tuple[Chunk, Vector]]) -> None:
             for chunk, vector in batch:
                 embedded[chunk.document].append((chunk.text, vector))
 
-        feed = Feed(folder, self._embedder, keep, done)
+        feed = ChunkBatcher(folder, self._embedder, keep, done)
         changed = {digest: path for path, digest in files.items() if digest and digest not in embedded}
         with feed.progress(len(changed)):
             for digest, path in changed.items():
@@ -159,5 +161,5 @@ class Knowledge:
         await store.stamp(self._version(files))
 
 
-async def _look(folder: Folder) -> Files:
-    return await result_of(in_thread(folder.look, name="papayya-read"))
+async def _look(folder: FolderWatcher) -> FileDigests:
+    return await result_of(in_thread(folder.scan, name="papayya-read"))

@@ -16,7 +16,7 @@ from papayya._ledger.store_tables import spaces, vectors
 from papayya._util.threads import result_of
 from papayya.context._storage import json_text, locks
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
-from papayya.context._vectors.vector_spaces import Space, check_search, check_store, note_change
+from papayya.context._vectors.vector_spaces import VectorCollection, check_search, check_store, record_change
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.errors import UserError
 from papayya.models._wire import request_cleanup
@@ -105,8 +105,8 @@ class Memory:
             if near and near[0].distance <= NEAR_DUPLICATE:
                 return near[0].id
             return await store.add(user_id=user_id, text=text, embedding=floats_of(vector), metadata=metadata)
-        space = Space.of(await self._database.open(), whose, self._embedder)
-        async with locks.held(space.ledger, space.id, "another write to this user's memory"):
+        space = VectorCollection.of(await self._database.open(), whose, self._embedder)
+        async with locks.acquire(space.ledger, space.id, "another write to this user's memory"):
             if (hits := await space.nearest(vector, 1)) and hits[0].distance <= NEAR_DUPLICATE:
                 return hits[0].id
             row = {"text": text, "metadata": written, "embedding": vector}
@@ -120,7 +120,9 @@ class Memory:
         vector = await self._embedder.embed(query)
         if self._store is not None:
             return list(await self._store.search(user_id=user_id, embedding=floats_of(vector), k=k))
-        hits = await Space.of(await self._database.open(), whose, self._embedder).nearest(vector, k)
+        hits = await VectorCollection.of(await self._database.open(), whose, self._embedder).nearest(
+            vector, k
+        )
         return [
             MemoryMatch(hit.id, hit.text, json.loads(hit.metadata or "null"), hit.distance) for hit in hits
         ]
@@ -131,7 +133,7 @@ class Memory:
             return await self._store.delete(user_id=user_id, memory_id=memory_id)
         if type(memory_id) is not int:
             raise UserError(f"forget takes a memory's id, which is a whole number, not {memory_id!r}.")
-        space = Space.of(await self._database.open(), _whose(user_id), self._embedder)
+        space = VectorCollection.of(await self._database.open(), _whose(user_id), self._embedder)
         if 0 < memory_id < 2**63:
             await result_of(space.ledger.write(_delete, space.owner, memory_id))
         return None
@@ -164,13 +166,13 @@ def _facts_in(reply: str) -> list[str]:
     return []
 
 
-def _add(db: sa.Connection, space: Space, row: dict[str, Any]) -> int:
+def _add(db: sa.Connection, space: VectorCollection, row: dict[str, Any]) -> int:
     space.create(db)
-    note_change(db, space.id, 1)
+    record_change(db, space.id, 1)
     return space.insert(db, [row])[0]
 
 
 def _delete(db: sa.Connection, owner: str, id: int) -> None:
     own = vectors.c.space.in_(sa.select(spaces.c.id).filter_by(owner=owner))
     if space := db.scalar(vectors.delete().where(vectors.c.id == id, own).returning(vectors.c.space)):
-        note_change(db, space, -1)
+        record_change(db, space, -1)

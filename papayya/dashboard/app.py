@@ -19,17 +19,17 @@ from papayya.dashboard import access, buttons
 from papayya.dashboard.buttons import Notice
 from papayya.dashboard.pages import inbox, runs, stored_records
 from papayya.dashboard.renderer import pretty, templates
-from papayya.dashboard.request import Asking, Sums, fields_in
+from papayya.dashboard.request import PageRequest, Sums, fields_in
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http import api_keys
 from papayya.serve._http.bodies import read_body
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 logger = logging.getLogger("papayya")
 
 MAX_FORM_BYTES = 4 * 2**20
 
-_PAGES: dict[str, tuple[str, Callable[[Asking], Awaitable[dict[str, Any]]]]] = {
+_PAGES: dict[str, tuple[str, Callable[[PageRequest], Awaitable[dict[str, Any]]]]] = {
     "/": ("runs", runs.overview),
     "/run": ("run", runs.run),
     "/item": ("item", runs.item),
@@ -65,7 +65,7 @@ def create_dashboard(key: str | None) -> Starlette:
 class _Dashboard:
     def __init__(self, key: str | None) -> None:
         self._key, self._sums, self._settings = key, Sums(), Settings.load()
-        self._project = Project.of(self._settings)
+        self._project = Connections.of(self._settings)
 
     async def respond(self, request: Request) -> Response:
         try:
@@ -95,7 +95,7 @@ class _Dashboard:
             fields |= fields_in(await read_body(request, MAX_FORM_BYTES))
         if self._key is not None and (path == "/sign-in" or not access.has_key(request, self._key)):
             return self._sign_in(request, self._key, fields)
-        asking = Asking(
+        asking = PageRequest(
             self._project, await Database().open(), AsyncResources(self._settings), self._sums, fields
         )
         if is_press and path in _BUTTONS:
@@ -108,7 +108,7 @@ class _Dashboard:
         return self._render(request, name, {**await page(asking), "waiting": await asking.sum(inbox.size)})
 
     async def _press(
-        self, request: Request, asking: Asking, button: Callable[[Asking], Awaitable[Notice]]
+        self, request: Request, asking: PageRequest, button: Callable[[PageRequest], Awaitable[Notice]]
     ) -> Response:
         """The page's script asks for JSON, and stays on its page. A plain form is sent back there."""
         try:

@@ -23,7 +23,7 @@ from papayya._util.threads import result_of
 from papayya.client._queries import edit_check
 from papayya.client.resources.runs import replay_slice
 from papayya.dashboard.renderer import short
-from papayya.dashboard.request import Asking
+from papayya.dashboard.request import PageRequest
 from papayya.errors import PapayyaAPIError
 
 AT_ONE_PRESS = 500
@@ -47,7 +47,7 @@ class Notice:
     """`waiting` means that it is not wholly done, and `failed` that it was refused."""
 
 
-async def approve(asking: Asking) -> Notice:
+async def approve(asking: PageRequest) -> Notice:
     row, request = await _request(asking)
     with _naming(f"Did not approve {request.tool} on {_item_name(row)}."):
         edit = _edit_of(asking, request)
@@ -59,7 +59,7 @@ async def approve(asking: Asking) -> Notice:
     return Notice(text) if is_settled else Notice(f"{text} {edit_check.UNCHECKED}", "waiting")
 
 
-async def reject(asking: Asking) -> Notice:
+async def reject(asking: PageRequest) -> Notice:
     row, request = await _request(asking)
     what = f"{_call_name(request, request.arguments)} on {_item_name(row)}"
     with _naming(f"Did not reject {what}."):
@@ -67,7 +67,7 @@ async def reject(asking: Asking) -> Notice:
     return Notice(f"Rejected {what}.{await _who_goes_on(asking, row.id)}")
 
 
-async def resume_run(asking: Asking) -> Notice:
+async def resume_run(asking: PageRequest) -> Notice:
     run = await _run(asking)
     with _naming(f"Did not resume {_run_name(run)}."):
         if asking.get("fence") not in (None, run.fence):
@@ -78,22 +78,22 @@ async def resume_run(asking: Asking) -> Notice:
     return Notice(f"Resumed {_run_name(run)}{cap}.{again}")
 
 
-async def cancel_run(asking: Asking) -> Notice:
+async def cancel_run(asking: PageRequest) -> Notice:
     run = await _run(asking)
     with _naming(f"Did not cancel {_run_name(run)}."):
         summary = await asking.read(summaries.summarise, run)
-        if summary.fed or run.exhausted:  # Only a run that lacks its caller has this button.
+        if summary.has_live_caller or run.exhausted:  # Only a run that lacks its caller has this button.
             raise PapayyaAPIError(409, f"It has been continued, and is now {summary.status}.")
         await asking.client.runs.cancel(run.id)
     return Notice(f"Cancelled {_run_name(run)}.")
 
 
-async def resume_agent(asking: Asking) -> Notice:
+async def resume_agent(asking: PageRequest) -> Notice:
     resumed = await asking.client.agents.resume(asking["id"])
     return Notice(f"Resumed agent {cut(asking['id'], 60)}, and {counted(resumed['resumed_items'], 'item')}.")
 
 
-async def act_on_item(asking: Asking) -> Notice:
+async def act_on_item(asking: PageRequest) -> Notice:
     action, row = _action(asking), await _item(asking)
     with _naming(f"Did not {action} {_item_name(row)}."):
         if asking.get("shown") not in (None, row.cluster):
@@ -103,7 +103,7 @@ async def act_on_item(asking: Asking) -> Notice:
     return Notice(f"{_DONE[action]} {_item_name(row)}.{await _who_goes_on(asking, row.id)}")
 
 
-async def act_on_cluster(asking: Asking) -> Notice:
+async def act_on_cluster(asking: PageRequest) -> Notice:
     action, cluster = _action(asking), Slice(cluster=asking["id"] or "none", kind="all")
     members = await asking.read(triage.as_shown, cluster, asking["shown"])
     rows = await asking.read(triage.page, members, limit=AT_ONE_PRESS)
@@ -122,7 +122,7 @@ async def act_on_cluster(asking: Asking) -> Notice:
 
 
 async def _act_on_all(
-    asking: Asking, action: str, members: Slice, rows: list[ItemRow]
+    asking: PageRequest, action: str, members: Slice, rows: list[ItemRow]
 ) -> tuple[int, list[PapayyaAPIError]]:
     """Returns how many items were dealt with, and the refusals. `rows` are the first of the members."""
     if action == "dismiss":
@@ -149,7 +149,7 @@ async def _act_on_all(
     return done, refusals
 
 
-async def _act(asking: Asking, id: str, action: str) -> None:
+async def _act(asking: PageRequest, id: str, action: str) -> None:
     method: Callable[..., Awaitable[object]] = getattr(asking.client.items, action)
     await method(id, **({"budget_usd": _budget(asking)} if action == "resume" else {}))
 
@@ -168,20 +168,20 @@ def _by_run(db: sa.Connection, members: Slice) -> list[Slice]:
     ]
 
 
-def _action(asking: Asking) -> str:
+def _action(asking: PageRequest) -> str:
     if (action := asking["action"]) not in _DONE:
         raise PapayyaAPIError(400, f"There is no action {action!r}.")
     return action
 
 
-def _budget(asking: Asking) -> float | None:
+def _budget(asking: PageRequest) -> float | None:
     try:
         return None if (text := asking.get("budget")) is None else float(text)
     except ValueError:
         raise PapayyaAPIError(400, "A budget is a number of dollars, such as 2.50.") from None
 
 
-def _edit_of(asking: Asking, request: Approval) -> dict[str, Any] | None:
+def _edit_of(asking: PageRequest, request: Approval) -> dict[str, Any] | None:
     """The arguments in the form, or `None` if they are still the model's own."""
     if "arguments" not in asking.fields:
         return None
@@ -195,13 +195,13 @@ def _edit_of(asking: Asking, request: Approval) -> dict[str, Any] | None:
     return None if json.dumps(edit) == json.dumps(json.loads(request.arguments)) else edit
 
 
-async def _item(asking: Asking) -> ItemRow:
+async def _item(asking: PageRequest) -> ItemRow:
     if (row := await asking.read(item_rows.get, asking["id"])) is None:
         raise item_rows.unknown(asking["id"])
     return row
 
 
-async def _request(asking: Asking) -> tuple[ItemRow, Approval]:
+async def _request(asking: PageRequest) -> tuple[ItemRow, Approval]:
     row = await _item(asking)
     for request in await asking.read(approval_rows.of_item, row.id):
         if request.call_id == asking["call"]:
@@ -209,7 +209,7 @@ async def _request(asking: Asking) -> tuple[ItemRow, Approval]:
     raise PapayyaAPIError(404, f"Item {row.id!r} has not asked about a call {asking['call']!r}.")
 
 
-async def _run(asking: Asking) -> RunRow:
+async def _run(asking: PageRequest) -> RunRow:
     if (run := await asking.read(summaries.find, asking["id"])) is None:
         raise PapayyaAPIError(404, f"There is no run {asking['id']!r} in this ledger.")
     return run
@@ -236,7 +236,7 @@ def _naming(sentence: str) -> Iterator[None]:
         raise PapayyaAPIError(error.status, f"{sentence} {error}") from None
 
 
-async def _who_goes_on(asking: Asking, id: str) -> str:
+async def _who_goes_on(asking: PageRequest, id: str) -> str:
     if (row := await asking.read(item_rows.get, id)) is None or not row.detached:
         return ""
     return f" It goes on once {'a worker has its agent, or ' if row.offered else ''}its caller comes back."

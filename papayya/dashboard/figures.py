@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from papayya._ledger.reports.summaries import RunSummary, Tally
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import FINISHED, FLAWED, SPENDING, ItemRow
+from papayya._ledger.rows.item_rows import FINISHED, HAS_BAD_STEPS, SPENDING, ItemRow
 from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs
 from papayya._util.clock import timestamp
@@ -21,7 +21,7 @@ BARS = 48
 _STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 4 * 3600, 12 * 3600, 86400)
 _EPOCH = "1970-01-01T00:00:00+00:00"
 _LISTED = 8
-_IS_OK = (table.c.status == "completed") & ~FLAWED
+_IS_OK = (table.c.status == "completed") & ~HAS_BAD_STEPS
 
 
 def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
@@ -31,7 +31,7 @@ def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
 
 _SUMS = [
     _count(_IS_OK),
-    _count((table.c.status == "completed") & FLAWED),
+    _count((table.c.status == "completed") & HAS_BAD_STEPS),
     _count(table.c.status == "failed"),
     _count(sa.true()),
     *SPENDING,

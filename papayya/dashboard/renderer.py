@@ -14,7 +14,7 @@ from papayya._util import display_text
 from papayya._util.clock import timestamp
 from papayya._util.display_text import cut
 from papayya.durable._records.client_records import triage_row
-from papayya.tracing.spans import outcome_of, standing_of
+from papayya.tracing.spans import display_status, outcome_of
 
 SHOWN_CHARACTERS = 20_000
 
@@ -34,7 +34,7 @@ def url(path: str, /, **fields: object) -> str:
 def pretty(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return json.dumps(previews.plain(values.sketch(value)), ensure_ascii=False, indent=2)
+    return json.dumps(previews.plain(values.encode_lossy(value)), ensure_ascii=False, indent=2)
 
 
 def _indented(text: str) -> str:
@@ -105,7 +105,7 @@ templates.globals.update(
     actions_for=lambda row: triage_row(row)["available_actions"],
     url=url,
     outcome_of=outcome_of,
-    standing_of=standing_of,
+    standing_of=display_status,
     dollars=display_text.dollars,
     counted=display_text.counted,
     percent=_percent,

@@ -14,7 +14,7 @@ from papayya._util.options import whole_number
 from papayya._util.threads import result_of, spawn
 from papayya.client.client import AsyncResources
 from papayya.errors import PapayyaAPIError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,8 +70,8 @@ async def _later(work: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Asking:
-    project: Project
+class PageRequest:
+    project: Connections
     ledger: Ledger
     client: AsyncResources
     sums: Sums

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps.step_call import Scope
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Frame:
     item: "Item | None"
     """`None` once it has been left from elsewhere, as when a generator is closed in another context."""
-    drive: Drive
+    attempt: ItemAttempt
     scope: Scope
     outer: "Frame | None"
 
@@ -31,26 +31,28 @@ _entered: set[Frame] = set()
 def lost_by_thread() -> bool:
     """Whether this looks like a thread that a body started without passing on its context."""
     in_main = threading.current_thread() is threading.main_thread()
-    return not in_main and any(frame.drive.pid == os.getpid() for frame in list(_entered))
+    return not in_main and any(frame.attempt.pid == os.getpid() for frame in list(_entered))
 
 
-def current(drive: Drive | None = None) -> Frame | None:
+def current(attempt: ItemAttempt | None = None) -> Frame | None:
     """The innermost live frame, of this drive if one is given."""
     frame = _frame.get()
-    while frame is not None and (frame.item is None or (drive is not None and frame.drive is not drive)):
+    while frame is not None and (
+        frame.item is None or (attempt is not None and frame.attempt is not attempt)
+    ):
         frame = frame.outer
-    return frame if frame is not None and frame.drive.pid == os.getpid() else None
+    return frame if frame is not None and frame.attempt.pid == os.getpid() else None
 
 
-def scope_in(drive: Drive) -> Scope:
-    frame = current(drive)
-    return frame.scope if frame else drive.root
+def scope_in(attempt: ItemAttempt) -> Scope:
+    frame = current(attempt)
+    return frame.scope if frame else attempt.root
 
 
 def spawning_run_id() -> str | None:
     """The run of the active item: the `parent_run_id` of any item created now."""
     frame = current()
-    return (frame.drive.checkpoint.invocation_id or frame.drive.id) if frame else None
+    return (frame.attempt.checkpoint.invocation_id or frame.attempt.id) if frame else None
 
 
 Whereabouts = tuple[str | None, str | None, str | None]
@@ -58,24 +60,24 @@ Whereabouts = tuple[str | None, str | None, str | None]
 _subject: contextvars.ContextVar[Whereabouts | None] = contextvars.ContextVar("papayya_subject", default=None)
 
 
-def whereabouts() -> Whereabouts:
+def log_location() -> Whereabouts:
     """For a log record: the ids of the run and the item, and the numbered label of the step."""
     if (subject := _subject.get()) or (frame := current()) is None:
         return subject or (None, None, None)
-    return _of(frame.drive, frame.scope.call.name if frame.scope.call else None)
+    return _of(frame.attempt, frame.scope.call.name if frame.scope.call else None)
 
 
 @contextlib.contextmanager
-def logging_about(drive: Drive, step: str | None = None) -> Iterator[None]:
-    token = _subject.set(_of(drive, step))
+def logging_about(attempt: ItemAttempt, step: str | None = None) -> Iterator[None]:
+    token = _subject.set(_of(attempt, step))
     try:
         yield
     finally:
         _subject.reset(token)
 
 
-def _of(drive: Drive, step: str | None) -> Whereabouts:
-    return drive.checkpoint.invocation_id or drive.id, drive.id, step
+def _of(attempt: ItemAttempt, step: str | None) -> Whereabouts:
+    return attempt.checkpoint.invocation_id or attempt.id, attempt.id, step
 
 
 @contextlib.contextmanager
@@ -89,8 +91,8 @@ def outside() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def entered(item: "Item", drive: Drive, scope: Scope) -> Iterator[None]:
-    frame = Frame(item, drive, scope, current())
+def entered(item: "Item", attempt: ItemAttempt, scope: Scope) -> Iterator[None]:
+    frame = Frame(item, attempt, scope, current())
     _frame.set(frame)
     scope.own()
     _entered.add(frame)

@@ -35,7 +35,7 @@ def active_item() -> Item | None:
 def active_run_id() -> str | None:
     """The id of the active item."""
     frame = active_context.current()
-    return frame.drive.id if frame else None
+    return frame.attempt.id if frame else None
 
 
 @overload
@@ -69,8 +69,8 @@ def idempotency_key() -> str:
         raise RuntimeError(
             "idempotency_key() works inside a running step. Before a step, use item.idempotency_key(label)."
         )
-    step_runner.pin(frame.drive, call).result()
-    return f"{frame.drive.id}:{call.name}:{call.attempt}"
+    step_runner.pin(frame.attempt, call).result()
+    return f"{frame.attempt.id}:{call.name}:{call.attempt}"
 
 
 def mark_outcome(status: str, reason: str | None = None) -> None:
@@ -128,26 +128,28 @@ async def _sleep(seconds: float, waiter: Waiter) -> Any:
         else:
             time.sleep(max(seconds, 0))  # noqa: ASYNC251
         return None
-    drive, scope = frame.drive, frame.scope
+    attempt, scope = frame.attempt, frame.scope
     deadline = await step_runner.execute(frame.item, _TIMER, (seconds,), {}, waiter)
     if not isinstance(deadline, float):
         return deadline
     if deadline <= time.time():
         return None
-    with drive.lock:
+    with attempt.lock:
         in_branch = scope.in_branch()
-    with drive.asleep(deadline):
-        drive.gate.note(_sleeping(min(drive.deadlines)))
-        while (left := deadline - time.time()) > 0 and not drive.refuses(scope):
-            may_park = drive.on_worker and scope.call is None and left > PARK_AFTER_SECONDS and not in_branch
+    with attempt.asleep(deadline):
+        attempt.backend.show_waiting(_sleeping(min(attempt.deadlines)))
+        while (left := deadline - time.time()) > 0 and not attempt.refuses(scope):
+            may_park = (
+                attempt.on_worker and scope.call is None and left > PARK_AFTER_SECONDS and not in_branch
+            )
             # Parking unwinds the whole body, so it waits until nothing else in it is going on.
-            if may_park and not drive.calls and all(task.done() for task in list(drive.tasks)):
-                drive.stop(Ending(status="sleeping", reason=_sleeping(deadline), wake_at=deadline))
-            news = drive.released if drive.stopped.done() else drive.stopped
+            if may_park and not attempt.calls and all(task.done() for task in list(attempt.tasks)):
+                attempt.stop(Ending(status="sleeping", reason=_sleeping(deadline), wake_at=deadline))
+            news = attempt.released if attempt.stopped.done() else attempt.stopped
             await waiter.sleep(min(left, 1 if may_park else 3600), unless=news)
-    if drive.refuses(scope):
-        await drive.halt(scope, waiter)
-    drive.gate.note(_sleeping(min(drive.deadlines)) if drive.deadlines else None)
+    if attempt.refuses(scope):
+        await attempt.halt(scope, waiter)
+    attempt.backend.show_waiting(_sleeping(min(attempt.deadlines)) if attempt.deadlines else None)
     return None
 
 

@@ -12,8 +12,8 @@ from papayya._util.introspection import name_of
 from papayya._util.options import refuse_unknown
 from papayya.durable import active_context
 from papayya.durable._attempt import endings
-from papayya.durable._attempt.attempt import Drive
-from papayya.durable._attempt.backend import Ending, LocalGate
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.backend import Ending, LocalBackend
 from papayya.durable._outcomes.custom_checks import as_checks
 from papayya.durable._records.entries import noted
 from papayya.durable._steps import step_runner
@@ -71,42 +71,42 @@ class Item:
     """
 
     def __init__(self, config: DurableRunConfig) -> None:
-        gate = LocalGate(MemoryStore() if config.store is None else config.store)
+        backend = LocalBackend(MemoryStore() if config.store is None else config.store)
         limits = Limits(pause_after_degraded=config.pause_after_degraded, checks=as_checks(config.checks))
-        self._attach(Drive(new_checkpoint(config, default_version()), gate, limits=limits))
+        self._attach(ItemAttempt(new_checkpoint(config, default_version()), backend, limits=limits))
 
     @classmethod
-    def _on(cls, drive: Drive) -> Self:
+    def _on(cls, attempt: ItemAttempt) -> Self:
         item = cls.__new__(cls)
-        item._attach(drive)
-        weakref.finalize(item, drive.drop).atexit = False
+        item._attach(attempt)
+        weakref.finalize(item, attempt.detach).atexit = False
         return item
 
-    def _attach(self, drive: Drive) -> None:
-        self._drive = drive
+    def _attach(self, attempt: ItemAttempt) -> None:
+        self._attempt = attempt
         self._frames = contextlib.ExitStack()
 
     @property
     def agent(self) -> str:
-        return self._drive.checkpoint.agent
+        return self._attempt.checkpoint.agent
 
     @property
     def run_id(self) -> str:
         """The item's own id. Pass it again to resume the item."""
-        return self._drive.id
+        return self._attempt.id
 
     id = run_id
 
     @property
     def completed_tasks(self) -> list[str]:
         """The labels of the steps that have returned a result, in order."""
-        with self._drive.lock:
-            tasks = self._drive.history.tasks
+        with self._attempt.lock:
+            tasks = self._attempt.history.tasks
         return list({entry.label: None for entry in tasks if not noted(entry, "error")})
 
     def init(self) -> None:
         """Load or create the item. The first step, `complete` or `fail` does this too."""
-        run_sync(self._drive.open)
+        run_sync(self._attempt.open)
 
     @overload
     def step(self, label_or_fn: F, fn: None = None, **options: Unpack[StepOptions]) -> F: ...
@@ -137,28 +137,28 @@ class Item:
     def idempotency_key(self, label: str) -> str:
         """The key of the next call with this label. Retries and crashes keep it."""
         self.init()
-        with self._drive.lock:
-            scope = active_context.scope_in(self._drive)
+        with self._attempt.lock:
+            scope = active_context.scope_in(self._attempt)
             scope.keyed_labels.add(scope.name(label, 1))
-            name, attempt = self._drive.history.next_call(scope, label)
+            name, attempt = self._attempt.history.next_call(scope, label)
         return f"{self.run_id}:{name}:{attempt}"
 
     def complete(self, output: Any = None) -> DurableRunResult:
         """Store the output. Raises `RuntimeError` if this handle has already finished the item."""
-        run_sync(partial(endings.complete, self._drive, output))
+        run_sync(partial(endings.complete, self._attempt, output))
         return self._result()
 
     def fail(self, error: object = None) -> DurableRunResult:
         """Store the error, a message or an exception. Stores nothing if the item has already ended."""
         cause = error if isinstance(error, BaseException) else sys.exception()
-        run_sync(partial(endings.fail, self._drive, error, cause))
+        run_sync(partial(endings.fail, self._attempt, error, cause))
         return self._result()
 
     def _result(self) -> DurableRunResult:
-        ending: Ending | None = self._drive.ending
+        ending: Ending | None = self._attempt.ending
         status = ending.status if ending and ending.status in ("completed", "failed") else "running"
-        with self._drive.lock:
-            tasks = self._drive.history.tasks
+        with self._attempt.lock:
+            tasks = self._attempt.history.tasks
         return DurableRunResult(self.run_id, self.agent, status, tasks, sum(t.duration_ms for t in tasks))
 
     def __enter__(self) -> Self:
@@ -169,23 +169,23 @@ class Item:
         run_sync(partial(self._exit, error))
 
     async def __aenter__(self) -> Self:
-        await run_async(self._drive.open)
+        await run_async(self._attempt.open)
         return self._activate()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await run_async(partial(self._exit, error))
 
     def _activate(self) -> Self:
-        self._drive.has_body = True
-        self._frames.enter_context(active_context.entered(self, self._drive, self._drive.root))
+        self._attempt.has_body = True
+        self._frames.enter_context(active_context.entered(self, self._attempt, self._attempt.root))
         return self
 
     async def _exit(self, error: BaseException | None, waiter: Waiter) -> None:
         self._frames.close()
         if error is None:
-            await endings.conclude(self._drive, None, waiter)
+            await endings.body_returned(self._attempt, None, waiter)
         else:
-            await endings.abandon(self._drive, error, waiter)
+            await endings.body_raised(self._attempt, error, waiter)
 
     def __repr__(self) -> str:
         return f"Item(agent={self.agent!r}, run_id={self.run_id!r})"

@@ -21,15 +21,15 @@ from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
 from papayya.agents import agent_settings
 from papayya.agents._loop.json_data import as_data
-from papayya.agents._run.record_groups import OWN
+from papayya.agents._run.record_groups import ROOT_GROUP
 from papayya.agents._run.run_input import checked_message
 from papayya.agents._run.runner import Running
 from papayya.agents._run.trace_builder import trace_id
 from papayya.agents.agent import Agent
 from papayya.agents.run_result import Run
-from papayya.agents.subagents import agents_from, guardrails_from
+from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.client._local_runs.element_ids import Element
-from papayya.client._local_runs.local_run import Batch
+from papayya.client._local_runs.local_run import LocalRun
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.runs import AsyncRuns
 from papayya.context import Knowledge, Memory
@@ -90,7 +90,7 @@ class Evaluation:
         )
         source = f"evaluation {digests.digest([_definition(self._agent), self._judge.model, self._inputs])}"
         ledger, is_offline = await Database().open(), not _runtime.current().services.is_durable
-        batch = Batch(
+        batch = LocalRun(
             spec,
             run_id=run_id or await result_of(ledger.read(_cut_off, spec.name, source)),
             store=MemoryStore() if is_offline else None,
@@ -126,10 +126,12 @@ class Evaluation:
         """The body of a case's item."""
         frame, case = active_context.current(), Case(**given)
         assert frame is not None
-        running = Running(self._agent._afresh(), case.input, None, None, None, {}, is_unattended=True)
+        running = Running(self._agent._fresh_copy(), case.input, None, None, None, {}, is_unattended=True)
         running.begin()
         run = await running.finish()
-        frame.drive.limits = dataclasses.replace(frame.drive.limits, budget_nanos=None)  # It was the agent's.
+        frame.attempt.limits = dataclasses.replace(
+            frame.attempt.limits, budget_nanos=None
+        )  # It was the agent's.
         return {"run": report_store.run_data(run), "measures": await metrics.measure(case, run, self._judge)}
 
     async def _reported(self, index: int, element: Element, output: Any) -> CaseReport:
@@ -154,7 +156,7 @@ class Evaluation:
             with contextlib.suppress(PapayyaAPIError):  # Nobody would ever resume it.
                 await AsyncItems(Settings.load()).cancel(id)
         found = await result_of((await Database().open()).read(trace_stores.of_item, id))
-        trace = next(iter(found), Trace(trace_id(id, OWN), type(self._agent).__name__, time.time()))
+        trace = next(iter(found), Trace(trace_id(id, ROOT_GROUP), type(self._agent).__name__, time.time()))
         return Run(None, trace, Usage(total_tokens=row.tokens if row else 0), "error", why, run_id=id)
 
 
@@ -188,7 +190,7 @@ def _definition(root: Agent) -> Any:
                 else {}
             )
             return [inspect.getsource(value), texts]
-        return digests.fingerprint(values.sketch(value))
+        return digests.fingerprint(values.encode_lossy(value))
 
     agents = [
         [
@@ -211,9 +213,9 @@ def _definition(root: Agent) -> Any:
             ],
             [server._key for server in agent.mcp_servers],
         ]
-        for agent in agents_from(root)
+        for agent in reachable_agents(root)
     ]
-    return [agents, [[each.phase, code(each.predicate)] for each in guardrails_from(root)]]
+    return [agents, [[each.phase, code(each.predicate)] for each in reachable_guardrails(root)]]
 
 
 def _cut_off(db: sa.Connection, agent: str, source: str) -> str | None:

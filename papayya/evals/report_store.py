@@ -17,7 +17,7 @@ from papayya.agents._run.trace_builder import ToolCall
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import records_of, results_from
 from papayya.agents.run_result import Run
-from papayya.agents.subagents import agents_from, guardrails_from
+from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.evals.cases import Case, key_of
 from papayya.evals.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.models.interface import counts_of, usage_of
@@ -80,7 +80,7 @@ def save(db: sa.Connection, report: Report) -> None:
     ]
     row = {"id": report.run_id, "agent": report.agent_name, "created_at": report.created_at}
     whole = values.dumps({**vars(report), "cases": cases}, "The report")
-    tables.put(
+    tables.upsert_row(
         db,
         store_tables.reports,
         {**row, "verdicts": json.dumps(verdicts, ensure_ascii=False), "report": whole},
@@ -117,7 +117,7 @@ def run_data(run: Run) -> dict[str, Any]:
 
 def run_from(data: dict[str, Any], agent: "Agent | None") -> Run:
     """Without its agent, it has no interruptions."""
-    named = {each.name: each for each in agents_from(agent)} if agent else {}
+    named = {each.name: each for each in reachable_agents(agent)} if agent else {}
     return Run(
         data["output"],
         trace_stores.from_data(data["trace"]),
@@ -129,7 +129,7 @@ def run_from(data: dict[str, Any], agent: "Agent | None") -> Run:
             for each in data["interruptions"]
             if agent
         ],
-        results_from(data["guardrails"], guardrails_from(agent) if agent else ()),
+        results_from(data["guardrails"], reachable_guardrails(agent) if agent else ()),
         run_id=data["run_id"],
         tool_calls=tuple(map(_tool_call, data["tool_calls"])),
     )

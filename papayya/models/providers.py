@@ -69,7 +69,7 @@ def name_of(model: object) -> str:
     return name if isinstance(name, str) else type(model).__name__
 
 
-def takes_attachments(model: Model) -> bool:
+def accepts_attachments(model: Model) -> bool:
     """Whether a tool's result may hold images and PDF files. In chat completions it holds only text.
 
     Other servers that speak Anthropic's protocol may skip them in silence, so they get the markers.
@@ -119,7 +119,7 @@ class NamedModel:
     async def connect(self) -> OpenAICompatibleModel | AnthropicModel:
         """Read the key and load the SDK. It runs on the loop that the calls are made on."""
         variables = self.provider.variables
-        base_url, key = address_in(variables)
+        base_url, key = read_endpoint(variables)
         # A local server, which is always named as provider:model, rarely wants a key.
         if not key and not (base_url and self.model != self._name):
             is_open = self.provider.name in ("meta", "deepseek", "dashscope")
@@ -130,7 +130,7 @@ class NamedModel:
         return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)
 
 
-def address_in(variables: str) -> tuple[str, str]:
+def read_endpoint(variables: str) -> tuple[str, str]:
     """The base URL and the key in the variables whose names start so. Either may be empty."""
     base_url, key = (os.environ.get(f"{variables}_{part}", "").strip() for part in ("BASE_URL", "API_KEY"))
     if not (key.isascii() and key.isprintable()):

@@ -13,8 +13,8 @@ from papayya._serialization import values
 from papayya._util.threads import result_of
 from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, RunState, Transcript
 from papayya.agents._loop.journal import usage_in
-from papayya.agents._run.record_groups import OWN
-from papayya.agents._run.run_input import Start, checked_message, start_from
+from papayya.agents._run.record_groups import ROOT_GROUP
+from papayya.agents._run.run_input import RunInput, checked_message, read_item_input
 from papayya.agents._run.trace_builder import trace_id
 from papayya.agents._run_context.context_types import ContextType
 from papayya.durable._records import ledger_rows
@@ -63,7 +63,7 @@ async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunSta
         ),
         ready_results=[],
         run_context=RunContext(start.context, start.user_id, stored.usage),
-        trace=Trace(trace_id(id, OWN), type(agent).__name__, 0),
+        trace=Trace(trace_id(id, ROOT_GROUP), type(agent).__name__, 0),
         guardrail_results=GuardrailResults(),
         _starter=agent.name,
         _known=0,
@@ -103,24 +103,24 @@ def check_retry(db: sa.Connection, id: str, request: RunRequest) -> bool:
 
 
 def _read(db: sa.Connection, id: str, agent: str) -> _Stored | None:
-    row = item_rows.lock_if_there(db, id)
+    row = item_rows.lock_if_exists(db, id)
     if row is None or row.agent != agent:
         return None
     usage = Usage()
     for entry in ledger_rows.load_entries(db, id):
-        if noted(entry, "group") == OWN:
+        if noted(entry, "group") == ROOT_GROUP:
             usage.add(usage_in(entry))
     return _Stored(
         leases.evict(db, row), item_rows.values_of(db, id).input, approval_rows.of_item(db, id), usage
     )
 
 
-def _start_of(stored: _Stored, request: RunRequest, agent: Agent) -> Start:
+def _start_of(stored: _Stored, request: RunRequest, agent: Agent) -> RunInput:
     row, input = stored.row, values.loads(stored.input)
     if row.submitted or row.run_id != row.id or not (isinstance(input, dict) and "message" in input):
         raise PapayyaAPIError(409, f"Run {row.id!r} was not started here. Answer it with `papayya approve`.")
     try:
-        start = start_from(input, ContextType(agent, has_begun=True))
+        start = read_item_input(input, ContextType(agent, has_begun=True))
     except InputError as error:
         raise PapayyaAPIError(422, str(error)) from None
     for name in ("session_id", "user_id"):

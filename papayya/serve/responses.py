@@ -38,7 +38,7 @@ class Interrupted(Exception):
         self.run_id = run_id
 
 
-class Turn:
+class RequestedRun:
     def __init__(
         self, agent: Agent, running: Running, run_id: str, *, by_id: bool, has_completed: bool = False
     ) -> None:
@@ -46,7 +46,7 @@ class Turn:
         self._agent, self._running, self.run_id, self._by_id = agent, running, run_id, by_id
 
     @classmethod
-    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> "Turn":
+    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> "RequestedRun":
         """Whatever can be refused is refused here, before any streaming starts."""
         ledger, message = await Database().open(), request.message
         try:

@@ -23,9 +23,9 @@ from papayya.errors import PapayyaAPIError, UserError
 from papayya.serve import schemas
 from papayya.serve._http.auth import guarded_route
 from papayya.serve._http.bodies import Json
-from papayya.serve.responses import Turn
-from papayya.serve.triggers import Receiver
-from papayya.worker.connections import Project
+from papayya.serve.responses import RequestedRun
+from papayya.serve.triggers import TriggerReceiver
+from papayya.worker.connections import Connections
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -99,7 +99,7 @@ def create_app(
     )
     async def stream_run(agent_name: str, body: schemas.RunRequest, idempotency_key: _Key = None) -> Response:
         """The same as `create_run`, as server-sent events. Closing the connection cancels the run."""
-        turn = await Turn.checked(build(agent_name), body, idempotency_key)
+        turn = await RequestedRun.checked(build(agent_name), body, idempotency_key)
         headers = {
             "Cache-Control": "no-store",
             "X-Accel-Buffering": "no",
@@ -114,7 +114,7 @@ def create_app(
     )
     async def create_run(agent_name: str, body: schemas.RunRequest, idempotency_key: _Key = None) -> Response:
         """Start or resume a run, and wait until it has ended or paused. A failed run is a 200 too."""
-        return Json(await (await Turn.checked(build(agent_name), body, idempotency_key)).payload())
+        return Json(await (await RequestedRun.checked(build(agent_name), body, idempotency_key)).payload())
 
     @keyed.get(
         "/agents/{agent_name:path}/runs/{run_id}",
@@ -149,7 +149,7 @@ def create_app(
         """Submit the body as an input. Sign it as Standard Webhooks do, or with `X-Hub-Signature-256`."""
         if (receiver := receivers.get(name)) is None:
             raise PapayyaAPIError(404, f"There is no trigger {name!r}.")
-        project = Project.of(Settings.load())
+        project = Connections.of(Settings.load())
         id, is_new = await project.call(
             receiver.receive(project, request.headers, await request.body()), Waiter(is_async=True)
         )
@@ -162,9 +162,9 @@ def create_app(
     return app
 
 
-def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dict[str, Receiver]]:
+def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dict[str, TriggerReceiver]]:
     builders: dict[str, Callable[[], Agent]] = {}
-    receivers: dict[str, Receiver] = {}
+    receivers: dict[str, TriggerReceiver] = {}
     if not isinstance(agents, Iterable) or isinstance(agents, str):
         raise UserError(f"create_app takes a list of agents, not {agents!r}.")
     for each in dict.fromkeys(agents.values() if isinstance(agents, Mapping) else agents):
@@ -173,11 +173,11 @@ def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], 
             raise UserError(f"create_app takes Agent classes and @agent functions, not {each!r}.")
         if (name := (spec or each).name) in builders:
             raise UserError(f"Two agents are called {name!r}. Give one another name.")
-        if builder := spec.agent_class if spec else each._afresh:
+        if builder := spec.agent_class if spec else each._fresh_copy:
             builders[name] = builder
         for trigger in spec.triggers if spec else ():
             assert spec is not None
-            if receivers.setdefault(trigger.name, receiver := Receiver(trigger, spec)) is not receiver:
+            if receivers.setdefault(trigger.name, receiver := TriggerReceiver(trigger, spec)) is not receiver:
                 raise UserError(f"Two triggers are called {trigger.name!r}. Give one another name.")
     return builders, receivers
 

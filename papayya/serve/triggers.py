@@ -17,12 +17,12 @@ from papayya.client.submission import new_item
 from papayya.durable.agent_spec import AgentSpec, Trigger
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 TOLERANCE_SECONDS = 300
 
 
-class Receiver:
+class TriggerReceiver:
     def __init__(self, trigger: Trigger, agent: AgentSpec) -> None:
         self._name, self.agent = trigger.name, agent
         if not (secret := os.environ.get(trigger.secret_env, "").strip()):
@@ -39,7 +39,9 @@ class Receiver:
                     f"{trigger.secret_env} starts with whsec_, so base64 must follow. Copy it again."
                 )
 
-    async def receive(self, project: Project, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
+    async def receive(
+        self, project: Connections, headers: Mapping[str, str], body: bytes
+    ) -> tuple[str, bool]:
         """The item's id, and whether it is new. This runs on the project's loop."""
         event = self._event_signed(headers, body)
         ledger = await project.ledger()
@@ -57,12 +59,12 @@ class Receiver:
             raise PapayyaAPIError(422, str(error)) from None
         except (ValueError, RecursionError) as error:
             raise PapayyaAPIError(422, f"The body is not the JSON of an event ({error}).") from None
-        site = await project.site()
+        workflows = await project.workflows()
         # If Temporal then fails, the item stays stored: the next delivery, or a worker's sweep, starts it.
         if is_new := await result_of(ledger.write(item_rows.create, row, text)):
-            await site.ensure_workflow(row, previews.preview(tree, "input"))
+            await workflows.ensure_workflow(row, previews.preview(tree, "input"))
         else:
-            await site.restart_workflow(id)
+            await workflows.restart_workflow(id)
         return id, is_new
 
     def _event_signed(self, headers: Mapping[str, str], body: bytes) -> str:

@@ -16,8 +16,8 @@ from papayya._ledger import open_databases
 from papayya._ledger.rows.approval_rows import APPROVED, EXPIRED, REJECTED, Approval, Ruling
 from papayya._util.introspection import is_async
 from papayya._util.threads import done
-from papayya.durable._attempt.attempt import Drive
-from papayya.durable._attempt.backend import Ending, LocalGate, Retry
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.backend import Ending, LocalBackend, Retry
 from papayya.durable._steps.step_call import Call
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item import Item
@@ -84,7 +84,7 @@ class _InMemory:
         self._store = MemoryStore()
         self._requests: dict[str, _Requests] = collections.defaultdict(_Requests)
         self._identities: dict[str, object] = {}
-        self._open: dict[str, Drive] = {}
+        self._open: dict[str, ItemAttempt] = {}
 
     def item(
         self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
@@ -93,8 +93,8 @@ class _InMemory:
         id = checkpoint.run_id
         if self._identities.setdefault(id, (agent.name, identity)) != (agent.name, identity):
             raise PapayyaAPIError(409, f"The id {id!r} was already used for another run. Use a new id.")
-        gate = _Gate(self._store, self._requests[id], self._open)
-        return Item._on(Drive(checkpoint, gate, limits=agent.limits))
+        backend = _OfflineBackend(self._store, self._requests[id], self._open)
+        return Item._on(ItemAttempt(checkpoint, backend, limits=agent.limits))
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         requests = self._requests[id]
@@ -108,24 +108,24 @@ class _InMemory:
                 requests.change(each.call_id, verdict=verdict, message=ruling.message, always=ruling.always)
 
 
-class _Gate(LocalGate):
-    hears_decisions = True
+class _OfflineBackend(LocalBackend):
+    accepts_decisions = True
 
-    def __init__(self, store: MemoryStore, requests: _Requests, open: dict[str, Drive]) -> None:
+    def __init__(self, store: MemoryStore, requests: _Requests, open: dict[str, ItemAttempt]) -> None:
         super().__init__(store)
         self._requests, self._open = requests, open
 
-    def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
-        for call_id in drive.resuming:
+    def open(self, attempt: ItemAttempt, new: RunCheckpoint) -> Future[RunCheckpoint]:
+        for call_id in attempt.resuming:
             if (request := self._requests.get(call_id)) is None:
                 raise PapayyaAPIError(
                     404, "This state is not from this offline() block. Resume it inside its own."
                 )
             if request.taken:
                 raise DuplicateToolCallError(call_id, request.tool)
-        if self._open.setdefault(drive.id, drive) is not drive:
-            raise ItemBusy(f"Item {drive.id!r} is being run by another caller. Wait until that returns.")
-        return super().open(drive, new)
+        if self._open.setdefault(attempt.id, attempt) is not attempt:
+            raise ItemBusy(f"Item {attempt.id!r} is being run by another caller. Wait until that returns.")
+        return super().open(attempt, new)
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         super().admit(call, ticket, retry and dataclasses.replace(retry, delay=0))
@@ -134,7 +134,7 @@ class _Gate(LocalGate):
         self._requests.expire()
         return done(list(self._requests.values()))
 
-    def take(self, call_id: str, problem: str | None) -> Future[None]:
+    def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         self._requests.change(call_id, taken=True)
         return done(None)
 

@@ -53,7 +53,7 @@ class OpenTelemetryExporter:
         span, api = row.span, self._api
         operation = span.attributes.get("operation") or _OPERATIONS.get(span.type)
         sent = self._tracer.start_span(
-            request_cleanup.sendable(f"{operation or span.type} {span.name}"),
+            request_cleanup.without_surrogates(f"{operation or span.type} {span.name}"),
             parent and api.set_span_in_context(parent),
             api.SpanKind.CLIENT if span.type == "llm" else api.SpanKind.INTERNAL,
             _attributes(trace, span, operation),
@@ -62,7 +62,7 @@ class OpenTelemetryExporter:
         for child in row.children:
             self._send(trace, child, sent)
         if span.status == "error":
-            sent.set_status(api.StatusCode.ERROR, request_cleanup.sendable(span.error))
+            sent.set_status(api.StatusCode.ERROR, request_cleanup.without_surrogates(span.error))
         sent.end(round((until or span.end_time or span.start_time) * 1e9))
         return sent
 
@@ -94,7 +94,9 @@ def _attributes(trace: Trace, span: Span, operation: str | None) -> dict[str, An
         found["gen_ai.output.messages"] = _messages(span.output, role="assistant", finish_reason="stop")
     elif span.type != "llm":
         found |= {"papayya.input": _text(span.input), "papayya.output": _text(span.output)}
-    return {name: request_cleanup.sendable(value) for name, value in found.items() if value is not None}
+    return {
+        name: request_cleanup.without_surrogates(value) for name, value in found.items() if value is not None
+    }
 
 
 def _text(value: Any) -> str | None:

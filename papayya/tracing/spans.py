@@ -98,7 +98,7 @@ class Trace:
         return "\n".join([heading, *_draw(self.walk(), "")])
 
 
-def standing_of(trace: Trace) -> str:
+def display_status(trace: Trace) -> str:
     """The status of a trace's run, or `degraded` for a completed run with a step that did not work."""
     status = str(trace.metadata.get("status", trace.status))
     return "degraded" if status in ("completed", "ok") and any(map(_is_flawed, trace.spans)) else status

@@ -81,7 +81,7 @@ def row_for(trace: Trace) -> dict[str, Any]:
 
 
 def save(db: sa.Connection, row: dict[str, Any]) -> None:
-    tables.put(db, store_tables.traces, row)
+    tables.upsert_row(db, store_tables.traces, row)
 
 
 def search(
@@ -110,7 +110,7 @@ def ids_of_item(db: sa.Connection, item: str) -> list[str]:
     )
 
 
-def starting(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
+def with_id_prefix(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
     return _latest(db, limit, _COLUMNS.id.startswith(prefix, autoescape=True))
 
 

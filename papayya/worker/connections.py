@@ -17,7 +17,7 @@ from urllib.parse import quote
 from temporalio.service import RPCError
 
 from papayya._control.worker_metrics import Metrics
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ledger import Ledger, Operation
 from papayya._ledger.limits.capacity import TenantLimits
 from papayya._ledger.open_databases import opening
@@ -25,7 +25,7 @@ from papayya._redaction import credentials
 from papayya._serialization import digests, previews
 from papayya._settings import Settings
 from papayya._util.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
-from papayya.durable._attempt.backend import pack_input
+from papayya.durable._attempt.backend import encode_input
 from papayya.durable._records import ledger_rows
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.durable.agent_spec import AgentSpec
@@ -37,18 +37,18 @@ from papayya.worker._upkeep.ledger_copy_guard import refuse_a_second_copy
 from papayya.worker.shutdown import hand_over_on_sigterm, stop_at_exit
 
 if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
-    from papayya.activities._bridge.temporal_backend import Link
+    from papayya.activities._bridge.temporal_backend import TemporalBackend
     from papayya.worker.host import Host
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-_projects: dict[tuple[int, Settings], Project] = {}
+_projects: dict[tuple[int, Settings], Connections] = {}
 """By process id too, so that a forked child never touches its parent's."""
 
 
-class Project:
+class Connections:
     """Its coroutines run on its own loop: reach them through `run` or `background.submit`."""
 
     def __init__(self, settings: Settings) -> None:
@@ -56,7 +56,7 @@ class Project:
         self._made: dict[str, asyncio.Task[Any]] = {}
 
     @classmethod
-    def of(cls, settings: Settings) -> Project:
+    def of(cls, settings: Settings) -> Connections:
         return _projects.setdefault((os.getpid(), settings), cls(settings))
 
     @property
@@ -113,26 +113,26 @@ class Project:
     async def ledger(self) -> Ledger:
         return await self._once("ledger", self._open_ledger)
 
-    async def site(self) -> Site:
+    async def workflows(self) -> WorkflowClient:
         return await self._once("site", self._connect)
 
     async def host(self) -> Host:
         return await self._once("host", self._start_host)
 
-    def link(
+    def new_backend(
         self, agent: AgentSpec | None, call_style: str | None, *, direct: bool, identity: Any = None
-    ) -> Link:
+    ) -> TemporalBackend:
         """The gate of an item that this process calls. With a `call_style`, a worker may take it over.
 
         `identity` is the part of its input that must be the same when its id is used again; all by default.
         """
-        from papayya.activities._bridge.temporal_backend import Link
+        from papayya.activities._bridge.temporal_backend import TemporalBackend
 
         hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
 
-        def opener(link: Link, new: RunCheckpoint) -> Future[RunCheckpoint]:
-            input = pack_input(new.input_snapshot)
+        def opener(link: TemporalBackend, new: RunCheckpoint) -> Future[RunCheckpoint]:
+            input = encode_input(new.input_snapshot)
             sketch = previews.outline(new.input_snapshot if identity is None else identity)
             row = dataclasses.replace(
                 ledger_rows.item_row(new),
@@ -149,7 +149,7 @@ class Project:
 
             return self.background.submit(claim())
 
-        return Link(self.background, opener)
+        return TemporalBackend(self.background, opener)
 
     async def _once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
         """What `make` gave the first time. A failure is shared by those waiting, and then tried afresh."""
@@ -164,7 +164,7 @@ class Project:
         credentials.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
         return await result_of(opening(url, self.settings))
 
-    async def _connect(self) -> Site:
+    async def _connect(self) -> WorkflowClient:
         temporal_connection.refuse_if_forked()
         temporal_connection.meter()  # An address for metrics that will not do is no fault of Temporal's.
         ledger, options = await self.ledger(), self._options
@@ -178,7 +178,7 @@ class Project:
         indexed = await temporal_connection.register_search_attributes(client)
         if self.embedded:
             spawn(self._keep_embedded_server())
-        return Site(
+        return WorkflowClient(
             ledger=ledger,
             temporal=client,
             task_queue=self.settings.task_queue,
@@ -201,7 +201,7 @@ class Project:
     async def _start_host(self) -> Host:
         from papayya.worker.host import Host
 
-        host = Host(await self.site())
+        host = Host(await self.workflows())
         await host.start()
         stop_at_exit(host)
         return host

@@ -17,7 +17,7 @@ from papayya._ledger.ledger import Ledger
 from papayya._ledger.ownership import leases
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.threads import resolve, result_of, spawn
-from papayya.activities._bridge.temporal_backend import Link
+from papayya.activities._bridge.temporal_backend import TemporalBackend
 
 logger = logging.getLogger("papayya")
 
@@ -36,14 +36,14 @@ _LOOK_SECONDS = 0.02
 class Entry:
     """One claimed item, waiting or running."""
 
-    link: Link
+    link: TemporalBackend
     row: ItemRow
     since: float
     """When it began to wait, and later when it started."""
 
     @property
     def crashes(self) -> int:
-        return self.link.outbox.row.crashes
+        return self.link.reports.row.crashes
 
     @property
     def is_lone(self) -> bool:
@@ -54,13 +54,13 @@ class Lineup:
     """The items that this process has claimed. It runs on the hosts' loop."""
 
     def __init__(self) -> None:
-        self._running: dict[Link, Entry] = {}
+        self._running: dict[TemporalBackend, Entry] = {}
         self._suspects: list[Entry] = []
         """Those among the running that had not been cleared when last looked at."""
         self._waiting: dict[Entry, asyncio.Future[None]] = {}
         self._looking: asyncio.Task[None] | None = None
 
-    def join(self, link: Link, row: ItemRow) -> asyncio.Future[None] | None:
+    def join(self, link: TemporalBackend, row: ItemRow) -> asyncio.Future[None] | None:
         """Add an item. Gives `None` if it may start now, and otherwise a future for its turn."""
         entry = Entry(link, row, time.monotonic())
         if not (row.crashes or self._waiting or self._suspects):
@@ -72,7 +72,7 @@ class Lineup:
             self._looking = spawn(self._keep_looking())
         return None if turn.done() else turn
 
-    def leave(self, link: Link) -> None:
+    def leave(self, link: TemporalBackend) -> None:
         self._running.pop(link, None)
 
     async def _keep_looking(self) -> None:
@@ -86,7 +86,7 @@ class Lineup:
         self._suspects = [each for each in self._suspects if each.crashes and each.link in self._running]
         ahead: Entry | None = None  # The first that is left waiting, which the rest queue behind.
         for entry in sorted(self._waiting, key=lambda each: -each.crashes):
-            if entry.link.drive.ending is not None:
+            if entry.link.attempt.ending is not None:
                 resolve(self._waiting.pop(entry), None)
             elif self._may_start(entry, ahead, now):
                 entry.since, self._running[entry.link] = now, entry
@@ -134,7 +134,7 @@ def lineup() -> Lineup:
     return _lineup_of(os.getpid())
 
 
-async def wait_for_turn(ledger: Ledger, link: Link, row: ItemRow) -> None:
+async def wait_for_turn(ledger: Ledger, link: TemporalBackend, row: ItemRow) -> None:
     """Wait until the body of an item that was just claimed may start, or its drive has been stopped.
 
     The ledger knows which items are only waiting, and does not count a death of the host against them.
@@ -143,11 +143,11 @@ async def wait_for_turn(ledger: Ledger, link: Link, row: ItemRow) -> None:
     if turn is not None:
         if row.crashes >= leases.ALONE_AFTER_CRASHES:
             logger.warning("Item %s is %s.", row.item_id or row.id, row.reason)
-        link.outbox.note(row.reason or leases.BEHIND_SUSPECTS)
-        with link.drive.asleep(math.inf):  # The wait does not count towards `max_duration_seconds`.
+        link.reports.note(row.reason or leases.WAITING_FOR_CRASH_RETRIES)
+        with link.attempt.asleep(math.inf):  # The wait does not count towards `max_duration_seconds`.
             if not row.crashes:  # A suspect's claim has already marked it.
-                link.outbox.update(await result_of(ledger.insist(leases.defer_start, link.lease)))
+                link.reports.update(await result_of(ledger.write_with_retry(leases.defer_start, link.lease)))
             await turn
-        link.outbox.note(None)
-    if (turn is not None or row.crashes) and link.drive.ending is None:
-        link.outbox.update(await result_of(ledger.insist(leases.start, link.lease)))
+        link.reports.note(None)
+    if (turn is not None or row.crashes) and link.attempt.ending is None:
+        link.reports.update(await result_of(ledger.write_with_retry(leases.start_deferred, link.lease)))

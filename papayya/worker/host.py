@@ -17,8 +17,8 @@ from temporalio import activity
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
-from papayya._control.workflow_client import Site
-from papayya._fences import Trip
+from papayya._control.workflow_client import WorkflowClient
+from papayya._fences import FenceViolation
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.limits import capacity
 from papayya._ledger.limits.capacity import TenantLimits
@@ -27,24 +27,24 @@ from papayya._ledger.ownership.claims import Claim
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction import credentials
 from papayya._util.threads import post, result_of, spawn
-from papayya.activities._bridge.temporal_backend import Link
-from papayya.activities.callback_sender import Callbacks
+from papayya.activities._bridge.temporal_backend import TemporalBackend
+from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.heartbeat import BEAT_SECONDS
-from papayya.activities.item_activities import Activities
+from papayya.activities.item_activities import ItemActivities
 from papayya.activities.outage_interceptor import OutageInterceptor
 from papayya.activities.run_activities import RunActivities
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._records import ledger_rows
 from papayya.durable.types import RunCheckpoint
 from papayya.errors import ItemBusy, WorkloadPaused, message_of
 from papayya.worker import crash_isolation
-from papayya.worker._upkeep.lease_renewer import Renewal
+from papayya.worker._upkeep.lease_renewer import LeaseRenewer
 from papayya.worker.shutdown import HAND_OVER_SECONDS, HostFailed
 from papayya.workflows import messages
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
-from papayya.workflows.run_workflow import FireWorkflow, RunWorkflow
+from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
 from papayya.workflows.signal_menu import MenuInterceptor
 
 logger = logging.getLogger("papayya")
@@ -60,11 +60,11 @@ _POLLERS = PollerBehaviorSimpleMaximum(32)
 class Host:
     """Holds a lease, polls the shared queue and one of its own, and keeps the items it has claimed."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, workflows: WorkflowClient) -> None:
+        self.workflows = workflows
         self.id = f"{os.getpid()}@{socket.gethostname()}-{secrets.token_hex(3)}"
-        self.links: dict[str, Link] = {}
-        self.activities = Activities(site, self.id, self.links)
+        self.backends: dict[str, TemporalBackend] = {}
+        self.activities = ItemActivities(workflows, self.id, self.backends)
         self.agent_queues: dict[str, int] = {}
         """Those that it serves as a worker, with its slots for each."""
         self.on_offer: Callable[[dict[str, Any]], Awaitable[dict[str, Any] | None]] | None = None
@@ -73,23 +73,23 @@ class Host:
         """Set once the host takes no more items."""
         self.failure: Future[None] = Future()
         """Resolved if an essential task ends, once the host has released its items and its lease."""
-        self.renewal = Renewal(site.ledger, self.id, lambda: self.agent_queues)
+        self.renewal = LeaseRenewer(workflows.ledger, self.id, lambda: self.agent_queues)
         self._failed: str | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._parting: set[Drive] = set()
+        self._parting: set[ItemAttempt] = set()
         """Released in the ledger, with their workflows yet to hear."""
         self._waits_told: set[str] = set()
         self._workers: list[Worker] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        site, runs = self.site, RunActivities(self.site)
+        workflows, runs = self.workflows, RunActivities(self.workflows)
         await self.renewal.start()
         self.poll(
-            site.task_queue,
-            workflows=[ItemWorkflow, RunWorkflow, FireWorkflow],
+            workflows.task_queue,
+            workflows=[ItemWorkflow, RunWorkflow, ScheduleWorkflow],
             activities=[
-                *(self.activities.settle, self.activities.park, self._offer, Callbacks(site).send),
+                *(self.activities.settle, self.activities.park, self._offer, CallbackSender(workflows).send),
                 *(runs.feed, runs.resume, runs.cancel, runs.submit),
             ],
             max_concurrent_activities=10_000,
@@ -102,8 +102,8 @@ class Host:
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         )
         self.poll(
-            messages.host_queue(site.task_queue, self.id),
-            activities=[self.activities.step, self.activities.drive],
+            messages.host_queue(workflows.task_queue, self.id),
+            activities=[self.activities.step, self.activities.attempt],
             max_concurrent_activities=1_000_000,
             activity_task_poller_behavior=_POLLERS,
         )
@@ -166,7 +166,7 @@ class Host:
             self._fail(name, error)
 
         worker = Worker(
-            self.site.temporal,
+            self.workflows.temporal,
             task_queue=task_queue,
             interceptors=[FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
@@ -179,101 +179,111 @@ class Host:
         return worker
 
     async def open(
-        self, link: Link, new: ItemRow, input: str | None, shown: Any, limits: TenantLimits
+        self, link: TemporalBackend, new: ItemRow, input: str | None, shown: Any, limits: TenantLimits
     ) -> RunCheckpoint | None:
         """Claim an item for code in this process. Gives its checkpoint, or `None` if it is new."""
         await self._make_way(new.id)
         with self.reserve(new.id, link):
-            claim = await self._claim(link.drive, new, input, limits)
+            claim = await self._claim(link.attempt, new, input, limits)
             checkpoint = None if claim.created else await self.load(claim.row)
-            await self.offer_reuse(link.drive, claim.row)
+            await self.offer_reuse(link.attempt, claim.row)
             self.bind(link, claim)
-        link.outbox.announce(shown)
+        link.reports.announce(shown)
         if self.leaving is not None:
-            link.drive.stop(self.leaving)
-        await crash_isolation.wait_for_turn(self.site.ledger, link, claim.row)
+            link.attempt.stop(self.leaving)
+        await crash_isolation.wait_for_turn(self.workflows.ledger, link, claim.row)
         return checkpoint
 
-    async def _claim(self, drive: Drive, new: ItemRow, input: str | None, limits: TenantLimits) -> Claim:
-        while not (ending := self.leaving or drive.ending):
-            asked = self.site.ledger.write(claims.for_caller, new, input, self.id, limits, drive.resuming)
+    async def _claim(
+        self, attempt: ItemAttempt, new: ItemRow, input: str | None, limits: TenantLimits
+    ) -> Claim:
+        while not (ending := self.leaving or attempt.ending):
+            asked = self.workflows.ledger.write(
+                claims.for_caller, new, input, self.id, limits, attempt.resuming
+            )
             answer = await result_of(asked)
-            if isinstance(answer, Trip):
+            if isinstance(answer, FenceViolation):
                 raise WorkloadPaused(answer.reason, new.run_id)
             if isinstance(answer, Claim):
                 if answer.row.status == "quarantine":
                     with contextlib.suppress(RPCError):  # The workflow also asks when its activity times out.
-                        await self.site.inform(answer.row)
+                        await self.workflows.send_snapshot(answer.row)
                     raise WorkloadPaused(answer.row.reason or answer.row.status, new.id)
                 return answer
             if answer.limit not in self._waits_told:
                 self._waits_told.add(answer.limit)
                 logger.warning("Items of %s are %s.", new.agent, answer.reason)
             await asyncio.sleep(
-                min(answer.seconds, 1 if answer.limit == capacity.TENANT_RATE else _ROOM_SECONDS)
+                min(answer.retry_seconds, 1 if answer.limit == capacity.TENANT_RATE else _ROOM_SECONDS)
             )
         raise ending.error(new.id)
 
     @contextlib.contextmanager
-    def reserve(self, id: str, link: Link) -> Iterator[None]:
+    def reserve(self, id: str, link: TemporalBackend) -> Iterator[None]:
         """Keep others in this process from an item while it is being claimed."""
-        self.links[id] = link
+        self.backends[id] = link
         try:
             yield
         finally:
             if not link.bound:
-                del self.links[id]
+                del self.backends[id]
 
-    def bind(self, link: Link, claim: Claim, on_release: Callable[[], None] = lambda: None) -> None:
+    def bind(
+        self, link: TemporalBackend, claim: Claim, on_release: Callable[[], None] = lambda: None
+    ) -> None:
         row = claim.row
 
         def released() -> None:
-            del self.links[row.id]
+            del self.backends[row.id]
             crash_isolation.lineup().leave(link)
-            self._parting.add(link.drive)
+            self._parting.add(link.attempt)
             loop = asyncio.get_running_loop()
-            link.drive.released.add_done_callback(lambda _: post(loop, self._parting.discard, link.drive))
+            link.attempt.released.add_done_callback(lambda _: post(loop, self._parting.discard, link.attempt))
             on_release()
-            if claim.limited:
+            if claim.uses_capacity:
                 spawn(self._wake_next(row))
 
-        link.bind(self.site, row, released)
+        link.bind(self.workflows, row, released)
 
     async def _wake_next(self, left: ItemRow) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Each waiting item has a timer too.
-            for row in await result_of(self.site.ledger.write(capacity.wake_next, left)):
-                await self.site.inform(row)
+            for row in await result_of(self.workflows.ledger.write(capacity.wake_next, left)):
+                await self.workflows.send_snapshot(row)
 
     async def load(self, row: ItemRow) -> RunCheckpoint:
         """The checkpoint of an item just claimed. The claim is undone if it cannot be read."""
-        ledger = self.site.ledger
+        ledger = self.workflows.ledger
         try:
             if row.unpriced_steps:
                 await result_of(ledger.write(ledger_rows.reprice_item, row.id))
             checkpoint = await result_of(ledger.read(ledger_rows.load_checkpoint, row.id))
         except BaseException:
-            ledger.insist(leases.release, leases.Lease(row.id, self.id, row.epoch), leases.Release())
+            ledger.write_with_retry(
+                leases.release, leases.Lease(row.id, self.id, row.epoch), leases.Release()
+            )
             raise
         assert checkpoint is not None
         return checkpoint
 
-    async def offer_reuse(self, drive: Drive, row: ItemRow) -> None:
+    async def offer_reuse(self, attempt: ItemAttempt, row: ItemRow) -> None:
         """Give a replay's drive the steps that it may take over from its source."""
         if row.reuse_before:
-            drive.reusable = await result_of(self.site.ledger.insist(ledger_rows.load_reusable, row))
+            attempt.reusable = await result_of(
+                self.workflows.ledger.write_with_retry(ledger_rows.load_reusable, row)
+            )
 
     async def hand_over(self, ending: Ending, *, now: bool = False) -> None:
         """Take no more items, and let go of each as soon as its steps in flight are recorded."""
         self.leaving = self.leaving or ending
-        drives = [link.drive for link in self.links.values() if hasattr(link, "drive")]
-        drives += self._parting
-        for drive in drives:
+        attempts = [link.attempt for link in self.backends.values() if hasattr(link, "drive")]
+        attempts += self._parting
+        for attempt in attempts:
             # On a worker nobody is waiting for an error, and the body's own handlers should not see one.
-            drive.stop(
-                dataclasses.replace(ending, raises=None) if self._failed and drive.on_worker else ending,
+            attempt.stop(
+                dataclasses.replace(ending, raises=None) if self._failed and attempt.on_worker else ending,
                 now=now,
             )
-        await asyncio.gather(*(result_of(drive.released) for drive in drives), return_exceptions=True)
+        await asyncio.gather(*(result_of(attempt.released) for attempt in attempts), return_exceptions=True)
 
     async def stop(self) -> None:
         """Let go of everything at once, and stop polling."""
@@ -289,32 +299,32 @@ class Host:
     async def _stop(self) -> None:
         await self.hand_over(Ending(status="released"), now=True)
         self._stop_tasks()
-        retired = self.site.ledger.write(hosts.retire, self.id)
+        retired = self.workflows.ledger.write(hosts.retire, self.id)
         await asyncio.gather(
             result_of(retired), *(w.shutdown() for w in self._workers), return_exceptions=True
         )
 
     async def _make_way(self, id: str) -> None:
         """A new handle replaces an idle one in the same process, as when a notebook cell is run again."""
-        while (other := self.links.get(id)) is not None:
-            drive = other.drive if other.bound else None
-            if drive is None or (drive.ending is None and (drive.has_body or drive.calls)):
+        while (other := self.backends.get(id)) is not None:
+            attempt = other.attempt if other.bound else None
+            if attempt is None or (attempt.ending is None and (attempt.has_body or attempt.calls)):
                 raise ItemBusy(f"Item {id!r} is already being run in this process. Wait for it to finish.")
-            drive.stop(Ending(status="lost"))
-            await asyncio.gather(result_of(drive.released), return_exceptions=True)
+            attempt.stop(Ending(status="lost"))
+            await asyncio.gather(result_of(attempt.released), return_exceptions=True)
 
     async def _watch_items(self) -> None:
         """Notice what was decided elsewhere: a cancellation, a quarantine, or another host's claim."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            links = [link for link in self.links.values() if link.bound]
+            links = [link for link in self.backends.values() if link.bound]
             for link in links:
-                link.drive.check_duration()
-                link.outbox.watch()
+                link.attempt.check_duration()
+                link.reports.watch()
             if not links:
                 continue
             with contextlib.suppress(LedgerUnavailable):  # The lease's renewal reports that.
-                running = await result_of(self.site.ledger.read(leases.still_running, self.id))
+                running = await result_of(self.workflows.ledger.read(leases.still_running, self.id))
                 changed = (link for link in links if running.get(link.lease.item) != link.lease.epoch)
                 await asyncio.gather(*(link.check_lease() for link in changed), return_exceptions=True)
 

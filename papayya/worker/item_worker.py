@@ -11,15 +11,15 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import PollerBehaviorSimpleMaximum
 
-from papayya._fences import Trip
+from papayya._fences import FenceViolation
 from papayya._ledger.ownership import claims
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction.credentials import shorten
 from papayya._util.introspection import is_async
 from papayya._util.threads import BackgroundLoop, done, in_thread, result_of, spawn
-from papayya.activities._bridge.temporal_backend import Link
+from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable import active_context
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._attempt.endings import run_body
 from papayya.durable._steps.waiter import Waiter, run_sync
@@ -30,7 +30,7 @@ from papayya.errors import Suspended
 from papayya.worker import crash_isolation, temporal_schedules
 from papayya.worker._upkeep.reconciler import sweep_forever
 from papayya.worker.host import Host
-from papayya.worker.slots import POLLS, Slots
+from papayya.worker.slots import POLLS, ItemSlots
 from papayya.workflows import messages
 
 logger = logging.getLogger("papayya")
@@ -48,7 +48,7 @@ class ItemWorker:
         self._host, self._background = host, background
         self._concurrency = concurrency
         self._agents = {agent.name: agent for agent in agents}
-        self._slots = {name: Slots(concurrency, background.loop) for name in self._agents}
+        self._slots = {name: ItemSlots(concurrency, background.loop) for name in self._agents}
         self._versions = {name: agent.version for name, agent in self._agents.items()}
         self._bodies = BackgroundLoop("papayya-bodies")
         self._bodies.loop.set_task_factory(_tracked_task)
@@ -56,19 +56,21 @@ class ItemWorker:
 
     async def start(self) -> None:
         host = self._host
-        await temporal_schedules.declare(host.site, list(self._agents.values()))
-        queues = (messages.agent_queue(host.site.task_queue, name) for name in self._agents)
+        await temporal_schedules.declare(host.workflows, list(self._agents.values()))
+        queues = (messages.agent_queue(host.workflows.task_queue, name) for name in self._agents)
         host.agent_queues = dict.fromkeys(queues, self._concurrency)
         await host.renewal.renew()
         polls = PollerBehaviorSimpleMaximum(POLLS)
         self._pollers = [
             host.poll(
-                queue, activities=[self.drive], tuner=slots.tuner(), activity_task_poller_behavior=polls
+                queue, activities=[self.attempt], tuner=slots.tuner(), activity_task_poller_behavior=polls
             )
             for queue, slots in zip(host.agent_queues, self._slots.values(), strict=True)
         ]
         host.on_offer = self._offer
-        self._sweep = host.supervise(sweep_forever(host.site), "the check of open items against Temporal")
+        self._sweep = host.supervise(
+            sweep_forever(host.workflows), "the check of open items against Temporal"
+        )
 
     async def stop(self) -> None:
         """Take no more items, finish the steps in flight, and hand the items over."""
@@ -83,7 +85,7 @@ class ItemWorker:
             either[1].cancel()
 
     @activity.defn(name=messages.DRIVE)
-    async def drive(self, order: dict[str, Any]) -> dict[str, Any]:
+    async def attempt(self, order: dict[str, Any]) -> dict[str, Any]:
         """`drive` on an agent's queue."""
         return await self._host.activities.take(order, self._claim)
 
@@ -94,53 +96,55 @@ class ItemWorker:
             return None
         slots.occupy()
         try:
-            return await self.drive(order)
+            return await self.attempt(order)
         finally:
             slots.vacate()
 
-    async def _claim(self, id: str, name: str, again: bool) -> Trip | None:
+    async def _claim(self, id: str, name: str, again: bool) -> FenceViolation | None:
         host, agent = self._host, self._agents[name]
         if host.leaving is not None:
             raise ApplicationError("This worker is stopping.", category=ApplicationErrorCategory.BENIGN)
-        if id in host.links:
+        if id in host.backends:
             return None
-        link = Link(self._background, lambda link, checkpoint: done(checkpoint))
+        link = TemporalBackend(self._background, lambda link, checkpoint: done(checkpoint))
         with host.reserve(id, link):
-            ledger, version = host.site.ledger, self._versions[name]
+            ledger, version = host.workflows.ledger, self._versions[name]
             claim = await result_of(
-                ledger.insist(claims.for_worker, id, host.id, version, agent.tenant_limits, again=again)
+                ledger.write_with_retry(
+                    claims.for_worker, id, host.id, version, agent.tenant_limits, again=again
+                )
             )
-            if isinstance(claim, Trip):
+            if isinstance(claim, FenceViolation):
                 return claim
             row = claim.row
             if row.host_id != host.id or row.status != "running":
                 return None
             checkpoint = await host.load(row)
-            drive = Drive(checkpoint, link, limits=agent.limits, on_worker=True)
-            await host.offer_reuse(drive, row)
-            run_sync(drive.open)
+            attempt = ItemAttempt(checkpoint, link, limits=agent.limits, on_worker=True)
+            await host.offer_reuse(attempt, row)
+            run_sync(attempt.open)
             self._slots[name].occupy()
             host.bind(link, claim, self._slots[name].vacate)
-        drive.has_body = True
-        drive.released.add_done_callback(lambda _: _log_ending(link))
+        attempt.has_body = True
+        attempt.released.add_done_callback(lambda _: _log_ending(link))
         if host.leaving is not None:
-            drive.stop(host.leaving)
+            attempt.stop(host.leaving)
         spawn(self._start_in_turn(agent, link, row, checkpoint))
         return None
 
     async def _start_in_turn(
-        self, agent: AgentSpec, link: Link, row: ItemRow, checkpoint: RunCheckpoint
+        self, agent: AgentSpec, link: TemporalBackend, row: ItemRow, checkpoint: RunCheckpoint
     ) -> None:
         try:
-            await crash_isolation.wait_for_turn(self._host.site.ledger, link, row)
-            if link.drive.ending is None:
-                self._start(agent, link.drive, row, checkpoint)
+            await crash_isolation.wait_for_turn(self._host.workflows.ledger, link, row)
+            if link.attempt.ending is None:
+                self._start(agent, link.attempt, row, checkpoint)
         except Exception as error:  # Such as there being no room for another thread.
             await asyncio.sleep(_RETRY_SECONDS)
-            link.drive.stop(Ending(status="released", reason=f"its body could not be started: {error}"))
+            link.attempt.stop(Ending(status="released", reason=f"its body could not be started: {error}"))
 
-    def _start(self, agent: AgentSpec, drive: Drive, row: ItemRow, checkpoint: RunCheckpoint) -> None:
-        item = Item._on(drive)
+    def _start(self, agent: AgentSpec, attempt: ItemAttempt, row: ItemRow, checkpoint: RunCheckpoint) -> None:
+        item = Item._on(attempt)
 
         def body() -> Any:
             return agent.body(item, *agent.arguments(checkpoint.input_snapshot, row.call_style))()
@@ -148,7 +152,7 @@ class ItemWorker:
         def run_on_loop(work: Coroutine[Any, Any, Any]) -> None:
             task = self._bodies.submit(work)
             # A body that has been let go can do nothing more, whatever it is awaiting.
-            drive.released.add_done_callback(
+            attempt.released.add_done_callback(
                 lambda ended: ended.result().status == "completed" or task.cancel()
             )
 
@@ -166,7 +170,7 @@ def _tracked_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) ->
     task = asyncio.Task(work, loop=loop, **options)
     # What a step starts, such as a connection's keep-alive, is not the body's own work.
     if (frame := active_context.current()) and frame.scope.call is None:
-        frame.drive.tasks.add(task)
+        frame.attempt.tasks.add(task)
     return task
 
 
@@ -175,14 +179,14 @@ def _report_unless_suspended(loop: asyncio.AbstractEventLoop, problem: dict[str,
         loop.default_exception_handler(problem)
 
 
-def _log_ending(link: Link) -> None:
-    row, ending = link.outbox.row, link.drive.ending
+def _log_ending(link: TemporalBackend) -> None:
+    row, ending = link.reports.row, link.attempt.ending
     status = ending.status if ending else row.status
     if status == "completed" and row.outcome != "ok":
         status = "degraded"
     reason = (ending.reason if ending else None) or row.reason or row.outcome_reason
     key = f" {shorten(row.item_id, 60)!r}" if row.item_id else ""
     with active_context.logging_about(
-        link.drive, row.outcome_step if status in ("degraded", "failed") else None
+        link.attempt, row.outcome_step if status in ("degraded", "failed") else None
     ):
         logger.info("%s%s %s%s", row.agent, key, status, f": {shorten(reason, 200)!r}" if reason else "")

@@ -15,7 +15,7 @@ from papayya._util.threads import result_of
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, spec_of
 from papayya.errors import SetupError, UserError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.worker.host import Host
 from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
 
@@ -34,7 +34,7 @@ class WorkerPlugin(SimplePlugin):
         self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        project, client = Project.of(Settings.load()), config["client"]
+        project, client = Connections.of(Settings.load()), config["client"]
         target = client.service_client.config.target_host
         if config["task_queue"] == project.settings.task_queue:
             raise SetupError(
@@ -50,9 +50,9 @@ class WorkerPlugin(SimplePlugin):
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        project, waiter = Project.of(Settings.load()), Waiter(is_async=True)
+        project, waiter = Connections.of(Settings.load()), Waiter(is_async=True)
         # A host that has stopped takes no more items, so the one that direct calls use is left alone.
-        host = Host(await project.call(project.site(), waiter))
+        host = Host(await project.call(project.workflows(), waiter))
         item_worker = ItemWorker(host, project.background, self._agents, self._concurrency)
 
         async def shut_down_on_failure() -> None:

@@ -9,7 +9,7 @@ from papayya._util.threads import post
 POLLS = 2
 
 
-class Slots(worker.CustomSlotSupplier):
+class ItemSlots(worker.CustomSlotSupplier):
     """A slot is held by a poll for an item, and then by that item's body until it is let go."""
 
     def __init__(self, count: int, loop: asyncio.AbstractEventLoop) -> None:

@@ -8,24 +8,24 @@ from datetime import timedelta
 from temporalio import client
 from temporalio.service import RPCError, RPCStatusCode
 
-from papayya._control.workflow_client import RPC_TIMEOUT, Site
+from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient
 from papayya._serialization import digests
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.cron_schedule import Cron
 from papayya.errors import PapayyaAPIError
 from papayya.workflows import messages
-from papayya.workflows.messages import FireOrder
+from papayya.workflows.messages import ScheduleInput
 
 logger = logging.getLogger("papayya")
 
 _CATCH_UP = timedelta(minutes=10)
 
 
-def definition(site: Site, order: FireOrder, *, enabled: bool) -> client.Schedule:
+def definition(workflows: WorkflowClient, order: ScheduleInput, *, enabled: bool) -> client.Schedule:
     crons = Cron(order.cron, order.timezone).for_temporal
     return client.Schedule(
         action=client.ScheduleActionStartWorkflow(
-            messages.FIRE_WORKFLOW, order.wire(), id=order.schedule, task_queue=site.task_queue
+            messages.SCHEDULE_WORKFLOW, order.to_wire(), id=order.schedule, task_queue=workflows.task_queue
         ),
         spec=client.ScheduleSpec(cron_expressions=crons, time_zone_name=order.timezone),
         policy=client.SchedulePolicy(overlap=client.ScheduleOverlapPolicy.SKIP, catchup_window=_CATCH_UP),
@@ -33,15 +33,20 @@ def definition(site: Site, order: FireOrder, *, enabled: bool) -> client.Schedul
     )
 
 
-async def create(site: Site, order: FireOrder) -> None:
-    memo = {"Ledger": site.ledger.id, "Queue": site.task_queue, "Agent": order.agent, "InCode": order.in_code}
-    schedule = definition(site, order, enabled=True)
-    await site.temporal.create_schedule(order.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
+async def create(workflows: WorkflowClient, order: ScheduleInput) -> None:
+    memo = {
+        "Ledger": workflows.ledger.id,
+        "Queue": workflows.task_queue,
+        "Agent": order.agent,
+        "InCode": order.in_code,
+    }
+    schedule = definition(workflows, order, enabled=True)
+    await workflows.temporal.create_schedule(order.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
 
 
-async def describe(site: Site, id: str) -> tuple[FireOrder, client.ScheduleDescription]:
+async def describe(workflows: WorkflowClient, id: str) -> tuple[ScheduleInput, client.ScheduleDescription]:
     try:
-        found = await site.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
+        found = await workflows.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
         if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
             raise
@@ -49,32 +54,32 @@ async def describe(site: Site, id: str) -> tuple[FireOrder, client.ScheduleDescr
         action = found.schedule.action
         if (
             isinstance(action, client.ScheduleActionStartWorkflow)
-            and action.workflow == messages.FIRE_WORKFLOW
+            and action.workflow == messages.SCHEDULE_WORKFLOW
         ):
-            [order] = await site.temporal.data_converter.decode(action.args)
-            return FireOrder.model_validate(order), found
+            [order] = await workflows.temporal.data_converter.decode(action.args)
+            return ScheduleInput.model_validate(order), found
     raise PapayyaAPIError(404, f"There is no schedule {id!r}. `papayya schedules list` shows them all.")
 
 
-async def listing(site: Site) -> list[tuple[str, str, bool]]:
+async def listing(workflows: WorkflowClient) -> list[tuple[str, str, bool]]:
     """The id and agent of each schedule of this task queue, and whether code declares it."""
     found = []
-    async for schedule in await site.temporal.list_schedules(rpc_timeout=RPC_TIMEOUT):
+    async for schedule in await workflows.temporal.list_schedules(rpc_timeout=RPC_TIMEOUT):
         memo = await schedule.memo()
-        if (memo.get("Ledger"), memo.get("Queue")) == (site.ledger.id, site.task_queue):
+        if (memo.get("Ledger"), memo.get("Queue")) == (workflows.ledger.id, workflows.task_queue):
             found.append((schedule.id, memo["Agent"], memo["InCode"]))
     return found
 
 
-async def declare(site: Site, agents: Sequence[AgentSpec]) -> None:
+async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> None:
     """Replace these agents' code-declared schedules. One that has not changed keeps its state."""
     wanted = set()
     for agent in agents:
         for cron in agent.schedules:
-            traits = [site.ledger.id, site.task_queue, agent.name, cron.expression, cron.timezone]
+            traits = [workflows.ledger.id, workflows.task_queue, agent.name, cron.expression, cron.timezone]
             wanted.add(id := f"schedule-{digests.digest(traits)[:12]}")
-            order = FireOrder(
-                ledger=site.ledger.id,
+            order = ScheduleInput(
+                ledger=workflows.ledger.id,
                 schedule=id,
                 agent=agent.name,
                 cron=cron.expression,
@@ -82,12 +87,12 @@ async def declare(site: Site, agents: Sequence[AgentSpec]) -> None:
                 in_code=True,
             )
             with contextlib.suppress(client.ScheduleAlreadyRunningError):
-                await create(site, order)
+                await create(workflows, order)
     names = {agent.name for agent in agents}
     try:
-        for id, name, in_code in await listing(site) if names else ():
+        for id, name, in_code in await listing(workflows) if names else ():
             if in_code and name in names and id not in wanted:
-                await site.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT)
+                await workflows.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
         if error.status != RPCStatusCode.NOT_FOUND:
             logger.warning("Could not look for schedules that the code no longer declares (%s).", error)

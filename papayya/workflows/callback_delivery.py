@@ -14,12 +14,12 @@ ATTEMPTS = 14
 ATTEMPT_SECONDS = 10
 
 
-async def call_back(ledger: str | None) -> None:
+async def deliver_callback(ledger: str | None) -> None:
     """The address stays in the ledger, since it may hold a secret. So does what became of the call."""
     with contextlib.suppress(ActivityError):
         await workflow.execute_activity(
             messages.CALLBACK,
-            messages.RunOrder(ledger=ledger).wire(),
+            messages.RunWorkflowInput(ledger=ledger).to_wire(),
             start_to_close_timeout=timedelta(seconds=2 * ATTEMPT_SECONDS),
             retry_policy=RetryPolicy(maximum_attempts=ATTEMPTS, maximum_interval=timedelta(minutes=10)),
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from temporalio import worker, workflow
 
-from papayya._fences import tripped
+from papayya._fences import find_violation
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import DRIVE, PARK
 
@@ -48,7 +48,7 @@ def _fenced(state: ItemState, input: worker.StartActivityInput) -> worker.StartA
         return input
     if state.standing.status != "running":  # Its host may not have heard yet.
         raise StepHeld
-    if objection := tripped(state.gauges) or state.refusal:
+    if objection := find_violation(state.gauges) or state.refusal:
         order = {**input.args[0], "trip": dataclasses.asdict(objection)}
         summary = f"before {input.activity}: {objection.reason}"[:150]
         return dataclasses.replace(input, activity=PARK, args=[order], summary=summary)

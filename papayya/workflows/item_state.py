@@ -4,17 +4,17 @@ from typing import Any
 
 from pydantic import Field
 
-from papayya._fences import Gauges, Trip
-from papayya.workflows.messages import Decision, Message, Report, Standing, StepRequest, Totals
+from papayya._fences import FenceInputs, FenceViolation
+from papayya.workflows.messages import Decision, ItemSnapshot, Message, Report, StepRequest, Totals
 
 _SIGNALS_KEPT = 20
 
 
 class ItemState(Message):
-    standing: Standing = Field(default_factory=lambda: Standing(offered=True))
+    standing: ItemSnapshot = Field(default_factory=lambda: ItemSnapshot(offered=True))
     totals: Totals = Field(default_factory=Totals)
-    gauges: Gauges = Gauges()
-    refusal: Trip | None = None
+    gauges: FenceInputs = FenceInputs()
+    refusal: FenceViolation | None = None
     note: str | None = None
     driver: str | None = None
     """The host of this epoch, which is remembered after it has let go."""
@@ -34,7 +34,7 @@ class ItemState(Message):
     outside_input: Any = None
     """The input of a start from outside papayya, until the ledger has it."""
 
-    def hear(self, report: Report) -> None:
+    def apply_report(self, report: Report) -> None:
         standing = report.standing
         if standing is not None and standing.revision > self.standing.revision:
             # A ledger that was restored from a backup gives out epochs again, to other hosts.
@@ -47,7 +47,7 @@ class ItemState(Message):
             if is_repeat or standing.epoch != self.standing.epoch:
                 self.driver = None
                 self.heard, self.seen, self.requests, self.note = 0, 0, [], None
-                self.gauges, self.refusal = Gauges(), None
+                self.gauges, self.refusal = FenceInputs(), None
             self.standing, self.outside_input, self.driver = standing, None, standing.host or self.driver
         if report.epoch != self.standing.epoch:
             return
@@ -61,7 +61,7 @@ class ItemState(Message):
                 self.seen = request.number
                 self.requests.append(request)
 
-    def settle(self, decision: Decision, refusal: str | None) -> None:
+    def record_signal_result(self, decision: Decision, refusal: str | None) -> None:
         self.decisions.remove(decision)
         if refusal is not None:
             self.ignored = [*self.ignored, refusal][-_SIGNALS_KEPT:]

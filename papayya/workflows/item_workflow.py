@@ -17,20 +17,20 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from papayya.workflows import messages, signal_menu, web_ui
-from papayya.workflows.callback_delivery import call_back
+from papayya.workflows.callback_delivery import deliver_callback
 from papayya.workflows.fence_interceptor import StepHeld
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import (
+    AttemptInput,
     Decision,
-    DriveOrder,
+    ItemSnapshot,
     Origin,
     Report,
-    Settlement,
-    SettleOrder,
-    Standing,
-    StepOrder,
+    StepInput,
     StepRequest,
     StepResult,
+    SyncInput,
+    SyncResult,
 )
 from papayya.workflows.payloads import decode
 from papayya.workflows.signals import read_signal
@@ -59,7 +59,7 @@ class ItemWorkflow:
         self._agent = workflow.info().workflow_type
         self._failure: ApplicationError | None = None
         self._steps: dict[int, asyncio.Task[None]] = {}
-        self._drive: asyncio.Task[None] | None = None
+        self._attempt: asyncio.Task[None] | None = None
         self._settle: asyncio.Task[None] | None = None
         self._expiry: asyncio.Task[None] | None = None
         self._expires_at: float | None = None
@@ -83,7 +83,7 @@ class ItemWorkflow:
             self._show()
             if self.state.finished and not self.state.decisions:
                 if self.state.standing.has_callback:
-                    await call_back(self.state.standing.ledger)
+                    await deliver_callback(self.state.standing.ledger)
                 return self._result()
             self._continue_if_long()
             self._dispatch()
@@ -121,14 +121,14 @@ class ItemWorkflow:
         is_behind = report.standing is not None and before.is_ahead_of(report.standing)
         if is_behind and not self.state.finished and workflow.patched("settle-old-reports"):
             self.state.doubts_host = True
-        self.state.hear(report)
+        self.state.apply_report(report)
         after = self.state.standing
         moved = (before.epoch, before.host) != (after.epoch, after.host)
         if (moved or (after is not before and not after.host)) and not self.state.finished:
-            for task in (*self._steps.values(), self._drive):
+            for task in (*self._steps.values(), self._attempt):
                 if task is not None and task is not asyncio.current_task():
                     task.cancel()
-            self._steps, self._drive = {}, None
+            self._steps, self._attempt = {}, None
             self._pickup_seconds = _PICKUP_SECONDS
 
     def _dispatch(self) -> None:
@@ -144,11 +144,11 @@ class ItemWorkflow:
                 if request.number not in self._steps and not self._schedule(request, standing.host):
                     break
         if (
-            self._drive is None
+            self._attempt is None
             and not self._steps
             and (standing.host or standing.offered or standing.wake_at)
         ):
-            self._drive = self._start(self._drive_body())
+            self._attempt = self._start(self._run_attempt())
 
     def _watch_expiry(self) -> None:
         if (due := self.state.next_expiry) == self._expires_at:
@@ -171,8 +171,8 @@ class ItemWorkflow:
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._news = True
         self._steps = {number: step for number, step in self._steps.items() if step is not task}
-        if self._drive is task:
-            self._drive = None
+        if self._attempt is task:
+            self._attempt = None
         if self._settle is task:
             self._settle = None
         if not task.cancelled():
@@ -180,7 +180,7 @@ class ItemWorkflow:
 
     def _schedule(self, request: StepRequest, host: str) -> bool:
         epoch, seen = self.state.standing.epoch, self.state.seen
-        order = StepOrder(input=request.input, number=request.number, epoch=epoch, seen=seen)
+        order = StepInput(input=request.input, number=request.number, epoch=epoch, seen=seen)
         try:
             activity = self._on_host(request.label, order, host, summary=web_ui.step_summary(request))
         except StepHeld:
@@ -191,7 +191,7 @@ class ItemWorkflow:
     def _on_host(self, name: str, order: messages.Message, host: str, summary: str) -> asyncio.Task[Any]:
         return workflow.start_activity(
             name,
-            order.wire(),
+            order.to_wire(),
             task_queue=host,
             summary=summary,
             schedule_to_start_timeout=timedelta(seconds=self._pickup_seconds),
@@ -216,13 +216,13 @@ class ItemWorkflow:
             self._recent.append(web_ui.step_line(request, result))
         return self._hear(result.workflow_report)
 
-    async def _drive_body(self) -> None:
+    async def _run_attempt(self) -> None:
         state = self.state
         standing = state.standing
         if standing.wake_at is not None and not (standing.offered and standing.status == "paused"):
             seconds = max(standing.wake_at - workflow.time(), 0.001)
             await workflow.sleep(seconds, summary=standing.reason)
-        order = DriveOrder(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
+        order = AttemptInput(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
         if standing.epoch == 0 and not state.refusal and await self._take_here(order):
             return
         if standing.host is not None:
@@ -230,7 +230,7 @@ class ItemWorkflow:
         else:
             activity = workflow.start_activity(
                 messages.DRIVE,
-                order.wire(),
+                order.to_wire(),
                 task_queue=messages.agent_queue(workflow.info().task_queue, self._agent),
                 summary=f"needs a worker that has {self._agent}"[:150],
                 start_to_close_timeout=_UNLIMITED,
@@ -247,18 +247,18 @@ class ItemWorkflow:
         except ValidationError:
             pass
 
-    async def _take_here(self, order: DriveOrder) -> bool:
+    async def _take_here(self, order: AttemptInput) -> bool:
         """Offer a new item to the process that is running this workflow task, which saves a round trip."""
         try:
             answer = await workflow.execute_local_activity(
-                messages.OFFER, order.wire(), start_to_close_timeout=_OFFER_TIMEOUT, retry_policy=_ONCE
+                messages.OFFER, order.to_wire(), start_to_close_timeout=_OFFER_TIMEOUT, retry_policy=_ONCE
             )
         except FailureError:  # The agent's queue will meet the same trouble, and report it.
             answer = None
         if answer is not None:
             self._hear(Report.model_validate(answer))
         # If the item moved on meanwhile, this task was cancelled, and must not offer it further.
-        return answer is not None or self._drive is not asyncio.current_task()
+        return answer is not None or self._attempt is not asyncio.current_task()
 
     def _lost_contact(self, error: ActivityError) -> None:
         if isinstance(error.cause, TimeoutError):
@@ -271,20 +271,20 @@ class ItemWorkflow:
         """Settle the oldest signal and any overdue approval, and free the item if its host is dead."""
         state = self.state
         decision, doubted = next(iter(state.decisions), None), state.doubts_host
-        known = Standing(**state.standing.model_dump(include={"revision", "epoch", "status", "host"}))
+        known = ItemSnapshot(**state.standing.model_dump(include={"revision", "epoch", "status", "host"}))
         try:
             answer = await workflow.execute_activity(
                 messages.SETTLE,
-                SettleOrder(origin=self._origin(), decision=decision, known=known).wire(),
+                SyncInput(origin=self._origin(), decision=decision, known=known).to_wire(),
                 summary=decision.action if decision else "check the host's lease" if doubted else "expire",
                 start_to_close_timeout=timedelta(seconds=5),
                 retry_policy=_KEEP_TRYING,
             )
         except ActivityError as error:
             return self._fail_with(error.cause)
-        settlement = Settlement.model_validate(answer)
+        settlement = SyncResult.model_validate(answer)
         if decision is not None:
-            state.settle(decision, settlement.refusal)
+            state.record_signal_result(decision, settlement.refusal)
         state.doubts_host, state.overdue = state.doubts_host and not doubted, False
         return self._hear(settlement.report)
 
@@ -319,12 +319,12 @@ class ItemWorkflow:
     def _continue_if_long(self) -> None:
         info = workflow.info()
         length = info.get_current_history_length()
-        quiet = not self._steps and self._drive is None
+        quiet = not self._steps and self._attempt is None
         # Steps in flight belong to the host, and the next run picks them up; waiting for a quiet
         # moment only keeps the history easier to read.
         due = length > _CONTINUE_AT_EVENTS * (1 if quiet else 2) or info.is_continue_as_new_suggested()
         if due and not self._cancelled:
-            workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.wire()}])
+            workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.to_wire()}])
 
     def _result(self) -> Any:
         standing = self.state.standing

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from temporalio.common import SearchAttributeKey
 
-from papayya._fences import Gauges, Trip
+from papayya._fences import FenceInputs, FenceViolation
 from papayya.workflows import search_attributes
 
 RUN_WORKFLOW = "papayya.run"
-FIRE_WORKFLOW = "papayya.schedule"
+SCHEDULE_WORKFLOW = "papayya.schedule"
 
 DRIVE = "papayya.drive"
 OFFER = "papayya.offer"
@@ -38,7 +38,7 @@ def agent_queue(task_queue: str, agent: str) -> str:
     return f"{task_queue}/{agent}"
 
 
-def by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
+def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
     """The slots of this task queue's agent queues, by the agent's name."""
     prefix = agent_queue(task_queue, "")
     return {queue.removeprefix(prefix): count for queue, count in slots.items() if queue.startswith(prefix)}
@@ -51,7 +51,7 @@ def host_queue(task_queue: str, host_id: str) -> str:
 class Message(BaseModel):
     model_config = ConfigDict(defer_build=True)  # A command that only reads the ledger sends none.
 
-    def wire(self) -> dict[str, Any]:
+    def to_wire(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
 
 
@@ -64,7 +64,7 @@ class Totals(Message):
     outcome_reason: str | None = None
 
 
-class OpenRequest(Message):
+class ApprovalPreview(Message):
     """A tool call that waits for a person."""
 
     call_id: str
@@ -75,7 +75,7 @@ class OpenRequest(Message):
     expires_at: float | None = None
 
 
-class Standing(Message):
+class ItemSnapshot(Message):
     """The ledger's word on an item. Of two, the one with the higher revision is right."""
 
     ledger: str | None = None
@@ -94,12 +94,12 @@ class Standing(Message):
     indexed: bool = False
     """Whether the namespace has papayya's search attributes."""
     has_callback: bool = False
-    approvals: list[OpenRequest] = Field(default_factory=list)
+    approvals: list[ApprovalPreview] = Field(default_factory=list)
     output: Any = None
     error: str | None = None
     error_code: str | None = None
 
-    def is_ahead_of(self, other: "Standing") -> bool:
+    def is_ahead_of(self, other: "ItemSnapshot") -> bool:
         """Whether `other` is older than this, or says something else under the same revision."""
         if self.revision != other.revision:
             return self.revision > other.revision
@@ -122,10 +122,10 @@ class Report(Message):
     number: int = 0
     steps: list[StepRequest] = Field(default_factory=list)
     totals: Totals = Field(default_factory=Totals)
-    gauges: Gauges = Gauges()
+    gauges: FenceInputs = FenceInputs()
     note: str | None = None
-    standing: Standing | None = None
-    refusal: Trip | None = None
+    standing: ItemSnapshot | None = None
+    refusal: FenceViolation | None = None
     """The ledger would not let the item start, or pay for a step."""
 
 
@@ -138,7 +138,7 @@ class Origin(Message):
     tenant: str | None = None
 
 
-class DriveOrder(Message):
+class AttemptInput(Message):
     origin: Origin
     epoch: int = 0
     seen: int = 0
@@ -146,12 +146,12 @@ class DriveOrder(Message):
     note: str | None = None
 
 
-class StepOrder(Message):
+class StepInput(Message):
     input: Any = None
     number: int
     epoch: int
     seen: int
-    trip: Trip | None = None
+    trip: FenceViolation | None = None
     """A fence objects to the step, so the item is to be parked instead."""
 
 
@@ -189,24 +189,24 @@ class Decision(Message):
     """What is wrong with the signal, which is then only recorded."""
 
 
-class SettleOrder(Message):
+class SyncInput(Message):
     origin: Origin
     decision: Decision | None = None
-    known: Standing | None = None
+    known: ItemSnapshot | None = None
     """What the workflow last heard. The ledger can be behind this only if it was restored from a backup."""
 
 
-class Settlement(Message):
+class SyncResult(Message):
     report: Report
     refusal: str | None = None
 
 
-class RunOrder(Message):
+class RunWorkflowInput(Message):
     ledger: str | None = None
     budget_usd: float | None = None
 
 
-class Progress(Message):
+class RunProgress(Message):
     state: str = "queued"
     reason: str | None = None
     counts: dict[str, int] = Field(default_factory=dict)
@@ -218,7 +218,7 @@ class Progress(Message):
     has_callback: bool = False
 
 
-class FireOrder(Message):
+class ScheduleInput(Message):
     """A schedule's settings, which each of its fires is given."""
 
     ledger: str

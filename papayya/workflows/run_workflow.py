@@ -11,8 +11,8 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from papayya.workflows import messages, signal_menu, web_ui
-from papayya.workflows.callback_delivery import call_back
-from papayya.workflows.messages import Progress, RunOrder
+from papayya.workflows.callback_delivery import deliver_callback
+from papayya.workflows.messages import RunProgress, RunWorkflowInput
 from papayya.workflows.payloads import decode
 from papayya.workflows.signals import read_signal
 
@@ -28,8 +28,8 @@ class RunWorkflow:
 
     @workflow.init
     def __init__(self, order: dict[str, Any]) -> None:
-        self._order = RunOrder.model_validate(order)
-        self._progress = Progress()
+        self._order = RunWorkflowInput.model_validate(order)
+        self._progress = RunProgress()
         self._ignored: list[str] = []
         self._woken = False
 
@@ -42,7 +42,7 @@ class RunWorkflow:
                 raise
             self._hear(await self._ask(messages.CANCEL_RUN, self._order))
         if self._progress.has_callback:
-            await call_back(self._order.ledger)
+            await deliver_callback(self._order.ledger)
         if workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError
         return self.status()
@@ -62,7 +62,7 @@ class RunWorkflow:
                     await workflow.wait_condition(lambda: self._woken, timeout=idle_seconds)
             info = workflow.info()
             if info.get_current_history_length() > _CONTINUE_AT_EVENTS and workflow.all_handlers_finished():
-                workflow.continue_as_new(self._order.wire())
+                workflow.continue_as_new(self._order.to_wire())
 
     @workflow.signal(dynamic=True, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
@@ -82,24 +82,24 @@ class RunWorkflow:
         shown = self._progress.model_dump(include={"state", "reason", "counts", "cost_usd", "cost_priced"})
         return {**shown, "ignored_signals": self._ignored}
 
-    def _ask(self, activity: str, order: RunOrder) -> asyncio.Task[Any]:
+    def _ask(self, activity: str, order: RunWorkflowInput) -> asyncio.Task[Any]:
         return workflow.start_activity(
             activity,
-            order.wire(),
+            order.to_wire(),
             start_to_close_timeout=timedelta(days=1),
             heartbeat_timeout=timedelta(seconds=messages.HEARTBEAT_SECONDS),
             retry_policy=_KEEP_TRYING,
         )
 
     def _hear(self, answer: dict[str, Any]) -> None:
-        before, self._progress = self._progress, Progress.model_validate(answer)
+        before, self._progress = self._progress, RunProgress.model_validate(answer)
         workflow.set_current_details(web_ui.run_details(self._progress))
         if before.state != self._progress.state:
             workflow.upsert_memo(web_ui.run_memo(self._progress))
 
 
-@workflow.defn(name=messages.FIRE_WORKFLOW, sandboxed=False)
-class FireWorkflow:
+@workflow.defn(name=messages.SCHEDULE_WORKFLOW, sandboxed=False)
+class ScheduleWorkflow:
     """It ends once the item is submitted. So fires are skipped only while no worker is up to take them."""
 
     @workflow.run

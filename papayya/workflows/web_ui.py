@@ -15,14 +15,14 @@ from papayya.workflows.messages import (
     RUN,
     STATUS,
     TENANT,
-    OpenRequest,
-    Progress,
+    ApprovalPreview,
+    RunProgress,
     StepRequest,
     StepResult,
 )
 
 
-def no_worker(agent: str) -> str:
+def no_worker_reason(agent: str) -> str:
     return f"waiting for a worker that has agent {agent!r}; start one with: papayya worker APP"
 
 
@@ -31,7 +31,7 @@ def status(state: ItemState, agent: str) -> dict[str, Any]:
     standing, totals = state.standing, state.totals
     reason = standing.reason or (state.note if standing.host else None)
     if standing.status == "queued":
-        reason = reason or no_worker(agent)
+        reason = reason or no_worker_reason(agent)
     elif state.doubts_host:
         reason = "its host has stopped answering; checking whether it is alive"
     elif state.finished:
@@ -70,7 +70,7 @@ def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     return "\n\n".join(lines)
 
 
-def _request_line(request: OpenRequest) -> str:
+def _request_line(request: ApprovalPreview) -> str:
     call = f"{request.name} {json.dumps(request.arguments, ensure_ascii=False)}"
     return f"- {code(json.dumps({'call_id': request.call_id}))} for {code(call)}"
 
@@ -130,14 +130,14 @@ def _dollars(amount: float | None, priced: bool) -> str:
     return "unpriced" if amount is None else f"${amount:.6f}" + ("" if priced else " plus unpriced calls")
 
 
-def run_details(progress: Progress) -> str:
+def run_details(progress: RunProgress) -> str:
     """Markdown for a run's current details."""
     cost = _no_math(_dollars(progress.cost_usd, progress.cost_priced))
     lines = [f"**{progress.state}**: {_counts(progress)}; {cost}"]
     return "\n\n".join([*lines, code(progress.reason)] if progress.reason else lines)
 
 
-def run_memo(progress: Progress) -> dict[str, str]:
+def run_memo(progress: RunProgress) -> dict[str, str]:
     settled = progress.state not in ("queued", "running")
     outcome = progress.state + (f": {progress.reason}" if progress.reason else "")
     cost = _dollars(progress.cost_usd, progress.cost_priced)
@@ -148,5 +148,5 @@ def run_memo(progress: Progress) -> dict[str, str]:
     }
 
 
-def _counts(progress: Progress) -> str:
+def _counts(progress: RunProgress) -> str:
     return ", ".join(f"{count} {status}" for status, count in sorted(progress.counts.items())) or "no items"

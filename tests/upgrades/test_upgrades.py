@@ -16,7 +16,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
-from papayya.workflows.run_workflow import FireWorkflow, RunWorkflow
+from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.glob("[0-9]*")), ids=lambda path: path.name)
 
@@ -33,7 +33,7 @@ def test_its_workflows_replay(release):
 
     async def replay():
         replayer = Replayer(
-            workflows=[ItemWorkflow, RunWorkflow, FireWorkflow],
+            workflows=[ItemWorkflow, RunWorkflow, ScheduleWorkflow],
             interceptors=[FenceInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             build_id="papayya",

@@ -39,10 +39,10 @@ class SQLite:
             lane.jobs.put((operation, future))
         return future
 
-    def glance(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
+    def read_inline(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
         """One quick statement's rows, read on the caller's thread. `None` if the reader is not free."""
         lane = self._lanes.get(False)
-        return lane.glance(statement, parameters) if lane is not None and lane in _lanes else None
+        return lane.read_inline(statement, parameters) if lane is not None and lane in _lanes else None
 
     def fault(self, error: BaseException) -> str | None:
         cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
@@ -101,7 +101,7 @@ class _Lane:
             self._db.close()
             self._db = None
 
-    def glance(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
+    def read_inline(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
         if not self.busy.acquire(blocking=False):
             return None
         try:

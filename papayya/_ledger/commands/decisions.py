@@ -35,7 +35,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unsent:
+class UnsentDecision:
     """A decision that has taken effect in the ledger, and that the item's workflow has yet to be sent."""
 
     item: str
@@ -53,18 +53,20 @@ def record(
     by: str | None = None,
     budget_usd: float | None = None,
     ruling: Ruling | None = None,
-) -> tuple[ItemRow, Unsent | str]:
+) -> tuple[ItemRow, UnsentDecision | str]:
     """Apply a client's decision. Returns the item, and either the signal to send or the refusal."""
     request_id = f"{_RECORDED}{uuid.uuid4()}"
-    row, refusal = _settle(db, expire(db, id), action, request_id, reason, by, budget_usd, ruling, None)
+    row, refusal = _settle(
+        db, expire_approvals(db, id), action, request_id, reason, by, budget_usd, ruling, None
+    )
     if refusal is not None:
         return row, refusal
     own = decisions.update().filter_by(item=id, request_id=request_id)
     call_id = db.scalar(own.values(unsent=True).returning(decisions.c.call_id))
-    return row, Unsent(item=id, request_id=request_id, action=action, call_id=call_id)
+    return row, UnsentDecision(item=id, request_id=request_id, action=action, call_id=call_id)
 
 
-def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, Unsent]]:
+def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, UnsentDecision]]:
     """The decisions on this task queue's items that were made before a time and are still to be sent."""
     query = sa.select(decisions).where(
         decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before
@@ -72,19 +74,19 @@ def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRo
     found = []
     for each in db.execute(query.order_by(decisions.c.created_at)).all():
         if (row := item_rows.get(db, each.item)) and row.task_queue == task_queue:
-            signal = Unsent(
+            signal = UnsentDecision(
                 item=each.item, request_id=each.request_id, action=each.action, call_id=each.call_id
             )
             found.append((row, signal))
     return found
 
 
-def mark_sent(db: sa.Connection, signal: Unsent) -> None:
+def mark_sent(db: sa.Connection, signal: UnsentDecision) -> None:
     own = decisions.update().filter_by(item=signal.item, request_id=signal.request_id)
     db.execute(own, {"unsent": False})
 
 
-def decide(
+def apply_signal(
     db: sa.Connection,
     id: str,
     *,
@@ -100,7 +102,7 @@ def decide(
 
     The signal of a decision that `record` has applied only looks up its result.
     """
-    row = expire(db, id)
+    row = expire_approvals(db, id)
     query = sa.select(decisions.c.refusal).where(decisions.c.item == id, decisions.c.request_id == request_id)
     earlier = db.execute(query).first()
     if not request_id.startswith(_RECORDED):
@@ -130,8 +132,8 @@ def _settle(
     refusal, call_id = malformed, ruling.call_id if ruling else None
     if refusal is None and ruling is not None:
         try:
-            call_id = approval_rows.settle(db, row, ruling, by, request_id)
-            row = leases.move_on(db, row, answered=True)
+            call_id = approval_rows.apply_ruling(db, row, ruling, by, request_id)
+            row = leases.sync_with_approvals(db, row, answered=True)
         except PapayyaAPIError as error:
             refusal = error.message
     elif refusal is None and (refusal := refusal_of(db, row, action)) is None:
@@ -145,22 +147,26 @@ def _settle(
     return row, refusal
 
 
-def expire(db: sa.Connection, id: str) -> ItemRow:
+def expire_approvals(db: sa.Connection, id: str) -> ItemRow:
     """The item, locked, once its requests for approval that are overdue have been rejected."""
     row = item_rows.lock(db, id)
-    return leases.move_on(db, row, answered=True) if row.approvals and approval_rows.expire(db, id) else row
+    return (
+        leases.sync_with_approvals(db, row, answered=True)
+        if row.approvals and approval_rows.expire(db, id)
+        else row
+    )
 
 
-def take(db: sa.Connection, id: str, call_id: str, problem: str | None) -> ItemRow:
+def consume_verdict(db: sa.Connection, id: str, call_id: str, problem: str | None) -> ItemRow:
     """The body acts on a decision or, with a `problem`, finds that its edit will not do after all."""
     row = item_rows.lock(db, id)
     if problem is None:
         approval_rows.mark_taken(db, id, call_id)
         return row
     request_id = approval_rows.reopen(db, id, call_id)
-    refusal = approval_rows.bad_edit(call_id, problem)
+    refusal = approval_rows.edit_refusal(call_id, problem)
     db.execute(decisions.update().filter_by(item=id, request_id=request_id), {"refusal": refusal})
-    return leases.move_on(db, row, answered=False)
+    return leases.sync_with_approvals(db, row, answered=False)
 
 
 def of_item(db: sa.Connection, id: str) -> list[dict[str, Any]]:
@@ -195,17 +201,17 @@ def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:
 def _apply(db: sa.Connection, row: ItemRow, action: str, reason: str | None) -> ItemRow:
     # A host that still holds the item keeps it until its steps in flight are recorded.
     if action == "cancel":
-        return item_rows.move(db, row, "cancelled", reason or "cancelled by an operator", turn=None)
+        return item_rows.change_status(db, row, "cancelled", reason or "cancelled by an operator", turn=None)
     if action == "discard":
-        return item_rows.move(
+        return item_rows.change_status(
             db, row, "cancelled", "discarded", quarantine_disposition="discarded", turn=None
         )
     if action == "quarantine":
-        return item_rows.move(db, row, "quarantine", reason, quarantine_disposition=None)
+        return item_rows.change_status(db, row, "quarantine", reason, quarantine_disposition=None)
     if action == "release":
         row = item_rows.update(db, row, quarantine_disposition="released", crashes=0)
     if row.fence in (CREDIT, UNPRICED, RATE):  # These hold its whole run, and would park it again at once.
-        run_rows.lift(db, row.run_id, row.fence)
+        run_rows.clear_fence(db, row.run_id, row.fence)
     if row.fence == RATE:
         rate_fence.reset(db, row.agent)
-    return item_rows.move(db, row, "running") if row.host_id else leases.requeue(db, row)
+    return item_rows.change_status(db, row, "running") if row.host_id else leases.requeue(db, row)

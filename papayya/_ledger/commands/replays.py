@@ -100,7 +100,7 @@ def replay(
     )
     item_rows.create(db, row, input)
     if source.status == "quarantine":  # Releasing it later would do its work a second time.
-        source = item_rows.move(
+        source = item_rows.change_status(
             db, source, "cancelled", "replayed", quarantine_disposition="discarded", turn=None
         )
     item_rows.update(
@@ -112,7 +112,7 @@ def replay(
             table.update().where(*retried),
             {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None},
         )
-    run_rows.reopen(db, source.run_id)
+    run_rows.mark_undelivered(db, source.run_id)
     return row, sum(step.outcome == "ok" and step.position < before for step in recorded)
 
 
@@ -149,7 +149,7 @@ def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int
     raise PapayyaAPIError(400, f"Item {source.id!r} has no step {from_step!r}. Its steps are: {labels}.")
 
 
-def overtake(db: sa.Connection, id: str) -> None:
+def dismiss_replays(db: sa.Connection, id: str) -> None:
     """The item itself is being run again, so its replays that did not work need nobody any more."""
     stale = table.update().where(
         table.c.replay_root == id, table.c.status.in_(item_rows.FINISHED), table.c.cluster.is_not(None)
@@ -157,7 +157,7 @@ def overtake(db: sa.Connection, id: str) -> None:
     db.execute(stale, {"cluster": None, "dlq_disposition": "skipped"})
 
 
-def standing_for(db: sa.Connection, row: ItemRow) -> ItemRow:
+def current_version(db: sa.Connection, row: ItemRow) -> ItemRow:
     """The latest replay of this item that completed, else one that is unfinished, else the item itself."""
     best: ItemRow = row
     while row.replayed_by is not None and (later := item_rows.get(db, row.replayed_by)):

@@ -39,7 +39,7 @@ def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
     if cap_nanos is not None:
         run_rows.set_cap(db, run, cap_nanos)
     if run.fence:
-        run_rows.lift(db, id, run.fence)
+        run_rows.clear_fence(db, id, run.fence)
     rate_fence.reset(db, run.agent)
 
 
@@ -49,6 +49,6 @@ def resume_agent(db: sa.Connection, agent: str) -> list[str]:
         db.scalars(sa.select(runs_table.c.id).where(runs_table.c.agent == agent, runs_table.c.fence == RATE))
     )
     for id in held:
-        run_rows.lift(db, id, RATE)
+        run_rows.clear_fence(db, id, RATE)
     rate_fence.reset(db, agent)
     return held

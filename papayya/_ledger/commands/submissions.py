@@ -53,17 +53,17 @@ def withdraw(db: sa.Connection, run_id: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class AdmissionPlan:
     run: RunRow
     active: bool
     """Items are hosted, or about to be."""
-    held: bool = False
+    rate_fenced: bool = False
     """Items are left, and the agent's rate fence has tripped."""
     next: list[tuple[ItemRow, str | None]] = field(default_factory=list)
     """The items to let in now, each with its input unless that is long."""
 
 
-def look_ahead(db: sa.Connection, run_id: str, agent_queue: str) -> Outlook:
+def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> AdmissionPlan:
     run = run_rows.get(db, run_id)
     if run is None:
         raise PapayyaAPIError(404, f"There is no run {run_id!r} in this ledger.")
@@ -73,13 +73,13 @@ def look_ahead(db: sa.Connection, run_id: str, agent_queue: str) -> Outlook:
     active = sum(item_rows.count(db, each, table.c.wake_at.is_(None)) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
     if run.cancelled or run.fence or not slots:
-        return Outlook(run, active=bool(active and slots))
+        return AdmissionPlan(run, active=bool(active and slots))
     if rate_fence.pause_reason(db, run.agent) and item_rows.exist(db, waiting):
-        return Outlook(run, active=True, held=True)
+        return AdmissionPlan(run, active=True, rate_fenced=True)
     # A few more than the workers can take, so that none of them waits for the next look.
     room = min(run.concurrency_cap or 2 * slots + 2, slots + slots // 4 + 2) - active
     if room <= 0:
-        return Outlook(run, active=True)
+        return AdmissionPlan(run, active=True)
     tenant = sa.func.coalesce(table.c.partition_key, "")
     limited = admitted & table.c.fence.in_((TENANT_FULL, TENANT_RATE))
     full = list(db.scalars(sa.select(tenant).where(limited).distinct().limit(_PAGE)))
@@ -90,7 +90,7 @@ def look_ahead(db: sa.Connection, run_id: str, agent_queue: str) -> Outlook:
         sa.func.length(item_values.c.input) <= _SHOWN_CHARACTERS,
     )
     inputs: dict[str, str] = dict(db.execute(short).all()) if rows else {}
-    return Outlook(run, bool(active or rows or full), next=[(row, inputs.get(row.id)) for row in rows])
+    return AdmissionPlan(run, bool(active or rows or full), next=[(row, inputs.get(row.id)) for row in rows])
 
 
 def admit(db: sa.Connection, ids: Sequence[str]) -> None:

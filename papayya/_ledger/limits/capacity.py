@@ -37,16 +37,16 @@ class TenantLimits:
 
 
 @dataclass(frozen=True)
-class NoRoom:
+class AtCapacity:
     limit: str
     reason: str
-    seconds: float
+    retry_seconds: float
     """When to ask again, if nothing wakes the item first."""
 
 
-def take(
+def claim_capacity(
     db: sa.Connection, row: ItemRow, limits: TenantLimits, run_cap: int | None, *, starting: bool
-) -> NoRoom | None:
+) -> AtCapacity | None:
     """Keep a place for the item until the transaction ends, or say why there is none."""
     if run_cap is not None:
         lock_name(db, f"room of run {row.run_id}")
@@ -59,7 +59,7 @@ def take(
     if limits.concurrency is not None and _hosted(db, row, _same_tenant(row)) >= limits.concurrency:
         return _full(db, row, TENANT_FULL, f"waiting: {who} at concurrency_per_key={limits.concurrency}")
     if limits.rate is not None and starting and (seconds := _start(db, row, *limits.window)):
-        return NoRoom(TENANT_RATE, f"waiting: {who} at rate_limit={limits.rate}", seconds)
+        return AtCapacity(TENANT_RATE, f"waiting: {who} at rate_limit={limits.rate}", seconds)
     return None
 
 
@@ -93,9 +93,9 @@ def _ahead(db: sa.Connection, row: ItemRow, limit: str) -> int:
     return item_rows.count(db, _waiting(row, limit), table.c.number < row.number)
 
 
-def _full(db: sa.Connection, row: ItemRow, limit: str, reason: str) -> NoRoom:
+def _full(db: sa.Connection, row: ItemRow, limit: str, reason: str) -> AtCapacity:
     # The timer matters only if the host that should wake the item dies, so a long line can be patient.
-    return NoRoom(limit, reason, min(_RECHECK_SECONDS + _ahead(db, row, limit), _MAX_RECHECK_SECONDS))
+    return AtCapacity(limit, reason, min(_RECHECK_SECONDS + _ahead(db, row, limit), _MAX_RECHECK_SECONDS))
 
 
 def _start(db: sa.Connection, row: ItemRow, allowed: int, window: int) -> float | None:

@@ -10,7 +10,7 @@ _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = agents.update().where(agents.c.name == sa.bindparam("key"))
 
 
-def count(db: sa.Connection, agent: str, rule: RateRule, *, worked: bool) -> None:
+def record_outcome(db: sa.Connection, agent: str, rule: RateRule, *, worked: bool) -> None:
     """Add an item to the window. Once tripped, the fence holds until it is reset."""
     if not rule.window:
         return
@@ -19,7 +19,7 @@ def count(db: sa.Connection, agent: str, rule: RateRule, *, worked: bool) -> Non
         found = db.execute(_LOCK, {"key": agent}).one()
     recent = (found.recent + ("0" if worked else "1"))[-rule.window :]
     if recent != found.recent and found.pause_reason is None:
-        db.execute(_UPDATE, {"key": agent, "recent": recent, "pause_reason": rule.tripped(recent)})
+        db.execute(_UPDATE, {"key": agent, "recent": recent, "pause_reason": rule.violation_reason(recent)})
 
 
 def pause_reason(db: sa.Connection, agent: str) -> str | None:
@@ -35,7 +35,7 @@ def reset(db: sa.Connection, agent: str) -> None:
     db.execute(_UPDATE, {"key": agent, "recent": "", "pause_reason": None})
 
 
-def fenced(db: sa.Connection) -> dict[str, str]:
+def paused_agents(db: sa.Connection) -> dict[str, str]:
     """The agents that the fence holds, with its reasons."""
     query = sa.select(agents.c.name, agents.c.pause_reason).where(agents.c.pause_reason.is_not(None))
     return dict(db.execute(query).all())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya._fences import CAP, RATE, UNPRICED, Trip, unpriced_reason
+from papayya._fences import CAP, RATE, UNPRICED, FenceViolation, unpriced_reason
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import run_rows
 from papayya._ledger.rows.item_rows import ItemRow
@@ -45,7 +45,7 @@ class Bill:
 UNMADE, LOST = Bill(), Bill(lost=True)
 
 
-class Answer(enum.Enum):
+class BudgetAnswer(enum.Enum):
     GO = enum.auto()
     WAIT = enum.auto()
     CANCEL = enum.auto()
@@ -54,58 +54,58 @@ class Answer(enum.Enum):
 
 
 @dataclass
-class Held:
+class ReservedMoney:
     """A run's money that is neither spent nor free."""
 
     open_calls: int = 0
     open_nanos: int = 0
     lost_calls: int = 0
     lost_nanos: int = 0
-    settling: bool = False
+    may_free_up: bool = False
     """A call is out that is worth waiting for."""
-    guessing: bool = False
+    has_unestimated_call: bool = False
     """The same, of a step whose cost is not yet known."""
 
 
-def answer_without_cap(run: RunRow) -> Answer | Trip | None:
+def answer_without_cap(run: RunRow) -> BudgetAnswer | FenceViolation | None:
     """The answer to a request for a model call, unless it takes a reservation."""
     if run.cancelled:
-        return Answer.CANCEL
-    if run.trip and run.fence != RATE:
-        return run.trip
-    return Answer.GO if run.cap_nanos is None else None
+        return BudgetAnswer.CANCEL
+    if run.violation and run.fence != RATE:
+        return run.violation
+    return BudgetAnswer.GO if run.cap_nanos is None else None
 
 
-def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> Answer | Trip:
+def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> BudgetAnswer | FenceViolation:
     """`stalled` cannot settle until this call is answered, so from now on nobody waits for them."""
     run = run_rows.lock(db, wanted.run_id)
     if answer := answer_without_cap(run):
         return answer
     assert run.cap_nanos is not None
     if run.needs_repricing:
-        return Answer.REPRICE
+        return BudgetAnswer.REPRICE
     if db.scalar(sa.select(sa.exists().where(reservations.c.id == wanted.id))):
-        return Answer.GO
+        return BudgetAnswer.GO
     if stalled:
         marked = reservations.update().where(reservations.c.id.in_(stalled), ~reservations.c.stalled)
         db.execute(marked, {"stalled": True})
-    held, known = held_by(db, run.id), wanted.ceiling_nanos
+    held, known = reserved_money(db, run.id), wanted.ceiling_nanos
     if known is None:
         known = _estimate(db, run.id, wanted.label)
     cost = _estimate(db, run.id) or 0 if known is None else known
     left = run.cap_nanos - run.spent_nanos - held.lost_nanos - held.open_nanos
-    if max(cost, 1) <= left and not (known is None and held.guessing):
+    if max(cost, 1) <= left and not (known is None and held.has_unestimated_call):
         db.execute(reservations.insert(), {**vars(wanted), "stalled": False, "lost": False})
-        return Answer.GO
-    if held.settling:
-        return Answer.WAIT
+        return BudgetAnswer.GO
+    if held.may_free_up:
+        return BudgetAnswer.WAIT
     run_rows.update(db, run.id, fence=CAP, pause_reason="budget")
-    return Trip(CAP, "budget", shared=True)
+    return FenceViolation(CAP, "budget", shared=True)
 
 
 def is_used_up(db: sa.Connection, run: RunRow) -> bool:
     """Whether the cap cannot cover another of the run's dearest calls."""
-    held = held_by(db, run.id)
+    held = reserved_money(db, run.id)
     left = (run.cap_nanos or 0) - run.spent_nanos - held.lost_nanos - held.open_nanos
     return left < (_estimate(db, run.id) or 1)
 
@@ -117,12 +117,12 @@ def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int |
     return None if nanos is None else int(nanos)
 
 
-def held_by(db: sa.Connection, run_id: str) -> Held:
+def reserved_money(db: sa.Connection, run_id: str) -> ReservedMoney:
     same_step = (estimates.c.run_id == reservations.c.run_id) & (estimates.c.label == reservations.c.label)
     each = sa.func.coalesce(reservations.c.ceiling_nanos, estimates.c.nanos)
     groups = reservations.c.lost, reservations.c.stalled, reservations.c.host_id, each
     query = sa.select(*groups, sa.func.count()).select_from(reservations.outerjoin(estimates, same_step))
-    held = Held()
+    held = ReservedMoney()
     found = db.execute(query.where(reservations.c.run_id == run_id).group_by(*groups)).all()
     alive = hosts.alive(db) if found else []
     for lost, stalled, host_id, nanos, count in found:
@@ -131,8 +131,8 @@ def held_by(db: sa.Connection, run_id: str) -> Held:
             held.lost_calls, held.lost_nanos = held.lost_calls + count, held.lost_nanos + worth
         else:
             held.open_calls, held.open_nanos = held.open_calls + count, held.open_nanos + worth
-            held.settling = held.settling or not stalled
-            held.guessing = held.guessing or (nanos is None and not stalled)
+            held.may_free_up = held.may_free_up or not stalled
+            held.has_unestimated_call = held.has_unestimated_call or (nanos is None and not stalled)
     return held
 
 
@@ -146,14 +146,14 @@ def charge(db: sa.Connection, run_id: str, label: str, nanos: int) -> None:
             db.execute(cheaper, {"nanos": nanos})
 
 
-def settle(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
+def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
     """It is safe to repeat."""
     run_id, label, own = reservation.run_id, reservation.label, reservations.c.id == reservation.id
     run_rows.lock(db, run_id)
     if bill.lost:
         db.execute(reservations.update().where(own), {"lost": True})
         blind = reservation.ceiling_nanos is None and _estimate(db, run_id) is None
-        if blind and (count := held_by(db, run_id).lost_calls) >= _MAX_UNCOUNTED:
+        if blind and (count := reserved_money(db, run_id).lost_calls) >= _MAX_UNCOUNTED:
             reason = (
                 f"unpriced: {count} calls such as {label!r} may have been billed, but none has "
                 "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"
@@ -166,7 +166,7 @@ def settle(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:
             charge(db, run_id, label, bill.nanos)
 
 
-def abandon(db: sa.Connection, row: ItemRow) -> None:
+def mark_open_calls_lost(db: sa.Connection, row: ItemRow) -> None:
     """The item's drive is over, so any call that it still had out is lost."""
     out = (reservations.c.item == row.id) & ~reservations.c.lost
     if db.scalar(sa.select(sa.exists().where(out))):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, CAP, RATE, Trip
+from papayya._fences import APPROVAL, CAP, RATE, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, rate_fence, run_budget
-from papayya._ledger.limits.capacity import NoRoom, TenantLimits
+from papayya._ledger.limits.capacity import AtCapacity, TenantLimits
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
@@ -27,7 +27,7 @@ from papayya.errors import (
 class Claim:
     row: ItemRow
     created: bool = False
-    limited: bool = False
+    uses_capacity: bool = False
     """Others may be waiting for its place."""
 
 
@@ -38,7 +38,7 @@ def for_caller(
     host_id: str,
     limits: TenantLimits,
     resuming: Sequence[str],
-) -> Claim | Trip | NoRoom:
+) -> Claim | FenceViolation | AtCapacity:
     """Create or reopen an item in the process that calls it. One that may not start is not created.
 
     `resuming` are the calls that a paused run's state waits on, if that is what reopens it. An item that
@@ -49,18 +49,18 @@ def for_caller(
         new = dataclasses.replace(new, call_style=new.call_style and paused.call_style)
     limited = limits != TenantLimits()
     if new.run_id != new.id or limited:
-        found, run = item_rows.lock_if_there(db, new.id), run_rows.get(db, new.run_id)
+        found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
         if run is not None and run.cancelled:
             raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
         unstarted = found is None or found.epoch == 0
         starting = unstarted or (found and (found.status == "failed" or found.fence in (CAP, RATE)))
         if trip := _hold_on(db, found or new) if starting else None:
             return trip
-        if no_room := capacity.take(db, found or new, limits, None, starting=unstarted):
+        if no_room := capacity.claim_capacity(db, found or new, limits, None, starting=unstarted):
             return no_room
-    row, created = item_rows.ensure(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
+    row, created = item_rows.get_or_create(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
     if created:
-        return Claim(row, created=True, limited=limited)
+        return Claim(row, created=True, uses_capacity=limited)
     if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
         raise ItemBusy(
             f"Item {row.id!r} is being run by {row.host_id}. Wait for it to finish, or stop that process."
@@ -80,7 +80,7 @@ def for_caller(
     version = row.agent_version or new.agent_version
     row = row if is_row else dataclasses.replace(row, crashes=0)
     taken = _take(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
-    return Claim(taken, limited=limited)
+    return Claim(taken, uses_capacity=limited)
 
 
 def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
@@ -98,29 +98,29 @@ def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
 
 def for_worker(
     db: sa.Connection, id: str, host_id: str, version: str, limits: TenantLimits, *, again: bool
-) -> Claim | Trip:
+) -> Claim | FenceViolation:
     """Take an item that is on offer, and return it either way. `again` also takes a failed one."""
     row = item_rows.lock(db, id)
     if row.host_id == host_id and row.status == "running":
         # An earlier claim was committed, but its answer was lost.
-        return Claim(_take(db, row, host_id), limited=True)
+        return Claim(_take(db, row, host_id), uses_capacity=True)
     row = leases.evict(db, row)
     if row.host_id or not (row.offered or row.wake_at is not None or (again and row.status == "failed")):
         return Claim(row)
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled:
-        return Claim(item_rows.move(db, row, "cancelled", decisions.RUN_CANCELLED, turn=None))
+        return Claim(item_rows.change_status(db, row, "cancelled", decisions.RUN_CANCELLED, turn=None))
     if trip := _hold_on(db, row) if row.epoch == 0 else None:
         return trip
     run_cap = run.concurrency_cap if run else None
-    if no_room := capacity.take(db, row, limits, run_cap, starting=row.epoch == 0):
-        waiting = {"fence": no_room.limit, "wake_at": hosts.now(db) + no_room.seconds, "turn": None}
-        return Claim(item_rows.move(db, row, "queued", no_room.reason, **waiting))
+    if no_room := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
+        waiting = {"fence": no_room.limit, "wake_at": hosts.now(db) + no_room.retry_seconds, "turn": None}
+        return Claim(item_rows.change_status(db, row, "queued", no_room.reason, **waiting))
     taken = _take(db, row, host_id, agent_version=row.agent_version or version)
-    return Claim(taken, limited=run_cap is not None or limits != TenantLimits())
+    return Claim(taken, uses_capacity=run_cap is not None or limits != TenantLimits())
 
 
-def hold_back(db: sa.Connection, id: str) -> ItemRow:
+def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
     """Park an item that has not started, if the fence that refused it still stands."""
     row = item_rows.lock(db, id)
     if row.run_id != row.id:  # A resume must come wholly before this, or find the item parked.
@@ -128,16 +128,16 @@ def hold_back(db: sa.Connection, id: str) -> ItemRow:
     rate_fence.lock(db, row.agent)
     if row.status != "queued" or (trip := _hold_on(db, row)) is None:
         return row
-    return item_rows.move(
+    return item_rows.change_status(
         db, row, "paused", trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None
     )
 
 
-def _hold_on(db: sa.Connection, row: ItemRow) -> Trip | None:
+def _hold_on(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
     if not row.direct:
-        return run_rows.hold_on(db, row.run_id, row.agent)
+        return run_rows.check_start_fences(db, row.run_id, row.agent)
     run = run_rows.get(db, row.run_id)
-    return run.trip if run else None
+    return run.violation if run else None
 
 
 def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
@@ -145,12 +145,12 @@ def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> It
         item_rows.set_result(db, row.id, ItemValues())
         fields.update(dlq_disposition=None, replayed_by=None)
         if row.replayed_by is not None:
-            replays.overtake(db, row.id)
+            replays.dismiss_replays(db, row.id)
     if row.host_id is not None:
-        run_budget.abandon(db, row)
+        run_budget.mark_open_calls_lost(db, row)
     fields.update(host_id=host_id, epoch=row.epoch + 1, turn=None, crashes=row.crashes)
     if row.crashes:
-        return item_rows.move(
-            db, row, "running", leases.suspicion(row.crashes), fence=leases.NOT_STARTED, **fields
+        return item_rows.change_status(
+            db, row, "running", leases.crash_wait_reason(row.crashes), fence=leases.NOT_STARTED, **fields
         )
-    return item_rows.move(db, row, "running", None, **fields)
+    return item_rows.change_status(db, row, "running", None, **fields)

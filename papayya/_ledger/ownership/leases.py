@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, CREDIT, STREAK, RateRule, Trip
+from papayya._fences import APPROVAL, CREDIT, STREAK, FenceViolation, RateRule
 from papayya._ledger.limits import rate_fence, run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import approval_rows, item_rows, run_rows, step_rows
@@ -16,7 +16,7 @@ ALONE_AFTER_CRASHES = 2
 """An item whose host has died this many times, with no step recorded in between, is then run alone."""
 NOT_STARTED = "not_started"
 """The `fence` of an item that its host has claimed, but whose body is waiting for its turn."""
-BEHIND_SUSPECTS = "waiting while items that were cut off by a crash are retried first"
+WAITING_FOR_CRASH_RETRIES = "waiting while items that were cut off by a crash are retried first"
 
 
 class LeaseLost(Exception):
@@ -42,7 +42,7 @@ class Release:
     status: str | None = None
     reason: str | None = None
     pause_reason: str | None = None
-    trip: Trip | None = None
+    violation: FenceViolation | None = None
     error_code: str | None = None
     wake_at: float | None = None
     result: ItemValues | None = None
@@ -68,7 +68,7 @@ def evict_dead_host(db: sa.Connection, id: str, asking_host: str | None = None) 
 def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
     if row.host_id is None or hosts.is_alive(db, row.host_id):
         return row
-    run_budget.abandon(db, row)
+    run_budget.mark_open_calls_lost(db, row)
     if row.status != "running":
         return _unhost(db, row)
     if row.fence != NOT_STARTED:
@@ -79,11 +79,13 @@ def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
                 f"its host died {row.crashes} times in a row before another step was recorded, even when "
                 "the item was run alone; it may use too much memory, or crash the interpreter"
             )
-            return item_rows.move(db, row, "quarantine", reason, host_id=None, quarantine_disposition=None)
+            return item_rows.change_status(
+                db, row, "quarantine", reason, host_id=None, quarantine_disposition=None
+            )
     return requeue(db, row)
 
 
-def suspicion(crashes: int) -> str:
+def crash_wait_reason(crashes: int) -> str:
     """Why an item that was cut off this many times may have to wait before it starts again."""
     if crashes < ALONE_AFTER_CRASHES:
         return "waiting for its turn: the items that were cut off by a crash are retried a few at a time"
@@ -92,22 +94,22 @@ def suspicion(crashes: int) -> str:
 
 def defer_start(db: sa.Connection, lease: Lease) -> ItemRow:
     """Note that the body of a claimed item has to wait, so that a death of its host is not its fault."""
-    row = hold(db, lease)
+    row = lock_for_lease(db, lease)
     if not lease.covers(row) or row.status != "running":
         return row
-    return item_rows.move(db, row, "running", BEHIND_SUSPECTS, fence=NOT_STARTED)
+    return item_rows.change_status(db, row, "running", WAITING_FOR_CRASH_RETRIES, fence=NOT_STARTED)
 
 
-def start(db: sa.Connection, lease: Lease) -> ItemRow:
+def start_deferred(db: sa.Connection, lease: Lease) -> ItemRow:
     """Note that the body of an item that had to wait is about to run."""
-    row = hold(db, lease)
+    row = lock_for_lease(db, lease)
     if not lease.covers(row) or row.fence != NOT_STARTED:
         return row
     if row.crashes >= ALONE_AFTER_CRASHES and row.parent_run_id is not None:
         # Its parent has to run beside it, and is not to blame if the host dies again.
         parents = items_table.c.run_id == row.parent_run_id, items_table.c.host_id == lease.host_id
         db.execute(items_table.update().where(*parents, items_table.c.fence.is_(None)), {"crashes": 0})
-    return item_rows.move(db, row, "running")
+    return item_rows.change_status(db, row, "running")
 
 
 def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
@@ -117,13 +119,13 @@ def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
 def requeue(db: sa.Connection, row: ItemRow, why: str = "its caller has gone") -> ItemRow:
     """Leave an item for its next host: a worker if it was submitted, else its caller."""
     if row.submitted:
-        return item_rows.move(db, row, "queued", host_id=None)
+        return item_rows.change_status(db, row, "queued", host_id=None)
     worker = ", or start a worker" if row.call_style is not None else ""
     reason = f"detached: {why}; run it again with the same run_id{worker}"
-    return item_rows.move(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
+    return item_rows.change_status(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
 
 
-def move_on(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
+def sync_with_approvals(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
     """Bring an item into line with its requests for approval. `answered` means that it has work to do."""
     pending = approval_rows.pending(db, row.id)
     row = item_rows.update(db, row, approvals=approval_rows.summary(pending), revision=row.revision + 1)
@@ -132,15 +134,19 @@ def move_on(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
     if not pending:
         return requeue(db, row, "its calls have been decided")
     wake_at = hosts.now(db) if answered and row.call_style is not None else row.wake_at
-    reason = approval_rows.reason(pending)
-    return item_rows.move(db, row, "paused", reason, pause_reason=APPROVAL, fence=APPROVAL, wake_at=wake_at)
+    reason = approval_rows.waiting_reason(pending)
+    return item_rows.change_status(
+        db, row, "paused", reason, pause_reason=APPROVAL, fence=APPROVAL, wake_at=wake_at
+    )
 
 
-def hold(db: sa.Connection, lease: Lease) -> ItemRow:
+def lock_for_lease(db: sa.Connection, lease: Lease) -> ItemRow:
     """The item, locked. A host that was given up for dead gets it back if no other drive has begun."""
     row = item_rows.lock(db, lease.item)
     if row.epoch == lease.epoch and row.host_id is None and (row.status == "queued" or row.detached):
-        return item_rows.move(db, row, "running", host_id=lease.host_id, crashes=max(row.crashes - 1, 0))
+        return item_rows.change_status(
+            db, row, "running", host_id=lease.host_id, crashes=max(row.crashes - 1, 0)
+        )
     return row
 
 
@@ -152,33 +158,33 @@ def commit_step(
     owed: tuple[run_budget.Reservation, run_budget.Bill] | None,
 ) -> ItemRow:
     """Record a step on behalf of the drive that holds the item, and settle its cost with its run."""
-    row = hold(db, lease)
+    row = lock_for_lease(db, lease)
     if not lease.covers(row):
         raise LeaseLost
     if owed is not None:
-        run_budget.settle(db, *owed)
+        run_budget.close_reservation(db, *owed)
     return step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
 
 
 def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     """End a drive, and return the item as it then stands. What an operator decided meanwhile wins."""
-    row = hold(db, lease)
+    row = lock_for_lease(db, lease)
     if not lease.covers(row):
         return row
     for step in ending.amended:
         row = step_rows.save(db, row, step)
     if row.run_id != row.id:
-        run_budget.abandon(db, row)
+        run_budget.mark_open_calls_lost(db, row)
     if row.status != "running":
         return _unhost(db, row)
-    trip = ending.trip
+    trip = ending.violation
     resumed_meanwhile = trip is not None and trip.shared and run_rows.lock(db, row.run_id).fence is None
     if ending.status is None or resumed_meanwhile:
         call_style = None if ending.keep_from_workers and not row.submitted else row.call_style
         return requeue(db, item_rows.update(db, row, active_ms=ending.active_ms, call_style=call_style))
     if ending.result is not None:
         item_rows.set_result(db, row.id, ending.result)
-    row = item_rows.move(
+    row = item_rows.change_status(
         db,
         row,
         ending.status,
@@ -194,9 +200,9 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     )
     if ending.requests:
         # One of them may have been decided since the body last looked.
-        row = move_on(db, row, answered=approval_rows.ask(db, row.id, ending.requests))
+        row = sync_with_approvals(db, row, answered=approval_rows.add_requests(db, row.id, ending.requests))
     if row.fence == CREDIT:
         run_rows.pause(db, row.run_id, CREDIT, CREDIT)
     if not row.direct and (row.status in item_rows.FINISHED or row.fence == STREAK):
-        rate_fence.count(db, row.agent, ending.rate_rule, worked=row.outcome == "ok")
+        rate_fence.record_outcome(db, row.agent, ending.rate_rule, worked=row.outcome == "ok")
     return row

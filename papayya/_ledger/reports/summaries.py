@@ -11,7 +11,7 @@ from papayya._fences import CAP
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import DETACHED, FLAWED, ItemRow, dollars
+from papayya._ledger.rows.item_rows import DETACHED, HAS_BAD_STEPS, ItemRow, dollars
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs as runs_table
@@ -55,7 +55,7 @@ class Replays:
 
     tally: Tally
     """`items` were replayed, and `not_ok` of them have not yet worked. The cost is of every try."""
-    mended: dict[str, int]
+    completed_by_status: dict[str, int]
     """Those that a replay has completed, by their own status."""
 
 
@@ -68,19 +68,19 @@ class RunSummary:
     """By status, and `superseded`. `degraded` is taken out of `completed`, and `detached` of `paused`."""
     tenants: dict[str | None, Tally]
     worst_outcome: str
-    held: run_budget.Held
+    reserved: run_budget.ReservedMoney
     replay: ReplayReport | None
     replays: Replays
-    fed: bool
+    has_live_caller: bool
     """A live caller is feeding it."""
-    limited: str | None
+    capacity_reason: str | None
     """Why an item is waiting for room, if one is."""
 
     @property
     def after_replays(self) -> tuple[str, dict[str, int]]:
         """Its status and counts, if each item that a replay has completed is taken as completed."""
         counts = collections.Counter(self.counts)
-        for status, count in self.replays.mended.items():
+        for status, count in self.replays.completed_by_status.items():
             counts.update({status: -count, "completed": count})
         whole = self.status in ("partial", "failed") and (+counts).keys() <= {"completed", "degraded"}
         return "completed" if whole else self.status, dict(+counts)
@@ -145,7 +145,7 @@ def newest(
     return sorted(found, key=lambda run: run.created_at, reverse=True)[:limit]
 
 
-def is_settled(db: sa.Connection, id: str) -> bool:
+def is_idle(db: sa.Connection, id: str) -> bool:
     """Whether nothing more can happen in the run without a person. Unlike a summary, this is cheap."""
     run, alive = find(db, id), hosts.alive(db)
     if run is None:
@@ -173,7 +173,7 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
 
 def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
     keys = [table.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
-    flags = [FLAWED, table.c.failed_steps > _ZERO, table.c.epoch > _ZERO]
+    flags = [HAS_BAD_STEPS, table.c.failed_steps > _ZERO, table.c.epoch > _ZERO]
     query = sa.select(*keys, *flags, sa.func.count(), *item_rows.SPENDING).where(table.c.run_id == run.id)
     groups: dict[str, list[Tally]] = collections.defaultdict(list)
     tenants: dict[str | None, list[Tally]] = collections.defaultdict(list)
@@ -205,11 +205,11 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
         groups={key: Tally.of(parts) for key, parts in groups.items()},
         tenants={key: Tally.of(parts) for key, parts in tenants.items()},
         worst_outcome=worst,
-        held=run_budget.held_by(db, run.id) if run.cap_nanos else run_budget.Held(),
+        reserved=run_budget.reserved_money(db, run.id) if run.cap_nanos else run_budget.ReservedMoney(),
         replay=_replay_report(db, run.id) if run.replayed_from else None,
         replays=_replays(db, run.id),
-        fed=fed,
-        limited=db.scalar(limited.limit(1)) if "queued" in groups else None,
+        has_live_caller=fed,
+        capacity_reason=db.scalar(limited.limit(1)) if "queued" in groups else None,
     )
 
 
@@ -237,7 +237,7 @@ def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> str:
 def _replays(db: sa.Connection, id: str) -> Replays:
     root = table.alias("root")
     amounts = [table.c[name] for name in ("cost_nanos", "unpriced_steps", "tokens")]
-    query = sa.select(root.c.id, root.c.status, table.c.status, FLAWED, *amounts).where(
+    query = sa.select(root.c.id, root.c.status, table.c.status, HAS_BAD_STEPS, *amounts).where(
         root.c.run_id == id, root.c.replayed_by.is_not(None), table.c.replay_root.is_not(None)
     )
     tally, roots, worked, mended = Tally(), set(), set(), {}
@@ -250,12 +250,12 @@ def _replays(db: sa.Connection, id: str) -> Replays:
         if status == "completed" and own_status != "completed":
             mended[item] = own_status
     tally.items, tally.not_ok = len(roots), len(roots - worked)
-    return Replays(tally=tally, mended=collections.Counter(mended.values()))
+    return Replays(tally=tally, completed_by_status=collections.Counter(mended.values()))
 
 
 def _replay_report(db: sa.Connection, id: str) -> ReplayReport:
     old = table.alias("old")
-    keys = [table.c.status, FLAWED, old.c.status, old.c.degraded_steps + old.c.failed_steps > _ZERO]
+    keys = [table.c.status, HAS_BAD_STEPS, old.c.status, old.c.degraded_steps + old.c.failed_steps > _ZERO]
     query = sa.select(
         *keys, sa.func.count(), sa.func.sum(old.c.cost_nanos), sa.func.sum(old.c.unpriced_steps)
     )

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from papayya._fences import APPROVAL
 from papayya._ledger.reports.summaries import Tally
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import FLAWED, ItemRow
+from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.tables import items as table
 from papayya._util.options import whole_number
 from papayya.errors import PapayyaAPIError
@@ -24,9 +24,9 @@ KINDS = {
 }
 _FAILED = (table.c.status == "failed") | (table.c.failed_steps > 0)
 OUTCOMES = {
-    "not_ok": (table.c.status == "failed") | FLAWED,
+    "not_ok": (table.c.status == "failed") | HAS_BAD_STEPS,
     "any": sa.true(),
-    "degraded": FLAWED & ~_FAILED,
+    "degraded": HAS_BAD_STEPS & ~_FAILED,
     "failed": _FAILED,
     "cancelled": table.c.status == "cancelled",
 }
@@ -124,7 +124,7 @@ def page(db: sa.Connection, slice: Slice, *, before: int | None = None, limit: i
     return [item_rows.to_row(found) for found in db.execute(query)]
 
 
-def following(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
+def page_after(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
     """A page of items, oldest first."""
     query = sa.select(table).where(*slice.conditions, table.c.number > after).order_by(table.c.number)
     return [item_rows.to_row(found) for found in db.execute(query.limit(_PAGE))]

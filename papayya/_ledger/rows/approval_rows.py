@@ -68,7 +68,7 @@ def pending(db: sa.Connection, id: str) -> list[Approval]:
     return of_item(db, id, _OPEN)
 
 
-def ask(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bool:
+def add_requests(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bool:
     """Store those that are new. True if any of them turns out to have its answer."""
     known = {each.call_id: each for each in of_item(db, id)}
     standing = {(each.agent_run, each.tool): each for each in known.values() if each.always}
@@ -101,11 +101,11 @@ def summary(waiting: Sequence[Approval]) -> str | None:
     return json.dumps(shown) if shown else None
 
 
-def reason(waiting: Sequence[Approval]) -> str:
+def waiting_reason(waiting: Sequence[Approval]) -> str:
     return f"waiting for approval of {', '.join(list(dict.fromkeys(each.tool for each in waiting))[:_SHOWN])}"
 
 
-def target_of(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
+def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
     """The open request that a ruling is for. Raises `PapayyaAPIError` if it can have no effect."""
     asked = of_item(db, row.id)
     still_open = ", ".join(each.call_id for each in asked if each.verdict is None and row.approvals)
@@ -128,14 +128,14 @@ def target_of(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
         raise PapayyaAPIError(409, f"{call} was already {request.verdict}{who}. The first decision stands.")
     if row.status in item_rows.FINISHED:
         raise PapayyaAPIError(409, f"{call} is closed, because its item is {row.status}.")
-    if ruling.approve and (objection := objection_to(row)):
+    if ruling.approve and (objection := why_not_approvable(row)):
         raise PapayyaAPIError(409, f"{call} cannot be approved. {objection}")
     if ruling.edit is not None and (problem := _misfit(json.loads(ruling.edit), request.parameters)):
-        raise PapayyaAPIError(400, bad_edit(request.call_id, problem))
+        raise PapayyaAPIError(400, edit_refusal(request.call_id, problem))
     return request
 
 
-def objection_to(row: ItemRow) -> str | None:
+def why_not_approvable(row: ItemRow) -> str | None:
     """Why none of this item's calls may be approved now. They can still be rejected."""
     if row.status == "quarantine":
         return f"The item is in quarantine ({row.reason}). Release it first."
@@ -144,7 +144,7 @@ def objection_to(row: ItemRow) -> str | None:
     return None
 
 
-def bad_edit(call_id: str, problem: str) -> str:
+def edit_refusal(call_id: str, problem: str) -> str:
     return f"The edit of call {call_id!r} was refused, and the request is still open: {problem}"
 
 
@@ -167,9 +167,9 @@ def _misfit(arguments: dict[str, Any], parameters: str) -> str | None:
     return f"{where}{': ' if where else ''}{problem.message[:300]}. An edit gives all the arguments."
 
 
-def settle(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
+def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
     """Apply a ruling and give its call's id, or raise as `target_of` does."""
-    request = target_of(db, row, ruling)
+    request = check_ruling(db, row, ruling)
     verdict = {
         "verdict": APPROVED if ruling.approve else REJECTED,
         "message": ruling.message,

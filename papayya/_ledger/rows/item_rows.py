@@ -17,7 +17,7 @@ from papayya.errors import PapayyaAPIError
 FINISHED = ("completed", "failed", "cancelled")
 OPEN = ("queued", "running", "paused", "quarantine")
 DETACHED = "detached"
-FLAWED = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
+HAS_BAD_STEPS = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
 
 
 @dataclass(kw_only=True)
@@ -171,12 +171,12 @@ def get(db: sa.Connection, id: str) -> ItemRow | None:
 
 def lock(db: sa.Connection, id: str) -> ItemRow:
     """The item, locked until the transaction ends."""
-    if row := lock_if_there(db, id):
+    if row := lock_if_exists(db, id):
         return row
     raise unknown(id)
 
 
-def lock_if_there(db: sa.Connection, id: str) -> ItemRow | None:
+def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
     found = db.execute(_LOCK, {"key": id}).first()
     return to_row(found) if found else None
 
@@ -193,7 +193,7 @@ def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
     return True
 
 
-def ensure(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[ItemRow, bool]:
+def get_or_create(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[ItemRow, bool]:
     """The item with this id, locked, and whether it had to be created. It must be the same work."""
     if create(db, row, input):
         return row, True
@@ -219,7 +219,9 @@ def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
     return ItemRow(**{**vars(row), **fields})
 
 
-def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any) -> ItemRow:
+def change_status(
+    db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any
+) -> ItemRow:
     """Change a locked item's status or host."""
     cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
     changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
@@ -230,7 +232,7 @@ def move(db: sa.Connection, row: ItemRow, status: str, reason: str | None = None
     return update(db, row, **changes)
 
 
-def skip_past(db: sa.Connection, id: str, revision: int) -> ItemRow:
+def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:
     """Raise the item's revision above this one, so that its workflow takes the ledger's word again."""
     row = lock(db, id)
     return update(db, row, revision=max(row.revision, revision) + 1)

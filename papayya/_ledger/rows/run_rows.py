@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import CAP, RATE, Trip
+from papayya._fences import CAP, RATE, FenceViolation
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows.item_rows import starts_with
@@ -54,8 +54,10 @@ class RunRow:
     created_at: str = dataclasses.field(default_factory=timestamp)
 
     @property
-    def trip(self) -> Trip | None:
-        return Trip(self.fence, self.pause_reason or self.fence, shared=True) if self.fence else None
+    def violation(self) -> FenceViolation | None:
+        return (
+            FenceViolation(self.fence, self.pause_reason or self.fence, shared=True) if self.fence else None
+        )
 
 
 _GET = sa.select(runs).where(runs.c.id == sa.bindparam("key"))
@@ -87,7 +89,7 @@ def create(db: sa.Connection, run: RunRow) -> bool:
     return db.execute(insert_new(db, runs), vars(run)).rowcount > 0
 
 
-def begin(db: sa.Connection, new: RunRow) -> bool:
+def begin_pass(db: sa.Connection, new: RunRow) -> bool:
     """Create a run that its caller feeds, or reopen it. True if it is new."""
     if create(db, new):
         return True
@@ -97,7 +99,7 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
     if new.cap_nanos not in (None, run.given_cap_nanos):
         update(db, run.id, given_cap_nanos=new.cap_nanos)
         set_cap(db, run, new.cap_nanos)
-        lift(db, run.id, CAP)
+        clear_fence(db, run.id, CAP)
     return False
 
 
@@ -109,7 +111,7 @@ def _check_reopening(run: RunRow, new: RunRow) -> None:
         raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
 
 
-def take_over(db: sa.Connection, new: RunRow) -> str | None:
+def claim_for_caller(db: sa.Connection, new: RunRow) -> str | None:
     """Make `new.host_id` the run's caller, creating the run if need be. Else give the live caller's id."""
     if create(db, new):
         return None
@@ -121,12 +123,12 @@ def take_over(db: sa.Connection, new: RunRow) -> str | None:
     return None
 
 
-def leave(db: sa.Connection, id: str, host_id: str) -> None:
+def release_from_caller(db: sa.Connection, id: str, host_id: str) -> None:
     """This caller feeds the run no more. Another may have begun to."""
     db.execute(runs.update().where(runs.c.id == id, runs.c.host_id == host_id), {"host_id": None})
 
 
-def reopen(db: sa.Connection, id: str) -> None:
+def mark_undelivered(db: sa.Connection, id: str) -> None:
     """Have the next `papayya run` of the same input continue this run, rather than pay for it all again."""
     ended = runs.c.id == id, runs.c.delivered, runs.c.source.is_not(None), runs.c.task_queue.is_(None)
     db.execute(runs.update().where(*ended), {"delivered": False})
@@ -138,20 +140,20 @@ def pause(db: sa.Connection, id: str, fence: str, reason: str) -> None:
     db.execute(unpaused, {"fence": fence, "pause_reason": reason})
 
 
-def lift(db: sa.Connection, id: str, fence: str) -> None:
+def clear_fence(db: sa.Connection, id: str, fence: str) -> None:
     paused = runs.update().where(runs.c.id == id, runs.c.fence == fence)
     db.execute(paused, {"fence": None, "pause_reason": None, "needs_repricing": True})
 
 
-def hold_on(db: sa.Connection, id: str, agent: str) -> Trip | None:
+def check_start_fences(db: sa.Connection, id: str, agent: str) -> FenceViolation | None:
     """Why no further item of this run may start. A run of one item has no row, and only its agent's rate."""
     run = get(db, id)
-    if run is not None and run.trip:
-        return run.trip
+    if run is not None and run.violation:
+        return run.violation
     if (reason := rate_fence.pause_reason(db, agent)) is None:
         return None
     pause(db, id, RATE, reason)
-    return Trip(RATE, reason, shared=True)
+    return FenceViolation(RATE, reason, shared=True)
 
 
 def set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from papayya._control.workflow_client import Site
-from papayya._fences import Trip
+from papayya._control.workflow_client import WorkflowClient
+from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.limits import run_budget
-from papayya._ledger.limits.run_budget import Answer, Bill, Reservation
+from papayya._ledger.limits.run_budget import Bill, BudgetAnswer, Reservation
 from papayya._ledger.rows import run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.threads import result_of
@@ -36,16 +36,16 @@ _open: dict[str, tuple[Call, Reservation]] = {}
 """This process's reservations, by their calls' executions. A call has one at a time."""
 
 
-class Allowance:
+class BudgetClient:
     """One drive's dealings with its run. It lives on the host's loop."""
 
-    def __init__(self, site: Site, row: ItemRow) -> None:
-        self._ledger, self._row = site.ledger, row
+    def __init__(self, workflows: WorkflowClient, row: ItemRow) -> None:
+        self._ledger, self._row = workflows.ledger, row
         self.has_run = row.run_id != row.id
-        self._line = _lines.setdefault((site.ledger.id, row.run_id), _Line()) if self.has_run else None
+        self._line = _lines.setdefault((workflows.ledger.id, row.run_id), _Line()) if self.has_run else None
         self._settling: list[Future[None]] = []
 
-    async def obtain(self, call: Call, label: str, over: Callable[[], bool]) -> Trip | None:
+    async def obtain(self, call: Call, label: str, over: Callable[[], bool]) -> FenceViolation | None:
         """Wait until a model call for this step is paid for, or is refused, or is `over` unmade."""
         row, ledger, line = self._row, self._ledger, self._line
         if line is None:
@@ -54,10 +54,10 @@ class Allowance:
         try:
             run = await result_of(ledger.read(run_rows.get, row.run_id))
         except LedgerUnavailable:
-            run = await result_of(ledger.insist(run_rows.get, row.run_id))
-        answer = Answer.GO if run is None else run_budget.answer_without_cap(run)
-        if answer is Answer.GO or isinstance(answer, Trip):
-            return answer if isinstance(answer, Trip) else None
+            run = await result_of(ledger.write_with_retry(run_rows.get, row.run_id))
+        answer = BudgetAnswer.GO if run is None else run_budget.answer_without_cap(run)
+        if answer is BudgetAnswer.GO or isinstance(answer, FenceViolation):
+            return answer if isinstance(answer, FenceViolation) else None
         wanted = Reservation(
             id=uuid.uuid4().hex,
             run_id=row.run_id,
@@ -70,19 +70,23 @@ class Allowance:
         async with contextlib.nullcontext() if call.blocks_loop or _stalled_by(call) else line.turn:
             while not over():
                 line.settled.clear()
-                answer = await result_of(ledger.insist(run_budget.reserve, wanted, _stalled_by(call)))
-                if isinstance(answer, Trip):
+                answer = await result_of(
+                    ledger.write_with_retry(run_budget.reserve, wanted, _stalled_by(call))
+                )
+                if isinstance(answer, FenceViolation):
                     return answer
-                if answer is Answer.GO:
+                if answer is BudgetAnswer.GO:
                     _open[call.execution] = call, wanted
                     break
-                if answer is Answer.REPRICE:
+                if answer is BudgetAnswer.REPRICE:
                     await self._reprice()
                     continue
-                if answer is Answer.CANCEL:
+                if answer is BudgetAnswer.CANCEL:
                     why = decisions.RUN_CANCELLED
                     await result_of(
-                        ledger.insist(decisions.decide, row.id, action="cancel", request_id=why, reason=why)
+                        ledger.write_with_retry(
+                            decisions.apply_signal, row.id, action="cancel", request_id=why, reason=why
+                        )
                     )
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(line.settled.wait(), _RECHECK_SECONDS)
@@ -99,7 +103,7 @@ class Allowance:
         """The call's latest model call is over. Settle it, unless recording its step has done that."""
         if owed := self.take(call.execution):
             self._settling = [each for each in self._settling if not each.done()]
-            self._settling.append(self._ledger.insist(run_budget.settle, *owed))
+            self._settling.append(self._ledger.write_with_retry(run_budget.close_reservation, *owed))
         call.bill = run_budget.UNMADE
         if self._line is not None:
             self._line.settled.set()
@@ -109,9 +113,9 @@ class Allowance:
 
     async def _reprice(self) -> None:
         ledger, run_id = self._ledger, self._row.run_id
-        for id in await result_of(ledger.insist(ledger_rows.unpriced_items, run_id)):
-            await result_of(ledger.insist(ledger_rows.reprice_item, id))
-        await result_of(ledger.insist(run_rows.update, run_id, needs_repricing=False))
+        for id in await result_of(ledger.write_with_retry(ledger_rows.unpriced_items, run_id)):
+            await result_of(ledger.write_with_retry(ledger_rows.reprice_item, id))
+        await result_of(ledger.write_with_retry(run_rows.update, run_id, needs_repricing=False))
 
 
 def _stalled_by(call: Call) -> list[str]:

@@ -16,14 +16,14 @@ from temporalio.client import WorkflowHistoryEventFilterType, WorkflowQueryFaile
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from papayya._control.workflow_client import Site, stopped_from_outside
-from papayya._fences import Gauges
+from papayya._control.workflow_client import WorkflowClient, stopped_from_outside
+from papayya._fences import FenceInputs
 from papayya._ledger.commands import decisions
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.threads import resolve, result_of, spawn
 from papayya.workflows import messages
-from papayya.workflows.messages import Report, Standing, StepRequest
+from papayya.workflows.messages import ItemSnapshot, Report, StepRequest
 
 logger = logging.getLogger("papayya")
 
@@ -40,13 +40,17 @@ _WARN_EVERY_SECONDS = 30
 _last_warning = -math.inf
 
 
-class Outbox:
+class ReportSender:
     def __init__(
-        self, site: Site, row: ItemRow, gauges: Callable[[], Gauges], refuse: Callable[[str], None]
+        self,
+        workflows: WorkflowClient,
+        row: ItemRow,
+        gauges: Callable[[], FenceInputs],
+        refuse: Callable[[str], None],
     ) -> None:
         self._row = self._committed = row
         self.closing = False
-        self._site = site
+        self._workflows = workflows
         self._epoch = row.epoch
         self._gauges, self._refuse = gauges, refuse
         self._requests: dict[int, StepRequest] = {}
@@ -54,7 +58,7 @@ class Outbox:
         self._highest = self._sent = self._acknowledged = self._reports = 0
         self._note: str | None = None
         self._note_sent: str | None = None
-        self._standing: Standing = site.standing(row)
+        self._standing: ItemSnapshot = workflows.snapshot(row)
         self._revision_sent = row.revision
         self._ended = False
         self._delivered = asyncio.Event()
@@ -103,10 +107,10 @@ class Outbox:
     def update(self, row: ItemRow) -> None:
         self._row = max(self._row, row, key=_age)
         if row.revision > self._standing.revision:
-            self._standing = self._site.standing(row)
+            self._standing = self._workflows.snapshot(row)
             self._flush()
 
-    def end(self, row: ItemRow, standing: Standing) -> None:
+    def end(self, row: ItemRow, standing: ItemSnapshot) -> None:
         self._row, self._standing, self._ended = row, standing, True
         self._revision_sent = 0
         self._flush()
@@ -120,7 +124,7 @@ class Outbox:
 
     async def acknowledged(self, *, by_workflow: bool) -> None:
         """Wait, for a while, until the ending is on its way, or has taken effect in the workflow."""
-        handle = self._site.temporal.get_workflow_handle(self.row.id)
+        handle = self._workflows.temporal.get_workflow_handle(self.row.id)
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_ACKNOWLEDGE_SECONDS):
                 await self._delivered.wait()
@@ -137,7 +141,7 @@ class Outbox:
 
     async def signals_settled(self) -> None:
         """Wait, for a while, until the ledger has every signal that the workflow has been sent."""
-        handle = self._site.temporal.get_workflow_handle(self.row.id)
+        handle = self._workflows.temporal.get_workflow_handle(self.row.id)
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_SIGNALS_SECONDS):
                 while (await handle.query("status"))["unsettled_signals"]:  # noqa: ASYNC110
@@ -184,7 +188,7 @@ class Outbox:
     async def take_turn(self) -> None:
         """Wait until the server is not already busy with many of this process's other items."""
         if self._turn is None:
-            await self._site.turns.acquire()
+            await self._workflows.permits.acquire()
             self.end_turn()
             self._turn = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.end_turn)
 
@@ -192,7 +196,7 @@ class Outbox:
         if self._turn is not None:
             self._turn.cancel()
             self._turn = None
-            self._site.turns.release()
+            self._workflows.permits.release()
 
     def watch(self) -> None:
         """Called now and then. Speaks up if the workflow has gone quiet, or a report may have been lost."""
@@ -223,7 +227,7 @@ class Outbox:
             epoch=self._epoch,
             number=self._reports,
             steps=[] if self._ended else [r for n, r in self._requests.items() if n > self._acknowledged],
-            totals=self._site.totals(self.row),
+            totals=self._workflows.totals(self.row),
             gauges=self._gauges(),
             note=self._note,
             standing=self._standing if with_standing else None,
@@ -267,27 +271,27 @@ class Outbox:
     async def _deliver(self) -> None:
         if self._needs_start:
             await self.take_turn()
-        site, row, ended = self._site, self.row, self._ended
+        workflows, row, ended = self._workflows, self.row, self._ended
         report, highest = self._report(True), self._highest
         if self._needs_start:
             try:
-                await site.start_workflow(row, self._input, report, eager=True)
+                await workflows.start_workflow(row, self._input, report, eager=True)
             except WorkflowAlreadyStartedError:
                 if await self._is_foreign():
                     return
-                if not await site.tell(row.id, messages.REPORT, report.wire()):
+                if not await workflows.signal(row.id, messages.REPORT, report.to_wire()):
                     self._must_send = True
                     return
             self._needs_start = False
-        elif not await site.tell(row.id, messages.REPORT, report.wire()):
+        elif not await workflows.signal(row.id, messages.REPORT, report.to_wire()):
             if not ended:
                 await self._workflow_is_gone()
             return
         self._acknowledged = max(self._acknowledged, highest)
 
     async def _is_foreign(self) -> bool:
-        workflow = await self._site.describe(self.row.id)
-        ours = self._site.ledger.id
+        workflow = await self._workflows.describe(self.row.id)
+        ours = self._workflows.ledger.id
         if workflow is None or (workflow.workflow_type, await workflow.memo_value("Ledger", ours)) == (
             self.row.agent,
             ours,
@@ -295,19 +299,19 @@ class Outbox:
             return False
         self._refuse(
             f"Temporal already has an open workflow {self.row.id!r} that is not in this ledger "
-            f"({self._site.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL."
+            f"({self._workflows.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL."
         )
         return True
 
     async def _workflow_is_gone(self) -> None:
-        site, id = self._site, self.row.id
-        if reason := stopped_from_outside(await site.describe(id)):
-            cancel = site.ledger.insist(
-                decisions.decide, id, action="cancel", request_id=reason, reason=reason
+        workflows, id = self._workflows, self.row.id
+        if reason := stopped_from_outside(await workflows.describe(id)):
+            cancel = workflows.ledger.write_with_retry(
+                decisions.apply_signal, id, action="cancel", request_id=reason, reason=reason
             )
             await result_of(cancel)
             return
-        row = await result_of(site.ledger.insist(item_rows.lock, id))
+        row = await result_of(workflows.ledger.write_with_retry(item_rows.lock, id))
         if row.epoch == self._epoch and row.status == "running":  # Temporal lost it; the ledger did not.
             self._needs_start = self._must_send = True
             self._acknowledged = 0

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from papayya._control.workflow_client import Site
-from papayya._fences import Trip
+from papayya._control.workflow_client import WorkflowClient
+from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import leases
@@ -24,9 +24,9 @@ from papayya._redaction.active_policy import current_policy
 from papayya._redaction.policy import Policy
 from papayya._serialization import previews, values
 from papayya._util.threads import BackgroundLoop, done, post, resolve, result_of, spawn
-from papayya.activities._bridge.budget_client import Allowance
-from papayya.activities._bridge.report_sender import Outbox
-from papayya.durable._attempt.attempt import Drive
+from papayya.activities._bridge.budget_client import BudgetClient
+from papayya.activities._bridge.report_sender import ReportSender
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending, Retry
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.entries import noted
@@ -38,7 +38,7 @@ MAX_OPEN_STEPS = 200
 """Per item and level of nesting. Further async steps wait their turn."""
 _SUMMARIES_KEPT = 16
 
-Opener = Callable[["Link", RunCheckpoint], Future[RunCheckpoint]]
+Opener = Callable[["TemporalBackend", RunCheckpoint], Future[RunCheckpoint]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class OpenStep:
     not_before: float = 0.0
     begun: bool = False
     """An attempt has been let go, so the fences have had their say."""
-    payment: asyncio.Task[Trip | None] | None = None
+    payment: asyncio.Task[FenceViolation | None] | None = None
     """The asking for the next attempt's money."""
     attempt: asyncio.Future[Retry | Summary] = field(default_factory=asyncio.Future)
 
@@ -69,12 +69,12 @@ class OpenStep:
         return "waiting for its run's other calls to settle, to see if the cap covers it" if asking else None
 
 
-class Link:
+class TemporalBackend:
     """Its `Gate` methods are called from any thread. The rest runs on the host's loop."""
 
-    hears_decisions = True
-    drive: Drive
-    outbox: Outbox
+    accepts_decisions = True
+    attempt: ItemAttempt
+    reports: ReportSender
     lease: Lease
 
     def __init__(self, background: BackgroundLoop, opener: Opener) -> None:
@@ -88,21 +88,24 @@ class Link:
         self._in_flight: collections.Counter[int] = collections.Counter()
         self._waiting: dict[int, collections.deque[OpenStep]] = collections.defaultdict(collections.deque)
 
-    def bind(self, site: Site, row: ItemRow, on_release: Callable[[], None]) -> None:
+    def bind(self, workflows: WorkflowClient, row: ItemRow, on_release: Callable[[], None]) -> None:
         """The host has claimed the item."""
         assert row.host_id is not None
-        self._site, self._on_release = dataclasses.replace(site, rules=self.drive.policy), on_release
+        self._workflows, self._on_release = (
+            dataclasses.replace(workflows, rules=self.attempt.policy),
+            on_release,
+        )
         self.lease = Lease(row.id, row.host_id, row.epoch)
-        self.outbox = Outbox(self._site, row, self.drive.gauges, self._refuse)
-        self._allowance = Allowance(site, row)
+        self.reports = ReportSender(self._workflows, row, self.attempt.fence_inputs, self._refuse)
+        self._budget = BudgetClient(workflows, row)
         self.bound = True
-        drive = self.drive
-        drive.earlier_ms = row.active_ms
+        attempt = self.attempt
+        attempt.earlier_ms = row.active_ms
         own = {name: value for name in ("max_steps", "budget_nanos") if (value := getattr(row, name))}
-        drive.limits = dataclasses.replace(drive.limits, **own)
+        attempt.limits = dataclasses.replace(attempt.limits, **own)
 
-    def open(self, drive: Drive, new: RunCheckpoint) -> Future[RunCheckpoint]:
-        self.drive = drive
+    def open(self, attempt: ItemAttempt, new: RunCheckpoint) -> Future[RunCheckpoint]:
+        self.attempt = attempt
         return self._opener(self, new)
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
@@ -110,39 +113,43 @@ class Link:
             retry = retry and dataclasses.replace(retry, message=current_policy().clean_text(retry.message))
             post(self._background.loop, self._admit, call, ticket, retry)
         elif retry is None:
-            self.drive.apply_fences(call)
+            self.attempt.apply_fences(call)
             resolve(ticket, None)
         else:
             post(self._background.loop, self._background.loop.call_later, retry.delay, resolve, ticket, None)
 
-    def afford(self, call: Call, label: str) -> Future[bool]:
+    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
         async def ask() -> bool:
-            refusal = await self._allowance.obtain(call, label, over)
+            refusal = await self._budget.obtain(call, label, over)
             return refusal is None and not over()
 
         def over() -> bool:
-            return self.outbox.closing or (self.drive.ending is not None and self.drive.ending.from_outside)
+            return self.reports.closing or (
+                self.attempt.ending is not None and self.attempt.ending.from_outside
+            )
 
         return self._background.submit(ask())
 
     def approvals(self) -> Future[list[Approval]]:
         async def look() -> list[Approval]:
-            ledger, id = self._site.ledger, self.lease.item
-            if self.outbox.row.approvals:
+            ledger, id = self._workflows.ledger, self.lease.item
+            if self.reports.row.approvals:
                 # A signal that was sent while no process was up waits in the workflow.
-                if not (self.drive.on_worker or self._signals_settled):
-                    await self.outbox.signals_settled()
+                if not (self.attempt.on_worker or self._signals_settled):
+                    await self.reports.signals_settled()
                     self._signals_settled = True
-                self.outbox.update(await result_of(ledger.insist(decisions.expire, id)))
-            return await result_of(ledger.insist(approval_rows.of_item, id))
+                self.reports.update(await result_of(ledger.write_with_retry(decisions.expire_approvals, id)))
+            return await result_of(ledger.write_with_retry(approval_rows.of_item, id))
 
         # Requests are made by parking, so an item's first drive can have none.
         return done([]) if self.lease.epoch == 1 else self._background.submit(look())
 
-    def take(self, call_id: str, problem: str | None) -> Future[None]:
+    def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         async def mark() -> None:
-            marked = self._site.ledger.insist(decisions.take, self.lease.item, call_id, problem)
-            self.outbox.update(await result_of(marked))
+            marked = self._workflows.ledger.write_with_retry(
+                decisions.consume_verdict, self.lease.item, call_id, problem
+            )
+            self.reports.update(await result_of(marked))
 
         return self._background.submit(mark())
 
@@ -151,54 +158,58 @@ class Link:
 
         def committed(write: Future[ItemRow]) -> None:
             if (error := write.exception()) is None:
-                if self.outbox.committed(write.result()):
-                    post(self._background.loop, self.outbox.update, write.result())
+                if self.reports.committed(write.result()):
+                    post(self._background.loop, self.reports.update, write.result())
                 saved.set_result(None)
             elif isinstance(error, LeaseLost):
                 if owed is not None:  # It may have been reserved after the drive's others were written off.
-                    self._site.ledger.insist(run_budget.settle, owed[0], run_budget.LOST)
+                    self._workflows.ledger.write_with_retry(
+                        run_budget.close_reservation, owed[0], run_budget.LOST
+                    )
                 lost = Ending(status="lost")
-                self.drive.stop(lost, now=True)
+                self.attempt.stop(lost, now=True)
                 saved.set_exception(lost.error(self.lease.item))
             else:
                 saved.set_exception(error)
 
         step = _step_row(entry, current_policy())
-        owed = self._allowance.take(step.execution) if step.outcome else None
-        commit = self._site.ledger.insist(leases.commit_step, self.lease, step, active_ms, owed)
+        owed = self._budget.take(step.execution) if step.outcome else None
+        commit = self._workflows.ledger.write_with_retry(
+            leases.commit_step, self.lease, step, active_ms, owed
+        )
         commit.add_done_callback(committed)
         return saved
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         if entry is not None:
-            self._site.metrics.step(self.outbox.row.agent, entry)
+            self._workflows.metrics.step(self.reports.row.agent, entry)
         if not call.inline:
             post(self._background.loop, self._finish, call, _summarise(entry, shown))
         elif entry is None:
-            post(self._background.loop, self._allowance.settle, call)
+            post(self._background.loop, self._budget.settle, call)
 
-    def note(self, reason: str | None) -> None:
-        post(self._background.loop, self.outbox.note, reason)
+    def show_waiting(self, reason: str | None) -> None:
+        post(self._background.loop, self.reports.note, reason)
 
-    def pack(self, output: Any) -> str:
+    def encode_output(self, output: Any) -> str:
         return values.dumps(output, "The item's output")
 
     def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
         return self._background.submit(self._close(ending, active_ms))
 
-    async def let_go(self, step: OpenStep, trip: Trip | None) -> Trip | Retry | Summary:
+    async def let_go(self, step: OpenStep, trip: FenceViolation | None) -> FenceViolation | Retry | Summary:
         """Let the body make the step's next attempt, or park it at a fence. A `Trip` is the run's refusal."""
         attempt = step.attempt
         if trip is not None and (trip.shared or not step.begun) and not step.ticket.done():
-            self.drive.park(trip)
+            self.attempt.park(trip)
             return await asyncio.shield(attempt)
         # An activity that was scheduled afresh, as after a continue-as-new, knows nothing of the delay.
         if (early := step.not_before - time.monotonic()) > 0:
             await asyncio.wait([attempt], timeout=early)
-        must_pay = step.call.kind == "llm" and self._allowance.has_run
+        must_pay = step.call.kind == "llm" and self._budget.has_run
         if must_pay and not attempt.done() and not step.ticket.done():
             payment = step.payment = step.payment or spawn(
-                self._allowance.obtain(step.call, step.call.label, attempt.done)
+                self._budget.obtain(step.call, step.call.label, attempt.done)
             )
             either: list[asyncio.Future[Any]] = [payment, attempt]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -211,22 +222,24 @@ class Link:
 
     async def check_lease(self) -> None:
         """The ledger no longer shows this drive as running. Find out why, and make way."""
-        if self.outbox.closing:
+        if self.reports.closing:
             return
-        row = await result_of(self._site.ledger.insist(self._hold))
+        row = await result_of(self._workflows.ledger.write_with_retry(self._hold))
         if not self.lease.covers(row):
-            self.drive.stop(Ending(status="lost"), now=not self.outbox.closing)
+            self.attempt.stop(Ending(status="lost"), now=not self.reports.closing)
         elif row.status != "running":
-            self.drive.stop(Ending(status=row.status, reason=row.reason, from_outside=True))
+            self.attempt.stop(Ending(status=row.status, reason=row.reason, from_outside=True))
         else:
-            self.outbox.update(row)
+            self.reports.update(row)
 
     def _hold(self, db: Any) -> ItemRow:
         # Once the drive has let go, asking again must not take the item back.
-        return self.outbox.row if self.outbox.closing else leases.hold(db, self.lease)
+        return self.reports.row if self.reports.closing else leases.lock_for_lease(db, self.lease)
 
     def _refuse(self, message: str) -> None:
-        self.drive.stop(Ending(status="released", keep_from_workers=True, raises=lambda: SetupError(message)))
+        self.attempt.stop(
+            Ending(status="released", keep_from_workers=True, raises=lambda: SetupError(message))
+        )
 
     def _admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if retry is None:
@@ -238,7 +251,7 @@ class Link:
                 self._request_steps(call.depth)
         else:
             step = self._open[call]
-            self._allowance.settle(call)
+            self._budget.settle(call)
             step.ticket, step.not_before, step.payment = ticket, time.monotonic() + retry.delay, None
             failed, step.attempt = step.attempt, asyncio.Future()
             failed.set_result(retry)
@@ -254,11 +267,11 @@ class Link:
         call = step.call
         self._in_flight[call.depth] += 1
         label, name = credentials.shorten(call.label, 150), credentials.shorten(call.name, 80)
-        step.number = self.outbox.request(label, name, call.kind, call.arguments)
+        step.number = self.reports.request(label, name, call.kind, call.arguments)
         self.steps[step.number] = step
 
     def _finish(self, call: Call, summary: Summary) -> None:
-        self._allowance.settle(call)
+        self._budget.settle(call)
         step = self._open.pop(call, None)
         if step is None or step.number is None:
             return
@@ -271,26 +284,28 @@ class Link:
         self._request_steps(call.depth)
 
     async def _close(self, ending: Ending, active_ms: int) -> Ending:
-        self.outbox.closing = True
-        release = _release(ending, active_ms, self.drive)
+        self.reports.closing = True
+        release = _release(ending, active_ms, self.attempt)
         try:
-            row = await result_of(self._site.ledger.insist(leases.release, self.lease, release))
+            row = await result_of(
+                self._workflows.ledger.write_with_retry(leases.release, self.lease, release)
+            )
         finally:
             self._on_release()
         for call in list(self._open):
             self._finish(call, _summarise(None, None))
-        await self._allowance.settled()
+        await self._budget.settled()
         if row.epoch != self.lease.epoch:
-            self.outbox.abandon()
+            self.reports.abandon()
             return ending if ending.status == "lost" else Ending(status="lost")
         stored = release.status in (None, row.status)
         if row.status not in ("queued", "running"):
-            self._site.metrics.item(row)
-        await self.outbox.take_turn()
-        self.outbox.end(row, self._site.standing(row, release.result if stored else None))
+            self._workflows.metrics.item(row)
+        await self.reports.take_turn()
+        self.reports.end(row, self._workflows.snapshot(row, release.result if stored else None))
         # A caller may exit next, and then nothing would be left to move the workflow on.
-        await self.outbox.acknowledged(by_workflow=not self.drive.on_worker)
-        self.outbox.end_turn()
+        await self.reports.acknowledged(by_workflow=not self.attempt.on_worker)
+        self.reports.end_turn()
         if ending.from_outside or not stored or (release.status is None and row.status == "cancelled"):
             status = "released" if row.status == "queued" else row.status
             return dataclasses.replace(ending, status=status, reason=row.reason, raises=None)
@@ -303,8 +318,8 @@ def _step_row(entry: TaskEntry, rules: Policy) -> StepRow:
     return dataclasses.replace(row, reason=rules.clean_text(row.reason)) if row.reason else row
 
 
-def _release(ending: Ending, active_ms: int, drive: Drive) -> Release:
-    amended = [_step_row(entry, drive.policy) for entry in ending.amended]
+def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
+    amended = [_step_row(entry, attempt.policy) for entry in ending.amended]
     if ending.from_outside or ending.status in ("released", "lost"):
         return Release(keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms)
     failure = ending.failure
@@ -313,10 +328,12 @@ def _release(ending: Ending, active_ms: int, drive: Drive) -> Release:
         result = ItemValues(error=failure.error, traceback=failure.traceback)
     return Release(
         status="running" if ending.status == "sleeping" else ending.status,
-        reason=credentials.shorten(drive.policy.clean_text(failure.error), 500) if failure else ending.reason,
+        reason=credentials.shorten(attempt.policy.clean_text(failure.error), 500)
+        if failure
+        else ending.reason,
         pause_reason=ending.pause_reason,
-        trip=ending.trip,
-        rate_rule=drive.rate_rule,
+        violation=ending.violation,
+        rate_rule=attempt.rate_rule,
         error_code=failure.code if failure else None,
         wake_at=ending.wake_at,
         result=result,
@@ -333,7 +350,7 @@ def _summarise(entry: TaskEntry | None, result: Any) -> Summary:
         current_policy().clean_text(entry.outcome_reason), 500
     )
     shown = {
-        "result": previews.preview(values.sketch(result), "output"),
+        "result": previews.preview(values.encode_lossy(result), "output"),
         "outcome": entry.outcome_status,
         "reason": reason,
         "model": entry.llm_model and credentials.shorten(entry.llm_model),

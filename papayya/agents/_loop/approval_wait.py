@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NoReturn
 
-from papayya._fences import APPROVAL, Trip
+from papayya._fences import APPROVAL, FenceViolation
 from papayya._ledger.rows import approval_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import previews, values
@@ -32,14 +32,14 @@ class Decisions:
 
     def __init__(self, journal: Journal, blocked: int | None, is_unattended: bool) -> None:
         """`blocked` is the thread that waits in `run_sync`."""
-        self._drive, self._group, self._blocked = journal.drive, journal.group, blocked
+        self._attempt, self._group, self._blocked = journal.attempt, journal.group, blocked
         self._is_unattended = is_unattended
         self._asked: dict[str, Approval] | None = None
 
     async def asked(self) -> dict[str, Approval]:
         """This run's requests, by call id."""
         if self._asked is None:
-            found = await result_of(self._drive.gate.approvals())
+            found = await result_of(self._attempt.backend.approvals())
             if self._asked is None:
                 self._asked = {each.call_id: each for each in found if each.agent_run == self._group}
         return self._asked
@@ -52,10 +52,10 @@ class Decisions:
 
     async def take(self, call_id: str, problem: str | None = None) -> None:
         """Act on a decision or, given the `problem` with its edit, open the request again."""
-        await result_of(self._drive.gate.take(call_id, problem))
+        await result_of(self._attempt.backend.apply_decision(call_id, problem))
 
     def request(self, call: Interruption, tool: FunctionTool, now: float) -> Approval:
-        if not (self._drive.gate.hears_decisions or self._is_unattended):
+        if not (self._attempt.backend.accepts_decisions or self._is_unattended):
             raise UserError(
                 f"Tool {tool.name} needs approval, and nobody can answer an item on a checkpoint store. "
                 "Leave out store= to run it on Temporal, or in a test use papayya.testing.offline()."
@@ -66,34 +66,36 @@ class Decisions:
             agent=call.agent.name,
             tool=call.name,
             arguments=call.arguments,
-            preview=json.dumps(previews.preview(values.sketch(json.loads(call.arguments)), "input")),
+            preview=json.dumps(previews.preview(values.encode_lossy(json.loads(call.arguments)), "input")),
             parameters=json.dumps(tool.params_json_schema),
             expires_at=tool.approval_timeout and now + tool.approval_timeout,
         )
 
     async def park(self, waits: Sequence[Wait]) -> NoReturn:
-        drive, requests = self._drive, [request for request, _ in waits]
-        reason = approval_rows.reason(requests)
+        attempt, requests = self._attempt, [request for request, _ in waits]
+        reason = approval_rows.waiting_reason(requests)
 
         def pending() -> ApprovalPending:
-            return ApprovalPending(reason, drive.id, [interruption for _, interruption in waits])
+            return ApprovalPending(reason, attempt.id, [interruption for _, interruption in waits])
 
         if self._is_unattended:
             raise pending()
-        with drive.lock:  # A step on the blocked thread's loop cannot finish, so it is not waited for.
-            is_stuck = any(call.interrupt and call.thread == self._blocked for call in drive.calls)
-        parked = drive.stop(
+        with attempt.lock:  # A step on the blocked thread's loop cannot finish, so it is not waited for.
+            is_stuck = any(call.interrupt and call.thread == self._blocked for call in attempt.calls)
+        parked = attempt.stop(
             Ending(
                 status="paused",
                 reason=reason,
                 pause_reason=APPROVAL,
-                trip=Trip(APPROVAL, reason),
+                violation=FenceViolation(APPROVAL, reason),
                 approvals=requests,
                 raises=pending,
             ),
             now=is_stuck,
         )
-        await drive.unwind(active_context.scope_in(drive), Waiter(is_async=True))
-        assert drive.ending is not None
+        await attempt.unwind(active_context.scope_in(attempt), Waiter(is_async=True))
+        assert attempt.ending is not None
         # It is `released` if the last answer came while it was parking. Its caller still has to resume it.
-        raise pending() if parked and drive.ending.status == "released" else drive.ending.error(drive.id)
+        raise (
+            pending() if parked and attempt.ending.status == "released" else attempt.ending.error(attempt.id)
+        )

@@ -8,7 +8,7 @@ from papayya._serialization import digests
 from papayya.agents._loop import user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for, usage_noted
-from papayya.context.compaction import default_compactor, mend
+from papayya.context.compaction import default_compactor, repair_tool_pairs
 from papayya.durable.types import TaskEntry
 from papayya.errors import UserError
 from papayya.models.interface import ConversationItem
@@ -19,7 +19,7 @@ _GAP = {"role": "user", "content": "(Earlier messages have been left out.)"}
 def model_input(conversation: Conversation) -> list[ConversationItem]:
     items, message = conversation.window, conversation.items[conversation.start]
     if conversation.session is not None or conversation.starter.compactor is not None:
-        items = mend(items)
+        items = repair_tool_pairs(items)
         # Providers want the user to speak first, and to be asked something last.
         spoken = [item for item in items if item.get("role") != "system"]
         if not spoken or spoken[-1].get("role") == "assistant":
@@ -59,7 +59,10 @@ async def _compacted(
         return [items[part] if isinstance(part, int) else part for part in journal.result(entry)]
     if is_closed or (given := await user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
         return None
-    kept, positions = mend(_checked(given), items), {digest: n for n, digest in enumerate(given_digests)}
+    kept, positions = (
+        repair_tool_pairs(_checked(given), items),
+        {digest: n for n, digest in enumerate(given_digests)},
+    )
 
     async def record() -> Any:
         return [positions.get(digests.digest(item), item) for item in kept]

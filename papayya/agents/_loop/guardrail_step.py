@@ -38,7 +38,7 @@ async def guard(
         if journal.result(entry):
             [result] = results_from([notes_of(entry)["guardrail"]], [guardrail])[phase]
             error = GuardrailTripwireTriggered(result)
-            failures.blame(error, journal.drive.id, entry.label)
+            failures.blame(error, journal.attempt.id, entry.label)
             raise error
     return ran
 

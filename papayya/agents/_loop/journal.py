@@ -29,12 +29,12 @@ from papayya._serialization import digests
 from papayya.agents._run_context.run_context import ContextKeeper, RunContext
 from papayya.durable import active_context
 from papayya.durable._attempt import nested_agents
-from papayya.durable._attempt.attempt import Drive
-from papayya.durable._matching.matcher import answers
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._matching.matcher import can_serve
 from papayya.durable._records import entries
 from papayya.durable._records.entries import noted
 from papayya.durable._steps import metered_calls, step_runner
-from papayya.durable._steps.step_call import RESERVED_PREFIX, Part, Step
+from papayya.durable._steps.step_call import RESERVED_PREFIX, AgentRunPart, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async
 from papayya.durable.item import Item
 from papayya.durable.item_limits import Limits
@@ -47,7 +47,7 @@ Place = tuple[tuple[str, str, str], ...]
 
 _MAX_ID_CHARACTERS = 2000
 
-_call_ids: weakref.WeakKeyDictionary[Drive, set[str]] = weakref.WeakKeyDictionary()
+_call_ids: weakref.WeakKeyDictionary[ItemAttempt, set[str]] = weakref.WeakKeyDictionary()
 
 
 def key_for(*traits: Any) -> str:
@@ -75,8 +75,8 @@ class Unfinished:
 class Journal:
     def __init__(self, item: Item, group: str, run_context: RunContext[Any], known: int) -> None:
         """The context already shows what the first `known` entries did to it."""
-        self._item, self.drive, self.group = item, item._drive, group
-        self._run_context, self._keeper = run_context, ContextKeeper(run_context, self.drive)
+        self._item, self.attempt, self.group = item, item._attempt, group
+        self._run_context, self._keeper = run_context, ContextKeeper(run_context, self.attempt)
         self._executions: dict[str, str] = {}
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._last_end: dict[str, float] = {}
@@ -84,15 +84,15 @@ class Journal:
         """By the id of the span that they were used under."""
         self.unfinished: list[Unfinished] = []
         self.usage = Usage()
-        self._reusable = {notes_of(e)["key"]: e for e in self.drive.reusable if noted(e, "group") == group}
+        self._reusable = {notes_of(e)["key"]: e for e in self.attempt.reusable if noted(e, "group") == group}
         recorded, changed = self.entries, set[str]()
         for number, entry in enumerate(recorded):
             self._index(entry)
             self._keeper.recall(changes := notes_of(entry).get("context", {}), notes_of(entry)["end"])
             changed |= changes.keys() if number >= known else set()
         self._keeper.restore(changed)
-        with self.drive.lock:
-            self.drive.history.side_effects.note_run(group)
+        with self.attempt.lock:
+            self.attempt.history.side_effects.note_run(group)
         self.earlier = len(recorded)
         """How many of its entries are from earlier drives."""
         self.opened_at = time.time()
@@ -101,9 +101,9 @@ class Journal:
     @contextlib.asynccontextmanager
     async def within_item(self, agent: str, limits: Limits) -> AsyncIterator[None]:
         """Around the whole run: it is held to these limits, and on a resume ends in its recorded order."""
-        order, scope = self.drive.history.order, active_context.scope_in(self.drive).key
+        order, scope = self.attempt.history.order, active_context.scope_in(self.attempt).key
         try:
-            with nested_agents.joined(self.drive, self.group, agent, limits):
+            with nested_agents.joined(self.attempt, self.group, agent, limits):
                 yield
         except RunaError:
             await order.wait(scope, self.group, Waiter(is_async=True))
@@ -116,8 +116,8 @@ class Journal:
     @property
     def entries(self) -> list[TaskEntry]:
         """Every execution that has ended, in that order."""
-        with self.drive.lock:
-            return entries.split(self.drive.history.groups.get(self.group, {}).values())[0]
+        with self.attempt.lock:
+            return entries.split(self.attempt.history.groups.get(self.group, {}).values())[0]
 
     def seconds_in(self, span: str | None) -> float:
         """How long the run has been going, or how long one span's steps took. Time parked is left out."""
@@ -128,13 +128,13 @@ class Journal:
 
     def find(self, key: str) -> TaskEntry | None:
         """The record that answers this key, if the step is not to be run."""
-        with self.drive.lock:
+        with self.attempt.lock:
             entry = (
-                self.drive.history.groups[self.group][self._executions[key]]
+                self.attempt.history.groups[self.group][self._executions[key]]
                 if key in self._executions
                 else None
             )
-        return entry if answers(entry) else None
+        return entry if can_serve(entry) else None
 
     def last_execution(self, key: str) -> str | None:
         """It changes each time that the step ends."""
@@ -158,7 +158,7 @@ class Journal:
 
     def result(self, entry: TaskEntry, returns: Any = None) -> Any:
         """What the step returned. If it failed, this raises its exception."""
-        result = step_runner.recorded_result(self.drive, entry, returns)
+        result = step_runner.recorded_result(self.attempt, entry, returns)
         if isinstance(result, Raised):
             raise result.error
         return result
@@ -201,7 +201,7 @@ class Journal:
             finally:
                 metered_calls.meter.reset(token)
 
-        part = Part(
+        part = AgentRunPart(
             group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs
         )
         step = Step(label=label, fn=attempt, key=key, snapshot=shown or False, part=part, **options)
@@ -223,14 +223,16 @@ class Journal:
         self, key: str, place: Place, what: str, fn: Callable[[], Awaitable[Any]], **options: Any
     ) -> TaskEntry:
         """A step of the loop's own. It is no activity, and a replay never reuses it."""
-        own: dict[str, Any] = {"inline": True, "note": True, "retries": 0, "variant": self.drive.id}
+        own: dict[str, Any] = {"inline": True, "note": True, "retries": 0, "variant": self.attempt.id}
         return await self.step(key, place, f"{RESERVED_PREFIX}{what}", fn, **own, **options)
 
     def _meter(self, within: str, place: Place) -> metered_calls.Meter:
         """For one attempt of a step: the embeddings and such that it asks for are the run's steps too."""
         counts: collections.Counter[str] = collections.Counter()
 
-        async def make(label: str, model: str, asked: str, attempt: metered_calls.Attempt) -> dict[str, Any]:
+        async def make(
+            label: str, model: str, asked: str, attempt: metered_calls.ModelCall
+        ) -> dict[str, Any]:
             counts[asked] += 1
             notes: dict[str, Any] = {"operation": "embeddings"} if label == "embed" else {}
 
@@ -244,13 +246,13 @@ class Journal:
                 "kind": "llm",
                 "note": True,
                 "retries": metered_calls.RETRIES,
-                "variant": self.drive.id,
+                "variant": self.attempt.id,
             }
             return dict(
                 self.result(self.find(key) or await self.step(key, span, label, call, notes=notes, **options))
             )
 
-        return metered_calls.Meter(self.drive, make)
+        return metered_calls.Meter(self.attempt, make)
 
     async def keep_context(self, place: Place) -> None:
         """Record what has changed in the context since the last step, as a hook may have done."""
@@ -270,16 +272,20 @@ class Journal:
 
     @functools.cached_property
     def _ids_in_use(self) -> set[str]:
-        with self.drive.lock:
-            if self.drive not in _call_ids:
-                recorded = (entry for group in self.drive.history.groups.values() for entry in group.values())
-                _call_ids[self.drive] = {id for entry in recorded for id in notes_of(entry).get("calls", ())}
-            return _call_ids[self.drive]
+        with self.attempt.lock:
+            if self.attempt not in _call_ids:
+                recorded = (
+                    entry for group in self.attempt.history.groups.values() for entry in group.values()
+                )
+                _call_ids[self.attempt] = {
+                    id for entry in recorded for id in notes_of(entry).get("calls", ())
+                }
+            return _call_ids[self.attempt]
 
     def _newest(self, key: str) -> TaskEntry | None:
         """The execution of this key that has just ended, if one has."""
-        with self.drive.lock:
-            recorded = reversed(self.drive.history.groups.get(self.group, {}).values())
+        with self.attempt.lock:
+            recorded = reversed(self.attempt.history.groups.get(self.group, {}).values())
             entry = next((each for each in recorded if notes_of(each)["key"] == key), None)
         is_new = (
             entry and not noted(entry, "started") and entries.execution_of(entry) != self._executions.get(key)

@@ -46,11 +46,13 @@ def with_markers(value: Any) -> tuple[Any, list[str]]:
 
     def mark(part: Any) -> Any:
         if (converted := arrays.to_builtin(part)) is not part:
-            return values.sketch(converted, mark)
+            return values.encode_lossy(converted, mark)
         left_out.append(name := type(part).__name__)
         return {**values.opaque(part), "s": f"[a value of type {name}, which cannot be shown as text]"}
 
-    return previews.plain(_without_bytes(values.sketch(value, mark))), left_out or [type(value).__name__]
+    return previews.plain(_without_bytes(values.encode_lossy(value, mark))), left_out or [
+        type(value).__name__
+    ]
 
 
 def as_text(result: Any) -> str:
@@ -68,7 +70,7 @@ def _without_bytes(tree: Any) -> Any:
     if not isinstance(tree, dict):
         return tree
     if tree.get("$") in arrays.KINDS:
-        cells = values.sketch(arrays.to_builtin(values.decode(tree)))
+        cells = values.encode_lossy(arrays.to_builtin(values.decode(tree)))
         return tree if (readable := _without_bytes(cells)) == cells else readable
     if tree.get("$") not in ("bytes", "bytearray"):
         return {key: _without_bytes(part) for key, part in tree.items()}

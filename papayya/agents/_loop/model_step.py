@@ -17,7 +17,7 @@ from papayya.agents.output_type import output_type_of
 from papayya.agents.run_stream import RawResponsesStreamEvent, RunItemStreamEvent
 from papayya.agents.subagents import Transfer
 from papayya.durable import active_context
-from papayya.durable._steps.metered_calls import ATTEMPT_SECONDS, RETRIES, named_error
+from papayya.durable._steps.metered_calls import RETRIES, TRY_SECONDS, as_run_error
 from papayya.durable.decorators import mark_outcome
 from papayya.durable.types import TaskEntry
 from papayya.errors import (
@@ -28,7 +28,7 @@ from papayya.errors import (
 )
 from papayya.models._wire import request_cleanup
 from papayya.models._wire.attachments import with_markers_only
-from papayya.models._wire.stream_assembly import Assembly, as_completion, assistant_item
+from papayya.models._wire.stream_assembly import ResponseBuilder, as_completion, assistant_item
 from papayya.models.interface import (
     Model,
     ModelRequest,
@@ -43,7 +43,7 @@ from papayya.models.provider_errors import (
     classify_provider_error,
     was_free,
 )
-from papayya.models.providers import NamedModel, cost_ceiling, name_of, takes_attachments
+from papayya.models.providers import NamedModel, accepts_attachments, cost_ceiling, name_of
 from papayya.models.reply_reader import field, read_reply
 
 
@@ -75,7 +75,7 @@ async def ask(conversation: Conversation, key: str) -> tuple[TaskEntry, bool]:
     )
     conversation.check()
     call = _ModelCall(conversation, model, request)
-    dollars = cost_ceiling(model, request) if journal.drive.checkpoint.invocation_id else None
+    dollars = cost_ceiling(model, request) if journal.attempt.checkpoint.invocation_id else None
     latest, retries = request.input[-1], request.model_settings.max_retries
     entry = await journal.step(
         key,
@@ -122,7 +122,7 @@ async def _request(conversation: Conversation, model: Model) -> ModelRequest:
     ]
     output = output_type_of(agent.output_type)
     input = model_input(conversation)
-    input = input if takes_attachments(model) else with_markers_only(input)
+    input = input if accepts_attachments(model) else with_markers_only(input)
     return ModelRequest(input, instructions, settings, tools, output.schema if output else None)
 
 
@@ -157,22 +157,22 @@ class _ModelCall:
         self.response: ModelResponse | None = None
 
     async def attempt(self) -> dict[str, Any]:
-        assembly = Assembly()
+        assembly = ResponseBuilder()
         try:
-            async with asyncio.timeout(ATTEMPT_SECONDS):
+            async with asyncio.timeout(TRY_SECONDS):
                 response = await self._respond(assembly)
         except Exception as error:
             self._write_off(assembly.response, error)
             if isinstance(error, user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
                 raise
-            if (named := named_error(error, self._model)) is not None:
+            if (named := as_run_error(error, self._model)) is not None:
                 raise named from None  # The original may quote a key.
             with user_code.named_errors():
                 raise
         self._count(response.usage)
         return as_completion(self._checked(response), name_of(self._model))
 
-    async def _respond(self, assembly: Assembly) -> ModelResponse:
+    async def _respond(self, assembly: ResponseBuilder) -> ModelResponse:
         channel, stream = self._conversation.channel, getattr(self._model, "stream_response", None)
         if channel is None or stream is None:
             response = await self._model.get_response(self._request)

@@ -67,7 +67,7 @@ def _one_object(arguments: Any) -> str:
     if not isinstance(parsed, dict) or _is_deeper(parsed, _MAX_DEPTH):
         raise ValueError
     again = json.dumps(parsed, ensure_ascii=False, allow_nan=False)
-    clean = request_cleanup.sendable(again)
+    clean = request_cleanup.without_surrogates(again)
     return str(clean) if repeats or clean != again else text
 
 

@@ -17,7 +17,7 @@ from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.tools.function_tool import FunctionTool, tool
 from papayya.context.knowledge import Knowledge
 from papayya.context.memory import Memory
-from papayya.durable._steps.metered_calls import MeteredModel, named_error
+from papayya.durable._steps.metered_calls import MeteredModel, as_run_error
 from papayya.errors import ServiceUnavailable, message_of
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem
@@ -85,7 +85,7 @@ async def _step(
             except Exception as error:
                 if not (
                     isinstance(error, LedgerUnavailable)
-                    or isinstance(named_error(error, what), ServiceUnavailable)
+                    or isinstance(as_run_error(error, what), ServiceUnavailable)
                 ):
                     raise
                 why = credentials.shorten(message_of(error), 1500) or type(error).__name__
@@ -100,7 +100,7 @@ async def _step(
             conversation.label(what),
             attempt,
             notes={"query": conversation.question} if span == "retrieval" else None,
-            variant=journal.drive.id,  # A replay looks again, since the documents may be what was corrected.
+            variant=journal.attempt.id,  # A replay searches again, as the documents may have been corrected.
             absorbs=lambda error: isinstance(error, ServiceUnavailable),
             retries=0,
             allow_empty=True,

@@ -238,7 +238,7 @@ class Call:
         conversation, notes, attempts = self._conversation, self._final_notes(), user_code.Attempts()
 
         async def attempt() -> Any:
-            async with user_code.alone((self._journal.drive.id, self.key)):
+            async with user_code.alone((self._journal.attempt.id, self.key)):
                 result = await tool.on_invoke_tool(
                     conversation.shared.context, attempts, self._arguments, self.id
                 )

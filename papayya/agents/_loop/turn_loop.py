@@ -68,7 +68,7 @@ async def _to_the_end(conversation: Conversation) -> Any:
             raise failure
 
         # No record would lead a later drive to this error, as with a timeout, so it gets one.
-        if not failures.blamed_steps(error, journal.drive.id):
+        if not failures.blamed_steps(error, journal.attempt.id):
             journal.restart_clock()
             await journal.note(key, conversation.place, "end", fail)
         raise
@@ -160,7 +160,7 @@ async def _drop_if_unfinished(conversation: Conversation, entry: TaskEntry, call
 
 def _blamed(error: Exception, conversation: Conversation, entry: TaskEntry) -> Exception:
     """If the item fails of it, starting it again asks the model again."""
-    failures.blame(error, conversation.journal.drive.id, entry.label)
+    failures.blame(error, conversation.journal.attempt.id, entry.label)
     return error
 
 

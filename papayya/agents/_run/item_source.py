@@ -10,7 +10,7 @@ from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
 
 
-class Hosting(Protocol):
+class ItemSource(Protocol):
     def item(
         self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
     ) -> Item:
@@ -23,9 +23,9 @@ class Hosting(Protocol):
         """Raises `PapayyaAPIError` if the ruling has no effect."""
 
 
-def current() -> Hosting:
+def current() -> ItemSource:
     """The runtime's item source. The default one is imported by name, as its package is above this one."""
-    source: Hosting = (
+    source: ItemSource = (
         _runtime.current().services.item_source
         or importlib.import_module("papayya.client.temporal_item_source").OnTemporal()
     )

@@ -21,7 +21,7 @@ _IDS = ("user_id", "session_id")
 
 
 @dataclass(frozen=True)
-class Start:
+class RunInput:
     message: str | list[dict[str, Any]]
     history: list[ConversationItem]
     context: Any = None
@@ -90,7 +90,7 @@ def checked_session(session: Any, user_id: str | None) -> Session | None:
     return cast(Session | None, session)
 
 
-def start_from(input: Any, context_type: "ContextType | None" = None) -> Start:
+def read_item_input(input: Any, context_type: "ContextType | None" = None) -> RunInput:
     """Text or a list of parts is the message. So is the `message` of an object, and any other value's JSON.
 
     Beside `message`, an object may have `context`, `user_id`, and `session_id` or `history`. Without
@@ -107,14 +107,14 @@ def start_from(input: Any, context_type: "ContextType | None" = None) -> Start:
                 raise ValueError("its message is blank")
             if session_id is not None and history:
                 raise ValueError("it has both a session_id and a history")
-            return Start(
+            return RunInput(
                 _as_message(message),
                 checked_history(history),
                 context,
                 user,
                 checked_session(session_id, user),
             )
-        return Start(_as_message(_NO_INPUT if input is None else input), [])
+        return RunInput(_as_message(_NO_INPUT if input is None else input), [])
     except (ValueError, OSError, UserError) as error:
         raise InputError(f"The input is no message for an agent: {error}") from None
 

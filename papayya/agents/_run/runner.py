@@ -22,14 +22,14 @@ from papayya.agents._loop.conversation import Conversation, Shared
 from papayya.agents._loop.journal import Journal, key_for
 from papayya.agents._loop.json_data import storable
 from papayya.agents._run import item_source, trace_builder
-from papayya.agents._run.record_groups import OWN, group_in
+from papayya.agents._run.record_groups import ROOT_GROUP, group_in
 from papayya.agents._run.run_input import (
     ClassSpec,
-    Start,
+    RunInput,
     checked_history,
     checked_message,
     checked_session,
-    start_from,
+    read_item_input,
 )
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
@@ -39,13 +39,13 @@ from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
 from papayya.agents.run_result import Run
 from papayya.agents.run_state import RunState, Transcript
 from papayya.agents.run_stream import Channel
-from papayya.agents.subagents import agents_from, guardrails_from
-from papayya.context._storage.database_sessions import is_configured
+from papayya.agents.subagents import reachable_agents, reachable_guardrails
+from papayya.context._storage.database_sessions import is_in_configured_database
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._attempt.endings import run_body
 from papayya.durable._records import failures
-from papayya.durable._steps.step_call import Passing
+from papayya.durable._steps.step_call import AfterFailure
 from papayya.durable._steps.waiter import Waiter, run_async
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item import Item
@@ -92,8 +92,10 @@ def spec_for(agent: "Agent") -> AgentSpec:
         frame = active_context.current()
         assert frame is not None and frame.item is not None
         agent_settings.refresh(fresh := type(agent)())
-        start = start_from(input, ContextType(fresh, has_begun=OWN in frame.drive.history.groups))
-        return storable(await turn_loop.hold(_new_conversation(fresh, start, frame.item, OWN)))
+        start = read_item_input(
+            input, ContextType(fresh, has_begun=ROOT_GROUP in frame.attempt.history.groups)
+        )
+        return storable(await turn_loop.hold(_new_conversation(fresh, start, frame.item, ROOT_GROUP)))
 
     agent_settings.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
@@ -105,13 +107,13 @@ def spec_for(agent: "Agent") -> AgentSpec:
         model=model,
         limits=limits,
         agent_class=type(agent),
-        subagents=[each.name for each in agents_from(agent)][1:],
+        subagents=[each.name for each in reachable_agents(agent)][1:],
     )
 
 
 def _new_conversation(
     agent: "Agent",
-    start: Start,
+    start: RunInput,
     item: Item,
     group: str,
     *,
@@ -160,7 +162,7 @@ class Running:
                 raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")
             session = checked_session(session, user_id)
             user_id = getattr(session, "user_id", None) if user_id is None else user_id
-            self._start = Start(checked_message(message), [], context, user_id, session)
+            self._start = RunInput(checked_message(message), [], context, user_id, session)
         elif context is not None or options.get("run_id") not in (None, state.run_id):
             raise UserError("A RunState brings its own context and run_id. Leave those out when you resume.")
         else:
@@ -189,12 +191,12 @@ class Running:
                 self._start = dataclasses.replace(self._start, history=checked_history(agent.history))
             run_id, frame = state.run_id if state else options.get("run_id"), active_context.current()
             self._has_id = run_id is not None
-            self._joins = state is None and frame is not None and run_id in (None, frame.drive.id)
+            self._joins = state is None and frame is not None and run_id in (None, frame.attempt.id)
             if frame is not None and frame.item is not None and self._joins:
                 self._item, self._scope = frame.item, frame.scope
                 self._group = group_in(frame, agent, self._start, options.get("item_id"))
             else:
-                self._item, self._group = self._own_item(run_id), OWN
+                self._item, self._group = self._own_item(run_id), ROOT_GROUP
         except BaseException:
             self.disown()
             raise
@@ -209,7 +211,7 @@ class Running:
             try:
                 output = await (self._in_item(channel) if self._joins else self._as_item(channel))
             except (RunaError, ApprovalPending, ItemCancelled, StepLimitExceeded) as raised:
-                is_own = isinstance(raised, ApprovalPending) and self._item._drive.ending is None
+                is_own = isinstance(raised, ApprovalPending) and self._item._attempt.ending is None
                 if self._joins and not (isinstance(raised, RunaError) or is_own):
                     raise
                 error = self.error = raised
@@ -253,10 +255,10 @@ class Running:
 
     def _keep_blame(self, error: Exception) -> None:
         """If the body now fails with an error of its own, starting it again must not meet the same reply."""
-        drive = self._item._drive
-        with drive.lock:
-            for name in failures.blamed_steps(error, drive.id):
-                self._scope.failures.setdefault(name, Passing.NOTHING)
+        attempt = self._item._attempt
+        with attempt.lock:
+            for name in failures.blamed_steps(error, attempt.id):
+                self._scope.failures.setdefault(name, AfterFailure.NOTHING)
 
     def _own_item(self, run_id: str | None) -> Item:
         agent, start, options = self._agent, self._start, self._options
@@ -272,18 +274,18 @@ class Running:
         is_live = (
             self._hooks is not None
             or active_policy.overrides.get()
-            or not (start.session is None or is_configured(start.session))
+            or not (start.session is None or is_in_configured_database(start.session))
         )
         for_workers = not is_live and agent._is_as_declared()
         item = self._hosting.item(config, spec_for(agent), start.identity, for_workers=for_workers)
-        item._drive.resuming = [each.call_id for each in self._state.pending] if self._state else []
+        item._attempt.resuming = [each.call_id for each in self._state.pending] if self._state else []
         return item
 
     async def _in_item(self, channel: Channel | None) -> Any:
-        drive = self._item._drive
-        await drive.open(Waiter(is_async=True))
-        if drive.limits.budget_nanos is None and (budget := self._agent.budget_usd) is not None:
-            drive.limits = dataclasses.replace(drive.limits, budget_nanos=to_nanos("budget_usd", budget))
+        attempt = self._item._attempt
+        await attempt.open(Waiter(is_async=True))
+        if attempt.limits.budget_nanos is None and (budget := self._agent.budget_usd) is not None:
+            attempt.limits = dataclasses.replace(attempt.limits, budget_nanos=to_nanos("budget_usd", budget))
         known = self._state._known if self._state else 0
         self._conversation = _new_conversation(
             self._agent,
@@ -303,7 +305,7 @@ class Running:
             return await turn_loop.hold(self._conversation)
 
     async def _as_item(self, channel: Channel | None) -> Any:
-        drive, output = self._item._drive, None
+        attempt, output = self._item._attempt, None
 
         async def body() -> Any:
             nonlocal output
@@ -316,8 +318,10 @@ class Running:
         try:
             await run_async(lambda waiter: run_body(self._item, body, waiter, if_cancelled=ending))
         except asyncio.CancelledError:
-            if channel is not None and drive.ending is not None:  # Closing a stream waits for its run to end.
-                await result_of(drive.released)
+            if (
+                channel is not None and attempt.ending is not None
+            ):  # Closing a stream waits for its run to end.
+                await result_of(attempt.released)
             raise
         except ItemBusy:
             if self._state is None or not self._state.pending or self._conversation is not None:
@@ -374,7 +378,9 @@ class Running:
             usage,
             "paused" if is_paused else "completed" if error is None else "error",
             message,
-            guardrail_results=results_from(trace_builder.verdicts_of(entries), guardrails_from(self._agent)),
+            guardrail_results=results_from(
+                trace_builder.verdicts_of(entries), reachable_guardrails(self._agent)
+            ),
             run_id=self._item.id,
             tool_calls=trace_builder.tool_calls_of(entries),
         )
@@ -392,7 +398,7 @@ class Running:
                 _starter=self._agent.name,
                 _known=len(entries),
                 _session_id=self._start.session_id,
-                _session_is_configured=is_configured(self._start.session),
+                _session_is_configured=is_in_configured_database(self._start.session),
             )
         return run
 

@@ -36,10 +36,10 @@ async def turn_on_session(conversation: Conversation) -> AsyncIterator[None]:
     name = (
         ["session", str(id)] if isinstance(session, StoredSession) else [type(session).__qualname__, repr(id)]
     )
-    async with locks.held(ledger, name, f"another turn on session {id!r}"):
+    async with locks.acquire(ledger, name, f"another turn on session {id!r}"):
         if _is_plain(session):
             conversation.revision, history = await result_of(
-                ledger.insist_on_reading(database_sessions.load, session.session_id)
+                ledger.read_with_retry(database_sessions.load, session.session_id)
             )
         else:
             history = checked_history(await session.get_items())
@@ -57,16 +57,20 @@ async def save(conversation: Conversation, reply: TaskEntry) -> None:
     async def write() -> None:
         if _is_plain(session):
             whole = (
-                None if compacted is None else (conversation.revision, database_sessions.encode(compacted))
+                None
+                if compacted is None
+                else (conversation.revision, database_sessions.encode_messages(compacted))
             )
             written = (
-                key_for(journal.drive.id, turn),
+                key_for(journal.attempt.id, turn),
                 conversation.starter.name,
-                database_sessions.encode(new),
+                database_sessions.encode_messages(new),
                 whole,
             )
             await result_of(
-                (await _ledger_of(session)).insist(database_sessions.save_turn, session.session_id, *written)
+                (await _ledger_of(session)).write_with_retry(
+                    database_sessions.save_exchange, session.session_id, *written
+                )
             )
         elif not is_there:
             writing = (

@@ -47,7 +47,7 @@ async def export(conversation: Conversation, status: str, output: Any, error: st
 
 def trace_of(conversation: Conversation, status: str, output: Any, error: str | None, ended: float) -> Trace:
     journal, agent = conversation.journal, conversation.starter
-    id, began = trace_id(journal.drive.id, journal.group), min(journal.opened_at, ended)
+    id, began = trace_id(journal.attempt.id, journal.group), min(journal.opened_at, ended)
     found = _spans_of(journal, id)
     first, last = key_for(journal.group, "agent"), conversation.place[-1][0]
     for span_id, name in ((first, agent.name), (last, conversation.agent.name)):
@@ -58,7 +58,7 @@ def trace_of(conversation: Conversation, status: str, output: Any, error: str | 
     _mark_failed(found[last], error)
     ordered = sorted(found.values(), key=lambda span: span.start_time)
     session = getattr(conversation.session, "session_id", None)
-    about = {"run_id": journal.drive.id, "agent": agent.name, "status": status}
+    about = {"run_id": journal.attempt.id, "agent": agent.name, "status": status}
     trace = Trace(
         id, type(agent).__name__, ordered[0].start_time, ended, session and str(session), ordered, about
     )

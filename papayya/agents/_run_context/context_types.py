@@ -21,7 +21,7 @@ from papayya.agents._run_context.context_objects import alternatives, build, fie
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.approvals import ApprovalRule
 from papayya.agents.hooks import Hooks
-from papayya.agents.subagents import agents_from
+from papayya.agents.subagents import reachable_agents
 from papayya.agents.tools.parameters import problems_of
 from papayya.durable._records.failures import describe
 from papayya.errors import InputError
@@ -88,7 +88,7 @@ class ContextType:
 
 
 def _declarations(root: "Agent") -> Iterator[Any]:
-    for agent in agents_from(root):
+    for agent in reachable_agents(root):
         rules = [tool.needs_approval for tool in agent.tools]
         rules += [server._options["needs_approval"] for server in agent.mcp_servers]
         functions = [tool._func for tool in agent.tools]

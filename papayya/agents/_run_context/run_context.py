@@ -48,7 +48,7 @@ class Fields(dict[str, Any]):
 def saved_form(context: Any) -> Any:
     """The context as JSON data, less the fields that hold live objects."""
     if isinstance(context, tuple | list | set):
-        return previews.plain(values.sketch(context))
+        return previews.plain(values.encode_lossy(context))
     if not (fields := _fields_of(context)):
         return previews.plain(_encoded({"": context}).get(""))
     trees = _encoded(fields)
@@ -77,8 +77,8 @@ class Sighting:
 _sightings: weakref.WeakKeyDictionary[object, dict[int, Sighting]] = weakref.WeakKeyDictionary()
 
 
-def sighting_of(drive: object, context: Any) -> Sighting:
-    seen = _sightings.setdefault(drive, {})
+def sighting_of(attempt: object, context: Any) -> Sighting:
+    seen = _sightings.setdefault(attempt, {})
     if id(context) not in seen:
         trees = _encoded(_fields_of(context) or {"": context})
         seen.setdefault(id(context), Sighting(context, digests.fingerprint(trees)))
@@ -88,8 +88,8 @@ def sighting_of(drive: object, context: Any) -> Sighting:
 class ContextKeeper:
     """Finds what has changed in a context, field by field, and puts recorded changes back in place."""
 
-    def __init__(self, run_context: RunContext[Any], drive: object) -> None:
-        self._run_context, self._as_of = run_context, sighting_of(drive, run_context.context).as_of
+    def __init__(self, run_context: RunContext[Any], attempt: object) -> None:
+        self._run_context, self._as_of = run_context, sighting_of(attempt, run_context.context).as_of
         self._recorded_at: dict[str, float] = {}
         self._seen = _encoded(_fields_of(run_context.context))
         self._recorded: dict[str, Any] = {}

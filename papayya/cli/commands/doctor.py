@@ -30,7 +30,7 @@ from papayya.models.reply_reader import Reply
 from papayya.worker import temporal_connection
 from papayya.worker._dev_server.binary import temporal_binary
 from papayya.worker._upkeep.restore_audit import audit
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.workflows import messages
 
 _LOW_DISK_BYTES = 2**30
@@ -71,7 +71,7 @@ def _examine(apps: list[str]) -> Iterator[Finding]:
         rate_rule(), streak_limit(None)
     except _TROUBLE as error:
         yield Finding("problem", "app", str(error))
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     try:
         if arguments.is_unused(project):
             yield Finding(
@@ -98,7 +98,7 @@ def _examine(apps: list[str]) -> Iterator[Finding]:
         )
 
 
-def _ledger(project: Project) -> Generator[Finding, None, Ledger | None]:
+def _ledger(project: Connections) -> Generator[Finding, None, Ledger | None]:
     try:
         ledger = project.run(project.ledger())
         ledger.write(lambda db: db.execute(identity.update().values(id=identity.c.id))).result()
@@ -117,7 +117,7 @@ def _ledger(project: Project) -> Generator[Finding, None, Ledger | None]:
     return ledger
 
 
-def _temporal(project: Project, ledger: Ledger | None) -> Iterator[Finding]:
+def _temporal(project: Connections, ledger: Ledger | None) -> Iterator[Finding]:
     if ledger is None:
         if not project.embedded:
             project.run(
@@ -127,20 +127,20 @@ def _temporal(project: Project, ledger: Ledger | None) -> Iterator[Finding]:
             )
             yield Finding("ok", "temporal", project.address)
         return
-    site = project.run(project.site())
+    workflows = project.run(project.workflows())
     yield Finding(
         "ok",
         "temporal",
         f"{project.address}{' (embedded)' * project.embedded}, namespace {project.namespace}",
     )
-    if not site.indexed:
+    if not workflows.indexed:
         names = ", ".join(key.name for key in messages.SEARCH_ATTRIBUTES)
         yield Finding(
             "warning",
             "temporal",
             f"items cannot be filtered there. Add the Keyword search attributes {names}.",
         )
-    found = project.run(audit(site))
+    found = project.run(audit(workflows))
     if found.foreign:
         yield Finding(
             "problem",
@@ -171,8 +171,8 @@ def _examples(ids: Sequence[str]) -> str:
     return ", ".join(ids[:3]) + (", ..." if len(ids) > 3 else "")
 
 
-def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
-    slots = messages.by_agent(project.settings.task_queue, project.read(hosts.served_queues))
+def _workers(project: Connections, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
+    slots = messages.slots_by_agent(project.settings.task_queue, project.read(hosts.served_queues))
     queued = project.read(_waiting, project.settings.task_queue, items_table.c.status == "queued")
     served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
     yield Finding("ok", "workers", served or "none is up, and code that calls an agent itself needs none")
@@ -190,7 +190,7 @@ def _workers(project: Project, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
                 "workers",
                 f"{spec.name} has a schedule or a trigger, and no worker. Start one: papayya worker APP",
             )
-    for name, reason in project.read(rate_fence.fenced).items():
+    for name, reason in project.read(rate_fence.paused_agents).items():
         yield Finding(
             "warning", "fences", f"{name} is paused ({reason}). See the cause: papayya triage --agent {name}"
         )
@@ -212,9 +212,9 @@ def _needs(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
         yield Finding("ok" if is_set else "problem", "keys", text)
     if spec.agent_class is None:
         return
-    from papayya.agents.subagents import agents_from  # The other commands need no agents loaded.
+    from papayya.agents.subagents import reachable_agents  # The other commands need no agents loaded.
 
-    for agent in agents_from(spec.agent_class()):
+    for agent in reachable_agents(spec.agent_class()):
         model = NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
         try:
             if isinstance(model, NamedModel):
@@ -254,7 +254,7 @@ def _searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
         if ledger and not ledger.is_sqlite and used._store is None and used._database.is_configured:
             io_loop().submit(postgres_search.prepare(ledger, used.dimensions)).result()
         if isinstance(used, Knowledge):
-            if not (files := (folder := used._folder()).look()):
+            if not (files := (folder := used._folder()).scan()):
                 yield Finding(
                     "warning",
                     "knowledge",

@@ -26,7 +26,7 @@ from papayya.client.resources.runs import Runs, replay_slice
 from papayya.durable._records.client_records import RunRecord
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import CreditExhausted, InputError, PapayyaAPIError, RunCancelled, WorkloadPaused
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 Fresh = Annotated[bool, typer.Option("--fresh", help="Reuse no recorded step.")]
 App = Annotated[
@@ -108,7 +108,7 @@ def replay(
 
 
 def carry_out(
-    project: Project, requests: Sequence[Request], *, app: str | None, wait: bool, json: bool = False
+    project: Connections, requests: Sequence[Request], *, app: str | None, wait: bool, json: bool = False
 ) -> None:
     if app is not None:
         _host(project, requests, app, json)
@@ -129,7 +129,7 @@ def carry_out(
         run_follower.follow(project, [run["id"] for run in started], json=json)
 
 
-def _submit(project: Project, request: Request) -> RunRecord:
+def _submit(project: Connections, request: Request) -> RunRecord:
     their_runs, fresh = Runs(project.settings), request.fresh
     if request.item is None:
         run = asyncio.run(replay_slice(project.settings, request.slice, fresh=fresh))
@@ -142,7 +142,7 @@ def _submit(project: Project, request: Request) -> RunRecord:
     return their_runs.get(replayed["run_id"])
 
 
-def _host(project: Project, requests: Sequence[Request], app: str, json: bool) -> None:
+def _host(project: Connections, requests: Sequence[Request], app: str, json: bool) -> None:
     agents, ended = {spec.name: spec for spec in app_loader.load_agents(app)}, []
     for request in requests:
         source = project.read(ledger_summaries.find, request.run)
@@ -150,7 +150,7 @@ def _host(project: Project, requests: Sequence[Request], app: str, json: bool) -
         if source.agent not in agents:
             raise InputError(f"{app} has no agent {source.agent!r}. Give --app the file that defines it.")
         host = project.run(project.host())
-        run = local_replay.run_for(source, host.site.task_queue, app=app, host_id=host.id)
+        run = local_replay.run_for(source, host.workflows.task_queue, app=app, host_id=host.id)
         interrupted = _store_and_run(project, request, run, agents[source.agent])
         ended.append(record := Runs(project.settings).get(run.id))
         if json:
@@ -164,19 +164,19 @@ def _host(project: Project, requests: Sequence[Request], app: str, json: bool) -
     run_follower.exit_for_all(ended)
 
 
-def _store_and_run(project: Project, request: Request, run: run_rows.RunRow, agent: AgentSpec) -> bool:
+def _store_and_run(project: Connections, request: Request, run: run_rows.RunRow, agent: AgentSpec) -> bool:
     """True if it was interrupted. Whatever is left of the run then goes to workers."""
-    site, batch = project.run(project.site()), local_replay.HostedReplay(agent, run)
-    site.ledger.write(run_rows.create, run).result()
+    workflows, batch = project.run(project.workflows()), local_replay.HostedReplay(agent, run)
+    workflows.ledger.write(run_rows.create, run).result()
     try:
         if request.item is None:
-            project.run(local_replay.add_slice(site.ledger, run, request.slice, fresh=request.fresh))
+            project.run(local_replay.add_slice(workflows.ledger, run, request.slice, fresh=request.fresh))
         else:
             source = project.read(item_rows.get, request.item)
-            site.ledger.write(
+            workflows.ledger.write(
                 replays.replay,
                 request.item,
-                task_queue=site.task_queue,
+                task_queue=workflows.task_queue,
                 run_id=run.id,
                 turn=1,
                 from_step=request.from_step,
@@ -184,12 +184,12 @@ def _store_and_run(project: Project, request: Request, run: run_rows.RunRow, age
                 force=request.force,
             ).result()
             assert source is not None
-            project.run(local_replay.close_source(site, source))
+            project.run(local_replay.close_source(workflows, source))
     finally:
         if count := project.read(triage.total, Slice(run_id=run.id)):
-            site.ledger.write(run_rows.update, run.id, exhausted=True).result()
+            workflows.ledger.write(run_rows.update, run.id, exhausted=True).result()
         else:
-            site.ledger.write(submissions.withdraw, run.id).result()
+            workflows.ledger.write(submissions.withdraw, run.id).result()
     if not count:
         raise PapayyaAPIError(409, replays.NOT_STORED)
     with (
@@ -200,5 +200,5 @@ def _store_and_run(project: Project, request: Request, run: run_rows.RunRow, age
         batch.run(
             batch.elements(), concurrency=min(run.concurrency_cap or _CONCURRENCY, count), keep_going=True
         )
-    project.run(site.start_run(run))
+    project.run(workflows.start_run(run))
     return batch.interrupted.done()

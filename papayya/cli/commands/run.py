@@ -26,12 +26,12 @@ from papayya._util.threads import in_thread
 from papayya.cli import app_loader, arguments, continuation, input_checks
 from papayya.cli.output import advice, result_file, status_text, terminal
 from papayya.client._local_runs.element_ids import Element
-from papayya.client._local_runs.local_run import Batch
+from papayya.client._local_runs.local_run import LocalRun
 from papayya.durable._records.client_records import ItemRecord, item_record
 from papayya.durable._steps.step_runner import retry_log
 from papayya.durable.item_creation import check_id
 from papayya.errors import CreditExhausted, RunCancelled, SetupError, WorkloadPaused
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 def run(
@@ -76,7 +76,7 @@ def run(
             )
         )
 
-    project, console = Project.of(Settings.load()), terminal.console(stderr=file is None)
+    project, console = Connections.of(Settings.load()), terminal.console(stderr=file is None)
     source = str(file.resolve()) if file else f"input {digests.fingerprint(values.encode(rows[0].value))}"
     try:
         cap = to_nanos("--budget", budget)
@@ -102,7 +102,7 @@ def run(
     if run_id is None:
         wanted = dataclasses.replace(wanted, id=continuation.choose_run(project, wanted, rows, say))
     continuation.wait_for_run(project, wanted, say)
-    batch = Batch(
+    batch = LocalRun(
         agent,
         run_id=wanted.id,
         call_style="input",
@@ -128,7 +128,7 @@ def run(
     summary = project.read(ledger_summaries.summary, batch.id)
     assert summary is not None
     if file is None and (row := project.read(item_rows.get, elements[0].id)):
-        found = project.read(item_rows.with_values, [project.read(replays.standing_for, row).id])
+        found = project.read(item_rows.with_values, [project.read(replays.current_version, row).id])
         _print_single(
             console,
             project,
@@ -150,7 +150,7 @@ def run(
     project.run(project.ledger()).write(run_rows.update, batch.id, delivered=True).result()
 
 
-def _print_single(console: Console, project: Project, record: ItemRecord) -> None:
+def _print_single(console: Console, project: Connections, record: ItemRecord) -> None:
     if record["status"] == "completed":
         output = record["output"]
         print(output if isinstance(output, str) else terminal.as_json(output, indent=2), flush=True)
@@ -186,7 +186,7 @@ def _mention_retries() -> None:
 
 
 @contextlib.contextmanager
-def stopping_gently(batch: Batch) -> Iterator[None]:
+def stopping_gently(batch: LocalRun) -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         for each in before:
             signal.signal(each, signal.SIG_DFL)
@@ -200,12 +200,12 @@ def stopping_gently(batch: Batch) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _interrupt(batch: Batch, number: int) -> None:
+def _interrupt(batch: LocalRun, number: int) -> None:
     print("Stopping once the steps in flight are recorded. Interrupt again to stop now.", file=sys.stderr)
     batch.interrupt(keep_from_workers=number == signal.SIGINT)
 
 
-def _results(project: Project, elements: list[Element]) -> Iterator[dict[str, Any]]:
+def _results(project: Connections, elements: list[Element]) -> Iterator[dict[str, Any]]:
     for start in range(0, len(elements), result_file.PAGE):
         page = elements[start : start + result_file.PAGE]
         found = project.read(result_file.read, [element.id for element in page])

@@ -18,7 +18,7 @@ from papayya.cli.commands import status
 from papayya.cli.output import advice, result_file, run_follower, status_text, terminal
 from papayya.cli.output.terminal import as_json, print_table
 from papayya.client.resources.runs import Runs
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 commands = terminal.group("Submit a file to workers, and follow or stop runs.")
 
@@ -58,7 +58,7 @@ def submit(
         decimal=decimal,
         dates=dates,
     )
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     run = Runs(project.settings).create(
         agent.name if agent else app,
         (
@@ -161,7 +161,7 @@ def cancel(id: Id, json: Json = False) -> None:
         status_text.print_run(terminal.console(), project, run["id"])
 
 
-def _results(project: Project, run_id: str) -> Iterator[dict[str, Any]]:
+def _results(project: Connections, run_id: str) -> Iterator[dict[str, Any]]:
     ids = project.read(run_passes.in_row_order, run_id)
     for start in range(0, len(ids), result_file.PAGE):
         yield from project.read(result_file.read, ids[start : start + result_file.PAGE]).values()

@@ -13,7 +13,7 @@ from papayya._util.display_text import printable
 from papayya.cli import app_loader, arguments
 from papayya.cli.log_format import Format, FormatOption, start_logging
 from papayya.errors import InputError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
@@ -45,7 +45,7 @@ def serve(
         api.add_middleware(loopback.LoopbackOnly)
     elif no_auth:
         print(f"warning: anyone who can reach {printable(host)} can run these agents.", file=sys.stderr)
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     item_host = project.run(project.host())
 
     def ready(url: str) -> None:
@@ -72,10 +72,10 @@ def ui(host: Host = "127.0.0.1", port: Port = 8765, log_format: FormatOption = F
 
     dashboard = create_dashboard(resolve_api_key(no_auth=loopback.is_loopback(host)))
     start_logging(log_format)
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     project.run(project.ledger())
     if project.embedded:  # Its Web UI is then there to link to.
-        project.run(project.site())
+        project.run(project.workflows())
     listener.listen(
         dashboard,
         host,

@@ -12,7 +12,7 @@ from papayya.durable._records import entries, ledger_rows
 from papayya.durable._records.entries import noted
 from papayya.durable.types import TaskEntry
 from papayya.models.reply_reader import field, read_reply
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 
 def status(id: Id, json: Json = False) -> None:
@@ -22,7 +22,7 @@ def status(id: Id, json: Json = False) -> None:
     (show_run if is_run else show_item)(project, id, json)
 
 
-def show_run(project: Project, id: str, json: bool) -> None:
+def show_run(project: Connections, id: str, json: bool) -> None:
     record, url, out = Runs(project.settings).get(id), project.ui_url(run=id), terminal.console()
     if json:
         print(as_json({**record, "url": url}, indent=2))
@@ -32,7 +32,7 @@ def show_run(project: Project, id: str, json: bool) -> None:
     status_text.print_link(out, project, url)
 
 
-def show_item(project: Project, id: str, json: bool) -> None:
+def show_item(project: Connections, id: str, json: bool) -> None:
     record, out = Items(project.settings).get(id), terminal.console()
     url = project.ui_url(item=record["id"])
     if json:

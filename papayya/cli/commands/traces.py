@@ -12,7 +12,7 @@ from papayya.cli.output import terminal
 from papayya.cli.output.terminal import as_json, print_table
 from papayya.errors import PapayyaAPIError
 from papayya.tracing import trace_store
-from papayya.tracing.spans import Trace, standing_of
+from papayya.tracing.spans import Trace, display_status
 
 commands = terminal.group("Look at the traces of agents' runs.")
 
@@ -48,7 +48,7 @@ def show(
 ) -> None:
     """Draw a trace's spans. The JSON has their inputs and outputs."""
     project = arguments.existing_project()
-    if len(found := project.read(trace_store.starting, id, 2)) > 1:
+    if len(found := project.read(trace_store.with_id_prefix, id, 2)) > 1:
         raise PapayyaAPIError(400, f"Several traces' ids start with {id!r}. Give more of it.")
     if not (found := found or project.read(trace_store.of_item, arguments.identify(project, id)[1])):
         raise PapayyaAPIError(404, f"There is no trace {id!r}. `papayya traces list` shows them.")
@@ -63,7 +63,7 @@ def _row(trace: Trace) -> list[str]:
     return [
         trace.id[:12],
         str(trace.metadata.get("agent", trace.name)),
-        standing_of(trace),
+        display_status(trace),
         f"{len(trace.spans)}{failed}",
         f"{trace.duration or 0:.2f}",
         terminal.moment(timestamp(trace.start_time)),

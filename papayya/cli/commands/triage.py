@@ -27,7 +27,7 @@ from papayya.client.resources.runs import Runs
 from papayya.client.resources.triage import MAX_PAGE, Triage
 from papayya.durable._records.client_records import cluster_record
 from papayya.errors import PapayyaAPIError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 commands = terminal.group("Group what did not work by cause, and deal with it.", needs_command=False)
 
@@ -91,7 +91,7 @@ def overview(
 
 
 def _held_work(
-    project: Project, only: str | None, agent: str | None, told: set[str]
+    project: Connections, only: str | None, agent: str | None, told: set[str]
 ) -> list[tuple[str, str]]:
     """A heading and a remedy for each paused run, and for whatever else cannot move."""
     held = []
@@ -199,7 +199,7 @@ def retry(
     replay.carry_out(project, requests, app=app, wait=wait)
 
 
-def _let_go_on(project: Project, rows: list[ItemRow], run_ids: list[str], budget: float | None) -> None:
+def _let_go_on(project: Connections, rows: list[ItemRow], run_ids: list[str], budget: float | None) -> None:
     client, is_quarantine = Items(project.settings), rows[0].status == "quarantine"
     if rows[0].fence == CAP:
         for id in run_ids:
@@ -231,7 +231,7 @@ def acknowledge(
     _dispose(project, *_members(project, id, run, tenant, shown), "acknowledged")
 
 
-def _dispose(project: Project, rows: list[ItemRow], cluster: str | None, disposition: str) -> None:
+def _dispose(project: Connections, rows: list[ItemRow], cluster: str | None, disposition: str) -> None:
     kind, count = triage.kind_of(rows[0]), 0
     if kind == "quarantine" and disposition == "skipped":
         for row in rows:
@@ -260,7 +260,7 @@ def quarantine(
 
 
 def _members(
-    project: Project, id: str, run: str | None, tenant: str | None, shown: str | None
+    project: Connections, id: str, run: str | None, tenant: str | None, shown: str | None
 ) -> tuple[list[ItemRow], str | None]:
     """The items that an ID stands for, and the cluster if it is one."""
     is_cluster = re.fullmatch("p[0-9a-f]{8}", id) is not None

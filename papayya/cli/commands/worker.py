@@ -15,7 +15,7 @@ from papayya._util.display_text import printable
 from papayya.cli import app_loader, arguments
 from papayya.cli.log_format import Format, FormatOption, start_logging
 from papayya.durable.agent_spec import AgentSpec
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
 
 logger = logging.getLogger("papayya")
@@ -60,7 +60,7 @@ def _serve(agents: list[AgentSpec], concurrency: int, metrics: str | None, log_f
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
 
-    project = Project.of(Settings.load())
+    project = Connections.of(Settings.load())
     host = project.run(project.host())
     item_worker = ItemWorker(host, project.background, agents, concurrency)
     project.run(item_worker.start())
@@ -68,7 +68,7 @@ def _serve(agents: list[AgentSpec], concurrency: int, metrics: str | None, log_f
     lines = {
         "Temporal": project.address + (" (embedded)" if project.embedded else ""),
         "Web UI": project.ui_url(),
-        "Ledger": host.site.ledger.location,
+        "Ledger": host.workflows.ledger.location,
         "Task queue": project.settings.task_queue,
         "Metrics": metrics and f"http://{metrics}/metrics",
         "Agents": ", ".join(agent.name for agent in agents) or "none",

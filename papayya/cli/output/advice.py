@@ -18,7 +18,7 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._util.display_text import printable
 from papayya.cli.output.terminal import COLOURS, shown_cost
 from papayya.durable._records.entries import MARK
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.workflows.messages import agent_queue
 
 _FIRST = {
@@ -35,7 +35,11 @@ _FIRST = {
 
 
 def print_clusters(
-    out: Console, project: Project, clusters: Sequence[Cluster], run: str | None, tenant: str | None = None
+    out: Console,
+    project: Connections,
+    clusters: Sequence[Cluster],
+    run: str | None,
+    tenant: str | None = None,
 ) -> None:
     """`run` and `tenant` are the filters that the items were counted under. The commands repeat them."""
     width = max((len(f"{cluster.tally.items:,}") for cluster in clusters), default=0)
@@ -94,7 +98,7 @@ def item_advice(row: ItemRow, summary: RunSummary) -> str:
     return f"{_FIRST.get(row.fence or '', 'To go on')}: papayya resume {short(row.id)}{more}"
 
 
-def _remedy(project: Project, cluster: Cluster, only_run: str | None, tenant: str | None) -> str:
+def _remedy(project: Connections, cluster: Cluster, only_run: str | None, tenant: str | None) -> str:
     row = cluster.example
     run = project.read(run_rows.get, row.run_id)
     problem = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
@@ -123,7 +127,7 @@ def _remedy(project: Project, cluster: Cluster, only_run: str | None, tenant: st
     return f"{first}: papayya triage retry {members}{_hosting(project, row, run)}"
 
 
-def _hosting(project: Project, row: ItemRow, run: RunRow | None) -> str:
+def _hosting(project: Connections, row: ItemRow, run: RunRow | None) -> str:
     if agent_queue(project.settings.task_queue, row.agent) in project.read(hosts.served_queues):
         return ""
     return f" --app {shlex.quote(run.app) if run and run.app else 'APP'}"

@@ -33,7 +33,7 @@ def read(db: sa.Connection, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The result of each of these items that exists. A replay stands in for its source."""
     found = {}
     for row, stored in item_rows.with_values(db, ids):
-        latest = replays.standing_for(db, row)
+        latest = replays.current_version(db, row)
         record: dict[str, Any] = {
             **item_record(latest, stored if latest is row else item_rows.values_of(db, latest.id))
         }

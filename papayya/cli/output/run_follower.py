@@ -10,17 +10,19 @@ from papayya._ledger.reports import summaries as ledger_summaries
 from papayya._util.display_text import printable
 from papayya._util.threads import in_thread
 from papayya.cli.output import advice, status_text, terminal
-from papayya.client._local_runs.progress_bar import Progress
+from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.resources.runs import Runs
 from papayya.durable._records.client_records import RunRecord
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 Wait = Annotated[bool, typer.Option("--wait", help="Wait until nothing more can happen without a person.")]
 
 _REDRAW_SECONDS = 1
 
 
-def follow(project: Project, ids: Sequence[str], *, timeout: float | None = None, json: bool = False) -> None:
+def follow(
+    project: Connections, ids: Sequence[str], *, timeout: float | None = None, json: bool = False
+) -> None:
     """Wait for each run, print how it ended, and exit accordingly."""
     out, records = terminal.console(), []
     for id in ids:
@@ -45,10 +47,10 @@ def exit_for_all(records: Sequence[RunRecord]) -> None:
         status_text.exit_for(record["status"], record["counts"])
 
 
-def _wait(project: Project, id: str, timeout: float | None) -> RunRecord:
+def _wait(project: Connections, id: str, timeout: float | None) -> RunRecord:
     waiting = in_thread(lambda: Runs(project.settings).wait(id, timeout=timeout), name="papayya-wait")
     summary = project.read(ledger_summaries.summary, id)
-    progress = Progress(summary.run.agent if summary else id)
+    progress = ProgressBar(summary.run.agent if summary else id)
     with progress.shown(summary.total.items if summary else None):
         while progress.is_shown and not waiting.done():
             if summary := project.read(ledger_summaries.summary, id):

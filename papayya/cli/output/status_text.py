@@ -11,14 +11,14 @@ from papayya.cli.output import advice
 from papayya.cli.output.terminal import brief, moment, print_table, shown_cost
 from papayya.client._queries import run_facts
 from papayya.durable._records.client_records import ItemRecord
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 _CLUSTERS_SHOWN = 5
 _TENANTS_SHOWN = 10
 _ARGUMENTS_SHOWN = 4000
 
 
-def print_run(out: Console, project: Project, id: str) -> None:
+def print_run(out: Console, project: Connections, id: str) -> None:
     facts = project.read(run_facts.read, id, project.settings.task_queue)
     assert facts is not None
     summary, run = facts.summary, facts.summary.run
@@ -69,7 +69,7 @@ def _print_tenants(out: Console, summary: RunSummary) -> None:
             out.print(f"… and {len(dearest) - _TENANTS_SHOWN:,} more, which --json lists")
 
 
-def print_unpriced(out: Console, project: Project, run_id: str) -> None:
+def print_unpriced(out: Console, project: Connections, run_id: str) -> None:
     out.print(printable(project.read(run_facts.on_unpriced, run_id)))
 
 
@@ -120,6 +120,6 @@ def print_interruptions(out: Console, record: ItemRecord) -> None:
         out.print(printable(f"  {answers}"))
 
 
-def print_link(out: Console, project: Project, url: str | None) -> None:
+def print_link(out: Console, project: Connections, url: str | None) -> None:
     if url is not None:
         out.print(f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if project.embedded else ""))

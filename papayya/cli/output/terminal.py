@@ -24,7 +24,7 @@ COLOURS = {
 
 
 def as_json(value: Any, *, indent: int | None = None) -> str:
-    return visible_json(previews.plain(values.sketch(value)), indent)
+    return visible_json(previews.plain(values.encode_lossy(value)), indent)
 
 
 def shown_cost(tally: Tally) -> str:
@@ -62,4 +62,4 @@ def print_table(out: Console, rows: Iterable[Sequence[str]], header: Sequence[st
 
 
 def brief(value: Any, limit: int) -> str:
-    return printable(as_json(previews.preview(values.sketch(value), "output")), limit)
+    return printable(as_json(previews.preview(values.encode_lossy(value), "output")), limit)

@@ -59,7 +59,7 @@ class _Content:
         return [part for each in suspects for part in each.unreadable if id(part) not in shared]
 
 
-class Elements:
+class ElementIdentifier:
     """Identifies the elements of one pass over a run, in the order that they come."""
 
     def __init__(self, run_id: str) -> None:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.commands import replays
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.limits import rate_fence
@@ -18,7 +18,7 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
 from papayya._util.threads import result_of
 from papayya.client._local_runs.element_ids import Element
-from papayya.client._local_runs.local_run import Batch
+from papayya.client._local_runs.local_run import LocalRun
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec
 
@@ -43,7 +43,7 @@ def run_for(source: RunRow, task_queue: str, **fields: Any) -> RunRow:
 async def add_slice(ledger: Ledger, run: RunRow, slice: Slice, *, fresh: bool) -> None:
     turns: collections.Counter[str | None] = collections.Counter()
     after = 0
-    while page := await result_of(ledger.read(triage.following, slice, after)):
+    while page := await result_of(ledger.read(triage.page_after, slice, after)):
         places = {}
         for row in page:
             turns[row.partition_key] += 1
@@ -54,14 +54,14 @@ async def add_slice(ledger: Ledger, run: RunRow, slice: Slice, *, fresh: bool) -
         await result_of(ledger.write(rate_fence.reset, run.agent))
 
 
-async def close_source(site: Site, source: ItemRow) -> None:
+async def close_source(workflows: WorkflowClient, source: ItemRow) -> None:
     """Replaying a quarantined item has cancelled it in the ledger. Its workflow and its run's must hear."""
     if source.status == "quarantine":
-        await site.cancel(source.id)
-        await site.wake_run(source.run_id)
+        await workflows.cancel(source.id)
+        await workflows.wake_run(source.run_id)
 
 
-class HostedReplay(Batch):
+class HostedReplay(LocalRun):
     """Its items are already in the ledger. While its run has this host, no worker is given any."""
 
     def __init__(self, agent: AgentSpec, run: RunRow) -> None:

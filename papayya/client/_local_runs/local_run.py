@@ -22,10 +22,10 @@ from papayya._settings import Settings
 from papayya._util.introspection import is_async
 from papayya._util.threads import in_thread, resolve, result_of, running_loop
 from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legacy_elements
-from papayya.client._local_runs.element_ids import Element, Elements
-from papayya.client._local_runs.progress_bar import Progress
+from papayya.client._local_runs.element_ids import Element, ElementIdentifier
+from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.item_factory import host_item
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._attempt.endings import run_body
 from papayya.durable._records import entries
@@ -38,7 +38,7 @@ from papayya.durable.stores.memory_store import MemoryStore
 from papayya.durable.stores.sqlite_store import SQLiteStore
 from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.errors import CreditExhausted, ItemBusy, PapayyaAPIError, RunCancelled, Suspended, WorkloadPaused
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.worker.shutdown import HostFailed
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ _BUSY_PAUSE_SECONDS = 0.5
 _NEW = object()
 
 
-class Batch:
+class LocalRun:
     def __init__(
         self,
         agent: AgentSpec,
@@ -73,7 +73,7 @@ class Batch:
         if run_id is not None:
             check_id("run_id", run_id)
         self.id = run_id or str(uuid.uuid4())
-        self.progress = Progress(agent.name)
+        self.progress = ProgressBar(agent.name)
         self.interrupted: Future[None] = Future()
         self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
         self._skips_dismissed = skips_dismissed
@@ -88,20 +88,20 @@ class Batch:
             cap_nanos=cap,
             given_cap_nanos=cap,
         )
-        self._project = Project.of(Settings.load())
+        self._project = Connections.of(Settings.load())
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: EarlierItems | None = None
         self._whole: list[Element] | None = None
-        self.identities = Elements(self.id)
-        self._drives: weakref.WeakSet[Drive] = weakref.WeakSet()
+        self.identities = ElementIdentifier(self.id)
+        self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
 
     async def begin(self, waiter: Waiter) -> None:
         if self._store is None:
             host = await self._project.call(self._project.host(), waiter)
-            self._ledger, self._run = host.site.ledger, dataclasses.replace(self._run, host_id=host.id)
+            self._ledger, self._run = host.workflows.ledger, dataclasses.replace(self._run, host_id=host.id)
         if self._ledger is None:
             return
-        if not await waiter.result(self._ledger.write(run_rows.begin, self._run)):
+        if not await waiter.result(self._ledger.write(run_rows.begin_pass, self._run)):
             self._earlier = await EarlierItems.load(self._ledger, self.id, waiter)
             if self._whole is not None:
                 await self._earlier.keep_only(self._whole, waiter, are_numbered=not self.identities.keys)
@@ -125,16 +125,18 @@ class Batch:
         """This process feeds the run no more, however that came about."""
         if self._ledger is not None and self._run.host_id is not None:
             with contextlib.suppress(LedgerUnavailable):
-                await waiter.result(self._ledger.write(run_rows.leave, self.id, self._run.host_id))
+                await waiter.result(
+                    self._ledger.write(run_rows.release_from_caller, self.id, self._run.host_id)
+                )
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
         """The element's opened item or, if an earlier pass completed it, `None` and its output."""
         row = await self._earlier.match(element, waiter) if self._earlier else None
         while (output := await self._stored_output(element, row, waiter)) is _NEW:
             item = self._item_for(element)
-            self._drives.add(item._drive)  # It may wait here for its tenant to have room.
+            self._attempts.add(item._attempt)  # It may wait here for its tenant to have room.
             try:
-                await item._drive.open(waiter)
+                await item._attempt.open(waiter)
             except ItemBusy:  # A worker took it over while no caller was there. Let that finish it.
                 assert self._ledger is not None
                 await waiter.sleep(_BUSY_PAUSE_SECONDS, unless=self.interrupted)
@@ -146,17 +148,17 @@ class Batch:
         return None, output
 
     def count(self, item: Item) -> None:
-        drive = item._drive
-        with drive.lock:
-            tasks = drive.history.tasks
-        status = drive.ending.status if drive.ending else "released"
+        attempt = item._attempt
+        with attempt.lock:
+            tasks = attempt.history.tasks
+        status = attempt.ending.status if attempt.ending else "released"
         self.progress.add(status, entries.roll_up(tasks)[0], sum(task.cost_usd or 0 for task in tasks))
 
     def interrupt(self, *, keep_from_workers: bool = True) -> None:
         """Start no more items, and let go of each open one once its steps in flight are recorded."""
         resolve(self.interrupted, None)
-        for drive in list(self._drives):
-            drive.stop(Ending(status="released", reason="interrupted", keep_from_workers=keep_from_workers))
+        for attempt in list(self._attempts):
+            attempt.stop(Ending(status="released", reason="interrupted", keep_from_workers=keep_from_workers))
 
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
         """Each element's output or, with `keep_going`, its exception."""
@@ -278,14 +280,14 @@ class Batch:
                 self.progress.add("released", "ok", 0)
         finally:
             if item is not None:
-                self._drives.discard(item._drive)
+                self._attempts.discard(item._attempt)
                 self.count(item)
-        ending = item and item._drive.ending
+        ending = item and item._attempt.ending
         if dismissal and self._ledger is not None and ending and ending.status == "failed":
             with contextlib.suppress(PapayyaAPIError):  # Someone has dealt with it again already.
                 await waiter.result(self._ledger.write(triage.dispose, element.id, dismissal))
-        if ending and ending.trip and ending.trip.shared and isinstance(result, Raised):
-            return Raised(WorkloadPaused(ending.trip.reason, self.id))
+        if ending and ending.violation and ending.violation.shared and isinstance(result, Raised):
+            return Raised(WorkloadPaused(ending.violation.reason, self.id))
         return result
 
     def _item_for(self, element: Element) -> Item:
@@ -305,7 +307,7 @@ class Batch:
     async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
         if self._ledger is not None:
             if row is not None and row.replayed_by is not None:
-                row = await waiter.result(self._ledger.read(replays.standing_for, row))
+                row = await waiter.result(self._ledger.read(replays.current_version, row))
                 if row.id != element.id and row.status in item_rows.OPEN:
                     raise PapayyaAPIError(
                         409,
@@ -328,7 +330,7 @@ class Batch:
                 return _NEW
             self.progress.add(found.status, found.worst_outcome_status, 0)
             output = found.output
-        return values.revive(output, self._agent.hints.get("return"))
+        return values.restore_classes(output, self._agent.hints.get("return"))
 
 
 def _off_loop(run: Callable[[], T]) -> T:

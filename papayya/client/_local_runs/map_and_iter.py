@@ -12,7 +12,7 @@ from papayya._serialization import arrays
 from papayya._util.introspection import name_of
 from papayya._util.options import refuse_unknown
 from papayya.client._local_runs.element_ids import Element, KeyOf
-from papayya.client._local_runs.local_run import Batch
+from papayya.client._local_runs.local_run import LocalRun
 from papayya.durable import active_context
 from papayya.durable._attempt import endings
 from papayya.durable._records.entries import noted
@@ -80,13 +80,13 @@ def iter(
     Leaving the loop, by `break` or an exception, fails the current item. When `run_id` continues a
     run, the elements that it completed are skipped.
     """
-    batch = Batch(
+    batch = LocalRun(
         AgentSpec(name=agent, fn=lambda element: None), run_id=run_id, store=store, budget_usd=budget_usd
     )
     return _iterate(batch, _elements(batch, items, item_id, partition_key, run_id))
 
 
-def _iterate(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
+def _iterate(batch: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
     run_sync(batch.begin)
     try:
         yield from _in_turn(batch, elements)
@@ -96,35 +96,35 @@ def _iterate(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
             run_sync(batch.leave)
 
 
-def _in_turn(batch: Batch, elements: Iterator[Element]) -> Iterator[Any]:
+def _in_turn(batch: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
     for element in elements:
         item, _ = run_sync(partial(batch.open, element))
         if item is None:
             continue
-        drive = item._drive
-        drive.has_body = True
+        attempt = item._attempt
+        attempt.has_body = True
         try:
-            with active_context.entered(item, drive, drive.root):
+            with active_context.entered(item, attempt, attempt.root):
                 yield element.value
         except BaseException:
             _fail_early_exit(item)
             raise
-        run_sync(partial(endings.conclude, drive, None))
+        run_sync(partial(endings.body_returned, attempt, None))
 
 
 def _fail_early_exit(item: Item) -> None:
     # A generator is not told what ended its loop. If a step has just failed, that is the likely cause.
-    last = next(reversed(item._drive.history.tasks), None)
+    last = next(reversed(item._attempt.history.tasks), None)
     failed = last is not None and noted(last, "error") and not noted(last, "passed")
     message = last.outcome_reason if last and failed else "the loop was left early, by break or an exception"
     if sys.is_finalizing():  # The threads that would store it are gone.
         return
-    run_sync(partial(endings.fail, item._drive, message, None))
+    run_sync(partial(endings.fail, item._attempt, message, None))
 
 
 def _prepare(
     fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
-) -> tuple[Batch, Iterator[Element], dict[str, Any]]:
+) -> tuple[LocalRun, Iterator[Element], dict[str, Any]]:
     refuse_unknown("map", options, MapOptions)
     if not callable(fn):
         raise TypeError(
@@ -139,7 +139,7 @@ def _prepare(
     spec = declared or AgentSpec(name=name_of(fn) or "<lambda>", fn=fn, is_declared=False)
     if (name := options.get("agent")) not in (None, spec.name):
         spec = dataclasses.replace(spec, name=name or "")
-    batch = Batch(
+    batch = LocalRun(
         spec,
         run_id=options.get("run_id"),
         store=options.get("store"),
@@ -168,7 +168,7 @@ def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) ->
 
 
 def _elements(
-    batch: Batch, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
+    batch: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
 ) -> Iterator[Element]:
     if arrays.is_table(items):
         raise TypeError(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 _one_bar = threading.Lock()
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, title: str) -> None:
         self._title = title
         self._counts: collections.Counter[str] = collections.Counter()

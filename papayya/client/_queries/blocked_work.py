@@ -27,7 +27,7 @@ _SUBMITTING_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holdup:
+class BlockedWork:
     needs: Literal["worker", "caller", "resume"]
     agent: str
     heading: str
@@ -40,15 +40,15 @@ class Holdup:
     """The id of one of the items, if they belong to no run."""
 
 
-def find(db: sa.Connection) -> list[Holdup]:
+def find(db: sa.Connection) -> list[BlockedWork]:
     """Paused runs and paused items are not among these, since they are listed with their fences."""
     alive = hosts.alive(db)
     return [*_fenced_agents(db), *_items_without_host(db, alive), *_runs_without_caller(db, alive)]
 
 
-def _fenced_agents(db: sa.Connection) -> Iterator[Holdup]:
-    for agent, reason in rate_fence.fenced(db).items():
-        yield Holdup(
+def _fenced_agents(db: sa.Connection) -> Iterator[BlockedWork]:
+    for agent, reason in rate_fence.paused_agents(db).items():
+        yield BlockedWork(
             needs="resume",
             agent=agent,
             heading=f"The rate fence holds agent {agent}: {reason}",
@@ -57,7 +57,7 @@ def _fenced_agents(db: sa.Connection) -> Iterator[Holdup]:
         )
 
 
-def _items_without_host(db: sa.Connection, alive: list[str]) -> Iterator[Holdup]:
+def _items_without_host(db: sa.Connection, alive: list[str]) -> Iterator[BlockedWork]:
     is_due = table.c.wake_at.is_(None) | (table.c.wake_at <= hosts.now(db))
     is_unheld = table.c.host_id.is_(None) | table.c.host_id.not_in(alive)
     states = [
@@ -81,7 +81,7 @@ def _items_without_host(db: sa.Connection, alive: list[str]) -> Iterator[Holdup]
         whose = f"Run {run.id} of {agent}" if run else f"Agent {agent}"
         place: dict[str, Any] = {"agent": agent, "run": run, "example": None if run else example}
         if is_for_workers:
-            yield Holdup(
+            yield BlockedWork(
                 needs="worker",
                 heading=f"{whose} has {counted(count, 'item')} waiting for a worker",
                 advice="To start one:",
@@ -89,7 +89,7 @@ def _items_without_host(db: sa.Connection, alive: list[str]) -> Iterator[Holdup]
                 **place,
             )
         else:
-            yield Holdup(
+            yield BlockedWork(
                 needs="caller",
                 heading=f"{whose} has {counted(count, 'item')} whose caller has gone",
                 advice="To continue, run the same code again with the same run_id.",
@@ -97,7 +97,7 @@ def _items_without_host(db: sa.Connection, alive: list[str]) -> Iterator[Holdup]
             )
 
 
-def _runs_without_caller(db: sa.Connection, alive: list[str]) -> Iterator[Holdup]:
+def _runs_without_caller(db: sa.Connection, alive: list[str]) -> Iterator[BlockedWork]:
     query = sa.select(runs_table).where(
         ~runs_table.c.exhausted, ~runs_table.c.cancelled, runs_table.c.fence.is_(None)
     )
@@ -117,6 +117,6 @@ def _runs_without_caller(db: sa.Connection, alive: list[str]) -> Iterator[Holdup
         else:
             continue
         command = f"papayya runs cancel {shlex.quote(run.id)}"
-        yield Holdup(
+        yield BlockedWork(
             needs="caller", agent=run.agent, heading=heading, advice=advice, command=command, run=run
         )

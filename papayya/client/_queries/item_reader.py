@@ -21,7 +21,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.threads import result_of
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.worker._upkeep.reconciler import reconcile
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 from papayya.workflows import messages, web_ui
 
 if TYPE_CHECKING:
@@ -36,29 +36,29 @@ _RECONCILE_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Reading:
+class ItemReading:
     row: ItemRow
     waiting: str | None = None
     """What an open item is waiting for, where the ledger alone does not say."""
     has_worker: bool = False
     in_ledger: bool = True
-    held: bool = False
+    in_paused_run: bool = False
     """It awaits its turn in a run that is paused."""
 
     @property
-    def settled(self) -> bool:
+    def is_at_rest(self) -> bool:
         """Whether nothing more can happen without a person."""
         moving = self.row.status in ("queued", "running") or (self.row.offered and self.has_worker)
-        return self.held or not moving
+        return self.in_paused_run or not moving
 
 
-async def read_item(project: Project, key: str) -> Reading:
+async def read_item(project: Connections, key: str) -> ItemReading:
     """The item with this id or `item_id`. Raises a 404 if there is none."""
     ledger = await project.ledger()
     if row := await result_of(ledger.read(item_rows.find, key)):
         return (await refresh(project, [row]))[0]
     if row := await _started_outside(project, key):
-        return Reading(row, web_ui.no_worker(row.agent), in_ledger=False)
+        return ItemReading(row, web_ui.no_worker_reason(row.agent), in_ledger=False)
     raise PapayyaAPIError(
         404,
         f"There is no item {key!r} in the ledger at {ledger.location}. "
@@ -66,40 +66,42 @@ async def read_item(project: Project, key: str) -> Reading:
     )
 
 
-async def _started_outside(project: Project, id: str) -> ItemRow | None:
+async def _started_outside(project: Connections, id: str) -> ItemRow | None:
     """An item that Temporal's own tools started, which enters the ledger when a worker takes it."""
     if project.embedded and not (project.settings.home / "temporal").is_dir():
         return None
     with contextlib.suppress(SetupError, RPCError, UnicodeError):
-        workflow = await (await project.site()).describe(id)
+        workflow = await (await project.workflows()).describe(id)
         ours = workflow is not None and workflow.task_queue == project.settings.task_queue
         if workflow and ours and is_open(workflow) and await workflow.memo_value("Ledger", None) is None:
             return ItemRow(id=id, run_id=id, agent=workflow.workflow_type, status="queued")
     return None
 
 
-async def refresh(project: Project, rows: Sequence[ItemRow]) -> list[Reading]:
+async def refresh(project: Connections, rows: Sequence[ItemRow]) -> list[ItemReading]:
     """The items as they truly stand. If Temporal cannot be reached, as the ledger has them."""
-    readings = {row.id: Reading(row) for row in rows}
+    readings = {row.id: ItemReading(row) for row in rows}
     open_rows = [row for row in rows if row.status in item_rows.OPEN and row.task_queue and row.turn is None]
     del open_rows[MAX_RECONCILED:]
     if waiting := [row for row in rows if row.status == "queued" and row.turn is not None]:
         readings.update(await _awaiting_turns(project, waiting))
     if open_rows:
         try:
-            site = await project.site()
-            served = await result_of(site.ledger.read(hosts.served_queues))
+            workflows = await project.workflows()
+            served = await result_of(workflows.ledger.read(hosts.served_queues))
             for start in range(0, len(open_rows), _AT_ONCE):
-                checks = (reconcile(site, row) for row in open_rows[start : start + _AT_ONCE])
+                checks = (reconcile(workflows, row) for row in open_rows[start : start + _AT_ONCE])
                 for row, workflow in await asyncio.gather(*checks):
                     has_worker = messages.agent_queue(row.task_queue or "", row.agent) in served
-                    readings[row.id] = Reading(row, _waiting(row, workflow, has_worker, served), has_worker)
+                    readings[row.id] = ItemReading(
+                        row, _waiting(row, workflow, has_worker, served), has_worker
+                    )
         except (SetupError, RPCError) as error:
             logger.warning("Open items are shown as the ledger last saw them. %s", error)
     return list(readings.values())
 
 
-async def _awaiting_turns(project: Project, rows: Sequence[ItemRow]) -> dict[str, Reading]:
+async def _awaiting_turns(project: Connections, rows: Sequence[ItemRow]) -> dict[str, ItemReading]:
     ledger = await project.ledger()
     served = await result_of(ledger.read(hosts.served_queues))
     their_runs = {id: await result_of(ledger.read(run_rows.get, id)) for id in {row.run_id for row in rows}}
@@ -114,13 +116,15 @@ async def _awaiting_turns(project: Project, rows: Sequence[ItemRow]) -> dict[str
         )
         if run and run.fence:
             why = f"its run is paused: {run.pause_reason}"
-        readings[row.id] = Reading(row, why, has_worker, held=bool(run and run.fence))
+        readings[row.id] = ItemReading(row, why, has_worker, in_paused_run=bool(run and run.fence))
     return readings
 
 
 def no_worker(agent: str, task_queue: str | None, served: Mapping[str, int]) -> str:
-    others = sorted(messages.by_agent(task_queue or "", served))
-    return web_ui.no_worker(agent) + (f" (running workers have: {', '.join(others)})" if others else "")
+    others = sorted(messages.slots_by_agent(task_queue or "", served))
+    return web_ui.no_worker_reason(agent) + (
+        f" (running workers have: {', '.join(others)})" if others else ""
+    )
 
 
 def _waiting(
@@ -158,11 +162,11 @@ def _last_note(pending: Sequence[PendingActivityInfo]) -> str | None:
     return next((str(note) for note in notes), None)
 
 
-async def wait_until_settled(project: Project, key: str, timeout: float | None) -> Reading:
+async def wait_until_at_rest(project: Connections, key: str, timeout: float | None) -> ItemReading:
     ledger = await project.ledger()
     started = checked = time.monotonic()
     reading, pause, warned = await read_item(project, key), 0.01, False
-    while not reading.settled:
+    while not reading.is_at_rest:
         waited = time.monotonic() - started
         if timeout is not None and waited >= timeout:
             why = reading.waiting or reading.row.reason or "no reason is known"

@@ -58,10 +58,10 @@ def waiting(summary: RunSummary, task_queue: str, served: Mapping[str, int]) -> 
     if (
         "queued" in summary.counts
         and messages.agent_queue(queue, run.agent) not in served
-        and not summary.fed
+        and not summary.has_live_caller
     ):
         return item_reader.no_worker(run.agent, queue, served)
-    return summary.limited
+    return summary.capacity_reason
 
 
 def on_unpriced(db: sa.Connection, run_id: str) -> str:
@@ -78,7 +78,7 @@ def _on_money(db: sa.Connection, summary: RunSummary) -> Iterator[str]:
     if (replaced := summary.groups.get("superseded")) and replaced.nanos:
         yield f"The total includes {_cost(replaced)} for rows that have since been edited or removed."
     if cap := summary.run.cap_nanos:
-        held = summary.held
+        held = summary.reserved
         lost = (
             f" It also counts {dollars(held.lost_nanos / NANOS)} for {counted(held.lost_calls, 'call')} "
             "that may have been billed, but reported no cost."

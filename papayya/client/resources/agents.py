@@ -22,7 +22,7 @@ class AsyncAgents(Resource):
         if not await self._read(item_rows.search, agent=str(agent_id), limit=1):
             raise PapayyaAPIError(404, f"No item of agent {agent_id!r} is in this ledger. Check the name.")
         reason = await self._read(rate_fence.pause_reason, agent_id)
-        resumed = await self._call(operator_actions.resume_agent(await self._site(), agent_id))
+        resumed = await self._call(operator_actions.resume_agent(await self._workflows(), agent_id))
         return AgentResumed(agent_id=agent_id, pause_reason=reason, resumed_items=resumed)
 
 

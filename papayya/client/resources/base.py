@@ -5,13 +5,13 @@ import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ledger import Operation
 from papayya._settings import Settings
 from papayya._util.introspection import signature_of
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.errors import EncodingError, PapayyaAPIError
-from papayya.worker.connections import Project
+from papayya.worker.connections import Connections
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,14 +25,14 @@ class Resource:
         self._waiter = Waiter(is_async=not blocks)
 
     @property
-    def _project(self) -> Project:
-        return Project.of(self._settings)
+    def _project(self) -> Connections:
+        return Connections.of(self._settings)
 
     async def _call(self, work: Coroutine[Any, Any, T]) -> T:
         return await self._project.call(work, self._waiter)
 
-    async def _site(self) -> Site:
-        return await self._call(self._project.site())
+    async def _workflows(self) -> WorkflowClient:
+        return await self._call(self._project.workflows())
 
     async def _read(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         ledger = await self._call(self._project.ledger())
@@ -85,7 +85,7 @@ def _named_as(method: Any, call: T) -> T:
 
 
 @contextlib.contextmanager
-def checking(place: str = "") -> Iterator[None]:
+def as_bad_request(place: str = "") -> Iterator[None]:
     """A bad argument here is a 400."""
     try:
         yield

@@ -24,17 +24,17 @@ from papayya._util.options import check_callback_url, check_count
 from papayya._util.threads import result_of
 from papayya.client._local_runs.local_replay import close_source
 from papayya.client._queries import item_reader
-from papayya.client._queries.item_reader import Reading
+from papayya.client._queries.item_reader import ItemReading
 from papayya.client.resources.base import (
     Blocking,
     Resource,
+    as_bad_request,
     blocking,
     blocking_iterator,
     check_choice,
-    checking,
 )
 from papayya.client.submission import new_item
-from papayya.durable._matching.matcher import answers
+from papayya.durable._matching.matcher import can_serve
 from papayya.durable._records import entries, ledger_rows
 from papayya.durable._records.client_records import (
     DecisionRecord,
@@ -107,7 +107,7 @@ class AsyncItems(Resource):
         metadata: dict[str, Any] | None = None,
     ) -> ItemRecord:
         """Submit an item to the workers that have this agent, without waiting. It queues until one does."""
-        with checking():
+        with as_bad_request():
             check_count("max_steps", max_steps)
             check_callback_url(callback_url)
             config = DurableRunConfig(agent_id, None, metadata, None, item_id, partition_key, parent_run_id)
@@ -148,7 +148,7 @@ class AsyncItems(Resource):
         """
         if status is not None:
             check_choice("status", status, STATUSES)
-        with checking():
+        with as_bad_request():
             check_count("limit", limit, 0)
         found = await self._read(
             item_rows.search,
@@ -171,7 +171,7 @@ class AsyncItems(Resource):
 
     async def stream(self, run_id: str, *, from_step: int | None = None) -> AsyncIterator[StreamEvent]:
         """Past and then live steps, numbered from 1, after `from_step`. It ends where `wait` would."""
-        with checking():
+        with as_bad_request():
             check_count("from_step", from_step, 0)
         current, position, number, looks = await self._find(run_id), 0, 0, 0
         while True:
@@ -179,7 +179,7 @@ class AsyncItems(Resource):
                 position, number = at, number + 1
                 if number > (from_step or 0):
                     yield StreamEvent(event="step", id=number, data=step_record(ledger_rows.read_entry(text)))
-            if current.settled:
+            if current.is_at_rest:
                 break
             await self._call(asyncio.sleep(_STREAM_SECONDS))
             looks += 1
@@ -195,7 +195,7 @@ class AsyncItems(Resource):
     async def wait(self, run_id: str, *, timeout: float | None = None) -> ItemRecord:
         """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
         return await self._record(
-            await self._call(item_reader.wait_until_settled(self._project, str(run_id), timeout))
+            await self._call(item_reader.wait_until_at_rest(self._project, str(run_id), timeout))
         )
 
     async def cancel(self, run_id: str) -> ItemRecord:
@@ -204,13 +204,13 @@ class AsyncItems(Resource):
 
     async def resume(self, run_id: str, *, budget_usd: float | None = None) -> Resumed:
         """Let a paused item go on. `budget_usd` is its new budget, in all."""
-        with checking():
+        with as_bad_request():
             to_nanos("budget_usd", budget_usd)
         recorded = await self._read(ledger_rows.load_entries, (await self._row(run_id)).id)
         latest = {entry.label: entry for entry in entries.split(recorded)[0]}
         row = (await self._decide(run_id, "resume", budget_usd=budget_usd and float(budget_usd))).row
         again = sum(
-            not answers(entry) and not entries.noted(entry, "superseded") for entry in latest.values()
+            not can_serve(entry) and not entries.noted(entry, "superseded") for entry in latest.values()
         )
         return Resumed(
             run_id=row.id, status=row.status, redriven=row.call_style is not None, reexecuting=again
@@ -283,19 +283,19 @@ class AsyncItems(Resource):
         """
         if fresh and from_step is not None:
             raise PapayyaAPIError(400, "fresh reuses no step, so it cannot be given with from_step.")
-        source, site = (await self._find(run_id)).row, await self._site()
+        source, workflows = (await self._find(run_id)).row, await self._workflows()
         row, reused = await self._write(
             replays.replay,
             source.id,
-            task_queue=site.task_queue,
+            task_queue=workflows.task_queue,
             from_step=from_step,
             fresh=fresh,
             force=force,
         )
         input = (await self._read(item_rows.values_of, row.id)).input or "null"
         try:
-            await self._call(site.ensure_workflow(row, previews.preview(json.loads(input), "input")))
-            await self._call(close_source(site, source))
+            await self._call(workflows.ensure_workflow(row, previews.preview(json.loads(input), "input")))
+            await self._call(close_source(workflows, source))
         except SetupError as error:
             logger.warning("Replay %s is stored, and a worker will start it once it can. %s", row.id, error)
         return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
@@ -314,7 +314,7 @@ class AsyncItems(Resource):
     ) -> Cohort:
         """The finished or quarantined items with this outcome, newest first, by when they were created."""
         check_choice("outcome", outcome := outcome or "not_ok", triage.OUTCOMES)
-        with checking():
+        with as_bad_request():
             check_count("limit", limit, 0)
             slice = Slice(
                 agent=agent,
@@ -333,17 +333,17 @@ class AsyncItems(Resource):
             members=[triage_row(row) for row in members], total=total, truncated=total > len(members)
         )
 
-    async def _find(self, key: str) -> Reading:
+    async def _find(self, key: str) -> ItemReading:
         return await self._call(item_reader.read_item(self._project, str(key)))
 
     async def _row(self, key: str) -> ItemRow:
         """Without asking Temporal, if the ledger has it."""
         return await self._read(item_rows.find, str(key)) or (await self._find(key)).row
 
-    async def _record(self, found: Reading) -> ItemRecord:
+    async def _record(self, found: ItemReading) -> ItemRecord:
         return (await self._records([found]))[0]
 
-    async def _records(self, readings: Sequence[Reading]) -> builtins.list[ItemRecord]:
+    async def _records(self, readings: Sequence[ItemReading]) -> builtins.list[ItemRecord]:
         stored = await self._read(item_rows.with_values, [each.row.id for each in readings])
         found = {row.id: values for row, values in stored}
         records = []
@@ -353,20 +353,20 @@ class AsyncItems(Resource):
         return records
 
     async def _rule(self, key: str, action: str, fields: dict[str, Any]) -> ItemRecord:
-        with checking(f"Cannot {action}: "):
+        with as_bad_request(f"Cannot {action}: "):
             ruling = Ruling(**read_ruling(action, fields).model_dump())
         row = (await self._find(key)).row
-        await self._read(approval_rows.target_of, row, ruling)
+        await self._read(approval_rows.check_ruling, row, ruling)
         return await self._record(await self._send(row, action, ruling=ruling, by=fields["by"]))
 
     async def _dispose(self, key: str, disposition: str) -> ItemRecord:
         return await self._record(
-            Reading(await self._write(triage.dispose, (await self._row(key)).id, disposition))
+            ItemReading(await self._write(triage.dispose, (await self._row(key)).id, disposition))
         )
 
     async def _decide(
         self, key: str, action: str, *, reason: str | None = None, budget_usd: float | None = None
-    ) -> Reading:
+    ) -> ItemReading:
         current = await self._find(key)
         if refusal := await self._read(decisions.refusal_of, current.row, action):
             raise PapayyaAPIError(409, refusal)
@@ -374,21 +374,21 @@ class AsyncItems(Resource):
             await self._write(item_rows.create, current.row, None)
         return await self._send(current.row, action, reason=reason, budget_usd=budget_usd)
 
-    async def _send(self, row: ItemRow, action: str, **fields: Any) -> Reading:
-        site = await self._site()
-        row = await self._call(operator_actions.decide(site, row.id, action, **fields))
+    async def _send(self, row: ItemRow, action: str, **fields: Any) -> ItemReading:
+        workflows = await self._workflows()
+        row = await self._call(operator_actions.decide(workflows, row.id, action, **fields))
         if row.run_id != row.id:
-            await self._call(operator_actions.wake_run(site, row.run_id))
-        return Reading(row)
+            await self._call(operator_actions.wake_run(workflows, row.run_id))
+        return ItemReading(row)
 
     async def _submit(self, row: ItemRow, input: str, shown: Any) -> None:
-        site = await self._project.site()
-        await result_of(site.ledger.write(item_rows.create, row, input))
+        workflows = await self._project.workflows()
+        await result_of(workflows.ledger.write(item_rows.create, row, input))
         try:
-            await site.ensure_workflow(row, shown)
+            await workflows.ensure_workflow(row, shown)
         except RPCError:
             # The error says that nothing was submitted, so make that so, unless a worker already has it.
-            if await result_of(site.ledger.write(item_rows.delete_unstarted, row.id)):
+            if await result_of(workflows.ledger.write(item_rows.delete_unstarted, row.id)):
                 raise
 
 

@@ -26,9 +26,9 @@ from papayya._util.options import check_callback_url, check_count
 from papayya.client._local_runs import local_replay
 from papayya.client._queries import item_reader, run_facts
 from papayya.client.item_factory import describe_item
-from papayya.client.resources.base import Blocking, Resource, blocking, check_choice, checking
+from papayya.client.resources.base import Blocking, Resource, as_bad_request, blocking, check_choice
 from papayya.client.resources.items import AsyncItems
-from papayya.client.submission import Pages
+from papayya.client.submission import SubmissionPages
 from papayya.durable._records.client_records import RunRecord, run_record
 from papayya.durable.item_creation import check_id
 from papayya.durable.types import DurableRunConfig
@@ -60,7 +60,7 @@ class AsyncRuns(Resource):
         They are streamed into the ledger, and none starts until all are there. If one is refused, none
         is kept. A repeated `idempotency_key` gives the same run, completing it if that was cut off.
         """
-        with checking():
+        with as_bad_request():
             describe_item(DurableRunConfig(agent_id), None)
             for what, text in (("name", name), ("idempotency_key", idempotency_key)):
                 if text is not None:
@@ -71,8 +71,8 @@ class AsyncRuns(Resource):
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
-        site = await self._site()
-        keyed = digests.id_for(site.ledger.id, agent_id, idempotency_key)
+        workflows = await self._workflows()
+        keyed = digests.id_for(workflows.ledger.id, agent_id, idempotency_key)
         run = RunRow(
             id=str(uuid.uuid4()) if idempotency_key is None else keyed,
             agent=agent_id,
@@ -101,7 +101,7 @@ class AsyncRuns(Resource):
         self, *, agent: str | None = None, item_id: str | None = None, limit: int | None = None
     ) -> builtins.list[RunRecord]:
         """Newest first. `item_id` finds the runs that have an item with that key."""
-        with checking():
+        with as_bad_request():
             check_count("limit", limit, 0)
         key = None if item_id is None else str(item_id)
         found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
@@ -118,7 +118,7 @@ class AsyncRuns(Resource):
         """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
         run, started = await self._find(run_id), time.monotonic()
         checked, pause, warned = started, 0.02, False
-        while not await self._read(summaries.is_settled, run.id):
+        while not await self._read(summaries.is_idle, run.id):
             waited = time.monotonic() - started
             if timeout is not None and waited >= timeout:
                 record = await self._record(run.id)
@@ -139,13 +139,13 @@ class AsyncRuns(Resource):
 
     async def resume(self, run_id: str, *, budget_usd: float | None = None) -> RunRecord:
         """Lift the run's pause and resume its paused items. `budget_usd` is its new cap, in all."""
-        with checking():
+        with as_bad_request():
             cap = to_nanos("budget_usd", budget_usd)
         run = await self._find(run_id)
         if await self._is_single(run):
             await self._items.resume(run.id, budget_usd=budget_usd)
         else:
-            await self._call(operator_actions.resume_run(await self._site(), run.id, cap))
+            await self._call(operator_actions.resume_run(await self._workflows(), run.id, cap))
         return await self._record(run.id)
 
     async def cancel(self, run_id: str) -> RunRecord:
@@ -157,12 +157,12 @@ class AsyncRuns(Resource):
         status = (await self._record(run.id))["status"]
         if status in summaries.FINISHED and (run.delivered or not run.cancelled):
             raise PapayyaAPIError(409, f"Cannot cancel run {run.id!r}: it is already {status}.")
-        site = await self._site()
+        workflows = await self._workflows()
         await self._write(run_rows.update, run.id, cancelled=True)
         if run.task_queue:
             with contextlib.suppress(SetupError):  # Its workflow also ends once it reads the ledger.
-                await self._call(site.cancel(run.id))
-        await self._call(operator_actions.cancel_run(site, run.id))
+                await self._call(workflows.cancel(run.id))
+        await self._call(operator_actions.cancel_run(workflows, run.id))
         return await self._record(run.id)
 
     async def replay(
@@ -185,12 +185,12 @@ class AsyncRuns(Resource):
         return await self._replay(slice, fresh=fresh)
 
     async def _replay(self, slice: Slice, *, fresh: bool) -> RunRecord:
-        source, site = await self._find(str(slice.run_id)), await self._site()
+        source, workflows = await self._find(str(slice.run_id)), await self._workflows()
         await self._read(replays.check_stored, slice)
-        run = local_replay.run_for(source, site.task_queue)
+        run = local_replay.run_for(source, workflows.task_queue)
         await self._write(run_rows.create, run)
         try:
-            await self._call(local_replay.add_slice(site.ledger, run, slice, fresh=fresh))
+            await self._call(local_replay.add_slice(workflows.ledger, run, slice, fresh=fresh))
         finally:
             record = await self._launch(run)  # Its sources are marked, so what is there must run.
         return record
@@ -200,21 +200,21 @@ class AsyncRuns(Resource):
         return AsyncItems(self._settings, blocks=self._blocks)
 
     async def _store(self, run: RunRow, given: Iterable[object] | AsyncIterable[object]) -> None:
-        pages = Pages(run)
+        pages = SubmissionPages(run)
         if isinstance(given, Iterable):
             for item in given:
                 if pages.add(item):
-                    await self._write(submissions.add, run.id, pages.take())
+                    await self._write(submissions.add, run.id, pages.next_page())
         else:
             async for item in given:
                 if pages.add(item):
-                    await self._write(submissions.add, run.id, pages.take())
-        await self._write(submissions.add, run.id, pages.take())
+                    await self._write(submissions.add, run.id, pages.next_page())
+        await self._write(submissions.add, run.id, pages.next_page())
 
     async def _launch(self, run: RunRow) -> RunRecord:
         await self._write(run_rows.update, run.id, exhausted=True)
         try:
-            await self._call((await self._site()).start_run(run))
+            await self._call((await self._workflows()).start_run(run))
         except SetupError as error:
             logger.warning("Run %s is stored, and a worker will start it once it can. %s", run.id, error)
         return await self._record(run.id)
@@ -236,7 +236,7 @@ class AsyncRuns(Resource):
     async def _reconcile(self, run: RunRow, *, with_items: bool = True) -> None:
         if run.task_queue and run.exhausted and not run.delivered:
             try:
-                await self._call(reconcile_run(await self._site(), run))
+                await self._call(reconcile_run(await self._workflows(), run))
             except (SetupError, RPCError) as error:
                 logger.warning("The run is shown as the ledger last saw it. %s", error)
                 return
@@ -268,7 +268,7 @@ async def replay_slice(settings: Settings, slice: Slice, *, fresh: bool = False)
 
 def _may_be_dead(summary: RunSummary) -> bool:
     """Whether its caller has gone, leaving items that the ledger still has as running."""
-    return summary.status == "running" and summary.run.host_id is not None and not summary.fed
+    return summary.status == "running" and summary.run.host_id is not None and not summary.has_live_caller
 
 
 class Runs(Blocking):

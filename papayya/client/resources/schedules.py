@@ -12,12 +12,12 @@ from papayya._control.workflow_client import RPC_TIMEOUT
 from papayya._fences import to_nanos
 from papayya._serialization import values
 from papayya._util.clock import timestamp
-from papayya.client.resources.base import Blocking, Resource, blocking, checking
+from papayya.client.resources.base import Blocking, Resource, as_bad_request, blocking
 from papayya.durable.cron_schedule import Cron
 from papayya.durable.item_creation import check_agent_name
 from papayya.errors import PapayyaAPIError
 from papayya.worker import temporal_schedules
-from papayya.workflows.messages import FireOrder
+from papayya.workflows.messages import ScheduleInput
 
 MAX_INPUT_BYTES = 256 * 1024
 
@@ -58,16 +58,18 @@ class AsyncSchedules(Resource):
         budget_cents: float | None = None,
     ) -> ScheduleRecord:
         """The time zone defaults to UTC. The input is kept in Temporal, as it is."""
-        with checking():
+        with as_bad_request():
             check_agent_name(agent_id)
         settings = _checked(cron, timezone, input, budget_cents)
-        site, id = await self._site(), f"schedule-{secrets.token_hex(6)}"
-        order = FireOrder(ledger=site.ledger.id, schedule=id, agent=agent_id, **settings)
-        await self._call(_refusable(temporal_schedules.create(site, order)))
+        workflows, id = await self._workflows(), f"schedule-{secrets.token_hex(6)}"
+        order = ScheduleInput(ledger=workflows.ledger.id, schedule=id, agent=agent_id, **settings)
+        await self._call(_refusable(temporal_schedules.create(workflows, order)))
         return await self.get(id)
 
     async def get(self, schedule_id: str) -> ScheduleRecord:
-        order, found = await self._call(temporal_schedules.describe(await self._site(), str(schedule_id)))
+        order, found = await self._call(
+            temporal_schedules.describe(await self._workflows(), str(schedule_id))
+        )
         enabled, info = not found.schedule.state.paused, found.info
         return ScheduleRecord(
             id=found.id,
@@ -90,7 +92,7 @@ class AsyncSchedules(Resource):
     async def list(self, agent_id: str | None = None) -> builtins.list[ScheduleRecord]:
         """Newest first. Temporal lists a new schedule only after a moment."""
         records = []
-        for id, agent, _ in await self._call(temporal_schedules.listing(await self._site())):
+        for id, agent, _ in await self._call(temporal_schedules.listing(await self._workflows())):
             if agent_id in (None, agent):
                 with contextlib.suppress(PapayyaAPIError):  # It has just been deleted.
                     records.append(await self.get(id))
@@ -103,21 +105,21 @@ class AsyncSchedules(Resource):
             raise PapayyaAPIError(400, f"A schedule has no setting {unknown[0]!r}. Its settings are {known}.")
         if not isinstance(changes.get("enabled", True), bool):
             raise PapayyaAPIError(400, f"enabled must be True or False, not {changes['enabled']!r}.")
-        site, before = await self._site(), await self.get(schedule_id)
+        workflows, before = await self._workflows(), await self.get(schedule_id)
         if before["in_code"] and changes.keys() - {"enabled"}:
             raise PapayyaAPIError(
                 409, f"@schedule declares {schedule_id!r}. Change it there, and restart a worker."
             )
         wanted: dict[str, Any] = {**before, **changes}
-        order = FireOrder(
-            ledger=site.ledger.id,
+        order = ScheduleInput(
+            ledger=workflows.ledger.id,
             schedule=before["id"],
             agent=before["agent_id"],
             in_code=before["in_code"],
             **_checked(wanted["cron"], wanted["timezone"], wanted["input"], wanted["budget_cents"]),
         )
-        update = ScheduleUpdate(temporal_schedules.definition(site, order, enabled=wanted["enabled"]))
-        handle = site.temporal.get_schedule_handle(before["id"])
+        update = ScheduleUpdate(temporal_schedules.definition(workflows, order, enabled=wanted["enabled"]))
+        handle = workflows.temporal.get_schedule_handle(before["id"])
         await self._call(_refusable(handle.update(lambda _: update, rpc_timeout=RPC_TIMEOUT)))
         return await self.get(schedule_id)
 
@@ -129,13 +131,13 @@ class AsyncSchedules(Resource):
 
     async def delete(self, schedule_id: str) -> ScheduleRecord:
         """Gives what it was. One that code declares comes back when a worker starts."""
-        site, record = await self._site(), await self.get(schedule_id)
-        await self._call(site.temporal.get_schedule_handle(record["id"]).delete(rpc_timeout=RPC_TIMEOUT))
+        workflows, record = await self._workflows(), await self.get(schedule_id)
+        await self._call(workflows.temporal.get_schedule_handle(record["id"]).delete(rpc_timeout=RPC_TIMEOUT))
         return record
 
 
 def _checked(cron: str, timezone: str | None, input: Any, budget_cents: float | None) -> dict[str, Any]:
-    with checking():
+    with as_bad_request():
         when = Cron(cron, timezone or "UTC")
         to_nanos("budget_cents", budget_cents, per_dollar=100)
         text = values.dumps(input, "The schedule's input")

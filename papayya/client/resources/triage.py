@@ -10,10 +10,10 @@ from papayya._util.options import check_count, whole_number
 from papayya.client.resources.base import (
     Blocking,
     Resource,
+    as_bad_request,
     blocking,
     blocking_iterator,
     check_choice,
-    checking,
 )
 from papayya.durable._records.client_records import ClusterRecord, TriageRow, cluster_record, triage_row
 from papayya.errors import PapayyaAPIError
@@ -81,7 +81,7 @@ class AsyncTriage(Resource):
         run_id: str | None = None,
     ) -> builtins.list[ClusterRecord]:
         """The rows grouped by step and cause, the largest group first."""
-        with checking():
+        with as_bad_request():
             check_count("limit", limit, 0)
         found = await self._read(
             triage.clusters, _slice(partition_key, tenant, kind, agent, run_id, None), limit

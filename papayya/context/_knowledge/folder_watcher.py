@@ -19,13 +19,13 @@ _QUICK_SECONDS, _SLOW_SHARE = 0.01, 0.05
 _CLOCK_TICK_NANOS = 2 * 10**9
 """A file that changed this lately may change again without its times showing it."""
 
-Files = dict[str, str]
+FileDigests = dict[str, str]
 """The digest of each file's content, by its path. It is empty for a file that cannot be opened."""
 
-_folders: dict[tuple[int, Path], "Folder"] = {}
+_folders: dict[tuple[int, Path], "FolderWatcher"] = {}
 
 
-class Folder:
+class FolderWatcher:
     """Its methods block."""
 
     def __init__(self, path: Path) -> None:
@@ -33,20 +33,20 @@ class Folder:
         self.problems: dict[str, str] = {}
         """Why each file that was left out could not be read."""
         self._known: dict[str, tuple[object, str]] = {}
-        self._files: Files | None = None
+        self._files: FileDigests | None = None
         self._good_until = 0.0
         self._lock = threading.Lock()
 
     @classmethod
-    def at(cls, path: Path) -> "Folder":
+    def at(cls, path: Path) -> "FolderWatcher":
         return _folders.get(key := (os.getpid(), path)) or _folders.setdefault(key, cls(path))
 
     @property
-    def recent(self) -> Files | None:
+    def recent_scan(self) -> FileDigests | None:
         """The last look, if the folder is too large to be walked again so soon."""
         return self._files if time.monotonic() < self._good_until else None
 
-    def look(self) -> Files:
+    def scan(self) -> FileDigests:
         """The same object, for as long as nothing has changed."""
         with self._lock:
             started = time.thread_time()

@@ -16,33 +16,33 @@ from papayya._ledger.store_tables import documents, spaces, vectors
 from papayya._ledger.tables import insert_new
 from papayya._serialization import digests
 from papayya._util.threads import in_thread, result_of
-from papayya.context._knowledge.folder_watcher import Files, Folder
-from papayya.context._knowledge.ingestion import Chunk, Feed, Ingestion
+from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
+from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion
 from papayya.context._storage import locks
 from papayya.context._vectors import postgres_search
 from papayya.context._vectors.embedder import Embedder, Vector
-from papayya.context._vectors.vector_spaces import Space, note_change
+from papayya.context._vectors.vector_spaces import VectorCollection, record_change
 
 logger = logging.getLogger("papayya")
 
 _PAGE = 256
 
-_current: weakref.WeakKeyDictionary[Ledger, dict[str, Files]] = weakref.WeakKeyDictionary()
+_current: weakref.WeakKeyDictionary[Ledger, dict[str, FileDigests]] = weakref.WeakKeyDictionary()
 """By space, the look at its folder that it was last found to match."""
 
 
-class Corpus:
-    def __init__(self, ledger: Ledger, folder: Folder, embedder: Embedder) -> None:
+class KnowledgeIndex:
+    def __init__(self, ledger: Ledger, folder: FolderWatcher, embedder: Embedder) -> None:
         self._ledger, self._folder, self._embedder = ledger, folder, embedder
-        self.space = Space.of(ledger, ["knowledge", str(folder.path)], embedder)
+        self.space = VectorCollection.of(ledger, ["knowledge", str(folder.path)], embedder)
 
-    def was_current(self, files: Files) -> bool:
+    def was_current(self, files: FileDigests) -> bool:
         return _current.get(self._ledger, {}).get(self.space.id) is files
 
-    async def update(self, files: Files, done: Ingestion) -> None:
+    async def update(self, files: FileDigests, done: Ingestion) -> None:
         if not await self._matches(files):
-            async with locks.held(self._ledger, self.space.owner, f"the ingest of {self._folder.path}"):
-                files = await result_of(in_thread(self._folder.look, name="papayya-read"))
+            async with locks.acquire(self._ledger, self.space.owner, f"the ingest of {self._folder.path}"):
+                files = await result_of(in_thread(self._folder.scan, name="papayya-read"))
                 if not await self._matches(files):  # Whoever held the lock may have seen to it.
                     await self._replace(files, done)
         _current.setdefault(self._ledger, {})[self.space.id] = files
@@ -50,18 +50,18 @@ class Corpus:
     def _version(self, digest: str) -> str:
         return digests.digest([digest, self._embedder.model, self._embedder.dimensions])
 
-    async def _matches(self, files: Files) -> bool:
+    async def _matches(self, files: FileDigests) -> bool:
         live = await result_of(self._ledger.read(_live, self.space.id))
         return {row.source: row.digest for row in live} == {
             path: self._version(digest) for path, digest in files.items() if digest
         }
 
-    async def _replace(self, files: Files, done: Ingestion) -> None:
+    async def _replace(self, files: FileDigests, done: Ingestion) -> None:
         ledger, space = self._ledger, self.space
         await space.prepare()
         live = {(row.source, row.digest): row.id for row in await result_of(ledger.read(_live, space.id))}
         wanted = {path: live.get((path, self._version(digest))) for path, digest in files.items() if digest}
-        feed = Feed(self._folder, self._embedder, self._keep, done)
+        feed = ChunkBatcher(self._folder, self._embedder, self._keep, done)
         changed = [path for path, id in wanted.items() if id is None]
         with feed.progress(len(changed)):
             for path in changed:
@@ -72,7 +72,9 @@ class Corpus:
         while await result_of(ledger.write(_sweep, space.owner)):
             pass
 
-    async def _stage(self, path: str, digest: str, chunks: list[str], feed: Feed, done: Ingestion) -> int:
+    async def _stage(
+        self, path: str, digest: str, chunks: list[str], feed: ChunkBatcher, done: Ingestion
+    ) -> int:
         ledger, version = self._ledger, self._version(digest)
         id, have = await result_of(ledger.write(_begin, self.space, path, version, len(chunks)))
         # The same content may be there under another name, or in the directory of an earlier deploy.
@@ -97,7 +99,9 @@ def _live(db: sa.Connection, space: str) -> Sequence[Any]:
     return db.execute(documents.select().where(documents.c.space == space, documents.c.live)).all()
 
 
-def _begin(db: sa.Connection, space: Space, source: str, digest: str, chunks: int) -> tuple[int, int]:
+def _begin(
+    db: sa.Connection, space: VectorCollection, source: str, digest: str, chunks: int
+) -> tuple[int, int]:
     """The document's id, and how many of its chunks an earlier ingest has left."""
     space.create(db)
     row = {"space": space.id, "source": source, "digest": digest, "chunks": chunks}
@@ -110,7 +114,7 @@ def _reached(db: sa.Connection, id: int) -> int:
     return db.scalar(sa.select(sa.func.max(vectors.c.position) + 1).where(vectors.c.document == id)) or 0
 
 
-def _copy(db: sa.Connection, space: Space, id: int, digest: str, start: int) -> tuple[int, int]:
+def _copy(db: sa.Connection, space: VectorCollection, id: int, digest: str, start: int) -> tuple[int, int]:
     """How many chunks were copied, and the position to go on from."""
     table = vectors if space.ledger.is_sqlite else postgres_search.vectors
     other = db.scalar(
@@ -126,7 +130,7 @@ def _copy(db: sa.Connection, space: Space, id: int, digest: str, start: int) -> 
     return (db.execute(copying).rowcount, _reached(db, id)) if other else (0, start)
 
 
-def _show_only(db: sa.Connection, space: Space, ids: set[int]) -> None:
+def _show_only(db: sa.Connection, space: VectorCollection, ids: set[int]) -> None:
     """Under any other model, the directory is left with nothing."""
     for id in db.scalars(sa.select(spaces.c.id).filter_by(owner=space.owner)).all():
         rows = db.execute(documents.select().filter_by(space=id)).all()
@@ -137,7 +141,7 @@ def _show_only(db: sa.Connection, space: Space, ids: set[int]) -> None:
         if flipped := [row for row in rows if row.live != (row.id in ids)]:
             flip = documents.update().where(documents.c.id == sa.bindparam("which"))
             db.execute(flip, [{"which": row.id, "live": not row.live} for row in flipped])
-            note_change(db, id, sum(-row.chunks if row.live else row.chunks for row in flipped))
+            record_change(db, id, sum(-row.chunks if row.live else row.chunks for row in flipped))
 
 
 def _sweep(db: sa.Connection, owner: str) -> bool:

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from papayya._util.threads import in_thread, result_of
-from papayya.context._knowledge.folder_watcher import Folder
-from papayya.context._vectors.embedder import BATCH_BYTES, BATCH_TEXTS, Embedder, Request, Vector
+from papayya.context._knowledge.folder_watcher import FolderWatcher
+from papayya.context._vectors.embedder import BATCH_BYTES, BATCH_TEXTS, Embedder, EmbeddingRequest, Vector
 from papayya.durable._steps import metered_calls
 from papayya.models._wire.stream_assembly import usage_in
 from papayya.models.interface import Usage
@@ -44,10 +44,10 @@ class Chunk:
 Keep = Callable[[Sequence[tuple[Chunk, Vector]]], Awaitable[None]]
 
 
-class Feed:
+class ChunkBatcher:
     """Chunks go in, and `keep` gets each batch of them with its vectors, in order."""
 
-    def __init__(self, folder: Folder, embedder: Embedder, keep: Keep, done: Ingestion) -> None:
+    def __init__(self, folder: FolderWatcher, embedder: Embedder, keep: Keep, done: Ingestion) -> None:
         self._folder, self._embedder, self._keep, self._done = folder, embedder, keep, done
         self._batch: list[Chunk] = []
         self._bytes = self._files_read = self._files = 0
@@ -69,9 +69,9 @@ class Feed:
         batch, self._batch, self._bytes, done = self._batch, [], 0, self._done
         if not batch:
             return
-        request = Request(self._embedder, [chunk.text for chunk in batch], may_skip=True)
+        request = EmbeddingRequest(self._embedder, [chunk.text for chunk in batch], may_skip=True)
         # The vectors are kept by the store, and only the usage by the step.
-        paid = await metered_calls.paid("embed", self._embedder, None, request.send)
+        paid = await metered_calls.call_metered("embed", self._embedder, None, request.send)
         for chunk, vector in zip(batch, request.vectors, strict=True):
             if not vector:
                 logger.warning(

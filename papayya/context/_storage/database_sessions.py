@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables as tables
 from papayya._ledger.open_databases import Database
-from papayya._ledger.tables import insert_new, lock_name, put
+from papayya._ledger.tables import insert_new, lock_name, upsert_row
 from papayya._util.clock import timestamp
 from papayya._util.options import check_count
 from papayya._util.threads import result_of
@@ -37,11 +37,11 @@ class StoredSession(Session):
         return (await result_of((await self._database.open()).read(load, self.session_id, limit)))[1]
 
     async def add_items(self, items: list[ConversationItem]) -> None:
-        if written := encode(items):
+        if written := encode_messages(items):
             await result_of((await self._database.open()).write(_append, self.session_id, written))
 
     async def set_items(self, items: list[ConversationItem]) -> None:
-        written = encode(items)
+        written = encode_messages(items)
         await result_of((await self._database.open()).write(_replace, self.session_id, written))
 
     async def pop_item(self) -> ConversationItem | None:
@@ -68,7 +68,7 @@ def session(session_id: str, *, user_id: str | None = None) -> Session:
     return StoredSession(session_id, Database(), user_id)
 
 
-def is_configured(session: object) -> bool:
+def is_in_configured_database(session: object) -> bool:
     """Whether any process finds this session from its id alone."""
     return type(session) is StoredSession
 
@@ -86,7 +86,7 @@ class _Sessions:
         return await result_of((await Database().open()).read(_transcript, session_id))
 
 
-def encode(items: Sequence[ConversationItem]) -> list[str]:
+def encode_messages(items: Sequence[ConversationItem]) -> list[str]:
     if not (isinstance(items, list | tuple) and all(isinstance(item, dict) for item in items)):
         raise TypeError('A session takes a list of messages, each like {"role": "user", "content": "Hi"}.')
     return [json_text.dumps(item, "A session's message") for item in items]
@@ -99,7 +99,7 @@ def load(db: sa.Connection, id: str, limit: int | None = None) -> tuple[int, lis
     return revision, [json.loads(text) for text in db.scalars(query.limit(limit)).all()[::-1]]
 
 
-def save_turn(
+def save_exchange(
     db: sa.Connection, id: str, turn: str, agent: str, new: list[str], compacted: tuple[int, list[str]] | None
 ) -> None:
     """Once for each `turn`. `compacted` takes the whole session's place, if that still has its revision."""
@@ -121,7 +121,7 @@ def _revision(db: sa.Connection, id: str) -> int:
 def _append(db: sa.Connection, id: str, items: Sequence[str], times: Sequence[str | None] = ()) -> None:
     lock_name(db, f"session {id}")
     last, now = _revision(db, id), timestamp()
-    put(db, tables.sessions, {"id": id, "revision": last + max(len(items), 1), "updated_at": now})
+    upsert_row(db, tables.sessions, {"id": id, "revision": last + max(len(items), 1), "updated_at": now})
     rows = [
         {"session": id, "position": last + n + 1, "item": item, "created_at": (times and times[n]) or now}
         for n, item in enumerate(items)
@@ -169,10 +169,10 @@ def _transcript(db: sa.Connection, id: str) -> list[SessionMessage]:
             f"There is no session {id!r}. `db.sessions().listing()` gives those that exist."
         )
     query = sa.select(_MESSAGES.created_at, _MESSAGES.item).filter_by(session=id).order_by(_MESSAGES.position)
-    return [as_read(*row) for row in db.execute(query)]
+    return [readable_message(*row) for row in db.execute(query)]
 
 
-def as_read(created_at: str, stored: str) -> SessionMessage:
+def readable_message(created_at: str, stored: str) -> SessionMessage:
     item = json.loads(stored)
     calls = (field(call, "function") for call in item.get("tool_calls") or ())
     shown = [f"{field(call, 'name')}({field(call, 'arguments')})" for call in calls]

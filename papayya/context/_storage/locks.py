@@ -29,7 +29,7 @@ _held: dict[str, tuple[str, str]] = {}
 
 
 @contextlib.asynccontextmanager
-async def held(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
+async def acquire(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
     """A holder that dies loses it: at once on this machine, and elsewhere when its lease lapses.
 
     While it waits, the active item says that it is waiting for `title`.
@@ -39,15 +39,15 @@ async def held(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
         raise UserError(
             f"This would wait for {title}, which is waiting for it. Use another, or none, inside it."
         )
-    joining = ledger.insist(_join, key, token)
+    joining = ledger.write_with_retry(_join, key, token)
     renewing, outer = io_loop().submit(_keep_renewing(ledger, token)), _enclosing.get()
     try:
         if not await result_of(joining):
             with _saying(f"waiting for {title}"):
                 pause = _FIRST_PAUSE
-                while not (is_first := await result_of(ledger.insist_on_reading(_is_first, key, token))):
+                while not (is_first := await result_of(ledger.read_with_retry(_is_first, key, token))):
                     if is_first is None:  # This process was frozen for so long that it lost its place.
-                        await result_of(joining := ledger.insist(_join, key, token))
+                        await result_of(joining := ledger.write_with_retry(_join, key, token))
                     await _stop_if_told()
                     await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
         _held[token] = ledger.id, key
@@ -57,29 +57,29 @@ async def held(ledger: Ledger, name: object, title: str) -> AsyncIterator[None]:
         _enclosing.set(outer)
         _held.pop(token, None)
         renewing.cancel()
-        joining.add_done_callback(lambda _: ledger.insist(_leave, token))
+        joining.add_done_callback(lambda _: ledger.write_with_retry(_leave, token))
 
 
 @contextlib.contextmanager
 def _saying(reason: str) -> Iterator[None]:
     if frame := active_context.current():
-        frame.drive.gate.note(credentials.shorten(reason))
+        frame.attempt.backend.show_waiting(credentials.shorten(reason))
     try:
         yield
     finally:
         if frame:
-            frame.drive.gate.note(None)
+            frame.attempt.backend.show_waiting(None)
 
 
 async def _stop_if_told() -> None:
-    if (frame := active_context.current()) and frame.drive.refuses(frame.scope):
-        await frame.drive.halt(frame.scope, Waiter(is_async=True))
+    if (frame := active_context.current()) and frame.attempt.refuses(frame.scope):
+        await frame.attempt.halt(frame.scope, Waiter(is_async=True))
 
 
 async def _keep_renewing(ledger: Ledger, token: str) -> None:
     while True:
         await asyncio.sleep(LEASE_SECONDS / 4)
-        await result_of(ledger.insist(_renew, token))
+        await result_of(ledger.write_with_retry(_renew, token))
 
 
 def _join(db: sa.Connection, name: str, token: str) -> bool | None:

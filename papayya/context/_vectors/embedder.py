@@ -57,15 +57,17 @@ class Embedder:
         self.model, self.dimensions = model, size
 
     async def embed(self, text: str) -> Vector:
-        request = Request(self, [text])
+        request = EmbeddingRequest(self, [text])
 
         async def call() -> dict[str, Any]:
             return {**await request.send(), "vector": request.vectors[0]}
 
-        return bytes((await metered_calls.paid("embed", self, [self.dimensions, text], call))["vector"])
+        return bytes(
+            (await metered_calls.call_metered("embed", self, [self.dimensions, text], call))["vector"]
+        )
 
 
-class Request:
+class EmbeddingRequest:
     """One batch. It is split if the server finds it too large, and a retry asks only for what is missing."""
 
     def __init__(self, embedder: Embedder, texts: Sequence[str], *, may_skip: bool = False) -> None:
@@ -73,7 +75,8 @@ class Request:
         self._may_skip, self._had_to_cope = may_skip, False
         self._model, self._dimensions = embedder.model, embedder.dimensions
         self._texts = [
-            request_cleanup.sendable(text).encode()[:MAX_TEXT_BYTES].decode(errors="ignore") for text in texts
+            request_cleanup.without_surrogates(text).encode()[:MAX_TEXT_BYTES].decode(errors="ignore")
+            for text in texts
         ]
         self._tokens = self._requests = 0
         self.vectors: list[Vector] = []
@@ -161,7 +164,7 @@ def _read(embedding: Any) -> "array.array[float]":
 
 
 def client_for(model: str) -> Any:
-    (own_url, own_key), (url, key) = map(providers.address_in, ("PAPAYYA_EMBEDDINGS", "OPENAI"))
+    (own_url, own_key), (url, key) = map(providers.read_endpoint, ("PAPAYYA_EMBEDDINGS", "OPENAI"))
     if not (own_key or key or own_url):
         raise UserError(
             f"The embedding model {model!r} needs a key. Set OPENAI_API_KEY, or for another server "

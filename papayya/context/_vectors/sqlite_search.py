@@ -57,7 +57,7 @@ async def nearest(ledger: Ledger, space: str, vector: bytes, k: int) -> list[tup
             is_small = copy.matrix.size <= _SCANNED_IN_PLACE
             distances = scan() if is_small else await result_of(in_thread(scan, name="papayya-scan"))
             found = await result_of(
-                ledger.glance(_FETCH.format(",".join("?" * len(distances))), [*distances, space])
+                ledger.read_inline(_FETCH.format(",".join("?" * len(distances))), [*distances, space])
             )
             revision, rows = (
                 found[0][0] if found else None,

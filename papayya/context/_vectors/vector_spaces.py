@@ -29,7 +29,7 @@ class Hit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class VectorCollection:
     ledger: Ledger
     id: str
     owner: str
@@ -38,7 +38,7 @@ class Space:
     dimensions: int
 
     @classmethod
-    def of(cls, ledger: Ledger, whose: Sequence[str | None], embedder: Embedder) -> "Space":
+    def of(cls, ledger: Ledger, whose: Sequence[str | None], embedder: Embedder) -> "VectorCollection":
         name = [*whose, embedder.model, embedder.dimensions]
         return cls(ledger, digests.digest(name), digests.digest(whose), json.dumps(name), embedder.dimensions)
 
@@ -74,7 +74,7 @@ class Space:
         return list(db.scalars(table.insert().returning(table.c.id), given))
 
 
-def note_change(db: sa.Connection, space: str, growth: int) -> None:
+def record_change(db: sa.Connection, space: str, growth: int) -> None:
     """What a search finds has changed, so copies in memory are stale."""
     db.execute(
         spaces.update().filter_by(id=space).values(revision=uuid.uuid4().hex, size=spaces.c.size + growth)

@@ -17,7 +17,7 @@ from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs as runs_table
 from papayya._serialization import values
 from papayya.client._queries import blocked_work
-from papayya.dashboard.request import Asking
+from papayya.dashboard.request import PageRequest
 
 SHOWN = 50
 
@@ -52,7 +52,7 @@ def size(db: sa.Connection) -> int:
     )
 
 
-async def page(asking: Asking) -> dict[str, Any]:
+async def page(asking: PageRequest) -> dict[str, Any]:
     rows = await asking.read(triage.page, _ASKING, before=asking.number("before"), limit=SHOWN + 1)
     paused = [await asking.sum(summaries.summary, id) for id in await asking.read(_paused_runs)]
     clusters = [
@@ -70,7 +70,7 @@ async def page(asking: Asking) -> dict[str, Any]:
     }
 
 
-async def cluster(asking: Asking) -> dict[str, Any]:
+async def cluster(asking: PageRequest) -> dict[str, Any]:
     members = Slice(cluster=asking["id"] or "none", kind="all")
     found = await asking.read(triage.page, members, before=asking.number("before"), limit=SHOWN + 1)
     return {
@@ -95,7 +95,7 @@ def open_calls(db: sa.Connection, ids: list[str]) -> list[OpenCall]:
                     row=row,
                     request=request,
                     message=input.get("message") if isinstance(input, dict) else input,
-                    objection=approval_rows.objection_to(row),
+                    objection=approval_rows.why_not_approvable(row),
                     refusal=decisions.refusal_of_edit(db, row.id, request),
                 )
                 for request in approval_rows.pending(db, row.id)

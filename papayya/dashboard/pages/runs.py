@@ -11,14 +11,14 @@ from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import FLAWED, ItemRow
+from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.rows.step_rows import ended_after
 from papayya._ledger.tables import items as table
 from papayya.client._queries import run_facts
 from papayya.dashboard import figures
 from papayya.dashboard.pages import inbox
-from papayya.dashboard.request import Asking
+from papayya.dashboard.request import PageRequest
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.client_records import StepRecord, step_record, triage_row
 from papayya.durable._records.entries import noted
@@ -34,15 +34,15 @@ STEPS_A_PAGE = 100
 _COMPLETED = table.c.status == "completed"
 FILTERS = {
     "all": sa.true(),
-    "worked": _COMPLETED & ~FLAWED,
-    "degraded": _COMPLETED & FLAWED,
+    "worked": _COMPLETED & ~HAS_BAD_STEPS,
+    "degraded": _COMPLETED & HAS_BAD_STEPS,
     "failed": table.c.status == "failed",
     "waiting": table.c.status.in_(("paused", "quarantine")),
     "running": table.c.status == "running",
 }
 
 
-async def overview(asking: Asking) -> dict[str, Any]:
+async def overview(asking: PageRequest) -> dict[str, Any]:
     agent = asking.get("agent")
     found = await asking.read(
         summaries.newest, agent=agent, item_id=None, limit=PAGE + 1, before=asking.get("before")
@@ -57,7 +57,7 @@ async def overview(asking: Asking) -> dict[str, Any]:
     }
 
 
-async def run(asking: Asking) -> dict[str, Any]:
+async def run(asking: PageRequest) -> dict[str, Any]:
     id, show = asking["id"], asking.get("show") or "all"
     if (facts := await asking.sum(run_facts.read, id, asking.project.settings.task_queue)) is None:
         raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger.")
@@ -87,7 +87,7 @@ class Step:
     is_note: bool
 
 
-async def item(asking: Asking) -> dict[str, Any]:
+async def item(asking: PageRequest) -> dict[str, Any]:
     record = await asking.client.items.get(asking["id"])
     row = await asking.read(item_rows.get, record["id"])
     found = await asking.read(_steps_of, record["id"], asking.number("after") or 0, STEPS_A_PAGE + 1)
@@ -107,7 +107,7 @@ async def item(asking: Asking) -> dict[str, Any]:
     }
 
 
-async def value(asking: Asking) -> Any:
+async def value(asking: PageRequest) -> Any:
     """One value of an item, whole."""
     id, part = asking["id"], asking["part"]
     if (position := asking.number("step")) is not None:
@@ -122,18 +122,20 @@ async def value(asking: Asking) -> Any:
     return parts[part]
 
 
-async def search(asking: Asking) -> dict[str, Any]:
+async def search(asking: PageRequest) -> dict[str, Any]:
     text = asking["q"].strip()
     return {"q": text, **(await asking.read(_matches, text) if text else {"items": [], "runs": []})}
 
 
-async def agents(asking: Asking) -> dict[str, Any]:
-    slots = messages.by_agent(asking.project.settings.task_queue, await asking.read(hosts.served_queues))
+async def agents(asking: PageRequest) -> dict[str, Any]:
+    slots = messages.slots_by_agent(
+        asking.project.settings.task_queue, await asking.read(hosts.served_queues)
+    )
     found = {**dict.fromkeys(slots, ("", figures.Bar())), **await asking.sum(figures.by_agent)}
     return {
         "agents": sorted(found.items(), key=lambda pair: pair[1][0], reverse=True),
         "slots": slots,
-        "fenced": await asking.read(rate_fence.fenced),
+        "fenced": await asking.read(rate_fence.paused_agents),
     }
 
 
@@ -156,7 +158,7 @@ def _replays_of(db: sa.Connection, sources: list[ItemRow]) -> dict[str, ItemRow 
     found = {}
     for row in sources:
         if row.replayed_by is not None:
-            best = replays.standing_for(db, row)
+            best = replays.current_version(db, row)
             found[row.id] = item_rows.get(db, row.replayed_by) if best is row else best
     return found
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables
 from papayya.context._storage import database_sessions
-from papayya.dashboard.request import Asking
+from papayya.dashboard.request import PageRequest
 from papayya.errors import PapayyaAPIError
 from papayya.evals import report_store as reports
 from papayya.evals.cases import key_of
@@ -19,19 +19,19 @@ PAGE = 50
 _MESSAGES = store_tables.messages.c
 
 
-async def sessions(asking: Asking) -> dict[str, Any]:
+async def sessions(asking: PageRequest) -> dict[str, Any]:
     found = await asking.read(_sessions, asking.get("before"))
     return {"sessions": found[:PAGE], "older": found[PAGE - 1]["updated_at"] if len(found) > PAGE else None}
 
 
-async def session(asking: Asking) -> dict[str, Any]:
+async def session(asking: PageRequest) -> dict[str, Any]:
     if (found := await asking.read(_messages, asking["id"], asking.number("before"))) is None:
         raise PapayyaAPIError(404, f"There is no session {asking['id']!r}.")
     earlier = found[2 * PAGE - 1]["position"] if len(found) > 2 * PAGE else None
     return {"id": asking["id"], "messages": found[: 2 * PAGE][::-1], "earlier": earlier}
 
 
-async def traces(asking: Asking) -> dict[str, Any]:
+async def traces(asking: PageRequest) -> dict[str, Any]:
     filters = {name: asking.get(name) for name in ("agent", "status", "session")}
     before = asking.get("before")
     try:
@@ -47,7 +47,7 @@ async def traces(asking: Asking) -> dict[str, Any]:
     }
 
 
-async def trace(asking: Asking) -> dict[str, Any]:
+async def trace(asking: PageRequest) -> dict[str, Any]:
     if (found := await trace_stores.traces().get(asking["id"])) is None:
         raise PapayyaAPIError(404, f"There is no trace {asking['id']!r}.")
 
@@ -57,11 +57,11 @@ async def trace(asking: Asking) -> dict[str, Any]:
     return {"trace": found, "rows": flat(found.walk(), 0), "span": max(found.duration or 0, 0.001)}
 
 
-async def evaluations(asking: Asking) -> dict[str, Any]:
+async def evaluations(asking: PageRequest) -> dict[str, Any]:
     return {"reports": await reports.evals().list(limit=PAGE, agent=asking.get("agent"))}
 
 
-async def evaluation(asking: Asking) -> dict[str, Any]:
+async def evaluation(asking: PageRequest) -> dict[str, Any]:
     if (report := await reports.evals().get(asking["id"])) is None:
         raise PapayyaAPIError(404, f"There is no report {asking['id']!r}.")
     regressed, start = {each.index for each in report.regressions}, asking.number("from") or 0
@@ -103,6 +103,6 @@ def _messages(db: sa.Connection, id: str, before: int | None) -> list[dict[str, 
     query = store_tables.messages.select().filter_by(session=id).order_by(_MESSAGES.position.desc())
     query = query if before is None else query.where(_MESSAGES.position < before)
     return [
-        {"position": row.position, **vars(database_sessions.as_read(row.created_at, row.item))}
+        {"position": row.position, **vars(database_sessions.readable_message(row.created_at, row.item))}
         for row in db.execute(query.limit(2 * PAGE + 1))
     ]

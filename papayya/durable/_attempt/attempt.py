@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
-from papayya._fences import BUDGET, STREAK, UNPRICED, Gauges, Trip, tripped
+from papayya._fences import BUDGET, STREAK, UNPRICED, FenceInputs, FenceViolation, find_violation
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
 from papayya._settings import rate_rule, streak_limit
 from papayya._util.threads import resolve
 from papayya.durable._attempt import fence_inputs
-from papayya.durable._attempt.backend import Ending, Gate, Retry
-from papayya.durable._attempt.nested_agents import Join
-from papayya.durable._matching.matcher import History
+from papayya.durable._attempt.backend import Backend, Ending, Retry
+from papayya.durable._attempt.nested_agents import NestedAgent
+from papayya.durable._matching.matcher import StepMatcher
 from papayya.durable._records import entries
 from papayya.durable._records.entries import noted
 from papayya.durable._records.failures import Failure
@@ -32,7 +32,7 @@ from papayya.durable.types import RunCheckpoint, TaskEntry
 _UNWIND_SECONDS = 60
 
 
-class Drive:
+class ItemAttempt:
     """Shared by the body's threads and by the host, which may stop it at any time.
 
     A stopped drive starts no more steps. Once those in flight are recorded it lets go of the item.
@@ -41,7 +41,7 @@ class Drive:
     def __init__(
         self,
         checkpoint: RunCheckpoint,
-        gate: Gate,
+        backend: Backend,
         *,
         limits: Limits | None = None,
         on_worker: bool = False,
@@ -49,7 +49,7 @@ class Drive:
         self.id = checkpoint.run_id
         self.checkpoint = checkpoint
         """The item's own fields. Its steps are in `history`."""
-        self.gate = gate
+        self.backend = backend
         self.limits = limits or Limits()
         self.streak_limit = streak_limit(self.limits.pause_after_degraded)
         self.rate_rule = rate_rule()
@@ -60,7 +60,7 @@ class Drive:
         """For what the host shows of the item, since it does not run in the body's context."""
         self.pid = os.getpid()
         self.lock = threading.RLock()
-        self.history = History()
+        self.history = StepMatcher()
         self.reusable: list[TaskEntry] = []
         """For a replay, set before it opens."""
         self.resuming: list[str] = []
@@ -70,7 +70,7 @@ class Drive:
         self.stopped: Future[None] = Future()
         self.released: Future[Ending] = Future()
         self.calls: set[Call] = set()
-        self.joins: set[Join] = set()
+        self.joins: set[NestedAgent] = set()
         """The calls of agents with limits of their own that are under way in this item."""
         self.awaited_code: set[object] = set()
         self.deadlines: list[float] = []
@@ -92,7 +92,7 @@ class Drive:
             if self._opening is None:
                 if self.ending is not None:
                     raise self.ending.error(self.id)
-                self._opening = self.gate.open(self, self.checkpoint)
+                self._opening = self.backend.open(self, self.checkpoint)
             opening = self._opening
         try:
             checkpoint = await waiter.result(opening)
@@ -101,7 +101,7 @@ class Drive:
             raise
         with self.lock:
             if not self._opened:
-                self.history = History([*checkpoint.started, *checkpoint.tasks], self.reusable)
+                self.history = StepMatcher([*checkpoint.started, *checkpoint.tasks], self.reusable)
                 self.checkpoint = dataclasses.replace(checkpoint, tasks=[], started=[])
                 self._since = time.monotonic()
                 self._opened = True
@@ -143,21 +143,21 @@ class Drive:
         failure = Failure.of(kind(message))
         self.stop(Ending(status="failed", failure=failure, raises=lambda: kind(message)), now=now)
 
-    def gauges(self) -> Gauges:
+    def fence_inputs(self) -> FenceInputs:
         """The item's own, unless a step is waiting to run in a joined agent that has reached its limits."""
         with self.lock:
             of_joins = (fence_inputs.of_join(self, join) for join in self._joins_about_to_step())
-            return next(filter(tripped, of_joins), None) or fence_inputs.of_item(self)
+            return next(filter(find_violation, of_joins), None) or fence_inputs.of_item(self)
 
-    def _joins_about_to_step(self) -> set[Join]:
+    def _joins_about_to_step(self) -> set[NestedAgent]:
         return {join for call in self.calls if not call.running for join in call.joins}
 
     def apply_fences(self, call: Call) -> None:
         """Park the item if a fence has tripped. For a step that no workflow decides on."""
-        if not call.label.startswith(RESERVED_PREFIX) and (trip := tripped(self.gauges())):
+        if not call.label.startswith(RESERVED_PREFIX) and (trip := find_violation(self.fence_inputs())):
             self.park(trip)
 
-    def park(self, trip: Trip) -> None:
+    def park(self, trip: FenceViolation) -> None:
         """Stop at a fence, noting what it objected to so that a resume can get past it."""
         with self.lock:
             amended = []
@@ -195,10 +195,10 @@ class Drive:
         """Wait until the call's next attempt may run. False if it may not."""
         ticket: Future[None] = Future()
         with self.lock:
-            call.running, call.ticket = False, ticket
+            call.running, call.permit = False, ticket
             if self.refuses(call.scope):
                 return False
-        self.gate.admit(call, ticket, retry)
+        self.backend.admit(call, ticket, retry)
         await waiter.result(ticket)
         with self.lock:
             call.running = not self.refuses(call.scope)
@@ -207,7 +207,7 @@ class Drive:
     def save(self, entry: TaskEntry) -> Future[None]:
         if self._letting_go and self.ending is not None:
             raise self.ending.error(self.id)
-        saved = self.gate.save(entry, self.active_ms)
+        saved = self.backend.save(entry, self.active_ms)
         with self.lock:
             # When an enclosing step is retried, it must not find what its last attempt did to this result.
             nested = noted(entry, "scope")
@@ -227,21 +227,23 @@ class Drive:
             first = self.ending is None
             self._stopped_at = min(self._stopped_at, time.monotonic())
             # A step that is let finish during a handover may still meet a fence.
-            fenced = ending.trip is not None and self.ending is not None and self.ending.status == "released"
+            fenced = (
+                ending.violation is not None and self.ending is not None and self.ending.status == "released"
+            )
             if first or ((fenced or ending.status in ("cancelled", "lost")) and not self._letting_go):
                 self.ending = ending
             calls = list(self.calls)
         resolve(self.stopped, None)
         for call in calls:
-            if call.ticket is not None and (now or self.refuses(call.scope)):
-                resolve(call.ticket, None)
+            if call.permit is not None and (now or self.refuses(call.scope)):
+                resolve(call.permit, None)
             if (interrupt := call.interrupt) and (now or ending.status == "cancelled"):
                 call.blocked = True
                 interrupt()
         self._let_go_if_idle(now=now)
         return first
 
-    def drop(self) -> None:
+    def detach(self) -> None:
         """The handle is gone or closed, so nothing will finish the item."""
         message = f"This handle on item {self.id!r} was closed. Open the item again with the same run_id."
         self.stop(Ending(status="released", raises=lambda: RuntimeError(message)))
@@ -296,7 +298,9 @@ class Drive:
         if ending.status == "completed" or (self.has_body and ending.status != "failed"):
             # The body got over these, or had no chance to show whether it does; then the next drive will.
             amended += self.history.set_passed(self.root.failures, True)
-        if ending.trip and ending.trip.fence == STREAK:  # Steps that were in flight may have added to it.
+        if (
+            ending.violation and ending.violation.fence == STREAK
+        ):  # Steps that were in flight may have added to it.
             amended += self.history.fence_off(known=ending.amended)
         return amended
 
@@ -305,7 +309,7 @@ class Drive:
             self.released.set_result(ending)
             return
         try:
-            self.gate.close(ending, self.active_ms).add_done_callback(self._closed)
+            self.backend.close(ending, self.active_ms).add_done_callback(self._closed)
         except Exception as error:  # A store's failure goes to whoever is finishing the item.
             self.released.set_exception(error)
 

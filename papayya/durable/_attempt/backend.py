@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from papayya._fences import Trip
+from papayya._fences import FenceViolation
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
 from papayya._util.threads import done, resolve
@@ -20,7 +20,7 @@ from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
 if TYPE_CHECKING:
-    from papayya.durable._attempt.attempt import Drive
+    from papayya.durable._attempt.attempt import ItemAttempt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Ending:
     """An item's status, or `sleeping`, `released` (to its next host) or `lost` (to another host)."""
     reason: str | None = None
     pause_reason: str | None = None
-    trip: Trip | None = None
+    violation: FenceViolation | None = None
     output: Any = None
     """As `Gate.pack` returned it."""
     failure: Failure | None = None
@@ -46,8 +46,10 @@ class Ending:
     """What a later step raises, in place of the status's usual exception."""
 
     @classmethod
-    def paused_by(cls, trip: Trip, amended: Sequence[TaskEntry] = ()) -> "Ending":
-        return cls(status="paused", reason=trip.reason, pause_reason=trip.reason, trip=trip, amended=amended)
+    def paused_by(cls, trip: FenceViolation, amended: Sequence[TaskEntry] = ()) -> "Ending":
+        return cls(
+            status="paused", reason=trip.reason, pause_reason=trip.reason, violation=trip, amended=amended
+        )
 
     @property
     def lets_steps_finish(self) -> bool:
@@ -77,25 +79,25 @@ class Retry:
     message: str
 
 
-class Gate(Protocol):
+class Backend(Protocol):
     """Methods are called from the body's threads. Only those of the local gate may block."""
 
-    hears_decisions: bool
+    accepts_decisions: bool
     """Whether anyone can answer a request for approval."""
 
-    def open(self, drive: "Drive", new: RunCheckpoint) -> Future[RunCheckpoint]:
+    def open(self, attempt: "ItemAttempt", new: RunCheckpoint) -> Future[RunCheckpoint]:
         """Load the item, or create it as `new`."""
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         """Resolve the ticket when the call's next attempt may run."""
 
-    def afford(self, call: Call, label: str) -> Future[bool]:
+    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
         """Whether a running step's judge may call its model."""
 
     def approvals(self) -> Future[list[Approval]]:
         """The item's requests for approval, with the decisions made so far."""
 
-    def take(self, call_id: str, problem: str | None) -> Future[None]:
+    def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         """The body acts on a decision. With a `problem` it refuses the edit, and the request reopens."""
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
@@ -104,20 +106,20 @@ class Gate(Protocol):
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         """An admitted call is over. `shown` is the value to display as its result."""
 
-    def note(self, reason: str | None) -> None:
+    def show_waiting(self, reason: str | None) -> None:
         """Say what the body is waiting for."""
 
-    def pack(self, output: Any) -> Any:
+    def encode_output(self, output: Any) -> Any:
         """Prepare the item's output for `close`, or raise `EncodingError`."""
 
     def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
         """Store the ending. The result differs from it if an operator or another host came first."""
 
 
-class LocalGate:
+class LocalBackend:
     """Runs steps at once, against a checkpoint store, without Temporal."""
 
-    hears_decisions = False
+    accepts_decisions = False
 
     def __init__(self, store: CheckpointStore) -> None:
         self._store = store if type(store) in (FileStore, MemoryStore, SQLiteStore) else CustomStore(store)
@@ -125,31 +127,31 @@ class LocalGate:
         self._lock = threading.RLock()  # A custom store need not be thread-safe.
         self._id = ""
 
-    def open(self, drive: "Drive", new: RunCheckpoint) -> Future[RunCheckpoint]:
-        self._id, self._drive = new.run_id, drive
+    def open(self, attempt: "ItemAttempt", new: RunCheckpoint) -> Future[RunCheckpoint]:
+        self._id, self._attempt = new.run_id, attempt
         if (checkpoint := self._store.load(new.run_id)) is not None:
             return done(checkpoint)
         if self._encodes:
-            new.input_snapshot = values.loads(pack_input(new.input_snapshot))
+            new.input_snapshot = values.loads(encode_input(new.input_snapshot))
         self._store.create(new)
         return done(new)
 
     def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
         if retry is None:
-            self._drive.apply_fences(call)
+            self._attempt.apply_fences(call)
             resolve(ticket, None)
         else:
             timer = threading.Timer(retry.delay, resolve, (ticket, None))
             timer.daemon = True
             timer.start()
 
-    def afford(self, call: Call, label: str) -> Future[bool]:
+    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
         return done(True)
 
     def approvals(self) -> Future[list[Approval]]:
         return done([])
 
-    def take(self, call_id: str, problem: str | None) -> Future[None]:
+    def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         return done(None)
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
@@ -160,10 +162,10 @@ class LocalGate:
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         """Nothing watches a local item."""
 
-    def note(self, reason: str | None) -> None:
+    def show_waiting(self, reason: str | None) -> None:
         """Nothing watches a local item."""
 
-    def pack(self, output: Any) -> Any:
+    def encode_output(self, output: Any) -> Any:
         if self._encodes:
             values.dumps(output, "The item's output")
         return output
@@ -178,7 +180,7 @@ class LocalGate:
         return done(ending)
 
 
-def pack_input(value: Any) -> str | None:
+def encode_input(value: Any) -> str | None:
     """An item's input as text, or `None` if it holds a live object or a large array."""
     try:
         tree = values.encode(value, max_array_size=values.SMALL_ARRAY_SIZE)

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from papayya._fences import CREDIT, Trip, tripped
+from papayya._fences import CREDIT, FenceViolation, find_violation
 from papayya._util.threads import running_loop
 from papayya.durable import active_context
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._records import failures
 from papayya.durable._steps.waiter import Raised, Waiter
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def pause_for(error: BaseException) -> Ending | None:
     """The ending that a pause exception asks for."""
     if isinstance(error, CreditExhausted):
-        return Ending.paused_by(Trip(CREDIT, CREDIT))
+        return Ending.paused_by(FenceViolation(CREDIT, CREDIT))
     if isinstance(error, WorkloadPaused):
         return Ending(status="paused", reason=str(error.reason), pause_reason=str(error.reason))
     if isinstance(error, BaseExceptionGroup):
@@ -29,67 +29,67 @@ def pause_for(error: BaseException) -> Ending | None:
     return None
 
 
-async def complete(drive: Drive, output: Any, waiter: Waiter) -> None:
+async def complete(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
     """Complete the item, or raise the reason that it cannot be completed."""
-    await drive.open(waiter)
-    drive.check_duration()
-    packed = None if drive.ending else drive.gate.pack(output)
-    with drive.lock:
-        amended = [] if drive.ending else drive.history.supersede()
-    trip = tripped(drive.gauges())
+    await attempt.open(waiter)
+    attempt.check_duration()
+    packed = None if attempt.ending else attempt.backend.encode_output(output)
+    with attempt.lock:
+        amended = [] if attempt.ending else attempt.history.supersede()
+    trip = find_violation(attempt.fence_inputs())
     ending = Ending(
         status="completed", output=packed, amended=amended, pause_reason=trip.reason if trip else None
     )
-    first = await _end(drive, ending, waiter)
-    assert drive.ending is not None
-    if not first or drive.ending.status != "completed":
-        raise drive.ending.error(drive.id)
+    first = await _end(attempt, ending, waiter)
+    assert attempt.ending is not None
+    if not first or attempt.ending.status != "completed":
+        raise attempt.ending.error(attempt.id)
 
 
-async def fail(drive: Drive, error: object, cause: BaseException | None, waiter: Waiter) -> None:
+async def fail(attempt: ItemAttempt, error: object, cause: BaseException | None, waiter: Waiter) -> None:
     """Fail the item, unless it has ended. The steps that `cause` came from run again on a resume."""
-    if drive.ending is None:
-        await drive.open(waiter)
-    with drive.lock:
-        blamed = None if cause is None else failures.blamed_steps(cause, drive.id)
-        amended = [] if drive.ending else drive.history.reopen(drive.root, blamed)
-    await _end(drive, Ending(status="failed", failure=failures.Failure.of(error), amended=amended), waiter)
+    if attempt.ending is None:
+        await attempt.open(waiter)
+    with attempt.lock:
+        blamed = None if cause is None else failures.blamed_steps(cause, attempt.id)
+        amended = [] if attempt.ending else attempt.history.reopen(attempt.root, blamed)
+    await _end(attempt, Ending(status="failed", failure=failures.Failure.of(error), amended=amended), waiter)
 
 
-async def conclude(drive: Drive, output: Any, waiter: Waiter) -> None:
+async def body_returned(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
     """The body has returned."""
-    ending = drive.ending
+    ending = attempt.ending
     if ending is not None and ending.status in ("completed", "failed") and ending.raises is None:
         return  # The body finished the item itself.
     try:
-        await complete(drive, output, waiter)
+        await complete(attempt, output, waiter)
     except Exception as error:
-        await abandon(drive, error, waiter)
+        await body_raised(attempt, error, waiter)
         raise
 
 
-async def abandon(drive: Drive, error: BaseException, waiter: Waiter) -> None:
+async def body_raised(attempt: ItemAttempt, error: BaseException, waiter: Waiter) -> None:
     """An exception has left the body."""
     if ending := pause_for(error):
-        await _end(drive, ending, waiter)
-    elif isinstance(error, Exception) or drive.on_worker:
-        await fail(drive, error, error, waiter)
+        await _end(attempt, ending, waiter)
+    elif isinstance(error, Exception) or attempt.on_worker:
+        await fail(attempt, error, error, waiter)
     elif isinstance(error, GeneratorExit):
-        drive.stop(Ending(status="released"))
+        attempt.stop(Ending(status="released"))
     else:
         # A worker must not go on with what the user has interrupted or cancelled.
         interrupted = not isinstance(error, Suspended | SystemExit)
-        await _end(drive, Ending(status="released", keep_from_workers=interrupted), waiter)
+        await _end(attempt, Ending(status="released", keep_from_workers=interrupted), waiter)
 
 
-async def _end(drive: Drive, ending: Ending, waiter: Waiter) -> bool:
+async def _end(attempt: ItemAttempt, ending: Ending, waiter: Waiter) -> bool:
     # Steps in flight are given time to be recorded, except where waiting here would block them.
-    with drive.lock:
+    with attempt.lock:
         blocks_loop = (
-            not waiter.is_async and running_loop() and any(c.awaited or not c.blocking for c in drive.calls)
+            not waiter.is_async and running_loop() and any(c.awaited or not c.blocking for c in attempt.calls)
         )
-    first = drive.stop(ending, now=bool(blocks_loop or active_context.scope_in(drive).call))
-    await waiter.result(drive.released)
+    first = attempt.stop(ending, now=bool(blocks_loop or active_context.scope_in(attempt).call))
+    await waiter.result(attempt.released)
     return first
 
 
@@ -101,31 +101,31 @@ async def run_body(
     If the caller's task is cancelled, even while the item is being opened, the item ends as `if_cancelled`
     says. By default it is left for its caller to continue.
     """
-    drive = item._drive
-    drive.has_body = True
+    attempt = item._attempt
+    attempt.has_body = True
 
     def notice_cancellation(error: BaseException) -> None:
-        if if_cancelled is not None and isinstance(error, asyncio.CancelledError) and drive.ending is None:
-            drive.stop(if_cancelled)
+        if if_cancelled is not None and isinstance(error, asyncio.CancelledError) and attempt.ending is None:
+            attempt.stop(if_cancelled)
 
     try:
-        await drive.open(waiter)
+        await attempt.open(waiter)
     except Exception:
         raise
     except BaseException as error:
         notice_cancellation(error)
-        drive.stop(Ending(status="released", keep_from_workers=True))
+        attempt.stop(Ending(status="released", keep_from_workers=True))
         raise
     try:
-        with active_context.entered(item, drive, drive.root):
+        with active_context.entered(item, attempt, attempt.root):
             output = body()
         if inspect.isawaitable(output):
             await waiter.become_async()
-            with active_context.entered(item, drive, drive.root):
+            with active_context.entered(item, attempt, attempt.root):
                 output = await output
     except BaseException as error:
         notice_cancellation(error)
-        await abandon(drive, error, waiter)
+        await body_raised(attempt, error, waiter)
         return Raised(error)
-    await conclude(drive, output, waiter)
+    await body_returned(attempt, output, waiter)
     return output

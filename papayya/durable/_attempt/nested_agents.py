@@ -12,18 +12,18 @@ from papayya.durable.item_limits import Limits
 from papayya.durable.types import TaskEntry
 
 if TYPE_CHECKING:
-    from papayya.durable._attempt.attempt import Drive
+    from papayya.durable._attempt.attempt import ItemAttempt
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Join:
+class NestedAgent:
     """One call of an agent inside an item. Its limits cover the steps of that call alone."""
 
     id: str
     """The same in every drive. Each of the call's entries notes it."""
     agent: str
     limits: Limits
-    drive: "Drive"
+    attempt: "ItemAttempt"
     began_ms: int
     """The item's active time when this drive made the call."""
 
@@ -32,7 +32,7 @@ class Join:
 
 
 @dataclass
-class JoinTotals:
+class NestedAgentTotals:
     """What the steps of one such call have used, over all drives."""
 
     cost_nanos: int = 0
@@ -44,29 +44,29 @@ class JoinTotals:
             self.llm_steps.add(entry.label)
 
 
-_active: contextvars.ContextVar[tuple[Join, ...]] = contextvars.ContextVar("papayya_joins", default=())
+_active: contextvars.ContextVar[tuple[NestedAgent, ...]] = contextvars.ContextVar("papayya_joins", default=())
 
 
-def active(drive: "Drive") -> tuple[Join, ...]:
+def active(attempt: "ItemAttempt") -> tuple[NestedAgent, ...]:
     """The calls that the running code is inside, outermost first."""
-    return tuple(join for join in _active.get() if join.drive is drive)
+    return tuple(join for join in _active.get() if join.attempt is attempt)
 
 
 @contextlib.contextmanager
-def joined(drive: "Drive", id: str, agent: str, limits: Limits) -> Iterator[None]:
+def joined(attempt: "ItemAttempt", id: str, agent: str, limits: Limits) -> Iterator[None]:
     """Steps that are called here are held to these limits, as well as to the item's."""
     if limits == Limits():
         yield
         return
-    join = Join(id=id, agent=agent, limits=limits, drive=drive, began_ms=drive.active_ms)
+    join = NestedAgent(id=id, agent=agent, limits=limits, attempt=attempt, began_ms=attempt.active_ms)
     token = _active.set((*_active.get(), join))
-    with drive.lock:
-        drive.joins.add(join)
+    with attempt.lock:
+        attempt.joins.add(join)
     try:
         yield
-        drive.check_duration()
+        attempt.check_duration()
     finally:
-        with drive.lock:
-            drive.joins.discard(join)
+        with attempt.lock:
+            attempt.joins.discard(join)
         with contextlib.suppress(ValueError):  # An abandoned coroutine is closed in another context.
             _active.reset(token)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from papayya._serialization import digests, previews, values
-from papayya._serialization.identities import Describer, is_users
+from papayya._serialization.identities import Describer, is_user_object
 from papayya.durable._matching.object_states import ObjectStates
 from papayya.durable._steps.step_call import AUTO, Scope, Step
 
@@ -37,7 +37,7 @@ class Arguments:
         by_name = {name: read(value) for name, value in sorted(kwargs.items(), key=lambda pair: pair[0])}
         described = [by_position, list(map(list, by_name.items()))]
         self._arguments = self._identity = described if step.key is None else [values.encode(step.key)]
-        if step.key is None and inspect.ismethod(step.fn) and is_users(step.fn.__self__):
+        if step.key is None and inspect.ismethod(step.fn) and is_user_object(step.fn.__self__):
             self._identity = [*described, describer.describe_object(step.fn.__self__)]
 
         self.fingerprint = self._fingerprint(lambda part: False)

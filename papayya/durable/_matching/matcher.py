@@ -8,19 +8,19 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from papayya._util.clock import timestamp
-from papayya.durable._attempt.nested_agents import Join, JoinTotals
+from papayya.durable._attempt.nested_agents import NestedAgent, NestedAgentTotals
 from papayya.durable._matching.call_arguments import Arguments
 from papayya.durable._matching.call_keys import CallKeys
 from papayya.durable._matching.finish_order import FinishOrder
 from papayya.durable._matching.side_effects import SideEffects
 from papayya.durable._records import entries
 from papayya.durable._records.entries import noted
-from papayya.durable._steps.step_call import Call, Passing, Scope, Step
+from papayya.durable._steps.step_call import AfterFailure, Call, Scope, Step
 from papayya.durable.types import TaskEntry
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Mismatch:
     """Why a call must not run until a person says so."""
 
     unknown_outcome: bool
@@ -29,23 +29,23 @@ class Doubt:
     """Entries to store with the parked item, so that a resume lets the call run."""
 
 
-def answers(entry: TaskEntry | None) -> bool:
+def can_serve(entry: TaskEntry | None) -> bool:
     """Whether the entry is served to its call, rather than the step being run."""
     if entry is None or noted(entry, "started") or noted(entry, "objected"):
         return False
     return noted(entry, "error") is None or bool(noted(entry, "passed"))
 
 
-def _diverged(call: Call, suspects: list[TaskEntry], remedy: str) -> Doubt:
+def _diverged(call: Call, suspects: list[TaskEntry], remedy: str) -> Mismatch:
     before, now = (json.dumps(shown) for shown in (noted(suspects[0], "arguments"), call.arguments))
     reason = (
         f"diverged: step {suspects[0].label!r} was recorded with {before}, and is now called with {now}; "
         f"resume to run the new call, {remedy}"
     )
-    return Doubt(False, reason, [entries.amend(entry, disputed=True) for entry in suspects])
+    return Mismatch(False, reason, [entries.amend(entry, disputed=True) for entry in suspects])
 
 
-class History:
+class StepMatcher:
     """An item's entries. The drive's lock guards it."""
 
     def __init__(self, recorded: Sequence[TaskEntry] = (), reusable: Sequence[TaskEntry] = ()) -> None:
@@ -64,13 +64,13 @@ class History:
         """By execution, those that have not yet paused the item."""
         self.groups: dict[str, dict[str, TaskEntry]] = {}
         """The executions of each `Agent`'s run."""
-        self.joins: dict[str, JoinTotals] = collections.defaultdict(JoinTotals)
+        self.joins: dict[str, NestedAgentTotals] = collections.defaultdict(NestedAgentTotals)
         self.outgrown: dict[str, int | None] = {}
         """For each joined agent whose budget has paused the item, the item's own budget at that time."""
         for entry in recorded:
             self.add(entry)
         latest = [entry for entry in self._executions.values() if self._latest[entry.label] is entry]
-        self.order = FinishOrder(filter(answers, latest))
+        self.order = FinishOrder(filter(can_serve, latest))
         self.side_effects = SideEffects(latest)
         self._unretried = {name for name, entry in self._latest.items() if self._awaits_retry(entry)}
 
@@ -99,7 +99,7 @@ class History:
             self._bind(key, entry.label)
             self._names[noted(entry, "scope"), noted(entry, "label")][entry.label] = None
 
-    def match(self, scope: Scope, step: Step, arguments: Arguments, joins: tuple[Join, ...]) -> Call:
+    def match(self, scope: Scope, step: Step, arguments: Arguments, joins: tuple[NestedAgent, ...]) -> Call:
         """Give the call its identity, its number and its record, if it has one."""
         label = step.label
         key, key_notes = self._keys.choose(scope, label, arguments)
@@ -125,12 +125,12 @@ class History:
             part=step.part,
             concurrent=concurrent,
         )
-        self.side_effects.note_call(name, served=answers(call.recorded))
+        self.side_effects.note_call(name, served=can_serve(call.recorded))
         if call.recorded is not None:
             call.attempt = call.recorded.attempt + bool(noted(call.recorded, "objected"))
             if noted(call.recorded, "started"):
                 call.execution = entries.execution_of(call.recorded)
-            elif not answers(call.recorded):
+            elif not can_serve(call.recorded):
                 self._reran = True
             self._reran = self._reran or call.attempt > 1
         elif not self._reran:
@@ -162,7 +162,7 @@ class History:
             if len(found) >= limit or noted(entry, "fenced") or not entry.call:
                 break
             aside = noted(entry, "label") == entries.SLEEP or (noted(entry, "group") and entry.kind != "llm")
-            if answers(entry) and self._latest[entry.label] is entry and not aside:
+            if can_serve(entry) and self._latest[entry.label] is entry and not aside:
                 if entries.counted_outcome(entry) == "ok":
                     break
                 found.append(entry)
@@ -180,7 +180,7 @@ class History:
             changed.append(entries.amend(entry, fenced=True, objected=not spared))
         return changed
 
-    def doubt(self, call: Call, step: Step) -> Doubt | None:
+    def doubt(self, call: Call, step: Step) -> Mismatch | None:
         """Why this call, which has no answer on record, may repeat a side effect."""
         if call.recorded is None and (step.note or step.part or (call.concurrent and step.repeatable)):
             return None
@@ -196,7 +196,7 @@ class History:
                 f"step {unknown[0].label!r} is not repeatable and was cut off, so its outcome is unknown; "
                 "check whether it took effect, then release the item to run it again, or discard it"
             )
-            return Doubt(True, reason, [entries.amend(unknown[0], disputed=True)])
+            return Mismatch(True, reason, [entries.amend(unknown[0], disputed=True)])
         if call.recorded or call.concurrent or step.kind == "llm" or self._reran:
             return None
         suspects = [e for e in suspects if not noted(e, "concurrent") and noted(e, "error") is None]
@@ -204,13 +204,13 @@ class History:
             return None
         return _diverged(call, suspects, "or give the step a key= if the two are the same work")
 
-    def repeat_doubt(self, call: Call) -> Doubt | None:
+    def repeat_doubt(self, call: Call) -> Mismatch | None:
         """Why this new call of an unrepeatable step may repeat one that the drive has not met again."""
         suspects = self.side_effects.unmet(call.label)
         remedy = "or cancel the item if the two are the same work; the step is not repeatable"
         return _diverged(call, suspects, remedy) if suspects else None
 
-    def latest_in(self, join: Join) -> TaskEntry | None:
+    def latest_in(self, join: NestedAgent) -> TaskEntry | None:
         recorded = (entry for entry in reversed(self._executions.values()) if not noted(entry, "started"))
         return next((entry for entry in recorded if join.covers(entry)), None)
 
@@ -221,7 +221,7 @@ class History:
             name = scope.name(label, number)
             entry = self._latest.get(name)
             # Branches arrive in any order, so the next call may be new, and must not get a used key.
-            used = entry is not None and answers(entry) and (in_branch or noted(entry, "disputed"))
+            used = entry is not None and can_serve(entry) and (in_branch or noted(entry, "disputed"))
             if name not in scope.taken and not used:
                 break
         return name, entry.attempt + bool(noted(entry, "objected")) if entry else 1
@@ -232,9 +232,9 @@ class History:
         changed = self.set_passed(failures, True)
         for name in list(failures):
             if name in handled:
-                failures[name] = Passing.HANDLER
+                failures[name] = AfterFailure.HANDLER
             elif call.concurrent:
-                failures[name] = Passing.BRANCH
+                failures[name] = AfterFailure.BRANCH
             else:
                 del failures[name]
         return changed
@@ -246,7 +246,7 @@ class History:
         """
         names = set(blamed or ())
         for name, passing in scope.failures.items():
-            careful = passing is Passing.HANDLER or noted(self._latest[name], "unrepeatable")
+            careful = passing is AfterFailure.HANDLER or noted(self._latest[name], "unrepeatable")
             if blamed is None or not careful:
                 names.add(name)
         # A model's reply that its agent could not use was recorded as a result, and must be asked for again.
@@ -272,7 +272,7 @@ class History:
         if noted(entry, "fenced") and noted(entry, "label") == entries.MARK:
             return True
         enclosing: TaskEntry | None = entry
-        while enclosing is not None and not answers(enclosing):
+        while enclosing is not None and not can_serve(enclosing):
             enclosing = self._latest.get(self._name_of.get(noted(enclosing, "scope"), ""))
         return enclosing is None
 

@@ -15,7 +15,7 @@ from papayya.models.provider_errors import was_free
 from papayya.models.reply_reader import Reply, read_reply
 
 if TYPE_CHECKING:
-    from papayya.durable._attempt.backend import Gate
+    from papayya.durable._attempt.backend import Backend
 
 logger = logging.getLogger("papayya")
 
@@ -34,8 +34,8 @@ def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
 class Checking:
     """The checks of one step."""
 
-    def __init__(self, gate: "Gate", item: str, call: Call, waiter: Waiter) -> None:
-        self._gate, self._item, self._call, self._waiter = gate, item, call, waiter
+    def __init__(self, backend: "Backend", item: str, call: Call, waiter: Waiter) -> None:
+        self._backend, self._item, self._call, self._waiter = backend, item, call, waiter
         self.errors = 0
         self.replies: list[Reply] = []
         """What the judges' calls used."""
@@ -60,7 +60,7 @@ class Checking:
             return None
         call, waiter = self._call, self._waiter
         ask = await judge.prepare(waiter)
-        if not await waiter.result(self._gate.afford(call, f"judge:{judge.name}")):
+        if not await waiter.result(self._backend.reserve_budget(call, f"judge:{judge.name}")):
             raise RuntimeError("the item's run has stopped, and makes no more model calls")
         call.bill = LOST
         try:

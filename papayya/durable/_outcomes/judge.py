@@ -84,7 +84,7 @@ class Judge:
         return CheckVerdict("degraded", f"judge:{self.name}") if said[1].lower() == "fail" else None
 
     def _prompt(self, result: Any) -> str:
-        shown = read_reply(result).text or previews.plain(values.sketch(result))
+        shown = read_reply(result).text or previews.plain(values.encode_lossy(result))
         output = json.dumps(shown, ensure_ascii=False)
         if len(output) > MAX_JUDGED_CHARACTERS:
             output = f"{output[:MAX_JUDGED_CHARACTERS]}\n(The rest is not shown.)"

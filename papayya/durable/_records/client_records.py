@@ -261,7 +261,7 @@ def step_record(entry: TaskEntry) -> StepRecord:
 
 
 def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
-    run, total, held, replay = summary.run, summary.total, summary.held, summary.replay
+    run, total, held, replay = summary.run, summary.total, summary.reserved, summary.replay
     tenants = [
         TenantRecord(
             partition_key=tenant,

@@ -16,7 +16,7 @@ from typing import Any
 from papayya._redaction import credentials
 from papayya._serialization import digests
 from papayya.durable import active_context
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.retry_policy import retry_delay
 from papayya.durable._steps.step_call import Step
@@ -42,10 +42,10 @@ from papayya.models.providers import NamedModel, check_model_name, name_of
 from papayya.models.reply_reader import field
 
 RETRIES = 2
-ATTEMPT_SECONDS = 1800
+TRY_SECONDS = 1800
 """A server that drips keep-alives would never meet its client's own timeout."""
 
-Attempt = Callable[[], Awaitable[dict[str, Any]]]
+ModelCall = Callable[[], Awaitable[dict[str, Any]]]
 """It gives a `model` and its `usage` as a chat completion does, and whatever else is to be recorded."""
 
 
@@ -53,31 +53,31 @@ Attempt = Callable[[], Awaitable[dict[str, Any]]]
 class Meter:
     """Makes a call part of an agent's run."""
 
-    drive: Drive
-    make: Callable[[str, str, str, Attempt], Awaitable[dict[str, Any]]]
+    attempt: ItemAttempt
+    make: Callable[[str, str, str, ModelCall], Awaitable[dict[str, Any]]]
     """It takes the label, the model's name, the key and the attempt."""
 
 
 meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_meter", default=None)
 
 
-async def paid(label: str, model: object, asked: Any, call: Attempt) -> dict[str, Any]:
+async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -> dict[str, Any]:
     """Make the call, with retries. A record of the same `asked` answers it; `None` has no record."""
     key = uuid.uuid4().hex if asked is None else digests.digest([name_of(model), asked])
 
     async def attempt() -> dict[str, Any]:
         try:
-            async with asyncio.timeout(ATTEMPT_SECONDS):
+            async with asyncio.timeout(TRY_SECONDS):
                 return await call()
         except Exception as error:
             if classify_provider_error(error) == "credit":
                 raise CreditExhausted(credentials.shorten(message_of(error), 1500)) from None
-            if (named := named_error(error, model)) is None or named is error:
+            if (named := as_run_error(error, model)) is None or named is error:
                 raise
             raise named from None  # The original may quote a key.
 
     frame, own = active_context.current(), meter.get()
-    if frame is not None and own is not None and own.drive is frame.drive:
+    if frame is not None and own is not None and own.attempt is frame.attempt:
         return await own.make(label, name_of(model), key, attempt)
     if frame is not None and frame.item is not None:
         step = Step(label=label, fn=attempt, kind="llm", key=key, retries=RETRIES, note=True, snapshot=False)
@@ -114,10 +114,10 @@ class MeteredModel:
         async def call() -> dict[str, Any]:
             return as_completion(await self._inner.get_response(request), self.model)
 
-        return as_response(await paid(self._label, self._inner, dataclasses.asdict(request), call))
+        return as_response(await call_metered(self._label, self._inner, dataclasses.asdict(request), call))
 
 
-def named_error(error: Exception, asked: object) -> RunaError | None:
+def as_run_error(error: Exception, asked: object) -> RunaError | None:
     """What a run calls an error of this model's provider. `None` if it is no provider's."""
     if isinstance(error, RunaError):
         return error

@@ -18,7 +18,7 @@ from papayya._ledger.limits.run_budget import UNMADE, Bill
 from papayya._serialization import values
 from papayya._util.introspection import hints_of, signature_of
 from papayya._util.threads import running_loop
-from papayya.durable._attempt.nested_agents import Join
+from papayya.durable._attempt.nested_agents import NestedAgent
 from papayya.durable._outcomes.inspectors import Verdict
 from papayya.durable.types import TaskEntry
 from papayya.models.reply_reader import Reply
@@ -36,7 +36,7 @@ AUTO: Any = _Auto()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class AgentRunPart:
     """Makes a step part of an `Agent`'s run, whose turn loop finds its records by itself."""
 
     group: str
@@ -70,7 +70,7 @@ class Step:
     """One of papayya's own entries, which has no side effect to protect."""
     any_record: bool = False
     """With no exact match, a sequential call takes the next unclaimed record of its label."""
-    part: Part | None = None
+    part: AgentRunPart | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -114,7 +114,7 @@ class Step:
             return None
 
 
-class Passing(enum.Enum):
+class AfterFailure(enum.Enum):
     """What followed a step's failure."""
 
     NOTHING = enum.auto()
@@ -144,7 +144,7 @@ class Scope:
     """For each label, a number below which all are taken."""
     unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
     open: set["Call"] = field(default_factory=set)
-    failures: dict[str, Passing] = field(default_factory=dict)
+    failures: dict[str, AfterFailure] = field(default_factory=dict)
     """Steps that failed here, and that the code may not have got over."""
     _thread: int | None = None
     _task: weakref.ref[asyncio.Task[Any]] | None = None
@@ -186,7 +186,7 @@ class Call:
     """The numbered label."""
     key: str
     key_notes: dict[str, Any]
-    joins: tuple[Join, ...]
+    joins: tuple[NestedAgent, ...]
     """The calls of agents, within its item, that it is made in."""
     kind: str | None
     inline: bool
@@ -194,7 +194,7 @@ class Call:
     arguments: Any
     """A preview."""
     recorded: TaskEntry | None
-    part: Part | None = None
+    part: AgentRunPart | None = None
     execution: str = field(default_factory=lambda: uuid.uuid4().hex)
     made_at: float = 0.0
     """Seconds into its drive."""
@@ -206,7 +206,7 @@ class Call:
     """Its caller blocks a thread, and perhaps an event loop, while it waits."""
     pinned: Future[None] | None = None
     """The saving of its intent, which fixes its number across a crash."""
-    ticket: Future[None] | None = None
+    permit: Future[None] | None = None
     running: bool = False
     blocked: bool = False
     """A step that it called was refused, so it cannot finish."""

@@ -20,19 +20,19 @@ from papayya._util.introspection import is_async, name_of
 from papayya._util.threads import post, running_loop
 from papayya.durable import active_context
 from papayya.durable._attempt import nested_agents
-from papayya.durable._attempt.attempt import Drive
+from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Retry
 from papayya.durable._attempt.endings import pause_for
 from papayya.durable._matching import mismatch_check
 from papayya.durable._matching.call_arguments import Arguments
-from papayya.durable._matching.matcher import answers
+from papayya.durable._matching.matcher import can_serve
 from papayya.durable._outcomes import custom_checks
 from papayya.durable._outcomes.inspectors import OK, Verdict, inspect_result
 from papayya.durable._records import failures
 from papayya.durable._records.entries import REASON_CHARACTERS, noted
 from papayya.durable._records.step_usage import FREE, add_usage, bill_for
 from papayya.durable._steps.retry_policy import retry_delay
-from papayya.durable._steps.step_call import Call, Passing, Scope, Step
+from papayya.durable._steps.step_call import AfterFailure, Call, Scope, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
 from papayya.durable.types import TaskEntry
 from papayya.errors import CreditExhausted, EncodingError, WorkloadPaused, message_of
@@ -64,7 +64,7 @@ def wrap(step: Step, find_item: Callable[[], "Item | None"]) -> Callable[..., An
                 )
             return step.fn(*args, **kwargs)
         # Some SDKs hide async methods behind a sync decorator, and a lambda may return a coroutine.
-        hidden = is_async(inspect.unwrap(step.fn)) or _code_of(step) in item._drive.awaited_code
+        hidden = is_async(inspect.unwrap(step.fn)) or _code_of(step) in item._attempt.awaited_code
         run = run_async if hidden and running_loop() else run_sync
         return run(functools.partial(execute, item, step, args, kwargs))
 
@@ -79,40 +79,40 @@ async def execute(
     item: "Item", step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], waiter: Waiter
 ) -> Any:
     """The step's result, or `Raised`."""
-    drive = item._drive
-    await drive.open(waiter)
-    scope = active_context.scope_in(drive)
-    arguments = Arguments(step, args, kwargs, drive.id, scope)
-    drive.check_duration()
-    if drive.refuses(scope):
-        await drive.halt(scope, waiter)
-    with drive.lock:
-        call = drive.history.match(scope, step, arguments, nested_agents.active(drive))
-        call.made_at, call.blocking = drive.history.order.seconds, not waiter.is_async
+    attempt = item._attempt
+    await attempt.open(waiter)
+    scope = active_context.scope_in(attempt)
+    arguments = Arguments(step, args, kwargs, attempt.id, scope)
+    attempt.check_duration()
+    if attempt.refuses(scope):
+        await attempt.halt(scope, waiter)
+    with attempt.lock:
+        call = attempt.history.match(scope, step, arguments, nested_agents.active(attempt))
+        call.made_at, call.blocking = attempt.history.order.seconds, not waiter.is_async
         call.blocks_loop = call.blocking and running_loop() is not None
-        handled = failures.blamed_steps(sys.exception(), drive.id) if scope.failures else set()
-        passed = drive.history.go_past(call, handled)
-        if reused := drive.history.reuse(call):
+        handled = failures.blamed_steps(sys.exception(), attempt.id) if scope.failures else set()
+        passed = attempt.history.go_past(call, handled)
+        if reused := attempt.history.reuse(call):
             call.recorded = reused
             passed.append(reused)
-        if drive.checkpoint.item_id is None:
-            drive.checkpoint.item_id = step.item_id
-        objection = None if answers(call.recorded) else mismatch_check.to_call(drive, call, step)
-        if not answers(call.recorded):
-            drive.enter(call)
-    if call.recorded is not None and answers(call.recorded):
-        await _save_all(drive, passed, waiter)
-        result: Any = await _serve(drive, call, call.recorded, step, waiter)
-        await _wait_in_order(drive, call, waiter)
+        if attempt.checkpoint.item_id is None:
+            attempt.checkpoint.item_id = step.item_id
+        objection = None if can_serve(call.recorded) else mismatch_check.to_call(attempt, call, step)
+        if not can_serve(call.recorded):
+            attempt.enter(call)
+    if call.recorded is not None and can_serve(call.recorded):
+        await _save_all(attempt, passed, waiter)
+        result: Any = await _serve(attempt, call, call.recorded, step, waiter)
+        await _wait_in_order(attempt, call, waiter)
         return _noting(call, result)
     if call.part is not None:  # The run has new work to do, so it does not finish where it was recorded.
-        drive.history.order.drop(scope.key, call.part.group)
+        attempt.history.order.drop(scope.key, call.part.group)
 
     execution = _Execution(item, step, call, arguments, waiter)
     try:
-        await _save_all(drive, passed, waiter)
+        await _save_all(attempt, passed, waiter)
         if objection is None and call.recorded is None and not step.repeatable:
-            objection = await mismatch_check.to_repeat(drive, call, waiter)
+            objection = await mismatch_check.to_repeat(attempt, call, waiter)
         if objection is not None:
             objection()
             result = _REFUSED
@@ -120,28 +120,28 @@ async def execute(
             result = await execution.run(functools.partial(step.fn, *args, **kwargs))
     except asyncio.CancelledError:
         # The body may go on, and a later drive must know that this call was made.
-        if drive.ending is None and execution.entry is None:
-            pin(drive, call)
+        if attempt.ending is None and execution.entry is None:
+            pin(attempt, call)
         raise
     finally:
-        drive.gate.finish(call, execution.entry, execution.shown)
-        drive.leave(call)
+        attempt.backend.finish(call, execution.entry, execution.shown)
+        attempt.leave(call)
     if result is _REFUSED:
-        await drive.halt(scope, waiter)
+        await attempt.halt(scope, waiter)
     if isinstance(result, Raised) and execution.entry is None:
-        await drive.unwind(scope, waiter)
-    await _wait_in_order(drive, call, waiter)
+        await attempt.unwind(scope, waiter)
+    await _wait_in_order(attempt, call, waiter)
     return _noting(call, result)
 
 
-async def _wait_in_order(drive: Drive, call: Call, waiter: Waiter) -> None:
+async def _wait_in_order(attempt: ItemAttempt, call: Call, waiter: Waiter) -> None:
     """An agent's run has one place in the order for all its steps."""
     if call.part is not None:
         return
     if call.blocks_loop and not waiter.is_async:  # The results before it may need this very loop.
-        drive.history.order.drop(call.scope.key, call.name)
+        attempt.history.order.drop(call.scope.key, call.name)
     else:
-        await drive.history.order.wait(call.scope.key, call.name, waiter)
+        await attempt.history.order.wait(call.scope.key, call.name, waiter)
 
 
 def _noting(call: Call, result: Any) -> Any:
@@ -156,38 +156,40 @@ def _noting(call: Call, result: Any) -> Any:
 _REFUSED = object()
 
 
-async def _serve(drive: Drive, call: Call, entry: TaskEntry, step: Step, waiter: Waiter) -> Any:
+async def _serve(attempt: ItemAttempt, call: Call, entry: TaskEntry, step: Step, waiter: Waiter) -> Any:
     awaited = noted(entry, "awaited")
     if awaited == "hidden" or (awaited and name_of(step.fn) is None and running_loop()):
         await waiter.become_async()
-    return recorded_result(drive, entry, step.returns)
+    return recorded_result(attempt, entry, step.returns)
 
 
-def recorded_result(drive: Drive, entry: TaskEntry, returns: Any) -> Any:
+def recorded_result(attempt: ItemAttempt, entry: TaskEntry, returns: Any) -> Any:
     """The entry's result, or `Raised`."""
     if record := noted(entry, "error"):
         error = failures.decode_exception(record)
-        failures.blame(error, drive.id, entry.label)
+        failures.blame(error, attempt.id, entry.label)
         return Raised(error)
-    return values.revive(values.copy(entry.result) if noted(entry, "scope") else entry.result, returns)
+    return values.restore_classes(
+        values.copy(entry.result) if noted(entry, "scope") else entry.result, returns
+    )
 
 
-async def _save_all(drive: Drive, amended: list[TaskEntry], waiter: Waiter) -> None:
+async def _save_all(attempt: ItemAttempt, amended: list[TaskEntry], waiter: Waiter) -> None:
     for entry in amended:
-        with drive.lock:  # Otherwise it could land after the drive's ending, and undo what that amended.
-            saved = drive.save(entry)
+        with attempt.lock:  # Otherwise it could land after the drive's ending, and undo what that amended.
+            saved = attempt.save(entry)
         await waiter.result(saved)
 
 
-def pin(drive: Drive, call: Call) -> Future[None]:
+def pin(attempt: ItemAttempt, call: Call) -> Future[None]:
     """Commit that the call has started, so that it keeps its number, and so its key, after a crash."""
-    with drive.lock:
+    with attempt.lock:
         if call.pinned is None:
             notes = call.notes(started=True)
             intent = TaskEntry(
                 call.name, None, 0, timestamp(), kind=call.kind, attempt=call.attempt, call=notes
             )
-            call.pinned = drive.save(intent)
+            call.pinned = attempt.save(intent)
         return call.pinned
 
 
@@ -195,42 +197,42 @@ class _Execution:
     """The attempts of one call that has no answer on record."""
 
     def __init__(self, item: "Item", step: Step, call: Call, arguments: Arguments, waiter: Waiter) -> None:
-        self._item, self._drive = item, item._drive
+        self._item, self._attempt = item, item._attempt
         self._step, self._call, self._waiter = step, call, waiter
-        self._item_id = step.item_id or self._drive.checkpoint.item_id
+        self._item_id = step.item_id or self._attempt.checkpoint.item_id
         self._input = arguments.snapshot(step.snapshot) if self._item_id is not None else None
         self._anonymous, self._states = arguments.anonymous, arguments.states
         self._retry: Retry | None = None
         self._retried = 0
         self._seconds = 0.0
         self._replies: list[Reply] = []
-        self._checking = custom_checks.Checking(self._drive.gate, self._drive.id, call, waiter)
+        self._checking = custom_checks.Checking(self._attempt.backend, self._attempt.id, call, waiter)
         self.entry: TaskEntry | None = None
         self.shown: Any = None
 
     async def run(self, fn: Callable[[], Any]) -> Any:
         """The result, `Raised` or `_REFUSED`. Only a result or a final failure leaves an entry."""
-        drive, call = self._drive, self._call
+        attempt, call = self._attempt, self._call
         self._warn_if_ambiguous()
         if call.scope.call is not None:
-            await self._waiter.result(pin(drive, call.scope.call))
-        while await drive.admit(call, self._retry, self._waiter):
+            await self._waiter.result(pin(attempt, call.scope.call))
+        while await attempt.admit(call, self._retry, self._waiter):
             if not call.repeatable:
-                await self._waiter.result(pin(drive, call))
+                await self._waiter.result(pin(attempt, call))
             scope = Scope(call)
-            result = await self._attempt(fn, scope)
+            result = await self._try_once(fn, scope)
             if call.blocked:
                 break
             if not isinstance(result, Raised):
                 return await self._succeed(result)
             assert isinstance(result.error, Exception)
             if ending := pause_for(result.error):
-                drive.stop(ending)
+                attempt.stop(ending)
                 return result
-            inner = failures.blamed_steps(result.error, drive.id)
-            with drive.lock:
-                reopened = drive.history.reopen(scope, inner)
-            await _save_all(drive, reopened, self._waiter)
+            inner = failures.blamed_steps(result.error, attempt.id)
+            with attempt.lock:
+                reopened = attempt.history.reopen(scope, inner)
+            await _save_all(attempt, reopened, self._waiter)
             # An inner step has had its own retries; repeating them all is not the default.
             retries = 0 if inner and self._step.retries is None else self._step.retries
             delay = retry_delay(result.error, retried=self._retried, retries=retries)
@@ -239,16 +241,16 @@ class _Execution:
             message = message_of(result.error)[:REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
             self._retried += 1
-            with active_context.logging_about(drive, call.name):
+            with active_context.logging_about(attempt, call.name):
                 retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
         return _REFUSED
 
-    async def _attempt(self, fn: Callable[[], Any], scope: Scope) -> Any:
+    async def _try_once(self, fn: Callable[[], Any], scope: Scope) -> Any:
         call, step = self._call, self._step
         call.verdict, call.bill = None, LOST if step.kind == "llm" else UNMADE
         started = time.monotonic()
         try:
-            with active_context.entered(self._item, self._drive, scope):
+            with active_context.entered(self._item, self._attempt, scope):
                 result = fn()
             if inspect.isawaitable(result):
                 result = await self._await(result, scope)
@@ -261,7 +263,7 @@ class _Execution:
                 logger.warning(
                     "Step %r of item %s took longer than its timeout. It is sync, so its result is kept.",
                     call.name,
-                    self._drive.id,
+                    self._attempt.id,
                 )
         except Exception as error:
             if call.broken_reply is not None:
@@ -283,7 +285,7 @@ class _Execution:
     async def _await(self, awaitable: Any, scope: Scope) -> Any:
         call = self._call
         call.awaited = "declared" if is_async(self._step.fn) else "hidden"
-        self._drive.awaited_code.add(_code_of(self._step))
+        self._attempt.awaited_code.add(_code_of(self._step))
         call.blocks_loop = False
         await self._waiter.become_async()
         call.thread = threading.get_ident()
@@ -297,7 +299,7 @@ class _Execution:
         try:
             async with limit:
                 call.interrupt = functools.partial(post, loop, expire)
-                with active_context.entered(self._item, self._drive, scope):
+                with active_context.entered(self._item, self._attempt, scope):
                     return await awaitable
         except TimeoutError as error:
             if limit.expired() and not call.blocked:
@@ -328,7 +330,7 @@ class _Execution:
 
     def _checks(self) -> list[custom_checks.Check]:
         """The item's checks, then those of the agents that the call is inside. A shared one runs once."""
-        applicable = list(self._drive.limits.checks)
+        applicable = list(self._attempt.limits.checks)
         for join in self._call.joins:
             applicable += [check for check in join.limits.checks if check not in applicable]
         return applicable
@@ -340,13 +342,13 @@ class _Execution:
         notes = {"error": failures.encode_exception(error), "passed": absorbed or not self._call.repeatable}
         await self._commit(None, Verdict("failed", reason), **notes)
         if not absorbed:
-            failures.blame(error, self._drive.id, self._call.name)
-            with self._drive.lock:
-                self._call.scope.failures[self._call.name] = Passing.NOTHING
+            failures.blame(error, self._attempt.id, self._call.name)
+            with self._attempt.lock:
+                self._call.scope.failures[self._call.name] = AfterFailure.NOTHING
         return Raised(error)
 
     async def _commit(self, result: Any, verdict: Verdict, **notes: Any) -> None:
-        call, checkpoint = self._call, self._drive.checkpoint
+        call, checkpoint = self._call, self._attempt.checkpoint
         entry = TaskEntry(
             call.name,
             result,
@@ -370,7 +372,7 @@ class _Execution:
             reason = credentials.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
             entry.retry_reason = reason[:REASON_CHARACTERS]
         entry = add_usage(entry, self._replies, self._checking.replies)
-        saved = self._drive.save(entry)
+        saved = self._attempt.save(entry)
         self.entry = entry
         await self._waiter.result(saved)
 
@@ -378,7 +380,7 @@ class _Execution:
         call = self._call
         if not self._anonymous or self._step.note or not call.concurrent:
             return
-        with self._drive.lock:
+        with self._attempt.lock:
             twin = any(other is not call and other.label == call.label for other in call.scope.open)
         if twin:
             warnings.warn(

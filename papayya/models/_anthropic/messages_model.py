@@ -90,7 +90,7 @@ def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
             config["format"] = {"type": "json_schema", "schema": anthropic.transform_schema(schema)}
         # Other servers that speak this protocol, such as llama.cpp's, ignore the format in silence.
         if "format" not in config or "claude" not in model.lower():
-            system.append(request_cleanup.asking_for(schema))
+            system.append(request_cleanup.schema_instruction(schema))
     body = {
         "system": "\n\n".join(system) or None,
         "messages": _messages(request.input),
@@ -108,13 +108,15 @@ def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
         if settings.parallel_tool_calls is not None and kind != "none":
             choice["disable_parallel_tool_use"] = not settings.parallel_tool_calls
         body["tool_choice"] = None if choice == {"type": "auto"} and not settings.tool_choice else choice
-    return dict(request_cleanup.sendable({name: value for name, value in body.items() if value is not None}))
+    return dict(
+        request_cleanup.without_surrogates({name: value for name, value in body.items() if value is not None})
+    )
 
 
 def _messages(items: list[ConversationItem]) -> list[dict[str, Any]]:
     """Roles alternate, so the results of one reply's calls go in a single user message."""
     messages: list[dict[str, Any]] = []
-    for item in request_cleanup.with_fit_ids(items, _ID.fullmatch):
+    for item in request_cleanup.with_valid_call_ids(items, _ID.fullmatch):
         role = "assistant" if item["role"] == "assistant" else "user"
         if item["role"] == "system" or not (blocks := list(_blocks(item))):
             continue

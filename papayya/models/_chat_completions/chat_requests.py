@@ -64,9 +64,11 @@ def write_body(
         else:
             body["response_format"] = {"type": "json_object"} if formats else None
             at = int(bool(request.system_instructions))
-            messages.insert(at, {"role": "system", "content": request_cleanup.asking_for(schema)})
+            messages.insert(at, {"role": "system", "content": request_cleanup.schema_instruction(schema)})
     body["messages"] = _messages(messages, server, quirks)
-    return dict(request_cleanup.sendable({name: value for name, value in body.items() if value is not None}))
+    return dict(
+        request_cleanup.without_surrogates({name: value for name, value in body.items() if value is not None})
+    )
 
 
 def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
 
 
 def _schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
-    schema = {"properties": {}, **request_cleanup.inlined(schema)}
+    schema = {"properties": {}, **request_cleanup.inline_refs(schema)}
     if Quirk.BARE_SCHEMAS not in quirks:
         return schema
     refused = ("additionalProperties", "$schema", "title", "exclusiveMinimum", "exclusiveMaximum")
@@ -99,7 +101,7 @@ def _json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str
     strict = request_cleanup.is_closed(schema) and all(
         set(part.get("required", ())) == set(part.get("properties", ()))
         and not part.keys() & {"oneOf", "allOf", "uniqueItems"}
-        for part in request_cleanup.parts_of(schema)
+        for part in request_cleanup.subschemas(schema)
     )
     if strict:
         schema = request_cleanup.rewrite(
@@ -116,7 +118,7 @@ def _messages(messages: list[ConversationItem], server: str, quirks: set[Quirk])
 
     system: list[str] = []
     rest: list[ConversationItem] = []
-    for message in request_cleanup.with_fit_ids(messages, fits):
+    for message in request_cleanup.with_valid_call_ids(messages, fits):
         if message["role"] == "system" and (not rest or Quirk.ONE_SYSTEM_MESSAGE in quirks):
             system.append(request_cleanup.text_of(message["content"]))
         else:

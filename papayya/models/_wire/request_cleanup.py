@@ -8,7 +8,7 @@ from typing import Any
 from papayya._util.display_text import SURROGATE
 from papayya.models.interface import ConversationItem
 
-WRAPPED = "value"
+WRAPPER_KEY = "value"
 """Providers take only an object as an output schema, so any other type is asked for under this key."""
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -17,16 +17,16 @@ _DATA = ("const", "default", "enum", "examples")
 Schema = dict[str, Any]
 
 
-def sendable(value: Any) -> Any:
+def without_surrogates(value: Any) -> Any:
     """The same JSON data, without the lone surrogates that UTF-8 cannot carry."""
     if isinstance(value, str):
         return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):
-        return {sendable(key): sendable(part) for key, part in value.items()}
-    return [sendable(part) for part in value] if isinstance(value, list | tuple) else value
+        return {without_surrogates(key): without_surrogates(part) for key, part in value.items()}
+    return [without_surrogates(part) for part in value] if isinstance(value, list | tuple) else value
 
 
-def with_fit_ids(
+def with_valid_call_ids(
     messages: Sequence[ConversationItem], fits: Callable[[str], object]
 ) -> Iterator[ConversationItem]:
     """Replace each call id that does not fit, or that an earlier run of the conversation has used."""
@@ -74,7 +74,7 @@ def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return rewritten
 
 
-def inlined(schema: Schema) -> Schema:
+def inline_refs(schema: Schema) -> Schema:
     """Without `$ref`, which several servers refuse. A schema that refers to itself is left as it is."""
     definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
 
@@ -97,17 +97,17 @@ def inlined(schema: Schema) -> Schema:
 
 def as_object(schema: Schema) -> Schema:
     """An output schema as providers take it."""
-    schema = inlined(schema)
+    schema = inline_refs(schema)
     rest = {key: part for key, part in schema.items() if key != "$defs"}
     definitions = {key: part for key, part in schema.items() if key == "$defs"}
     if isinstance(rest.get("$ref"), str):
         rest = schema["$defs"][rest["$ref"].rpartition("/")[2]]
     if rest.get("type") != "object":
-        rest = {"type": "object", "properties": {WRAPPED: rest}, "required": [WRAPPED]}
+        rest = {"type": "object", "properties": {WRAPPER_KEY: rest}, "required": [WRAPPER_KEY]}
     return {**rest, **definitions}
 
 
-def parts_of(schema: Schema) -> list[Schema]:
+def subschemas(schema: Schema) -> list[Schema]:
     """The schema and each one inside it."""
     found: list[Schema] = []
 
@@ -125,10 +125,10 @@ def is_closed(schema: Schema) -> bool:
         part.keys() & {"type", "anyOf", "oneOf", "allOf", "$ref", "enum", "const"}
         and not part.keys() & {"prefixItems", "propertyNames", "patternProperties"}
         and (part.get("type") != "object" or ("properties" in part and not part.get("additionalProperties")))
-        for part in parts_of({key: part for key, part in schema.items() if key != "discriminator"})
+        for part in subschemas({key: part for key, part in schema.items() if key != "discriminator"})
     )
 
 
-def asking_for(schema: Schema) -> str:
+def schema_instruction(schema: Schema) -> str:
     """For the system prompt, where a provider cannot be held to a schema."""
     return f"Give your final answer as JSON that fits this schema, and nothing else:\n{json.dumps(schema)}"

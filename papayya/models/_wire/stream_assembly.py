@@ -28,7 +28,7 @@ def check_size(characters: int) -> None:
         )
 
 
-class Assembly:
+class ResponseBuilder:
     def __init__(self) -> None:
         self._text: list[str] = []
         self._calls: dict[int, tuple[dict[str, Any], list[str]]] = {}
@@ -64,7 +64,7 @@ class Assembly:
 
 
 async def collect(deltas: AsyncGenerator[StreamDelta, None]) -> ModelResponse:
-    assembly = Assembly()
+    assembly = ResponseBuilder()
     async with contextlib.aclosing(deltas):
         async for delta in deltas:
             assembly.add(delta)

@@ -21,7 +21,7 @@ _RENEW_SECONDS = hosts.LEASE_SECONDS / 4
 _STANDBY = Path(hosts.__file__).with_name("standby_renewer.py")
 
 
-class Renewal:
+class LeaseRenewer:
     """Renews from the host's loop. With Postgres, a standby process takes over while that loop cannot run.
 
     SQLite needs no standby, because every process that shares the file can see whether the host is running.
@@ -47,7 +47,7 @@ class Renewal:
 
     async def renew(self) -> None:
         async with self._turn:  # An earlier renewal that is being retried must not undo newer queues.
-            await result_of(self._ledger.insist_ahead(hosts.renew, self._host_id, self._queues()))
+            await result_of(self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._queues()))
         self._reassure_standby()
 
     def stop(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 
 from papayya._control import operator_actions
-from papayya._control.workflow_client import Site
+from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.clock import timestamp
@@ -30,10 +30,10 @@ class Audit:
     """Items that are open in the ledger, although their workflows have finished since."""
 
 
-async def audit(site: Site) -> Audit:
-    found, ledger = Audit(), site.ledger
-    query = f"TaskQueue = {json.dumps(site.task_queue)} AND ExecutionStatus = 'Running'"
-    async for workflow in site.temporal.list_workflows(query, limit=_WORKFLOWS_CHECKED):
+async def audit(workflows: WorkflowClient) -> Audit:
+    found, ledger = Audit(), workflows.ledger
+    query = f"TaskQueue = {json.dumps(workflows.task_queue)} AND ExecutionStatus = 'Running'"
+    async for workflow in workflows.temporal.list_workflows(query, limit=_WORKFLOWS_CHECKED):
         owner = await workflow.memo_value("Ledger", None)
         if owner not in (None, ledger.id):
             found.foreign.append(workflow.id)
@@ -43,7 +43,7 @@ async def audit(site: Site) -> Audit:
                 found.unknown.append(workflow.id)
 
     async def check(row: ItemRow) -> None:
-        workflow = await site.describe(row.id)
+        workflow = await workflows.describe(row.id)
         if workflow is None or workflow.raw_info.status not in _FINISHED or workflow.close_time is None:
             return
         # The item may have finished just now. One that was opened again changed after its workflow closed.
@@ -52,7 +52,7 @@ async def audit(site: Site) -> Audit:
             found.finished.append(row.id)
 
     search = ledger.read(
-        item_rows.search, statuses=item_rows.OPEN, task_queue=site.task_queue, limit=_ITEMS_CHECKED
+        item_rows.search, statuses=item_rows.OPEN, task_queue=workflows.task_queue, limit=_ITEMS_CHECKED
     )
     await operator_actions.for_each(await result_of(search), check)
     return found

@@ -146,7 +146,7 @@ class Claimed:
 
     def __init__(self, lineup, crashes):
         row = ItemRow(id="item", run_id="run", agent="job", crashes=crashes)
-        self.outbox, self.drive = SimpleNamespace(row=row), SimpleNamespace(ending=None)
+        self.reports, self.attempt = SimpleNamespace(row=row), SimpleNamespace(ending=None)
         self._turn = lineup.join(self, row)
 
     @property
@@ -170,7 +170,7 @@ def test_a_lone_suspect_waits_for_others_and_holds_them_back_but_never_for_good(
         assert endless.started
         assert after(crash_isolation.COMPANY_SECONDS, *items) == [False] * 5
         assert after(1, *items) == [True, False, False, False, False]
-        items[0].outbox.row.crashes = 0  # It has recorded a step, and then it ends.
+        items[0].reports.row.crashes = 0  # It has recorded a step, and then it ends.
         lineup.leave(items[0])
         assert after(crash_isolation.GROUP_SECONDS + 1, *items) == [True, False, False, True, False]
         assert after(crash_isolation.COMPANY_SECONDS + 1, *items) == [True, True, True, True, False]

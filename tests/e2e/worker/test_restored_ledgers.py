@@ -8,7 +8,7 @@ from servers import until
 from temporalio.client import WorkflowFailureError
 
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import Report, Standing, StepRequest, Totals
+from papayya.workflows.messages import ItemSnapshot, Report, StepRequest, Totals
 
 APP = """
     from papayya.worker._upkeep import reconciler
@@ -101,14 +101,14 @@ def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(proj
 def test_a_workflow_forgets_a_drive_whose_epoch_is_given_out_again():
     def report(revision, host, label):
         steps = [StepRequest(number=1, label=label, name=label)] if host else []
-        standing = Standing(revision=revision, epoch=2, status="running", host=host)
+        standing = ItemSnapshot(revision=revision, epoch=2, status="running", host=host)
         return Report(epoch=2, number=1, steps=steps, standing=standing, totals=Totals(steps=len(label)))
 
     state = ItemState()
-    state.hear(report(4, "first", "before the restore"))
-    state.hear(report(5, None, ""))
-    state.hear(report(6, "first", "the same drive again"))
+    state.apply_report(report(4, "first", "before the restore"))
+    state.apply_report(report(5, None, ""))
+    state.apply_report(report(6, "first", "the same drive again"))
     assert [request.label for request in state.requests] == ["before the restore"]
 
-    state.hear(report(7, "second", "after"))
+    state.apply_report(report(7, "second", "after"))
     assert ([request.label for request in state.requests], state.totals.steps) == (["after"], 5)

@@ -12,7 +12,7 @@ import pytest
 from provider import calls, echo, play
 
 from papayya import Agent, Hooks, RunContext, RunState, UserError, approval, tool
-from papayya.agents._run.run_input import start_from
+from papayya.agents._run.run_input import read_item_input
 from papayya.agents._run_context.context_types import ContextType
 from papayya.errors import InputError
 from papayya.testing import ScriptedModel, offline, tool_call
@@ -61,7 +61,7 @@ def using(hint):
 
 
 def context_for(agent, **input):
-    return start_from({"message": "Go", **input}, ContextType(agent)).context
+    return read_item_input({"message": "Go", **input}, ContextType(agent)).context
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from provider import calls, chat, error, play
 
 from papayya import Agent, db, tool
 from papayya.context import DEFAULT_COMPACTION_TOKENS
-from papayya.context.compaction import mend
+from papayya.context.compaction import repair_tool_pairs
 from papayya.testing import offline
 
 THREE = calls(*[("look", {"n": n}) for n in range(3)], text="Looking.")
@@ -88,9 +88,9 @@ def conversations(draw):
 @given(conversations(), st.data())
 def test_whatever_a_compactor_keeps_is_mended_to_a_valid_conversation(whole, data):
     kept = data.draw(st.lists(st.sampled_from(whole), max_size=12)) if whole else []
-    mended = mend(kept, whole)
+    mended = repair_tool_pairs(kept, whole)
     assert problem_with(mended) is None
-    assert (mend(whole, whole), mend(mended, whole)) == (whole, mended)
+    assert (repair_tool_pairs(whole, whole), repair_tool_pairs(mended, whole)) == (whole, mended)
     assert [each for each in mended if each["role"] == "user"] == [e for e in kept if e["role"] == "user"]
     asked = {}
     for message in mended:

@@ -161,10 +161,10 @@ def test_a_search_never_sees_a_corpus_half_replaced(each_project, model, monkeyp
     folder, go = each_project.folder / "app" / "knowledge", threading.Event()
     folder.mkdir(parents=True)
     each_project.write("""
-        from papayya.context._knowledge.folder_watcher import Folder
+        from papayya.context._knowledge.folder_watcher import FolderWatcher
         knowledge = papayya.Knowledge(model="local", dimensions=64)
         print(asyncio.run(knowledge.ingest()))
-        Folder.recent = property(lambda folder: folder._files)
+        FolderWatcher.recent_scan = property(lambda folder: folder._files)
         for gate in sys.argv[1:]:
             did(gate), wait_for(gate)
             print(sorted({m.text[:3] for m in asyncio.run(knowledge.search("x", k=1000))}))

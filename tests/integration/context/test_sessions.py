@@ -87,9 +87,9 @@ def test_five_processes_take_turns_even_when_one_dies_between_saving_and_recordi
 
     model.respond = play(reply)
     each_project.write("""
-        from papayya.durable._attempt.attempt import Drive
+        from papayya.durable._attempt.attempt import ItemAttempt
 
-        def save(drive, entry, save=Drive.save):
+        def save(drive, entry, save=ItemAttempt.save):
             if entry.label == "papayya.save" and drive.id == f"{ID}-2-0":
                 die_once("saved")
             return save(drive, entry)
@@ -97,7 +97,7 @@ def test_five_processes_take_turns_even_when_one_dies_between_saving_and_recordi
         class Talker(Agent):
             name, model = "talker", "gpt-4o-mini"
 
-        Drive.save = save
+        ItemAttempt.save = save
         did("ready")
         for turn in (f"{sys.argv[1]}-{n}" for n in range(3)):
             assert Talker().run_sync(turn, session="shared", run_id=f"{ID}-{turn}").status == "completed"

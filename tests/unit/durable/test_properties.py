@@ -151,5 +151,5 @@ def test_no_step_starts_once_the_budget_is_spent(costs, budget):
 def test_a_worse_window_never_lifts_the_rate_fence(flaws, minimum, percent, data):
     rule, recent = RateRule(minimum=minimum, percent=percent), "".join(str(int(each)) for each in flaws)
     at = data.draw(st.integers(0, len(recent) - 1))
-    assert not rule.tripped(recent) or rule.tripped(f"{recent[:at]}1{recent[at + 1 :]}")
-    assert not rule.tripped("0" * len(recent))
+    assert not rule.violation_reason(recent) or rule.violation_reason(f"{recent[:at]}1{recent[at + 1 :]}")
+    assert not rule.violation_reason("0" * len(recent))
