@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from papayya._ledger.ledger import Ledger
+from papayya.context._vectors.collection import VectorCollection, record_change
 from papayya.context._vectors.embedder import Embedder
-from papayya.context._vectors.vector_spaces import VectorCollection, record_change
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests" / "support"))

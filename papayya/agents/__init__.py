@@ -1,7 +1,7 @@
 """Agents: a turn loop whose model calls, tools and guardrails are the steps of an item."""
 
 from papayya.agents import content
-from papayya.agents._run.trace_builder import ToolCall
+from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.agent import Agent, AgentLike
 from papayya.agents.approvals import Interruption, approval

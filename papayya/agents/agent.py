@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, Unpack
 
-from papayya.agents import agent_settings, graph
+from papayya.agents import graph
 from papayya.agents._run.runner import Running, RunOptions, spec_for
-from papayya.agents.agent_settings import UNSET
+from papayya.agents._setup import setting_checks
+from papayya.agents._setup.setting_checks import UNSET
 from papayya.agents.content import MessageContent
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, Phase
 from papayya.agents.hooks import Hooks
@@ -118,8 +119,8 @@ class Agent:
         given = {setting: value for setting, value in locals().items() if setting != "self"}
         self._overrides = {setting: value for setting, value in given.items() if value is not UNSET}
         self._forget()
-        agent_settings.configure(self, Agent, given)
-        self._declared = self._resolved = agent_settings.snapshot(self, given)
+        setting_checks.configure(self, Agent, given)
+        self._declared = self._resolved = setting_checks.snapshot(self, given)
 
     def _forget(self) -> None:
         self.history: list[ConversationItem] = []
@@ -217,12 +218,12 @@ class Agent:
     @classmethod
     def _papayya_hostable(cls) -> bool:
         has_name = getattr(cls, "name", None) is not None or cls.__init__ is not Agent.__init__
-        return has_name and not inspect.isabstract(cls) and agent_settings.needs_no_arguments(cls)
+        return has_name and not inspect.isabstract(cls) and setting_checks.needs_no_arguments(cls)
 
     @classmethod
     def _papayya_spec(cls) -> AgentSpec:
         if "_spec" not in vars(cls):
-            if not agent_settings.needs_no_arguments(cls):
+            if not setting_checks.needs_no_arguments(cls):
                 raise UserError(
                     f"Each item builds its own {cls.__name__}, so its __init__ cannot need arguments."
                 )

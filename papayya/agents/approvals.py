@@ -9,7 +9,7 @@ import pydantic
 import pydantic_core
 
 from papayya._util.introspection import hints_of, name_of, signature_of
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.tools.parameters import injected
 from papayya.errors import UserError, WorkloadPaused
@@ -47,7 +47,7 @@ class ApprovalRule:
         for name in names:
             if what := injected(name, self._hints.get(name)):
                 given[name] = ctx if what == "ctx" else call_id
-        return bool(await user_code.call(self._func, **given))
+        return bool(await _user_code.call(self._func, **given))
 
     def _convert(self, name: str, value: Any) -> Any:
         """As annotated. Without an annotation, an object arrives as a dict."""

@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from papayya.agents._loop.json_data import as_data
-from papayya.agents._run.trace_builder import ToolCall
+from papayya.agents._json_data import as_data
+from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults
 from papayya.agents.run_state import RunState

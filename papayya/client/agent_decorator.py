@@ -16,7 +16,7 @@ from papayya._util.options import refuse_unknown
 from papayya.client.item_factory import host_item
 from papayya.durable import active_context
 from papayya.durable._attempt import nested_agents
-from papayya.durable._attempt.endings import run_body
+from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._outcomes.custom_checks import Check, as_checks
 from papayya.durable._steps.waiter import Work, run_async, run_sync
 from papayya.durable.active_context import Frame

@@ -13,8 +13,8 @@ from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
 from papayya.context._knowledge.index_sync import KnowledgeIndex
 from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion
 from papayya.context._storage import locks
+from papayya.context._vectors.collection import check_search, check_store
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, Vector, floats_of
-from papayya.context._vectors.vector_spaces import check_search, check_store
 from papayya.errors import UserError
 
 

@@ -15,8 +15,8 @@ from papayya._ledger.open_databases import Database
 from papayya._ledger.store_tables import spaces, vectors
 from papayya._util.threads import result_of
 from papayya.context._storage import json_text, locks
+from papayya.context._vectors.collection import VectorCollection, check_search, check_store, record_change
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
-from papayya.context._vectors.vector_spaces import VectorCollection, check_search, check_store, record_change
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.errors import UserError
 from papayya.models._wire import request_cleanup

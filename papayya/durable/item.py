@@ -11,7 +11,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from papayya._util.introspection import name_of
 from papayya._util.options import refuse_unknown
 from papayya.durable import active_context
-from papayya.durable._attempt import endings
+from papayya.durable._attempt import body_runner
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending, LocalBackend
 from papayya.durable._outcomes.custom_checks import as_checks
@@ -145,13 +145,13 @@ class Item:
 
     def complete(self, output: Any = None) -> DurableRunResult:
         """Store the output. Raises `RuntimeError` if this handle has already finished the item."""
-        run_sync(partial(endings.complete, self._attempt, output))
+        run_sync(partial(body_runner.complete, self._attempt, output))
         return self._result()
 
     def fail(self, error: object = None) -> DurableRunResult:
         """Store the error, a message or an exception. Stores nothing if the item has already ended."""
         cause = error if isinstance(error, BaseException) else sys.exception()
-        run_sync(partial(endings.fail, self._attempt, error, cause))
+        run_sync(partial(body_runner.fail, self._attempt, error, cause))
         return self._result()
 
     def _result(self) -> DurableRunResult:
@@ -183,9 +183,9 @@ class Item:
     async def _exit(self, error: BaseException | None, waiter: Waiter) -> None:
         self._frames.close()
         if error is None:
-            await endings.body_returned(self._attempt, None, waiter)
+            await body_runner.body_returned(self._attempt, None, waiter)
         else:
-            await endings.body_raised(self._attempt, error, waiter)
+            await body_runner.body_raised(self._attempt, error, waiter)
 
     def __repr__(self) -> str:
         return f"Item(agent={self.agent!r}, run_id={self.run_id!r})"

@@ -19,12 +19,14 @@ from papayya._serialization import digests, values
 from papayya._settings import Settings
 from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
-from papayya.agents import agent_settings
-from papayya.agents._loop.json_data import as_data
+from papayya.agents._evaluation.cases import Case, Dataset
+from papayya.agents._evaluation.reports import CaseReport, Report
+from papayya.agents._json_data import as_data
+from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.record_groups import ROOT_GROUP
 from papayya.agents._run.run_input import checked_message
 from papayya.agents._run.runner import Running
-from papayya.agents._run.trace_builder import trace_id
+from papayya.agents._setup import setting_checks
 from papayya.agents.agent import Agent
 from papayya.agents.run_result import Run
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
@@ -41,9 +43,7 @@ from papayya.durable.item_limits import Limits
 from papayya.durable.stores.memory_store import MemoryStore
 from papayya.errors import OperatorError, PapayyaAPIError, UserError, message_of
 from papayya.evals import metrics, report_store
-from papayya.evals.cases import Case, Dataset
 from papayya.evals.metrics import DEFAULT_THRESHOLDS
-from papayya.evals.reports import CaseReport, Report
 from papayya.models.interface import Model, Usage
 from papayya.models.providers import name_of
 from papayya.tracing import trace_store as trace_stores
@@ -62,7 +62,7 @@ class Evaluation:
         threshold: float | None,
         thresholds: dict[str, float] | None,
     ) -> None:
-        agent_settings.refresh(agent)
+        setting_checks.refresh(agent)
         judge = judge or _runtime.current().services.model
         if judge is None and not isinstance(agent.model, str):
             raise UserError(f"The model of {agent.name} is an object, so name a model to grade it: judge=...")

@@ -12,14 +12,14 @@ from papayya._ledger.open_databases import Database
 from papayya._serialization import values
 from papayya._util.options import check_count
 from papayya._util.threads import result_of
-from papayya.agents._loop.json_data import storable
-from papayya.agents._run.trace_builder import ToolCall
+from papayya.agents._evaluation.cases import Case, key_of
+from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status
+from papayya.agents._json_data import storable
+from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import records_of, results_from
 from papayya.agents.run_result import Run
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
-from papayya.evals.cases import Case, key_of
-from papayya.evals.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.models.interface import counts_of, usage_of
 from papayya.tracing import trace_store as trace_stores
 

@@ -13,9 +13,9 @@ from papayya._serialization import values
 from papayya._util.threads import result_of
 from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, RunState, Transcript
 from papayya.agents._loop.journal import usage_in
+from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.record_groups import ROOT_GROUP
 from papayya.agents._run.run_input import RunInput, checked_message, read_item_input
-from papayya.agents._run.trace_builder import trace_id
 from papayya.agents._run_context.context_types import ContextType
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.entries import noted

@@ -15,7 +15,7 @@ from papayya._redaction import credentials
 from papayya._settings import Settings
 from papayya._util.threads import result_of
 from papayya.agents import Agent
-from papayya.agents._loop.json_data import as_data
+from papayya.agents._json_data import as_data
 from papayya.client.resources.items import AsyncItems
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, spec_of

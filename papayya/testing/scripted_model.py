@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from papayya.agents._loop import user_code
-from papayya.agents._loop.json_data import as_data, as_text
+from papayya.agents import _user_code
+from papayya.agents._json_data import as_data, as_text
 from papayya.agents.tools.function_tool import FunctionTool
 from papayya.errors import UserError
 from papayya.models._wire import stream_assembly
@@ -54,7 +54,7 @@ class ScriptedModel:
             )
         reply = self._replies.popleft()
         if callable(reply):
-            reply = await user_code.call(reply, request)
+            reply = await _user_code.call(reply, request)
         if isinstance(reply, BaseException):
             raise reply
         has_calls = isinstance(reply, list) and any(isinstance(part, _Call) for part in reply)

@@ -21,7 +21,7 @@ from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
-from papayya.durable._attempt.endings import run_body
+from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item import Item

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from papayya._serialization import digests
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for, usage_noted
 from papayya.context.compaction import default_compactor, repair_tool_pairs
@@ -57,7 +57,7 @@ async def _compacted(
     given_digests = [digests.digest(item) for item in items]
     if entry := journal.find(key := key_for(key, given_digests)):
         return [items[part] if isinstance(part, int) else part for part in journal.result(entry)]
-    if is_closed or (given := await user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
+    if is_closed or (given := await _user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
         return None
     kept, positions = (
         repair_tool_pairs(_checked(given), items),

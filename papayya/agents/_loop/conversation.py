@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._loop.approval_wait import Decisions
 from papayya.agents._loop.journal import Journal, Place, key_for
 from papayya.agents._run_context.run_context import RunContext
@@ -132,9 +132,9 @@ class Conversation:
 
     async def fire(self, event: str, *args: Any, agent: "Agent | None" = None) -> None:
         """Tell the run's hooks, then the agent's."""
-        with user_code.named_errors():
+        with _user_code.named_errors():
             for hooks in listeners(event, self.shared.hooks, (agent or self.agent).hooks):
-                await user_code.call(getattr(hooks, event), self.shared.context, *args)
+                await _user_code.call(getattr(hooks, event), self.shared.context, *args)
 
     async def fire_once(self, key: str, event: str, *args: Any) -> None:
         """The same, for an event that no step's record stands behind, so it needs one of its own."""

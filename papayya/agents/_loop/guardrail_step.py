@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from papayya._serialization import digests
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
+from papayya.agents._json_data import as_text, with_markers
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import Place, key_for, new_key, notes_of
-from papayya.agents._loop.json_data import as_text, with_markers
 from papayya.agents.guardrails import BoundGuardrail, Guardrails, Phase, results_from
 from papayya.durable._records import failures
 from papayya.durable.decorators import mark_outcome
@@ -51,8 +51,8 @@ async def _run(
     notes: dict[str, Any] = {}
 
     async def check() -> bool:
-        with user_code.named_errors():
-            tripped = bool(await user_code.call(predicate, value))
+        with _user_code.named_errors():
+            tripped = bool(await _user_code.call(predicate, value))
         info = inspect.getdoc(predicate) if inspect.isroutine(predicate) else None
         notes["guardrail"] = {"name": guardrail.name, "phase": phase.value, "info": info, "tripped": tripped}
         if tripped:

@@ -9,11 +9,12 @@ from papayya._fences import NANOS
 from papayya._ledger.limits.run_budget import UNMADE
 from papayya._serialization import digests
 from papayya._util.introspection import signature_of
-from papayya.agents._loop import reply_validation, user_code
+from papayya.agents import _user_code
+from papayya.agents._loop import reply_validation
 from papayya.agents._loop.compaction_step import model_input
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for, new_key
-from papayya.agents.output_type import output_type_of
+from papayya.agents._setup.output_type import output_type_of
 from papayya.agents.run_stream import RawResponsesStreamEvent, RunItemStreamEvent
 from papayya.agents.subagents import Transfer
 from papayya.durable import active_context
@@ -107,7 +108,7 @@ async def _request(conversation: Conversation, model: Model) -> ModelRequest:
     instructions: Any = agent.instructions
     if callable(instructions):
         given = (shared.context, agent) if takes_agent(instructions) else (shared.context.context,)
-        instructions = await user_code.call(instructions, *given)
+        instructions = await _user_code.call(instructions, *given)
     if not (instructions is None or isinstance(instructions, str)):
         raise UserError(
             f"The instructions of {agent.name} gave a {type(instructions).__name__}. Return a string."
@@ -163,11 +164,11 @@ class _ModelCall:
                 response = await self._respond(assembly)
         except Exception as error:
             self._write_off(assembly.response, error)
-            if isinstance(error, user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
+            if isinstance(error, _user_code.PASS_THROUGH) or classify_provider_error(error) == "credit":
                 raise
             if (named := as_run_error(error, self._model)) is not None:
                 raise named from None  # The original may quote a key.
-            with user_code.named_errors():
+            with _user_code.named_errors():
                 raise
         self._count(response.usage)
         return as_completion(self._checked(response), name_of(self._model))

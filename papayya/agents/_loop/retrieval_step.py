@@ -10,7 +10,7 @@ import pydantic
 
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._redaction import credentials
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for
 from papayya.agents._run_context.run_context import RunContext
@@ -79,7 +79,7 @@ async def _step(
 
     async def attempt() -> list[str]:
         assert work is not None
-        with user_code.named_errors():
+        with _user_code.named_errors():
             try:
                 return await work()
             except Exception as error:

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 from papayya._ledger.rows.approval_rows import APPROVED, EXPIRED, Approval
 from papayya._serialization import digests, values
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
+from papayya.agents._json_data import as_data, as_text, storable, with_markers
 from papayya.agents._loop.approval_wait import Waiting
 from papayya.agents._loop.conversation import Abandoned, Conversation
 from papayya.agents._loop.guardrail_step import guard
 from papayya.agents._loop.journal import key_for, notes_of
-from papayya.agents._loop.json_data import as_data, as_text, storable, with_markers
 from papayya.agents.approvals import ApprovalRule, Interruption
 from papayya.agents.guardrails import Phase
 from papayya.agents.subagents import Transfer
@@ -221,7 +221,7 @@ class Call:
             return rule
 
         async def applies() -> bool:
-            with user_code.named_errors():
+            with _user_code.named_errors():
                 return await rule.applies(tool._validate(self._arguments), shared.context, self.id)
 
         shown = {"tool": self.name, "call_id": self.id}
@@ -235,10 +235,10 @@ class Call:
         self.is_news |= await guard(self._conversation, tool.guardrails, phase, value, self.key, place)
 
     async def _execute(self, tool: FunctionTool) -> None:
-        conversation, notes, attempts = self._conversation, self._final_notes(), user_code.Attempts()
+        conversation, notes, attempts = self._conversation, self._final_notes(), _user_code.Attempts()
 
         async def attempt() -> Any:
-            async with user_code.alone((self._journal.attempt.id, self.key)):
+            async with _user_code.alone((self._journal.attempt.id, self.key)):
                 result = await tool.on_invoke_tool(
                     conversation.shared.context, attempts, self._arguments, self.id
                 )
@@ -325,7 +325,7 @@ def error_text(entry: TaskEntry) -> str:
 
 
 def _is_result(error: Exception) -> bool:
-    return not isinstance(error, (ToolUnreachable, *user_code.PASS_THROUGH))
+    return not isinstance(error, (ToolUnreachable, *_user_code.PASS_THROUGH))
 
 
 def _giving(value: Any) -> Callable[[], Awaitable[Any]]:

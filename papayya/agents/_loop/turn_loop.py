@@ -5,17 +5,17 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from papayya.agents._loop import compaction_step, retrieval_step, user_code
+from papayya.agents import _user_code
+from papayya.agents._json_data import storable
+from papayya.agents._loop import compaction_step, retrieval_step, session_step, trace_builder
 from papayya.agents._loop.approval_wait import Waiting
 from papayya.agents._loop.conversation import Abandoned, Conversation
 from papayya.agents._loop.guardrail_step import guard
 from papayya.agents._loop.journal import key_for, notes_of
-from papayya.agents._loop.json_data import storable
 from papayya.agents._loop.model_step import ask, first_key
 from papayya.agents._loop.tool_step import Call
-from papayya.agents._run import session_turn, trace_builder
+from papayya.agents._setup.output_type import output_type_of
 from papayya.agents.guardrails import Phase
-from papayya.agents.output_type import output_type_of
 from papayya.agents.run_stream import AgentUpdatedStreamEvent
 from papayya.agents.subagents import Transfer, find_agent
 from papayya.durable._records import failures
@@ -80,8 +80,8 @@ async def _converse(conversation: Conversation) -> Any:
     conversation.limit = asyncio.timeout(left)
     try:
         async with conversation.limit:
-            with user_code.named_errors():
-                async with session_turn.turn_on_session(conversation):
+            with _user_code.named_errors():
+                async with session_step.turn_on_session(conversation):
                     return await _take_turns(conversation)
     except TimeoutError:
         raise RunTimeout(
@@ -196,9 +196,9 @@ async def _answer(conversation: Conversation, entry: TaskEntry, key: str) -> Any
     conversation.check()
     if is_root:
         await compaction_step.compact_history(
-            conversation, entry, turn, is_closed=session_turn.was_saved(conversation)
+            conversation, entry, turn, is_closed=session_step.was_saved(conversation)
         )
-        await session_turn.save(conversation, entry)
+        await session_step.save(conversation, entry)
     if conversation.starter.memory is not None and not conversation.shared.is_unattended:
         await _remember(conversation, turn)
     await journal.note(key, conversation.place, "answer", end)
@@ -224,7 +224,7 @@ async def _make(conversation: Conversation, calls: Sequence[Call]) -> None:
 
     async def make(call: Call) -> BaseException | None:
         try:
-            with user_code.named_errors():
+            with _user_code.named_errors():
                 await call.make(_converse)
         except RunaError as error:
             conversation.failure = conversation.failure or error

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from papayya.agents import content
-from papayya.agents._loop.json_data import as_text
+from papayya.agents._json_data import as_text
 from papayya.context._storage import database_sessions
 from papayya.context.sessions import Session
 from papayya.durable.agent_spec import AgentSpec

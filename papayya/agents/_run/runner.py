@@ -15,13 +15,12 @@ from papayya._ledger.rows.approval_rows import Ruling
 from papayya._redaction import active_policy
 from papayya._util.options import refuse_unknown
 from papayya._util.threads import in_thread, post, result_of, running_loop, shared_loop
-from papayya.agents import agent_settings
-from papayya.agents._loop import turn_loop
+from papayya.agents._json_data import storable
+from papayya.agents._loop import trace_builder, turn_loop
 from papayya.agents._loop.approval_wait import Decisions
 from papayya.agents._loop.conversation import Conversation, Shared
 from papayya.agents._loop.journal import Journal, key_for
-from papayya.agents._loop.json_data import storable
-from papayya.agents._run import item_source, trace_builder
+from papayya.agents._run import item_source
 from papayya.agents._run.record_groups import ROOT_GROUP, group_in
 from papayya.agents._run.run_input import (
     ClassSpec,
@@ -33,6 +32,7 @@ from papayya.agents._run.run_input import (
 )
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
+from papayya.agents._setup import setting_checks
 from papayya.agents.approvals import ApprovalPending
 from papayya.agents.guardrails import results_from
 from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
@@ -43,7 +43,7 @@ from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.context._storage.database_sessions import is_in_configured_database
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import Ending
-from papayya.durable._attempt.endings import run_body
+from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._records import failures
 from papayya.durable._steps.step_call import AfterFailure
 from papayya.durable._steps.waiter import Waiter, run_async
@@ -91,13 +91,13 @@ def spec_for(agent: "Agent") -> AgentSpec:
     async def body(input: Any = None) -> Any:
         frame = active_context.current()
         assert frame is not None and frame.item is not None
-        agent_settings.refresh(fresh := type(agent)())
+        setting_checks.refresh(fresh := type(agent)())
         start = read_item_input(
             input, ContextType(fresh, has_begun=ROOT_GROUP in frame.attempt.history.groups)
         )
         return storable(await turn_loop.hold(_new_conversation(fresh, start, frame.item, ROOT_GROUP)))
 
-    agent_settings.refresh(agent)
+    setting_checks.refresh(agent)
     model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
     limits = Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
     return ClassSpec(
@@ -154,7 +154,7 @@ class Running:
         """With `is_unattended`, as in an evaluation, a pause parks nothing and no memory is added."""
         refuse_unknown("Agent.run", options, RunOptions)
         check_hooks(hooks, "Agent.run")
-        agent_settings.refresh(agent)
+        setting_checks.refresh(agent)
         self._agent, self._hooks, self._options = agent, hooks, options
         self._state = state = message if isinstance(message, RunState) else None
         if state is None:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from papayya._util.introspection import hints_of, name_of
 from papayya._util.options import refuse_unknown
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.approvals import ApprovalRule, check_rule
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, Guardrails, bind
@@ -113,7 +113,7 @@ def tool(func: Any = None, **options: Unpack[ToolOptions]) -> Any:
 
     async def invoke(ctx: RunContext[Any], handle: object, arguments: str, call_id: str) -> Any:
         bound = parameters.bind(arguments, ctx, call_id)
-        attempts = handle if isinstance(handle, user_code.Attempts) else user_code.Attempts()
+        attempts = handle if isinstance(handle, _user_code.Attempts) else _user_code.Attempts()
         return await attempts.call(
             (id(func), arguments), functools.partial(func, *bound.args, **bound.kwargs)
         )

@@ -163,7 +163,7 @@ class MCPServerStreamableHttp(ServerBase):
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
-        from papayya.agents.tools.mcp_sessions import notice_lost_session
+        from papayya.agents.tools.mcp_lost_sessions import notice_lost_session
 
         timeout, limits = httpx2.Timeout(30, read=None, pool=None), httpx2.Limits(max_connections=None)
         client = httpx2.AsyncClient(

@@ -27,7 +27,7 @@ from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.item_factory import host_item
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Ending
-from papayya.durable._attempt.endings import run_body
+from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._records import entries
 from papayya.durable._steps.waiter import Raised, Waiter, run_sync
 from papayya.durable.agent_spec import AgentSpec, CallStyle

@@ -14,7 +14,7 @@ from papayya._util.options import refuse_unknown
 from papayya.client._local_runs.element_ids import Element, KeyOf
 from papayya.client._local_runs.local_run import LocalRun
 from papayya.durable import active_context
-from papayya.durable._attempt import endings
+from papayya.durable._attempt import body_runner
 from papayya.durable._records.entries import noted
 from papayya.durable._steps.waiter import run_sync
 from papayya.durable.agent_spec import AgentSpec, spec_of
@@ -109,7 +109,7 @@ def _in_turn(batch: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
         except BaseException:
             _fail_early_exit(item)
             raise
-        run_sync(partial(endings.body_returned, attempt, None))
+        run_sync(partial(body_runner.body_returned, attempt, None))
 
 
 def _fail_early_exit(item: Item) -> None:
@@ -119,7 +119,7 @@ def _fail_early_exit(item: Item) -> None:
     message = last.outcome_reason if last and failed else "the loop was left early, by break or an exception"
     if sys.is_finalizing():  # The threads that would store it are gone.
         return
-    run_sync(partial(endings.fail, item._attempt, message, None))
+    run_sync(partial(body_runner.fail, item._attempt, message, None))
 
 
 def _prepare(

@@ -20,8 +20,8 @@ from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
 from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion
 from papayya.context._storage import locks
 from papayya.context._vectors import postgres_search
+from papayya.context._vectors.collection import VectorCollection, record_change
 from papayya.context._vectors.embedder import Embedder, Vector
-from papayya.context._vectors.vector_spaces import VectorCollection, record_change
 
 logger = logging.getLogger("papayya")
 

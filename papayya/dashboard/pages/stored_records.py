@@ -6,11 +6,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._ledger import store_tables
+from papayya.agents._evaluation.cases import key_of
 from papayya.context._storage import database_sessions
 from papayya.dashboard.request import PageRequest
 from papayya.errors import PapayyaAPIError
 from papayya.evals import report_store as reports
-from papayya.evals.cases import key_of
 from papayya.models._wire import request_cleanup
 from papayya.tracing import trace_store as trace_stores
 from papayya.tracing.spans import SpanRow

@@ -22,7 +22,7 @@ from papayya.durable import active_context
 from papayya.durable._attempt import nested_agents
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Retry
-from papayya.durable._attempt.endings import pause_for
+from papayya.durable._attempt.body_runner import pause_for
 from papayya.durable._matching import mismatch_check
 from papayya.durable._matching.call_arguments import Arguments
 from papayya.durable._matching.matcher import can_serve

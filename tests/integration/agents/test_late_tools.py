@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from papayya import Agent, tool
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.testing import ScriptedModel, offline, tool_call
 
 
@@ -15,7 +15,7 @@ class Payer(Agent):
 
 @pytest.mark.parametrize(("first_fails", "expected"), [(False, "paid 1"), (True, "paid 2")])
 def test_a_retry_takes_the_result_that_came_late(monkeypatch, first_fails, expected):
-    retried, attempts, payments, alone = threading.Event(), [], [], user_code.alone
+    retried, attempts, payments, alone = threading.Event(), [], [], _user_code.alone
 
     def noticing_the_retry(work):
         attempts.append(work)
@@ -31,7 +31,7 @@ def test_a_retry_takes_the_result_that_came_late(monkeypatch, first_fails, expec
             raise ConnectionError
         return f"paid {len(payments)}"
 
-    monkeypatch.setattr(user_code, "alone", noticing_the_retry)
+    monkeypatch.setattr(_user_code, "alone", noticing_the_retry)
     with offline(ScriptedModel(tool_call(pay), "Done.")):
         run = Payer(tools=[pay]).run_sync("Go")
     assert run.tool_calls[0].output == expected == f"paid {len(payments)}"

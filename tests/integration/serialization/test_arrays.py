@@ -14,7 +14,7 @@ from provider import calls, echo, play
 import papayya
 from papayya import Agent, tool
 from papayya._serialization import identities, previews, values
-from papayya.agents._loop.json_data import as_text
+from papayya.agents._json_data import as_text
 from papayya.durable import FileStore
 
 FRAME = pd.DataFrame(

@@ -13,7 +13,7 @@ from typing import Any
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.open_databases import Database
 from papayya._util.threads import result_of
-from papayya.agents._loop import user_code
+from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for, notes_of
 from papayya.agents._run.run_input import checked_history
@@ -76,7 +76,7 @@ async def save(conversation: Conversation, reply: TaskEntry) -> None:
             writing = (
                 session.add_items(_copy(new)) if compacted is None else session.set_items(_copy(compacted))
             )
-            with user_code.named_errors():
+            with _user_code.named_errors():
                 # Cut off between clearing and adding, it would lose everything.
                 await asyncio.shield(writing)
 

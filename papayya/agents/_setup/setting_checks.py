@@ -11,9 +11,9 @@ from papayya._fences import to_nanos
 from papayya._util.introspection import name_of, signature_of
 from papayya.agents._loop.model_step import takes_agent
 from papayya.agents._loop.retrieval_step import search_tool
+from papayya.agents._setup.output_type import output_type_of
 from papayya.agents.guardrails import bind
 from papayya.agents.hooks import check_hooks
-from papayya.agents.output_type import output_type_of
 from papayya.agents.subagents import Subagent, building, delegate_to, reachable_agents, transfer_to
 from papayya.agents.tools.function_tool import FunctionTool, check_seconds
 from papayya.agents.tools.mcp_servers import ServerBase

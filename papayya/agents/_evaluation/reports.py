@@ -6,8 +6,8 @@ import statistics
 from dataclasses import KW_ONLY, dataclass, field
 
 from papayya._util.display_text import counted, printable
+from papayya.agents._evaluation.cases import Case, key_of
 from papayya.agents.run_result import Run
-from papayya.evals.cases import Case, key_of
 
 
 class Status(enum.StrEnum):

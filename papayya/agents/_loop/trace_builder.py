@@ -10,9 +10,9 @@ from typing import Any
 from papayya import _runtime
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import digests
+from papayya.agents._json_data import as_data, as_text
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import Journal, Place, key_for, notes_of, usage_in
-from papayya.agents._loop.json_data import as_data, as_text
 from papayya.agents._loop.tool_step import error_text
 from papayya.durable._records.entries import noted
 from papayya.durable.types import TaskEntry

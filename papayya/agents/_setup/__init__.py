@@ -1,0 +1,1 @@
+"""Checks and resolves the settings of an agent when it is constructed."""
