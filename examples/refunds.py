@@ -22,6 +22,7 @@ ORDERS = {1042: {"item": "espresso machine", "paid": 240}, 1043: {"item": "paper
 
 
 def pick_model():
+    """Use the provider whose key is set, or else the offline stand-in."""
     if os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL"):
         return f"openai:{os.environ.get('MODEL', 'gpt-5.4-nano')}"
     if os.environ.get("ANTHROPIC_API_KEY"):
@@ -45,6 +46,7 @@ def is_large(dollars: float) -> bool:
     return dollars > 50
 
 
+# A refund must not be paid twice, so papayya will not repeat a call that a crash interrupts.
 @tool(needs_approval=is_large, repeatable=False)
 def refund(order: int, dollars: float) -> str:
     """Pay money back for an order."""
@@ -74,6 +76,8 @@ async def main() -> None:
             f"{run.status}: {run.error or run.output or 'it waits for a person, and would outlive a restart'}"
         )
 
+    # The second run is paused. Approve its refund as any Temporal client could, and then continue it.
+    # `run.run_id` is the item's id, which is also its workflow's id.
     temporal = await papayya.Papayya().temporal()
     while run.status == "paused":
         for call in run.interruptions:

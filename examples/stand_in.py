@@ -1,5 +1,12 @@
-"""An offline stand-in for a model: a chat-completions server that answers by keyword."""
+"""An offline stand-in for a model: a chat-completions server that answers by keyword.
 
+The other examples start it themselves when no API key is set. To use it for the tutorials, run it in
+a terminal of its own, and set the two variables that it prints:
+
+    python examples/stand_in.py
+"""
+
+import contextlib
 import json
 import re
 import threading
@@ -17,6 +24,7 @@ KEYWORDS = {
 
 
 def answer(prompt: str) -> str:
+    """Classify a ticket or reply to it. The prompt is one line of instruction, then the ticket."""
     instruction, _, ticket = prompt.partition("\n")
     found = (topic for topic, words in KEYWORDS.items() if any(word in ticket.lower() for word in words))
     topic = next(found, "question")
@@ -26,7 +34,7 @@ def answer(prompt: str) -> str:
 
 
 def support(messages: list[dict]) -> dict:
-    """The next message of the agent in refunds.py."""
+    """Play the support agent of refunds.py: look the order up, refund it, then repeat the result."""
     asked = next(each["content"] for each in reversed(messages) if each["role"] == "user")
     if not (number := re.search(r"\d+", asked)):
         return {"content": "Which order is this about?"}
@@ -50,9 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         message = {"role": "assistant", **said, "content": " ".join(words[:limit])}
         choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words[:limit])}
-        reply = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": MODEL}
+        reply = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": request["model"]}
         body = json.dumps({**reply, "choices": [choice], "usage": usage}).encode()
-        time.sleep(0.2)  # A model takes a moment.
+        time.sleep(0.2)  # Imitate a real model's latency.
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -60,12 +68,18 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *arguments: object) -> None:
-        """Keep quiet."""
+        """Do not log each request."""
 
 
 def start() -> str:
-    """Serve until the process exits, and return the base URL."""
+    """Start the server on a background thread, and return its base URL."""
     ThreadingHTTPServer.request_queue_size = 128
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"http://127.0.0.1:{server.server_port}/v1"
+
+
+if __name__ == "__main__":
+    print(f"export OPENAI_BASE_URL={start()} OPENAI_API_KEY=none", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        threading.Event().wait()

@@ -22,7 +22,7 @@ PLANS = {"Acme Tools": "enterprise", "Birch Bakery": "starter", "Cobalt Labs": "
 USE_OPENAI = bool(os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL"))
 USE_ANTHROPIC = bool(os.environ.get("ANTHROPIC_API_KEY")) and not USE_OPENAI
 
-# Each client gets max_retries=0, because papayya retries a step by itself.
+# Each client gets max_retries=0, because papayya does the retrying.
 if USE_ANTHROPIC:
     import anthropic
 
@@ -69,7 +69,7 @@ def text_of(response) -> str:
 
 @papayya.step
 def find_account(customer: str) -> dict[str, str]:
-    """Like many lookups, this one fails in silence: an unknown customer gives an empty result."""
+    """Look a customer up. An unknown one gives an empty dict, which papayya reports as degraded."""
     return {"plan": PLANS[customer]} if customer in PLANS else {}
 
 
