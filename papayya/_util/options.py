@@ -1,8 +1,9 @@
 """Checks the keyword options of a public function."""
 
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from papayya.errors import SetupError
@@ -10,11 +11,46 @@ from papayya.errors import SetupError
 _MAX_URL_CHARACTERS = 4000
 
 
+class MustBe:
+    """Marks an annotation for checking, as in `Annotated[int, MustBe("a whole number, 1 or more", ge=1)]`.
+
+    `description` completes the sentence "concurrency must be ...". The constraints are `pydantic.Field`'s.
+    """
+
+    def __init__(self, description: str, **constraints: Any) -> None:
+        self.description, self.constraints = description, constraints
+
+
+def check_options(what: str, given: Mapping[str, object], options: Any) -> None:
+    """Check keyword options against the `TypedDict` that lists them.
+
+    Raises `TypeError` for an unknown option, and `ValueError` for one that does not fit its `MustBe`.
+    """
+    refuse_unknown(what, given, options)
+    for name, value in given.items():
+        check_value(name, value, options.__annotations__[name])
+
+
 def refuse_unknown(what: str, given: Mapping[str, object], options: Any) -> None:
-    """`options` is the `TypedDict` that lists them."""
+    """Raise `TypeError` for an option that the `TypedDict` does not list."""
     if unknown := sorted(given.keys() - options.__optional_keys__):
         known = ", ".join(sorted(options.__optional_keys__))
         raise TypeError(f"{what} has no option {unknown[0]!r}. Its options are {known}.")
+
+
+def check_value(name: str, value: object, annotation: Any) -> None:
+    """Raise `ValueError` if the annotation has a `MustBe` that the value does not fit. Nothing is coerced."""
+    for rule in getattr(annotation, "__metadata__", ()):
+        if isinstance(rule, MustBe) and not _validator(annotation.__origin__, rule).isinstance_python(value):
+            raise ValueError(f"{name} must be {rule.description}, not {value!r}.")
+
+
+@functools.cache
+def _validator(kind: Any, rule: MustBe) -> Any:
+    import pydantic  # The helper processes import this module, and check no options.
+
+    config = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**rule.constraints)], config=config).validator
 
 
 def check_count(what: str, value: object, lowest: int = 1) -> None:
@@ -38,6 +74,7 @@ def number_setting(name: str, default: int, lowest: int, highest: int) -> int:
 
 
 def check_callback_url(url: object) -> None:
+    """Raise `ValueError` unless the URL is `None`, or an http or https address."""
     if url is None:
         return
     try:
