@@ -13,14 +13,22 @@ class Timings:
     """How long a host's lease lasts. The host renews it four times in that period."""
     heartbeat_seconds: int = 14
     """How long Temporal waits for an activity's heartbeat before the workflow checks the host's lease."""
+    pickup_seconds: int = 5
+    """How long an activity may wait on a host's queue before the workflow checks the host's lease."""
     stall_seconds: int = 600
     """How long a host keeps its lease while its process is alive but makes no progress."""
+    sweep_seconds: int = 15
+    """How long a worker pauses between its checks of open items against Temporal."""
+    crash_group_seconds: float = 10
+    """After a crash, the longest that an item waits while others are retried in small groups."""
 
     @classmethod
     def load(cls) -> "Timings":
-        """Read `PAPAYYA_LEASE_SECONDS`, `PAPAYYA_HEARTBEAT_SECONDS` and `PAPAYYA_STALL_SECONDS`."""
+        """Read the times from the environment. Raises `SetupError` for a value that is out of range."""
         return cls(
             lease_seconds=number_setting("PAPAYYA_LEASE_SECONDS", cls.lease_seconds, 1, 3600),
             heartbeat_seconds=number_setting("PAPAYYA_HEARTBEAT_SECONDS", cls.heartbeat_seconds, 1, 3600),
+            pickup_seconds=number_setting("PAPAYYA_PICKUP_SECONDS", cls.pickup_seconds, 1, 120),
             stall_seconds=number_setting("PAPAYYA_STALL_SECONDS", cls.stall_seconds, 1, 86_400),
+            sweep_seconds=number_setting("PAPAYYA_SWEEP_SECONDS", cls.sweep_seconds, 1, 3600),
         )

@@ -26,6 +26,7 @@ from papayya._redaction.credentials import shorten
 from papayya._redaction.policy import Policy
 from papayya._serialization.digests import digest
 from papayya._serialization.previews import plain
+from papayya._timings import Timings
 from papayya._util.threads import result_of
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
@@ -42,6 +43,7 @@ RPC_TIMEOUT = timedelta(seconds=10)
 
 _TURNS = 64
 _FAIRNESS_KEY_BYTES = 64
+_DEFAULT_TASK_SECONDS = 10
 _STOPPED_FROM_OUTSIDE = {
     Status.WORKFLOW_EXECUTION_STATUS_TERMINATED: "its workflow was terminated",
     Status.WORKFLOW_EXECUTION_STATUS_TIMED_OUT: "its workflow timed out",
@@ -69,10 +71,17 @@ class WorkflowClient:
     task_queue: str
     indexed: bool
     metrics: Metrics
+    timings: Timings
     permits: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
     """One is held from asking something of a workflow until it answers, so a burst cannot swamp Temporal."""
     rules: Policy | None = None
     """One drive's `observe` policy, in place of the process's."""
+
+    @property
+    def _task_timeout(self) -> timedelta | None:
+        """Temporal's default, unless that would let a frozen host keep a task for longer than an activity."""
+        seconds = self.timings.heartbeat_seconds
+        return timedelta(seconds=seconds) if seconds < _DEFAULT_TASK_SECONDS else None
 
     def totals(self, row: ItemRow) -> Totals:
         return Totals(
@@ -101,6 +110,8 @@ class WorkflowClient:
             item_id=_short(row.item_id),
             tenant=_short(row.partition_key),
             indexed=self.indexed,
+            heartbeat_seconds=self.timings.heartbeat_seconds,
+            pickup_seconds=self.timings.pickup_seconds,
             has_callback=row.callback_url is not None,
             approvals=json.loads(row.approvals) if row.approvals else [],
             error_code=row.error_code,
@@ -155,6 +166,7 @@ class WorkflowClient:
             static_summary=web_ui.code(shorten(" ".join(filter(None, (row.agent, row.item_id))), 80)),
             priority=Priority(fairness_key=tenant),
             request_eager_start=eager,
+            task_timeout=self._task_timeout,
             rpc_timeout=RPC_TIMEOUT,
         )
 
@@ -180,7 +192,9 @@ class WorkflowClient:
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await self.temporal.start_workflow(
                 messages.RUN_WORKFLOW,
-                RunWorkflowInput(ledger=self.ledger.id).to_wire(),
+                RunWorkflowInput(
+                    ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds
+                ).to_wire(),
                 id=run.id,
                 task_queue=run.task_queue or self.task_queue,
                 memo={"Ledger": self.ledger.id},

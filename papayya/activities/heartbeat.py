@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterator
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from papayya.workflows.messages import HEARTBEAT_SECONDS
-
-BEAT_SECONDS = HEARTBEAT_SECONDS / 2
+from papayya._timings import Timings
 
 
 @contextlib.contextmanager
 def heartbeating(note: Callable[[], str | None] = lambda: None) -> Iterator[None]:
     """`note` says what the body is waiting for. It goes into each heartbeat, at once if there is one."""
     loop = asyncio.get_running_loop()
+    timeout = activity.info().heartbeat_timeout  # A local activity has none.
+    interval = (timeout.total_seconds() if timeout else Timings.heartbeat_seconds) / 2
     timer: asyncio.TimerHandle
 
     def beat() -> None:
         nonlocal timer
         activity.heartbeat(*filter(None, [note()]))
-        timer = loop.call_later(BEAT_SECONDS, beat)
+        timer = loop.call_later(interval, beat)
 
-    timer = loop.call_later(0 if note() else BEAT_SECONDS, beat)
+    timer = loop.call_later(0 if note() else interval, beat)
     try:
         yield
     except asyncio.CancelledError:

@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 from temporalio.service import RPCError
 
+from papayya import _runtime
 from papayya._control.worker_metrics import Metrics
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ledger import Ledger, Operation
@@ -184,6 +185,7 @@ class Connections:
             task_queue=self.settings.task_queue,
             indexed=indexed,
             metrics=Metrics(temporal_connection.meter()),
+            timings=_runtime.current().timings,
         )
 
     async def _use_embedded_server(self) -> ServerState:

@@ -29,7 +29,6 @@ from papayya._redaction import credentials
 from papayya._util.threads import post, result_of, spawn
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.activities.callback_sender import CallbackSender
-from papayya.activities.heartbeat import BEAT_SECONDS
 from papayya.activities.item_activities import ItemActivities
 from papayya.activities.outage_interceptor import OutageInterceptor
 from papayya.activities.run_activities import RunActivities
@@ -73,7 +72,7 @@ class Host:
         """Set once the host takes no more items."""
         self.failure: Future[None] = Future()
         """Resolved if an essential task ends, once the host has released its items and its lease."""
-        self.renewal = LeaseRenewer(workflows.ledger, self.id, lambda: self.agent_queues)
+        self.renewal = LeaseRenewer(workflows.ledger, self.id, workflows.timings, lambda: self.agent_queues)
         self._failed: str | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._parting: set[ItemAttempt] = set()
@@ -170,7 +169,7 @@ class Host:
             task_queue=task_queue,
             interceptors=[FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
-            max_heartbeat_throttle_interval=timedelta(seconds=BEAT_SECONDS / 2),
+            max_heartbeat_throttle_interval=timedelta(seconds=self.workflows.timings.heartbeat_seconds / 4),
             on_fatal_error=fail,
             **options,
         )

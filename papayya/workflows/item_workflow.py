@@ -37,10 +37,8 @@ from papayya.workflows.signals import read_signal
 
 _CONTINUE_AT_EVENTS = 2000
 _STEPS_SHOWN = 20
-_PICKUP_SECONDS = 5
 _MAX_PICKUP_SECONDS = 120
 _UNLIMITED = timedelta(days=3650)
-_HEARTBEAT = timedelta(seconds=messages.HEARTBEAT_SECONDS)
 _OFFER_TIMEOUT = timedelta(seconds=5)
 _ONCE = RetryPolicy(maximum_attempts=1)
 _KEEP_TRYING = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=3))
@@ -63,7 +61,7 @@ class ItemWorkflow:
         self._settle: asyncio.Task[None] | None = None
         self._expiry: asyncio.Task[None] | None = None
         self._expires_at: float | None = None
-        self._pickup_seconds = _PICKUP_SECONDS
+        self._missed_pickups = 0
         self._cancelled = False
         self._news = False
         self._shown = 0
@@ -129,7 +127,7 @@ class ItemWorkflow:
                 if task is not None and task is not asyncio.current_task():
                     task.cancel()
             self._steps, self._attempt = {}, None
-            self._pickup_seconds = _PICKUP_SECONDS
+            self._missed_pickups = 0
 
     def _dispatch(self) -> None:
         state = self.state
@@ -189,14 +187,15 @@ class ItemWorkflow:
         return True
 
     def _on_host(self, name: str, order: messages.Message, host: str, summary: str) -> asyncio.Task[Any]:
+        pickup_seconds = self.state.standing.pickup_seconds * 2**self._missed_pickups
         return workflow.start_activity(
             name,
             order.to_wire(),
             task_queue=host,
             summary=summary,
-            schedule_to_start_timeout=timedelta(seconds=self._pickup_seconds),
+            schedule_to_start_timeout=timedelta(seconds=min(pickup_seconds, _MAX_PICKUP_SECONDS)),
             start_to_close_timeout=_UNLIMITED,
-            heartbeat_timeout=_HEARTBEAT,
+            heartbeat_timeout=timedelta(seconds=self.state.standing.heartbeat_seconds),
             retry_policy=_UNTIL_SILENT,
         )
 
@@ -234,7 +233,7 @@ class ItemWorkflow:
                 task_queue=messages.agent_queue(workflow.info().task_queue, self._agent),
                 summary=f"needs a worker that has {self._agent}"[:150],
                 start_to_close_timeout=_UNLIMITED,
-                heartbeat_timeout=_HEARTBEAT,
+                heartbeat_timeout=timedelta(seconds=self.state.standing.heartbeat_seconds),
                 retry_policy=_KEEP_TRYING,
             )
         try:
@@ -265,7 +264,7 @@ class ItemWorkflow:
             self.state.doubts_host = True
             if error.cause.type == TimeoutType.SCHEDULE_TO_START:
                 # If the host is only busy, going to the back of its queue again and again would not help.
-                self._pickup_seconds = min(self._pickup_seconds * 2, _MAX_PICKUP_SECONDS)
+                self._missed_pickups += 1
 
     async def _consult_ledger(self) -> None:
         """Settle the oldest signal and any overdue approval, and free the item if its host is dead."""
@@ -277,7 +276,7 @@ class ItemWorkflow:
                 messages.SETTLE,
                 SyncInput(origin=self._origin(), decision=decision, known=known).to_wire(),
                 summary=decision.action if decision else "check the host's lease" if doubted else "expire",
-                start_to_close_timeout=timedelta(seconds=5),
+                start_to_close_timeout=timedelta(seconds=min(5, state.standing.heartbeat_seconds)),
                 retry_policy=_KEEP_TRYING,
             )
         except ActivityError as error:

@@ -27,8 +27,6 @@ WAKE = "papayya.wake"
 ENVELOPE = "papayya"
 """The key of the workflow's second argument, which only papayya itself sends."""
 
-HEARTBEAT_SECONDS = 14
-
 RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
     SearchAttributeKey.for_keyword(name) for name in search_attributes.NAMES
 ]
@@ -93,6 +91,8 @@ class ItemSnapshot(Message):
     tenant: str | None = None
     indexed: bool = False
     """Whether the namespace has papayya's search attributes."""
+    heartbeat_seconds: int = 14
+    pickup_seconds: int = 5
     has_callback: bool = False
     approvals: list[ApprovalPreview] = Field(default_factory=list)
     output: Any = None
@@ -204,6 +204,7 @@ class SyncResult(Message):
 class RunWorkflowInput(Message):
     ledger: str | None = None
     budget_usd: float | None = None
+    heartbeat_seconds: int = 14
 
 
 class RunProgress(Message):

@@ -87,7 +87,7 @@ class RunWorkflow:
             activity,
             order.to_wire(),
             start_to_close_timeout=timedelta(days=1),
-            heartbeat_timeout=timedelta(seconds=messages.HEARTBEAT_SECONDS),
+            heartbeat_timeout=timedelta(seconds=order.heartbeat_seconds),
             retry_policy=_KEEP_TRYING,
         )
 

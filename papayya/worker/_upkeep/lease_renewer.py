@@ -13,11 +13,11 @@ from pathlib import Path
 
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.ownership import hosts
+from papayya._timings import Timings
 from papayya._util.threads import result_of, spawn
 
 logger = logging.getLogger("papayya")
 
-_RENEW_SECONDS = hosts.LEASE_SECONDS / 4
 _STANDBY = Path(hosts.__file__).with_name("standby_renewer.py")
 
 
@@ -27,8 +27,11 @@ class LeaseRenewer:
     SQLite needs no standby, because every process that shares the file can see whether the host is running.
     """
 
-    def __init__(self, ledger: Ledger, host_id: str, queues: Callable[[], Mapping[str, int]]) -> None:
+    def __init__(
+        self, ledger: Ledger, host_id: str, timings: Timings, queues: Callable[[], Mapping[str, int]]
+    ) -> None:
         self._ledger, self._host_id, self._queues = ledger, host_id, queues
+        self._timings = timings
         self._standby: subprocess.Popen[bytes] | None = None
         self._turn = asyncio.Lock()
 
@@ -37,10 +40,11 @@ class LeaseRenewer:
         self._reassure_standby()
 
     async def keep(self) -> None:
-        watch = spawn(_warn_of_stalls())  # On its own, it also sees a stall that begins during a renewal.
+        # As a task of its own, the watch also sees a stall that begins during a renewal.
+        watch = spawn(_warn_of_stalls(self._timings.lease_seconds))
         try:
             while True:
-                await asyncio.sleep(_RENEW_SECONDS)
+                await asyncio.sleep(self._timings.lease_seconds / 4)
                 await self.renew()
         finally:
             watch.cancel()
@@ -68,7 +72,7 @@ class LeaseRenewer:
             except OSError as error:  # The host still renews for itself, and tries this again next time.
                 logger.debug("Could not start the lease's standby process: %s", error)
                 return
-            limits = {"lease": hosts.LEASE_SECONDS, "limit": hosts.STALL_SECONDS}
+            limits = {"lease": self._timings.lease_seconds, "limit": self._timings.stall_seconds}
             path = [str(folder) for folder in sys.path]
             line = json.dumps({"url": url, "host": self._host_id, "pid": os.getpid(), "path": path, **limits})
         assert self._standby.stdin is not None
@@ -76,12 +80,12 @@ class LeaseRenewer:
             self._standby.stdin.write(f"{line}\n".encode())
 
 
-async def _warn_of_stalls() -> None:
-    woken = time.monotonic()
+async def _warn_of_stalls(lease_seconds: float) -> None:
+    interval, woken = lease_seconds / 4, time.monotonic()
     while True:
-        await asyncio.sleep(_RENEW_SECONDS)
+        await asyncio.sleep(interval)
         before, woken = woken, time.monotonic()
-        if (late := woken - before - _RENEW_SECONDS) > hosts.LEASE_SECONDS:
+        if (late := woken - before - interval) > lease_seconds:
             logger.warning(
                 "None of this process's items could move for %.0f seconds. It was suspended, or a step "
                 "held the GIL. Run such a step in a process of its own.",

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("papayya")
 
-_SWEEP_SECONDS = 15
 _SWEEP_PAGE = 100
 _STARTING_SECONDS = 10
 
@@ -90,7 +89,7 @@ async def sweep_forever(workflows: WorkflowClient) -> None:
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
             if any([await _apart(row.id, _sweep(workflows, row)) for row in page]) and before is not None:
                 continue  # Temporal may have lost them all.
-        await asyncio.sleep(_SWEEP_SECONDS)
+        await asyncio.sleep(workflows.timings.sweep_seconds)
 
 
 async def _apart(id: str, check: Awaitable[bool | None]) -> bool | None:
@@ -106,7 +105,8 @@ async def _apart(id: str, check: Awaitable[bool | None]) -> bool | None:
 
 async def _sweep(workflows: WorkflowClient, row: ItemRow) -> bool:
     """Whether its workflow was missing, or was not asking for the host that the ledger says it needs."""
-    if row.updated_at > timestamp(time.time() - _STARTING_SECONDS):
+    a_while_ago = time.time() - min(_STARTING_SECONDS, workflows.timings.sweep_seconds)
+    if row.updated_at > timestamp(a_while_ago):
         return False
     row, workflow = await reconcile(workflows, row)
     if row.status not in item_rows.OPEN or row.host_id is not None:
@@ -114,7 +114,7 @@ async def _sweep(workflows: WorkflowClient, row: ItemRow) -> bool:
     if workflow is None:
         await workflows.restart_workflow(row.id)
         return True
-    is_due = row.offered if row.wake_at is None else row.wake_at < time.time() - _STARTING_SECONDS
+    is_due = row.offered if row.wake_at is None else row.wake_at < a_while_ago
     if is_idle := is_due and not workflow.raw_description.pending_activities:
         await workflows.send_snapshot(row)
     return is_idle

@@ -222,14 +222,13 @@ def test_a_second_caller_is_refused_while_the_first_lives(each_project):
 
 def test_a_blocking_step_that_outlasts_the_heartbeat_timeout_runs_once(project):
     project.write("""
-        from papayya.workflows.messages import HEARTBEAT_SECONDS
-
         @step
-        async def blocks_its_loop(): did("began"); time.sleep(HEARTBEAT_SECONDS * 1.5); return "ended"
+        async def blocks_its_loop(): did("began"); time.sleep(6); return "ended"
 
         @agent
         async def job(n): return await blocks_its_loop()
     """)
+    project.settings["PAPAYYA_HEARTBEAT_SECONDS"] = "4"
     project.worker()
     project.worker()
     id = project.client.items.create("job", 1)["run_id"]

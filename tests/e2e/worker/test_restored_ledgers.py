@@ -11,9 +11,6 @@ from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import ItemSnapshot, Report, StepRequest, Totals
 
 APP = """
-    from papayya.worker._upkeep import reconciler
-    reconciler._SWEEP_SECONDS = reconciler._STARTING_SECONDS = 1
-
     @step
     def work(name): return did(name)
 
@@ -48,6 +45,7 @@ def copy(source, target):
 
 def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(project):
     project.write(APP)
+    project.settings["PAPAYYA_SWEEP_SECONDS"] = "1"
     client = project.client
     ids = {kind: client.items.create("job", kind)["id"] for kind in ("running", "parked", "done")}
     run = client.runs.create("job", [{"input": f"{kind} row"} for kind in ids])["id"]
