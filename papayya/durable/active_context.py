@@ -6,83 +6,87 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps.step_call import Scope
 
-if TYPE_CHECKING:
-    from papayya.durable.item import Item
+
+class ItemHandle(Protocol):
+    """An `Item`, as the modules that `Item` is built on see it."""
+
+    _attempt: ItemAttempt
 
 
 @dataclass(eq=False)
 class Frame:
-    item: "Item | None"
-    """`None` once it has been left from elsewhere, as when a generator is closed in another context."""
+    """One level of the context: an item's body, or one try of a step in it."""
+
+    item: Any  # TEMP
+    """`None` once the frame has been left from another context, as when a generator is closed there."""
     attempt: ItemAttempt
     scope: Scope
     outer: "Frame | None"
 
 
+LogLocation = tuple[str | None, str | None, str | None]
+"""The id of the run, the id of the item, and the numbered label of the step."""
+
 _frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("papayya_frame", default=None)
+_location: contextvars.ContextVar[LogLocation | None] = contextvars.ContextVar("papayya_log", default=None)
 _entered: set[Frame] = set()
 
 
-def lost_by_thread() -> bool:
-    """Whether this looks like a thread that a body started without passing on its context."""
-    in_main = threading.current_thread() is threading.main_thread()
-    return not in_main and any(frame.attempt.pid == os.getpid() for frame in list(_entered))
-
-
 def current(attempt: ItemAttempt | None = None) -> Frame | None:
-    """The innermost live frame, of this drive if one is given."""
+    """The innermost live frame, of this attempt if one is given. A forked child has none."""
     frame = _frame.get()
-    while frame is not None and (
-        frame.item is None or (attempt is not None and frame.attempt is not attempt)
-    ):
+    while frame is not None and (frame.item is None or attempt not in (None, frame.attempt)):
         frame = frame.outer
     return frame if frame is not None and frame.attempt.pid == os.getpid() else None
 
 
 def scope_in(attempt: ItemAttempt) -> Scope:
+    """The scope that a step of this attempt belongs to if it is called now."""
     frame = current(attempt)
     return frame.scope if frame else attempt.root
 
 
 def spawning_run_id() -> str | None:
-    """The run of the active item: the `parent_run_id` of any item created now."""
+    """The id of the active item's run. It is the `parent_run_id` of any item that is created now."""
     frame = current()
-    return (frame.attempt.checkpoint.invocation_id or frame.attempt.id) if frame else None
+    return _run_id_of(frame.attempt) if frame else None
 
 
-Whereabouts = tuple[str | None, str | None, str | None]
+def may_have_lost_context() -> bool:
+    """Whether this looks like a thread that a body started without passing on its context variables."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return not in_main and any(frame.attempt.pid == os.getpid() for frame in list(_entered))
 
-_subject: contextvars.ContextVar[Whereabouts | None] = contextvars.ContextVar("papayya_subject", default=None)
 
-
-def log_location() -> Whereabouts:
-    """For a log record: the ids of the run and the item, and the numbered label of the step."""
-    if (subject := _subject.get()) or (frame := current()) is None:
-        return subject or (None, None, None)
-    return _of(frame.attempt, frame.scope.call.name if frame.scope.call else None)
+def log_location() -> LogLocation:
+    """What a log record that is written now is about."""
+    if (location := _location.get()) or (frame := current()) is None:
+        return location or (None, None, None)
+    return _run_id_of(frame.attempt), frame.attempt.id, frame.scope.call.name if frame.scope.call else None
 
 
 @contextlib.contextmanager
 def logging_about(attempt: ItemAttempt, step: str | None = None) -> Iterator[None]:
-    token = _subject.set(_of(attempt, step))
+    """Attribute the log records in this block to an item and a step, whatever item is active."""
+    token = _location.set((_run_id_of(attempt), attempt.id, step))
     try:
         yield
     finally:
-        _subject.reset(token)
+        _location.reset(token)
 
 
-def _of(attempt: ItemAttempt, step: str | None) -> Whereabouts:
-    return attempt.checkpoint.invocation_id or attempt.id, attempt.id, step
+def _run_id_of(attempt: ItemAttempt) -> str:
+    return attempt.checkpoint.invocation_id or attempt.id
 
 
 @contextlib.contextmanager
 def outside() -> Iterator[None]:
-    """No item is active here, so a step is a plain call."""
+    """Have no item be active in this block, so that a step is a plain call."""
     token = _frame.set(None)
     try:
         yield
@@ -90,9 +94,16 @@ def outside() -> Iterator[None]:
         _frame.reset(token)
 
 
+def in_body(item: ItemHandle) -> contextlib.AbstractContextManager[None]:
+    """Make the item active, with the block as its body."""
+    item._attempt.begin_body()
+    return in_scope(item, item._attempt.root)
+
+
 @contextlib.contextmanager
-def entered(item: "Item", attempt: ItemAttempt, scope: Scope) -> Iterator[None]:
-    frame = Frame(item, attempt, scope, current())
+def in_scope(item: ItemHandle, scope: Scope) -> Iterator[None]:
+    """Make the item active, and have the steps that the block calls belong to this scope."""
+    frame = Frame(item, item._attempt, scope, current())
     _frame.set(frame)
     scope.own()
     _entered.add(frame)
@@ -100,8 +111,12 @@ def entered(item: "Item", attempt: ItemAttempt, scope: Scope) -> Iterator[None]:
         yield
     finally:
         _entered.discard(frame)
-        # Tasks that copied the context keep the frame, so their steps are never run unrecorded.
+        # Tasks that copied the context keep the frame, so their steps never run unrecorded.
         if _frame.get() is frame:
             _frame.set(frame.outer)
         else:
             frame.item = None
+
+
+def entered(item: Any, attempt: Any, scope: Scope) -> Any:  # TEMP
+    return in_scope(item, scope)

@@ -1,4 +1,4 @@
-"""Steps, marks and timers of whichever item is active."""
+"""`@step` and `@llm`, and the other functions that act on whichever item is active."""
 
 import asyncio
 import logging
@@ -6,12 +6,12 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 from papayya._util.clock import timestamp
 from papayya.durable import active_context
-from papayya.durable._attempt.backend import Ending
-from papayya.durable._outcomes.inspectors import SEVERITY, Verdict
+from papayya.durable._attempt.backend import AttemptStatus, Ending
+from papayya.durable._outcomes.inspectors import Verdict, as_outcome
 from papayya.durable._records import entries
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.step_call import Step
@@ -27,13 +27,17 @@ MAX_SLEEP_SECONDS = 100 * 365 * 86400
 
 
 def active_item() -> Item | None:
-    """The item that the running code belongs to. It follows context variables."""
+    """The item that the running code belongs to, or `None` outside any item.
+
+    It is kept in a context variable, so tasks inherit it. A thread inherits it only if it is started with
+    `asyncio.to_thread` or `contextvars.copy_context().run`.
+    """
     frame = active_context.current()
-    return frame.item if frame else None
+    return cast(Item, frame.item) if frame else None
 
 
 def active_run_id() -> str | None:
-    """The id of the active item."""
+    """The id of the active item, which is its `run_id`, or `None` outside any item."""
     frame = active_context.current()
     return frame.attempt.id if frame else None
 
@@ -45,7 +49,38 @@ def step(
     fn: str | None = None, *, label: str | None = None, **options: Unpack[StepOptions]
 ) -> Callable[[F], F]: ...
 def step(fn: Any = None, *, label: str | None = None, **options: Unpack[StepOptions]) -> Any:
-    """Make each call of a function a step of the active item. Without one it is a plain call."""
+    """Make each call of a function a step of the active item. Outside an item it is a plain call.
+
+    A step's result is recorded. When the item resumes, a call with the same label and arguments returns
+    that result without running. Use the decorator bare, or with a label and options.
+
+    Args:
+        fn: The sync or async function, or the label.
+        label: The step's name in records and logs. It defaults to the function's name.
+        **options: Any of these:
+
+            - `retries`: How many times to retry a failure. By default it is 4, except for programming errors
+              such as `TypeError`, and for a step that is not repeatable.
+            - `timeout`: Seconds allowed for one try. Only an async function can be interrupted.
+            - `repeatable`: If false, a crash in the middle of the step quarantines the item.
+            - `key`: A value that identifies the call, in place of its arguments.
+            - `allow_empty`: If true, an empty result is not degraded.
+            - `inline`: If true, the step is recorded without a Temporal activity. For cheap steps.
+            - `item_id`: Your own key for the step's record.
+            - `snapshot`: What to store as the step's input. `False` stores nothing.
+            - `kind`: `"llm"` does what the `llm` decorator does.
+
+    Raises:
+        ValueError: The label is blank, reserved or missing for a lambda, or an option is out of range.
+        TypeError: `fn` is not callable, or an option is unknown.
+
+    Example:
+        ```python
+        @papayya.step(retries=2)
+        def fetch(url: str) -> str:
+            return httpx.get(url).text
+        ```
+    """
     if fn is None or isinstance(fn, str):
         return partial(step, label=label if fn is None else fn, **options)
     return step_runner.wrap(make_step(label, fn, options), active_item)
@@ -58,37 +93,64 @@ def llm(
     fn: str | None = None, *, label: str | None = None, **options: Unpack[LLMStepOptions]
 ) -> Callable[[F], F]: ...
 def llm(fn: Any = None, *, label: str | None = None, **options: Unpack[LLMStepOptions]) -> Any:
-    """Like `step`, for a function that returns a provider's response. Records usage and cost."""
+    """Like `step`, for a function that returns a model provider's whole response.
+
+    The step records the response's usage and cost, which count towards budgets. It is degraded if the
+    reply was cut off, refused or empty. It takes the options of `step`, but cannot be inline.
+
+    Example:
+        ```python
+        @papayya.llm
+        def ask(prompt: str):
+            messages = [{"role": "user", "content": prompt}]
+            return client.chat.completions.create(model="gpt-4o-mini", messages=messages)
+        ```
+    """
     return step(fn, label=label, kind="llm", **options)
 
 
 def idempotency_key() -> str:
-    """The running step's key, for a service that deduplicates requests. Retries and crashes keep it."""
+    """The running step's key, to pass to a service that deduplicates requests.
+
+    The key stays the same across the step's retries and across crashes.
+
+    Raises:
+        RuntimeError: No step is running. Before a step, use `Item.idempotency_key`.
+    """
     frame = active_context.current()
     if frame is None or (call := frame.scope.call) is None:
         raise RuntimeError(
             "idempotency_key() works inside a running step. Before a step, use item.idempotency_key(label)."
         )
-    step_runner.pin(frame.attempt, call).result()
-    return f"{frame.attempt.id}:{call.name}:{call.attempt}"
+    frame.attempt.save_start(call).result()
+    return f"{frame.attempt.id}:{call.name}:{call.generation}"
 
 
 def mark_outcome(status: str, reason: str | None = None) -> None:
-    """Say whether the work worked: sets the running step's outcome, or adds a mark between steps."""
-    if status not in SEVERITY:
-        raise ValueError(f"An outcome is 'ok', 'degraded' or 'failed', not {status!r}.")
-    reason = None if reason is None else str(reason)
+    """Say whether the work succeeded, where papayya cannot tell from the result.
+
+    Inside a step, this sets the step's outcome in place of the built-in inspection. Between steps, it
+    records a `papayya.mark` step with that outcome. Outside an item, it only logs a warning.
+
+    Args:
+        status: `"ok"`, `"degraded"` or `"failed"`. None of them raises an exception or ends the item.
+        reason: A short cause, by which triage groups items.
+
+    Raises:
+        ValueError: `status` is not one of the three.
+    """
+    verdict = Verdict(as_outcome(status, "An outcome"), None if reason is None else str(reason))
     frame = active_context.current()
     if frame is None:
-        logger.warning("mark_outcome(%r, %r) was ignored: no item is active.", status, reason)
+        logger.warning("mark_outcome(%r, %r) was ignored: no item is active.", status, verdict.reason)
     elif frame.scope.call is not None:
-        frame.scope.call.verdict = Verdict(status, reason)
+        frame.scope.call.verdict = verdict
     else:
-        _mark(status, reason)
+        _mark(status, verdict.reason)
 
 
 def mark_degraded(reason: str) -> None:
-    """`mark_outcome("degraded", reason)`."""
+    """Say that the work ran but its result is of no use. Short for `mark_outcome("degraded", reason)`."""
     mark_outcome("degraded", reason)
 
 
@@ -96,22 +158,26 @@ def _deadline(seconds: float) -> float:
     return time.time() + seconds
 
 
-_mark = step_runner.wrap(Step(label=entries.MARK, fn=mark_outcome, inline=True, note=True), active_item)
-_TIMER = Step(label=entries.SLEEP, fn=_deadline, inline=True, note=True, any_record=True)
+_mark = step_runner.wrap(Step(label=entries.MARK, fn=mark_outcome, inline=True, internal=True), active_item)
+_TIMER = Step(label=entries.SLEEP, fn=_deadline, inline=True, internal=True, any_record=True)
 
 
 class _Sleep:
-    """A durable timer: a restart does not reset it. In async code, `await sleep.aio(seconds)`.
+    """Sleep on a durable timer, which a restart does not reset. In async code, `await sleep.aio(seconds)`.
 
-    On a worker, a sleep of over five seconds parks the item, which then holds no thread or slot; the
-    body is driven again when it ends. A caller waits in place, since it is owed a return value, and
-    so does a body with other work going on.
+    On a worker, a sleep of over five seconds parks the item, which then occupies no thread or slot, and the
+    body is resumed when the timer ends. The sleep waits in place instead if it is in a caller's process,
+    inside a step, or beside other work of the same body. Outside an item it is an ordinary sleep.
+
+    Raises:
+        ValueError: `seconds` is not finite, or is more than 100 years.
     """
 
     def __call__(self, seconds: float) -> None:
         run_sync(partial(_sleep, seconds))
 
     async def aio(self, seconds: float) -> None:
+        """Sleep on a durable timer without blocking the event loop."""
         await run_async(partial(_sleep, seconds))
 
 
@@ -123,35 +189,29 @@ async def _sleep(seconds: float, waiter: Waiter) -> Any:
         raise ValueError(f"sleep() takes a number of seconds, up to 100 years; got {seconds!r}.")
     frame = active_context.current()
     if frame is None or frame.item is None:
-        if waiter.is_async:
-            await asyncio.sleep(seconds)
-        else:
-            time.sleep(max(seconds, 0))  # noqa: ASYNC251
-        return None
+        return await asyncio.sleep(seconds) if waiter.is_async else time.sleep(max(seconds, 0))  # noqa: ASYNC251
     attempt, scope = frame.attempt, frame.scope
     deadline = await step_runner.execute(frame.item, _TIMER, (seconds,), {}, waiter)
-    if not isinstance(deadline, float):
+    if not isinstance(deadline, float):  # The timer's step failed.
         return deadline
     if deadline <= time.time():
         return None
-    with attempt.lock:
-        in_branch = scope.in_branch()
-    with attempt.asleep(deadline):
-        attempt.backend.show_waiting(_sleeping(min(attempt.deadlines)))
-        while (left := deadline - time.time()) > 0 and not attempt.refuses(scope):
-            may_park = (
-                attempt.on_worker and scope.call is None and left > PARK_AFTER_SECONDS and not in_branch
-            )
-            # Parking unwinds the whole body, so it waits until nothing else in it is going on.
-            if may_park and not attempt.calls and all(task.done() for task in list(attempt.tasks)):
-                attempt.stop(Ending(status="sleeping", reason=_sleeping(deadline), wake_at=deadline))
-            news = attempt.released if attempt.stopped.done() else attempt.stopped
-            await waiter.sleep(min(left, 1 if may_park else 3600), unless=news)
-    if attempt.refuses(scope):
-        await attempt.halt(scope, waiter)
-    attempt.backend.show_waiting(_sleeping(min(attempt.deadlines)) if attempt.deadlines else None)
+    can_park = not attempt.in_branch(scope) and attempt.on_worker and scope.call is None
+    with attempt.clock.paused(deadline):
+        attempt.backend.show_waiting(_sleeping(attempt.clock.next_wake))
+        while (left := deadline - time.time()) > 0 and not attempt.calls.refuses(scope):
+            should_park = can_park and left > PARK_AFTER_SECONDS
+            # Parking unwinds the whole body, so it waits until nothing else in the body is going on.
+            if should_park and attempt.is_idle:
+                attempt.stop(
+                    Ending(status=AttemptStatus.SLEEPING, reason=_sleeping(deadline), wake_at=deadline)
+                )
+            next_state = attempt.released if attempt.calls.stopped.done() else attempt.calls.stopped
+            await waiter.sleep(min(left, 1 if should_park else 3600), unless=next_state)
+    await attempt.raise_if_stopped(scope, waiter)
+    attempt.backend.show_waiting(_sleeping(attempt.clock.next_wake))
     return None
 
 
-def _sleeping(until: float) -> str:
-    return f"sleeping until {timestamp(until)[:19]}Z"
+def _sleeping(until: float | None) -> str | None:
+    return None if until is None else f"sleeping until {timestamp(until)[:19]}Z"

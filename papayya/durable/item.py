@@ -1,4 +1,4 @@
-"""The handle on one item."""
+"""`Item`, the handle on one unit of work, and the options of its steps."""
 
 import contextlib
 import sys
@@ -8,14 +8,15 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
+from papayya._statuses import ItemStatus
 from papayya._util.introspection import name_of
 from papayya._util.options import refuse_unknown
 from papayya.durable import active_context
 from papayya.durable._attempt import body_runner
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._attempt.backend import Ending, LocalBackend
+from papayya.durable._attempt.local_backend import LocalBackend
 from papayya.durable._outcomes.custom_checks import as_checks
-from papayya.durable._records.entries import noted
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.step_call import Step
 from papayya.durable._steps.waiter import Waiter, run_async, run_sync
@@ -29,30 +30,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class LLMStepOptions(TypedDict, total=False):
+    """The keyword options of `llm` and `Item.llm_step`."""
+
     item_id: str | None
-    """Overrides the item's `item_id` for this step, and becomes the item's if it had none."""
+    """Your own key for this step's record. It also becomes the item's `item_id` if the item has none."""
     snapshot: Any
-    """`False` stores no input snapshot; any other value is stored in place of the arguments."""
+    """What to store as the step's input, in place of its arguments. `False` stores nothing."""
     retries: int | None
-    """Extra attempts: 4 by default, and 0 for a step that is not repeatable."""
+    """How many times to retry a failure: 4 by default, and 0 for a step that is not repeatable."""
     timeout: float | None
-    """Seconds for one attempt. A sync function cannot be interrupted, so its late result is kept."""
+    """Seconds allowed for one try. A sync function cannot be interrupted, so its late result is kept."""
     allow_empty: bool
-    """An empty result is not degraded."""
+    """If true, an empty result does not make the step degraded."""
     repeatable: bool
-    """`False` quarantines the item, instead of running the step again, after a crash in mid-step."""
+    """If false, a crash in the middle of the step quarantines the item, and the step is not run again."""
     inline: bool
-    """Record the step without an activity. For cheap steps; not for model calls."""
+    """If true, the step is recorded without a Temporal activity. For cheap steps, and not for model calls."""
     key: Any
-    """Identifies the call after a restart, in place of its arguments."""
+    """A value that identifies the call after a restart, in place of its arguments."""
 
 
 class StepOptions(LLMStepOptions, total=False):
+    """The keyword options of `step` and `Item.step`."""
+
     kind: str | None
-    """`"llm"` records usage and cost."""
+    """`"llm"` records the usage and cost of the provider's response that the function returns."""
 
 
 def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
+    """Check a user's label and options. Without a label, the step is named after its function."""
     refuse_unknown("A step", options, StepOptions)
     if label is None and callable(fn) and (label := name_of(fn)) is None:
         raise ValueError('A lambda has no name, so its step needs a label: item.step("label", lambda: ...).')
@@ -63,49 +69,60 @@ def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
 
 
 class Item:
-    """One unit of work, whose steps are recorded so that none runs twice.
+    """One unit of work, whose steps are recorded so that no finished step runs twice.
 
-    `Item(config)` runs without Temporal, on `config.store` or else in memory. `Papayya.item` gives one
-    that is a Temporal workflow. In `with`, it is the active item, completes on exit and fails on an
-    exception.
+    `Papayya.item` returns an item that runs on Temporal. `Item(config)` runs without Temporal, on
+    `config.store` or else in memory.
+
+    In a `with` or `async with` block the item is the active one. It completes when the block ends, and
+    fails if an exception leaves the block. Without a block, call `complete` or `fail` yourself.
+
+    Example:
+        ```python
+        with papayya.Papayya().item("enrich", run_id="company-7") as item:
+            page = item.step("fetch", fetch)("https://example.com")
+        ```
     """
 
     def __init__(self, config: DurableRunConfig) -> None:
-        backend = LocalBackend(MemoryStore() if config.store is None else config.store)
+        opener = LocalBackend.opener(MemoryStore() if config.store is None else config.store)
         limits = Limits(pause_after_degraded=config.pause_after_degraded, checks=as_checks(config.checks))
-        self._attach(ItemAttempt(new_checkpoint(config, default_version()), backend, limits=limits))
+        self._attempt = ItemAttempt(new_checkpoint(config, default_version()), opener, limits=limits)
+        self._frames = contextlib.ExitStack()
 
     @classmethod
     def _on(cls, attempt: ItemAttempt) -> Self:
+        """A handle on an existing attempt. The item is released if the handle is garbage collected."""
         item = cls.__new__(cls)
-        item._attach(attempt)
+        item._attempt, item._frames = attempt, contextlib.ExitStack()
         weakref.finalize(item, attempt.detach).atexit = False
         return item
 
-    def _attach(self, attempt: ItemAttempt) -> None:
-        self._attempt = attempt
-        self._frames = contextlib.ExitStack()
-
     @property
     def agent(self) -> str:
+        """The name of the agent that the item belongs to."""
         return self._attempt.checkpoint.agent
 
     @property
     def run_id(self) -> str:
-        """The item's own id. Pass it again to resume the item."""
+        """The id of this item, and not of a run of items. Pass it as `run_id` to resume the item."""
         return self._attempt.id
 
     id = run_id
 
     @property
     def completed_tasks(self) -> list[str]:
-        """The labels of the steps that have returned a result, in order."""
-        with self._attempt.lock:
-            tasks = self._attempt.history.tasks
-        return list({entry.label: None for entry in tasks if not noted(entry, "error")})
+        """The numbered labels of the steps that have returned a result, in the order that they finished."""
+        ended = self._attempt.records.ended()
+        return list({entry.label: None for entry in ended if not call_notes(entry).error})
 
     def init(self) -> None:
-        """Load or create the item. The first step, `complete` or `fail` does this too."""
+        """Load the item, or create it if it is new. The first step, `complete` or `fail` does this too.
+
+        Raises:
+            WorkloadPaused: The item is quarantined, or its run or its agent is paused.
+            PapayyaAPIError: Another process or handle is running the item.
+        """
         run_sync(self._attempt.open)
 
     @overload
@@ -117,10 +134,27 @@ class Item:
         self, label_or_fn: str | None = None, fn: None = None, **options: Unpack[StepOptions]
     ) -> Callable[[F], F]: ...
     def step(self, label_or_fn: Any = None, fn: Any = None, **options: Unpack[StepOptions]) -> Any:
-        """Wrap a function so that each call of it is a step: `item.step("label", fn)(*args)`.
+        """Wrap a function so that each call of it is a step of this item.
 
-        A recorded call returns its result without running. A call that finally fails is recorded, and
-        raises its own exception. Without `fn` this is a decorator.
+        A call that is already recorded returns its result without running. A call that still fails after
+        its retries is recorded, and raises its own exception.
+
+        Args:
+            label_or_fn: The step's label, or the function itself, whose name is then the label.
+            fn: The sync or async function. Without one, `step` returns a decorator.
+            **options: The same options as `papayya.step` takes.
+
+        Returns:
+            A function with the same signature as the one that it wraps.
+
+        Raises:
+            ValueError: The label is blank, reserved or missing for a lambda, or an option is out of range.
+            TypeError: `fn` is not callable, or an option is unknown.
+
+        Example:
+            ```python
+            page = item.step("fetch", fetch, retries=2)("https://example.com")
+            ```
         """
         if callable(label_or_fn) and fn is None:
             label_or_fn, fn = None, label_or_fn
@@ -131,54 +165,57 @@ class Item:
     task = step
 
     def llm_step(self, label: str, fn: F, **options: Unpack[LLMStepOptions]) -> F:
-        """Like `step`, for a function that returns a provider's response. Records usage and cost."""
+        """Like `step`, for a function that returns a model provider's whole response.
+
+        The step records the response's usage and cost, and is degraded if the reply was cut off, refused
+        or empty.
+        """
         return self.step(label, fn, kind="llm", **options)
 
     def idempotency_key(self, label: str) -> str:
-        """The key of the next call with this label. Retries and crashes keep it."""
+        """The idempotency key of the next call with this label, for a service that deduplicates requests.
+
+        The key stays the same across retries and crashes. Inside a step, use `papayya.idempotency_key()`.
+        """
         self.init()
-        with self._attempt.lock:
-            scope = active_context.scope_in(self._attempt)
-            scope.keyed_labels.add(scope.name(label, 1))
-            name, attempt = self._attempt.history.next_call(scope, label)
-        return f"{self.run_id}:{name}:{attempt}"
+        scope = active_context.scope_in(self._attempt)
+        return f"{self.run_id}:{self._attempt.matcher.next_idempotency_key(scope, label)}"
 
     def complete(self, output: Any = None) -> DurableRunResult:
-        """Store the output. Raises `RuntimeError` if this handle has already finished the item."""
+        """Finish the item, and store its output.
+
+        Raises:
+            RuntimeError: This handle has already finished the item.
+            PapayyaError: The output cannot be stored. The handle is still usable.
+        """
         run_sync(partial(body_runner.complete, self._attempt, output))
         return self._result()
 
     def fail(self, error: object = None) -> DurableRunResult:
-        """Store the error, a message or an exception. Stores nothing if the item has already ended."""
+        """Fail the item with a message or an exception. It stores nothing if the item has already ended."""
         cause = error if isinstance(error, BaseException) else sys.exception()
         run_sync(partial(body_runner.fail, self._attempt, error, cause))
         return self._result()
 
     def _result(self) -> DurableRunResult:
-        ending: Ending | None = self._attempt.ending
-        status = ending.status if ending and ending.status in ("completed", "failed") else "running"
-        with self._attempt.lock:
-            tasks = self._attempt.history.tasks
+        ending, tasks = self._attempt.ending, self._attempt.records.ended()
+        status = str(ending.status if ending and ending.is_final else ItemStatus.RUNNING)
         return DurableRunResult(self.run_id, self.agent, status, tasks, sum(t.duration_ms for t in tasks))
 
     def __enter__(self) -> Self:
         self.init()
-        return self._activate()
+        self._frames.enter_context(active_context.in_body(self))
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         run_sync(partial(self._exit, error))
 
     async def __aenter__(self) -> Self:
         await run_async(self._attempt.open)
-        return self._activate()
+        return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await run_async(partial(self._exit, error))
-
-    def _activate(self) -> Self:
-        self._attempt.has_body = True
-        self._frames.enter_context(active_context.entered(self, self._attempt, self._attempt.root))
-        return self
 
     async def _exit(self, error: BaseException | None, waiter: Waiter) -> None:
         self._frames.close()
@@ -192,3 +229,4 @@ class Item:
 
 
 PapayyaRun = Item
+"""Another name for `Item`."""

@@ -1,321 +1,373 @@
-"""One pass of a body over an item: which steps are open, and how the pass ends."""
+"""One attempt at an item: one pass of its body, from claiming the item to releasing it."""
 
 import asyncio
-import contextlib
 import dataclasses
-import math
 import os
 import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager
+from typing import Any
 
-from papayya._fences import BUDGET, STREAK, UNPRICED, FenceInputs, FenceViolation, find_violation
+from papayya._fences import STREAK, FenceInputs, FenceViolation, find_violation
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
-from papayya._settings import rate_rule, streak_limit
-from papayya._util.threads import resolve
-from papayya.durable._attempt import fence_inputs
-from papayya.durable._attempt.backend import Backend, Ending, Retry
-from papayya.durable._attempt.nested_agents import NestedAgent
-from papayya.durable._matching.matcher import StepMatcher
-from papayya.durable._records import entries
-from papayya.durable._records.entries import noted
-from papayya.durable._records.failures import Failure
-from papayya.durable._steps.step_call import RESERVED_PREFIX, Call, Scope
+from papayya._settings import rate_rule
+from papayya._statuses import ItemStatus
+from papayya._util.clock import timestamp
+from papayya.durable._attempt.active_clock import ActiveClock
+from papayya.durable._attempt.attempt_fences import AttemptFences
+from papayya.durable._attempt.backend import AttemptStatus, Backend, Ending, OpenedItem
+from papayya.durable._attempt.open_calls import OpenCalls
+from papayya.durable._matching.call_arguments import Arguments
+from papayya.durable._matching.finish_order import FinishOrder
+from papayya.durable._matching.matcher import Match, StepMatcher
+from papayya.durable._records.call_notes import CallNotes, call_notes
+from papayya.durable._records.step_log import StepLog
+from papayya.durable._steps.step_call import RESERVED_PREFIX, AfterFailure, Call, Scope, Step
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.item_limits import Limits
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
-_UNWIND_SECONDS = 60
-
 
 class ItemAttempt:
-    """Shared by the body's threads and by the host, which may stop it at any time.
+    """The state that the body's threads share with the host, which may stop the attempt at any time.
 
-    A stopped drive starts no more steps. Once those in flight are recorded it lets go of the item.
+    The work is divided among five parts, which share one lock:
+
+    - `records` holds the item's entries.
+    - `matcher` finds the entry that belongs to each call.
+    - `calls` tracks the calls under way, and stops them.
+    - `_fences` applies the item's limits.
+    - `clock` measures how long the item has run.
+
+    Only the `durable` package uses `calls`, `matcher` and `root`.
     """
 
     def __init__(
         self,
         checkpoint: RunCheckpoint,
-        backend: Backend,
+        opener: Any,  # TEMP
         *,
         limits: Limits | None = None,
         on_worker: bool = False,
+        resuming: Sequence[str] = (),
     ) -> None:
         self.id = checkpoint.run_id
         self.checkpoint = checkpoint
-        """The item's own fields. Its steps are in `history`."""
-        self.backend = backend
-        self.limits = limits or Limits()
-        self.streak_limit = streak_limit(self.limits.pause_after_degraded)
-        self.rate_rule = rate_rule()
+        """The item to create, and after `open` the item as it is stored. Its steps are in `records`."""
         self.on_worker = on_worker
-        self.has_body = False
-        """False for a bare handle, which nothing but its holder will finish."""
+        self.resuming = resuming
+        """When a paused `Agent` run is resumed from its state, the ids of the tool calls that it waits on."""
         self.policy = current_policy()
-        """For what the host shows of the item, since it does not run in the body's context."""
+        """The body's redaction policy, for the host, which does not run in the body's context."""
+        self.rate_rule = rate_rule()
         self.pid = os.getpid()
-        self.lock = threading.RLock()
-        self.history = StepMatcher()
-        self.reusable: list[TaskEntry] = []
-        """For a replay, set before it opens."""
-        self.resuming: list[str] = []
-        """For a paused run's state, the ids of the calls that it waits on. Set before it opens."""
         self.root = Scope()
-        self.ending: Ending | None = None
-        self.stopped: Future[None] = Future()
-        self.released: Future[Ending] = Future()
-        self.calls: set[Call] = set()
-        self.joins: set[NestedAgent] = set()
-        """The calls of agents with limits of their own that are under way in this item."""
-        self.awaited_code: set[object] = set()
-        self.deadlines: list[float] = []
-        """When each sleep under way ends."""
-        self.tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        """On a worker, the tasks that the body has started."""
-        self.earlier_ms = 0
-        self._opening: Future[RunCheckpoint] | None = None
-        self._opened = False
-        self._letting_go = False
-        self._stopped_at = math.inf
-        self._since = self._asleep_since = time.monotonic()
+        self._lock = lock = threading.RLock()
+        self.records = StepLog(lock)
+        self.matcher = StepMatcher(lock, self.records)
+        self.calls = OpenCalls(self.id, lock, finalize=self._with_amendments, release=self._release)
+        self.clock = ActiveClock(lock)
+        self._fences = AttemptFences(
+            limits or Limits(), self.policy, lock, self.records, self.clock, self.calls
+        )
+        self.released = self.calls.released
+        """Resolved with the ending once it is stored, and the item is no longer this attempt's."""
+        self._opener = self._old_opener(opener) if hasattr(opener, "open") else opener  # TEMP
+        self.lock, self.earlier_ms = lock, 0  # TEMP
+        self._reusable: Sequence[TaskEntry] = ()  # TEMP
+        self._opening: Future[OpenedItem] | None = None
+        self._opened: OpenedItem | None = None
+        self._has_body = on_worker
+        self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+
+    def _old_opener(self, backend: Any) -> Any:  # TEMP
+        def opener(attempt: Any) -> Any:
+            out: Future[OpenedItem] = Future()
+
+            def opened(future: Any) -> None:
+                try:
+                    out.set_result(OpenedItem(backend, future.result(), self._reusable, self.earlier_ms))
+                except BaseException as error:
+                    out.set_exception(error)
+
+            backend.open(self, self.checkpoint).add_done_callback(opened)
+            return out
+
+        return opener
+
+    @property
+    def has_body(self) -> bool:  # TEMP
+        return self._has_body
+
+    @has_body.setter
+    def has_body(self, value: bool) -> None:  # TEMP
+        self._has_body = value
+
+    @property
+    def tasks(self) -> Any:  # TEMP
+        return self._tasks
+
+    @property
+    def history(self) -> Any:  # TEMP
+        attempt = self
+
+        class Old:
+            groups = attempt.records._groups
+            order = attempt.matcher.order
+            side_effects = attempt.matcher.side_effects
+            tasks = property(lambda _: attempt.records.ended())
+
+        return Old()
+
+    def asleep(self, until: float) -> Any:  # TEMP
+        return self.clock.paused(until)
+
+    def refuses(self, scope: Scope) -> bool:  # TEMP
+        return self.calls.refuses(scope)
+
+    async def halt(self, scope: Scope, waiter: Waiter) -> None:  # TEMP
+        await self.calls.halt(scope, waiter)
+
+    # Opening
 
     async def open(self, waiter: Waiter) -> None:
-        """Load or create the item, once."""
+        """Load or create the item. Later calls do nothing, unless this one fails."""
         if self._opened:
             return
-        with self.lock:
+        with self._lock:
             if self._opening is None:
                 if self.ending is not None:
                     raise self.ending.error(self.id)
-                self._opening = self.backend.open(self, self.checkpoint)
+                self._opening = self._opener(self)
             opening = self._opening
         try:
-            checkpoint = await waiter.result(opening)
+            opened = await waiter.result(opening)
         except Exception:
             self._opening = None
             raise
-        with self.lock:
+        with self._lock:
             if not self._opened:
-                self.history = StepMatcher([*checkpoint.started, *checkpoint.tasks], self.reusable)
-                self.checkpoint = dataclasses.replace(checkpoint, tasks=[], started=[])
-                self._since = time.monotonic()
-                self._opened = True
+                recorded = [*opened.checkpoint.started, *opened.checkpoint.tasks]
+                self.matcher = StepMatcher(self._lock, self.records, recorded, opened.reusable)
+                self.checkpoint = dataclasses.replace(opened.checkpoint, tasks=[], started=[])
+                self.clock.start(opened.earlier_ms)
+                self._opened = opened
 
     @property
-    def active_ms(self) -> int:
-        """How long the item has run, over all its drives, not counting sleep."""
-        until = self._asleep_since if self.deadlines else time.monotonic()
-        return self.earlier_ms + round((until - self._since) * 1000)
+    def backend(self) -> Backend:
+        """The backend. It exists only once the item is open."""
+        assert self._opened is not None
+        return self._opened.backend
 
-    @contextlib.contextmanager
-    def asleep(self, deadline: float) -> Iterator[None]:
-        with self.lock:
-            if not self.deadlines:
-                self._asleep_since = time.monotonic()
-            self.deadlines.append(deadline)
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.deadlines.remove(deadline)
-                if not self.deadlines:
-                    self._since += time.monotonic() - self._asleep_since
+    @property
+    def reusable(self) -> Sequence[TaskEntry]:
+        """For a replay, the entries that it may take over from the item that it replays."""
+        return self._opened.reusable if self._opened else ()
 
-    def check_duration(self) -> None:
-        limit = self.limits.max_duration_seconds
-        if limit is not None and self._opened and self.active_ms > limit * 1000:
-            self.exceed(TimeoutError, f"The item ran for more than max_duration_seconds={limit:g}.", now=True)
-        with self.lock:
-            joins = list(self.joins)
-        for join in joins:
-            limit = join.limits.max_duration_seconds
-            if limit is not None and self.active_ms - join.began_ms > limit * 1000:
-                message = f"Agent {join.agent!r} ran for more than max_duration_seconds={limit:g}."
-                self.exceed(TimeoutError, message, now=True)
+    @reusable.setter
+    def reusable(self, value: Any) -> None:  # TEMP
+        self._reusable = value
 
-    def exceed(self, kind: type[Exception], message: str, *, now: bool = False) -> None:
-        """Fail the item in a way that its body cannot swallow."""
-        failure = Failure.of(kind(message))
-        self.stop(Ending(status="failed", failure=failure, raises=lambda: kind(message)), now=now)
+    # What the body is doing
 
-    def fence_inputs(self) -> FenceInputs:
-        """The item's own, unless a step is waiting to run in a joined agent that has reached its limits."""
-        with self.lock:
-            of_joins = (fence_inputs.of_join(self, join) for join in self._joins_about_to_step())
-            return next(filter(find_violation, of_joins), None) or fence_inputs.of_item(self)
+    def begin_body(self) -> None:
+        """Note that a body runs in this attempt, and will end it. A bare handle's holder may never do so."""
+        self._has_body = True
 
-    def _joins_about_to_step(self) -> set[NestedAgent]:
-        return {join for call in self.calls if not call.running for join in call.joins}
+    def track_task(self, task: asyncio.Task[Any]) -> None:
+        """Note a task that the body has started. A sleep does not park the item while the task runs."""
+        self._tasks.add(task)
 
-    def apply_fences(self, call: Call) -> None:
-        """Park the item if a fence has tripped. For a step that no workflow decides on."""
-        if not call.label.startswith(RESERVED_PREFIX) and (trip := find_violation(self.fence_inputs())):
-            self.park(trip)
+    @property
+    def has_open_calls(self) -> bool:
+        return bool(self.calls.snapshot())
 
-    def park(self, trip: FenceViolation) -> None:
-        """Stop at a fence, noting what it objected to so that a resume can get past it."""
-        with self.lock:
-            amended = []
-            if trip.fence == STREAK:
-                amended = self.history.fence_off()
-            elif trip.fence == UNPRICED:
-                amended = [entries.amend(entry, conceded=True) for entry in self.history.unpriced.values()]
-            elif trip.fence == BUDGET:
-                amended = fence_inputs.note_outgrown(self, self._joins_about_to_step())
-            finished = self.ending is not None and self.ending.status in ("completed", "failed")
-        self.stop(Ending.paused_by(trip, amended), now=finished)
+    @property
+    def is_idle(self) -> bool:
+        """Whether no step and no tracked task is under way."""
+        return not self.has_open_calls and all(task.done() for task in list(self._tasks))
 
-    def refuses(self, scope: Scope) -> bool:
-        """Whether a step called from this scope may not run."""
-        if self.ending is None:
-            return False
-        inside_step = scope.call is not None and scope.call.running
-        return self._letting_go or not (inside_step and self.ending.lets_steps_finish)
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a body or a step is at work, so that a new handle may not replace this attempt."""
+        return self.ending is None and (self._has_body or self.has_open_calls)
 
-    def enter(self, call: Call) -> None:
-        with self.lock:
-            if len(call.scope.open) == 1:
-                next(iter(call.scope.open)).concurrent = True
-            call.scope.open.add(call)
-            self.calls.add(call)
+    def has_async_step_on(self, thread: int | None) -> bool:
+        """Whether an async step is running on the event loop of the thread with this id."""
+        return any(call.interrupt and call.thread == thread for call in self.calls.snapshot())
 
-    def leave(self, call: Call) -> None:
-        with self.lock:
-            call.running = False
-            call.scope.open.discard(call)
-            self.calls.discard(call)
-        self._let_go_if_idle()
+    def in_branch(self, scope: Scope) -> bool:
+        """Whether the running task or thread is another than the one that entered the scope."""
+        with self._lock:
+            return scope.in_branch()
 
-    async def admit(self, call: Call, retry: Retry | None, waiter: Waiter) -> bool:
-        """Wait until the call's next attempt may run. False if it may not."""
-        ticket: Future[None] = Future()
-        with self.lock:
-            call.running, call.permit = False, ticket
-            if self.refuses(call.scope):
-                return False
-        self.backend.admit(call, ticket, retry)
-        await waiter.result(ticket)
-        with self.lock:
-            call.running = not self.refuses(call.scope)
-            return call.running
+    # Calls and their records
+
+    def number_call(self, scope: Scope, label: str, fingerprint: str) -> int:
+        """Number the calls from a scope that have the same label and fingerprint, counting from 1."""
+        with self._lock:
+            return scope.next_number(label, fingerprint)
+
+    def begin_call(self, scope: Scope, step: Step, arguments: Arguments, waiter: Waiter) -> Match:
+        """Match a call to its record. If no record serves it, the call is open until `calls.leave`."""
+        with self._lock:
+            agents = self._fences.enclosing_agents()
+            match = self.matcher.match(scope, step, arguments, agents, blocking=not waiter.is_async)
+            if self.checkpoint.item_id is None:
+                self.checkpoint.item_id = step.item_id
+            if match.served is None:
+                if match.refusal is None and step.kind == "llm":
+                    match = match._replace(refusal=self._fences.count_llm_call(match.call))
+                self.calls.enter(match.call)
+        return match
 
     def save(self, entry: TaskEntry) -> Future[None]:
-        if self._letting_go and self.ending is not None:
-            raise self.ending.error(self.id)
-        saved = self.backend.save(entry, self.active_ms)
-        with self.lock:
-            # When an enclosing step is retried, it must not find what its last attempt did to this result.
-            nested = noted(entry, "scope")
-            self.history.add(
-                dataclasses.replace(entry, result=values.copy(entry.result)) if nested else entry
+        """Commit an entry. Raises the ending's exception if the item is already being released."""
+        self.calls.raise_if_releasing()
+        saved = self.backend.save(entry, self.clock.item_ms)
+        with self._lock:
+            # The enclosing step may change this result in place. If it is retried, it must get the original.
+            is_nested = call_notes(entry).scope
+            self.matcher.add(
+                dataclasses.replace(entry, result=values.copy(entry.result)) if is_nested else entry
             )
         return saved
 
-    def stop(self, ending: Ending, *, now: bool = False) -> bool:
-        """Start no more steps. True if this is the drive's ending, False if it already had one.
+    async def save_amended(self, amended: list[TaskEntry], waiter: Waiter) -> None:
+        """Commit entries that have changed, one after another."""
+        for entry in amended:
+            with self._lock:  # Otherwise the write could land after the ending, and undo what that amended.
+                saved = self.save(entry)
+            await waiter.result(saved)
 
-        A cancellation also interrupts async steps. `now` does too, and waits for no step at all.
+    def save_start(self, call: Call) -> Future[None]:
+        """Commit that a call has started, so that its number and idempotency key survive a crash."""
+        with self._lock:
+            if call.start_saved is None:
+                notes = call.notes(CallNotes(started=True))
+                entry = TaskEntry(
+                    call.name, None, 0, timestamp(), kind=call.kind, attempt=call.generation, call=notes
+                )
+                call.start_saved = self.save(entry)
+            return call.start_saved
+
+    def keep_failures(self, scope: Scope, names: Iterable[str]) -> None:
+        """Have the steps with these numbered labels run again on a resume, if the scope's code now fails."""
+        with self._lock:
+            for name in names:
+                scope.failures.setdefault(name, AfterFailure.NOTHING)
+
+    def note_agent_run(self, group: str) -> None:
+        """Note that the body has reached an `Agent` run, which will find all of its own records."""
+        self.matcher.side_effects.note_run(group)
+
+    @property
+    def finish_order(self) -> FinishOrder:
+        return self.matcher.order
+
+    # Limits
+
+    @property
+    def limits(self) -> Limits:
+        return self._fences.limits
+
+    @limits.setter
+    def limits(self, value: Any) -> None:  # TEMP
+        self._fences.limits = value
+
+    def override_limits(self, **changes: Any) -> None:
+        """Replace some fields of `limits` for the rest of the attempt."""
+        self._fences.limits = dataclasses.replace(self.limits, **changes)
+
+    def nested_agent(self, id: str, name: str, limits: Limits) -> AbstractContextManager[None]:
+        """Hold the steps in this block to an agent's limits as well. `id` must be the same on a resume."""
+        return self._fences.nested_agent(id, name, limits)
+
+    def check_duration(self) -> None:
+        """Fail the item if it, or a nested agent, has run for longer than its `max_duration_seconds`."""
+        self._fences.check_duration()
+
+    def fence_inputs(self) -> FenceInputs:
+        """The item's fence inputs or, if a step waits in a nested agent that is at a limit, that agent's."""
+        return self._fences.inputs()
+
+    def apply_fences(self, call: Call) -> None:
+        """Park the item if a fence forbids this call. It is for steps that no workflow decides on."""
+        if not call.label.startswith(RESERVED_PREFIX) and (violation := find_violation(self.fence_inputs())):
+            self.park(violation)
+
+    def park(self, violation: FenceViolation) -> None:
+        """Pause the item at a fence, and amend the entries to blame so that a resume can get past it."""
+        self._fences.park(violation)
+
+    # Stopping
+
+    @property
+    def ending(self) -> Ending | None:
+        """How the attempt ends, or `None` while it has not been stopped."""
+        return self.calls.ending
+
+    def stop(self, ending: Ending, *, now: bool = False) -> bool:
+        """Start no more steps, and release the item once the steps in flight are recorded.
+
+        A cancellation also interrupts async steps. So does `now`, which waits for no step at all.
+        Returns `False` if the attempt had already been stopped.
         """
-        if os.getpid() != self.pid:  # A forked child has no say over its parent's items.
-            return False
-        with self.lock:
-            first = self.ending is None
-            self._stopped_at = min(self._stopped_at, time.monotonic())
-            # A step that is let finish during a handover may still meet a fence.
-            fenced = (
-                ending.violation is not None and self.ending is not None and self.ending.status == "released"
-            )
-            if first or ((fenced or ending.status in ("cancelled", "lost")) and not self._letting_go):
-                self.ending = ending
-            calls = list(self.calls)
-        resolve(self.stopped, None)
-        for call in calls:
-            if call.permit is not None and (now or self.refuses(call.scope)):
-                resolve(call.permit, None)
-            if (interrupt := call.interrupt) and (now or ending.status == "cancelled"):
-                call.blocked = True
-                interrupt()
-        self._let_go_if_idle(now=now)
-        return first
+        return self.calls.stop(ending, now=now)
 
     def detach(self) -> None:
-        """The handle is gone or closed, so nothing will finish the item."""
+        """Release the item because its handle was closed or collected, so nothing will finish it."""
         message = f"This handle on item {self.id!r} was closed. Open the item again with the same run_id."
-        self.stop(Ending(status="released", raises=lambda: RuntimeError(message)))
+        self.stop(Ending(status=AttemptStatus.RELEASED, raises=lambda: RuntimeError(message)))
 
     async def unwind(self, scope: Scope, waiter: Waiter) -> None:
-        """Prepare to raise from a scope of a stopped drive."""
-        enclosing = scope.call.lineage if scope.call else []
-        for call in enclosing:
-            call.blocked = True
-        self._let_go_if_idle()
-        # Raising early could make a task group cancel the steps in flight beside this one. But the code
-        # may hold a lock that some step is waiting for, so the wait is narrow and, in a pause, bounded.
-        # A thread has no such siblings.
-        patience = math.inf if self.ending and self.ending.status == "released" else _UNWIND_SECONDS
-        while waiter.is_async and not self._letting_go and time.monotonic() < self._stopped_at + patience:
-            with self.lock:
-                busy = self._busy()
-            if enclosing and not any(enclosing[-1] in call.lineage for call in busy):
-                break
-            await waiter.sleep(0.05, unless=self.released)
-        if self._letting_go:
-            await waiter.result(self.released)
+        """After a stop, wait until code in this scope can raise without cutting off other steps."""
+        await self.calls.unwind(scope, waiter)
 
-    async def halt(self, scope: Scope, waiter: Waiter) -> NoReturn:
-        """Raise the exception that tells the body why the drive has stopped."""
-        await self.unwind(scope, waiter)
-        assert self.ending is not None
-        raise self.ending.error(self.id)
+    async def raise_if_stopped(self, scope: Scope, waiter: Waiter) -> None:
+        """Unwind and raise the ending's exception, if no more steps may run in this scope."""
+        if self.calls.refuses(scope):
+            await self.calls.halt(scope, waiter)
 
-    def _busy(self) -> list[Call]:
-        return [call for call in self.calls if call.running and not call.blocked]
+    def amend_unless_stopped(self, amend: Callable[[], list[TaskEntry]]) -> list[TaskEntry]:
+        """Amend entries for an ending to come. If the attempt already has an ending, nothing changes."""
+        with self._lock:
+            return [] if self.ending else amend()
 
-    def _let_go_if_idle(self, *, now: bool = False) -> None:
-        with self.lock:
-            if self.ending is None or self._letting_go:
-                return
-            if not now and self._busy():
-                return
-            self._letting_go = True
-            ending, opening = self.ending, self._opening
-            ending = dataclasses.replace(ending, amended=self._amendments(ending))
-        if opening is None:
-            self.released.set_result(ending)
-        else:
-            opening.add_done_callback(lambda opened: self._close(ending, opened))
-
-    def _amendments(self, ending: Ending) -> list[TaskEntry]:
-        """What the ending changes in the item's entries, now that no step is running."""
+    def _with_amendments(self, ending: Ending) -> Ending:
+        """The ending with every change that it makes to the entries, now that no step is running."""
         amended = list(ending.amended)
         for entry in amended:
-            self.history.add(entry)
-        if ending.status == "completed" or (self.has_body and ending.status != "failed"):
-            # The body got over these, or had no chance to show whether it does; then the next drive will.
-            amended += self.history.set_passed(self.root.failures, True)
-        if (
-            ending.violation and ending.violation.fence == STREAK
-        ):  # Steps that were in flight may have added to it.
-            amended += self.history.fence_off(known=ending.amended)
-        return amended
+            self.matcher.add(entry)
+        if ending.status == ItemStatus.COMPLETED or (self._has_body and ending.status != ItemStatus.FAILED):
+            # The body recovered from these failures, or was stopped first. Then the next attempt will tell.
+            amended += self.matcher.set_passed(self.root.failures, True)
+        if ending.violation and ending.violation.fence == STREAK:  # Steps in flight may have extended it.
+            amended += self._fences.reject_streak(already_rejected=ending.amended)
+        return dataclasses.replace(ending, amended=amended)
 
-    def _close(self, ending: Ending, opened: Future[RunCheckpoint]) -> None:
-        if opened.exception() is not None:
+    def _release(self, ending: Ending) -> None:
+        """Have the backend store the ending. If the item is still being opened, that finishes first."""
+
+        def close(opening: Future[OpenedItem]) -> None:
+            if opening.exception() is not None:
+                self.released.set_result(ending)
+                return
+            opened = opening.result()
+            try:
+                stored = opened.backend.close(ending, opened.earlier_ms + self.clock.attempt_ms)
+                stored.add_done_callback(self.calls.finish_release)
+            except Exception as error:  # A store's failure goes to whoever is finishing the item.
+                self.released.set_exception(error)
+
+        if (opening := self._opening) is None:
             self.released.set_result(ending)
-            return
-        try:
-            self.backend.close(ending, self.active_ms).add_done_callback(self._closed)
-        except Exception as error:  # A store's failure goes to whoever is finishing the item.
-            self.released.set_exception(error)
-
-    def _closed(self, closed: Future[Ending]) -> None:
-        if error := closed.exception():
-            self.released.set_exception(error)
         else:
-            self.ending = closed.result()
-            self.released.set_result(self.ending)
+            opening.add_done_callback(close)
+
+
+Opener = Callable[[ItemAttempt], Future[OpenedItem]]
+"""Claims the attempt's item, creating it from `attempt.checkpoint` if it is new, and builds its backend."""

@@ -1,14 +1,15 @@
-"""The seam between a drive and whatever schedules and stores its steps."""
+"""The interface between an attempt and whatever schedules and stores its steps."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, Self
 
 from papayya._fences import FenceViolation
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
+from papayya._statuses import ItemStatus, Label
 from papayya._util.threads import done, resolve
 from papayya.durable._records.failures import Failure
 from papayya.durable._steps.step_call import Call
@@ -19,103 +20,157 @@ from papayya.durable.stores.sqlite_store import SQLiteStore
 from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
-if TYPE_CHECKING:
-    from papayya.durable._attempt.attempt import ItemAttempt
+
+class AttemptStatus(Label):
+    """The ways that an attempt can end while its item goes on. They are never stored."""
+
+    RELEASED = "released"
+    """The host gives the item up, for another attempt to continue."""
+    SLEEPING = "sleeping"
+    """The item is parked until `Ending.wake_at`."""
+    LOST = "lost"
+    """Another host or handle has taken the item over."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
-    """How a drive ends."""
+    """How an attempt ends, and what is to be stored with that."""
 
-    status: str
-    """An item's status, or `sleeping`, `released` (to its next host) or `lost` (to another host)."""
+    status: str  # TEMP
     reason: str | None = None
+    """Why, in words for people."""
     pause_reason: str | None = None
+    """The value for the item's `pause_reason` field."""
     violation: FenceViolation | None = None
+    """The fence that paused the item."""
     output: Any = None
-    """As `Gate.pack` returned it."""
+    """A completed item's output, as `Backend.encode_output` returned it."""
     failure: Failure | None = None
     wake_at: float | None = None
+    """When a sleeping item wakes, in epoch seconds."""
     amended: Sequence[TaskEntry] = ()
+    """Changed entries, to be stored together with the ending."""
     approvals: Sequence[Approval] = ()
-    """The requests that it parks on."""
+    """The requests for approval that the item parks on."""
     keep_from_workers: bool = False
+    """The user interrupted the item, so only a caller may continue it."""
     from_outside: bool = False
-    """The status is already in the ledger, and the drive is only making way."""
+    """Someone else has already written the status to the ledger, and the attempt only has to stop."""
     raises: Callable[[], BaseException] | None = None
-    """What a later step raises, in place of the status's usual exception."""
+    """Makes the exception that later steps raise, in place of the usual one for the status."""
 
     @classmethod
-    def paused_by(cls, trip: FenceViolation, amended: Sequence[TaskEntry] = ()) -> "Ending":
+    def paused_by(cls, violation: FenceViolation, amended: Sequence[TaskEntry] = ()) -> Self:
+        why = violation.reason
         return cls(
-            status="paused", reason=trip.reason, pause_reason=trip.reason, violation=trip, amended=amended
+            status=ItemStatus.PAUSED, reason=why, pause_reason=why, violation=violation, amended=amended
         )
+
+    @classmethod
+    def over_limit(cls, kind: type[Exception], message: str) -> Self:
+        """Fail the item in a way that its body cannot swallow: every later step raises the error too."""
+        return cls(status=ItemStatus.FAILED, failure=Failure.of(kind(message)), raises=lambda: kind(message))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the item completes or fails."""
+        return self.status in (ItemStatus.COMPLETED, ItemStatus.FAILED)
 
     @property
     def lets_steps_finish(self) -> bool:
-        """Whether a running step may still call steps of its own."""
-        return self.status in ("released", "sleeping") or (
-            self.status in ("completed", "failed") and self.raises is None
-        )
+        """Whether a step that is already running may still call steps of its own."""
+        is_handover = self.status in (AttemptStatus.RELEASED, AttemptStatus.SLEEPING)
+        return is_handover or (self.is_final and self.raises is None)
+
+    def overrides(self, earlier: "Ending") -> bool:
+        """Whether this ending replaces an earlier one that is not yet being stored."""
+        # A step that is allowed to finish during a handover may still reach a fence.
+        is_fenced = self.violation is not None and earlier.status == AttemptStatus.RELEASED
+        return is_fenced or self.status in (ItemStatus.CANCELLED, AttemptStatus.LOST)
 
     def error(self, id: str) -> BaseException:
+        """The exception that tells the body of item `id` why it cannot go on."""
         if self.raises is not None:
             return self.raises()
-        if self.status in ("paused", "quarantine"):
-            return WorkloadPaused(self.reason or self.status, id)
-        if self.status == "cancelled":
+        if self.status in (ItemStatus.PAUSED, ItemStatus.QUARANTINE):
+            return WorkloadPaused(self.reason or str(self.status), id)
+        if self.status == ItemStatus.CANCELLED:
             return ItemCancelled(f"Item {id!r} was stopped: {self.reason}.")
-        if self.status == "lost":
+        if self.status == AttemptStatus.LOST:
             return ItemBusy(f"Item {id!r} has been taken over by another host or handle, and goes on there.")
-        if self.status in ("released", "sleeping"):
+        if self.status in (AttemptStatus.RELEASED, AttemptStatus.SLEEPING):
             return Suspended(self.reason or "handed over")
         return RuntimeError(f"Item {id!r} has already finished. Open it again to add to it.")
 
 
 @dataclass(frozen=True)
 class Retry:
+    """Why a step's last try failed, and how many seconds to wait before the next."""
+
     delay: float
     error_type: str
     message: str
 
 
 class Backend(Protocol):
-    """Methods are called from the body's threads. Only those of the local gate may block."""
+    """Schedules and stores the steps of one attempt, whose item has been claimed.
+
+    The body's threads call these methods. Only `LocalBackend` may block in them.
+    """
 
     accepts_decisions: bool
     """Whether anyone can answer a request for approval."""
 
-    def open(self, attempt: "ItemAttempt", new: RunCheckpoint) -> Future[RunCheckpoint]:
-        """Load the item, or create it as `new`."""
-
-    def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
-        """Resolve the ticket when the call's next attempt may run."""
+    def admit(self, call: Call, permit: Future[None], retry: Retry | None) -> None:
+        """Resolve `permit` when the call's next try may run. `retry` is `None` for the first try."""
 
     def reserve_budget(self, call: Call, label: str) -> Future[bool]:
-        """Whether a running step's judge may call its model."""
+        """Reserve money for a judge's model call in a running step. `False` means that it may not be made."""
 
     def approvals(self) -> Future[list[Approval]]:
         """The item's requests for approval, with the decisions made so far."""
 
     def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
-        """The body acts on a decision. With a `problem` it refuses the edit, and the request reopens."""
+        """Record that the body acts on a decision or, given a `problem` with its edit, reopen the request."""
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         """Commit an entry. Raises `EncodingError` at once if it cannot be stored."""
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
-        """An admitted call is over. `shown` is the value to display as its result."""
+        """Report that a call is over. `shown` is the value to display as its result."""
 
     def show_waiting(self, reason: str | None) -> None:
-        """Say what the body is waiting for."""
+        """Display what the body is waiting for. `None` clears it."""
 
     def encode_output(self, output: Any) -> Any:
-        """Prepare the item's output for `close`, or raise `EncodingError`."""
+        """Prepare the item's output for `close`. Raises `EncodingError` if it cannot be stored."""
 
     def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
-        """Store the ending. The result differs from it if an operator or another host came first."""
+        """Store the ending. The result differs from it if an operator or another host acted first."""
 
 
+@dataclass(frozen=True)
+class OpenedItem:
+    """An item that has been loaded or created, and the backend for this attempt's steps."""
+
+    backend: Backend
+    checkpoint: RunCheckpoint
+    reusable: Sequence[TaskEntry] = ()
+    """For a replay, the entries that it may take over from the item that it replays."""
+    earlier_ms: int = 0
+    """How long the item ran in earlier attempts."""
+
+
+def encode_input(value: Any) -> str | None:
+    """An item's input as JSON text, or `None` if it holds a live object or a large array."""
+    try:
+        tree = values.encode(value, max_array_size=values.SMALL_ARRAY_SIZE)
+    except EncodingError:
+        return None
+    return values.write(tree, "The item's input")
+
+
+# TEMP
 class LocalBackend:
     """Runs steps at once, against a checkpoint store, without Temporal."""
 
@@ -127,7 +182,7 @@ class LocalBackend:
         self._lock = threading.RLock()  # A custom store need not be thread-safe.
         self._id = ""
 
-    def open(self, attempt: "ItemAttempt", new: RunCheckpoint) -> Future[RunCheckpoint]:
+    def open(self, attempt: Any, new: RunCheckpoint) -> Future[RunCheckpoint]:
         self._id, self._attempt = new.run_id, attempt
         if (checkpoint := self._store.load(new.run_id)) is not None:
             return done(checkpoint)
@@ -178,12 +233,3 @@ class LocalBackend:
                 stored = ending.failure.error if ending.failure else ending.output
                 self._store.set_status(self._id, ending.status, stored)
         return done(ending)
-
-
-def encode_input(value: Any) -> str | None:
-    """An item's input as text, or `None` if it holds a live object or a large array."""
-    try:
-        tree = values.encode(value, max_array_size=values.SMALL_ARRAY_SIZE)
-    except EncodingError:
-        return None
-    return values.write(tree, "The item's input")

@@ -1,108 +1,32 @@
-"""Finishes an item when its body returns or raises."""
+"""Runs an item's body, and ends the attempt when the body returns or raises."""
 
 import asyncio
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from papayya._fences import CREDIT, FenceViolation, find_violation
+from papayya._statuses import ItemStatus
 from papayya._util.threads import running_loop
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._attempt.backend import Ending
+from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._records import failures
 from papayya.durable._steps.waiter import Raised, Waiter
+from papayya.durable.active_context import ItemHandle
 from papayya.errors import CreditExhausted, Suspended, WorkloadPaused
-
-if TYPE_CHECKING:
-    from papayya.durable.item import Item
-
-
-def pause_for(error: BaseException) -> Ending | None:
-    """The ending that a pause exception asks for."""
-    if isinstance(error, CreditExhausted):
-        return Ending.paused_by(FenceViolation(CREDIT, CREDIT))
-    if isinstance(error, WorkloadPaused):
-        return Ending(status="paused", reason=str(error.reason), pause_reason=str(error.reason))
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(pause_for, error.exceptions)), None)
-    return None
-
-
-async def complete(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
-    """Complete the item, or raise the reason that it cannot be completed."""
-    await attempt.open(waiter)
-    attempt.check_duration()
-    packed = None if attempt.ending else attempt.backend.encode_output(output)
-    with attempt.lock:
-        amended = [] if attempt.ending else attempt.history.supersede()
-    trip = find_violation(attempt.fence_inputs())
-    ending = Ending(
-        status="completed", output=packed, amended=amended, pause_reason=trip.reason if trip else None
-    )
-    first = await _end(attempt, ending, waiter)
-    assert attempt.ending is not None
-    if not first or attempt.ending.status != "completed":
-        raise attempt.ending.error(attempt.id)
-
-
-async def fail(attempt: ItemAttempt, error: object, cause: BaseException | None, waiter: Waiter) -> None:
-    """Fail the item, unless it has ended. The steps that `cause` came from run again on a resume."""
-    if attempt.ending is None:
-        await attempt.open(waiter)
-    with attempt.lock:
-        blamed = None if cause is None else failures.blamed_steps(cause, attempt.id)
-        amended = [] if attempt.ending else attempt.history.reopen(attempt.root, blamed)
-    await _end(attempt, Ending(status="failed", failure=failures.Failure.of(error), amended=amended), waiter)
-
-
-async def body_returned(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
-    """The body has returned."""
-    ending = attempt.ending
-    if ending is not None and ending.status in ("completed", "failed") and ending.raises is None:
-        return  # The body finished the item itself.
-    try:
-        await complete(attempt, output, waiter)
-    except Exception as error:
-        await body_raised(attempt, error, waiter)
-        raise
-
-
-async def body_raised(attempt: ItemAttempt, error: BaseException, waiter: Waiter) -> None:
-    """An exception has left the body."""
-    if ending := pause_for(error):
-        await _end(attempt, ending, waiter)
-    elif isinstance(error, Exception) or attempt.on_worker:
-        await fail(attempt, error, error, waiter)
-    elif isinstance(error, GeneratorExit):
-        attempt.stop(Ending(status="released"))
-    else:
-        # A worker must not go on with what the user has interrupted or cancelled.
-        interrupted = not isinstance(error, Suspended | SystemExit)
-        await _end(attempt, Ending(status="released", keep_from_workers=interrupted), waiter)
-
-
-async def _end(attempt: ItemAttempt, ending: Ending, waiter: Waiter) -> bool:
-    # Steps in flight are given time to be recorded, except where waiting here would block them.
-    with attempt.lock:
-        blocks_loop = (
-            not waiter.is_async and running_loop() and any(c.awaited or not c.blocking for c in attempt.calls)
-        )
-    first = attempt.stop(ending, now=bool(blocks_loop or active_context.scope_in(attempt).call))
-    await waiter.result(attempt.released)
-    return first
 
 
 async def run_body(
-    item: "Item", body: Callable[[], Any], waiter: Waiter, *, if_cancelled: Ending | None = None
+    item: ItemHandle, body: Callable[[], Any], waiter: Waiter, *, if_cancelled: Ending | None = None
 ) -> Any:
-    """Run a function as the item's body. Gives its result, or `Raised`.
+    """Run a function as the item's body. Returns its result, or its exception as `Raised`.
 
-    If the caller's task is cancelled, even while the item is being opened, the item ends as `if_cancelled`
-    says. By default it is left for its caller to continue.
+    If the caller's task is cancelled, even while the item is being opened, the attempt ends with
+    `if_cancelled`. By default the item is left for its caller to continue.
     """
     attempt = item._attempt
-    attempt.has_body = True
+    attempt.begin_body()
 
     def notice_cancellation(error: BaseException) -> None:
         if if_cancelled is not None and isinstance(error, asyncio.CancelledError) and attempt.ending is None:
@@ -114,14 +38,14 @@ async def run_body(
         raise
     except BaseException as error:
         notice_cancellation(error)
-        attempt.stop(Ending(status="released", keep_from_workers=True))
+        attempt.stop(Ending(status=AttemptStatus.RELEASED, keep_from_workers=True))
         raise
     try:
-        with active_context.entered(item, attempt, attempt.root):
+        with active_context.in_body(item):
             output = body()
         if inspect.isawaitable(output):
             await waiter.become_async()
-            with active_context.entered(item, attempt, attempt.root):
+            with active_context.in_body(item):
                 output = await output
     except BaseException as error:
         notice_cancellation(error)
@@ -129,3 +53,75 @@ async def run_body(
         return Raised(error)
     await body_returned(attempt, output, waiter)
     return output
+
+
+async def body_returned(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
+    """Complete the item with the body's output, unless the body has finished the item itself."""
+    if (ending := attempt.ending) is not None and ending.is_final and ending.raises is None:
+        return
+    try:
+        await complete(attempt, output, waiter)
+    except Exception as error:
+        await body_raised(attempt, error, waiter)
+        raise
+
+
+async def body_raised(attempt: ItemAttempt, error: BaseException, waiter: Waiter) -> None:
+    """Pause, fail or release the item, according to the exception that left its body."""
+    if ending := pause_for(error):
+        await _end(attempt, ending, waiter)
+    elif isinstance(error, Exception) or attempt.on_worker:
+        await fail(attempt, error, error, waiter)
+    elif isinstance(error, GeneratorExit):
+        attempt.stop(Ending(status=AttemptStatus.RELEASED))
+    else:
+        # A worker must not go on with what the user has interrupted or cancelled.
+        interrupted = not isinstance(error, Suspended | SystemExit)
+        await _end(attempt, Ending(status=AttemptStatus.RELEASED, keep_from_workers=interrupted), waiter)
+
+
+def pause_for(error: BaseException) -> Ending | None:
+    """The ending for an exception that pauses its item, or `None` for any other exception."""
+    if isinstance(error, CreditExhausted):
+        return Ending.paused_by(FenceViolation(CREDIT, CREDIT))
+    if isinstance(error, WorkloadPaused):
+        return Ending(status=ItemStatus.PAUSED, reason=str(error.reason), pause_reason=str(error.reason))
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(pause_for, error.exceptions)), None)
+    return None
+
+
+async def complete(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
+    """Complete the item, or raise the reason that it cannot be completed."""
+    await attempt.open(waiter)
+    attempt.check_duration()
+    encoded = None if attempt.ending else attempt.backend.encode_output(output)
+    amended = attempt.amend_unless_stopped(attempt.matcher.supersede)
+    violation = find_violation(attempt.fence_inputs())
+    pause_reason = violation.reason if violation else None
+    ending = Ending(status=ItemStatus.COMPLETED, output=encoded, amended=amended, pause_reason=pause_reason)
+    first = await _end(attempt, ending, waiter)
+    assert attempt.ending is not None
+    if not first or attempt.ending.status != ItemStatus.COMPLETED:
+        raise attempt.ending.error(attempt.id)
+
+
+async def fail(attempt: ItemAttempt, error: object, cause: BaseException | None, waiter: Waiter) -> None:
+    """Fail the item, unless it has ended. The steps that `cause` came from run again on a resume."""
+    if attempt.ending is None:
+        await attempt.open(waiter)
+    blamed = None if cause is None else failures.blamed_steps(cause, attempt.id)
+    amended = attempt.amend_unless_stopped(lambda: attempt.matcher.reopen(attempt.root, blamed))
+    ending = Ending(status=ItemStatus.FAILED, failure=failures.Failure.of(error), amended=amended)
+    await _end(attempt, ending, waiter)
+
+
+async def _end(attempt: ItemAttempt, ending: Ending, waiter: Waiter) -> bool:
+    """Stop the attempt and wait for its release. Returns `False` if it had already been stopped."""
+    # Steps in flight get time to be recorded, unless waiting here would block them: they need this
+    # thread's event loop, or this code is itself inside a step.
+    holds_loop = not waiter.is_async and running_loop() is not None
+    blocks_steps = holds_loop and any(call.awaited or not call.blocking for call in attempt.calls.snapshot())
+    first = attempt.stop(ending, now=blocks_steps or active_context.scope_in(attempt).call is not None)
+    await waiter.result(attempt.released)
+    return first

@@ -15,9 +15,9 @@ class Arguments:
     """The arguments of one call, as they were before it ran."""
 
     def __init__(
-        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item: str, scope: Scope
+        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item_id: str, scope: Scope
     ) -> None:
-        self._item, self._scope = item, scope
+        self.item_id, self._scope = item_id, scope
         if isinstance(step.fn, functools.partial):
             args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
         try:
@@ -61,7 +61,7 @@ class Arguments:
         return digests.fingerprint(self._identity, ignore=self._is_issued_key, by_type=by_type)
 
     def _looks_like_key(self, text: str) -> bool:
-        item = self._item
+        item = self.item_id
         return (
             text.startswith(f"{item}:")
             and text.count(":") > item.count(":") + 1
@@ -72,7 +72,7 @@ class Arguments:
         """The item's own idempotency keys follow from the order of calls, so they cannot identify one."""
         if not self._looks_like_key(text):
             return False
-        return self._scope.has_issued_key(text[len(self._item) + 1 :].rpartition(":")[0])
+        return self._scope.has_issued_key(text[len(self.item_id) + 1 :].rpartition(":")[0])
 
     @functools.cached_property
     def legacy_fingerprint(self) -> str:

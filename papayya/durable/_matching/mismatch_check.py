@@ -1,67 +1,58 @@
-"""Decides whether a call that has no record may run, or must stop its item."""
+"""Stops an item for a person to look at, when running a call might repeat a side effect."""
 
-import functools
+import json
 import time
-from collections.abc import Callable
 
-from papayya.durable._attempt.attempt import ItemAttempt
+from papayya._statuses import ItemStatus
 from papayya.durable._attempt.backend import Ending
-from papayya.durable._matching.matcher import Mismatch
-from papayya.durable._records.entries import noted
-from papayya.durable._steps.step_call import Call, Step
+from papayya.durable._attempt.open_calls import OpenCalls
+from papayya.durable._matching.finish_order import FinishOrder
+from papayya.durable._matching.side_effects import SideEffects
+from papayya.durable._records import entries
+from papayya.durable._records.call_notes import CallNotes, call_notes
+from papayya.durable._steps.step_call import Call
 from papayya.durable._steps.waiter import Waiter
-from papayya.errors import StepLimitExceeded
-
-Objection = Callable[[], object]
-"""Calling it stops the drive."""
+from papayya.durable.types import TaskEntry
 
 _GRACE_SECONDS = 2
-_MAX_MEET_SECONDS = 60
+_MAX_WAIT_SECONDS = 60
+_DISPUTED = CallNotes(disputed=True)
 
 
-def to_call(attempt: ItemAttempt, call: Call, step: Step) -> Objection | None:
-    """What stops the drive, if this new call may not run."""
-    if doubt := attempt.history.doubt(call, step):
-        return _stopping_for(attempt, doubt)
-    if step.kind != "llm":
-        return None
-    counted = [("", attempt.limits, attempt.history.llm_steps)]
-    for join in call.joins:
-        counted.append((f" of agent {join.agent!r}", join.limits, attempt.history.joins[join.id].llm_steps))
-    for whose, limits, made in counted:
-        made.add(call.name)
-        if (limit := limits.max_steps) is not None and len(made) > limit:
-            message = f"Step {call.name!r} would be more LLM calls than max_steps={limit}{whose} allows."
-            return functools.partial(attempt.exceed, StepLimitExceeded, message)
-    return None
+def diverged(call: Call, suspects: list[TaskEntry], remedy: str) -> Ending:
+    """Pause the item, because the call may be one of the `suspects` with changed arguments."""
+    before, now = json.dumps(call_notes(suspects[0]).arguments), json.dumps(call.arguments)
+    reason = (
+        f"diverged: step {suspects[0].label!r} was recorded with {before}, and is now called with {now}; "
+        f"resume to run the new call, {remedy}"
+    )
+    amended = [entries.amend(entry, _DISPUTED) for entry in suspects]
+    return Ending(status=ItemStatus.PAUSED, pause_reason="diverged", reason=reason, amended=amended)
 
 
-async def to_repeat(attempt: ItemAttempt, call: Call, waiter: Waiter) -> Objection | None:
-    """What stops the drive, if this new call of an unrepeatable step may already have been made.
+def unknown_outcome(entry: TaskEntry) -> Ending:
+    """Quarantine the item, because an unrepeatable step started and left no result."""
+    reason = (
+        f"step {entry.label!r} is not repeatable and was cut off, so its outcome is unknown; "
+        "check whether it took effect, then release the item to run it again, or discard it"
+    )
+    return Ending(status=ItemStatus.QUARANTINE, reason=reason, amended=[entries.amend(entry, _DISPUTED)])
 
-    Other tasks and threads are first given time to reach their own recorded calls.
+
+async def check_repeat(
+    call: Call, side_effects: SideEffects, order: FinishOrder, calls: OpenCalls, waiter: Waiter
+) -> Ending | None:
+    """The ending for a new call of an unrepeatable step, if an earlier attempt may already have made it.
+
+    The call is safe once every recorded call of its label has been matched. So a concurrent call first
+    gives other tasks and threads time to reach theirs.
     """
     can_wait = (call.concurrent or call.part is not None) and not call.blocks_loop
-    with attempt.lock:
-        made_at = [noted(entry, "made_at") or 0 for entry in attempt.history.side_effects.unmet(call.label)]
-    overdue_in = min(attempt.history.order.seconds_until(max(made_at, default=0)), _MAX_MEET_SECONDS)
-    deadline = time.monotonic() + overdue_in + _GRACE_SECONDS
-    while not attempt.refuses(call.scope):
-        with attempt.lock:
-            doubt = attempt.history.repeat_doubt(call)
-        if doubt is None:
-            break
-        if not can_wait or (time.monotonic() > deadline and not attempt.history.order.is_holding):
-            return _stopping_for(attempt, doubt)
-        await waiter.sleep(0.02, unless=attempt.released)
+    last_made_at = max((call_notes(entry).made_at for entry in side_effects.unmatched(call.label)), default=0)
+    deadline = time.monotonic() + min(order.seconds_until(last_made_at), _MAX_WAIT_SECONDS) + _GRACE_SECONDS
+    while not calls.refuses(call.scope) and (suspects := side_effects.unmatched(call.label)):
+        if not can_wait or (time.monotonic() > deadline and not order.is_delaying):
+            remedy = "or cancel the item if the two are the same work; the step is not repeatable"
+            return diverged(call, suspects, remedy)
+        await waiter.sleep(0.02, unless=calls.released)
     return None
-
-
-def _stopping_for(attempt: ItemAttempt, doubt: Mismatch) -> Objection:
-    ending = Ending(
-        status="quarantine" if doubt.unknown_outcome else "paused",
-        pause_reason=None if doubt.unknown_outcome else "diverged",
-        reason=doubt.reason,
-        amended=doubt.disputed,
-    )
-    return functools.partial(attempt.stop, ending)

@@ -1,12 +1,15 @@
 """Applies the user's own checks to a step's result, after the inspectors."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from papayya._ledger.limits.run_budget import LOST, UNMADE
+from papayya._statuses import Outcome
 from papayya._util.introspection import is_async, name_of
+from papayya.durable._attempt.backend import Backend
 from papayya.durable._outcomes.inspectors import SEVERITY, CheckVerdict, Verdict
+from papayya.durable._outcomes.inspectors import Check as Check  # TEMP
 from papayya.durable._outcomes.judge import Judge
 from papayya.durable._records.step_usage import FREE, bill_for
 from papayya.durable._steps.step_call import Call
@@ -14,12 +17,7 @@ from papayya.durable._steps.waiter import Waiter
 from papayya.models.provider_errors import was_free
 from papayya.models.reply_reader import Reply, read_reply
 
-if TYPE_CHECKING:
-    from papayya.durable._attempt.backend import Backend
-
 logger = logging.getLogger("papayya")
-
-Check = Callable[[Any], CheckVerdict | None]
 
 
 def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
@@ -31,10 +29,10 @@ def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
     return tuple(checks or ())
 
 
-class Checking:
+class CheckRunner:
     """The checks of one step."""
 
-    def __init__(self, backend: "Backend", item: str, call: Call, waiter: Waiter) -> None:
+    def __init__(self, backend: Backend, item: str, call: Call, waiter: Waiter) -> None:
         self._backend, self._item, self._call, self._waiter = backend, item, call, waiter
         self.errors = 0
         self.replies: list[Reply] = []
@@ -52,7 +50,7 @@ class Checking:
                 logger.warning("Check %r gave no verdict on a step of item %s: %r", name, self._item, error)
             else:
                 if said is not None and SEVERITY[said.status] > SEVERITY[verdict.status]:
-                    verdict = Verdict(said.status, "user:" + str(said.reason).removeprefix("user:"))
+                    verdict = Verdict(Outcome(said.status), "user:" + str(said.reason).removeprefix("user:"))
         return verdict
 
     async def _judge(self, judge: Judge, result: Any) -> CheckVerdict | None:

@@ -1,47 +1,69 @@
-"""Inspects a step's result for signs that it ran but did not work."""
+"""Inspects a step's result for signs that the step ran but did not work."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from papayya._statuses import Outcome
 from papayya.durable._outcomes.embedding_check import has_degenerate_embedding, is_empty_array
 from papayya.models.reply_reader import Reply, is_unfinished
 
-SEVERITY = {"ok": 0, "degraded": 1, "failed": 2}
+SEVERITY: dict[str, int] = {Outcome.OK: 0, Outcome.DEGRADED: 1, Outcome.FAILED: 2}
+EMPTY_NONE = "empty_none"
+"""The reason of a step that is degraded because it returned `None`."""
 
 
 class Verdict(NamedTuple):
-    status: str
+    """A step's outcome, and the reason for it."""
+
+    status: Outcome
     reason: str | None = None
 
 
-OK = Verdict("ok")
+OK = Verdict(Outcome.OK)
 
 
 @dataclass(frozen=True)
 class CheckVerdict:
-    """What a check says of a result: `ok`, `degraded` or `failed`, and why."""
+    """What a custom check returns to judge a step's result. A check returns `None` to raise no objection.
+
+    A verdict counts only if it is worse than the step's outcome so far.
+
+    Raises:
+        ValueError: `status` is not one of the three outcomes.
+    """
 
     status: str
+    """`"ok"`, `"degraded"` or `"failed"`."""
     reason: str
+    """A short cause. It is stored with `user:` in front, and triage groups items by it."""
 
     def __post_init__(self) -> None:
-        if self.status not in SEVERITY:
-            raise ValueError(f"A verdict is 'ok', 'degraded' or 'failed', not {self.status!r}.")
+        as_outcome(self.status, "A verdict")
+
+
+Check = Callable[[Any], CheckVerdict | None]
+
+
+def as_outcome(status: str, what: str) -> Outcome:
+    """Check an outcome that a user gave. `what` begins the message of the `ValueError`."""
+    if status not in SEVERITY:
+        raise ValueError(f"{what} is 'ok', 'degraded' or 'failed', not {status!r}.")
+    return Outcome(status)
 
 
 def worst(statuses: Iterable[str]) -> str:
-    return max(statuses, key=lambda status: SEVERITY.get(status, 0), default="ok")
+    return max(statuses, key=lambda status: SEVERITY.get(status, 0), default=Outcome.OK.value)
 
 
 def inspect_result(result: Any, reply: Reply, *, allow_empty: bool, allow_none: bool) -> Verdict:
-    """The first inspector's objection, or `OK`."""
+    """Degraded if the model's reply is unusable, the result is empty, or an embedding in it is all zeros."""
     reason = _reply_problem(reply, allow_empty)
     if not (reason or allow_empty or (allow_none and result is None)):
         reason = _emptiness(result)
     if not reason and has_degenerate_embedding(result):
         reason = "degenerate_embedding"
-    return Verdict("degraded", reason) if reason else OK
+    return Verdict(Outcome.DEGRADED, reason) if reason else OK
 
 
 def _reply_problem(reply: Reply, allow_empty: bool) -> str | None:
@@ -54,7 +76,7 @@ def _reply_problem(reply: Reply, allow_empty: bool) -> str | None:
 
 def _emptiness(result: Any) -> str | None:
     if result is None:
-        return "empty_none"
+        return EMPTY_NONE
     if isinstance(result, str | bytes):
         return None if result.strip() else "empty_string"
     if isinstance(result, list | tuple):

@@ -10,7 +10,7 @@ from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import values
 from papayya._util.clock import timestamp
-from papayya.durable._records.entries import noted
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
 
 
@@ -254,7 +254,7 @@ def decision_record(stored: dict[str, Any]) -> DecisionRecord:
 
 
 def step_record(entry: TaskEntry) -> StepRecord:
-    failure = noted(entry, "error")
+    failure = call_notes(entry).error
     record: Any = {name: getattr(entry, name, None) for name in StepRecord.__annotations__}
     record["error"] = values.decode(failure["message"]) if failure else None
     return record  # type: ignore[no-any-return]

@@ -1,28 +1,4 @@
-"""Reads, amends and encodes the entries of an item's steps.
-
-`TaskEntry.call` holds these keys:
-
-| Key | Meaning |
-|---|---|
-| `id` | The execution. Saving it again replaces it |
-| `key`, `scope`, `label` | What a call is matched by |
-| `key_format`, `shape`, `state`, `incidental` | How else a call may find it: see `call_keys` |
-| `joins` | The calls of agents, within its item, that it was made in: see `joins` |
-| `outgrown` | For each such agent whose budget paused the item, the item's own budget at that time |
-| `arguments` | A preview, to show when a call diverges |
-| `concurrent` | It ran in a branch of its scope, or overlapped another step there |
-| `made_at` | When it was called, in seconds into its drive, if it is concurrent or unrepeatable |
-| `awaited` | Its function returned an awaitable |
-| `started` | It has no result yet |
-| `unrepeatable` | It must not run again if its outcome is unknown |
-| `error`, `passed` | The exception, and whether the body went on after it |
-| `superseded` | It was to be made again, and the item has since completed without making that call |
-| `fenced`, `objected` | It was part of a streak that paused the item, and whether it is to run again |
-| `usage`, `unpriced` | What its calls used, while they have no price, and the model to blame |
-| `conceded` | It paused the item for having no price, and a resume overrules that |
-| `disputed` | It has parked the item once, and a resume overrules it |
-| `group`, `variant`, `part` | For a step of an `Agent`'s run: see `calls.Part` |
-"""
+"""Reads, amends and encodes the entries of an item's steps."""
 
 import dataclasses
 import json
@@ -31,44 +7,56 @@ from typing import Any
 
 from papayya._fences import NANOS
 from papayya._serialization import values
+from papayya._statuses import Outcome
 from papayya.durable._outcomes.inspectors import worst
+from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable.types import TaskEntry
 
 MARK, SLEEP = "papayya.mark", "papayya.sleep"
+"""The labels of the entries that `mark_outcome` and `sleep` write."""
 REASON_CHARACTERS = 2000
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TaskEntry)}
 
 
-def noted(entry: TaskEntry, name: str) -> Any:
-    return entry.call.get(name) if entry.call else None
-
-
-def amend(entry: TaskEntry, **notes: Any) -> TaskEntry:
-    return dataclasses.replace(entry, call={**(entry.call or {}), **notes})
+def amend(entry: TaskEntry, changes: CallNotes) -> TaskEntry:
+    """A copy of the entry with these notes set, and its other notes kept."""
+    return dataclasses.replace(entry, call=vars(call_notes(entry) | changes))
 
 
 def execution_of(entry: TaskEntry) -> str:
-    return str(noted(entry, "id") or f"{entry.label}:{entry.attempt}:{entry.completed_at}")
+    """The id of the entry's execution. An entry without notes gets one from its other fields."""
+    return call_notes(entry).id or f"{entry.label}:{entry.attempt}:{entry.completed_at}"
 
 
 def add(executions: dict[str, TaskEntry], entry: TaskEntry) -> None:
-    """Put an entry among an item's executions, which are in the order they ended."""
+    """Put an entry among an item's executions, which are kept in the order that they ended.
+
+    An entry that only says that its step has started never replaces one with a result.
+    """
     execution = execution_of(entry)
     earlier = executions.get(execution)
-    if earlier is not None and noted(earlier, "started"):
+    if earlier is not None and call_notes(earlier).started:
         del executions[execution]
-    if execution not in executions or not noted(entry, "started"):
+    if execution not in executions or not call_notes(entry).started:
         executions[execution] = entry
 
 
 def split(entries: Iterable[TaskEntry]) -> tuple[list[TaskEntry], list[TaskEntry]]:
-    """The entries that have ended, and those that have only started."""
+    """The entries of steps that have ended, and those of steps that have only started."""
     ended: list[TaskEntry] = []
     started: list[TaskEntry] = []
     for entry in entries:
-        (started if noted(entry, "started") else ended).append(entry)
+        (started if call_notes(entry).started else ended).append(entry)
     return ended, started
+
+
+def can_serve(entry: TaskEntry | None) -> bool:
+    """Whether a call that matches this entry is given its result or exception, and so does not run."""
+    if entry is None:
+        return False
+    notes = call_notes(entry)
+    return not (notes.started or notes.objected) and (notes.error is None or notes.passed)
 
 
 def was_paid(entry: TaskEntry) -> bool:
@@ -77,17 +65,19 @@ def was_paid(entry: TaskEntry) -> bool:
 
 
 def nanos_of(entry: TaskEntry) -> int:
+    """The entry's cost in billionths of a dollar. It is 0 if the cost is unknown."""
     return round((entry.cost_usd or 0) * NANOS)
 
 
 def counted_outcome(entry: TaskEntry) -> str:
-    return "ok" if noted(entry, "superseded") else entry.outcome_status
+    """The outcome that counts towards the item's. A superseded step counts as `ok`."""
+    return Outcome.OK.value if call_notes(entry).superseded else entry.outcome_status
 
 
 def roll_up(tasks: Iterable[TaskEntry]) -> tuple[str, int]:
     """The worst outcome and the number of steps that are not `ok`, by each label's latest execution."""
     outcomes = {entry.label: counted_outcome(entry) for entry in tasks}.values()
-    return worst(outcomes), sum(outcome != "ok" for outcome in outcomes)
+    return worst(outcomes), sum(outcome != Outcome.OK for outcome in outcomes)
 
 
 def encode_entry(entry: TaskEntry) -> dict[str, Any]:
@@ -103,7 +93,12 @@ def encode_entry(entry: TaskEntry) -> dict[str, Any]:
 
 
 def decode_entry(tree: dict[str, Any]) -> TaskEntry:
+    """The reverse of `encode_entry`. Fields from a newer papayya are ignored."""
     fields = {name: values.decode(part) for name, part in tree.items() if name in _DEFAULTS}
     if "call" in fields:
         fields["call"] = json.loads(fields["call"])
     return TaskEntry(**fields)
+
+
+def noted(entry: TaskEntry, name: str) -> Any:  # TEMP
+    return entry.call.get(name) if entry.call else None

@@ -12,20 +12,20 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items as items_table
 from papayya._serialization import values
 from papayya.durable._records import entries, step_usage
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
 
 def step_row(entry: TaskEntry) -> step_rows.StepRow:
     """Raises `EncodingError` if the entry cannot be stored."""
-    paid = entries.was_paid(entry)
     return step_rows.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
-        outcome=None if entries.noted(entry, "started") else entries.counted_outcome(entry),
+        outcome=None if call_notes(entry).started else entries.counted_outcome(entry),
         reason=entry.outcome_reason and entry.outcome_reason[:REASON_CHARACTERS],
-        model=entry.llm_model if entry.cost_priced else entries.noted(entry, "unpriced"),
-        tokens=entry.llm_total_tokens or 0 if paid else 0,
+        model=entry.llm_model if entry.cost_priced else call_notes(entry).unpriced,
+        tokens=(entry.llm_total_tokens or 0) if entries.was_paid(entry) else 0,
         cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
         entry=values.write(entries.encode_entry(entry), f"The result of step {entry.label!r}"),
         item_id=entry.item_id,
@@ -61,7 +61,7 @@ def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
     """What a replay may take over from its source."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
     # The ledger also counts as `ok` one that was superseded, or that its agent could not use.
-    good = (each for each in recorded if each.outcome_status == "ok" and not entries.noted(each, "objected"))
+    good = (each for each in recorded if each.outcome_status == "ok" and not call_notes(each).objected)
     return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 
@@ -73,7 +73,7 @@ def reprice_item(db: sa.Connection, id: str) -> ItemRow:
         step = step_row(entry)
         if step.cost_nanos is not None:
             row = step_rows.price(db, row, position, step)
-            run_budget.charge(db, row.run_id, entries.noted(entry, "label"), step.cost_nanos)
+            run_budget.charge(db, row.run_id, call_notes(entry).label, step.cost_nanos)
     return row
 
 

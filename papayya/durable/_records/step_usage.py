@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from papayya._fences import NANOS
 from papayya._ledger.limits.run_budget import Bill
-from papayya.durable._records.entries import amend, noted
+from papayya.durable._records.call_notes import CallNotes, call_notes
+from papayya.durable._records.entries import amend
 from papayya.durable.types import TaskEntry
 from papayya.models.prices import cost_of
 from papayya.models.reply_reader import Reply
@@ -44,7 +45,7 @@ def _culprit(reply: Reply) -> str | None:
 
 def repriced(entry: TaskEntry) -> TaskEntry:
     """An unpriced entry at today's prices."""
-    usage = noted(entry, "usage")
+    usage = call_notes(entry).usage
     return _priced(entry, [Reply(**fields) for fields in usage]) if usage else entry
 
 
@@ -52,6 +53,6 @@ def _priced(entry: TaskEntry, replies: Sequence[Reply]) -> TaskEntry:
     costs = [cost_of(reply) for reply in replies]
     if None not in costs:
         entry = dataclasses.replace(entry, cost_usd=round(sum(cost or 0 for cost in costs), 12))
-        return amend(entry, usage=None, unpriced=None) if noted(entry, "usage") else entry
+        return amend(entry, CallNotes(usage=None, unpriced=None)) if call_notes(entry).usage else entry
     usage = [{name: value for name, value in vars(reply).items() if name != "text"} for reply in replies]
-    return amend(entry, usage=usage, unpriced=_culprit(replies[costs.index(None)]))
+    return amend(entry, CallNotes(usage=usage, unpriced=_culprit(replies[costs.index(None)])))

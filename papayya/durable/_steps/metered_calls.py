@@ -80,7 +80,9 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
     if frame is not None and own is not None and own.attempt is frame.attempt:
         return await own.make(label, name_of(model), key, attempt)
     if frame is not None and frame.item is not None:
-        step = Step(label=label, fn=attempt, kind="llm", key=key, retries=RETRIES, note=True, snapshot=False)
+        step = Step(
+            label=label, fn=attempt, kind="llm", key=key, retries=RETRIES, internal=True, snapshot=False
+        )
         return dict(await run_async(partial(step_runner.execute, frame.item, step, (), {})))
     for retried in itertools.count():
         try:

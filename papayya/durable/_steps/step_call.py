@@ -5,11 +5,11 @@ import collections
 import enum
 import functools
 import inspect
+import itertools
 import re
 import threading
-import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,42 +18,38 @@ from papayya._ledger.limits.run_budget import UNMADE, Bill
 from papayya._serialization import values
 from papayya._util.introspection import hints_of, signature_of
 from papayya._util.threads import running_loop
-from papayya.durable._attempt.nested_agents import NestedAgent
 from papayya.durable._outcomes.inspectors import Verdict
+from papayya.durable._records.call_notes import Awaited, CallNotes
+from papayya.durable.item_limits import NestedAgent
 from papayya.durable.types import TaskEntry
 from papayya.models.reply_reader import Reply
 
 RESERVED_PREFIX = "papayya."
 MAX_LABEL_LENGTH = 500
 
-
-class _Auto:
-    def __repr__(self) -> str:
-        return "<auto>"
-
-
-AUTO: Any = _Auto()
+AUTO: Any = object()
+"""The default of `Step.snapshot`: store the call's arguments."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentRunPart:
-    """Makes a step part of an `Agent`'s run, whose turn loop finds its records by itself."""
+    """Makes a step part of an `Agent` run, whose turn loop finds its records by keys of its own."""
 
     group: str
-    """The run."""
+    """Identifies the run within its item."""
     notes: Callable[[bool], dict[str, Any]]
-    """JSON data to commit with the entry. It is told whether the step has ended, or only started."""
+    """Gives the data for `CallNotes.part`. Its argument is `False` if the step has only started."""
     variant: str | None = None
     """A replay reuses only an entry of the same variant."""
     ceiling_nanos: int | None = None
-    """The most that its model call can cost, where that is known."""
+    """The most that the step's model call can cost, where that is known."""
     absorbs: Callable[[Exception], bool] | None = None
-    """Whether a failure is the step's result for good, as a tool's is once the model may read it."""
+    """Whether a failure is the step's permanent result, as a tool's is once the model may have read it."""
 
 
 @dataclass(kw_only=True)
 class Step:
-    """A function and the options it was wrapped with."""
+    """A function and the options that it was wrapped with. `StepOptions` describes the public ones."""
 
     label: str
     fn: Callable[..., Any]
@@ -66,13 +62,15 @@ class Step:
     repeatable: bool = True
     inline: bool = False
     key: Any = None
-    note: bool = False
-    """One of papayya's own entries, which has no side effect to protect."""
+    internal: bool = False
+    """The step is papayya's own. It may have a reserved label, and is not checked or taken for a repeat."""
+    note: bool = False  # TEMP
     any_record: bool = False
-    """With no exact match, a sequential call takes the next unclaimed record of its label."""
+    """If no record has its key, a sequential call takes the next unclaimed record with its label."""
     part: AgentRunPart | None = None
 
     def __post_init__(self) -> None:
+        self.internal = self.note = self.internal or self.note  # TEMP
         if not callable(self.fn):
             raise TypeError(
                 f"Step {self.label!r} was given a {type(self.fn).__name__}, not a function. "
@@ -82,7 +80,7 @@ class Step:
             raise ValueError(
                 f"A step's label must have 1 to {MAX_LABEL_LENGTH} characters, and not be blank."
             )
-        if self.label.startswith(RESERVED_PREFIX) and not self.note:
+        if self.label.startswith(RESERVED_PREFIX) and not self.internal:
             raise ValueError(
                 f"Labels that start with {RESERVED_PREFIX!r} are reserved. Rename {self.label!r}."
             )
@@ -113,15 +111,20 @@ class Step:
         except (TypeError, ValueError):
             return None
 
+    @property
+    def code_id(self) -> object:
+        """A value that is equal for each wrapping of the same lambda or function under the same label."""
+        return self.label, getattr(self.fn, "__code__", None)
+
 
 class AfterFailure(enum.Enum):
-    """What followed a step's failure."""
+    """Which steps have been called since a step failed. It suggests whether the code has recovered."""
 
     NOTHING = enum.auto()
     HANDLER = enum.auto()
     """Only steps in an `except` or `finally` block."""
     BRANCH = enum.auto()
-    """Only concurrent steps, which may know nothing of it."""
+    """Only concurrent steps, whose code may know nothing of the failure."""
 
 
 def _current_task() -> asyncio.Task[Any] | None:
@@ -130,40 +133,55 @@ def _current_task() -> asyncio.Task[Any] | None:
 
 @dataclass(eq=False)
 class Scope:
-    """The body's own code, or one attempt of a step, as the place that calls are made from."""
+    """The place that calls are made from: the body's own code, or one try of a step.
+
+    Each scope numbers its calls separately, so skipping a recorded step shifts no other step's number.
+    The attempt's lock guards the collections.
+    """
 
     call: "Call | None" = None
-    counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    """The enclosing step's call, or `None` for the body."""
     taken: set[str] = field(default_factory=set)
     """The numbered labels that calls from here have claimed."""
     keys: set[str] = field(default_factory=set)
-    """The keys that they have claimed."""
+    """The keys that calls from here have claimed."""
     keyed_labels: set[str] = field(default_factory=set)
     """The labels, with their prefix, whose idempotency keys the code here has asked for."""
-    numbers: dict[str, int] = field(default_factory=dict)
-    """For each label, a number below which all are taken."""
     unclaimed: dict[str, dict[str, None]] = field(default_factory=dict)
+    """For each label, the names of the records that no call has claimed yet."""
     open: set["Call"] = field(default_factory=set)
     failures: dict[str, AfterFailure] = field(default_factory=dict)
-    """Steps that failed here, and that the code may not have got over."""
+    """The steps that failed here, and that the code may not have recovered from."""
+    _counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    _lowest_free: dict[str, int] = field(default_factory=dict)
     _thread: int | None = None
     _task: weakref.ref[asyncio.Task[Any]] | None = None
 
     def own(self) -> None:
-        """The running task or thread is the scope's main line. Any other is a branch."""
+        """Make the running task or thread the scope's owner. Code in any other is in a *branch*."""
         task = _current_task()
         self._thread, self._task = threading.get_ident(), weakref.ref(task) if task else None
 
     def in_branch(self) -> bool:
+        """Whether the running code is in another task or thread than the owner."""
         owner = self._task() if self._task else None
         if self._thread in (None, threading.get_ident()) and (owner is None or owner.done()):
-            self.own()  # As when each step gets an `asyncio.run` of its own.
+            self.own()  # The owner has ended, as when each step gets an `asyncio.run` of its own.
             return False
         return self._thread != threading.get_ident() or owner is not _current_task()
 
     @property
     def key(self) -> str:
         return self.call.key if self.call else ""
+
+    @property
+    def counts(self) -> Any:  # TEMP
+        return self._counts
+
+    def next_number(self, label: str, fingerprint: str) -> int:
+        """Number calls that are alike, from 1. The keys of steps, nested agents and agent runs include it."""
+        self._counts[label, fingerprint] += 1
+        return self._counts[label, fingerprint]
 
     def has_issued_key(self, name: str) -> bool:
         """Whether code here may have been given the idempotency key of the call with this numbered label."""
@@ -172,55 +190,75 @@ class Scope:
         return self.call is not None and (name == self.call.name or self.call.scope.has_issued_key(name))
 
     def name(self, label: str, number: int) -> str:
+        """A numbered label, such as `fetch`, `fetch#2` or `report/fetch`."""
         prefix = f"{self.call.name}/" if self.call else ""
         return f"{prefix}{label}" if number == 1 else f"{prefix}{label}#{number}"
+
+    def free_names(self, label: str) -> Iterator[str]:
+        """The numbered labels that no call from here has claimed, lowest first."""
+        lowest = self._lowest_free.get(label, 1)
+        while self.name(label, lowest) in self.taken:
+            lowest += 1
+        self._lowest_free[label] = lowest
+        return (name for n in itertools.count(lowest) if (name := self.name(label, n)) not in self.taken)
 
 
 @dataclass(eq=False, kw_only=True)
 class Call:
-    """One call of a step, across its attempts. Between them it refers to nothing of the user's."""
+    """One call of a step, across its tries. Between tries it keeps none of the user's objects alive."""
 
+    # What the call is. These fields never change.
     scope: Scope
     label: str
     name: str
     """The numbered label."""
     key: str
-    key_notes: dict[str, Any]
-    joins: tuple[NestedAgent, ...]
-    """The calls of agents, within its item, that it is made in."""
+    key_notes: CallNotes
+    nested_agents: tuple[NestedAgent, ...]
+    """The nested agents that the call is made in, outermost first."""
     kind: str | None
     inline: bool
     repeatable: bool
     arguments: Any
-    """A preview."""
+    """A short, redacted preview."""
     recorded: TaskEntry | None
-    part: AgentRunPart | None = None
-    execution: str = field(default_factory=lambda: uuid.uuid4().hex)
-    made_at: float = 0.0
-    """Seconds into its drive."""
-    attempt: int = 1
-    concurrent: bool = False
-    awaited: str | None = None
-    """`declared` for an async function, `hidden` for another that returned an awaitable."""
-    blocking: bool = False
-    """Its caller blocks a thread, and perhaps an event loop, while it waits."""
-    pinned: Future[None] | None = None
-    """The saving of its intent, which fixes its number across a crash."""
+    """The latest entry with this name at the time of the call."""
+    part: AgentRunPart | None
+    execution: str
+    """The id for `CallNotes.id`."""
+    generation: int
+    """The number for `TaskEntry.attempt`."""
+    made_at: float
+    """Seconds from the start of the attempt to the call."""
+    blocking: bool
+    """The caller blocks a thread while it waits."""
+
+    # How the call is going.
+    concurrent: bool
+    """It runs in a branch of its scope, or has overlapped another call there."""
+    blocks_loop: bool
+    """It waits on a thread whose event loop is running, and so delays that loop's steps."""
+    awaited: Awaited | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    start_saved: Future[None] | None = None
+    """The write that records that the call has started. See `ItemAttempt.save_start`."""
     permit: Future[None] | None = None
+    """Resolved when the next try may run, or must be given up."""
     running: bool = False
     blocked: bool = False
-    """A step that it called was refused, so it cannot finish."""
+    """It was interrupted, or a step that it called was refused, so it cannot finish."""
     interrupt: Callable[[], None] | None = None
+    """Cancels the current try, if that is async."""
+
+    # What the current try has reported.
     verdict: Verdict | None = None
-    thread: int = field(default_factory=threading.get_ident)
-    blocks_loop: bool = False
-    """It waits on a thread whose event loop is running, and so holds up that loop's steps."""
+    """The outcome that the function set for itself."""
     bill: Bill = UNMADE
-    """How its latest model call stands."""
+    """What is known of the cost of its latest model call."""
     broken_reply: Reply | None = None
-    """What an attempt had used by the time that it failed, if its function can tell."""
+    """What the try had used by the time that it failed, if its function can tell."""
     inner_replies: list[Any] = field(default_factory=list)
-    """During an attempt of an LLM step, what the LLM steps inside it have returned."""
+    """In an LLM step, what the LLM steps inside it have returned."""
 
     @property
     def depth(self) -> int:
@@ -231,21 +269,17 @@ class Call:
         """This call and those that enclose it, innermost first."""
         return [self, *self.scope.call.lineage] if self.scope.call else [self]
 
-    def notes(self, **more: Any) -> dict[str, Any]:
-        """The `call` field of its entry."""
-        flags = {"concurrent": self.concurrent, "awaited": self.awaited, "unrepeatable": not self.repeatable}
-        if self.concurrent or not self.repeatable:
-            more["made_at"] = round(self.made_at, 2)
-        more["joins"] = [join.id for join in self.joins]
+    def notes(self, given: CallNotes) -> dict[str, Any]:
+        """The `TaskEntry.call` for an entry of this call. Optional notes are left out if they are empty."""
+        required = CallNotes(
+            id=self.execution, key=self.key, scope=self.scope.key, label=self.label, arguments=self.arguments
+        )
+        optional = CallNotes(
+            concurrent=self.concurrent, awaited=self.awaited, unrepeatable=not self.repeatable
+        )
+        made_at = round(self.made_at, 2) if self.concurrent or not self.repeatable else 0
+        optional |= given | CallNotes(made_at=made_at, joins=[agent.id for agent in self.nested_agents])
         if self.part is not None:
-            notes = more.get("part") or self.part.notes(not more.get("started"))
-            more.update(group=self.part.group, variant=self.part.variant, part=notes)
-        return {
-            "id": self.execution,
-            "key": self.key,
-            "scope": self.scope.key,
-            "label": self.label,
-            "arguments": self.arguments,
-            **self.key_notes,
-            **{name: value for name, value in {**flags, **more}.items() if value},
-        }
+            part = given.part or self.part.notes(not given.started)
+            optional |= CallNotes(group=self.part.group, variant=self.part.variant, part=part)
+        return vars(required | self.key_notes) | {name: note for name, note in vars(optional).items() if note}

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from papayya.durable._records.entries import noted
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
 
 _KEY = "papayya.call"
@@ -23,7 +23,8 @@ class CustomStore:
         self._store.create(checkpoint)
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
-        if any(noted(entry, name) for name in ("started", "error", "fenced", "objected")):
+        notes = call_notes(entry)
+        if notes.started or notes.error or notes.fenced or notes.objected:
             entry = dataclasses.replace(
                 entry, metadata={**(entry.metadata or {}), _KEY: json.dumps(entry.call)}
             )

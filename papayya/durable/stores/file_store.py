@@ -12,6 +12,7 @@ from papayya._serialization import values
 from papayya._serialization.digests import digest
 from papayya._util.clock import timestamp
 from papayya.durable._records import entries
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable.stores.memory_store import not_created
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import SetupError
@@ -45,7 +46,7 @@ class FileStore:
         with self._lock:
             document = self._existing(run_id)
             earlier = document["tasks"].get(execution)
-            if earlier and entries.noted(entries.decode_entry(earlier), "started"):
+            if earlier and call_notes(entries.decode_entry(earlier)).started:
                 del document["tasks"][execution]
             document["tasks"][execution] = tree
             if document["item"]["item_id"] is None:
