@@ -1,7 +1,7 @@
-"""The statuses and outcomes of items and runs."""
+"""The statuses of items and runs, the changes of status that are allowed, and related sets of strings."""
 
 import enum
-from typing import Any
+from typing import Any, Literal
 
 
 class Label(enum.StrEnum):
@@ -19,7 +19,7 @@ class ItemStatus(Label):
     QUEUED = "queued"
     """It waits for a worker."""
     RUNNING = "running"
-    """A host is running its body."""
+    """A host is running its body, or the item is asleep in `papayya.sleep`."""
     PAUSED = "paused"
     """It is parked until a person acts, or its caller comes back."""
     QUARANTINE = "quarantine"
@@ -27,6 +27,36 @@ class ItemStatus(Label):
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+ITEM_TRANSITIONS: dict[ItemStatus, set[ItemStatus]] = {
+    # A queued item stays queued when a worker finds no capacity for it.
+    ItemStatus.QUEUED: set(ItemStatus) - {ItemStatus.COMPLETED, ItemStatus.FAILED},
+    # Only a running item can complete or fail. It stays running when it sleeps or changes host.
+    ItemStatus.RUNNING: set(ItemStatus),
+    # A paused item stays paused when only the reason changes.
+    ItemStatus.PAUSED: set(ItemStatus) - {ItemStatus.COMPLETED, ItemStatus.FAILED},
+    # A released item goes back to its host, to the queue, or to wait for its caller. Discarding cancels it.
+    ItemStatus.QUARANTINE: {ItemStatus.RUNNING, ItemStatus.QUEUED, ItemStatus.PAUSED, ItemStatus.CANCELLED},
+    # A caller may open a completed item again. Its recorded steps are then reused.
+    ItemStatus.COMPLETED: {ItemStatus.RUNNING},
+    # A failed item may be started again. The worker may then find no capacity, or that its run is cancelled.
+    ItemStatus.FAILED: {ItemStatus.RUNNING, ItemStatus.QUEUED, ItemStatus.CANCELLED},
+    ItemStatus.CANCELLED: set(),
+}
+"""The statuses that an item may move to from each status. `item_rows.change_status` enforces this."""
+
+QUARANTINABLE = tuple(status for status in ItemStatus if ItemStatus.QUARANTINE in ITEM_TRANSITIONS[status])
+OPEN = tuple(status for status in ItemStatus if ItemStatus.PAUSED in ITEM_TRANSITIONS[status])
+"""Queued, running, paused and quarantine: the item still has work to do, so it can be parked."""
+FINISHED = tuple(status for status in ItemStatus if status not in OPEN)
+"""Completed, failed and cancelled."""
+ACTIVE = (ItemStatus.QUEUED, ItemStatus.RUNNING)
+"""The open statuses in which an item makes progress without a person."""
+PARKED = tuple(status for status in OPEN if status not in ACTIVE)
+"""Paused and quarantine."""
+RAN_TO_END = (ItemStatus.COMPLETED, ItemStatus.FAILED)
+"""The finished statuses in which the body returned or raised."""
 
 
 class Outcome(Label):
@@ -39,13 +69,43 @@ class Outcome(Label):
 
 
 class RunStatus(Label):
-    """The status of a run of items, which follows from the statuses of its items."""
+    """The status of a run of items.
 
+    It is not stored, and so has no table of transitions. `summaries.summarise` works it out from the
+    run's row and the statuses of its items.
+    """
+
+    MATERIALIZING = "materializing"
+    """Its items are still being submitted."""
     QUEUED = "queued"
     RUNNING = "running"
     PAUSED = "paused"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    """It is paused because it has reached its spending cap."""
     COMPLETED = "completed"
     PARTIAL = "partial"
     """It has finished, and only some of its items completed."""
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+RUN_FINISHED = (RunStatus.COMPLETED, RunStatus.PARTIAL, RunStatus.FAILED, RunStatus.CANCELLED)
+
+
+class ApprovalVerdict(Label):
+    """The answer to a request to approve a tool call. An open request has none."""
+
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    """Nobody answered in time. The call is treated as rejected."""
+
+
+Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject"]
+"""What an operator can decide about an item. Each is also the name of a signal."""
+
+Disposition = Literal["replayed", "skipped", "acknowledged"]
+"""How a failed or degraded item was taken out of triage."""
+
+QuarantineDisposition = Literal["released", "discarded"]
+"""How an item was taken out of quarantine."""

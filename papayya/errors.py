@@ -1,6 +1,6 @@
 """The exceptions that papayya raises, and those a step raises to steer it."""
 
-from typing import Any
+from typing import Any, Self
 
 
 class PapayyaError(Exception):
@@ -23,6 +23,90 @@ class PapayyaAPIError(PapayyaError, OperatorError):
         return self.message
 
 
+class Refusal(PapayyaAPIError):
+    """A `PapayyaAPIError` that is raised by its meaning, so that the raiser need not know an HTTP code.
+
+    Raise one of `BadArgument`, `NotFound` and `WrongState`, or a subclass. `problem` is the message
+    as it was raised, without any remedy that a higher layer has added.
+    """
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(self.status, problem)
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce(self)
+
+    def with_remedy(self, remedy: str) -> Self:
+        """Add a remedy that names an argument, a flag or a button. It replaces an earlier remedy."""
+        self.message = f"{self.problem} {remedy}"
+        self.args = (self.status, self.message)
+        return self
+
+
+class BadArgument(Refusal):
+    """An argument is invalid, whatever state the ledger is in."""
+
+    status = 400
+
+
+class NotFound(Refusal):
+    """Nothing has the given id."""
+
+    status = 404
+
+
+class WrongState(Refusal):
+    """The item or run exists, but its present state does not allow the operation."""
+
+    status = 409
+
+
+class UnknownItem(NotFound):
+    """The ledger has no item with this id."""
+
+    def __init__(self, item_id: str) -> None:
+        super().__init__(f"There is no item {item_id!r} in this ledger.")
+        self.item_id = item_id
+
+
+class UnknownRun(NotFound):
+    """The ledger has no run with this id."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"There is no run {run_id!r} in this ledger.")
+        self.run_id = run_id
+
+
+class ItemBusy(WrongState):
+    """Another host is running the item."""
+
+
+class CapReached(WrongState):
+    """The run can be resumed only with a higher cap. The caller says how to give one."""
+
+    def __init__(self, run_id: str, cap_usd: float) -> None:
+        super().__init__(f"Run {run_id!r} has reached its cap of ${cap_usd:g}.")
+        self.run_id, self.cap_usd = run_id, cap_usd
+
+
+class ItemWorked(WrongState):
+    """The item completed and is ok, so only a forced replay runs it again. The caller says how to force."""
+
+    def __init__(self, item_id: str) -> None:
+        super().__init__(f"Item {item_id!r} worked.")
+        self.item_id = item_id
+
+
+class CallsNotStored(WrongState):
+    """None of the chosen items can be replayed, because no worker could rebuild their calls."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "These items cannot be replayed, since their calls were not stored whole. Run their code again."
+        )
+
+
 class SetupError(PapayyaError, OperatorError):
     """Temporal or the ledger is unreachable, misconfigured or not the right one."""
 
@@ -37,14 +121,6 @@ class InputError(PapayyaError, ValueError):
 
 class EncodingError(PapayyaError, TypeError):
     """A value cannot be stored."""
-
-
-class ItemBusy(PapayyaAPIError):
-    """Another host is running the item."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(409, message)
-        self.args = (message,)
 
 
 class ItemCancelled(PapayyaError):
@@ -88,8 +164,7 @@ class RunaError(Exception):
         self.message = message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Subclasses build the message from other arguments, so their constructors are bypassed.
-        return Exception.__new__, (type(self), *self.args), {**vars(self), "args": self.args}
+        return _reduce(self)
 
 
 class MaxTurnsExceeded(RunaError):
@@ -150,3 +225,8 @@ def message_of(exc: BaseException) -> str:
         return str(exc)
     except Exception:  # A broken __str__ must not hide the failure it describes.
         return "<unprintable>"
+
+
+def _reduce(error: Exception) -> tuple[Any, ...]:
+    """Pickle an error so that its constructor is not called again, as that takes other arguments."""
+    return Exception.__new__, (type(error), *error.args), {**vars(error), "args": error.args}

@@ -8,6 +8,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._fences import Fence
+from papayya._statuses import ApprovalVerdict, ItemStatus, Label
+
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{4})")
 
@@ -31,6 +34,24 @@ def unescaped(stored: str | None) -> str | None:
     if stored is None or "\uffff" not in stored:
         return stored
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), stored)
+
+
+class LabelText(sa.TypeDecorator[str]):
+    """Text that is read as a member of an enum.
+
+    Other text is read as it is, because `SQLiteStore.set_status` accepts any string.
+    """
+
+    impl = sa.Text
+    cache_ok = True
+
+    def __init__(self, labels: type[Label]) -> None:
+        super().__init__()
+        self.labels = labels
+        self._members: dict[str | None, Label] = {label.value: label for label in labels}
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return self._members.get(value, value)
 
 
 metadata = sa.MetaData()
@@ -69,7 +90,7 @@ runs = sa.Table(
     sa.Column("exhausted", sa.Boolean, nullable=False),
     sa.Column("delivered", sa.Boolean, nullable=False),
     sa.Column("cancelled", sa.Boolean, nullable=False),
-    sa.Column("fence", sa.Text),
+    sa.Column("fence", LabelText(Fence)),
     sa.Column("pause_reason", AnyText),
     sa.Column("cap_nanos", sa.BigInteger),
     sa.Column("given_cap_nanos", sa.BigInteger),
@@ -106,10 +127,10 @@ items = sa.Table(
     sa.Column("turn", sa.BigInteger),
     sa.Column("call_style", sa.Text),
     sa.Column("input_fingerprint", sa.Text),
-    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("status", LabelText(ItemStatus), nullable=False),
     sa.Column("reason", AnyText),
     sa.Column("pause_reason", AnyText),
-    sa.Column("fence", sa.Text),
+    sa.Column("fence", LabelText(Fence)),
     sa.Column("error_code", sa.Text),
     sa.Column("cluster", sa.Text),
     sa.Column("cause", AnyText),
@@ -206,7 +227,7 @@ approvals = sa.Table(
     sa.Column("preview", sa.Text, nullable=False),
     sa.Column("parameters", sa.Text, nullable=False),
     sa.Column("expires_at", sa.Double),
-    sa.Column("verdict", sa.Text),
+    sa.Column("verdict", LabelText(ApprovalVerdict)),
     sa.Column("always", sa.Boolean, nullable=False),
     sa.Column("message", AnyText),
     sa.Column("edit", AnyText),

@@ -1,4 +1,8 @@
-"""Applies what operators decide about an item, once each, and remembers what became of it."""
+"""Applies operators' decisions about an item, exactly once each, and records the result of each.
+
+A decision arrives in one of two ways. A client writes it to the ledger and then signals only its id.
+Anyone else sends it whole as a Temporal signal, and an activity applies it.
+"""
 
 import uuid
 from dataclasses import dataclass
@@ -6,79 +10,87 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, CAP, CREDIT, RATE, UNPRICED, to_nanos
+from papayya._fences import Fence, to_nanos
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.approval_rows import Ruling
-from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.item_rows import ItemRow, change_status
 from papayya._ledger.tables import decisions
+from papayya._statuses import OPEN, QUARANTINABLE, Action, ItemStatus
 from papayya._util.clock import timestamp
-from papayya.errors import PapayyaAPIError
+from papayya.errors import Refusal
 
 RUN_CANCELLED = "its run was cancelled"
 
 _RECORDED = "recorded-"
-"""Starts the request id of a decision that was written to the ledger before it was signalled."""
+"""The prefix of the request id of a decision that was written to the ledger before it was signalled."""
 _ALLOWED_FROM = {
-    "cancel": item_rows.OPEN,
-    "resume": ("paused",),
-    "quarantine": ("queued", "running", "paused"),
-    "release": ("quarantine",),
-    "discard": ("quarantine",),
+    "cancel": OPEN,
+    "resume": (ItemStatus.PAUSED,),
+    "quarantine": QUARANTINABLE,
+    "release": (ItemStatus.QUARANTINE,),
+    "discard": (ItemStatus.QUARANTINE,),
 }
 _REMEDIES = {
-    "failed": " To try it again, start it again with the same id.",
-    "paused": " Resume it instead.",
-    "quarantine": " Release it instead.",
+    ItemStatus.FAILED: " To try it again, start it again with the same id.",
+    ItemStatus.PAUSED: " Resume it instead.",
+    ItemStatus.QUARANTINE: " Release it instead.",
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Decision:
+    """What an operator has decided about an item."""
+
+    action: Action
+    reason: str | None = None
+    by: str | None = None
+    budget_usd: float | None = None
+    """A new budget for the item, given with a resume."""
+    ruling: Ruling | None = None
+    """The details of an approval or a rejection."""
+
+
+@dataclass(frozen=True)
 class UnsentDecision:
-    """A decision that has taken effect in the ledger, and that the item's workflow has yet to be sent."""
+    """A decision that has taken effect in the ledger, but has not been signalled to the item's workflow."""
 
     item: str
     request_id: str
-    action: str
+    action: Action
     call_id: str | None
 
 
-def record(
-    db: sa.Connection,
-    id: str,
-    *,
-    action: str,
-    reason: str | None = None,
-    by: str | None = None,
-    budget_usd: float | None = None,
-    ruling: Ruling | None = None,
-) -> tuple[ItemRow, UnsentDecision | str]:
+def record(db: sa.Connection, /, id: str, **fields: Any) -> tuple[ItemRow, UnsentDecision | str]:  # TEMPORARY
+    return apply_from_client(db, id, Decision(**fields))
+
+
+def apply_signal(  # TEMPORARY
+    db: sa.Connection, /, id: str, *, request_id: str, malformed: str | None = None, **fields: Any
+) -> tuple[ItemRow, str | None]:
+    return apply_from_signal(db, id, Decision(**fields), request_id, malformed)
+
+
+def apply_from_client(db: sa.Connection, id: str, decision: Decision) -> tuple[ItemRow, UnsentDecision | str]:
     """Apply a client's decision. Returns the item, and either the signal to send or the refusal."""
     request_id = f"{_RECORDED}{uuid.uuid4()}"
-    row, refusal = _settle(
-        db, expire_approvals(db, id), action, request_id, reason, by, budget_usd, ruling, None
-    )
+    row, refusal = _apply_and_record(db, expire_approvals(db, id), decision, request_id)
     if refusal is not None:
         return row, refusal
     own = decisions.update().filter_by(item=id, request_id=request_id)
     call_id = db.scalar(own.values(unsent=True).returning(decisions.c.call_id))
-    return row, UnsentDecision(item=id, request_id=request_id, action=action, call_id=call_id)
+    return row, UnsentDecision(id, request_id, decision.action, call_id)
 
 
 def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, UnsentDecision]]:
-    """The decisions on this task queue's items that were made before a time and are still to be sent."""
-    query = sa.select(decisions).where(
-        decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before
-    )
-    found = []
-    for each in db.execute(query.order_by(decisions.c.created_at)).all():
-        if (row := item_rows.get(db, each.item)) and row.task_queue == task_queue:
-            signal = UnsentDecision(
-                item=each.item, request_id=each.request_id, action=each.action, call_id=each.call_id
-            )
-            found.append((row, signal))
-    return found
+    """Return the unsent decisions that were made before a time, for the items of one task queue."""
+    due = decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before
+    return [
+        (row, UnsentDecision(each.item, each.request_id, each.action, each.call_id))
+        for each in db.execute(sa.select(decisions).where(*due).order_by(decisions.c.created_at)).all()
+        if (row := item_rows.get(db, each.item)) and row.task_queue == task_queue
+    ]
 
 
 def mark_sent(db: sa.Connection, signal: UnsentDecision) -> None:
@@ -86,79 +98,67 @@ def mark_sent(db: sa.Connection, signal: UnsentDecision) -> None:
     db.execute(own, {"unsent": False})
 
 
-def apply_signal(
-    db: sa.Connection,
-    id: str,
-    *,
-    action: str,
-    request_id: str,
-    reason: str | None = None,
-    by: str | None = None,
-    budget_usd: float | None = None,
-    ruling: Ruling | None = None,
-    malformed: str | None = None,
+def apply_from_signal(
+    db: sa.Connection, id: str, decision: Decision, request_id: str, malformed: str | None = None
 ) -> tuple[ItemRow, str | None]:
     """Apply a signal, once for each `request_id`. Returns the item, and the refusal if there is one.
 
-    The signal of a decision that `record` has applied only looks up its result.
+    For a decision that `apply_from_client` has applied, this only looks up the result. `malformed` says
+    what is wrong with a signal that could not be read, and is recorded as its refusal.
     """
     row = expire_approvals(db, id)
-    query = sa.select(decisions.c.refusal).where(decisions.c.item == id, decisions.c.request_id == request_id)
-    earlier = db.execute(query).first()
-    if not request_id.startswith(_RECORDED):
-        if earlier:
-            return row, earlier.refusal
-    elif earlier:
-        # The refusal goes into Temporal's history, and a validator's message may quote the edit.
-        return row, earlier.refusal and "The tool refused the edit. `papayya status` gives the reason."
-    else:
+    is_from_client = request_id.startswith(_RECORDED)
+    if earlier := db.execute(_select_refusal(id, request_id)).first():
+        if is_from_client and earlier.refusal:
+            # The refusal goes into Temporal's history, and a validator's message may quote the edit.
+            return row, "The tool refused the edit. `papayya status` gives the reason."
+        return row, earlier.refusal
+    if is_from_client:
         # The ledger was restored from before the decision. Its signal lacks the edit, the message or
         # the budget, so applying the signal would do something that nobody decided.
-        malformed = f"This ledger has no record of the decision to {action}, so make the decision again."
-    return _settle(db, row, action, request_id, reason, by, budget_usd, ruling, malformed)
+        malformed = (
+            f"This ledger has no record of the decision to {decision.action}, so make the decision again."
+        )
+    return _apply_and_record(db, row, decision, request_id, malformed)
 
 
-def _settle(
-    db: sa.Connection,
-    row: ItemRow,
-    action: str,
-    request_id: str,
-    reason: str | None,
-    by: str | None,
-    budget_usd: float | None,
-    ruling: Ruling | None,
-    malformed: str | None,
+def _select_refusal(id: str, request_id: str) -> sa.Select[Any]:
+    return sa.select(decisions.c.refusal).filter_by(item=id, request_id=request_id)
+
+
+def _apply_and_record(
+    db: sa.Connection, row: ItemRow, decision: Decision, request_id: str, refusal: str | None = None
 ) -> tuple[ItemRow, str | None]:
-    refusal, call_id = malformed, ruling.call_id if ruling else None
-    if refusal is None and ruling is not None:
+    """Apply the decision unless it is refused, and record it either way."""
+    call_id = decision.ruling.call_id if decision.ruling else None
+    if refusal is None and decision.ruling is not None:
         try:
-            call_id = approval_rows.apply_ruling(db, row, ruling, by, request_id)
+            call_id = approval_rows.apply_ruling(db, row, decision.ruling, decision.by, request_id)
             row = leases.sync_with_approvals(db, row, answered=True)
-        except PapayyaAPIError as error:
+        except Refusal as error:
             refusal = error.message
-    elif refusal is None and (refusal := refusal_of(db, row, action)) is None:
-        if budget_usd is not None:
-            row = item_rows.update(db, row, budget_nanos=to_nanos("budget_usd", budget_usd))
-        row = _apply(db, row, action, reason)
-    result = {"item": row.id, "request_id": request_id, "action": action, "decided_by": by}
+    elif refusal is None and (refusal := refusal_of(db, row, decision.action)) is None:
+        row = _apply(db, row, decision)
+    asked = {"item": row.id, "request_id": request_id, "action": decision.action, "decided_by": decision.by}
     db.execute(
-        decisions.insert(), {**result, "refusal": refusal, "call_id": call_id, "created_at": timestamp()}
+        decisions.insert(), {**asked, "refusal": refusal, "call_id": call_id, "created_at": timestamp()}
     )
     return row, refusal
 
 
 def expire_approvals(db: sa.Connection, id: str) -> ItemRow:
-    """The item, locked, once its requests for approval that are overdue have been rejected."""
+    """Lock the item, reject its overdue requests for approval, and return it."""
     row = item_rows.lock(db, id)
-    return (
-        leases.sync_with_approvals(db, row, answered=True)
-        if row.approvals and approval_rows.expire(db, id)
-        else row
-    )
+    if row.approvals and approval_rows.expire(db, id):
+        return leases.sync_with_approvals(db, row, answered=True)
+    return row
 
 
 def consume_verdict(db: sa.Connection, id: str, call_id: str, problem: str | None) -> ItemRow:
-    """The body acts on a decision or, with a `problem`, finds that its edit will not do after all."""
+    """Record that the body has acted on a verdict.
+
+    With a `problem`, the tool has refused the edited arguments, and the request is opened again.
+    """
     row = item_rows.lock(db, id)
     if problem is None:
         approval_rows.mark_taken(db, id, call_id)
@@ -170,48 +170,51 @@ def consume_verdict(db: sa.Connection, id: str, call_id: str, problem: str | Non
 
 
 def of_item(db: sa.Connection, id: str) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """Return the item's decisions, oldest first, including those that were refused."""
     query = sa.select(decisions).where(decisions.c.item == id).order_by(decisions.c.created_at)
     return [dict(found) for found in db.execute(query).mappings()]
 
 
 def refusal_of_edit(db: sa.Connection, id: str, request: approval_rows.Approval) -> str | None:
-    """Why the tool refused the latest edit of this request, if the request is open again for that reason."""
+    """Return why the tool refused this request's latest edit, if that is why the request is open again."""
     if request.verdict is not None or request.request_id is None:
         return None
-    query = sa.select(decisions.c.refusal).filter_by(item=id, request_id=request.request_id)
-    refusal: str | None = db.scalar(query)
-    return refusal
+    return db.execute(_select_refusal(id, request.request_id)).scalar()
 
 
 def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:
+    """Return why the action cannot be taken on the item now, or `None` if it can."""
     if row.status not in _ALLOWED_FROM[action]:
         allowed = " or ".join(_ALLOWED_FROM[action])
         remedy = _REMEDIES.get(row.status, "") if action in ("resume", "release") else ""
         return f"Cannot {action} item {row.id!r}: its status is {row.status}, not {allowed}.{remedy}"
-    if action == "resume" and row.fence == APPROVAL:
+    if action != "resume":
+        return None
+    if row.fence == Fence.APPROVAL:
         return f"Item {row.id!r} is {row.reason}. Approve or reject that instead."
-    if action == "resume" and row.detached and not row.offered:
+    if row.detached and not row.offered:
         return f"Only its caller can continue item {row.id!r}. Run that code again with the same run_id."
-    if action == "resume" and row.fence == CAP and (run := run_rows.get(db, row.run_id)) and run.fence == CAP:
+    if row.fence == Fence.CAP and (run := run_rows.get(db, row.run_id)) and run.fence == Fence.CAP:
         return f"Item {row.id!r} is held by the cap of run {run.id!r}. Resume that run with a higher budget."
     return None
 
 
-def _apply(db: sa.Connection, row: ItemRow, action: str, reason: str | None) -> ItemRow:
-    # A host that still holds the item keeps it until its steps in flight are recorded.
-    if action == "cancel":
-        return item_rows.change_status(db, row, "cancelled", reason or "cancelled by an operator", turn=None)
-    if action == "discard":
-        return item_rows.change_status(
-            db, row, "cancelled", "discarded", quarantine_disposition="discarded", turn=None
-        )
-    if action == "quarantine":
-        return item_rows.change_status(db, row, "quarantine", reason, quarantine_disposition=None)
-    if action == "release":
-        row = item_rows.update(db, row, quarantine_disposition="released", crashes=0)
-    if row.fence in (CREDIT, UNPRICED, RATE):  # These hold its whole run, and would park it again at once.
+def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
+    """Change the item's status. A host that holds the item keeps it, to record its steps in flight."""
+    if decision.budget_usd is not None:
+        row = item_rows.update(db, row, budget_nanos=to_nanos("budget_usd", decision.budget_usd))
+    match decision.action:
+        case "cancel":
+            return item_rows.cancel(db, row, decision.reason or "cancelled by an operator")
+        case "discard":
+            return item_rows.cancel(db, row, "discarded", quarantine_disposition="discarded")
+        case "quarantine":
+            return item_rows.quarantine(db, row, decision.reason)
+        case "release":
+            row = item_rows.update(db, row, quarantine_disposition="released", crashes=0)
+    # These fences pause the item's whole run, and would park the item again at once.
+    if row.fence in (Fence.CREDIT, Fence.UNPRICED, Fence.RATE):
         run_rows.clear_fence(db, row.run_id, row.fence)
-    if row.fence == RATE:
+    if row.fence == Fence.RATE:
         rate_fence.reset(db, row.agent)
-    return item_rows.change_status(db, row, "running") if row.host_id else leases.requeue(db, row)
+    return change_status(db, row, ItemStatus.RUNNING) if row.host_id else leases.requeue(db, row)

@@ -10,7 +10,18 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import item_values, steps
 from papayya._ledger.tables import items as table
-from papayya.errors import PapayyaAPIError
+from papayya._statuses import (
+    FINISHED,
+    OPEN,
+    ItemStatus,
+)
+from papayya.errors import (
+    BadArgument,
+    CallsNotStored,
+    ItemWorked,
+    PapayyaAPIError,
+    WrongState,
+)
 
 NOT_STORED = "These items cannot be replayed, since their calls were not stored whole. Run their code again."
 
@@ -41,11 +52,11 @@ def _refusal_of(db: sa.Connection, source: ItemRow, *, force: bool) -> str | Non
             f"Cannot replay item {source.id!r}: its input is out of date, because its row has since been "
             "edited or removed. Use the item that its run now has for that row."
         )
-    if source.status not in (*item_rows.FINISHED, "quarantine"):
-        remedy = "Resume it instead." if source.status == "paused" else "Wait for it to finish."
+    if source.status not in (*FINISHED, "quarantine"):
+        remedy = "Resume it instead." if source.status == ItemStatus.PAUSED else "Wait for it to finish."
         return f"Cannot replay item {source.id!r}: it is {source.status}. {remedy}"
-    if not force and source.status == "completed" and source.outcome == "ok":
-        return f"Item {source.id!r} worked. To run it again all the same, use force=True or --force."
+    if not force and source.status == ItemStatus.COMPLETED and source.outcome == "ok":
+        raise ItemWorked(source.id)
     if not force and source.replayed_by is not None:
         return f"Item {source.id!r} was already replayed as {source.replayed_by!r}. Replay that one instead."
     return None
@@ -56,7 +67,7 @@ def check_stored(db: sa.Connection, slice: Slice) -> None:
     one = sa.select(table.c.id).where(*slice.conditions).limit(1)
     stored = sa.exists().where(item_values.c.item == table.c.id, item_values.c.input.is_not(None))
     if db.scalar(one.where(stored, item_rows.HAS_REPLAY_STYLE)) is None and db.scalar(one) is not None:
-        raise PapayyaAPIError(409, NOT_STORED)
+        raise CallsNotStored
 
 
 def replay(
@@ -66,6 +77,7 @@ def replay(
     task_queue: str,
     run_id: str | None = None,
     turn: int | None = None,
+    queue_position: int | None = None,
     from_step: str | int | None = None,
     fresh: bool = False,
     force: bool = False,
@@ -74,11 +86,11 @@ def replay(
     """The new item, and how many steps it may reuse. Without a `run_id` it is a run of one."""
     source = item_rows.lock(db, id)
     if refusal := _refusal_of(db, source, force=force):
-        raise PapayyaAPIError(409, refusal)
+        raise WrongState(refusal)
     input = item_rows.values_of(db, id).input
     if input is None or source.replay_style is None:
-        raise PapayyaAPIError(
-            409, f"No worker can replay item {id!r}, since its call was not stored whole. Run its code again."
+        raise WrongState(
+            f"No worker can replay item {id!r}, since its call was not stored whole. Run its code again."
         )
     recorded = _latest(db, id)
     before = 0 if fresh else _cut(db, source, from_step)
@@ -86,12 +98,12 @@ def replay(
     row = ItemRow(
         id=new_id,
         run_id=run_id or new_id,
-        status="queued",
+        status=ItemStatus.QUEUED,
         submitted=True,
         direct=direct,
         task_queue=task_queue,
         call_style=source.replay_style,
-        turn=turn,
+        turn=turn or queue_position,
         budget_nanos=source.budget_nanos,
         replayed_from=source.id,
         replay_root=source.replay_root or source.id,
@@ -99,15 +111,19 @@ def replay(
         **{name: getattr(source, name) for name in _COPIED},
     )
     item_rows.create(db, row, input)
-    if source.status == "quarantine":  # Releasing it later would do its work a second time.
+    if source.status == ItemStatus.QUARANTINE:  # Releasing it later would do its work a second time.
         source = item_rows.change_status(
-            db, source, "cancelled", "replayed", quarantine_disposition="discarded", turn=None
+            db, source, ItemStatus.CANCELLED, "replayed", quarantine_disposition="discarded", turn=None
         )
     item_rows.update(
         db, source, dlq_disposition="replayed", replayed_by=row.id, cluster=None, updated_at=source.updated_at
     )
     if source.replay_root is not None:  # It may have been retried since, and is the same work.
-        retried = table.c.id == source.replay_root, table.c.status == "failed", table.c.replayed_by.is_(None)
+        retried = (
+            table.c.id == source.replay_root,
+            table.c.status == ItemStatus.FAILED,
+            table.c.replayed_by.is_(None),
+        )
         db.execute(
             table.update().where(*retried),
             {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None},
@@ -146,13 +162,13 @@ def _cut(db: sa.Connection, source: ItemRow, from_step: str | int | None) -> int
         if from_step in (number, step.label):
             return int(step.position)
     labels = ", ".join(step.label for step in ended[:20]) or "none"
-    raise PapayyaAPIError(400, f"Item {source.id!r} has no step {from_step!r}. Its steps are: {labels}.")
+    raise BadArgument(f"Item {source.id!r} has no step {from_step!r}. Its steps are: {labels}.")
 
 
 def dismiss_replays(db: sa.Connection, id: str) -> None:
     """The item itself is being run again, so its replays that did not work need nobody any more."""
     stale = table.update().where(
-        table.c.replay_root == id, table.c.status.in_(item_rows.FINISHED), table.c.cluster.is_not(None)
+        table.c.replay_root == id, table.c.status.in_(FINISHED), table.c.cluster.is_not(None)
     )
     db.execute(stale, {"cluster": None, "dlq_disposition": "skipped"})
 
@@ -162,6 +178,6 @@ def current_version(db: sa.Connection, row: ItemRow) -> ItemRow:
     best: ItemRow = row
     while row.replayed_by is not None and (later := item_rows.get(db, row.replayed_by)):
         row = later
-        if row.status == "completed" or (row.status in item_rows.OPEN and best.status != "completed"):
+        if row.status == ItemStatus.COMPLETED or (row.status in OPEN and best.status != ItemStatus.COMPLETED):
             best = row
     return best

@@ -8,8 +8,11 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows.item_rows import FINISHED, OPEN
 from papayya._ledger.tables import item_values, items, runs
+from papayya._statuses import (
+    FINISHED,
+    OPEN,
+)
 from papayya._util.clock import timestamp
 
 PAGE = 500

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
+from papayya._fences import Fence
 from papayya._ledger.limits import rate_fence
-from papayya._ledger.limits.capacity import TENANT_FULL, TENANT_RATE
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
@@ -14,8 +14,15 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import insert_new, item_values
 from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs as runs_table
+from papayya._statuses import (
+    OPEN,
+    ItemStatus,
+)
 from papayya._util.clock import timestamp
-from papayya.errors import PapayyaAPIError
+from papayya.errors import (
+    UnknownRun,
+    WrongState,
+)
 
 _PAGE = 500
 _AT_ONCE = 100
@@ -34,7 +41,7 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
 def add(db: sa.Connection, run_id: str, new: Sequence[tuple[ItemRow, str | None]]) -> None:
     """Store items with their inputs. Those already there, from an earlier try, are left alone."""
     if run_rows.lock(db, run_id).cancelled:
-        raise PapayyaAPIError(409, f"Run {run_id!r} was cancelled while its items were being submitted.")
+        raise WrongState(f"Run {run_id!r} was cancelled while its items were being submitted.")
     if new:
         db.execute(insert_new(db, table), [item_rows.fields_of(row) for row, _ in new])
         db.execute(insert_new(db, item_values), [{"item": row.id, "input": input} for row, input in new])
@@ -66,10 +73,10 @@ class AdmissionPlan:
 def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> AdmissionPlan:
     run = run_rows.get(db, run_id)
     if run is None:
-        raise PapayyaAPIError(404, f"There is no run {run_id!r} in this ledger.")
-    queued = (table.c.run_id == run_id) & (table.c.status == "queued")
+        raise UnknownRun(run_id)
+    queued = (table.c.run_id == run_id) & (table.c.status == ItemStatus.QUEUED)
     waiting, admitted = queued & table.c.turn.is_not(None), queued & table.c.turn.is_(None)
-    running = (table.c.run_id == run_id) & (table.c.status == "running")
+    running = (table.c.run_id == run_id) & (table.c.status == ItemStatus.RUNNING)
     active = sum(item_rows.count(db, each, table.c.wake_at.is_(None)) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
     if run.cancelled or run.fence or not slots:
@@ -81,7 +88,7 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     if room <= 0:
         return AdmissionPlan(run, active=True)
     tenant = sa.func.coalesce(table.c.partition_key, "")
-    limited = admitted & table.c.fence.in_((TENANT_FULL, TENANT_RATE))
+    limited = admitted & table.c.fence.in_((Fence.TENANT_FULL, Fence.TENANT_RATE))
     full = list(db.scalars(sa.select(tenant).where(limited).distinct().limit(_PAGE)))
     first = sa.select(table).where(waiting, tenant.not_in(full)).order_by(table.c.turn, table.c.number)
     rows = [item_rows.to_row(found) for found in db.execute(first.limit(min(room, _AT_ONCE)))]
@@ -101,7 +108,7 @@ def admit(db: sa.Connection, ids: Sequence[str]) -> None:
 
 def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:
     """Cancel some of the items that have not been let in. True once there are none."""
-    waiting = (table.c.run_id == run_id) & table.c.status.in_(item_rows.OPEN) & table.c.turn.is_not(None)
+    waiting = (table.c.run_id == run_id) & table.c.status.in_(OPEN) & table.c.turn.is_not(None)
     page = sa.select(table.c.number).where(waiting).limit(10 * _PAGE)
     cancel = table.update().where(table.c.number.in_(page), table.c.turn.is_not(None))
     changes = {"status": "cancelled", "reason": reason, "turn": None, "cluster": None, "cause": None}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from papayya._fences import Fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
@@ -12,7 +13,7 @@ from papayya._ledger.tables import items as table
 from papayya._ledger.tables import lock_name, starts
 from papayya._util.options import check_count
 
-RUN_FULL, TENANT_FULL, TENANT_RATE = "run_full", "tenant_full", "tenant_rate"
+TENANT_RATE = Fence.TENANT_RATE  # TEMPORARY
 _RECHECK_SECONDS = 10
 _MAX_RECHECK_SECONDS = 600
 
@@ -38,7 +39,7 @@ class TenantLimits:
 
 @dataclass(frozen=True)
 class AtCapacity:
-    limit: str
+    limit: Fence
     reason: str
     retry_seconds: float
     """When to ask again, if nothing wakes the item first."""
@@ -51,22 +52,24 @@ def claim_capacity(
     if run_cap is not None:
         lock_name(db, f"room of run {row.run_id}")
         if _hosted(db, row, table.c.run_id == row.run_id) >= run_cap:
-            return _full(db, row, RUN_FULL, f"waiting: its run is at concurrency_cap={run_cap}")
+            return _full(db, row, Fence.RUN_FULL, f"waiting: its run is at concurrency_cap={run_cap}")
     if limits.concurrency is None and limits.rate is None:
         return None
     lock_name(db, f"room of tenant {row.agent, row.partition_key}")
     who = "items without a tenant are" if row.partition_key is None else f"tenant {row.partition_key!r} is"
     if limits.concurrency is not None and _hosted(db, row, _same_tenant(row)) >= limits.concurrency:
-        return _full(db, row, TENANT_FULL, f"waiting: {who} at concurrency_per_key={limits.concurrency}")
+        return _full(
+            db, row, Fence.TENANT_FULL, f"waiting: {who} at concurrency_per_key={limits.concurrency}"
+        )
     if limits.rate is not None and starting and (seconds := _start(db, row, *limits.window)):
-        return AtCapacity(TENANT_RATE, f"waiting: {who} at rate_limit={limits.rate}", seconds)
+        return AtCapacity(Fence.TENANT_RATE, f"waiting: {who} at rate_limit={limits.rate}", seconds)
     return None
 
 
 def wake_next(db: sa.Connection, left: ItemRow) -> list[ItemRow]:
     """An item has let go of its place. Put the first that waits for one back on offer."""
     woken = []
-    for limit in (RUN_FULL, TENANT_FULL):
+    for limit in (Fence.RUN_FULL, Fence.TENANT_FULL):
         first = sa.select(table).where(_waiting(left, limit)).order_by(table.c.number).limit(1)
         if found := db.execute(first.with_for_update(key_share=True, skip_locked=True)).first():
             row = item_rows.to_row(found)
@@ -78,8 +81,8 @@ def _same_tenant(row: ItemRow) -> sa.ColumnElement[bool]:
     return (table.c.agent == row.agent) & (table.c.partition_key == row.partition_key)
 
 
-def _waiting(row: ItemRow, limit: str) -> sa.ColumnElement[bool]:
-    peers = table.c.run_id == row.run_id if limit == RUN_FULL else _same_tenant(row)
+def _waiting(row: ItemRow, limit: Fence) -> sa.ColumnElement[bool]:
+    peers = table.c.run_id == row.run_id if limit == Fence.RUN_FULL else _same_tenant(row)
     return (table.c.fence == limit) & item_rows.unindexed(peers)
 
 
@@ -89,11 +92,11 @@ def _hosted(db: sa.Connection, row: ItemRow, peers: sa.ColumnElement[bool]) -> i
     )
 
 
-def _ahead(db: sa.Connection, row: ItemRow, limit: str) -> int:
+def _ahead(db: sa.Connection, row: ItemRow, limit: Fence) -> int:
     return item_rows.count(db, _waiting(row, limit), table.c.number < row.number)
 
 
-def _full(db: sa.Connection, row: ItemRow, limit: str, reason: str) -> AtCapacity:
+def _full(db: sa.Connection, row: ItemRow, limit: Fence, reason: str) -> AtCapacity:
     # The timer matters only if the host that should wake the item dies, so a long line can be patient.
     return AtCapacity(limit, reason, min(_RECHECK_SECONDS + _ahead(db, row, limit), _MAX_RECHECK_SECONDS))
 
@@ -106,5 +109,5 @@ def _start(db: sa.Connection, row: ItemRow, allowed: int, window: int) -> float 
     if len(recent) < allowed:
         db.execute(starts.insert(), {**bucket, "at": now})
         return None
-    windows, place = divmod(_ahead(db, row, TENANT_RATE), allowed)
+    windows, place = divmod(_ahead(db, row, Fence.TENANT_RATE), allowed)
     return max(recent[place - allowed] + window * (windows + 1) - now, 0.01)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya._fences import CAP, RATE, UNPRICED, FenceViolation, unpriced_reason
+from papayya._fences import Fence, FenceViolation, unpriced_reason
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import run_rows
 from papayya._ledger.rows.item_rows import ItemRow
@@ -71,7 +71,7 @@ def answer_without_cap(run: RunRow) -> BudgetAnswer | FenceViolation | None:
     """The answer to a request for a model call, unless it takes a reservation."""
     if run.cancelled:
         return BudgetAnswer.CANCEL
-    if run.violation and run.fence != RATE:
+    if run.violation and run.fence != Fence.RATE:
         return run.violation
     return BudgetAnswer.GO if run.cap_nanos is None else None
 
@@ -99,8 +99,8 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
         return BudgetAnswer.GO
     if held.may_free_up:
         return BudgetAnswer.WAIT
-    run_rows.update(db, run.id, fence=CAP, pause_reason="budget")
-    return FenceViolation(CAP, "budget", shared=True)
+    run_rows.update(db, run.id, fence=Fence.CAP, pause_reason="budget")
+    return FenceViolation(Fence.CAP, "budget", shared=True)
 
 
 def is_used_up(db: sa.Connection, run: RunRow) -> bool:
@@ -158,10 +158,10 @@ def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -
                 f"unpriced: {count} calls such as {label!r} may have been billed, but none has "
                 "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"
             )
-            run_rows.pause(db, run_id, UNPRICED, reason)
+            run_rows.pause(db, run_id, Fence.UNPRICED, reason)
     elif db.execute(reservations.delete().where(own)).rowcount and bill.answered:
         if bill.nanos is None:
-            run_rows.pause(db, run_id, UNPRICED, unpriced_reason(label, bill.model))
+            run_rows.pause(db, run_id, Fence.UNPRICED, unpriced_reason(label, bill.model))
         else:
             charge(db, run_id, label, bill.nanos)
 

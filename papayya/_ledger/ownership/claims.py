@@ -6,18 +6,24 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, CAP, RATE, FenceViolation
+from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, rate_fence, run_budget
 from papayya._ledger.limits.capacity import AtCapacity, TenantLimits
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
+from papayya._statuses import (
+    FINISHED,
+    PARKED,
+    RAN_TO_END,
+    ItemStatus,
+)
 from papayya.errors import (
     DuplicateToolCallError,
     ItemBusy,
     ItemCancelled,
-    PapayyaAPIError,
+    NotFound,
     RunCancelled,
     WorkloadPaused,
 )
@@ -53,7 +59,9 @@ def for_caller(
         if run is not None and run.cancelled:
             raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
         unstarted = found is None or found.epoch == 0
-        starting = unstarted or (found and (found.status == "failed" or found.fence in (CAP, RATE)))
+        starting = unstarted or (
+            found and (found.status == ItemStatus.FAILED or found.fence in (Fence.CAP, Fence.RATE))
+        )
         if trip := _hold_on(db, found or new) if starting else None:
             return trip
         if no_room := capacity.claim_capacity(db, found or new, limits, None, starting=unstarted):
@@ -65,16 +73,16 @@ def for_caller(
         raise ItemBusy(
             f"Item {row.id!r} is being run by {row.host_id}. Wait for it to finish, or stop that process."
         )
-    if row.status == "cancelled":
+    if row.status == ItemStatus.CANCELLED:
         raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
     # Whoever opens a single item again means to run it, but a run has to get past a row that kills it.
     is_row = row.run_id != row.id and not row.direct
-    if is_row and row.status == "running" and row.host_id != host_id:
+    if is_row and row.status == ItemStatus.RUNNING and row.host_id != host_id:
         row = leases.evict(db, row)
-        if row.status == "quarantine":
+        if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
-    outgrown = row.fence == CAP and row.run_id == new.run_id  # Its run has been given a new cap.
-    if row.status in ("paused", "quarantine") and not (row.detached or outgrown or row.fence == APPROVAL):
+    outgrown = row.fence == Fence.CAP and row.run_id == new.run_id  # Its run has been given a new cap.
+    if row.status in PARKED and not (row.detached or outgrown or row.fence == Fence.APPROVAL):
         raise WorkloadPaused(row.reason or row.status, row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
@@ -88,9 +96,9 @@ def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
     row = leases.evict(db, item_rows.lock(db, id))
     asked = [request for request in approval_rows.of_item(db, id) if request.call_id in call_ids]
     if len(asked) != len(set(call_ids)):
-        raise PapayyaAPIError(404, f"Item {id!r} never asked about this state's calls. Use its own state.")
+        raise NotFound(f"Item {id!r} never asked about this state's calls. Use its own state.")
     acted_on = next((request for request in asked if request.taken), None)
-    moved_on = row.status in ("completed", "failed") or row.fence == APPROVAL
+    moved_on = row.status in RAN_TO_END or row.fence == Fence.APPROVAL
     if row.host_id is not None or (acted_on and moved_on):
         raise DuplicateToolCallError((acted_on or asked[0]).call_id, (acted_on or asked[0]).tool)
     return row
@@ -101,21 +109,25 @@ def for_worker(
 ) -> Claim | FenceViolation:
     """Take an item that is on offer, and return it either way. `again` also takes a failed one."""
     row = item_rows.lock(db, id)
-    if row.host_id == host_id and row.status == "running":
+    if row.host_id == host_id and row.status == ItemStatus.RUNNING:
         # An earlier claim was committed, but its answer was lost.
         return Claim(_take(db, row, host_id), uses_capacity=True)
     row = leases.evict(db, row)
-    if row.host_id or not (row.offered or row.wake_at is not None or (again and row.status == "failed")):
+    if row.host_id or not (
+        row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
+    ):
         return Claim(row)
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled:
-        return Claim(item_rows.change_status(db, row, "cancelled", decisions.RUN_CANCELLED, turn=None))
+        return Claim(
+            item_rows.change_status(db, row, ItemStatus.CANCELLED, decisions.RUN_CANCELLED, turn=None)
+        )
     if trip := _hold_on(db, row) if row.epoch == 0 else None:
         return trip
     run_cap = run.concurrency_cap if run else None
     if no_room := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
         waiting = {"fence": no_room.limit, "wake_at": hosts.now(db) + no_room.retry_seconds, "turn": None}
-        return Claim(item_rows.change_status(db, row, "queued", no_room.reason, **waiting))
+        return Claim(item_rows.change_status(db, row, ItemStatus.QUEUED, no_room.reason, **waiting))
     taken = _take(db, row, host_id, agent_version=row.agent_version or version)
     return Claim(taken, uses_capacity=run_cap is not None or limits != TenantLimits())
 
@@ -126,10 +138,10 @@ def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
     if row.run_id != row.id:  # A resume must come wholly before this, or find the item parked.
         run_rows.lock(db, row.run_id)
     rate_fence.lock(db, row.agent)
-    if row.status != "queued" or (trip := _hold_on(db, row)) is None:
+    if row.status != ItemStatus.QUEUED or (trip := _hold_on(db, row)) is None:
         return row
     return item_rows.change_status(
-        db, row, "paused", trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None
+        db, row, ItemStatus.PAUSED, trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None
     )
 
 
@@ -141,7 +153,7 @@ def _hold_on(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
 
 
 def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
-    if row.status in item_rows.FINISHED:
+    if row.status in FINISHED:
         item_rows.set_result(db, row.id, ItemValues())
         fields.update(dlq_disposition=None, replayed_by=None)
         if row.replayed_by is not None:
@@ -151,6 +163,11 @@ def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> It
     fields.update(host_id=host_id, epoch=row.epoch + 1, turn=None, crashes=row.crashes)
     if row.crashes:
         return item_rows.change_status(
-            db, row, "running", leases.crash_wait_reason(row.crashes), fence=leases.NOT_STARTED, **fields
+            db,
+            row,
+            ItemStatus.RUNNING,
+            leases.crash_wait_reason(row.crashes),
+            fence=Fence.NOT_STARTED,
+            **fields,
         )
-    return item_rows.change_status(db, row, "running", None, **fields)
+    return item_rows.change_status(db, row, ItemStatus.RUNNING, None, **fields)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import sqlalchemy as sa
 
+from papayya import _runtime
 from papayya._ledger.tables import hosts
 from papayya._util.processes import is_running, is_suspended, machine, process_mark
 
@@ -31,7 +32,7 @@ def renew(db: sa.Connection, host_id: str, queues: Mapping[str, int]) -> None:
     It needs no transaction. Postgres reads its clock as it writes, so a delay cannot shorten the lease.
     """
     moment = sa.literal(time.time()) if db.dialect.name == "sqlite" else _POSTGRES_CLOCK
-    lease = {"lease_until": moment + LEASE_SECONDS, "queues": json.dumps(queues)}
+    lease = {"lease_until": moment + _runtime.current().timings.lease_seconds, "queues": json.dumps(queues)}
     if not db.execute(hosts.update().where(hosts.c.id == host_id).values(lease)).rowcount:
         db.execute(hosts.delete().where(hosts.c.lease_until < moment - 3600))
         host = {"id": host_id, "machine": machine(), "process": process_mark(os.getpid())}
@@ -45,7 +46,7 @@ def retire(db: sa.Connection, host_id: str) -> None:
 def _living(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> dict[str, str]:
     # A stalled host may hold SQLite's only write lock, so nothing could renew its lease for it. Instead,
     # its lease is given more time for as long as its process can be seen to run.
-    moment, grace = now(db), STALL_SECONDS if db.dialect.name == "sqlite" else 0
+    moment, grace = now(db), _runtime.current().timings.stall_seconds if db.dialect.name == "sqlite" else 0
     living = {}
     for host in db.execute(sa.select(hosts).where(hosts.c.lease_until > moment - grace, *conditions)):
         is_leased = host.lease_until > moment

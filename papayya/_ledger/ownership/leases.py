@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, CREDIT, STREAK, FenceViolation, RateRule
+from papayya._fences import Fence, FenceViolation, RateRule
 from papayya._ledger.limits import rate_fence, run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import approval_rows, item_rows, run_rows, step_rows
 from papayya._ledger.rows.item_rows import DETACHED, ItemRow, ItemValues
 from papayya._ledger.tables import items as items_table
+from papayya._statuses import (
+    FINISHED,
+    ItemStatus,
+)
 
 ALONE_AFTER_CRASHES = 2
 """An item whose host has died this many times, with no step recorded in between, is then run alone."""
-NOT_STARTED = "not_started"
-"""The `fence` of an item that its host has claimed, but whose body is waiting for its turn."""
 WAITING_FOR_CRASH_RETRIES = "waiting while items that were cut off by a crash are retried first"
 
 
@@ -55,7 +57,7 @@ class Release:
 
 def still_running(db: sa.Connection, host_id: str) -> dict[str, int]:
     """The epoch of each item that this host holds and that nobody has stopped."""
-    held = items_table.c.host_id == host_id, items_table.c.status == "running"
+    held = items_table.c.host_id == host_id, items_table.c.status == ItemStatus.RUNNING
     return dict(db.execute(sa.select(items_table.c.id, items_table.c.epoch).where(*held)).all())
 
 
@@ -69,9 +71,9 @@ def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
     if row.host_id is None or hosts.is_alive(db, row.host_id):
         return row
     run_budget.mark_open_calls_lost(db, row)
-    if row.status != "running":
+    if row.status != ItemStatus.RUNNING:
         return _unhost(db, row)
-    if row.fence != NOT_STARTED:
+    if row.fence != Fence.NOT_STARTED:
         row = item_rows.update(db, row, crashes=row.crashes + 1)
         # People often kill their own commands, so a caller's item is given a second try alone.
         if row.crashes > ALONE_AFTER_CRASHES + (0 if row.submitted else 1):
@@ -80,7 +82,7 @@ def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
                 "the item was run alone; it may use too much memory, or crash the interpreter"
             )
             return item_rows.change_status(
-                db, row, "quarantine", reason, host_id=None, quarantine_disposition=None
+                db, row, ItemStatus.QUARANTINE, reason, host_id=None, quarantine_disposition=None
             )
     return requeue(db, row)
 
@@ -95,21 +97,23 @@ def crash_wait_reason(crashes: int) -> str:
 def defer_start(db: sa.Connection, lease: Lease) -> ItemRow:
     """Note that the body of a claimed item has to wait, so that a death of its host is not its fault."""
     row = lock_for_lease(db, lease)
-    if not lease.covers(row) or row.status != "running":
+    if not lease.covers(row) or row.status != ItemStatus.RUNNING:
         return row
-    return item_rows.change_status(db, row, "running", WAITING_FOR_CRASH_RETRIES, fence=NOT_STARTED)
+    return item_rows.change_status(
+        db, row, ItemStatus.RUNNING, WAITING_FOR_CRASH_RETRIES, fence=Fence.NOT_STARTED
+    )
 
 
 def start_deferred(db: sa.Connection, lease: Lease) -> ItemRow:
     """Note that the body of an item that had to wait is about to run."""
     row = lock_for_lease(db, lease)
-    if not lease.covers(row) or row.fence != NOT_STARTED:
+    if not lease.covers(row) or row.fence != Fence.NOT_STARTED:
         return row
     if row.crashes >= ALONE_AFTER_CRASHES and row.parent_run_id is not None:
         # Its parent has to run beside it, and is not to blame if the host dies again.
         parents = items_table.c.run_id == row.parent_run_id, items_table.c.host_id == lease.host_id
         db.execute(items_table.update().where(*parents, items_table.c.fence.is_(None)), {"crashes": 0})
-    return item_rows.change_status(db, row, "running")
+    return item_rows.change_status(db, row, ItemStatus.RUNNING)
 
 
 def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
@@ -119,33 +123,33 @@ def _unhost(db: sa.Connection, row: ItemRow) -> ItemRow:
 def requeue(db: sa.Connection, row: ItemRow, why: str = "its caller has gone") -> ItemRow:
     """Leave an item for its next host: a worker if it was submitted, else its caller."""
     if row.submitted:
-        return item_rows.change_status(db, row, "queued", host_id=None)
+        return item_rows.change_status(db, row, ItemStatus.QUEUED, host_id=None)
     worker = ", or start a worker" if row.call_style is not None else ""
     reason = f"detached: {why}; run it again with the same run_id{worker}"
-    return item_rows.change_status(db, row, "paused", reason, pause_reason=DETACHED, host_id=None)
+    return item_rows.change_status(db, row, ItemStatus.PAUSED, reason, pause_reason=DETACHED, host_id=None)
 
 
 def sync_with_approvals(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
     """Bring an item into line with its requests for approval. `answered` means that it has work to do."""
     pending = approval_rows.pending(db, row.id)
     row = item_rows.update(db, row, approvals=approval_rows.summary(pending), revision=row.revision + 1)
-    if row.fence != APPROVAL:
+    if row.fence != Fence.APPROVAL:
         return row
     if not pending:
         return requeue(db, row, "its calls have been decided")
     wake_at = hosts.now(db) if answered and row.call_style is not None else row.wake_at
     reason = approval_rows.waiting_reason(pending)
     return item_rows.change_status(
-        db, row, "paused", reason, pause_reason=APPROVAL, fence=APPROVAL, wake_at=wake_at
+        db, row, ItemStatus.PAUSED, reason, pause_reason=Fence.APPROVAL, fence=Fence.APPROVAL, wake_at=wake_at
     )
 
 
 def lock_for_lease(db: sa.Connection, lease: Lease) -> ItemRow:
     """The item, locked. A host that was given up for dead gets it back if no other drive has begun."""
     row = item_rows.lock(db, lease.item)
-    if row.epoch == lease.epoch and row.host_id is None and (row.status == "queued" or row.detached):
+    if row.epoch == lease.epoch and row.host_id is None and (row.status == ItemStatus.QUEUED or row.detached):
         return item_rows.change_status(
-            db, row, "running", host_id=lease.host_id, crashes=max(row.crashes - 1, 0)
+            db, row, ItemStatus.RUNNING, host_id=lease.host_id, crashes=max(row.crashes - 1, 0)
         )
     return row
 
@@ -175,7 +179,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         row = step_rows.save(db, row, step)
     if row.run_id != row.id:
         run_budget.mark_open_calls_lost(db, row)
-    if row.status != "running":
+    if row.status != ItemStatus.RUNNING:
         return _unhost(db, row)
     trip = ending.violation
     resumed_meanwhile = trip is not None and trip.shared and run_rows.lock(db, row.run_id).fence is None
@@ -196,13 +200,13 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         wake_at=ending.wake_at,
         active_ms=ending.active_ms,
         crashes=0,
-        quarantine_disposition=None if ending.status == "quarantine" else row.quarantine_disposition,
+        quarantine_disposition=None if ending.status == ItemStatus.QUARANTINE else row.quarantine_disposition,
     )
     if ending.requests:
         # One of them may have been decided since the body last looked.
         row = sync_with_approvals(db, row, answered=approval_rows.add_requests(db, row.id, ending.requests))
-    if row.fence == CREDIT:
-        run_rows.pause(db, row.run_id, CREDIT, CREDIT)
-    if not row.direct and (row.status in item_rows.FINISHED or row.fence == STREAK):
+    if row.fence == Fence.CREDIT:
+        run_rows.pause(db, row.run_id, Fence.CREDIT, Fence.CREDIT)
+    if not row.direct and (row.status in FINISHED or row.fence == Fence.STREAK):
         rate_fence.record_outcome(db, row.agent, ending.rate_rule, worked=row.outcome == "ok")
     return row

@@ -8,19 +8,19 @@ It is run as a script and imports nothing of papayya's, so that it starts in a f
 """
 
 import _thread
+import json
 import os
 import sys
 import time
 
-_SILENCE_SECONDS = 3
-_PAUSE_SECONDS = 1
 _ANSWER_SECONDS = 5
 _RENEW = "UPDATE papayya_hosts SET lease_until = extract(epoch FROM clock_timestamp()) + $2 WHERE id = $1"
 
 
 class Standby:
     def __init__(self, orders: bytes) -> None:
-        self._orders, self._parent = orders, os.getppid()
+        self._orders, self._parent = json.loads(orders), os.getppid()
+        self._allowed_silence = self._orders["lease"] * 3 / 8
         self._heard = time.monotonic()
 
     @property
@@ -35,17 +35,16 @@ class Standby:
 
     def watch(self) -> None:
         while os.getppid() == self._parent:  # A forked child of the host may keep the pipe open.
-            if self._silence > _SILENCE_SECONDS:
+            if self._silence > self._allowed_silence:
                 self._stand_in()
-            time.sleep(max(_SILENCE_SECONDS - self._silence, 0.01))
+            time.sleep(max(self._allowed_silence - self._silence, 0.01))
         os._exit(0)
 
     def _stand_in(self) -> None:
         """Renew the lease until the host does so again, unless it is stopped or has been silent too long."""
         import asyncio
-        import json
 
-        orders = json.loads(self._orders)
+        orders = self._orders
         sys.path[:] = orders["path"]
         import asyncpg
         import psutil
@@ -56,7 +55,7 @@ class Standby:
 
         async def renew() -> None:
             db = None
-            while self._silence > _SILENCE_SECONDS and os.getppid() == self._parent:
+            while self._silence > self._allowed_silence and os.getppid() == self._parent:
                 try:
                     if deserves_lease():
                         db = db or await asyncpg.connect(
@@ -70,7 +69,7 @@ class Standby:
                     if db is not None:
                         db.terminate()
                     db = None
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(orders["lease"] / 8)
             if db is not None:
                 db.terminate()
 
@@ -78,6 +77,6 @@ class Standby:
 
 
 if __name__ == "__main__":
-    standby = Standby(sys.stdin.buffer.readline())
+    standby = Standby(sys.stdin.buffer.readline() or sys.exit())
     _thread.start_new_thread(standby.listen, ())
     standby.watch()

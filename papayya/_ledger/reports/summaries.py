@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import CAP
+from papayya._fences import Fence
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
@@ -16,8 +16,16 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs as runs_table
 from papayya._ledger.tables import steps
+from papayya._statuses import (
+    OPEN,
+    PARKED,
+    RAN_TO_END,
+    RUN_FINISHED,
+    Outcome,
+    RunStatus,
+)
 
-FINISHED = ("completed", "partial", "failed", "cancelled")
+FINISHED = RUN_FINISHED  # TEMPORARY
 
 _ZERO = sa.literal_column("0", sa.Integer)
 """Postgres cannot group by an expression that has a parameter."""
@@ -62,12 +70,12 @@ class Replays:
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
     run: RunRow
-    status: str
+    status: RunStatus
     reason: str | None
     groups: dict[str, Tally]
     """By status, and `superseded`. `degraded` is taken out of `completed`, and `detached` of `paused`."""
     tenants: dict[str | None, Tally]
-    worst_outcome: str
+    worst_outcome: Outcome
     reserved: run_budget.ReservedMoney
     replay: ReplayReport | None
     replays: Replays
@@ -77,13 +85,13 @@ class RunSummary:
     """Why an item is waiting for room, if one is."""
 
     @property
-    def after_replays(self) -> tuple[str, dict[str, int]]:
+    def after_replays(self) -> tuple[RunStatus, dict[str, int]]:
         """Its status and counts, if each item that a replay has completed is taken as completed."""
         counts = collections.Counter(self.counts)
         for status, count in self.replays.completed_by_status.items():
             counts.update({status: -count, "completed": count})
         whole = self.status in ("partial", "failed") and (+counts).keys() <= {"completed", "degraded"}
-        return "completed" if whole else self.status, dict(+counts)
+        return RunStatus.COMPLETED if whole else self.status, dict(+counts)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -178,7 +186,7 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
     groups: dict[str, list[Tally]] = collections.defaultdict(list)
     tenants: dict[str | None, list[Tally]] = collections.defaultdict(list)
     pauses: collections.Counter[str] = collections.Counter()
-    worst, begun = "ok", False
+    worst, begun = Outcome.OK, False
     found: Iterable[Any] = db.execute(query.group_by(*keys, *flags))
     for status, pause, superseded, tenant, flawed, broken, started, count, *amounts in found:
         key = "degraded" if status == "completed" and flawed else DETACHED if pause == DETACHED else status
@@ -188,8 +196,8 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
         tenants[tenant].append(tally)
         begun = begun or started
         if tally.not_ok and worst != "failed":
-            worst = "failed" if broken or status == "failed" else "degraded"
-        if counted and key in ("paused", "quarantine"):
+            worst = Outcome.FAILED if broken or status == "failed" else Outcome.DEGRADED
+        if counted and key in PARKED:
             pauses[pause or "quarantine"] += count
     fed = run.host_id is not None and hosts.is_alive(db, run.host_id)
     status = _status(run, groups.keys() - {"superseded"}, begun=begun, fed=fed)
@@ -213,25 +221,25 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
     )
 
 
-def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> str:
+def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> RunStatus:
     if run.cancelled:
-        return "cancelled"
+        return RunStatus.CANCELLED
     if run.task_queue and not run.exhausted:
-        return "materializing"
-    unfinished = not run.exhausted or present & {*item_rows.OPEN, DETACHED}
+        return RunStatus.MATERIALIZING
+    unfinished = not run.exhausted or present & {*OPEN, DETACHED}
     if unfinished and run.fence:
-        return "budget_exceeded" if run.fence == CAP else "paused"
+        return RunStatus.BUDGET_EXCEEDED if run.fence == Fence.CAP else RunStatus.PAUSED
     if fed or "running" in present:
-        return "running"
+        return RunStatus.RUNNING
     if "queued" in present:
-        return "running" if begun and len(present) > 1 else "queued"
+        return RunStatus.RUNNING if begun and len(present) > 1 else RunStatus.QUEUED
     if unfinished:
-        return "paused"
+        return RunStatus.PAUSED
     if not present & {"failed", "cancelled"}:
-        return "completed"
+        return RunStatus.COMPLETED
     if present & {"completed", "degraded"}:
-        return "partial"
-    return "failed" if "failed" in present else "cancelled"
+        return RunStatus.PARTIAL
+    return RunStatus.FAILED if "failed" in present else RunStatus.CANCELLED
 
 
 def _replays(db: sa.Connection, id: str) -> Replays:
@@ -265,7 +273,7 @@ def _replay_report(db: sa.Connection, id: str) -> ReplayReport:
     found: Iterable[Any] = db.execute(query.group_by(*keys))
     for status, flawed, old_status, old_flawed, count, nanos, unpriced in found:
         source = Tally.of([source, Tally(count, 0, int(nanos), int(unpriced))])
-        if status in ("completed", "failed"):
+        if status in RAN_TO_END:
             moves[old_status == "completed" and not old_flawed, status == "completed" and not flawed] += count
     return ReplayReport(
         recovered=moves[False, True],

@@ -7,28 +7,37 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL
+from papayya._fences import Fence
 from papayya._ledger.reports.summaries import Tally
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.tables import items as table
+from papayya._statuses import (
+    FINISHED,
+    PARKED,
+    QUARANTINABLE,
+    ItemStatus,
+)
 from papayya._util.options import whole_number
-from papayya.errors import PapayyaAPIError
+from papayya.errors import (
+    BadArgument,
+    WrongState,
+)
 
 _DLQ = ("completed", "failed")
 KINDS = {
     "dlq": table.c.status.in_(_DLQ),
-    "quarantine": table.c.status == "quarantine",
-    "paused": (table.c.status == "paused") & table.c.fence.is_distinct_from(APPROVAL),
-    "approval": table.c.fence == APPROVAL,
+    "quarantine": table.c.status == ItemStatus.QUARANTINE,
+    "paused": (table.c.status == ItemStatus.PAUSED) & table.c.fence.is_distinct_from(Fence.APPROVAL),
+    "approval": table.c.fence == Fence.APPROVAL,
 }
-_FAILED = (table.c.status == "failed") | (table.c.failed_steps > 0)
+_FAILED = (table.c.status == ItemStatus.FAILED) | (table.c.failed_steps > 0)
 OUTCOMES = {
-    "not_ok": (table.c.status == "failed") | HAS_BAD_STEPS,
+    "not_ok": (table.c.status == ItemStatus.FAILED) | HAS_BAD_STEPS,
     "any": sa.true(),
     "degraded": HAS_BAD_STEPS & ~_FAILED,
     "failed": _FAILED,
-    "cancelled": table.c.status == "cancelled",
+    "cancelled": table.c.status == ItemStatus.CANCELLED,
 }
 _PAGE = 500
 
@@ -68,12 +77,12 @@ class Slice:
         if self.kind in KINDS:
             conditions.append(KINDS[self.kind])
         if self.kind == "waiting":
-            conditions.append(table.c.status.in_(("paused", "quarantine")))
+            conditions.append(table.c.status.in_(PARKED))
             conditions.append(table.c.pause_reason.is_distinct_from(item_rows.DETACHED))
         if self.kind == "detached":
             conditions.append(table.c.pause_reason == item_rows.DETACHED)
         if self.outcome is not None:
-            conditions += [table.c.status.in_((*item_rows.FINISHED, "quarantine")), OUTCOMES[self.outcome]]
+            conditions += [table.c.status.in_((*FINISHED, "quarantine")), OUTCOMES[self.outcome]]
             if not self.include_triaged:
                 kept = table.c.quarantine_disposition.is_distinct_from("discarded")
                 conditions += [table.c.dlq_disposition.is_(None), kept]
@@ -82,11 +91,11 @@ class Slice:
             conditions.append(table.c.number.in_(listed))
         if self.has_open_calls:
             conditions += [
-                table.c.status.in_(("queued", "running", "paused")),
+                table.c.status.in_(QUARANTINABLE),
                 table.c.approvals.is_not(None),
             ]
         if self.finished:
-            conditions.append(table.c.status != "quarantine")
+            conditions.append(table.c.status != ItemStatus.QUARANTINE)
         return conditions
 
 
@@ -101,7 +110,7 @@ class Cluster:
 
 
 def kind_of(row: ItemRow) -> str:
-    return "dlq" if row.status in _DLQ else "approval" if row.fence == APPROVAL else row.status
+    return "dlq" if row.status in _DLQ else "approval" if row.fence == Fence.APPROVAL else row.status
 
 
 def total(db: sa.Connection, slice: Slice) -> int:
@@ -157,14 +166,13 @@ def as_shown(db: sa.Connection, cluster: Slice, shown: str) -> Slice:
     If the rest are not exactly those that were shown, it raises `PapayyaAPIError`.
     """
     if not (size := whole_number(shown.partition("-")[0])) or size >= 10**9:
-        raise PapayyaAPIError(400, f"{shown!r} does not stand for a list of items. Copy it whole.")
+        raise BadArgument(f"{shown!r} does not stand for a list of items. Copy it whole.")
     oldest = sa.select(table.c.number).where(*cluster.conditions).order_by(table.c.updated_at, table.c.number)
     numbers = tuple(db.scalars(oldest.limit(size)))
     if not numbers:
-        raise PapayyaAPIError(409, "No item has that problem any more.")
+        raise WrongState("No item has that problem any more.")
     if _mark(len(numbers), sum(map(_scrambled, numbers))) != shown:
-        raise PapayyaAPIError(
-            409,
+        raise WrongState(
             f"The items with that problem have changed: {size:,} were shown, and there are "
             f"{total(db, cluster):,} now. Nothing was done. Look at the problem again.",
         )
@@ -185,10 +193,10 @@ def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:
     """Take a failed or degraded item off the list, leaving its status as it is."""
     row = item_rows.lock(db, id)
     if row.dlq_disposition is not None:
-        raise PapayyaAPIError(409, f"Item {id!r} has already been triaged: it was {row.dlq_disposition}.")
+        raise WrongState(f"Item {id!r} has already been triaged: it was {row.dlq_disposition}.")
     if row.status not in _DLQ or row.outcome == "ok":
-        state = "completed and ok" if row.status == "completed" else row.status
-        raise PapayyaAPIError(409, f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
+        state = "completed and ok" if row.status == ItemStatus.COMPLETED else row.status
+        raise WrongState(f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
     # A finished item's `updated_at` says when it finished, which is what the dashboard's charts go by.
     return item_rows.update(db, row, dlq_disposition=disposition, cluster=None, updated_at=row.updated_at)
 

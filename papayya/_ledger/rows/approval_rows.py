@@ -12,9 +12,18 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import approvals
-from papayya.errors import PapayyaAPIError
+from papayya._statuses import (
+    FINISHED,
+    ApprovalVerdict,
+    ItemStatus,
+)
+from papayya.errors import (
+    BadArgument,
+    NotFound,
+    WrongState,
+)
 
-APPROVED, REJECTED, EXPIRED = "approved", "rejected", "expired"
+APPROVED, REJECTED, EXPIRED = list(ApprovalVerdict)  # TEMPORARY
 
 _SHOWN = 20
 
@@ -32,7 +41,7 @@ class Approval:
     parameters: str = "{}"
     """The tool's JSON schema, so that an edit can be checked where the tool's code is not."""
     expires_at: float | None = None
-    verdict: str | None = None
+    verdict: ApprovalVerdict | None = None
     always: bool = False
     message: str | None = None
     edit: str | None = None
@@ -111,33 +120,31 @@ def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
     still_open = ", ".join(each.call_id for each in asked if each.verdict is None and row.approvals)
     choices = f"It waits on: {still_open[:1000]}." if still_open else "It waits on none now."
     if not asked:
-        raise PapayyaAPIError(409, f"Item {row.id!r} has not asked for an approval. It is {row.status}.")
+        raise WrongState(f"Item {row.id!r} has not asked for an approval. It is {row.status}.")
     if ruling.call_id is None and len(asked) > 1:
-        raise PapayyaAPIError(400, f"Item {row.id!r} has asked more than once, so give a call_id. {choices}")
+        raise BadArgument(f"Item {row.id!r} has asked more than once, so give a call_id. {choices}")
     request = next((each for each in asked if ruling.call_id in (None, each.call_id)), None)
     if request is None:
-        raise PapayyaAPIError(
-            404, f"Item {row.id!r} has not asked about a call {ruling.call_id!r}. {choices}"
-        )
+        raise NotFound(f"Item {row.id!r} has not asked about a call {ruling.call_id!r}. {choices}")
     call = f"Call {request.call_id!r} of {request.tool}"
     overdue = request.verdict is None and request.expires_at and request.expires_at <= hosts.now(db)
     if request.verdict == EXPIRED or overdue:
-        raise PapayyaAPIError(409, f"{call} has expired, and so was rejected.")
+        raise WrongState(f"{call} has expired, and so was rejected.")
     if request.verdict is not None:
         who = f" by {request.decided_by}" if request.decided_by else ""
-        raise PapayyaAPIError(409, f"{call} was already {request.verdict}{who}. The first decision stands.")
-    if row.status in item_rows.FINISHED:
-        raise PapayyaAPIError(409, f"{call} is closed, because its item is {row.status}.")
+        raise WrongState(f"{call} was already {request.verdict}{who}. The first decision stands.")
+    if row.status in FINISHED:
+        raise WrongState(f"{call} is closed, because its item is {row.status}.")
     if ruling.approve and (objection := why_not_approvable(row)):
-        raise PapayyaAPIError(409, f"{call} cannot be approved. {objection}")
+        raise WrongState(f"{call} cannot be approved. {objection}")
     if ruling.edit is not None and (problem := _misfit(json.loads(ruling.edit), request.parameters)):
-        raise PapayyaAPIError(400, edit_refusal(request.call_id, problem))
+        raise BadArgument(edit_refusal(request.call_id, problem))
     return request
 
 
 def why_not_approvable(row: ItemRow) -> str | None:
     """Why none of this item's calls may be approved now. They can still be rejected."""
-    if row.status == "quarantine":
+    if row.status == ItemStatus.QUARANTINE:
         return f"The item is in quarantine ({row.reason}). Release it first."
     if row.superseded:
         return "The item is superseded: its row has since been edited or removed."

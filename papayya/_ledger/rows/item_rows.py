@@ -8,14 +8,26 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import APPROVAL, NANOS
+from papayya import _statuses
+from papayya._fences import NANOS, Fence
 from papayya._ledger.reports import causes
 from papayya._ledger.tables import insert_new, item_values, items
+from papayya._statuses import (
+    RAN_TO_END,
+    Disposition,
+    ItemStatus,
+    Outcome,
+    QuarantineDisposition,
+)
 from papayya._util.clock import timestamp
-from papayya.errors import PapayyaAPIError
+from papayya.errors import (
+    PapayyaAPIError,
+    UnknownItem,
+    WrongState,
+)
 
-FINISHED = ("completed", "failed", "cancelled")
-OPEN = ("queued", "running", "paused", "quarantine")
+FINISHED, OPEN = _statuses.FINISHED, _statuses.OPEN  # TEMPORARY
+ADMITTED = items.c.turn.is_(None)
 DETACHED = "detached"
 HAS_BAD_STEPS = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
 
@@ -47,16 +59,16 @@ class ItemRow:
     call_style: str | None = None
     """How a worker passes the input to the agent; `None` when no worker can rebuild the call."""
     input_fingerprint: str | None = None
-    status: str = "running"
+    status: ItemStatus | Any = ItemStatus.RUNNING  # TEMPORARY
     reason: str | None = None
     pause_reason: str | None = None
-    fence: str | None = None
+    fence: Fence | None = None
     """What parked it, or the limit that it is waiting on."""
     error_code: str | None = None
     cluster: str | None = None
     """Shared by the items that need a person for the same cause."""
     cause: str | None = None
-    dlq_disposition: str | None = None
+    dlq_disposition: Disposition | None = None
     replayed_from: str | None = None
     replayed_by: str | None = None
     replay_root: str | None = None
@@ -65,7 +77,7 @@ class ItemRow:
     """A position among the steps of the item that it replays."""
     callback_url: str | None = None
     callback_status: str | None = None
-    quarantine_disposition: str | None = None
+    quarantine_disposition: QuarantineDisposition | None = None
     superseded: bool = False
     """Its element was edited and run afresh as another item, so its run no longer counts it."""
     wake_at: float | None = None
@@ -91,13 +103,27 @@ class ItemRow:
     approvals: str | None = None
     """A short JSON list of its open requests, for its workflow to show."""
 
-    @property
-    def step_outcome(self) -> str:
-        return "failed" if self.failed_steps else "degraded" if self.degraded_steps else "ok"
+    def at_queue_position(self, position: int) -> "ItemRow":
+        return dataclasses.replace(self, turn=position)
 
     @property
-    def outcome(self) -> str:
-        return "failed" if self.status == "failed" else self.step_outcome
+    def awaits_admission(self) -> bool:
+        return self.turn is not None
+
+    @property
+    def error_type(self) -> str | None:
+        """The name of the exception's class, for a failed item. Its reason is stored as `Type: message`."""
+        return self.reason.partition(":")[0] if self.reason and self.status == ItemStatus.FAILED else None
+
+    @property
+    def step_outcome(self) -> Outcome:
+        return (
+            Outcome.FAILED if self.failed_steps else Outcome.DEGRADED if self.degraded_steps else Outcome.OK
+        )
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.FAILED if self.status == ItemStatus.FAILED else self.step_outcome
 
     @property
     def cost_usd(self) -> float | None:
@@ -106,7 +132,7 @@ class ItemRow:
     @property
     def blamed_step(self) -> str | None:
         """The step that its reason comes from, without its number."""
-        if self.outcome_step is None or self.status not in ("completed", "failed"):
+        if self.outcome_step is None or self.status not in RAN_TO_END:
             return None
         from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
         return causes.unnumbered(self.outcome_step) if from_step else None
@@ -118,13 +144,17 @@ class ItemRow:
 
     @property
     def detached(self) -> bool:
-        return self.status == "paused" and self.pause_reason == DETACHED
+        return self.status == ItemStatus.PAUSED and self.pause_reason == DETACHED
 
     @property
     def offered(self) -> bool:
         """Whether a worker that has the agent may take it now."""
-        partly_decided = self.fence == APPROVAL and self.wake_at is not None
-        return self.status == "queued" or partly_decided or (self.detached and self.call_style is not None)
+        partly_decided = self.fence == Fence.APPROVAL and self.wake_at is not None
+        return (
+            self.status == ItemStatus.QUEUED
+            or partly_decided
+            or (self.detached and self.call_style is not None)
+        )
 
 
 @dataclass(frozen=True)
@@ -173,7 +203,7 @@ def lock(db: sa.Connection, id: str) -> ItemRow:
     """The item, locked until the transaction ends."""
     if row := lock_if_exists(db, id):
         return row
-    raise unknown(id)
+    raise UnknownItem(id)
 
 
 def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
@@ -182,7 +212,7 @@ def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
 
 
 def unknown(id: str) -> PapayyaAPIError:
-    return PapayyaAPIError(404, f"There is no item {id!r} in this ledger.")
+    return UnknownItem(id)
 
 
 def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
@@ -199,13 +229,9 @@ def get_or_create(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[I
         return row, True
     found = lock(db, row.id)
     if found.agent != row.agent:
-        raise PapayyaAPIError(
-            409, f"The id {row.id!r} belongs to an item of agent {found.agent!r}. Use a new id."
-        )
+        raise WrongState(f"The id {row.id!r} belongs to an item of agent {found.agent!r}. Use a new id.")
     if row.input_fingerprint and found.input_fingerprint not in (None, row.input_fingerprint):
-        raise PapayyaAPIError(
-            409, f"The id {row.id!r} was already used with a different input. Use a new id."
-        )
+        raise WrongState(f"The id {row.id!r} was already used with a different input. Use a new id.")
     return found, False
 
 
@@ -223,6 +249,12 @@ def change_status(
     db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any
 ) -> ItemRow:
     """Change a locked item's status or host."""
+    return overwrite_status(db, row, status, reason, **fields)
+
+
+def overwrite_status(
+    db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any
+) -> ItemRow:
     cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
     changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
     if status in FINISHED:
@@ -230,6 +262,14 @@ def change_status(
     if status not in ("queued", "running", "cancelled"):
         changes.update(_trouble(ItemRow(**{**vars(row), **changes})))
     return update(db, row, **changes)
+
+
+def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemRow:
+    return change_status(db, row, ItemStatus.CANCELLED, reason, turn=None, **fields)
+
+
+def quarantine(db: sa.Connection, row: ItemRow, reason: str | None, **fields: Any) -> ItemRow:
+    return change_status(db, row, ItemStatus.QUARANTINE, reason, quarantine_disposition=None, **fields)
 
 
 def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:
@@ -240,7 +280,7 @@ def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:
 
 def _trouble(row: ItemRow) -> dict[str, str]:
     """The cause and cluster of an item that needs a person."""
-    if row.dlq_disposition or (row.status == "completed" and row.outcome == "ok"):
+    if row.dlq_disposition or (row.status == ItemStatus.COMPLETED and row.outcome == "ok"):
         return {}
     cause = causes.fold(row.reason or row.outcome_reason or row.outcome, row.item_id)
     traits = (row.agent, row.status, row.fence, row.error_code, row.blamed_step, cause)

@@ -6,13 +6,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._fences import CAP, RATE, FenceViolation
+from papayya._fences import Fence, FenceViolation
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows.item_rows import starts_with
 from papayya._ledger.tables import insert_new, items, runs
 from papayya._util.clock import timestamp
-from papayya.errors import PapayyaAPIError
+from papayya.errors import (
+    UnknownRun,
+    WrongState,
+)
 
 PAUSED = runs.c.fence.is_not(None) & ~runs.c.cancelled & ~runs.c.delivered
 
@@ -37,7 +40,7 @@ class RunRow:
     delivered: bool = False
     """Its caller has seen every item completed, or its workflow has ended."""
     cancelled: bool = False
-    fence: str | None = None
+    fence: Fence | None = None
     pause_reason: str | None = None
     cap_nanos: int | None = None
     given_cap_nanos: int | None = None
@@ -77,7 +80,7 @@ def lock(db: sa.Connection, id: str) -> RunRow:
     """The run, locked until the transaction ends. Lock an item before its run, and never after."""
     if found := db.execute(_LOCK, {"key": id}).first():
         return to_run(found)
-    raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger.")
+    raise UnknownRun(id)
 
 
 def update(db: sa.Connection, id: str, /, **fields: Any) -> None:
@@ -99,16 +102,16 @@ def begin_pass(db: sa.Connection, new: RunRow) -> bool:
     if new.cap_nanos not in (None, run.given_cap_nanos):
         update(db, run.id, given_cap_nanos=new.cap_nanos)
         set_cap(db, run, new.cap_nanos)
-        clear_fence(db, run.id, CAP)
+        clear_fence(db, run.id, Fence.CAP)
     return False
 
 
 def _check_reopening(run: RunRow, new: RunRow) -> None:
     if run.agent != new.agent:
-        raise PapayyaAPIError(409, f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
+        raise WrongState(f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
     if run.cancelled or run.task_queue:
         why = "was cancelled" if run.cancelled else "was submitted to workers"
-        raise PapayyaAPIError(409, f"Run {run.id!r} {why}. Use a new run id.")
+        raise WrongState(f"Run {run.id!r} {why}. Use a new run id.")
 
 
 def claim_for_caller(db: sa.Connection, new: RunRow) -> str | None:
@@ -134,13 +137,13 @@ def mark_undelivered(db: sa.Connection, id: str) -> None:
     db.execute(runs.update().where(*ended), {"delivered": False})
 
 
-def pause(db: sa.Connection, id: str, fence: str, reason: str) -> None:
+def pause(db: sa.Connection, id: str, fence: Fence, reason: str) -> None:
     """Start no more items. Any fence but the rate stops model calls too, and so outranks it."""
-    unpaused = runs.update().where(runs.c.id == id, runs.c.fence.is_(None) | (runs.c.fence == RATE))
+    unpaused = runs.update().where(runs.c.id == id, runs.c.fence.is_(None) | (runs.c.fence == Fence.RATE))
     db.execute(unpaused, {"fence": fence, "pause_reason": reason})
 
 
-def clear_fence(db: sa.Connection, id: str, fence: str) -> None:
+def clear_fence(db: sa.Connection, id: str, fence: Fence) -> None:
     paused = runs.update().where(runs.c.id == id, runs.c.fence == fence)
     db.execute(paused, {"fence": None, "pause_reason": None, "needs_repricing": True})
 
@@ -152,8 +155,8 @@ def check_start_fences(db: sa.Connection, id: str, agent: str) -> FenceViolation
         return run.violation
     if (reason := rate_fence.pause_reason(db, agent)) is None:
         return None
-    pause(db, id, RATE, reason)
-    return FenceViolation(RATE, reason, shared=True)
+    pause(db, id, Fence.RATE, reason)
+    return FenceViolation(Fence.RATE, reason, shared=True)
 
 
 def set_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
