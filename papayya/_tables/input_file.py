@@ -1,6 +1,5 @@
 """Reads the rows of a file of inputs, one at a time."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -21,31 +20,36 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 
 _HEAD_LINES = 200
 _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*", re.I)
-_SAMPLE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table, or one value of a JSON file."""
+
     place: str
-    """Where it is, for messages: `rows.csv, line 7`."""
+    """Where the row is, for messages: `rows.csv, line 7`."""
     value: Any
 
 
 class InputFile:
-    """Each pass over it reads the file again. Only a `.json` array is held in memory whole."""
+    """The rows of a CSV, TSV, JSON or JSON Lines file. Any problem with the file raises `InputError`.
+
+    Each iteration reads the file again. Only a `.json` array is held in memory whole.
+    """
 
     def __init__(self, path: Path, columns: Columns, encoding: str | None) -> None:
         self.path, self._columns, self._suffix = path, columns, path.suffix.lower()
         self.notices: list[str] = []
-        """What was inferred about the file that its owner may want to correct."""
+        """Messages about what was guessed, so that the user can correct a wrong guess."""
         self.delimiter: str | None = None
         if self._suffix not in SUFFIXES:
             raise InputError(f"Cannot tell the format of {path}. Save it as .csv, .tsv, .json or .jsonl.")
         try:
-            self._encoding = codecs.lookup(encoding).name if encoding else self._find_encoding()
-            "".encode(self._encoding)
-        except LookupError:
+            named = encoding and text_files.codec_name(encoding)
+        except ValueError:
             raise InputError(f"There is no encoding {encoding!r}. Use a name like utf-8 or cp1252.") from None
+        try:
+            self._encoding = named or self._detect_encoding()
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         if self._suffix in (".csv", ".tsv"):
@@ -53,40 +57,25 @@ class InputFile:
             self._find_header()
 
     def __iter__(self) -> Iterator[Row]:
-        return (
-            self._table()
-            if self.delimiter
-            else self._array()
-            if self._suffix == ".json"
-            else self._json_lines()
-        )
+        if self.delimiter:
+            return self._table(self.delimiter)
+        return self._array() if self._suffix == ".json" else self._json_lines()
 
-    def _find_encoding(self) -> str:
+    def _detect_encoding(self) -> str:
         with self.path.open("rb") as file:
-            start = file.read(_SAMPLE_BYTES)
-            if marked := text_files.marked(start):
-                return marked
-            if text_files.is_office_file(start):
-                raise InputError(f"{self.path} is a workbook, not text. Save its sheet as CSV.")
+            encoding, guess = text_files.detect(file)
             file.seek(0)
-            if not text_files.is_wide(start):
-                lines = iter(lambda: file.readline(4 * MAX_ROW_CHARACTERS), b"")
-                unusual = (line for line in lines if not line.isascii())
-                start = next(unusual, b"")
-                if text_files.is_utf8(
-                    start
-                ):  # Any later line that is not is then named, rather than guessed at.
-                    return "utf-8"
-                start = b"".join([start, *itertools.islice(unusual, 500)])
-        if (name := text_files.guess(start)) is None:
+            if encoding is None and file.read(4) in text_files.OFFICE_SIGNATURES:
+                raise InputError(f"{self.path} is a workbook, not text. Save its sheet as CSV.")
+        if encoding is None:
             raise InputError(f"Cannot tell how {self.path} is encoded. Save it as UTF-8, or give --encoding.")
-        self.notices.append(
-            f"{self.path} is not UTF-8, and is read as {name}. If that is wrong, give --encoding."
-        )
-        return name
+        if guess:
+            self.notices.append(f"{self.path} {guess}. If that is wrong, give --encoding.")
+        return encoding
 
-    def _lines(self, newline: str = "") -> Iterator[str]:
-        with self.path.open(encoding=self._encoding, errors="surrogateescape", newline=newline) as file:
+    def _lines(self) -> Iterator[str]:
+        """The file's lines. Raises `InputError` at the first that cannot be decoded or is too long."""
+        with self.path.open(encoding=self._encoding, errors="surrogateescape", newline="") as file:
             for number in itertools.count(1):
                 try:
                     line = file.readline(MAX_ROW_CHARACTERS + 1)
@@ -120,10 +109,10 @@ class InputFile:
         header = head[self._header_line - 1] if head else ""
         self._padded = all(cell.startswith(" ") for cell in header.split(self.delimiter)[1:] or [""])
 
-    def _table(self) -> Iterator[Row]:
-        assert self.delimiter is not None
+    def _table(self, delimiter: str) -> Iterator[Row]:
+        """The rows under the header. Blank rows and repeats of the header are skipped."""
         lines = itertools.islice(self._lines(), self._header_line - 1, None)
-        reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=self._padded)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=self._padded)
         header: list[str] = []
         names: list[str] = []
         line, total = self._header_line, None
@@ -143,16 +132,14 @@ class InputFile:
                 elif any(cell.strip() for cell in cells[len(header) :]):
                     raise InputError(
                         f"{place}: {len(cells)} cells under {len(names)} column names. "
-                        f"Put quotes around text that holds {self.delimiter!r}."
+                        f"Put quotes around text that holds {delimiter!r}."
                     )
                 else:
-                    cells += [""] * (
-                        len(names) - len(cells)
-                    )  # Some programs leave out empty cells at the end.
+                    # Some programs leave out the empty cells at the end of a row.
+                    cells += [""] * (len(names) - len(cells))
                     total = place if _TOTAL.fullmatch(cells[0]) and "" in cells[: len(names)] else None
-                    yield Row(
-                        place, {name: _text(cell) for name, cell in zip(names, cells, strict=False) if name}
-                    )
+                    values = {name: _text(cell) for name, cell in zip(names, cells, strict=False) if name}
+                    yield Row(place, values)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise self._too_long(line) from None
@@ -179,7 +166,7 @@ class InputFile:
         try:
             text = self.path.read_text(self._encoding).removeprefix("\ufeff")
         except UnicodeError:
-            text = "".join(self._lines())  # Which names the line.
+            text = "".join(self._lines())  # This raises an error that names the line.
         rows = self._parse(text, 1) if text.strip() else []
         if not isinstance(rows, list):
             raise InputError(
@@ -193,9 +180,10 @@ class InputFile:
                 yield self._keyed(f"{self.path}, line {number}", self._parse(line.rstrip(), number))
 
     def _keyed(self, place: str, value: Any) -> Row:
+        """The row for a JSON value, with an object's keys matched to the agent's columns."""
         return Row(place, self._columns.renamed(value) if isinstance(value, dict) else value)
 
 
 def _text(cell: str) -> str:
-    """Spreadsheets are told to keep leading zeros by `="007"`."""
+    """A cell's text, without the `="007"` wrapper that makes a spreadsheet keep leading zeros."""
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') and cell[2:-1].isdigit() else cell

@@ -1,73 +1,88 @@
-"""Tells how a file is encoded."""
+"""Turns the bytes of a user's file into text. chardet chooses the encoding, unless the user names it."""
 
 import codecs
+import io
+import logging
+import re
+from typing import BinaryIO
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Windows and its spreadsheets save as, where they do not write UTF-8. The commonest is first.
-_ENCODINGS = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 932, 949, 950)]
-_ENCODINGS += ["gb18030", "utf_16_le", "utf_16_be"]
+logger = logging.getLogger("papayya")
 
+# Unicode, and the code pages that Windows and its spreadsheets save in. cp1250 and cp1257 are left out,
+# because chardet often mistakes a short Western European file for one of them.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = ("gb18030", *(f"cp{page}" for page in (1252, 1251, 1253, 1254, 1255, 1256, 932, 949, 950)))
+_READ_BYTES, _BLOCK_BYTES, _SAMPLE_BYTES = 2**16, 32, 4096
+_OPTION = "--encoding (encoding= in Python)"
 
-def marked(start: bytes) -> str | None:
-    """The encoding that a UTF-16 or UTF-32 byte order mark names."""
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-
-
-def is_office_file(start: bytes) -> bool:
-    return start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+"""How workbooks and other office documents start. They only choose the wording of a refusal."""
 
 
-def is_wide(start: bytes) -> bool:
-    """Whether it has the NULs of UTF-16, and so is not UTF-8 however well it decodes."""
-    return bool(start) and start.count(0) * 4 >= len(start)
+def detect(file: BinaryIO) -> tuple[str | None, str | None]:
+    """Detect the encoding of an open file, without holding the file in memory.
+
+    Returns:
+        The encoding, or `None` if the file does not look like text. Then, if the encoding is a code page and
+        so only a guess, a clause that says so and quotes a word by which a person can check it.
+    """
+    import chardet  # Only the commands that read a file pay for the import.
+
+    sample, tried = _sample(file), _UNICODE + _CODE_PAGES
+    found = chardet.detect(
+        sample, max_bytes=_SAMPLE_BYTES, include_encodings=tried, no_match_encoding=None, compat_names=False
+    )
+    if (name := found["encoding"]) is None or name in _UNICODE:
+        return name, None
+    name = name.replace("big5hkscs", "cp950")  # chardet has one name for both, and Windows writes cp950.
+    word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(name, "ignore"))
+    return name, word and f"is not UTF-8, and is read as {name}, as in {word[0]!r}"
 
 
-def is_utf8(data: bytes) -> bool:
+def _sample(file: BinaryIO) -> bytes:
+    """The start of the file, with long runs of ASCII shortened, since they show nothing of the encoding.
+
+    The first block of each run is kept, so that no multi-byte character is cut in two.
+    """
+    sample, in_ascii_run = b"", False
+    while data := file.read(_READ_BYTES):
+        if in_ascii_run and data.isascii():
+            continue
+        for start in range(0, len(data), _BLOCK_BYTES):
+            block = data[start : start + _BLOCK_BYTES]
+            if not (in_ascii_run and block.isascii()):
+                sample += block
+            if len(sample) > _SAMPLE_BYTES:  # The excess shows chardet that the file goes on.
+                return sample
+            in_ascii_run = block.isascii()
+    return sample
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for a text encoding. Raises `ValueError` if there is no such encoding."""
     try:
-        codecs.utf_8_decode(data, "strict", False)
-    except UnicodeDecodeError:
-        return False
-    return True
+        "".encode(encoding)  # This also refuses the codecs that are not for text, such as hex.
+    except (LookupError, TypeError):
+        raise ValueError(f"there is no encoding {encoding!r}, so use a name like utf-8 or cp1252") from None
+    return codecs.lookup(encoding).name
 
 
-def _is_mostly_utf8(data: bytes) -> bool:
-    """A stray byte, pasted in from elsewhere, does not make it a code page."""
-    text = data.decode(errors="replace")
-    strays = text.count("\ufffd") - data.count("\ufffd".encode())
-    return strays * 3 <= len(text) - len(text.encode("ascii", "ignore"))
+def decode(data: bytes, encoding: str | None = None, *, name: object = "The file") -> str:
+    """Decode a whole file, and turn its line ends into newlines. A stray byte becomes U+FFFD.
 
+    If the encoding is a guess at a code page, a warning says so, and calls the file by `name`.
 
-def guess(sample: bytes) -> str | None:
-    """For text that is neither marked nor UTF-8."""
-    import charset_normalizer
-
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=0.5)
-    if (best := matches.best()) is None:
-        return None
-    as_good = {name for m in matches if m.chaos <= best.chaos for name in m.could_be_from_charset}
-    return "cp1252" if "cp1252" in as_good else best.encoding
-
-
-def decode(data: bytes) -> str:
-    """A whole file's text, with its line ends made newlines. Raises `ValueError` if it is not text."""
-    if is_office_file(data):
+    Raises:
+        ValueError: There is no such encoding, or the file is not text.
+    """
+    encoding, guess = (codec_name(encoding), None) if encoding else detect(io.BytesIO(data))
+    if encoding is None and data.startswith(OFFICE_SIGNATURES):
         raise ValueError("it is an office document or an archive, not text")
-    if not (encoding := marked(data)):
-        if is_wide(data[:4096]):
-            encoding = "utf_16_le" if data[1:4096:2].count(0) > data[:4096:2].count(0) else "utf_16_be"
-        elif _is_mostly_utf8(data):
-            encoding = "utf-8"
-        else:
-            encoding = guess(b"\n".join([line for line in data.split(b"\n") if not line.isascii()][:500]))
-    text = data.decode(encoding, "replace") if encoding else "\0"
-    sample = text[:4096]
-    if sum((each < " " and each not in "\t\n\r\f\x1b") or each == "\ufffd" for each in sample) * 4 > len(
-        sample
-    ):
-        raise ValueError("it is not text, or its encoding is unknown")
+    if encoding is None:
+        raise ValueError(f"it is not text, or its encoding is unknown and needs {_OPTION}")
+    text = data.decode(encoding, "replace")
+    if text.count("\ufffd") * 4 > len(text):
+        raise ValueError(f"it is not {encoding} text, so give the right {_OPTION}")
+    if guess:
+        logger.warning("%s %s. If that is wrong, give %s.", name, guess, _OPTION)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from papayya import project
 from papayya._ledger.open_databases import Database
 from papayya._serialization import digests
+from papayya._util import text_files
 from papayya._util.threads import in_thread, result_of
 from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
 from papayya.context._knowledge.index_sync import KnowledgeIndex
@@ -66,10 +67,15 @@ class Knowledge:
         dimensions: int | None = None,
         store: KnowledgeStore | None = None,
         db_path: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
     ) -> None:
         if not isinstance(directory, str | os.PathLike):
             raise UserError(f"Knowledge takes the path of one directory, not {directory!r}.")
         check_store("Knowledge", store, db_path, ("add", "search", "reset", "stamp", "version"))
+        try:
+            self._encoding = None if encoding is None else text_files.codec_name(encoding)
+        except ValueError as error:
+            raise UserError(f"Knowledge: {error}.") from None
         self._embedder, self._store, self._database = Embedder(model, dimensions), store, Database(db_path)
         self.directory, self.model, self.dimensions = directory, model, self._embedder.dimensions
         self.last_ingestion: Ingestion | None = None
@@ -102,7 +108,7 @@ class Knowledge:
         return [KnowledgeMatch(hit.id, hit.text, hit.source or "", hit.distance) for hit in hits]
 
     def _folder(self) -> FolderWatcher:
-        return FolderWatcher.at(project.locate(self.directory).resolve())
+        return FolderWatcher.at(project.locate(self.directory).resolve(), self._encoding)
 
     async def _ingest(self, folder: FolderWatcher, files: FileDigests) -> int:
         self.last_ingestion = done = Ingestion()

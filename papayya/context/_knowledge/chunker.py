@@ -1,4 +1,4 @@
-"""Reads a file of knowledge as text, and cuts it into chunks."""
+"""Reads a knowledge document as text, and splits it into overlapping chunks."""
 
 import csv
 import io
@@ -15,34 +15,28 @@ CHUNK_CHARACTERS, OVERLAP = 1000, 200
 _HEAD_LINES = 200
 
 
-def chunks_of(path: Path, data: bytes) -> list[str]:
-    """Raises `ValueError`, saying why, if the file cannot be read."""
+def chunks_of(path: Path, data: bytes, encoding: str | None = None) -> list[str]:
+    """Split a file's content into chunks. Raises `ValueError`, saying why, if it cannot be read."""
     suffix = path.suffix.lower()
-    text = _pdf(data) if suffix == ".pdf" else text_files.decode(data)
+    text = _pdf(data) if suffix == ".pdf" else text_files.decode(data, encoding, name=path)
     text = (_table(text) if suffix == ".csv" else text).strip()
     starts = range(0, max(len(text) - OVERLAP, 1), CHUNK_CHARACTERS - OVERLAP)
     return [chunk for start in starts if (chunk := text[start : start + CHUNK_CHARACTERS].strip())]
 
 
 def _table(text: str) -> str:
-    """A line for each row, with the columns' names, since most chunks are far from the header."""
+    """Rewrite each row of a CSV file as `column: value; ...`, since most chunks are far from the header."""
     lines = io.StringIO(text, newline="\n").readlines()
     delimiter, header_line = find_header(lines[:_HEAD_LINES], ",;\t|", set())
+    title, table = lines[: header_line - 1], lines[header_line - 1 :]
     try:
-        rows = list(
-            csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-        )
-    except csv.Error:  # As plain text it loses nothing.
+        rows = list(csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:  # A malformed table is still worth searching as plain text.
         return text
-    if len(rows) < 2 or any(
-        cell.strip().replace(".", "").replace(",", "").isdigit() for cell in rows[0]
-    ):  # No header.
+    # A first row that holds a number is data, so the table has no header.
+    if len(rows) < 2 or any(cell.strip().replace(".", "").replace(",", "").isdigit() for cell in rows[0]):
         return text
-    above = [
-        line.strip(f"{delimiter} \n")
-        for line in lines[: header_line - 1]
-        if not line.lower().startswith("sep=")
-    ]
+    above = [line.strip(f"{delimiter} \n") for line in title if not line.lower().startswith("sep=")]
     described = (
         "; ".join(
             f"{name.strip()}: {cell.strip()}" if name.strip() else cell.strip()

@@ -22,14 +22,14 @@ _CLOCK_TICK_NANOS = 2 * 10**9
 FileDigests = dict[str, str]
 """The digest of each file's content, by its path. It is empty for a file that cannot be opened."""
 
-_folders: dict[tuple[int, Path], "FolderWatcher"] = {}
+_folders: dict[tuple[int, Path, str | None], "FolderWatcher"] = {}
 
 
 class FolderWatcher:
     """Its methods block."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
         self.problems: dict[str, str] = {}
         """Why each file that was left out could not be read."""
         self._known: dict[str, tuple[object, str]] = {}
@@ -38,8 +38,10 @@ class FolderWatcher:
         self._lock = threading.Lock()
 
     @classmethod
-    def at(cls, path: Path) -> "FolderWatcher":
-        return _folders.get(key := (os.getpid(), path)) or _folders.setdefault(key, cls(path))
+    def at(cls, path: Path, encoding: str | None) -> "FolderWatcher":
+        """This process's watcher of the directory, which reads text files in `encoding` if one is given."""
+        key = os.getpid(), path, encoding
+        return _folders.get(key) or _folders.setdefault(key, cls(path, encoding))
 
     @property
     def recent_scan(self) -> FileDigests | None:
@@ -74,12 +76,12 @@ class FolderWatcher:
         """The digest of what the file holds now, and its chunks. `None` if it cannot be read."""
         try:
             data = _content(path)
-            chunks = chunker.chunks_of(Path(path), data)
+            chunks = chunker.chunks_of(Path(path), data, self._encoding)
         except (OSError, ValueError) as error:
-            self._complain(path, error)
+            self._record_problem(path, error)
             return None
         self.problems.pop(path, None)
-        return _digest(path, data), chunks
+        return self._digest(path, data), chunks
 
     def _walk(self, folder: str, seen: set[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result | None]]:
         try:
@@ -90,7 +92,7 @@ class FolderWatcher:
                 )
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
-                self._complain(folder, error)
+                self._record_problem(folder, error)
             return
         if (own.st_dev, own.st_ino) in seen:  # A link has led here again.
             return
@@ -111,12 +113,18 @@ class FolderWatcher:
             return known
         is_settled = status and abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NANOS
         try:
-            return mark if is_settled else None, _digest(path, _content(path))
+            return mark if is_settled else None, self._digest(path, _content(path))
         except (OSError, ValueError) as error:
-            self._complain(path, error)
+            self._record_problem(path, error)
             return None, ""
 
-    def _complain(self, path: str, error: Exception) -> None:
+    def _digest(self, path: str, data: bytes) -> str:
+        """Identify a file's content. The suffix and a named encoding count, as they change its chunks."""
+        suffix = Path(path).suffix.lower()
+        encoding = f" {self._encoding}" if self._encoding and suffix != ".pdf" else ""
+        return f"{hashlib.blake2b(data, digest_size=16).hexdigest()}{suffix}{encoding}"
+
+    def _record_problem(self, path: str, error: Exception) -> None:
         why = getattr(error, "strerror", None) or message_of(error)
         if self.problems.get(path) != why:
             self.problems[path] = why
@@ -130,8 +138,3 @@ def _content(path: str) -> bytes:
     if status.st_size > chunker.MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {chunker.MAX_FILE_BYTES // 2**20} MiB, so split it")
     return Path(path).read_bytes()
-
-
-def _digest(path: str, data: bytes) -> str:
-    """The same bytes give other chunks under another suffix."""
-    return f"{hashlib.blake2b(data, digest_size=16).hexdigest()}{Path(path).suffix.lower()}"

@@ -15,7 +15,7 @@ from provider import calls, echo, embeddings, error, play
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 from servers import until
 
-from papayya import Agent, Knowledge, KnowledgeMatch, ServiceUnavailable
+from papayya import Agent, Knowledge, KnowledgeMatch, ServiceUnavailable, UserError
 
 
 @pytest.fixture
@@ -61,9 +61,8 @@ def test_it_reads_files_as_people_save_them_and_names_the_rest(each_here, make, 
         "bare.txt": (french.encode("utf-16-be"), french),
         "west.markdown": (french.encode("cp1252"), french),
         "deep/er/east.txt": (russian.encode("cp1251"), russian),
-        "stray.txt": (russian.encode() + b"\x92", f"{russian}\ufffd"),
         "bare.csv": (b"Boots,49\nHat,10", "Boots,49\nHat,10"),
-        "nul.txt": (b"one\0 and the rest", "one\0 and the rest"),
+        "nul.txt": (b"one\0 and all the rest of it", "one\0 and all the rest of it"),
         "excel.csv": (
             'sep=;\r\nItem;Prix\r\n"Thé; vert";1,50\r\n'.encode("cp1252"),
             "Item: Thé; vert; Prix: 1,50",
@@ -100,6 +99,18 @@ def test_it_reads_files_as_people_save_them_and_names_the_rest(each_here, make, 
     assert "password" in unreadable["locked.pdf"] and "OCR" in unreadable["scan.pdf"]
     assert asyncio.run(knowledge.ingest()) == 0
     assert [caplog.text.count(f"{name}' is left out") for name in unreadable] == [1] * 7
+
+
+def test_a_named_encoding_overrides_the_guess_and_has_the_files_read_again(here, make, folder, caplog):
+    russian = "Возврат товара возможен в течение тридцати дней."
+    (folder / "stray.txt").write_bytes(russian.encode() + b"\x92")
+    (folder / "nul.txt").write_bytes(b"one\0 and the rest")
+
+    assert russian not in found(make())["stray.txt"]
+    assert "stray.txt is not UTF-8, and is read as" in caplog.text and caplog.text.count("encoding=") == 2
+    assert found(make(encoding="UTF8")) == {"stray.txt": f"{russian}\ufffd", "nul.txt": "one\0 and the rest"}
+    with pytest.raises(UserError, match="no encoding 'hex'"):
+        make(encoding="hex")
 
 
 def test_only_what_has_changed_is_embedded_again(each_here, make, folder, model, tmp_path):

@@ -108,6 +108,11 @@ def test_negatives_as_accountants_write_them_and_choices_in_any_case(submit):
     assert [(row["total"], row["size"]) for row in rows] == [("-12.5", "small"), ("-3", "small")]
 
 
+def test_a_byte_that_is_not_in_the_named_encoding_is_refused_with_its_row(submit):
+    content = CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252")
+    assert "line 4: this is not utf-8" in submit(content, "--encoding", "utf-8")
+
+
 def test_one_column_is_never_split(submit):
     rows = submit('text\n"Hello, there"\nsecond, one\nthird; one\n', agent="loose")
     assert [row["text"] for row in rows] == ["Hello, there", "second, one", "third; one"]
@@ -156,7 +161,6 @@ def test_what_is_ambiguous_is_named_and_an_option_settles_it(submit, content, sa
         ("rows.csv", CLEAN + "9,a,1,1,March 2026\n", "line 4: .*order.day"),
         ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: one cell under 5 column names"),
         ("rows.csv", CLEAN + "Total,,1234.75,2003,\n", "line 4: the last row is a total"),
-        ("rows.csv", CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252"), "line 4: this is not utf-8"),
         ("rows.csv", b"PK\x03\x04\x14\0\x06\0", "is a workbook"),
         ("rows.jsonl", "\n" + "[" * 100_000, "line 2: a row may be nested 100 deep"),
         ("rows.jsonl", "[" * 101 + "]" * 101, "line 1: .*100"),
