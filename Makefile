@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo demo-batch test soak chaos test-live lint format bench api release-files constraints
+.PHONY: demo demo-batch test test-unit test-integration test-e2e soak chaos test-live lint format bench api release-files constraints
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/refunds.py
@@ -23,6 +23,13 @@ demo-batch: $(VENV)/.base
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-unit: $(VENV)/.dev
+	$(BIN)/pytest tests/unit --numprocesses 2 $(ARGS)
+
+test-integration test-e2e: test-%: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q papayya
+	$(BIN)/pytest tests/$* --numprocesses 4 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
 	SOAK=1 $(BIN)/pytest -m soak $(ARGS)

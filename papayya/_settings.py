@@ -1,4 +1,4 @@
-"""What the environment says: where Temporal and the ledger are, and how strict the fences."""
+"""Reads the environment variables that say where Temporal and the ledger are, and that set the fences."""
 
 import os
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ class Settings:
 
     @classmethod
     def load(cls, *, address: str | None = None, api_key: str | None = None) -> "Settings":
+        """Read the environment. The arguments override Temporal's address and API key."""
         home = project.locate(os.environ.get("PAPAYYA_HOME") or ".papayya")
         temporal = {name: os.environ[name] for name in os.environ if name.startswith("TEMPORAL_")}
         if address:
@@ -46,6 +47,7 @@ class Settings:
 
 
 def rate_rule() -> RateRule:
+    """The rate fence's thresholds, from the `PAPAYYA_WORKLOAD_PAUSE_*` variables."""
     usual = RateRule()
     return RateRule(
         window=number_setting("PAPAYYA_WORKLOAD_PAUSE_WINDOW", usual.window, 0, 10_000),
@@ -55,4 +57,5 @@ def rate_rule() -> RateRule:
 
 
 def streak_limit(configured: int | None) -> int:
+    """How many degraded steps in a row pause an item. The environment overrides the agent's setting."""
     return number_setting("PAPAYYA_PAUSE_AFTER_DEGRADED", 3 if configured is None else configured, 0, 10_000)

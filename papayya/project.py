@@ -10,9 +10,13 @@ __all__ = ["use"]
 
 
 def use(root: str | os.PathLike[str]) -> None:
-    """Anchor the home folder, a SQLite file and a knowledge directory here, wherever the process starts.
+    """Set the folder that relative paths start from, so that they do not depend on the working directory.
 
-    Call it once, before anything is run. Without it they follow the working directory.
+    It applies to the home folder (`.papayya`), a SQLite file and a knowledge directory. Call it once,
+    before anything runs, usually as `papayya.project.use(Path(__file__).parent)`.
+
+    Raises:
+        UserError: The path is not a folder, or the process already has another root.
     """
     path = Path(root).expanduser().resolve()
     if not path.is_dir():

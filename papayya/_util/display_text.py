@@ -1,4 +1,4 @@
-"""Text and numbers as a person is shown them, on a terminal or a page."""
+"""Formats text and numbers for a terminal or a page."""
 
 import json
 import re
@@ -10,21 +10,23 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 
 def cut(text: str, limit: int) -> str:
+    """Shorten text to `limit` characters, ending it with an ellipsis if anything was removed."""
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
 def printable(text: str, limit: int | None = None) -> str:
-    """One line, with control characters spelled out."""
+    """Put text on one line, and escape its control characters so that a terminal cannot act on them."""
     text = text if limit is None else cut(text, limit)
     return _CONTROL.sub(lambda match: " " if match[0] in "\r\n\t" else ascii(match[0])[1:-1], text)
 
 
 def readable(text: str) -> str:
-    """The same, but with its lines and tabs."""
+    """Escape control characters as `printable` does, but keep newlines and tabs."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else printable(match[0]), text)
 
 
 def dollars(amount: float | None, priced: bool = True) -> str:
+    """Format a cost. `None` is a cost that is unknown, and `priced=False` one that is known in part."""
     if amount is None:
         return "unpriced"
     digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6
@@ -36,6 +38,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def visible_json(data: Any, indent: int | None) -> str:
-    """JSON that means the same, and has no control character but its own newlines."""
+    """Write JSON in which every control character inside a string is escaped."""
     text = json.dumps(data, ensure_ascii=False, indent=indent)
     return _CONTROL.sub(lambda match: "\n" if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)

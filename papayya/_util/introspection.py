@@ -1,4 +1,4 @@
-"""What can be learnt about a user's function without calling it."""
+"""Reads the name, signature and annotations of a user's function."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from typing_extensions import Format, get_annotations
 
 
 def name_of(fn: Callable[..., Any]) -> str | None:
-    """The function's own name. A lambda has none."""
+    """The function's name, or `None` for a lambda."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__name__", type(fn).__name__)
@@ -38,7 +38,7 @@ def annotations_of(owner: Any) -> dict[str, Any]:
 
 
 def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The function's annotations, less any that cannot be resolved."""
+    """The function's type hints. Any that cannot be resolved is left out."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     if not (inspect.isroutine(fn) or isinstance(fn, type) or hasattr(fn, "__wrapped__")):

@@ -1,4 +1,4 @@
-"""Tells whether another process on this machine is still alive, and tidies up when this one ends."""
+"""Checks whether another process on this machine is alive, and cleans up when this one ends."""
 
 import atexit
 import functools
@@ -9,18 +9,22 @@ from pathlib import Path
 import psutil
 
 clean_ups: list[Callable[[], None]] = []
+"""The functions that `clean_up` calls."""
 
 
 @atexit.register
 def clean_up() -> None:
-    """Called at exit, and before a SIGTERM ends the process."""
+    """Run the registered clean-ups. This is called at exit, and before a SIGTERM ends the process."""
     for action in clean_ups:
         action()
 
 
 @functools.cache
 def machine() -> str:
-    """Equal for processes that can see each other's ids. Containers may share a host name."""
+    """An id that is equal for processes that can see each other's process ids.
+
+    The host name alone would not do, since containers may share one.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
@@ -29,12 +33,12 @@ def machine() -> str:
 
 
 def process_mark(pid: int) -> str | None:
-    """What tells a live process from an earlier one with its id; `None` if there is none."""
+    """A process id with its start time, since ids are reused. `None` if no such process is alive."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        if psutil.LINUX:  # There `create_time` moves when the clock is set, and the tick count does not.
+        if psutil.LINUX:  # `create_time` changes there when the clock is set, so use the tick count.
             return f"{pid}-{Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()[19]}"
         return f"{pid}-{process.create_time():.0f}"
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
@@ -51,6 +55,7 @@ def is_suspended(mark: str) -> bool:
 
 
 def is_running(mark: str) -> bool:
+    """Whether the process that `process_mark` described is still alive."""
     pid = int(mark.partition("-")[0])
     try:
         return process_mark(pid) == mark

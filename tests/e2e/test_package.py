@@ -1,55 +1,15 @@
-"""The public names, and the package as it is installed."""
+"""The package as it is installed and imported."""
 
-import pickle
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
 
-import papayya
-import papayya.durable.types
-
 ROOT = Path(__file__).parents[2]
-
-
-def test_the_public_names():
-    root = """
-        Client CreditExhausted Item ItemCancelled NonRetriable Papayya PapayyaAPIError PapayyaError PapayyaRun
-        RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
-        idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step
-        CheckVerdict llm_judge schedule trigger WorkerPlugin
-        Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase RawResponsesStreamEvent
-        Run RunContext RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail tool
-        ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel StreamDelta
-        Usage DuplicateToolCallError GuardrailTripwireTriggered MaxTokensExceeded MaxTurnsExceeded
-        ModelBehaviorError OperatorError RunTimeout RunaError ServiceUnavailable UnexpectedError UserError
-        Span Trace TraceExporter observe db project
-        Cache Knowledge KnowledgeMatch Memory MemoryCache MemoryMatch SQLiteCache SQLiteSession
-        Session SessionNotFound
-        Case CaseReport Dataset EvaluationResult Report Status
-    """
-    types = "CheckpointStore DurableRunConfig DurableRunResult RunCheckpoint TaskEntry"
-    durable = f"{types} FileStore Item MemoryStore PapayyaRun SQLiteStore papayya"
-    for module, names in ((papayya, root), (papayya.durable, durable), (papayya.durable.types, types)):
-        assert sorted(module.__all__) == sorted(names.split())
-        assert all(getattr(module, name) for name in module.__all__)
-    assert papayya.Client is papayya.Papayya and papayya.PapayyaRun is papayya.Item
-    assert (papayya.memory.Memory, papayya.tracing.config.observe) == (
-        papayya.Memory,
-        papayya.observe,
-    )
-    assert papayya.compact.default_compactor([], 0) is None
-    assert callable(papayya.map) and callable(papayya.iter)
-
-
-def test_small_public_types():
-    result = pickle.loads(pickle.dumps(papayya.RunResult("text", "id", "completed")))
-    assert (result, result.output, result.run_id, result.status) == ("text", "text", "id", "completed")
-    paused = pickle.loads(pickle.dumps(papayya.WorkloadPaused("budget", "id")))
-    assert (str(paused), paused.reason, paused.run_id) == ("budget", "budget", "id")
 
 
 def test_no_provider_sdk_is_loaded_and_nothing_connects(project):
@@ -89,30 +49,43 @@ def test_reading_the_ledger_loads_temporals_client_only_to_find_a_profile(projec
         assert "http://ui.test/namespaces/ours/workflows/one" in shown
 
 
-@pytest.mark.timeout(600)
-def test_it_runs_installed_from_a_wheel_and_from_a_git_url(make_project, tmp_path):
-    source, environment = tmp_path / "source", tmp_path / "venv"
+def install_wheel(folder):
+    """Build the wheel as pip does for a git URL, and install it with no extra. Returns the environment."""
+    source, environment = folder / "source", folder / "venv"
     shutil.copytree(ROOT / "papayya", source / "papayya", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test", "--no-gpg-sign"]):
         subprocess.run([*git, *command], check=True)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, f"git+{source.as_uri()}"], check=True)
+    [wheel] = folder.glob("*.whl")
     venv.create(environment)
-    pip = [sys.executable, "-m", "pip", "--quiet", "--python", environment / "bin" / "python"]
+    install = [*pip, "--python", environment / "bin" / "python", "install", "--no-compile"]
+    subprocess.run([*install, "--constraint", ROOT / "constraints.txt", wheel], check=True)
+    return environment
 
-    for target in (*(source / "dist").glob("*.whl"), f"git+{source.as_uri()}"):
-        subprocess.run([*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", target], check=True)
-        assert next(environment.glob("lib/*/site-packages/papayya/py.typed"))
-        assert next(environment.glob("lib/*/site-packages/papayya/dashboard/templates/base.html"))
-        project = make_project()
-        project.write("@agent\ndef double(n: int): return step(lambda: n * 2, label='double')()")
-        command = [environment / "bin" / "papayya", "run", "app.py", "21"]
-        assert subprocess.check_output(command, cwd=project.folder, env=project.env(), text=True) == "42\n"
-        refused = subprocess.run(
-            [command[0], "ui"], cwd=project.folder, env=project.env(), capture_output=True
-        )
-        assert b"need the serve extra" in refused.stderr
-        subprocess.run([*pip, "uninstall", "--yes", "papayya"], check=True)
-    assert len(list(tmp_path.glob("project*/.papayya/papayya.db"))) == 2
+
+@pytest.mark.timeout(600)
+def test_the_installed_wheel_runs_and_keeps_its_promises_to_earlier_releases(make_project, tmp_path):
+    environment = install_wheel(tmp_path)
+    [packages] = environment.glob("lib/*/site-packages")
+    for name in ("py.typed", "__init__.pyi", "dashboard/templates/base.html"):
+        assert (packages / "papayya" / name).exists()
+
+    project = make_project()
+    project.write("@agent\ndef double(n: int): return step(lambda: n * 2, label='double')()")
+    command = environment / "bin" / "papayya"
+    options = {"cwd": project.folder, "env": project.env(PYTHONDONTWRITEBYTECODE=""), "text": True}
+    assert subprocess.check_output([command, "run", "app.py", "21"], **options) == "42\n"
+    assert (project.folder / ".papayya/papayya.db").exists()
+    assert "need the serve extra" in subprocess.run([command, "ui"], capture_output=True, **options).stderr
+
+    # The tests of upgrades borrow pytest and the extras from this environment, but not its papayya.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = [environment / "bin" / "python", "-P"]
+    found = subprocess.check_output([*python, "-c", "import papayya; print(papayya)"], **options)
+    assert str(packages) in found
+    tests = [ROOT / "tests/upgrades", "-k", "not postgres", "--basetemp", tmp_path / "upgrades"]
+    subprocess.run([*python, "-m", "pytest", "-p", "no:cacheprovider", *tests], cwd=tmp_path, check=True)

@@ -24,10 +24,11 @@ UNPRIVILEGED = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.
 
 def until(condition, what="the condition", seconds=90):
     """Wait for a condition, and return its value. The limit only stops a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited / 20, 0.2))  # Looking takes CPU time from the processes under test.
     return value
 
 
@@ -72,8 +73,10 @@ class Temporal:
         command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
         command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
         command += [*self.options, "--sqlite-pragma=journal_mode=WAL"] if self.options else TUNING
+        # Several servers share the cores, and each takes a fifth less CPU time on one thread.
+        env = {**os.environ, **TUNING_ENV, "GOMAXPROCS": "1"}
         with (self.folder / "temporal.log").open("a") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **TUNING_ENV})
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         until(lambda: self.cli("workflow", "count", check=False).returncode == 0, "Temporal to start")
 
     def kill(self):
