@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -38,11 +38,22 @@ def refuse_unknown(what: str, given: Mapping[str, object], options: Any) -> None
         raise TypeError(f"{what} has no option {unknown[0]!r}. Its options are {known}.")
 
 
-def check_value(name: str, value: object, annotation: Any) -> None:
-    """Raise `ValueError` if the annotation has a `MustBe` that the value does not fit. Nothing is coerced."""
+def check_value(
+    name: str, value: object, annotation: Any, error: Callable[[str], Exception] = ValueError
+) -> None:
+    """Raise `error` if the annotation has a `MustBe` that the value does not fit. Nothing is coerced."""
     for rule in getattr(annotation, "__metadata__", ()):
-        if isinstance(rule, MustBe) and not _validator(annotation.__origin__, rule).isinstance_python(value):
-            raise ValueError(f"{name} must be {rule.description}, not {value!r}.")
+        if isinstance(rule, MustBe) and not _fits(value, annotation.__origin__, rule):
+            raise error(f"{name} must be {rule.description}, not {value!r}.")
+
+
+def _fits(value: object, kind: Any, rule: MustBe) -> bool:
+    try:
+        checked = _validator(kind, rule).validate_python(value)
+    except ValueError:
+        return False
+    # Even in strict mode, Pydantic makes a float of anything that has `__float__`, such as a Decimal.
+    return isinstance(value, int | float) or not isinstance(checked, float)
 
 
 @functools.cache
@@ -50,7 +61,7 @@ def _validator(kind: Any, rule: MustBe) -> Any:
     import pydantic  # The helper processes import this module, and check no options.
 
     config = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
-    return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**rule.constraints)], config=config).validator
+    return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**rule.constraints)], config=config)
 
 
 def check_count(what: str, value: object, lowest: int = 1) -> None:

@@ -1,6 +1,7 @@
 """Builds the `Item` for work that this process hosts."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from papayya._settings import Settings
 from papayya._util.display_text import SURROGATE
@@ -32,6 +33,7 @@ def host_item(
     call_style: CallStyle | None = None,
     direct: bool = True,
     identity: object = None,
+    resuming: Sequence[str] = (),
 ) -> Item:
     """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
     checkpoint = describe_item(config, agent.version if agent else default_version())
@@ -42,4 +44,6 @@ def host_item(
         backend = (project or Connections.of(Settings.load())).new_backend(
             agent, call_style, direct=direct, identity=identity
         )
-    return Item._on(ItemAttempt(checkpoint, backend, limits=agent.limits if agent else None))
+    return Item._on(
+        ItemAttempt(checkpoint, backend, limits=agent.limits if agent else None, resuming=resuming)
+    )

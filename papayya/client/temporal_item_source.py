@@ -1,5 +1,7 @@
 """Gives an `Agent`'s run its item, on Temporal."""
 
+from collections.abc import Sequence
+
 from papayya._control import operator_actions
 from papayya._ledger.rows.approval_rows import Ruling
 from papayya._settings import Settings
@@ -16,10 +18,18 @@ class OnTemporal:
         self._project = Connections.of(Settings.load())
 
     def item(
-        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
+        self,
+        config: DurableRunConfig,
+        agent: AgentSpec,
+        identity: object,
+        *,
+        for_workers: bool,
+        resuming: Sequence[str] = (),
     ) -> Item:
         style: CallStyle | None = "element" if for_workers else None
-        return host_item(config, project=self._project, agent=agent, call_style=style, identity=identity)
+        return host_item(
+            config, project=self._project, agent=agent, call_style=style, identity=identity, resuming=resuming
+        )
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         async def send() -> None:

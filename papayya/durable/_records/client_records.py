@@ -196,6 +196,8 @@ class ClusterRecord(TypedDict):
     cost_usd: float | None
     cost_priced: bool
     example: TriageRow
+    shown: str
+    """Stands for exactly the items that were counted. Pass it to `triage.retry` or `triage.dismiss`."""
 
 
 def item_record(
@@ -351,4 +353,5 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         cost_usd=cluster.tally.cost_usd,
         cost_priced=not cluster.tally.unpriced_steps,
         example=example,
+        shown=cluster.shown,
     )
