@@ -17,7 +17,7 @@ _known_secrets: set[str] = set()
 
 
 def shorten(text: str, limit: int = 300) -> str:
-    """Text that is safe to hand to Temporal or a log: bounded, valid UTF-8, credentials hidden."""
+    """Make text safe for Temporal or a log: cut at `limit` characters, valid UTF-8, and no credentials."""
     # Redact a little past the cut, so that no credential is cut in two and half shown.
     shown = _SECRET_TEXT.sub(REDACTED, without_secrets(text[: limit + 200]))
     if len(text) > limit:
@@ -26,7 +26,7 @@ def shorten(text: str, limit: int = 300) -> str:
 
 
 def hide(*secrets: str | None) -> None:
-    """Keep these credentials, and those in the environment, out of every preview from now on."""
+    """From now on, redact these credentials, and those in the environment. Very short values are ignored."""
     from_environment = (os.environ[name] for name in os.environ if SECRET_NAME.search(name))
     found = {secret for secret in (*secrets, *from_environment) if secret and len(secret) >= 8}
     global _known_secrets
@@ -34,12 +34,12 @@ def hide(*secrets: str | None) -> None:
 
 
 def hide_named(settings: Mapping[str, str]) -> None:
-    """The same, for those of some headers or variables whose names say that they are credentials."""
+    """Like `hide`, for the headers or environment variables whose names suggest a credential."""
     hide(*(value.rpartition(" ")[2] for name, value in settings.items() if SECRET_NAME.search(name)))
 
 
 def without_secrets(text: str) -> str:
-    """Less the credentials that papayya knows."""
+    """The text with every credential that was given to `hide` redacted."""
     for secret in _known_secrets:
         text = text.replace(secret, REDACTED)
     return text

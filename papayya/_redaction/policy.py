@@ -1,4 +1,4 @@
-"""What of a run's content may leave the ledger: for traces, logs and Temporal's history."""
+"""Decides what of a user's content may appear in traces, logs and Temporal's history."""
 
 import functools
 import json
@@ -17,26 +17,28 @@ Side = Literal["input", "output"]
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The options of `papayya.observe`, which describes them. The ledger itself is never redacted."""
+
     capture_inputs: bool = True
     capture_outputs: bool = True
     redact: frozenset[str] = frozenset()
-    """Casefolded."""
+    """The keys whose values are redacted, casefolded."""
     redactor: Callable[[Any], Any] | None = None
     max_input_bytes: int = 32_000
     max_output_bytes: int = 32_000
     max_tool_result_bytes: int = 32_000
     exporter: tuple[Any, ...] | None = None
-    """`None` stands for the database."""
+    """Where traces go. `None` means the database."""
 
     def captures(self, side: Side) -> bool:
         return self.capture_inputs if side == "input" else self.capture_outputs
 
     def clean(self, data: Any) -> Any:
-        """JSON data after the redactor, and then less the values of the keys to redact."""
+        """Apply the user's redactor to JSON data, and then replace the value of each key in `redact`."""
         if self.redactor is not None and data is not None:
             try:
                 data = json.loads(json.dumps(self.redactor(json.loads(json.dumps(data))), default=str))
-            except Exception as error:  # Its message may quote the value.
+            except Exception as error:  # Only its type is logged, as its message may quote the value.
                 _warn(type(error).__name__)
                 return REDACTED
         try:
@@ -66,7 +68,7 @@ class Policy:
         return data if cleaned == inner else json.dumps(cleaned, ensure_ascii=False)
 
     def _without_pairs(self, text: str) -> str:
-        """For text that quotes data, such as an exception's message or JSON in a code fence."""
+        """Redact `key=value` and `"key": value` in text, such as an exception's message or a code fence."""
         kept, position = [], 0
         while key := _key_pattern(self.redact).search(text, position):
             kept += [text[position : key.end()], REDACTED]
@@ -87,6 +89,7 @@ def _key_pattern(keys: frozenset[str]) -> re.Pattern[str]:
 
 
 def _end_of_value(text: str, start: int) -> int:
+    """Where the value that begins at `start` ends: at its closing quote or bracket, or else a separator."""
     if (opening := _OPENING.match(text, start)) is None:
         return next(_BARE_END.finditer(text, start)).start()
     depth = 0

@@ -26,12 +26,12 @@ def is_instance(value: Any, library: str, name: str) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    """Whether it is a data frame. Iterating over one gives its columns, not its rows."""
+    """Whether the value is a data frame. Iterating over a frame gives its columns, not its rows."""
     return any(is_instance(value, library, name) for library, name in _TABLE_CLASSES)
 
 
 def is_array_value(value: Any) -> bool:
-    """Whether its class is NumPy's or pandas's."""
+    """Whether the value's class belongs to NumPy or pandas."""
     return type(value).__module__.partition(".")[0] in KINDS
 
 
@@ -42,7 +42,7 @@ def size_of(value: Any) -> int:
 
 
 def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
-    """The value's kind and its parts, or `None` if it is not one of these values."""
+    """The name of the value's library and the value's parts, or `None` if it cannot be taken apart."""
     library = type(value).__module__.partition(".")[0]
     parts = _numpy_parts(value) if library == NUMPY else _pandas_parts(value) if library == PANDAS else None
     return None if parts is None else (library, parts)
@@ -118,7 +118,7 @@ def _pandas_parts(value: Any) -> dict[str, Any] | None:
 
 
 def _frequency_name(index: Any) -> str | None:
-    """`None` for a frequency that its name does not describe, such as business days with holidays."""
+    """The name of the index's frequency, or `None` if no name describes it, as with custom holidays."""
     from pandas.tseries.frequencies import to_offset
 
     try:
@@ -257,7 +257,7 @@ def _pandas_builtin(value: Any) -> Any:
 
 
 def _is_numbered(index: Any) -> bool:
-    """Whether the index only counts the rows from 0, and so says nothing of its own."""
+    """Whether the index only counts the rows from 0, and so carries no information."""
     import pandas as pd
 
     return index.name is None and bool(index.equals(pd.RangeIndex(len(index))))

@@ -1,4 +1,4 @@
-"""Identifies values by their content."""
+"""Hashes encoded values, so that equal values can be recognised in another process."""
 
 import hashlib
 import json
@@ -14,9 +14,14 @@ def fingerprint(
     ignore: Callable[[str], bool] = lambda text: False,
     by_type: Callable[[dict[str, Any]], bool] = lambda part: False,
 ) -> str:
-    """A digest that equal values share, in any process and wherever their classes are defined.
+    """A digest of an encoded value. Equal values share it, whatever modules their classes are in.
 
-    Strings that `ignore` picks do not count. Opaque parts that `by_type` picks count only by their type.
+    Stored keys are made from it, so its result for a given tree must never change.
+
+    Args:
+        tree: The value, as `values.encode` or `identities.describe` returned it.
+        ignore: Picks the strings whose content does not count.
+        by_type: Picks the opaque parts that count only by their type.
     """
 
     def canonical(tree: Any) -> Any:
@@ -41,9 +46,10 @@ def fingerprint(
 
 
 def digest(data: Any) -> str:
+    """A 128-bit hash of JSON data, in hexadecimal."""
     return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 def id_for(*traits: Any) -> str:
-    """A UUID that the same traits always give."""
+    """A UUID that is always the same for the same JSON values."""
     return str(uuid.UUID(digest(traits), version=4))

@@ -26,7 +26,7 @@ from papayya._serialization import arrays, digests, previews, values
 from papayya._serialization.class_lookup import is_library
 
 CHANGING = "changing"
-"""In place of the digest of an attribute that another thread changed while it was being read."""
+"""Takes the place of an attribute's digest if another thread changed the attribute during the read."""
 
 _MAX_NESTED_OBJECTS = 20
 _UNREADABLE = object()
@@ -34,7 +34,7 @@ _UNREADABLE = object()
 
 @dataclass
 class Described:
-    """An object that is not plain data, and is not inside another such object."""
+    """An outermost object that is not plain data, with its description."""
 
     value: Any
     tree: dict[str, Any] = field(default_factory=dict)
@@ -51,6 +51,7 @@ class Describer:
         self._known = known or {}
 
     def describe(self, value: Any) -> Any:
+        """The value's description. Each object in it that is not plain data is added to `objects`."""
         tree = values.encode_lossy(value, self.describe_object)
         if not self.objects and isinstance(tree, dict) and tree.get("$") == "opaque":  # It contains itself.
             self.objects.append(Described(value, tree, [value]))
@@ -78,6 +79,7 @@ def is_user_object(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
+    """The object's instance attributes, its slots included."""
     state = object.__getstate__(value)  # It is a pair of dicts if the class has slots.
     parts: Any = state if isinstance(state, tuple) else (state,)
     return {name: attribute for part in parts for name, attribute in dict(part or {}).items()}
@@ -128,14 +130,14 @@ class _Attributes(dict[str, Any]):
 
 
 def _digest_of_json(content: Any) -> str | None:
-    """Many times quicker than describing each element, for a large vocabulary or a column of text."""
+    """A digest of plain JSON data, or `None`. It is far quicker than describing each element."""
     with contextlib.suppress(TypeError, ValueError):
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
     return None
 
 
 def _content_of(value: Any) -> Any:
-    """What makes the object the one that it is, or `_UNREADABLE`."""
+    """The data that identifies an object, or `_UNREADABLE` if the object counts only by its type."""
     if taken := arrays.take_apart(value):
         data = taken[1].get("data")
         condensed = hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else _digest_of_json(data)
@@ -167,7 +169,7 @@ def _content_of(value: Any) -> Any:
 
 
 def _primary_key(value: Any) -> Any:
-    """Of a stored row of SQLAlchemy or Django, whose attributes come and go as it is loaded and committed."""
+    """The key of a stored SQLAlchemy or Django row. Its other attributes come and go as it is loaded."""
     attributes = getattr(value, "__dict__", {})
     if "_sa_instance_state" in attributes:
         return attributes["_sa_instance_state"].identity
@@ -175,7 +177,7 @@ def _primary_key(value: Any) -> Any:
 
 
 def _state_of(value: Any) -> Any:
-    """The state that `copy` would use, which every class can give unless it holds a live resource."""
+    """The state that `copy` would use. Every class can give it, unless it holds a live resource."""
     if isinstance(value, collections.abc.Mapping):
         return dict(value)
     if isinstance(value, collections.abc.Sequence):

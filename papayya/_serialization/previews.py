@@ -1,4 +1,4 @@
-"""Views of encoded values: plain JSON, snapshots, and short redacted previews."""
+"""Makes views of values for people: plain JSON, snapshots, and short redacted previews."""
 
 import datetime as dt
 import json
@@ -47,7 +47,7 @@ def _plain_array(array: Any, *, brief: bool) -> Any:
 
 
 def outline(value: Any) -> Any:
-    """A tree to make a preview of. Objects are not read, and large arrays are shown by their shape."""
+    """Encode a value cheaply, for a preview. Objects are not read, and large arrays show only their shape."""
 
     def substitute(part: Any) -> dict[str, Any]:
         shown = array_preview(part)
@@ -74,30 +74,30 @@ def snapshot(value: Any) -> Any:
 
 
 def preview(tree: Any, side: Side) -> Any:
-    """An encoded value under the `observe` policy, cut down to about 800 characters, credentials hidden."""
-    rules, room = current_policy(), PREVIEW_CHARACTERS
+    """An encoded value cut to about 800 characters, redacted by the `observe` policy, credentials hidden."""
+    rules, characters_left = current_policy(), PREVIEW_CHARACTERS
 
     def cut(part: Any, depth: int) -> Any:
-        nonlocal room
+        nonlocal characters_left
         if isinstance(part, str):
-            text = shorten(part, max(min(room, PREVIEW_CHARACTERS // 2), 20))
-            room -= len(text) + 3
+            text = shorten(part, max(min(characters_left, PREVIEW_CHARACTERS // 2), 20))
+            characters_left -= len(text) + 3
             return text
         if not isinstance(part, dict | list):
-            room -= len(str(part)) + 1
+            characters_left -= len(str(part)) + 1
             return part
-        room -= 3
+        characters_left -= 3
         if depth > 8:
             return "…"
         kept: dict[Any, Any] = {}
         for key, inner in part.items() if isinstance(part, dict) else enumerate(part):
-            if room <= 0:
+            if characters_left <= 0:
                 kept["…"] = f"… {len(part) - len(kept)} more"
                 break
             if isinstance(key, str):
                 inner = REDACTED if inner and SECRET_NAME.search(key[-40:]) else inner
                 key = shorten(key, 80)
-                room -= len(key) + 3
+                characters_left -= len(key) + 3
             kept[key] = cut(inner, depth + 1)
         return kept if isinstance(part, dict) else list(kept.values())
 

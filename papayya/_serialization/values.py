@@ -37,11 +37,11 @@ MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100
 MAX_ARRAY_SIZE = 10_000_000
 SMALL_ARRAY_SIZE = 100_000
-"""The limit where a value is only kept if it can be, as a snapshot or a caller's input is. A large table
-that is passed to every call would otherwise be copied into the ledger each time."""
+"""The array limit for values that are optional to store, such as snapshots and a caller's input. A large
+table that is passed to every call would otherwise be copied into the ledger each time."""
 _ATTRIBUTE_DEPTH = MAX_DEPTH - 20
-"""Attributes beside the fields are encoded from here on. They may point back at their owner, so
-anything this deep has no such attributes encoded in turn."""
+"""The depth at which attributes that are not fields start to be encoded. They may point back at their owner,
+so an object at this depth or below has only its fields encoded."""
 
 Substitute = Callable[[Any], dict[str, Any]]
 
@@ -118,10 +118,12 @@ def dumps(value: Any, what: str = "The value") -> str:
 
 
 def loads(text: str | None) -> Any:
+    """Decode the text that `dumps` returned. `None` stays `None`."""
     return None if text is None else decode(json.loads(text))
 
 
 def write(tree: Any, what: str = "The value") -> str:
+    """An encoded value as JSON text. Raises `EncodingError` if it is larger than `MAX_BYTES`."""
     text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
     if len(text) > MAX_BYTES // 4 and (size := len(text.encode())) > MAX_BYTES:
         raise EncodingError(
@@ -132,7 +134,7 @@ def write(tree: Any, what: str = "The value") -> str:
 
 
 def encode(value: Any, what: str = "The value", *, max_array_size: int = MAX_ARRAY_SIZE) -> Any:
-    """The value as a tree of JSON data."""
+    """The value as a tree of JSON data. Raises `EncodingError`, with a message that starts with `what`."""
     try:
         return _encode(value, 0, _Rules(max_array_size))
     except _Unencodable as problem:
@@ -151,7 +153,7 @@ def copy(value: Any) -> Any:
 
 
 def opaque(value: Any) -> dict[str, Any]:
-    """What stands for a value that cannot be encoded: the name of its type."""
+    """The placeholder for a value that cannot be encoded. It holds only the name of the value's type."""
     return _tag("opaque", type(value).__name__)
 
 
@@ -160,9 +162,9 @@ def _array_or_opaque(value: Any) -> dict[str, Any]:
 
 
 def encode_lossy(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
-    """Like `encode`, but any part that cannot be encoded is replaced by the name of its type.
+    """Like `encode`, but it never fails: a part that cannot be encoded becomes an `opaque` placeholder.
 
-    `substitute` replaces such parts in another way. It is also given NumPy and pandas values.
+    Pass `substitute` to replace such parts in another way. It is also given NumPy and pandas values.
     """
     try:
         return _encode(value, 0, _Rules(substitute=substitute))
@@ -285,7 +287,7 @@ def _adapter(cls: type) -> pydantic.TypeAdapter[Any] | None:
 
 
 def _encode_other(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | None:
-    """Subclasses of built-ins, and what Pydantic knows (paths, URLs), if they come back equal."""
+    """Encode a subclass of a built-in, or a type that Pydantic knows, such as a path, if it decodes equal."""
     cls: Any = type(value)
     if hasattr(cls, "__next__") or isinstance(value, type):
         return None  # Dumping an iterator would use it up.
@@ -307,7 +309,10 @@ def _encode_other(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | N
 
 
 def decode(tree: Any, declared: Any = None) -> Any:
-    """The value that a tree stands for. `declared` is the type to look in first for its classes."""
+    """The value that a tree stands for. Its classes are looked for first in the `declared` type.
+
+    A model or dataclass whose class cannot be found, or no longer fits, becomes a `StandIn`.
+    """
     if isinstance(tree, list):
         return [decode(part, declared) for part in tree]
     if not isinstance(tree, dict):
@@ -395,7 +400,7 @@ def _rebuild_dataclass(cls: Any, content: dict[str, Any], others: dict[str, Any]
 
 
 def restore_classes(value: Any, declared: Any) -> Any:
-    """Give a loaded value the classes it lacked at loading: imported since, or renamed to `declared`."""
+    """Replace each `StandIn` in a loaded value, if its class is now imported or its data fits `declared`."""
     if not _has_stand_in(value):
         return value
     value = decode(encode(value), declared)

@@ -1,4 +1,4 @@
-"""Agents as hosts know them: their names, limits and versions, and how an input becomes a call."""
+"""Describes an agent to hosts: its name, limits and version, and how a stored input becomes a call."""
 
 import contextlib
 import functools
@@ -19,12 +19,17 @@ from papayya.durable.item_limits import Limits
 from papayya.errors import InputError
 
 CallStyle = Literal["input", "element", "arguments"]
-"""How a stored input reaches the function: validated first, as it is, or as its bound arguments."""
+"""How a stored input reaches the function.
+
+An `input` is validated against the parameters. An `element` is the only argument, unchanged. `arguments`
+are a direct call's, by name.
+"""
 
 _MAX_PROBLEMS = 5
 
 
 def default_version() -> str:
+    """The version of an agent that declares none: `PAPAYYA_AGENT_VERSION`, git's short hash, or `unknown`."""
     return os.environ.get("PAPAYYA_AGENT_VERSION") or _git_hash() or "unknown"
 
 
@@ -41,12 +46,16 @@ def _git_hash() -> str | None:
 
 @dataclass(frozen=True)
 class Trigger:
+    """A webhook that submits items, and the environment variable that holds its signing secret."""
+
     name: str
     secret_env: str
 
 
 @dataclass(kw_only=True, eq=False)
 class AgentSpec:
+    """An agent that a host can run: an `@agent` function, an `Agent` class, or a function given to `map`."""
+
     name: str
     fn: Callable[..., Any]
     model: str = ""
@@ -58,7 +67,7 @@ class AgentSpec:
     is_declared: bool = True
     """False for a plain function given to `map`, whose `run` parameter means nothing special."""
     agent_class: Any = None
-    """The `Agent` subclass that it stands for, if it is no function."""
+    """The `Agent` subclass that the spec describes, or `None` for a function."""
     subagents: list[str] = field(default_factory=list)
 
     @property
@@ -78,19 +87,21 @@ class AgentSpec:
 
     @functools.cached_property
     def takes_item(self) -> bool:
+        """Whether the function's first parameter is called `run`, and so receives the `Item`."""
         first = next(iter(self._parameters), None) if self.is_declared else None
         return first is not None and first.name == "run" and first.kind <= first.POSITIONAL_OR_KEYWORD
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        """As callers see it, without `run`."""
+        """The signature that callers see, which leaves out `run`."""
         return inspect.Signature(self._parameters[self.takes_item :])
 
     def body(self, item: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The function with its arguments bound, ready to run as the body of `item`."""
         return functools.partial(self.fn, *([item] if self.takes_item else []), *args, **kwargs)
 
     def arguments(self, input: Any, style: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The call that an input stands for. Raises `InputError` if it does not fit the agent."""
+        """The positional and keyword arguments for an input. Raises `InputError` if it does not fit."""
         if style == "element":
             return (input,), {}
         if style == "arguments":
@@ -101,6 +112,7 @@ class AgentSpec:
         return bound.args, bound.kwargs
 
     def _validate(self, input: Any) -> dict[str, Any]:
+        """Give an input to the first parameter or, if it is a dict, spread it over the parameters by name."""
         parameters = [p for p in self.signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         if not parameters or (input is None and parameters[0].default is not inspect.Parameter.empty):
             return {}
@@ -130,7 +142,7 @@ class AgentSpec:
         }
 
     def _is_gap(self, name: str, value: Any) -> bool:
-        """Whether the value is a blank cell where no text fits, which stands for no value."""
+        """Whether the value is a blank cell for a parameter that takes no text, and so means no value."""
         try:
             if _is_blank(value) and name in self._adapters:
                 self._adapters[name].validate_python(value)
@@ -173,7 +185,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _without_blanks(value: Any, error: pydantic.ValidationError) -> list[Any]:
-    """What a value may mean whose blank cells did not fit: that they are left out, or `None`."""
+    """Other readings of a value whose blank cells failed validation: with them left out, or as `None`."""
     if not isinstance(value, dict):
         return [None] if _is_blank(value) else []
     misfits = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
@@ -184,7 +196,10 @@ def _without_blanks(value: Any, error: pydantic.ValidationError) -> list[Any]:
 
 
 def spec_of(fn: object) -> AgentSpec | None:
-    """The agent of an `Agent` class, or of an `@agent` function that nothing has wrapped or bound since."""
+    """The spec of an `Agent` class or an `@agent` function, or `None` for anything else.
+
+    An `@agent` function that was later wrapped or bound has none, as the spec would skip that layer.
+    """
     if isinstance(fn, type) and hasattr(fn, "_papayya_spec"):
         return cast(AgentSpec, fn._papayya_spec())
     if hasattr(type(fn), "_papayya_spec"):

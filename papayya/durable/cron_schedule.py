@@ -1,4 +1,4 @@
-"""When a schedule fires."""
+"""Checks a cron expression, and translates it for Temporal."""
 
 import zoneinfo
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Cron:
-    """Raises `ValueError` for a bad expression or zone."""
+    """A cron expression in a time zone. Raises `ValueError` if either is invalid."""
 
     expression: str
     timezone: str = "UTC"
@@ -48,7 +48,10 @@ class Cron:
 
     @property
     def for_temporal(self) -> list[str]:
-        """Given both a day and a weekday, cron fires on either, but Temporal only where both match."""
+        """The expressions that make Temporal fire when cron would.
+
+        Given both a day and a weekday, cron fires on either, but Temporal only when both match.
+        """
         minute, hour, day, month, weekday = self._fields
         either = not day.startswith("*") and not weekday.startswith("*")
         days = [(day, "*"), ("*", weekday)] if either else [(day, weekday)]

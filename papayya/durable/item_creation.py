@@ -1,4 +1,4 @@
-"""Checks the ids and names that an item is given, and describes a new one."""
+"""Checks the ids and names that an item is given, and builds the checkpoint of a new item."""
 
 import uuid
 
@@ -10,6 +10,7 @@ MAX_ID_BYTES = 256
 
 
 def check_id(what: str, value: object) -> None:
+    """Raise `ValueError` unless the value can be an id. `what` names it in the message."""
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{what} must be a non-empty string, not {value!r}.")
     if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
@@ -25,7 +26,7 @@ def check_agent_name(name: object) -> None:
 
 
 def new_checkpoint(config: DurableRunConfig, agent_version: str | None) -> RunCheckpoint:
-    """Check a config, and give the item that it describes."""
+    """The checkpoint of the new item that a config describes. Raises `ValueError` for a bad config."""
     tenant = config.partition_key
     if config.metadata is not None and not isinstance(config.metadata, dict):
         raise ValueError(f"metadata must be a dict, not {type(config.metadata).__name__}.")

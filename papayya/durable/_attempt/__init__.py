@@ -1,1 +1,1 @@
-"""One pass of a body over an item, and how it ends."""
+"""One attempt at an item: one pass of its body, its limits, its backend, and how it ends."""

@@ -1,1 +1,1 @@
-"""Matches the calls of a resumed body to the steps that were recorded before."""
+"""Finds the record that belongs to each call when an item resumes."""

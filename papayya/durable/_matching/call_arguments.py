@@ -1,4 +1,4 @@
-"""The arguments of one call of a step, and the fingerprints by which a later drive recognises them."""
+"""The arguments of one call of a step, and the fingerprints by which a later attempt recognises them."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from papayya.durable._steps.step_call import AUTO, Scope, Step
 
 
 class Arguments:
-    """The arguments of one call, as they were before it ran."""
+    """Reads a call's arguments before the step runs, since the step may change them."""
 
     def __init__(
         self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item_id: str, scope: Scope
@@ -48,13 +48,13 @@ class Arguments:
             and not self.has_objects
             and all(map(_is_opaque, (*by_position, *by_name.values())))
         )
-        """Nothing tells this call from another of the same step."""
+        """True if nothing tells this call from another call of the same step."""
         named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
         self.preview = previews.preview({**named, **{name: by_name[name] for name in kwargs}}, "input")
 
     @property
     def shape(self) -> str:
-        """A fingerprint of everything but `states`."""
+        """A fingerprint that leaves out the attributes of the user's objects, which are in `states`."""
         return self._fingerprint(lambda part: "a" in part)
 
     def _fingerprint(self, by_type: Callable[[dict[str, Any]], bool]) -> str:
@@ -69,14 +69,17 @@ class Arguments:
         )
 
     def _is_issued_key(self, text: str) -> bool:
-        """The item's own idempotency keys follow from the order of calls, so they cannot identify one."""
+        """Whether the text is one of the item's idempotency keys.
+
+        Those depend on the order of the calls, so they must not count towards a call's identity.
+        """
         if not self._looks_like_key(text):
             return False
         return self._scope.has_issued_key(text[len(self.item_id) + 1 :].rpartition(":")[0])
 
     @functools.cached_property
     def legacy_fingerprint(self) -> str:
-        """As 0.1.0 made it: objects count only by type, and text that looks like a key does not count."""
+        """The fingerprint of 0.1.0, which ignores objects' content and all text that looks like a key."""
         return digests.fingerprint(self._arguments, ignore=self._looks_like_key, by_type=lambda part: True)
 
     def key_lookalikes(self, preview: Any) -> list[str]:
@@ -89,10 +92,10 @@ class Arguments:
         return [text for part in parts for text in self.key_lookalikes(part)]
 
     def snapshot(self, choice: Any) -> Any:
+        """The input snapshot to store. `choice` is the step's `snapshot` option."""
         if choice is not AUTO:
             return None if choice is False else previews.snapshot(choice)
-        bound: inspect.BoundArguments | None = self._bound
-        if bound is None:
+        if (bound := self._bound) is None:
             return None
         bound.apply_defaults()
         return previews.snapshot(dict(bound.arguments))

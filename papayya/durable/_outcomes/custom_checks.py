@@ -1,4 +1,4 @@
-"""Applies the user's own checks to a step's result, after the inspectors."""
+"""Applies the user's own checks to a step's result, after the built-in inspection."""
 
 import logging
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ logger = logging.getLogger("papayya")
 
 
 def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
+    """Check the `checks` option. Raises `TypeError` unless it is `None` or a list of sync functions."""
     if checks is not None and not isinstance(checks, list | tuple):
         raise TypeError(f"checks takes a list of functions, not a {type(checks).__name__}.")
     for check in checks or ():
@@ -30,15 +31,16 @@ def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
 
 
 class CheckRunner:
-    """The checks of one step."""
+    """Runs the checks of one call, and keeps count of their errors and of what their judges used."""
 
     def __init__(self, backend: Backend, item: str, call: Call, waiter: Waiter) -> None:
         self._backend, self._item, self._call, self._waiter = backend, item, call, waiter
         self.errors = 0
         self.replies: list[Reply] = []
-        """What the judges' calls used."""
+        """The replies of the judges' models, for pricing."""
 
     async def apply(self, checks: Sequence[Check], result: Any, verdict: Verdict) -> Verdict:
+        """The worst of `verdict` and the checks' verdicts. A check that raises is logged and skipped."""
         for check in checks:
             try:
                 said = await self._judge(check, result) if isinstance(check, Judge) else check(result)
@@ -54,6 +56,7 @@ class CheckRunner:
         return verdict
 
     async def _judge(self, judge: Judge, result: Any) -> CheckVerdict | None:
+        """Ask a judge, if it samples this item. Its call is reserved and billed like a step's own."""
         if not judge.samples(self._item):
             return None
         call, waiter = self._call, self._waiter

@@ -1,7 +1,7 @@
 """Finds an embedding that carries no information in a step's result.
 
-Zeros are ordinary in most data. So a list of numbers counts as an embedding only where it is the result
-itself or one of its rows, or where the name that it is kept under says so.
+Zeros are ordinary in most data. So a list of numbers counts as an embedding only if it is the result itself,
+or one of the result's rows, or is kept under a name such as `embedding` or `vector`.
 """
 
 import dataclasses
@@ -38,7 +38,7 @@ def has_degenerate_embedding(result: Any) -> bool:
 
 
 def _search(value: Any, name: str | None, depth: int, seen: set[tuple[int, str | None]]) -> bool:
-    """`name` is that of the embedding which the value is, or is a part of."""
+    """Look for a blank embedding in the value. `name` is set if the value lies under an embedding's name."""
     if isinstance(value, _SCALARS) or depth == 0:
         return False
     if name is not None and _is_blank(value, takes_integers=bool(_EMBEDDING_NAME.search(name))):
@@ -59,16 +59,18 @@ def _search(value: Any, name: str | None, depth: int, seen: set[tuple[int, str |
 
 
 def _name_under(key: object, outer: str | None) -> str | None:
-    if _is_telling(key):
+    """The embedding name that applies under this key: the key itself, or `outer` if the key only wraps it."""
+    if _names_a_vector(key):
         return str(key)
     return outer if key in _WRAPPERS else None
 
 
-def _is_telling(key: object) -> bool:
+def _names_a_vector(key: object) -> bool:
     return isinstance(key, str) and bool(_EMBEDDING_NAME.search(key[-40:]) or _VECTOR_NAME.search(key[-40:]))
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The value's keys or fields, with their values. Of an unknown object, only those that SDKs use."""
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, pydantic.BaseModel):
@@ -77,7 +79,9 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(each.name, field(value, each.name)) for each in dataclasses.fields(value)]
     if is_instance(value, "pandas", "DataFrame"):
         # A column of plain numbers is no vector, so only a column of objects can hold embeddings.
-        return [(n, cells.to_numpy()) for n, cells in value.items() if _is_telling(n) and cells.dtype == "O"]
+        return [
+            (n, cells.to_numpy()) for n, cells in value.items() if _names_a_vector(n) and cells.dtype == "O"
+        ]
     if is_instance(value, "pandas", "Series"):
         return value.items() if value.dtype == "O" else ()
     names = field(value, "_fields") if isinstance(value, tuple) else _SDK_FIELDS

@@ -1,4 +1,4 @@
-"""A check that asks a model."""
+"""`llm_judge`: a check that asks a model whether a step's result meets a rubric."""
 
 import asyncio
 import inspect
@@ -37,6 +37,8 @@ Begin your reply with one word, PASS or FAIL."""
 
 @dataclass(frozen=True, kw_only=True)
 class Judge:
+    """The check that `llm_judge` returns. `CheckRunner` calls its parts one by one, to bill its call."""
+
     name: str
     model: str | Model | Callable[[str], Any]
     rubric: str
@@ -52,10 +54,11 @@ class Judge:
         return self.verdict(run_sync(response))
 
     def samples(self, item: str) -> bool:
+        """Whether this item is in the sample. The answer is the same in every attempt."""
         return int(digests.digest([self.name, item]), 16) < self.sample_rate * 2**128
 
     async def prepare(self, waiter: Waiter) -> Callable[[str], Any]:
-        """The function to ask. Loading an SDK is slow, and is no part of the time limit."""
+        """Return the function that asks the model. Loading an SDK is slow, so the timeout excludes this."""
         model = self.model
         if isinstance(model, str):
             model = providers.NamedModel(model)
@@ -68,7 +71,7 @@ class Judge:
         return as_completion(response, providers.name_of(model))
 
     async def consult(self, ask: Callable[[str], Any], result: Any, waiter: Waiter) -> Any:
-        """The model's response."""
+        """Ask about a result, and return the model's response. Raises `TimeoutError` if it is late."""
         asked = in_thread(partial(_answer, ask, self._prompt(result)), name="papayya-judge")
         await waiter.sleep(self.timeout, unless=asked)
         if not asked.done():
@@ -76,6 +79,7 @@ class Judge:
         return asked.result()
 
     def verdict(self, response: Any) -> CheckVerdict | None:
+        """Read PASS or FAIL from the start of a response. Raises `ValueError` if it has neither."""
         text = response if isinstance(response, str) else read_reply(response).text
         if (said := _VERDICT.match(text[:200])) is None:
             raise ValueError(
@@ -107,10 +111,31 @@ def llm_judge(
     sample_rate: float = 0.2,
     timeout: float = 10.0,
 ) -> Callable[[Any], CheckVerdict | None]:
-    """A check that asks `model` whether each step's result meets the rubric, in a sample of the items.
+    """Make a check that asks a model whether each step's result meets a rubric.
 
-    `model` is a model's name, a `Model`, or a function from a prompt to text. Have that function
-    return the provider's whole response instead, and its cost is counted too.
+    A step that fails the rubric is degraded, with the reason `user:judge:<name>`. If the judge raises,
+    times out or gives no clear answer, that is logged and the step's outcome stays as it was.
+
+    Args:
+        name: Names the judge in reasons and logs.
+        model: A model's name, a `Model`, or a function from a prompt to text. If the function returns the
+            provider's whole response instead of text, the judge's cost is counted too.
+        rubric: What a good result is like, in plain words.
+        sample_rate: The share of items to judge, from 0 to 1. The item's id decides whether it is sampled.
+        timeout: Seconds to wait for the model, up to an hour.
+
+    Raises:
+        ValueError: `name` or `rubric` is blank, or a number is out of range.
+        TypeError: `model` is none of the above.
+
+    Example:
+        ```python
+        polite = papayya.llm_judge(name="tone", model="gpt-4o-mini", rubric="The reply is polite.")
+
+
+        @papayya.agent(checks=[polite])
+        def answer(ticket: str) -> str: ...
+        ```
     """
     if not (isinstance(name, str) and name.strip() and isinstance(rubric, str) and rubric.strip()):
         raise ValueError("llm_judge needs a name and a rubric, both as text.")

@@ -1,1 +1,1 @@
-"""The stored and returned forms of steps, items and failures."""
+"""The stored forms of steps, items and failures."""

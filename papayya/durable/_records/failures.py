@@ -1,4 +1,4 @@
-"""Records an exception so that a later drive can raise it again."""
+"""Records an exception so that a later attempt can raise it again, and traces exceptions to their steps."""
 
 import traceback
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: object) -> "Failure":
+        """The failure for an exception, a message or `None`."""
         if isinstance(error, BaseException):
             return cls(describe(error), error_code_of(error), "".join(traceback.format_exception(error)))
         text = "failed with no error given" if error is None else str(error)
@@ -32,18 +33,21 @@ class Failure:
 
 
 def describe(error: BaseException) -> str:
-    """`Type: message`."""
+    """The exception as `Type: message`."""
     message = message_of(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
 def blame(error: BaseException, item: str, step: str) -> None:
-    """Note on an exception that it ended a step. Holding the exception instead would hold its frames."""
+    """Note on an exception which step it ended.
+
+    The step does not keep the exception instead, because that would keep its frames alive.
+    """
     vars(error)[_STEPS] = [*vars(error).get(_STEPS, ()), (item, step)]
 
 
 def blamed_steps(error: BaseException | None, item: str) -> set[str]:
-    """The item's steps that this exception ended, or that ended with one of its causes."""
+    """The numbered labels of the item's steps that ended with this exception, or with one of its causes."""
     blamed = (pair for cause in _causes(error, set()) for pair in vars(cause).get(_STEPS, ()))
     return {step for owner, step in blamed if owner == item}
 
@@ -104,6 +108,7 @@ def _rebuild(cls: type[Exception], record: dict[str, Any], message: str) -> Exce
 
 
 def _problem(parts: dict[str, Any]) -> pydantic_core.InitErrorDetails:
+    """One error of a stored `ValidationError`. A type that Pydantic does not know becomes a custom error."""
     problem = pydantic_core.InitErrorDetails(type=parts["type"], loc=parts["loc"], input=parts.get("input"))
     try:
         pydantic_core.PydanticKnownError(parts["type"], parts.get("ctx"))

@@ -1,4 +1,4 @@
-"""Converts between checkpoints and the ledger's rows."""
+"""Converts entries and checkpoints to the ledger's rows, and back."""
 
 import dataclasses
 import json
@@ -11,14 +11,21 @@ from papayya._ledger.rows import item_rows, step_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items as items_table
 from papayya._serialization import values
+from papayya._statuses import ItemStatus, Outcome
 from papayya.durable._records import entries, step_usage
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
+_CHECKPOINT_STATUS: dict[str, ItemStatus] = {
+    ItemStatus.COMPLETED: ItemStatus.COMPLETED,
+    ItemStatus.FAILED: ItemStatus.FAILED,
+    ItemStatus.CANCELLED: ItemStatus.FAILED,
+}
+
 
 def step_row(entry: TaskEntry) -> step_rows.StepRow:
-    """Raises `EncodingError` if the entry cannot be stored."""
+    """The row for an entry. Raises `EncodingError` if the entry cannot be stored."""
     return step_rows.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
@@ -58,15 +65,15 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
 
 
 def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
-    """What a replay may take over from its source."""
+    """The entries that a replay may take over from the item that it replays."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
-    # The ledger also counts as `ok` one that was superseded, or that its agent could not use.
-    good = (each for each in recorded if each.outcome_status == "ok" and not call_notes(each).objected)
+    # The ledger's `ok` also covers superseded steps, and replies that their agent could not use.
+    good = (each for each in recorded if each.outcome_status == Outcome.OK and not call_notes(each).objected)
     return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 
 def reprice_item(db: sa.Connection, id: str) -> ItemRow:
-    """Price the item's unpriced steps, as far as this process now can."""
+    """Price those of the item's unpriced steps whose models now have a price, and charge them to its run."""
     row = item_rows.lock(db, id)
     for position, text in step_rows.unpriced(db, id):
         entry = step_usage.repriced(read_entry(text))
@@ -78,11 +85,13 @@ def reprice_item(db: sa.Connection, id: str) -> ItemRow:
 
 
 def unpriced_items(db: sa.Connection, run_id: str) -> list[str]:
+    """The ids of the run's items that have an unpriced step."""
     unpriced = items_table.c.run_id == run_id, items_table.c.unpriced_steps > 0
     return list(db.scalars(sa.select(items_table.c.id).where(*unpriced)))
 
 
 def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:
+    """The item as a checkpoint, which knows only three statuses, or `None` if there is no such item."""
     row = item_rows.get(db, id)
     if row is None:
         return None
@@ -92,11 +101,7 @@ def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:
         run_id=row.id,
         agent=row.agent,
         tasks=tasks,
-        status="failed"
-        if row.status == "cancelled"
-        else row.status
-        if row.status in item_rows.FINISHED
-        else "running",
+        status=str(_CHECKPOINT_STATUS.get(row.status, ItemStatus.RUNNING)),
         created_at=row.created_at,
         updated_at=row.updated_at,
         item_id=row.item_id,
@@ -105,7 +110,7 @@ def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:
         metadata=values.loads(row.metadata),
         partition_key=row.partition_key,
         parent_run_id=row.parent_run_id,
-        worst_outcome_status=row.step_outcome,
+        worst_outcome_status=str(row.step_outcome),
         degraded_count=row.degraded_steps + row.failed_steps,
         invocation_id=None if row.run_id == row.id else row.run_id,
         output=stored.error if stored.output is None else values.loads(stored.output),

@@ -1,1 +1,1 @@
-"""Runs one step, with its retries."""
+"""Defines steps, and runs and retries their calls."""

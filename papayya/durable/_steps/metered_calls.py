@@ -1,12 +1,11 @@
-"""Model calls that papayya makes beside an agent's own, such as to embed or to judge.
+"""Makes the model calls that papayya needs for itself, such as to embed text or to judge an answer.
 
-Each is a step of the agent's run or the item that it is made in, and so is priced and fenced.
+Each call becomes a step of the active `Agent` run or item, so it is recorded, priced and fenced.
 """
 
 import asyncio
 import contextvars
 import dataclasses
-import itertools
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -43,29 +42,32 @@ from papayya.models.reply_reader import field
 
 RETRIES = 2
 TRY_SECONDS = 1800
-"""A server that drips keep-alives would never meet its client's own timeout."""
+"""The limit on one try. A server that keeps sending keep-alives would never trigger its client's timeout."""
 
 ModelCall = Callable[[], Awaitable[dict[str, Any]]]
-"""It gives a `model` and its `usage` as a chat completion does, and whatever else is to be recorded."""
+"""One try. Its result has a chat completion's `model` and `usage`, and anything else to be recorded."""
 
 
 @dataclass(frozen=True)
 class Meter:
-    """Makes a call part of an agent's run."""
+    """Records metered calls as steps of the `Agent` run that is in progress."""
 
     attempt: ItemAttempt
     make: Callable[[str, str, str, ModelCall], Awaitable[dict[str, Any]]]
-    """It takes the label, the model's name, the key and the attempt."""
+    """Runs the step, given its label, the model's name, the request's key and the call."""
 
 
 meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_meter", default=None)
 
 
 async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -> dict[str, Any]:
-    """Make the call, with retries. A record of the same `asked` answers it; `None` has no record."""
+    """Make a model call with retries, as a step if an item is active.
+
+    `asked` identifies the request, so that a resume finds its record. With `None` the call is always made.
+    """
     key = uuid.uuid4().hex if asked is None else digests.digest([name_of(model), asked])
 
-    async def attempt() -> dict[str, Any]:
+    async def try_once() -> dict[str, Any]:
         try:
             async with asyncio.timeout(TRY_SECONDS):
                 return await call()
@@ -74,43 +76,38 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
                 raise CreditExhausted(credentials.shorten(message_of(error), 1500)) from None
             if (named := as_run_error(error, model)) is None or named is error:
                 raise
-            raise named from None  # The original may quote a key.
+            raise named from None  # The original error may quote an API key.
 
     frame, own = active_context.current(), meter.get()
     if frame is not None and own is not None and own.attempt is frame.attempt:
-        return await own.make(label, name_of(model), key, attempt)
+        return await own.make(label, name_of(model), key, try_once)
     if frame is not None and frame.item is not None:
         step = Step(
-            label=label, fn=attempt, kind="llm", key=key, retries=RETRIES, internal=True, snapshot=False
+            label=label, fn=try_once, kind="llm", key=key, retries=RETRIES, internal=True, snapshot=False
         )
         return dict(await run_async(partial(step_runner.execute, frame.item, step, (), {})))
-    for retried in itertools.count():
+    retried = 0
+    while True:
         try:
-            return await attempt()
+            return await try_once()
         except Exception as error:
             if (delay := retry_delay(error, retried=retried, retries=RETRIES)) is None:
                 raise
         await asyncio.sleep(delay)
-    raise AssertionError
+        retried += 1
 
 
 class MeteredModel:
-    """A model whose calls are `paid`, under a label."""
+    """Wraps a model so that each of its calls goes through `call_metered`, with this label."""
 
     def __init__(self, model: str | Model, label: str) -> None:
         if isinstance(model, str):
             check_model_name(model)
+            model = NamedModel(model)
         elif isinstance(model, type) or not isinstance(model, Model):
             raise UserError(f"A model is a name, or an object with get_response, not {model!r}.")
-        inner: Model = (
-            model._inner
-            if isinstance(model, MeteredModel)
-            else NamedModel(model)
-            if isinstance(model, str)
-            else model
-        )
-        self._inner: Model = inner
-        self._label, self.model = label, name_of(inner)
+        self._inner: Model = model._inner if isinstance(model, MeteredModel) else model
+        self._label, self.model = label, name_of(self._inner)
 
     async def get_response(self, request: ModelRequest) -> ModelResponse:
         async def call() -> dict[str, Any]:
@@ -120,14 +117,14 @@ class MeteredModel:
 
 
 def as_run_error(error: Exception, asked: object) -> RunaError | None:
-    """What a run calls an error of this model's provider. `None` if it is no provider's."""
+    """Translate a provider's error into the `RunaError` that a run reports, or `None` for any other error."""
     if isinstance(error, RunaError):
         return error
     model = name_of(asked)
     credentials.hide(field(asked, "_client", "api_key"))
     status, text = status_of(error), credentials.shorten(message_of(error), 1500) or type(error).__name__
     named: RunaError
-    if field(error, "code") == "tool_use_failed":  # Groq refuses its own model's bad call. The next may do.
+    if field(error, "code") == "tool_use_failed":  # Groq rejects its model's bad call. A retry may work.
         return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")
     if status in (401, 403):
         named = UserError(

@@ -1,4 +1,4 @@
-"""Decides whether a failed attempt is followed by another, and when. Both gates use these rules."""
+"""Decides whether a step is retried after a failed try, and when. Every backend uses these rules."""
 
 import random
 
@@ -16,7 +16,10 @@ MAX_RETRY_AFTER_SECONDS = 3600
 
 
 def retry_delay(error: Exception, *, retried: int, retries: int | None) -> float | None:
-    """Seconds until the next attempt, or `None` when there is to be none."""
+    """Seconds to wait before the next try, or `None` if the step has failed for good.
+
+    `retried` counts the retries so far. `retries` is the step's option, where `None` asks for the default.
+    """
     if retried >= (DEFAULT_RETRIES if retries is None else retries):
         return None
     if isinstance(error, NonRetriable | PapayyaError) or reports_no_credit(error):

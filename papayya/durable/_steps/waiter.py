@@ -20,12 +20,17 @@ T = TypeVar("T")
 
 @dataclass
 class Raised:
-    """The user's exception, passed out as a value: Python rewrites a `StopIteration` leaving a coroutine."""
+    """A user's exception, returned as a value.
+
+    Raising it would not do, because Python replaces a `StopIteration` that leaves a coroutine.
+    """
 
     error: BaseException
 
 
 class Waiter:
+    """Waits by blocking the thread for a sync caller, and by suspending for an async one."""
+
     def __init__(self, *, is_async: bool) -> None:
         self.is_async = is_async
 
@@ -33,7 +38,7 @@ class Waiter:
         return await result_of(future) if self.is_async else future.result()
 
     async def sleep(self, seconds: float, *, unless: Future[Any]) -> None:
-        """Wait, until the future is done at the latest. Its exception is left for whoever reads it."""
+        """Sleep, but wake early if the future is done. If the future has failed, this does not raise."""
         if self.is_async:
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(seconds):
@@ -52,7 +57,7 @@ Work = Callable[[Waiter], Coroutine[Any, Any, Any]]
 
 
 def run_sync(work: Work) -> Any:
-    """The work's result, or a coroutine for it if the work turned out to be async."""
+    """Run the work in this thread. Returns its result, or a coroutine if it calls `become_async`."""
     coroutine = work(Waiter(is_async=False))
     try:
         coroutine.send(None)
@@ -64,6 +69,7 @@ def run_sync(work: Work) -> Any:
 
 
 async def run_async(work: Work) -> Any:
+    """Run the work in the current task, and return its result."""
     return _unwrap(await work(Waiter(is_async=True)))
 
 
@@ -73,9 +79,8 @@ def _unwrap(result: Any) -> Any:
     try:
         raise result.error
     finally:
-        del (
-            result.error
-        )  # The traceback holds this frame; without the cycle a dropped handle is freed at once.
+        # The traceback refers to this frame. Breaking the cycle lets a dropped `Item` be freed at once.
+        del result.error
 
 
 async def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Keeps a user's own store safe even if it drops an entry's `call`."""
+"""Wraps a user's own store, so that items stay safe even if it drops `TaskEntry.call`."""
 
 import dataclasses
 import json
@@ -10,7 +10,10 @@ _KEY = "papayya.call"
 
 
 class CustomStore:
-    """Without `call`, an entry that is no result would read as one, so it has a copy in `metadata`."""
+    """Copies `call` into `metadata` for entries that are not plain results.
+
+    Without `call`, a step that only started, failed or was rejected would look as if it had returned.
+    """
 
     def __init__(self, store: CheckpointStore) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""Checkpoints as JSON files."""
+"""A checkpoint store that keeps each item in a JSON file."""
 
 import json
 import os
@@ -22,7 +22,13 @@ _NAME_LENGTH = 200
 
 
 class FileStore:
-    """Keeps each item in `<directory>/<run_id>.json`. Every step replaces the whole file, atomically."""
+    """Keeps each item in `<directory>/<run_id>.json`, for items that run without Temporal.
+
+    Every step rewrites the whole file, atomically, so it suits items with few steps.
+
+    Args:
+        directory: The folder for the files. It is created if it is missing.
+    """
 
     def __init__(self, directory: str | os.PathLike[str] = ".papayya/checkpoints") -> None:
         self._directory = Path(directory).absolute()
@@ -30,6 +36,7 @@ class FileStore:
         self._lock = threading.Lock()
 
     def load(self, run_id: str) -> RunCheckpoint | None:
+        """Return the item's checkpoint, or `None` if there is no such item."""
         if (document := self._read(run_id)) is None:
             return None
         tasks, started = entries.split(entries.decode_entry(tree) for tree in document["tasks"].values())
@@ -40,6 +47,7 @@ class FileStore:
         return checkpoint
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
+        """Store a step's entry. Raises `RuntimeError` if the item has not been created."""
         tree = entries.encode_entry(entry)
         values.write(tree, f"The result of step {entry.label!r}")
         execution = digest(entries.execution_of(entry))
@@ -54,12 +62,14 @@ class FileStore:
             self._write(run_id, document)
 
     def set_status(self, run_id: str, status: str, output: Any = None) -> None:
+        """Store the item's status, with its output or error. Raises `RuntimeError` if it was not created."""
         with self._lock:
             document = self._existing(run_id)
             document["item"].update(status=status, output=values.encode(output, "The item's output"))
             self._write(run_id, document)
 
     def create(self, checkpoint: RunCheckpoint) -> None:
+        """Store a new item. If the id is already in use, nothing changes."""
         item = {
             name: values.encode(value, f"The item's {name}")
             for name, value in vars(checkpoint).items()
@@ -74,6 +84,7 @@ class FileStore:
                 self._write(checkpoint.run_id, {"format": FORMAT, "item": item, "tasks": tasks})
 
     def _path(self, run_id: str) -> Path:
+        """The item's file. The id is escaped, and a long one is shortened, so that any id is a safe name."""
         name = quote(run_id, safe="", errors="surrogatepass")
         if len(name) > _NAME_LENGTH:
             name = f"{name[: _NAME_LENGTH - 40]}+{digest(run_id)}"

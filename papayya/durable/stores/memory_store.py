@@ -1,4 +1,4 @@
-"""Checkpoints held as live objects."""
+"""A checkpoint store that keeps items as live objects."""
 
 import dataclasses
 import threading
@@ -14,13 +14,14 @@ def not_created(run_id: str) -> RuntimeError:
 
 
 class MemoryStore:
-    """Keeps checkpoints for the life of the object. Results need not be encodable."""
+    """Keeps items in memory for the life of the store, as tests often want. A result can be any object."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._items: dict[str, tuple[RunCheckpoint, dict[str, TaskEntry]]] = {}
 
     def load(self, run_id: str) -> RunCheckpoint | None:
+        """Return the item's checkpoint, or `None` if there is no such item."""
         with self._lock:
             if run_id not in self._items:
                 return None
@@ -32,6 +33,7 @@ class MemoryStore:
         return loaded
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
+        """Store a step's entry. Raises `RuntimeError` if the item has not been created."""
         with self._lock:
             checkpoint = self._touch(run_id)
             if checkpoint.item_id is None:
@@ -39,11 +41,13 @@ class MemoryStore:
             entries.add(self._items[run_id][1], entry)
 
     def set_status(self, run_id: str, status: str, output: Any = None) -> None:
+        """Store the item's status, with its output or error. Raises `RuntimeError` if it was not created."""
         with self._lock:
             checkpoint = self._touch(run_id)
             checkpoint.status, checkpoint.output = status, output
 
     def create(self, checkpoint: RunCheckpoint) -> None:
+        """Store a new item. If the id is already in use, nothing changes."""
         executions: dict[str, TaskEntry] = {}
         for entry in (*checkpoint.tasks, *checkpoint.started):
             entries.add(executions, entry)

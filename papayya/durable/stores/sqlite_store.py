@@ -1,4 +1,4 @@
-"""Checkpoints in a ledger file of their own."""
+"""A checkpoint store that keeps items in a SQLite ledger of its own."""
 
 import dataclasses
 import os
@@ -13,27 +13,35 @@ from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows, step_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import values
+from papayya._statuses import ItemStatus, Outcome
 from papayya.durable._records import ledger_rows
 from papayya.durable.stores.memory_store import not_created
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
 
 class SQLiteStore:
-    """Keeps items, and the runs of `map` and `iter`, in the ledger's tables in one SQLite file."""
+    """Keeps items that run without Temporal, and the runs of `map` and `iter`, in one SQLite file.
+
+    Args:
+        db_path: The file. It has the same tables as the ledger, and is created if it is missing.
+    """
 
     def __init__(self, db_path: str | os.PathLike[str] = ".papayya/local.db") -> None:
         self._ledger = Ledger(SQLite(Path(db_path)))
         weakref.finalize(self, self._ledger.close, wait=False).atexit = False
 
     def load(self, run_id: str) -> RunCheckpoint | None:
+        """Return the item's checkpoint, or `None` if there is no such item."""
         return self._ledger.read(ledger_rows.load_checkpoint, run_id).result()
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
+        """Store a step's entry. Raises `RuntimeError` if the item has not been created."""
         step = ledger_rows.step_row(entry)
         self._ledger.write(lambda db: step_rows.save(db, _existing(db, run_id), step)).result()
 
     def set_status(self, run_id: str, status: str, output: Any = None) -> None:
-        error = output if status == "failed" and isinstance(output, str) else None
+        """Store the item's status, with its output or error. Raises `RuntimeError` if it was not created."""
+        error = output if status == ItemStatus.FAILED and isinstance(output, str) else None
         result = ItemValues(output=None if error else values.dumps(output, "The item's output"), error=error)
 
         def write(db: sa.Connection) -> None:
@@ -43,9 +51,10 @@ class SQLiteStore:
         self._ledger.write(write).result()
 
     def create(self, checkpoint: RunCheckpoint) -> None:
+        """Store a new item. If the id is already in use, nothing changes."""
         new = ledger_rows.item_row(checkpoint)
         if not checkpoint.tasks:
-            tally = "failed_steps" if checkpoint.worst_outcome_status == "failed" else "degraded_steps"
+            tally = "failed_steps" if checkpoint.worst_outcome_status == Outcome.FAILED else "degraded_steps"
             counts: dict[str, Any] = {tally: checkpoint.degraded_count}
             new = dataclasses.replace(new, **counts)
         input = values.dumps(checkpoint.input_snapshot, "The item's input")
