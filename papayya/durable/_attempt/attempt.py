@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
-from papayya._fences import STREAK, FenceInputs, FenceViolation, find_violation
+from papayya._fences import Fence, FenceInputs, FenceViolation, find_violation
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
 from papayya._settings import rate_rule
@@ -345,7 +345,9 @@ class ItemAttempt:
         if ending.status == ItemStatus.COMPLETED or (self._has_body and ending.status != ItemStatus.FAILED):
             # The body recovered from these failures, or was stopped first. Then the next attempt will tell.
             amended += self.matcher.set_passed(self.root.failures, True)
-        if ending.violation and ending.violation.fence == STREAK:  # Steps in flight may have extended it.
+        if (
+            ending.violation and ending.violation.fence == Fence.STREAK
+        ):  # Steps in flight may have extended it.
             amended += self._fences.reject_streak(already_rejected=ending.amended)
         return dataclasses.replace(ending, amended=amended)
 

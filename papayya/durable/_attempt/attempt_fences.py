@@ -11,9 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from papayya._fences import (
-    BUDGET,
-    STREAK,
-    UNPRICED,
+    Fence,
     FenceInputs,
     FenceViolation,
     find_violation,
@@ -111,12 +109,12 @@ class AttemptFences:
         """See `ItemAttempt.park`."""
         with self._lock:
             amended = []
-            if violation.fence == STREAK:
+            if violation.fence == Fence.STREAK:
                 amended = self.reject_streak()
-            elif violation.fence == UNPRICED:
+            elif violation.fence == Fence.UNPRICED:
                 conceded = CallNotes(conceded=True)
                 amended = [entries.amend(entry, conceded) for entry in self._log.unpriced.values()]
-            elif violation.fence == BUDGET:
+            elif violation.fence == Fence.BUDGET:
                 amended = self._note_spent_agents()
             has_finished = self._calls.ending is not None and self._calls.ending.is_final
         self._calls.stop(Ending.paused_by(violation, amended), now=has_finished)
@@ -179,7 +177,9 @@ class AttemptFences:
     def _note_spent_agents(self) -> list[TaskEntry]:
         """Record, on one entry, which nested agents have spent their budgets and the item's budget now."""
         violations = {agent: find_violation(self._inputs_of(agent)) for agent in self._agents_about_to_step()}
-        spent = [agent for agent, violation in violations.items() if violation and violation.fence == BUDGET]
+        spent = [
+            agent for agent, violation in violations.items() if violation and violation.fence == Fence.BUDGET
+        ]
         latest = next(filter(spent[0].covers, reversed(self._log.ended())), None) if spent else None
         budgets = self._log.budgets_at_pause | {agent.name: self.limits.budget_nanos for agent in spent}
         return [entries.amend(latest, CallNotes(outgrown=budgets))] if latest else []

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 from papayya._fences import FenceViolation
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
-from papayya._statuses import ItemStatus, Label
+from papayya._statuses import PARKED, RAN_TO_END, ItemStatus, Label
 from papayya._util.threads import done, resolve
 from papayya.durable._records.failures import Failure
 from papayya.durable._steps.step_call import Call
@@ -74,7 +74,7 @@ class Ending:
     @property
     def is_final(self) -> bool:
         """Whether the item completes or fails."""
-        return self.status in (ItemStatus.COMPLETED, ItemStatus.FAILED)
+        return self.status in RAN_TO_END
 
     @property
     def lets_steps_finish(self) -> bool:
@@ -92,7 +92,7 @@ class Ending:
         """The exception that tells the body of item `id` why it cannot go on."""
         if self.raises is not None:
             return self.raises()
-        if self.status in (ItemStatus.PAUSED, ItemStatus.QUARANTINE):
+        if self.status in PARKED:
             return WorkloadPaused(self.reason or str(self.status), id)
         if self.status == ItemStatus.CANCELLED:
             return ItemCancelled(f"Item {id!r} was stopped: {self.reason}.")

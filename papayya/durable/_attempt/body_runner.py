@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from papayya._fences import CREDIT, FenceViolation, find_violation
+from papayya._fences import Fence, FenceViolation, find_violation
 from papayya._statuses import ItemStatus
 from papayya._util.threads import running_loop
 from papayya.durable import active_context
@@ -83,7 +83,7 @@ async def body_raised(attempt: ItemAttempt, error: BaseException, waiter: Waiter
 def pause_for(error: BaseException) -> Ending | None:
     """The ending for an exception that pauses its item, or `None` for any other exception."""
     if isinstance(error, CreditExhausted):
-        return Ending.paused_by(FenceViolation(CREDIT, CREDIT))
+        return Ending.paused_by(FenceViolation(Fence.CREDIT, Fence.CREDIT.value))
     if isinstance(error, WorkloadPaused):
         return Ending(status=ItemStatus.PAUSED, reason=str(error.reason), pause_reason=str(error.reason))
     if isinstance(error, BaseExceptionGroup):

@@ -45,7 +45,7 @@ class SQLiteStore:
         result = ItemValues(output=None if error else values.dumps(output, "The item's output"), error=error)
 
         def write(db: sa.Connection) -> None:
-            item_rows.change_status(db, _existing(db, run_id), status)
+            item_rows.overwrite_status(db, _existing(db, run_id), status)
             item_rows.set_result(db, run_id, result)
 
         self._ledger.write(write).result()
