@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from papayya._serialization.moved_classes import current_name
+
 _found: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
@@ -17,7 +19,8 @@ def name_of(cls: type) -> str:
 
 
 def find_class(name: str, declared: Any = None) -> type | None:
-    """The class called `name`: one in the declared type, else in its module, else wherever it has moved."""
+    """The class with this stored name: one in the `declared` type, in its module, or where it moved."""
+    name = current_name(name)
     module, _, qualname = name.partition(":")
     for cls in _classes_in(declared):
         if cls.__qualname__ == qualname:
@@ -46,7 +49,8 @@ _missing: dict[tuple[str, str], int] = {}
 
 
 def _search(module: str, qualname: str) -> type | None:
-    # Walking every class takes milliseconds, so a miss stands until another module is imported.
+    """Look through all classes for one with this name in its module, else for the user's only namesake."""
+    # Walking every class takes milliseconds, so a miss is remembered until another module is imported.
     if _missing.get((module, qualname)) == len(sys.modules) and "<locals>" not in qualname:
         return None
     seen: dict[int, type] = {}
@@ -70,6 +74,7 @@ def _search(module: str, qualname: str) -> type | None:
 
 
 def is_library(module: str) -> bool:
+    """Whether the module belongs to the standard library or an installed package, and not to the user."""
     package = module.partition(".")[0]
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path

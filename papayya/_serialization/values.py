@@ -189,6 +189,10 @@ def _is_clean(text: str) -> bool:
     return text.isascii() or not SURROGATE.search(text)
 
 
+def _is_json_key(key: Any) -> bool:
+    return (type(key) is str or isinstance(key, Label)) and key != "$" and _is_clean(key)
+
+
 def _encode(value: Any, depth: int, rules: _Rules) -> Any:
     cls = type(value)
     if value is None or cls is bool:
@@ -209,8 +213,8 @@ def _encode(value: Any, depth: int, rules: _Rules) -> Any:
 
     if cls is list:
         return [inner(part) for part in value]
-    if cls is dict and all(type(key) is str and key != "$" and _is_clean(key) for key in value):
-        return {key: inner(part) for key, part in value.items()}
+    if cls is dict and all(map(_is_json_key, value)):
+        return {str(key): inner(part) for key, part in value.items()}
     if cls is collections.deque:
         return _tag("deque", [inner(part) for part in value], m=value.maxlen)
     if _COLLECTIONS.get(cls.__name__) is cls:
