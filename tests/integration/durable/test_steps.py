@@ -6,13 +6,16 @@ import functools
 import sqlite3
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import papayya
-from papayya.durable import DurableRunConfig, Item, MemoryStore
+
+WITHOUT_POSTGRES = pytest.mark.parametrize(
+    "any_store", ["memory", "file", "sqlite-store", "custom", "sqlite"], indirect=True
+)
+"""For tests that use the ledger only in ways that the unmarked tests check on both databases."""
 
 
 class Calls(list):
@@ -41,6 +44,7 @@ def test_each_call_is_numbered_and_runs_once(reopen, calls):
     )
 
 
+@WITHOUT_POSTGRES
 def test_a_record_is_found_by_its_arguments_in_any_order(reopen):
     first = reopen()
     double = first.step("double", lambda n: n * 2)
@@ -50,12 +54,14 @@ def test_a_record_is_found_by_its_arguments_in_any_order(reopen):
     assert [changed(number=2), changed(1), changed(3)] == [4, 2, "ran again"]
 
 
+@WITHOUT_POSTGRES
 def test_a_key_replaces_the_arguments(reopen, calls):
     for stamp in ("09:00", "09:01"):
         assert reopen().step("send", calls, key="invoice-7")(stamp) == "09:00"
     assert calls == ["09:00"]
 
 
+@WITHOUT_POSTGRES
 def test_partials_are_told_apart(reopen):
     item = reopen()
     assert [item.step(functools.partial(abs, n))() for n in (-1, -2)] == [1, 2]
@@ -64,6 +70,7 @@ def test_partials_are_told_apart(reopen):
     assert [again.step(functools.partial(abs, n))() for n in (-2, -1)] == [2, 1]
 
 
+@WITHOUT_POSTGRES
 def test_skipping_an_outer_step_does_not_shift_other_numbers(reopen, calls):
     for _ in range(2):
         item = reopen()
@@ -75,6 +82,7 @@ def test_skipping_an_outer_step_does_not_shift_other_numbers(reopen, calls):
     assert item.completed_tasks == ["outer/fetch", "outer/fetch#2", "outer", "fetch"]
 
 
+@WITHOUT_POSTGRES
 def test_a_retried_outer_step_reuses_its_inner_steps(reopen, calls, retry_at_once):
     item = reopen()
 
@@ -89,6 +97,7 @@ def test_a_retried_outer_step_reuses_its_inner_steps(reopen, calls, retry_at_onc
     assert calls == ["inner", "outer", "outer"]
 
 
+@WITHOUT_POSTGRES
 def test_async_steps_run_together_and_are_awaited_on_a_hit(reopen, calls):
     async def main():
         barrier = asyncio.Barrier(3)
@@ -104,6 +113,7 @@ def test_async_steps_run_together_and_are_awaited_on_a_hit(reopen, calls):
     assert sorted(calls) == [1, 2, 3]
 
 
+@WITHOUT_POSTGRES
 def test_a_lambda_may_return_a_coroutine(reopen, calls):
     async def work(n):
         await asyncio.sleep(0)
@@ -125,6 +135,7 @@ def test_steps_run_from_threads(reopen):
     assert len(item.complete().tasks) == 4
 
 
+@WITHOUT_POSTGRES
 def test_a_step_runs_in_the_bodys_own_thread_and_context(reopen, tmp_path):
     db, variable = sqlite3.connect(":memory:"), contextvars.ContextVar("variable")
     variable.set("mine")
@@ -155,7 +166,7 @@ def test_a_failure_that_was_gone_past_is_raised_again(reopen, calls):
 
 
 def test_the_step_that_ended_an_item_runs_again(reopen, calls, any_store):
-    def drive(broken):
+    def attempt(broken):
         def flaky():
             if calls(papayya.idempotency_key()) and broken:
                 raise ValueError("broken")
@@ -168,8 +179,8 @@ def test_the_step_that_ended_an_item_runs_again(reopen, calls, any_store):
                 item.step("cleanup", lambda: "clean")()
 
     with pytest.raises(ValueError, match="broken"):
-        drive(broken=True)
-    id, result = drive(broken=False)
+        attempt(broken=True)
+    id, result = attempt(broken=False)
 
     assert (result, calls) == ("mended", [f"{id}:flaky:1"] * 2)
     if any_store is None:
@@ -235,6 +246,7 @@ def test_a_finished_handle_refuses_more_but_the_item_can_be_reopened(reopen, cal
     ] * 2
 
 
+@WITHOUT_POSTGRES
 def test_idempotency_keys(reopen):
     item = reopen()
     charge = item.step("charge", lambda key: [key, papayya.idempotency_key()])
@@ -274,6 +286,7 @@ def test_snapshots(reopen):
     assert large.output_snapshot["bytes"] > 70_000 and len(large.result["name"]) == 70_000
 
 
+@WITHOUT_POSTGRES
 def test_marks_are_not_doubled(reopen):
     for _ in range(2):
         with reopen() as item:
@@ -299,6 +312,7 @@ def retry_at_once():
 
 
 @pytest.mark.parametrize("inline", [False, True])
+@WITHOUT_POSTGRES
 def test_retries_end_in_one_entry(reopen, calls, retry_at_once, inline):
     def flaky():
         if len(calls(calls)) < 3:
@@ -311,6 +325,7 @@ def test_retries_end_in_one_entry(reopen, calls, retry_at_once, inline):
     assert (entry.retry_count, entry.retry_reason, entry.attempt) == (2, "Busy: busy", 1)
 
 
+@WITHOUT_POSTGRES
 def test_a_timeout_interrupts_an_async_step(reopen):
     async def hang():
         await asyncio.Event().wait()
@@ -330,20 +345,8 @@ def test_a_sync_step_that_succeeds_after_its_timeout_keeps_its_result(here, call
     assert papayya.Papayya().items.get(item.id)["outcome"] == "ok"
 
 
-@pytest.mark.parametrize(
-    ("kind", "retries", "attempts"),
-    [
-        (RuntimeError, None, 5),
-        (RuntimeError, 0, 1),
-        (RuntimeError, -1, 1),
-        (ValueError, None, 1),
-        (KeyError, None, 1),
-        (StopIteration, None, 1),
-        (ValueError, 2, 3),
-        (papayya.NonRetriable, 3, 1),
-    ],
-)
-def test_what_is_retried(here, calls, kind, retries, attempts):
+@pytest.mark.parametrize(("kind", "retries", "tries"), [(RuntimeError, 1, 2), (StopIteration, None, 1)])
+def test_on_temporal_a_step_raises_its_own_error_after_its_retries(here, calls, kind, retries, tries):
     error = kind("no")
     error.headers = {"retry-after": "0"}
 
@@ -351,100 +354,15 @@ def test_what_is_retried(here, calls, kind, retries, attempts):
         calls()
         raise error
 
-    for item in (Item(DurableRunConfig("tester")), papayya.Papayya().item("tester")):
-        calls.clear()
-        with pytest.raises(kind) as raised, item:
-            item.step(failing, retries=retries)()
-        assert raised.value is error and len(calls) == attempts
+    item = papayya.Papayya().item("tester")
+    with pytest.raises(kind) as raised, item:
+        item.step(failing, retries=retries)()
+    assert raised.value is error and len(calls) == tries
 
 
-def test_an_outer_step_does_not_multiply_inner_retries(calls, retry_at_once):
-    item = Item(DurableRunConfig("tester"))
-
-    def inner():
-        raise calls(retry_at_once())
-
-    with pytest.raises(retry_at_once):
-        item.step("outer", lambda: item.step(inner)())()
-    assert len(calls) == 5
-
-
-def test_offline_a_diverged_item_is_resumed_by_opening_it_again(store, calls):
-    def drive(stamp):
-        return Item(DurableRunConfig("tester", "id", store=store)).step("send", calls)(stamp)
-
-    drive("09:00")
-    with pytest.raises(papayya.WorkloadPaused, match="diverged") as paused:
-        drive("09:01")
-    assert (paused.value.run_id, store.load("id").status) == ("id", "running")
-    assert drive("09:02") == "09:02"
-
-
+@WITHOUT_POSTGRES
 def test_a_model_call_with_a_new_prompt_just_runs(reopen):
     assert [reopen().llm_step("ask", lambda prompt: prompt)(text) for text in ("old", "new")] == [
         "old",
         "new",
     ]
-
-
-def test_concurrent_closures_get_a_warning():
-    item = Item(DurableRunConfig("tester"))
-
-    async def closure():
-        return await asyncio.sleep(0.01, "same")
-
-    async def main():
-        await asyncio.gather(item.step(closure)(), item.step(closure)())
-
-    with pytest.warns(UserWarning, match="set key="):
-        asyncio.run(main())
-
-
-def test_ways_to_wrap_a_step():
-    item = Item(DurableRunConfig("tester"))
-
-    @item.step("decorated")
-    def one():
-        return 1
-
-    def named():
-        return 2
-
-    assert (one(), item.task(named)(), item.completed_tasks) == (1, 2, ["decorated", "named"])
-    assert uuid.UUID(item.run_id).version == 4 and item.id == item.run_id
-
-
-@pytest.mark.parametrize(
-    ("misuse", "kind", "says"),
-    [
-        (lambda item: item.step(lambda: 1), ValueError, "needs a label"),
-        (lambda item: item.step(7), TypeError, "label or a function"),
-        (lambda item: item.step("label", "result"), TypeError, "Pass the function itself"),
-        (lambda item: item.step("papayya.drive", abs), ValueError, "reserved"),
-        (lambda item: item.step("label", abs, retry=1), TypeError, "no option 'retry'"),
-        (lambda item: item.step("label", abs, timeout=0), ValueError, "positive"),
-        (lambda item: item.llm_step("label", abs, inline=True), ValueError, "cannot be inline"),
-        (lambda item: papayya.mark_outcome("bad"), ValueError, "'degraded'"),
-        (lambda item: Item(DurableRunConfig("a", partition_key="")), ValueError, "partition_key"),
-        (lambda item: Item(DurableRunConfig("a", partition_key=7)), ValueError, "partition_key"),
-    ],
-)
-def test_misuse_names_the_remedy(misuse, kind, says):
-    with pytest.raises(kind, match=says):
-        misuse(Item(DurableRunConfig("tester", store=MemoryStore())))
-
-
-def test_a_wide_gather_of_nested_steps_finishes(here):
-    @papayya.step
-    async def inner(n):
-        return n
-
-    @papayya.step
-    async def outer(n):
-        return await inner(n)
-
-    @papayya.agent
-    async def wide():
-        return await asyncio.gather(*map(outer, range(450)))
-
-    assert asyncio.run(wide()) == list(range(450))

@@ -64,7 +64,7 @@ VALUES = st.recursive(
 
 @contextlib.contextmanager
 def an_item():
-    """Each call of what it gives drives the same item again, from what is on disk."""
+    """Each call of what it yields opens the same item again, from what is on disk."""
     with tempfile.TemporaryDirectory() as folder:
         yield lambda: papayya.Papayya(store=FileStore(folder)).item("job", run_id="item")
 
@@ -80,9 +80,9 @@ def exactly(value):
 
 @given(VALUES)
 def test_a_value_comes_back_exactly(value):
-    with an_item() as drive:
-        drive().step("make", lambda: value)()
-        assert exactly(drive().step("make", pytest.fail)()) == exactly(value)
+    with an_item() as reopen:
+        reopen().step("make", lambda: value)()
+        assert exactly(reopen().step("make", pytest.fail)()) == exactly(value)
 
 
 CALLS = st.lists(
@@ -101,10 +101,10 @@ def test_a_call_gets_its_own_record_in_any_order_and_never_anothers(first, added
     def make(item, calls):
         return [item.step(label, work)(label, argument) for label, argument in calls]
 
-    with an_item() as drive:
-        recorded = make(drive(), first)
+    with an_item() as reopen:
+        recorded = make(reopen(), first)
         second = [*random.sample(first, len(first)), *added]
-        results = make(drive(), second)
+        results = make(reopen(), second)
     assert [call for call, _ in results] == list(map(repr, second))
     assert sorted(results[: len(first)]) == sorted(recorded)
     assert ran == list(map(repr, first + added))
@@ -112,11 +112,11 @@ def test_a_call_gets_its_own_record_in_any_order_and_never_anothers(first, added
 
 @given(VALUES, VALUES)
 def test_other_arguments_never_get_the_record(one, other):
-    with an_item() as drive:
-        drive().llm_step("ask", lambda _: "first")(one)
-        answer = drive().llm_step("ask", lambda _: "second")(other)
+    with an_item() as reopen:
+        reopen().llm_step("ask", lambda _: "first")(one)
+        answer = reopen().llm_step("ask", lambda _: "second")(other)
         assert answer == "second" or one == other
-        assert drive().llm_step("ask", pytest.fail)(one) == "first"
+        assert reopen().llm_step("ask", pytest.fail)(one) == "first"
 
 
 def steps_before_a_pause(results, **options):
