@@ -18,6 +18,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError,
 
 from papayya.workflows import messages, signal_menu, web_ui
 from papayya.workflows.callback_delivery import deliver_callback
+from papayya.workflows.data_converter import decode
 from papayya.workflows.fence_interceptor import StepHeld
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import (
@@ -32,7 +33,6 @@ from papayya.workflows.messages import (
     SyncInput,
     SyncResult,
 )
-from papayya.workflows.payloads import decode
 from papayya.workflows.signals import read_signal
 
 _CONTINUE_AT_EVENTS = 2000

@@ -12,8 +12,8 @@ from temporalio.exceptions import ActivityError
 
 from papayya.workflows import messages, signal_menu, web_ui
 from papayya.workflows.callback_delivery import deliver_callback
+from papayya.workflows.data_converter import decode
 from papayya.workflows.messages import RunProgress, RunWorkflowInput
-from papayya.workflows.payloads import decode
 from papayya.workflows.signals import read_signal
 
 _CONTINUE_AT_EVENTS = 2000
