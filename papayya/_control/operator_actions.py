@@ -1,25 +1,26 @@
-"""Carries out what operators decide, whether they use the client or a signal."""
+"""Carries out what operators decide: first in the ledger, and then by signalling the workflows."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
+import sqlalchemy as sa
 from temporalio.service import RPCError
 
 from papayya._control.workflow_client import WorkflowClient
-from papayya._fences import RATE
+from papayya._fences import Fence
 from papayya._ledger.commands import decisions, resumes, submissions
-from papayya._ledger.commands.decisions import UnsentDecision
+from papayya._ledger.commands.decisions import RUN_CANCELLED, Decision
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.approval_rows import Ruling
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
-from papayya.errors import PapayyaAPIError
+from papayya.errors import CapReached, PapayyaAPIError, WrongState
 
 logger = logging.getLogger("papayya")
 
@@ -32,50 +33,47 @@ _SENDING_SECONDS = 2
 
 
 async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
-    """Act on all of them, a few at a time."""
+    """Act on every thing, a few at a time. An error is raised only once no action is running."""
     waiting = iter(things)
 
     async def work() -> None:
         for thing in waiting:
             await act(thing)
 
-    for ended in await asyncio.gather(*(work() for _ in range(_AT_ONCE)), return_exceptions=True):
-        if ended is not None:
-            raise ended
+    for error in await asyncio.gather(*(work() for _ in range(_AT_ONCE)), return_exceptions=True):
+        if error is not None:
+            raise error
 
 
-async def decide(
-    workflows: WorkflowClient,
-    id: str,
-    action: str,
-    *,
-    reason: str | None = None,
-    budget_usd: float | None = None,
-    ruling: Ruling | None = None,
-    by: str | None = None,
-) -> ItemRow:
+def record_cancellation(db: sa.Connection, id: str, reason: str) -> ItemRow:
+    """Cancel an item in the ledger, without signalling. The reason is the request's id, so it can repeat."""
+    return decisions.apply_from_signal(db, id, Decision("cancel", reason), reason)[0]
+
+
+async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision) -> ItemRow:
     """Apply a decision in the ledger, which needs no worker, and then signal the item's workflow.
 
-    Raises `PapayyaAPIError` if the ledger refuses it. Once it is written it stands, so a signal that
-    cannot be sent is only logged, and `send_unsent` sends it later.
+    Raises `WrongState` if the ledger refuses it. Once it is written it stands, so a signal that cannot be
+    sent is only logged, and `send_unsent` sends it later.
     """
-    recorded = workflows.ledger.write(
-        decisions.record, id, action=action, reason=reason, budget_usd=budget_usd, ruling=ruling, by=by
-    )
-    row, signal = await result_of(recorded)
+    row, signal = await result_of(workflows.ledger.write(decisions.apply_from_client, id, decision))
     if isinstance(signal, str):
-        raise PapayyaAPIError(409, signal)
+        raise WrongState(signal)
     try:
         await _send(workflows, row, signal)
     except (RPCError, LedgerUnavailable) as error:
         logger.warning(
             "The decision to %s item %s is recorded and stands. Its workflow may not have been told (%s), "
             "so a worker will tell it.",
-            action,
+            decision.action,
             id,
             error,
         )
     return row
+
+
+async def decide(workflows: WorkflowClient, id: str, action: Any, **fields: Any) -> ItemRow:  # TEMP
+    return await apply_decision(workflows, id, Decision(action, **fields))
 
 
 async def send_unsent(workflows: WorkflowClient) -> None:
@@ -85,73 +83,72 @@ async def send_unsent(workflows: WorkflowClient) -> None:
     await for_each(found, lambda pair: _send(workflows, *pair))
 
 
-async def _send(workflows: WorkflowClient, row: ItemRow, signal: UnsentDecision) -> None:
-    """The signal holds only ids. What a person typed stays in the ledger, out of Temporal's history."""
+async def _send(workflows: WorkflowClient, row: ItemRow, signal: decisions.UnsentDecision) -> None:
+    """Signal only the decision's ids. What a person typed stays in the ledger, out of Temporal's history."""
     if signal.action == "cancel":
-        heard = await workflows.cancel(row.id)
+        is_open = await workflows.cancel(row.id)
     else:
         call = {} if signal.call_id is None else {"call_id": signal.call_id}
-        heard = await workflows.signal(row.id, signal.action, {"request_id": signal.request_id, **call})
-    if not heard and row.task_queue and row.host_id is None:
+        is_open = await workflows.signal(row.id, signal.action, {"request_id": signal.request_id, **call})
+    if not is_open and row.task_queue and row.host_id is None:
         await workflows.restart_workflow(row.id)
     await result_of(workflows.ledger.write(decisions.mark_sent, signal))
 
 
 async def wake_run(workflows: WorkflowClient, id: str) -> None:
-    """Tell a run about a change that is already in the ledger. If that fails, its own timer finds it."""
+    """Tell a run about a change that is already in the ledger. If that fails, the run's timer finds it."""
     with contextlib.suppress(RPCError, LedgerUnavailable):
         await workflows.wake_run(id)
 
 
 async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) -> None:
     """Lift the run's pause, and resume its paused items."""
-    await result_of(workflows.ledger.write(resumes.resume_run, id, cap_nanos))
+    try:
+        await result_of(workflows.ledger.write(resumes.resume_run, id, cap_nanos))
+    except CapReached as error:
+        raise error.with_remedy("Resume it with a higher one: budget_usd=.") from None
     await wake_run(workflows, id)
-    await _decide_all(workflows, "resume", statuses=["paused"], run_id=id)
+    await _apply_to_all(workflows, Decision("resume"), [ItemStatus.PAUSED], run_id=id)
     await wake_run(workflows, id)
 
 
 async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
-    """Lift the rate fence, and let the items that it held start. Gives how many there were."""
-    held = await result_of(workflows.ledger.write(resumes.resume_agent, agent))
-    resumed = await _decide_all(workflows, "resume", statuses=["paused"], agent=agent, fence=RATE)
-    await for_each(held, lambda id: wake_run(workflows, id))
-    return resumed
+    """Lift an agent's rate fence, and resume the items that it paused. Returns how many were resumed."""
+    runs = await result_of(workflows.ledger.write(resumes.resume_agent, agent))
+    count = await _apply_to_all(
+        workflows, Decision("resume"), [ItemStatus.PAUSED], agent=agent, fence=Fence.RATE
+    )
+    await for_each(runs, lambda id: wake_run(workflows, id))
+    return count
 
 
 async def cancel_run(workflows: WorkflowClient, id: str) -> None:
-    """No model call or item starts once the first write is committed. It is safe to repeat."""
-    await result_of(workflows.ledger.write(run_rows.update, id, cancelled=True))
-    await _decide_all(workflows, "cancel", statuses=item_rows.OPEN, run_id=id)
-    while not await result_of(
-        workflows.ledger.write(submissions.cancel_waiting, id, decisions.RUN_CANCELLED)
-    ):
+    """Cancel a run and its items. No model call or item starts after the first write. It can be repeated."""
+    write, cancel = workflows.ledger.write, Decision("cancel", RUN_CANCELLED)
+    await result_of(write(run_rows.update, id, cancelled=True))
+    await _apply_to_all(workflows, cancel, OPEN, run_id=id)
+    while not await result_of(write(submissions.cancel_waiting, id, RUN_CANCELLED)):
         pass
-    await _decide_all(
-        workflows, "cancel", statuses=item_rows.OPEN, run_id=id
-    )  # Any that were let in meanwhile.
-    await result_of(workflows.ledger.write(run_rows.update, id, delivered=True))
+    await _apply_to_all(workflows, cancel, OPEN, run_id=id)  # More items may have been admitted meanwhile.
+    await result_of(write(run_rows.update, id, delivered=True))
 
 
-async def _decide_all(
-    workflows: WorkflowClient, action: str, *, statuses: Iterable[str], **equal: str
+async def _apply_to_all(
+    workflows: WorkflowClient, decision: Decision, statuses: Sequence[ItemStatus], **equal: str
 ) -> int:
-    decided, before = 0, None
+    """Apply a decision to every admitted item that matches. Returns how many accepted it."""
+    read, count, before = workflows.ledger.read, 0, None
 
     async def act(row: ItemRow) -> None:
-        nonlocal decided
-        if action == "cancel" or not row.detached:
-            with contextlib.suppress(PapayyaAPIError):  # It has moved on by itself.
-                await decide(
-                    workflows, row.id, action, reason=decisions.RUN_CANCELLED if action == "cancel" else None
-                )
-                decided += 1
+        nonlocal count
+        if decision.action == "cancel" or not row.detached:  # Only its caller can resume a detached item.
+            with contextlib.suppress(PapayyaAPIError):  # The item's status has changed meanwhile.
+                await apply_decision(workflows, row.id, decision)
+                count += 1
 
     while page := await result_of(
-        workflows.ledger.read(
-            item_rows.search, statuses=[*statuses], admitted=True, before=before, limit=_PAGE, **equal
-        )
+        read(item_rows.search, statuses=statuses, admitted=True, before=before, limit=_PAGE, **equal)
     ):
         await for_each(page, act)
         before = page[-1].number
-    return decided
+    return count

@@ -1,4 +1,4 @@
-"""papayya's own counters, beside those of Temporal's runtime."""
+"""papayya's own counters. They are served with the metrics of Temporal's runtime."""
 
 from temporalio.common import MetricMeter
 
@@ -15,7 +15,7 @@ class Metrics:
         self._tokens = meter.create_counter("papayya_tokens", "Tokens of model calls")
         self._cost = meter.create_counter("papayya_cost_nanodollars", "The priced cost of model calls")
 
-    def step(self, agent: str, entry: TaskEntry) -> None:
+    def count_step(self, agent: str, entry: TaskEntry) -> None:
         labels = {"agent": shorten(agent)}
         self._steps.add(1, {**labels, "kind": shorten(entry.kind or "step"), "outcome": entry.outcome_status})
         if entry.llm_total_tokens or entry.cost_usd:
@@ -23,5 +23,5 @@ class Metrics:
             self._tokens.add(entry.llm_total_tokens or 0, labels)
             self._cost.add(nanos_of(entry), labels)
 
-    def item(self, row: ItemRow) -> None:
+    def count_item(self, row: ItemRow) -> None:
         self._attempts.add(1, {"agent": shorten(row.agent), "status": row.status, "outcome": row.outcome})

@@ -26,12 +26,12 @@ class BackgroundLoop:
 
     def _run(self) -> None:
         while True:
-            # A task that raises one of these has it as its result, and the other tasks must go on.
+            # These escape from the loop when a task raises them, but the other tasks must go on.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self.loop)
+        return submit(self.loop, work)
 
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Await the work from any loop. Cancelling the wait cancels it."""
@@ -42,7 +42,7 @@ class BackgroundLoop:
             future.cancel()
 
     async def relay(self, source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-        """Run the generator here, for a reader on any loop."""
+        """Run the generator on this loop, and yield its values to a reader on any other."""
         reader = asyncio.get_running_loop()
         queue: asyncio.Queue[list[T]] = asyncio.Queue()
 
@@ -72,7 +72,7 @@ def shared_loop(name: str) -> BackgroundLoop:
 
 
 def io_loop() -> BackgroundLoop:
-    """Where connections to providers and MCP servers live, so that every thread and loop can share them."""
+    """The loop for connections to providers and MCP servers, so that every thread can share them."""
     return shared_loop("papayya-io")
 
 
@@ -80,6 +80,11 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args
     """Call back on `loop` from any thread, in an empty context. A closed loop is ignored."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
+
+
+def submit(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run the work on `loop` from any thread, in an empty context."""
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop)
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -97,6 +102,7 @@ def _reap(task: asyncio.Task[Any]) -> None:
 
 
 def done(value: T) -> Future[T]:
+    """A future that already has this result."""
     future: Future[T] = Future()
     future.set_result(value)
     return future

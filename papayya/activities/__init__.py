@@ -1,1 +1,1 @@
-"""The activities of an item, and the link between them and the body that runs beside them."""
+"""The activities that papayya's workflows schedule. `_bridge` connects them to a running body."""

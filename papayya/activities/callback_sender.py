@@ -7,59 +7,56 @@ from typing import Any
 
 import sqlalchemy as sa
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from papayya._control.workflow_client import WorkflowClient
+from papayya._ledger.ledger import Ledger
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._serialization import previews, values
 from papayya._util.threads import in_thread, result_of
+from papayya.activities.expected_errors import check_ledger, expected_error
 from papayya.durable._records import client_records
 from papayya.models.provider_errors import is_transient_status, retry_after
 from papayya.workflows import messages
-from papayya.workflows.callback_delivery import ATTEMPT_SECONDS, ATTEMPTS
+from papayya.workflows.callback_delivery import MAX_TRIES, TRY_SECONDS
 
 _MAX_DELAY_SECONDS = 600
 
 
 class CallbackSender:
-    def __init__(self, workflows: WorkflowClient) -> None:
-        self._workflows = workflows
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
 
     @activity.defn(name=messages.CALLBACK)
-    async def send(self, wire: dict[str, Any]) -> None:
-        info, ledger = activity.info(), self._workflows.ledger
+    async def send_callback(self, input: messages.RunWorkflowInput) -> None:
+        """Post the record once, and store the result. It raises to have Temporal try again."""
+        info, ledger = activity.info(), self._ledger
         id, is_run = str(info.workflow_id), info.workflow_type == messages.RUN_WORKFLOW
-        self._workflows.check_ledger(messages.RunWorkflowInput.model_validate(wire).ledger, id)
+        check_ledger(ledger, input.ledger, id)
         url, record = await result_of(ledger.read(_final_record, id, is_run))
         headers = {"Content-Type": "application/json", "Idempotency-Key": str(info.workflow_run_id)}
-        delay, final = None, info.attempt >= ATTEMPTS
+        delay, final = None, info.attempt >= MAX_TRIES
         try:
-            async with asyncio.timeout(ATTEMPT_SECONDS):
-                response = await result_of(
-                    in_thread(lambda: _post(url, record, headers), name="papayya-post")
-                )
-        except Exception as error:  # Its message may quote the address.
+            async with asyncio.timeout(TRY_SECONDS):
+                posted = in_thread(lambda: _post(url, record, headers), name="papayya-post")
+                response = await result_of(posted)
+        except Exception as error:  # Its message may quote the URL, which may hold a secret.
             problem = f"no answer ({type(error).__name__})"
         else:
             if response.is_success:
-                return await result_of(ledger.write(_note, id, is_run, "delivered"))
+                return await result_of(ledger.write(_store_status, id, is_run, "delivered"))
             problem, delay = f"status {response.status_code}", retry_after(response)
             final = final or not is_transient_status(response.status_code)
-        await result_of(ledger.write(_note, id, is_run, f"{'failed' if final else 'retrying'}: {problem}"))
-        raise ApplicationError(
-            f"The callback got {problem}.",
-            non_retryable=final,
-            next_retry_delay=timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None,
-            category=ApplicationErrorCategory.BENIGN,
-        )
+        status = f"{'failed' if final else 'retrying'}: {problem}"
+        await result_of(ledger.write(_store_status, id, is_run, status))
+        wait = timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None
+        raise expected_error(f"The callback got {problem}.", non_retryable=final, next_retry_delay=wait)
 
 
 def _post(url: str, record: object, headers: dict[str, str]) -> Any:
     import httpx2  # Few processes ever need it.
 
     body = json.dumps(previews.plain(values.encode_lossy(record)))
-    with httpx2.stream("POST", url, content=body, headers=headers, timeout=ATTEMPT_SECONDS) as response:
+    with httpx2.stream("POST", url, content=body, headers=headers, timeout=TRY_SECONDS) as response:
         return response
 
 
@@ -70,7 +67,7 @@ def _final_record(db: sa.Connection, id: str, is_run: bool) -> tuple[str, object
     return row.callback_url or "", client_records.item_record(row, stored)
 
 
-def _note(db: sa.Connection, id: str, is_run: bool, status: str) -> None:
+def _store_status(db: sa.Connection, id: str, is_run: bool, status: str) -> None:
     if is_run:
         run_rows.update(db, id, callback_status=status)
     else:

@@ -1,18 +1,21 @@
-"""Shows Temporal that the host is alive for as long as an activity waits."""
+"""Sends heartbeats while an activity waits, to show Temporal that the host is alive."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from papayya._timings import Timings
+from papayya.activities.expected_errors import expected_error
 
 
 @contextlib.contextmanager
-def heartbeating(note: Callable[[], str | None] = lambda: None) -> Iterator[None]:
-    """`note` says what the body is waiting for. It goes into each heartbeat, at once if there is one."""
+def heartbeating(wait_reason: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+    """Heartbeat twice in each of the activity's timeouts, until the block ends.
+
+    Each heartbeat carries `wait_reason()`, for the Web UI. If there is a reason, the first is sent at once.
+    """
     loop = asyncio.get_running_loop()
     timeout = activity.info().heartbeat_timeout  # A local activity has none.
     interval = (timeout.total_seconds() if timeout else Timings.heartbeat_seconds) / 2
@@ -20,15 +23,15 @@ def heartbeating(note: Callable[[], str | None] = lambda: None) -> Iterator[None
 
     def beat() -> None:
         nonlocal timer
-        activity.heartbeat(*filter(None, [note()]))
+        activity.heartbeat(*filter(None, [wait_reason()]))
         timer = loop.call_later(interval, beat)
 
-    timer = loop.call_later(0 if note() else interval, beat)
+    timer = loop.call_later(0 if wait_reason() else interval, beat)
     try:
         yield
     except asyncio.CancelledError:
-        # Routine: the workflow has moved on, and the body is not affected. The SDK would log a traceback.
+        # This is routine: the workflow has moved on, and the body is not affected.
         message = "The activity was withdrawn; its step belongs to the host and goes on."
-        raise ApplicationError(message, type="Withdrawn", category=ApplicationErrorCategory.BENIGN) from None
+        raise expected_error(message, type="Withdrawn") from None
     finally:
         timer.cancel()

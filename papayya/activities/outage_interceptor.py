@@ -1,18 +1,23 @@
-"""Has an activity that meets an outage retried without a traceback. The outage is logged where items wait."""
+"""Keeps outages from filling the log with tracebacks. The code that waits out an outage logs it once."""
 
 from typing import Any
 
 from temporalio import worker
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._ledger.ledger import LedgerUnavailable
-from papayya.errors import PapayyaAPIError
+from papayya.activities.expected_errors import expected_error
+from papayya.errors import NotFound
 
-_SILENCE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
+_UNREACHABLE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 
 
 class OutageInterceptor(worker.Interceptor):
+    """Marks an activity's error as expected if the ledger or Temporal was unreachable. It is still retried.
+
+    So is `NotFound`, because the activity's next try reports an item or a run that the ledger lacks.
+    """
+
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
     ) -> worker.ActivityInboundInterceptor:
@@ -23,12 +28,7 @@ class _Inbound(worker.ActivityInboundInterceptor):
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         try:
             return await self.next.execute_activity(input)
-        except (LedgerUnavailable, RPCError, PapayyaAPIError) as error:
-            if isinstance(error, RPCError) and error.status not in _SILENCE:
+        except (LedgerUnavailable, RPCError, NotFound) as error:
+            if isinstance(error, RPCError) and error.status not in _UNREACHABLE:
                 raise
-            # The next attempt reports an item or a run that the ledger lacks.
-            if isinstance(error, PapayyaAPIError) and error.status != 404:
-                raise
-            raise ApplicationError(
-                str(error), type=type(error).__name__, category=ApplicationErrorCategory.BENIGN
-            ) from None
+            raise expected_error(str(error), type=type(error).__name__) from None

@@ -1,9 +1,8 @@
-"""What any host does for the workflows of runs and schedules."""
+"""The activities of the run workflow and the schedule workflow. Any host may run them."""
 
 import asyncio
 import json
 import time
-from typing import Any
 
 from temporalio import activity
 
@@ -13,129 +12,124 @@ from papayya._fences import to_nanos
 from papayya._ledger.commands import submissions
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
+from papayya._statuses import RUN_FINISHED, ItemStatus, RunStatus
 from papayya._util.threads import result_of, spawn
+from papayya.activities.expected_errors import check_ledger, missing_from_ledger
 from papayya.activities.heartbeat import heartbeating
 from papayya.errors import PapayyaAPIError
 from papayya.workflows import messages, web_ui
-from papayya.workflows.messages import RunProgress, RunWorkflowInput, ScheduleInput
+from papayya.workflows.messages import RunProgress, RunWorkflowInput
 
 _FEED_SECONDS = 30
-_LOOK_SECONDS = 0.1
-_MAX_LOOK_SECONDS = 0.4
+_MIN_PAUSE_SECONDS = 0.1
+_MAX_PAUSE_SECONDS = 0.4
 
 
 class RunActivities:
     def __init__(self, workflows: WorkflowClient) -> None:
-        self._workflows = workflows
+        self._workflows, self._ledger = workflows, workflows.ledger
 
     @activity.defn(name=messages.FEED)
-    async def feed(self, wire: dict[str, Any]) -> dict[str, Any]:
-        """Let items in as there is room, for as long as the run is moving, up to a limit."""
-        id = await self._run_id(RunWorkflowInput.model_validate(wire))
+    async def feed_run(self, input: RunWorkflowInput) -> RunProgress:
+        """Start the run's items as capacity allows, until none is active or half a minute has passed."""
+        id = await self._find_run(input)
         with heartbeating():
             try:
-                busy = await self._feed(id)
+                busy = await self._admit_items(id)
             except asyncio.CancelledError:
                 spawn(self._cancel_if_terminated(id))
                 raise
             return await self._progress(id, busy=busy)
 
     @activity.defn(name=messages.RESUME_RUN)
-    async def resume(self, wire: dict[str, Any]) -> str | None:
-        """Gives the refusal, if there is one."""
-        order = RunWorkflowInput.model_validate(wire)
-        id = await self._run_id(order)
+    async def resume_run(self, input: RunWorkflowInput) -> str | None:
+        """Resume a paused run. Returns the reason if the ledger refuses."""
+        id, cap_nanos = await self._find_run(input), to_nanos("budget_usd", input.budget_usd)
         with heartbeating():
             try:
-                await operator_actions.resume_run(
-                    self._workflows, id, to_nanos("budget_usd", order.budget_usd)
-                )
+                await operator_actions.resume_run(self._workflows, id, cap_nanos)
             except PapayyaAPIError as error:
                 return error.message
         return None
 
     @activity.defn(name=messages.CANCEL_RUN)
-    async def cancel(self, wire: dict[str, Any]) -> dict[str, Any]:
-        id = await self._run_id(RunWorkflowInput.model_validate(wire))
+    async def cancel_run(self, input: RunWorkflowInput) -> RunProgress:
+        id = await self._find_run(input)
         with heartbeating():
             await operator_actions.cancel_run(self._workflows, id)
             return await self._progress(id, busy=False)
 
     @activity.defn(name=messages.SUBMIT)
-    async def submit(self, wire: dict[str, Any]) -> dict[str, str]:
-        """Submit the item of one fire of a schedule."""
-        order, info, workflows = ScheduleInput.model_validate(wire), activity.info(), self._workflows
-        workflows.check_ledger(order.ledger, str(info.workflow_id))
+    async def submit_scheduled_item(self, input: messages.ScheduleInput) -> dict[str, str]:
+        """Submit a schedule's item. Its id comes from the workflow's, so a retry creates no second one."""
+        info = activity.info()
+        check_ledger(self._ledger, input.ledger, str(info.workflow_id))
         id = digests.id_for(info.workflow_id, info.workflow_run_id)
-        row = ItemRow(
+        row = item_rows.ItemRow(
             id=id,
             run_id=id,
-            agent=order.agent,
-            metadata=values.dumps({"schedule_id": order.schedule}),
-            status="queued",
+            agent=input.agent,
+            metadata=values.dumps({"schedule_id": input.schedule}),
+            status=ItemStatus.QUEUED,
             submitted=True,
             call_style="input",
             task_queue=info.task_queue,
-            budget_nanos=to_nanos("budget_cents", order.budget_cents, per_dollar=100),
+            budget_nanos=to_nanos("budget_cents", input.budget_cents, per_dollar=100),
         )
-        await result_of(workflows.ledger.write(item_rows.create, row, order.input))
-        await self._start((row, order.input))
+        await result_of(self._ledger.write(item_rows.create, row, input.input))
+        await self._start_item(row, input.input)
         return {"run_id": id}
 
-    async def _run_id(self, order: RunWorkflowInput) -> str:
+    async def _find_run(self, input: RunWorkflowInput) -> str:
+        """Check that the run is in this ledger, and return its id."""
         id = str(activity.info().workflow_id)
-        self._workflows.check_ledger(order.ledger, id)
-        if await result_of(self._workflows.ledger.read(run_rows.get, id)) is None:
-            raise self._workflows.missing_from_ledger("run", id)
+        check_ledger(self._ledger, input.ledger, id)
+        if await result_of(self._ledger.read(run_rows.get, id)) is None:
+            raise missing_from_ledger(self._ledger, "run", id)
         return id
 
-    async def _feed(self, id: str) -> bool:
-        """True if the run is still moving."""
-        ledger, deadline, pause = self._workflows.ledger, time.monotonic() + _FEED_SECONDS, _LOOK_SECONDS
+    async def _admit_items(self, id: str) -> bool:
+        """Returns whether the run still had active items when the time was up."""
+        ledger, deadline, pause = self._ledger, time.monotonic() + _FEED_SECONDS, _MIN_PAUSE_SECONDS
         run = await result_of(ledger.write(run_rows.lock, id))
         queue = messages.agent_queue(run.task_queue or "", run.agent)
         while time.monotonic() < deadline:
-            outlook = await result_of(ledger.read(submissions.plan_admissions, id, queue))
-            if outlook.rate_fenced:
+            plan = await result_of(ledger.read(submissions.plan_admissions, id, queue))
+            if plan.rate_fenced:
                 await result_of(ledger.write(run_rows.check_start_fences, id, run.agent))
-            elif not outlook.active:
+            elif not plan.active:
                 return False
-            pause = _LOOK_SECONDS if outlook.next else min(pause * 1.1, _MAX_LOOK_SECONDS)
-            if outlook.next:
-                # In this order a crash loses nothing, since starting a workflow twice is harmless.
-                await operator_actions.for_each(outlook.next, self._start)
-                await result_of(ledger.write(submissions.admit, [row.id for row, _ in outlook.next]))
+            pause = _MIN_PAUSE_SECONDS if plan.next else min(pause * 1.1, _MAX_PAUSE_SECONDS)
+            if plan.next:
+                # In this order a crash loses nothing, because starting a workflow twice is harmless.
+                await operator_actions.for_each(plan.next, lambda item: self._start_item(*item))
+                await result_of(ledger.write(submissions.admit, [row.id for row, _ in plan.next]))
             await asyncio.sleep(pause)
         return True
 
-    async def _start(self, item: tuple[ItemRow, str | None]) -> None:
-        row, input = item
+    async def _start_item(self, row: item_rows.ItemRow, input: str | None) -> None:
         shown = IN_THE_LEDGER if input is None else previews.preview(json.loads(input), "input")
         if not await self._workflows.ensure_workflow(row, shown):
-            await self._workflows.send_snapshot(
-                row
-            )  # After a restore, its workflow may be parked further on.
+            # After a restore from a backup, the existing workflow may be parked at a later point.
+            await self._workflows.send_snapshot(row)
 
     async def _cancel_if_terminated(self, id: str) -> None:
         if stopped_from_outside(await self._workflows.describe(id)):
             await operator_actions.cancel_run(self._workflows, id)
 
-    async def _progress(self, id: str, *, busy: bool) -> dict[str, Any]:
-        ledger = self._workflows.ledger
-        summary = await result_of(ledger.read(summaries.summary, id))
+    async def _progress(self, id: str, *, busy: bool) -> RunProgress:
+        summary = await result_of(self._ledger.read(summaries.summary, id))
         assert summary is not None
-        finished = summary.status in summaries.FINISHED
-        if summary.run.cancelled and not summary.run.delivered:  # Whoever began that may have died.
+        if summary.run.cancelled and not summary.run.delivered:
+            # The process that began the cancellation may have died, so finish it.
             await operator_actions.cancel_run(self._workflows, id)
             return await self._progress(id, busy=False)
-        if finished:
-            await result_of(ledger.write(run_rows.update, id, delivered=True))
-        waiting = (
-            web_ui.no_worker_reason(summary.run.agent) if summary.status == "queued" and not busy else None
-        )
+        if finished := summary.status in RUN_FINISHED:
+            await result_of(self._ledger.write(run_rows.update, id, delivered=True))
+        lacks_worker = summary.status == RunStatus.QUEUED and not busy
+        waiting = web_ui.no_worker_reason(summary.run.agent) if lacks_worker else None
         return RunProgress(
             state=summary.status,
             reason=credentials.shorten(summary.reason, 1000) if summary.reason else waiting,
@@ -145,4 +139,4 @@ class RunActivities:
             finished=finished,
             busy=busy,
             has_callback=summary.run.callback_url is not None,
-        ).to_wire()
+        )

@@ -1,1 +1,1 @@
-"""The processes: a host of items, the worker built on it, and the embedded Temporal server."""
+"""What a process needs to run items: its connections, the host, the worker, and the embedded server."""

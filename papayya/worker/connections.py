@@ -1,4 +1,4 @@
-"""A process's one set of connections for a project's settings, each made when first needed."""
+"""A process's connections to the ledger and to Temporal, and its host."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from papayya._redaction import credentials
 from papayya._serialization import digests, previews
 from papayya._settings import Settings
 from papayya._util.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
-from papayya.durable._attempt.backend import encode_input
+from papayya.durable._attempt.attempt import ItemAttempt, Opener
+from papayya.durable._attempt.backend import OpenedItem, encode_input
 from papayya.durable._records import ledger_rows
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.durable.agent_spec import AgentSpec
-from papayya.durable.types import RunCheckpoint
 from papayya.errors import SetupError
 from papayya.worker import temporal_connection
 from papayya.worker._dev_server.server_folder import ServerFolder, ServerState, use_server
@@ -38,19 +38,21 @@ from papayya.worker._upkeep.ledger_copy_guard import refuse_a_second_copy
 from papayya.worker.shutdown import hand_over_on_sigterm, stop_at_exit
 
 if TYPE_CHECKING:  # A command that only reads need not import Temporal's worker.
-    from papayya.activities._bridge.temporal_backend import TemporalBackend
     from papayya.worker.host import Host
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-_projects: dict[tuple[int, Settings], Connections] = {}
-"""By process id too, so that a forked child never touches its parent's."""
+_connections: dict[tuple[int, Settings], Connections] = {}
+"""The key has the process id, so that a forked child never uses its parent's connections."""
 
 
 class Connections:
-    """Its coroutines run on its own loop: reach them through `run` or `background.submit`."""
+    """The ledger, the workflow client and the host for one project's settings. Each is made on first use.
+
+    The coroutines here must run on the `background` loop, so pass them to `run` or `call`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -58,7 +60,8 @@ class Connections:
 
     @classmethod
     def of(cls, settings: Settings) -> Connections:
-        return _projects.setdefault((os.getpid(), settings), cls(settings))
+        """The one instance that this process has for these settings."""
+        return _connections.setdefault((os.getpid(), settings), cls(settings))
 
     @property
     def background(self) -> BackgroundLoop:
@@ -70,7 +73,7 @@ class Connections:
         return result
 
     async def call(self, work: Coroutine[Any, Any, T], waiter: Waiter) -> T:
-        """The same, for a caller that may be async."""
+        """Like `run`, for a caller that may be async."""
         future = self.background.submit(work)
         try:
             return await waiter.result(future)
@@ -80,7 +83,7 @@ class Connections:
             future.cancel()
 
     def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Block until the ledger has answered."""
+        """Run a read on the ledger, and block until it has answered."""
         return self.run(self.ledger()).read(operation, *args, **kwargs).result()
 
     @functools.cached_property
@@ -115,45 +118,46 @@ class Connections:
         return await self._once("ledger", self._open_ledger)
 
     async def workflows(self) -> WorkflowClient:
-        return await self._once("site", self._connect)
+        return await self._once("workflows", self._connect)
 
     async def host(self) -> Host:
         return await self._once("host", self._start_host)
 
-    def new_backend(
+    def item_opener(
         self, agent: AgentSpec | None, call_style: str | None, *, direct: bool, identity: Any = None
-    ) -> TemporalBackend:
-        """The gate of an item that this process calls. With a `call_style`, a worker may take it over.
+    ) -> Opener:
+        """The opener for an item that this process calls. With a `call_style`, a worker may take it over.
 
-        `identity` is the part of its input that must be the same when its id is used again; all by default.
+        `identity` is the part of the input that must be the same when the item's id is used again. By
+        default that is all of it.
         """
-        from papayya.activities._bridge.temporal_backend import TemporalBackend
-
         hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
 
-        def opener(link: TemporalBackend, new: RunCheckpoint) -> Future[RunCheckpoint]:
-            input = encode_input(new.input_snapshot)
-            sketch = previews.outline(new.input_snapshot if identity is None else identity)
+        def opener(attempt: ItemAttempt) -> Future[OpenedItem]:
+            given = attempt.checkpoint.input_snapshot
+            input, outline = encode_input(given), previews.outline(given if identity is None else identity)
             row = dataclasses.replace(
-                ledger_rows.item_row(new),
+                ledger_rows.item_row(attempt.checkpoint),
                 task_queue=self.settings.task_queue,
                 model=agent.model or None if agent else None,
                 direct=direct,
                 call_style=None if input is None else call_style,
-                input_fingerprint=None if new.input_snapshot is None else digests.fingerprint(sketch),
+                input_fingerprint=None if given is None else digests.fingerprint(outline),
             )
-            shown = previews.preview(sketch, "input")
+            shown = previews.preview(outline, "input")
 
-            async def claim() -> RunCheckpoint:
-                return await (await self.host()).open(link, row, input, shown, limits) or new
+            async def claim() -> OpenedItem:
+                return await (await self.host()).items.claim_for_caller(attempt, row, input, shown, limits)
 
             return self.background.submit(claim())
 
-        return TemporalBackend(self.background, opener)
+        return opener
+
+    new_backend: Any = item_opener  # TEMP
 
     async def _once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
-        """What `make` gave the first time. A failure is shared by those waiting, and then tried afresh."""
+        """Call `make` once, and keep its result. After a failure, the next caller tries again."""
         task = self._made.get(name)
         if task is None or (task.done() and task.exception() is not None):
             task = self._made[name] = asyncio.ensure_future(make())
@@ -167,7 +171,8 @@ class Connections:
 
     async def _connect(self) -> WorkflowClient:
         temporal_connection.refuse_if_forked()
-        temporal_connection.meter()  # An address for metrics that will not do is no fault of Temporal's.
+        # This comes first, so that a bad address for metrics is not reported as Temporal being unreachable.
+        metrics = Metrics(temporal_connection.meter())
         ledger, options = await self.ledger(), self._options
         if self.embedded:
             self.settings.make_home()
@@ -184,7 +189,7 @@ class Connections:
             temporal=client,
             task_queue=self.settings.task_queue,
             indexed=indexed,
-            metrics=Metrics(temporal_connection.meter()),
+            metrics=metrics,
             timings=_runtime.current().timings,
         )
 
@@ -192,7 +197,7 @@ class Connections:
         return await result_of(in_thread(lambda: use_server(self.settings.home), name="papayya-open"))
 
     async def _keep_embedded_server(self) -> None:
-        """The supervisor restarts the server. This restarts the supervisor."""
+        """Restart the embedded server's supervisor if it dies. The supervisor restarts the server itself."""
         folder = ServerFolder(self.settings.home)
         while True:
             await asyncio.sleep(2)

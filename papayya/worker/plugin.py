@@ -21,11 +21,25 @@ from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
 
 
 class WorkerPlugin(SimplePlugin):
-    """`Worker(client, ..., plugins=[WorkerPlugin([Support])])` hosts these agents for as long as it runs.
+    """Runs papayya's agents inside a Temporal worker of your own, for as long as that worker runs.
 
-    papayya connects by its own settings, and polls its own task queue. So your worker's converter,
-    interceptors and limits do not apply to items. If papayya's own worker fails, it releases its items
-    and shuts yours down, whose `run` then raises a `PapayyaError`.
+    papayya connects with its own settings, and polls its own task queue. So your worker's converter,
+    interceptors and limits do not apply to items. If papayya's part fails, it releases its items and shuts
+    your worker down, whose `run` then raises a `PapayyaError`.
+
+    Args:
+        agents: The `Agent` classes and `@agent` functions to run.
+        concurrency: How many items of each agent run at once. The default is 50.
+
+    Raises:
+        UserError: One of `agents` is neither of those.
+        ValueError: `concurrency` is not a positive whole number.
+
+    Example:
+        ```python
+        worker = Worker(client, task_queue="orders", workflows=[Order], plugins=[WorkerPlugin([Support])])
+        await worker.run()
+        ```
     """
 
     def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
@@ -34,42 +48,46 @@ class WorkerPlugin(SimplePlugin):
         self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        project, client = Connections.of(Settings.load()), config["client"]
+        """Check that your worker uses papayya's server and namespace, and another task queue.
+
+        Temporal calls this. It raises `SetupError` if a check fails.
+        """
+        connections, client = Connections.of(Settings.load()), config["client"]
         target = client.service_client.config.target_host
-        if config["task_queue"] == project.settings.task_queue:
+        if config["task_queue"] == connections.settings.task_queue:
             raise SetupError(
                 f"The task queue {config['task_queue']!r} is papayya's. "
                 "Give your worker another, or set PAPAYYA_TASK_QUEUE."
             )
-        if project.embedded and target.replace("localhost", "127.0.0.1") != project.address:
+        if connections.embedded and target.replace("localhost", "127.0.0.1") != connections.address:
             raise SetupError(f"papayya would start a server of its own. Set TEMPORAL_ADDRESS={target}.")
-        if client.namespace != project.namespace:
-            raise SetupError(
-                f"papayya would use another namespace. Set TEMPORAL_NAMESPACE={client.namespace}."
-            )
+        if client.namespace != connections.namespace:
+            remedy = f"Set TEMPORAL_NAMESPACE={client.namespace}."
+            raise SetupError(f"papayya would use another namespace. {remedy}")
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        project, waiter = Connections.of(Settings.load()), Waiter(is_async=True)
-        # A host that has stopped takes no more items, so the one that direct calls use is left alone.
-        host = Host(await project.call(project.workflows(), waiter))
-        item_worker = ItemWorker(host, project.background, self._agents, self._concurrency)
+        """Run the agents beside your worker, and hand their items over when it stops. Temporal calls this."""
+        connections, waiter = Connections.of(Settings.load()), Waiter(is_async=True)
+        # The plugin has a host of its own, so that direct calls still work after this one has stopped.
+        host = Host(await connections.call(connections.workflows(), waiter))
+        item_worker = ItemWorker(host, connections.background, self._agents, self._concurrency)
 
         async def shut_down_on_failure() -> None:
             await result_of(host.failure)
             await worker.shutdown()
 
-        await project.call(host.start(), waiter)
+        await connections.call(host.start(), waiter)
         try:
-            await project.call(item_worker.start(), waiter)
+            await connections.call(item_worker.start(), waiter)
             watch = asyncio.create_task(shut_down_on_failure())
             try:
                 await super().run_worker(worker, next)
             finally:
                 watch.cancel()
-                await project.call(item_worker.stop(), waiter)
+                await connections.call(item_worker.stop(), waiter)
         finally:
-            await project.call(host.stop(), waiter)
+            await connections.call(host.stop(), waiter)
         host.raise_if_failed()
 
 
@@ -80,7 +98,7 @@ def _spec(agent: object) -> AgentSpec:
 
 
 def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
-    """The sandbox imports a workflow's module afresh, and that may be where the agents are."""
+    """Have the sandbox reuse papayya's modules. A workflow's module may import papayya to define agents."""
     if not isinstance(runner := runner or SandboxedWorkflowRunner(), SandboxedWorkflowRunner):
         return runner
     return dataclasses.replace(runner, restrictions=runner.restrictions.with_passthrough_modules("papayya"))

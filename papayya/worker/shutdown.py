@@ -1,6 +1,4 @@
-"""Lets go of this process's items when it exits or is told to stop."""
-
-from __future__ import annotations
+"""Releases this process's items when it exits or gets SIGTERM."""
 
 import asyncio
 import atexit
@@ -10,33 +8,36 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from papayya._util.processes import clean_up
 from papayya._util.threads import in_thread, shared_loop
-from papayya.durable._attempt.backend import Ending
+from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import SetupError
 
-if TYPE_CHECKING:
-    from papayya.worker.host import Host
-
-_EXIT_SECONDS = 15
+STOP_SECONDS = 15
 HAND_OVER_SECONDS = 30
 
-_hosts: dict[int, list[Host]] = {}
-"""By process id, so that a forked child never touches its parent's."""
+
+class _Host(Protocol):
+    async def hand_over(self, ending: Ending) -> None: ...
+    async def stop(self) -> None: ...
+
+
+_hosts_by_pid: dict[int, list[_Host]] = {}
+"""The hosts to stop at exit. A forked child must never touch its parent's."""
 
 
 class HostFailed(SetupError):
     """A background task that this process needs in order to run items has ended."""
 
 
-def stop_at_exit(host: Host) -> None:
-    _hosts.setdefault(os.getpid(), []).append(host)
+def stop_at_exit(host: _Host) -> None:
+    _hosts_by_pid.setdefault(os.getpid(), []).append(host)
 
 
-def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) -> None:
-    hosts = list(_hosts.get(os.getpid(), ()))
+def _on_every_host(action: Callable[[_Host], Awaitable[None]], seconds: float) -> None:
+    hosts = list(_hosts_by_pid.get(os.getpid(), ()))
 
     async def act() -> None:
         await asyncio.gather(*map(action, hosts))
@@ -49,20 +50,19 @@ def _on_every_host(action: Callable[[Host], Awaitable[None]], seconds: float) ->
 @atexit.register
 def stop_hosts() -> None:
     """Detach this process's unfinished items, and stop polling."""
-    _on_every_host(lambda host: host.stop(), _EXIT_SECONDS)
+    _on_every_host(lambda host: host.stop(), STOP_SECONDS)
 
 
 def hand_over_hosts(raises: Callable[[], BaseException] | None = None) -> None:
-    """Take no more items, and let go of each, for a worker, once its steps in flight are recorded."""
-    _on_every_host(lambda host: host.hand_over(Ending(status="released", raises=raises)), HAND_OVER_SECONDS)
+    """Take no more items, and release each to the next host once its steps in flight are recorded."""
+    ending = Ending(status=AttemptStatus.RELEASED, raises=raises)
+    _on_every_host(lambda host: host.hand_over(ending), HAND_OVER_SECONDS)
 
 
 def hand_over_on_sigterm() -> None:
     """Where SIGTERM would end the process at once, have it record the steps in flight first."""
-    if (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    ):
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_sigterm)
 
 

@@ -1,4 +1,4 @@
-"""Has a worker ask Temporal for an item only while it has room for one."""
+"""Makes a worker ask Temporal for an item only while it has a free slot."""
 
 import asyncio
 
@@ -10,18 +10,18 @@ POLLS = 2
 
 
 class ItemSlots(worker.CustomSlotSupplier):
-    """A slot is held by a poll for an item, and then by that item's body until it is let go."""
+    """The slots of one agent. A poll holds one, and so does each claimed item until it is released."""
 
     def __init__(self, count: int, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._free = count
         self._polls = 0
-        """Slots reserved by polls that have not been given an item."""
+        """How many slots are held by polls that have not been given an item."""
         self._freed = asyncio.Event()
 
     @property
-    def spare(self) -> bool:
-        """Whether there is room, while the queue is so empty that every poll is left waiting."""
+    def has_spare(self) -> bool:
+        """Whether a slot is free and the agent's queue is empty, so that every poll is waiting."""
         return self._free > 0 and self._polls >= POLLS
 
     def occupy(self) -> None:
@@ -40,7 +40,7 @@ class ItemSlots(worker.CustomSlotSupplier):
         return worker.SlotPermit()
 
     def try_reserve_slot(self, ctx: worker.SlotReserveContext) -> None:
-        """An agent's queue has no workflows, so nothing on it is eager."""
+        """Decline. Only eager activities ask this way, and an agent's queue has none."""
 
     def mark_slot_used(self, ctx: worker.SlotMarkUsedContext) -> None:
         post(self._loop, self._poll_ended)

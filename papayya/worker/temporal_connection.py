@@ -20,7 +20,7 @@ from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, Telemet
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya import _runtime
-from papayya._control.workflow_client import RPC_TIMEOUT
+from papayya._control.workflow_client import RPC_TIMEOUT, ignoring_status
 from papayya._redaction import credentials
 from papayya._settings import Settings
 from papayya.errors import SetupError
@@ -37,7 +37,7 @@ _REGISTER_SECONDS = 15
 
 
 def temporal_options(settings: Settings) -> dict[str, Any]:
-    """Temporal's own environment and profile settings. No `target_host` means the embedded server."""
+    """Read Temporal's own variables and profiles. Without a `target_host`, the embedded server is used."""
     if not (settings.temporal_env or _may_have_profiles()):
         return {}
     from temporalio.envconfig import ClientConfig  # It imports the client.
@@ -45,9 +45,8 @@ def temporal_options(settings: Settings) -> dict[str, Any]:
     try:
         options = dict(ClientConfig.load_client_connect_config(override_env_vars=dict(settings.temporal_env)))
     except (RuntimeError, ValueError) as error:
-        raise SetupError(
-            f"Temporal's settings are invalid ({error}). Check the TEMPORAL_* variables."
-        ) from None
+        message = f"Temporal's settings are invalid ({error}). Check the TEMPORAL_* variables."
+        raise SetupError(message) from None
     credentials.hide(str(options.get("api_key") or ""))
     return options
 
@@ -60,9 +59,10 @@ def _may_have_profiles() -> bool:
 
 
 def refuse_if_forked() -> None:
-    """Temporal's native core keeps a table of its sleeping threads, which a fork leaves dangling.
+    """Raise `SetupError` in a process that was forked after its parent had connected.
 
-    A child that starts a runtime of its own then crashes or hangs, now and then.
+    Temporal's native core keeps a table of its sleeping threads, which a fork leaves dangling. A child
+    that starts a runtime of its own then sometimes crashes or hangs.
     """
     if _temporal_runtime.cache_info().currsize and _temporal_runtime()[0] != os.getpid():
         raise SetupError(
@@ -73,7 +73,7 @@ def refuse_if_forked() -> None:
 
 @functools.cache
 def _temporal_runtime() -> tuple[int, Runtime]:
-    """The one runtime, and the process that it belongs to."""
+    """The id of the process that created Temporal's runtime, and the runtime."""
     # The core warns of every activity that outlives its workflow run, which is routine here.
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     address = _runtime.current().metrics_address
@@ -93,18 +93,20 @@ def meter() -> MetricMeter:
 
 
 async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
-    """A client whose namespace has answered. The embedded server is given time to finish starting."""
-    from temporalio.client import Client  # Slow, and a command that only reads the ledger never needs it.
+    """Connect, and check that the namespace exists. The embedded server gets time to finish starting."""
+    # These are slow to import, and a command that only reads the ledger never needs them.
+    from temporalio.client import Client
+
+    from papayya.workflows.data_converter import DATA_CONVERTER
 
     deadline = time.monotonic() + (_EMBEDDED_SECONDS if embedded else 0)
-    address = options["target_host"]
+    address, runtime = options["target_host"], _temporal_runtime()[1]
     while True:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                client = await Client.connect(**options, runtime=_temporal_runtime()[1])
-                await client.workflow_service.describe_namespace(
-                    DescribeNamespaceRequest(namespace=client.namespace)
-                )
+                client = await Client.connect(**options, data_converter=DATA_CONVERTER, runtime=runtime)
+                request = DescribeNamespaceRequest(namespace=client.namespace)
+                await client.workflow_service.describe_namespace(request)
             return client
         except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
             if time.monotonic() < deadline:
@@ -128,7 +130,7 @@ def unreachable(address: str, error: Exception) -> SetupError:
 
 
 async def register_search_attributes(client: Client) -> bool:
-    """Whether the namespace has papayya's search attributes, having added them if it could."""
+    """Add papayya's search attributes if they are missing. Returns whether the namespace now has them."""
     if await _has_search_attributes(client):
         return True
     problem: object = "they did not appear"
@@ -138,11 +140,8 @@ async def register_search_attributes(client: Client) -> bool:
                 namespace=client.namespace,
                 search_attributes={key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD},
             )
-            try:
+            with ignoring_status(RPCStatusCode.ALREADY_EXISTS):
                 await client.operator_service.add_search_attributes(request, retry=True, timeout=RPC_TIMEOUT)
-            except RPCError as error:
-                if error.status != RPCStatusCode.ALREADY_EXISTS:
-                    raise
         deadline = time.monotonic() + _REGISTER_SECONDS
         while time.monotonic() < deadline:
             if await _has_search_attributes(client):

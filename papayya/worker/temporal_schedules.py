@@ -8,57 +8,46 @@ from datetime import timedelta
 from temporalio import client
 from temporalio.service import RPCError, RPCStatusCode
 
-from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient
+from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, ignoring_status
 from papayya._serialization import digests
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.cron_schedule import Cron
-from papayya.errors import PapayyaAPIError
-from papayya.workflows import messages
-from papayya.workflows.messages import ScheduleInput
+from papayya.errors import NotFound
+from papayya.workflows.messages import SCHEDULE_WORKFLOW, ScheduleInput
 
 logger = logging.getLogger("papayya")
 
 _CATCH_UP = timedelta(minutes=10)
 
 
-def definition(workflows: WorkflowClient, order: ScheduleInput, *, enabled: bool) -> client.Schedule:
-    crons = Cron(order.cron, order.timezone).for_temporal
+def definition(workflows: WorkflowClient, input: ScheduleInput, *, enabled: bool) -> client.Schedule:
+    crons, queue = Cron(input.cron, input.timezone).for_temporal, workflows.task_queue
     return client.Schedule(
         action=client.ScheduleActionStartWorkflow(
-            messages.SCHEDULE_WORKFLOW, order.to_wire(), id=order.schedule, task_queue=workflows.task_queue
+            SCHEDULE_WORKFLOW, input, id=input.schedule, task_queue=queue
         ),
-        spec=client.ScheduleSpec(cron_expressions=crons, time_zone_name=order.timezone),
+        spec=client.ScheduleSpec(cron_expressions=crons, time_zone_name=input.timezone),
         policy=client.SchedulePolicy(overlap=client.ScheduleOverlapPolicy.SKIP, catchup_window=_CATCH_UP),
         state=client.ScheduleState(paused=not enabled),
     )
 
 
-async def create(workflows: WorkflowClient, order: ScheduleInput) -> None:
-    memo = {
-        "Ledger": workflows.ledger.id,
-        "Queue": workflows.task_queue,
-        "Agent": order.agent,
-        "InCode": order.in_code,
-    }
-    schedule = definition(workflows, order, enabled=True)
-    await workflows.temporal.create_schedule(order.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
+async def create(workflows: WorkflowClient, input: ScheduleInput) -> None:
+    ledger_id, queue = workflows.ledger.id, workflows.task_queue
+    memo = {"Ledger": ledger_id, "Queue": queue, "Agent": input.agent, "InCode": input.in_code}
+    schedule = definition(workflows, input, enabled=True)
+    await workflows.temporal.create_schedule(input.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
 
 
 async def describe(workflows: WorkflowClient, id: str) -> tuple[ScheduleInput, client.ScheduleDescription]:
-    try:
+    """A schedule's settings and Temporal's description. Raises `NotFound` unless it is one of papayya's."""
+    with ignoring_status(RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
         found = await workflows.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
-    except RPCError as error:
-        if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
-            raise
-    else:
         action = found.schedule.action
-        if (
-            isinstance(action, client.ScheduleActionStartWorkflow)
-            and action.workflow == messages.SCHEDULE_WORKFLOW
-        ):
-            [order] = await workflows.temporal.data_converter.decode(action.args)
-            return ScheduleInput.model_validate(order), found
-    raise PapayyaAPIError(404, f"There is no schedule {id!r}. `papayya schedules list` shows them all.")
+        if isinstance(action, client.ScheduleActionStartWorkflow) and action.workflow == SCHEDULE_WORKFLOW:
+            [input] = await workflows.temporal.data_converter.decode(action.args, [ScheduleInput])
+            return input, found
+    raise NotFound(f"There is no schedule {id!r}. `papayya schedules list` shows them all.")
 
 
 async def listing(workflows: WorkflowClient) -> list[tuple[str, str, bool]]:
@@ -72,13 +61,16 @@ async def listing(workflows: WorkflowClient) -> list[tuple[str, str, bool]]:
 
 
 async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> None:
-    """Replace these agents' code-declared schedules. One that has not changed keeps its state."""
+    """Create the schedules that these agents' code declares, and delete those that it no longer does.
+
+    A schedule's id is a digest of its settings, so one that has not changed keeps its state.
+    """
     wanted = set()
     for agent in agents:
         for cron in agent.schedules:
             traits = [workflows.ledger.id, workflows.task_queue, agent.name, cron.expression, cron.timezone]
             wanted.add(id := f"schedule-{digests.digest(traits)[:12]}")
-            order = ScheduleInput(
+            input = ScheduleInput(
                 ledger=workflows.ledger.id,
                 schedule=id,
                 agent=agent.name,
@@ -87,7 +79,7 @@ async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> Non
                 in_code=True,
             )
             with contextlib.suppress(client.ScheduleAlreadyRunningError):
-                await create(workflows, order)
+                await create(workflows, input)
     names = {agent.name for agent in agents}
     try:
         for id, name, in_code in await listing(workflows) if names else ():

@@ -1,4 +1,4 @@
-"""Has the final record of an item or a run sent to its `callback_url`."""
+"""Schedules the activity that posts the final record of an item or a run to its `callback_url`."""
 
 import contextlib
 from datetime import timedelta
@@ -9,17 +9,20 @@ from temporalio.exceptions import ActivityError
 
 from papayya.workflows import messages
 
-ATTEMPTS = 14
-"""They span about 50 minutes."""
-ATTEMPT_SECONDS = 10
+MAX_TRIES = 14
+"""With the delays between them, the tries span about 50 minutes."""
+TRY_SECONDS = 10
 
 
 async def deliver_callback(ledger: str | None) -> None:
-    """The address stays in the ledger, since it may hold a secret. So does what became of the call."""
+    """Wait until the callback is delivered or given up. The activity records which in the ledger.
+
+    The activity also reads the URL from the ledger. A URL may hold a secret, so it is kept out of history.
+    """
     with contextlib.suppress(ActivityError):
         await workflow.execute_activity(
             messages.CALLBACK,
-            messages.RunWorkflowInput(ledger=ledger).to_wire(),
-            start_to_close_timeout=timedelta(seconds=2 * ATTEMPT_SECONDS),
-            retry_policy=RetryPolicy(maximum_attempts=ATTEMPTS, maximum_interval=timedelta(minutes=10)),
+            messages.RunWorkflowInput(ledger=ledger),
+            start_to_close_timeout=timedelta(seconds=2 * TRY_SECONDS),
+            retry_policy=RetryPolicy(maximum_attempts=MAX_TRIES, maximum_interval=timedelta(minutes=10)),
         )

@@ -6,19 +6,21 @@ from typing import Any
 from temporalio import worker, workflow
 
 from papayya._fences import find_violation
+from papayya._statuses import ItemStatus
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import DRIVE, PARK
+from papayya.workflows.messages import CLAIM_ITEM, PARK, POLL_ITEM
 
 
-class StepHeld(Exception):
-    """Raised in the workflow in place of scheduling a step, while an operator holds the item."""
+class ItemNotRunning(Exception):
+    """Raised in the workflow in place of scheduling a step, when an operator has stopped the item."""
 
 
 class FenceInterceptor(worker.Interceptor):
-    """Schedules `papayya.park` in place of what a fence objects to. Other workflows pass untouched.
+    """Replaces an activity with `papayya.park` if a fence forbids it. It leaves other workflows alone.
 
-    The item's own fences go by the gauges in its host's reports. Those that span items go by the
-    ledger, whose refusal comes back as an activity's result.
+    It applies the item's own fences (budget, unpriced calls and degraded streak) to the `FenceInputs` of
+    the host's latest report. The ledger applies the fences that span items, such as a run's cap. Its
+    refusal arrives in a report, and this interceptor parks the item when the workflow tries again.
     """
 
     def workflow_interceptor_class(
@@ -34,22 +36,27 @@ class _Inbound(worker.WorkflowInboundInterceptor):
 
 class _Outbound(worker.WorkflowOutboundInterceptor):
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
-        state = getattr(workflow.instance(), "state", None)
-        return super().start_activity(_fenced(state, input) if isinstance(state, ItemState) else input)
+        if isinstance(state := getattr(workflow.instance(), "state", None), ItemState):
+            host = state.snapshot.host
+            if host is None and input.activity == CLAIM_ITEM:
+                input = _check_claim(state, input)
+            elif host is not None and input.task_queue == host and input.activity != POLL_ITEM:
+                input = _check_step(state, input)
+        return super().start_activity(input)
 
 
-def _fenced(state: ItemState, input: worker.StartActivityInput) -> worker.StartActivityInput:
-    host = state.standing.host
-    if host is None and input.activity == DRIVE and state.refusal:
-        trip, state.refusal = state.refusal, None
-        queue = workflow.info().task_queue
-        return dataclasses.replace(input, activity=PARK, task_queue=queue, summary=trip.reason[:150])
-    if host is None or input.task_queue != host or input.activity == DRIVE:
-        return input
-    if state.standing.status != "running":  # Its host may not have heard yet.
-        raise StepHeld
-    if objection := find_violation(state.gauges) or state.refusal:
-        order = {**input.args[0], "trip": dataclasses.asdict(objection)}
-        summary = f"before {input.activity}: {objection.reason}"[:150]
-        return dataclasses.replace(input, activity=PARK, args=[order], summary=summary)
-    return input
+def _check_claim(state: ItemState, claim: worker.StartActivityInput) -> worker.StartActivityInput:
+    if (violation := state.refusal) is None:
+        return claim
+    state.refusal, shared_queue = None, workflow.info().task_queue
+    return dataclasses.replace(claim, activity=PARK, task_queue=shared_queue, summary=violation.reason[:150])
+
+
+def _check_step(state: ItemState, step: worker.StartActivityInput) -> worker.StartActivityInput:
+    if state.snapshot.status != ItemStatus.RUNNING:  # The host may not have noticed yet.
+        raise ItemNotRunning
+    if (violation := find_violation(state.fence_inputs) or state.refusal) is None:
+        return step
+    arguments = [step.args[0].model_copy(update={"violation": violation})]
+    summary = f"before {step.activity}: {violation.reason}"[:150]
+    return dataclasses.replace(step, activity=PARK, args=arguments, summary=summary)

@@ -1,78 +1,108 @@
-"""All that the item workflow knows. It is the workflow's input, and what it continues as new with."""
+"""What the item workflow knows, and how reports change it. Nothing here calls Temporal."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from papayya._fences import FenceInputs, FenceViolation
-from papayya.workflows.messages import Decision, ItemSnapshot, Message, Report, StepRequest, Totals
+from papayya._statuses import ItemStatus
+from papayya.workflows import messages
+from papayya.workflows.messages import Decision, ItemSnapshot, Report, SignalResult, StepRequest, Totals
 
-_SIGNALS_KEPT = 20
+SIGNALS_KEPT = 20
+"""How many of the latest signals the `status` query lists."""
 
 
-class ItemState(Message):
-    standing: ItemSnapshot = Field(default_factory=lambda: ItemSnapshot(offered=True))
+class ItemState(messages.Message):
+    """The item workflow's state. It is also the workflow's input, so it survives a continue-as-new."""
+
+    snapshot: Annotated[ItemSnapshot, Field(alias="standing")] = Field(
+        default_factory=lambda: ItemSnapshot(offered=True)
+    )
     totals: Totals = Field(default_factory=Totals)
-    gauges: FenceInputs = FenceInputs()
-    refusal: FenceViolation | None = None
-    note: str | None = None
-    driver: str | None = None
-    """The host of this epoch, which is remembered after it has let go."""
-    heard: int = 0
-    """The number of the latest report from this drive."""
-    seen: int = 0
-    requests: list[StepRequest] = Field(default_factory=list)
-    """Steps whose activities have not ended."""
-    decisions: list[Decision] = Field(default_factory=list)
-    """Signals that the ledger has yet to settle."""
-    ignored: list[str] = Field(default_factory=list)
-    settled: list[dict[str, Any]] = Field(default_factory=list)
-    """What became of the latest signals."""
-    doubts_host: bool = False
-    overdue: bool = False
-    """A request for approval has expired, and the ledger has yet to be told."""
     outside_input: Any = None
-    """The input of a start from outside papayya, until the ledger has it."""
+    """The input of a workflow that was started from outside papayya, until the ledger has stored it."""
 
-    def apply_report(self, report: Report) -> None:
-        standing = report.standing
-        if standing is not None and standing.revision > self.standing.revision:
-            # A ledger that was restored from a backup gives out epochs again, to other hosts.
-            is_repeat = standing.epoch < self.standing.epoch or (
-                standing.epoch == self.standing.epoch
-                and standing.host not in (None, self.driver or standing.host)
-            )
-            if is_repeat:
-                self.totals = Totals()
-            if is_repeat or standing.epoch != self.standing.epoch:
-                self.driver = None
-                self.heard, self.seen, self.requests, self.note = 0, 0, [], None
-                self.gauges, self.refusal = FenceInputs(), None
-            self.standing, self.outside_input, self.driver = standing, None, standing.host or self.driver
-        if report.epoch != self.standing.epoch:
-            return
-        if report.totals.steps >= self.totals.steps:
-            self.totals = report.totals
-        if report.number > self.heard:
-            self.heard, self.note, self.gauges = report.number, report.note, report.gauges
-        self.refusal = report.refusal or self.refusal
-        for request in report.steps:
-            if request.number > self.seen:
-                self.seen = request.number
-                self.requests.append(request)
+    # These describe the current attempt, and start afresh with each epoch.
+    epoch_host: Annotated[str | None, Field(alias="driver")] = None
+    """The host that claimed the item in this epoch. It is remembered after the host has released it."""
+    last_report: Annotated[int, Field(alias="heard")] = 0
+    last_request: Annotated[int, Field(alias="seen")] = 0
+    requests: list[StepRequest] = Field(default_factory=list)
+    """The requested steps whose activities have not ended."""
+    wait_reason: Annotated[str | None, Field(alias="note")] = None
+    fence_inputs: Annotated[FenceInputs, Field(alias="gauges")] = FenceInputs()
+    refusal: FenceViolation | None = None
+    """A refusal from the ledger. The fence interceptor parks the item for it."""
 
-    def record_signal_result(self, decision: Decision, refusal: str | None) -> None:
-        self.decisions.remove(decision)
-        if refusal is not None:
-            self.ignored = [*self.ignored, refusal][-_SIGNALS_KEPT:]
-        call_id = decision.ruling.call_id if decision.ruling else None
-        result = {"request_id": decision.request_id, "action": decision.action, "call_id": call_id}
-        self.settled = [*self.settled, {**result, "refusal": refusal}][-_SIGNALS_KEPT:]
+    # Each of these is a reason to run `sync_with_ledger`.
+    decisions: list[Decision] = Field(default_factory=list)
+    """The signals that the ledger has yet to apply, oldest first."""
+    needs_lease_check: Annotated[bool, Field(alias="doubts_host")] = False
+    """Whether the host may have died, or a report was older than `snapshot`."""
+    approval_overdue: Annotated[bool, Field(alias="overdue")] = False
 
-    @property
-    def next_expiry(self) -> float | None:
-        return min((each.expires_at for each in self.standing.approvals if each.expires_at), default=None)
+    # These are only for the `status` query.
+    signal_results: Annotated[list[SignalResult], Field(alias="settled")] = Field(default_factory=list)
+    ignored_signals: Annotated[list[str], Field(alias="ignored")] = Field(default_factory=list)
 
     @property
     def finished(self) -> bool:
-        return self.standing.status in ("completed", "failed", "cancelled")
+        return self.snapshot.status in (ItemStatus.COMPLETED, ItemStatus.FAILED, ItemStatus.CANCELLED)
+
+    @property
+    def next_expiry(self) -> float | None:
+        """When the first of the pending approvals expires, as a Unix time."""
+        return min((each.expires_at for each in self.snapshot.approvals if each.expires_at), default=None)
+
+    def apply_report(self, report: Report) -> bool:
+        """Keep whatever is new in a report, and ignore the rest.
+
+        Returns whether the workflow's outstanding activities have become obsolete. They have if the item
+        has another host or epoch, or if it has no host and its row has changed.
+        """
+        old, new, obsolete = self.snapshot, report.snapshot, False
+        if new is not None and new.revision > old.revision:
+            self._replace_snapshot(new)
+            obsolete = not new.host or (old.epoch, old.host) != (new.epoch, new.host)
+        if report.epoch == self.snapshot.epoch:
+            self._apply_progress(report)
+        return obsolete and not self.finished
+
+    def _replace_snapshot(self, new: ItemSnapshot) -> None:
+        old = self.snapshot
+        # A ledger that was restored from a backup gives out epochs again, to other hosts.
+        has_other_host = new.host not in (None, self.epoch_host or new.host)
+        epoch_is_reused = new.epoch < old.epoch or (new.epoch == old.epoch and has_other_host)
+        if epoch_is_reused:
+            self.totals = Totals()
+        if epoch_is_reused or new.epoch != old.epoch:
+            self.epoch_host, self.last_report, self.last_request, self.requests = None, 0, 0, []
+            self.wait_reason, self.fence_inputs, self.refusal = None, FenceInputs(), None
+        self.snapshot, self.outside_input, self.epoch_host = new, None, new.host or self.epoch_host
+
+    def _apply_progress(self, report: Report) -> None:
+        if report.totals.steps >= self.totals.steps:
+            self.totals = report.totals
+        if report.number > self.last_report:
+            self.last_report = report.number
+            self.wait_reason, self.fence_inputs = report.wait_reason, report.fence_inputs
+        self.refusal = report.refusal or self.refusal
+        for request in report.steps:
+            if request.number > self.last_request:
+                self.last_request = request.number
+                self.requests.append(request)
+
+    def finish_request(self, request: StepRequest) -> None:
+        self.requests = [other for other in self.requests if other is not request]
+
+    def record_signal_result(self, decision: Decision, refusal: str | None) -> None:
+        """Note that the ledger has applied a decision, or has refused it."""
+        self.decisions.remove(decision)
+        if refusal is not None:
+            self.ignored_signals = [*self.ignored_signals, refusal][-SIGNALS_KEPT:]
+        call_id = decision.ruling.call_id if decision.ruling else None
+        result = SignalResult(
+            request_id=decision.request_id, action=decision.action, call_id=call_id, refusal=refusal
+        )
+        self.signal_results = [*self.signal_results, result][-SIGNALS_KEPT:]

@@ -1,12 +1,37 @@
-"""The workflow of one item.
+"""The workflow of one item. It decides when each of the item's steps may run.
 
-While a host holds the item, at least one activity is always out on that host's queue: the pending
-steps, or else `drive`, which waits for the body's next move. Each returns the host's latest report,
-and a timeout of any of them is how the workflow learns that the host may be dead.
+The user's function, the *body*, never runs here. It runs in a *host*: a worker, or the process that
+called it. The *ledger*, a database, stores the steps' results and is the authority on the item's status.
+This workflow keeps only a copy of that status, in `ItemState`, and updates the copy from *reports*. A
+report arrives with the workflow's start, as an activity's result, or as a signal. It may be lost, late
+or doubled without harm.
+
+An item's life:
+
+1. It gets a host. A caller has already claimed the item when it starts the workflow. For any other
+   item, the workflow tries `offer_item` in its own process, and then `claim_item` on the agent's task
+   queue. Each claim begins a new *epoch*: one attempt of the body, from the top.
+2. The body calls a step and waits. Its host reports a request for the step.
+3. The workflow schedules an activity for the step on the host's own task queue. `FenceInterceptor`
+   replaces it with `papayya.park` if a limit, such as the budget, has been reached.
+4. The activity lets the body run the step. It returns a summary and the next report, which usually has
+   the next request. If no step is pending, the workflow schedules `poll_item`, which waits for a report.
+5. The body returns, raises, or *parks* to wait for a person or a timer. The host writes that to the
+   ledger, releases the item and reports. A finished item ends the workflow. A parked item goes back to
+   1 when it is resumed or its timer fires. Its next attempt reuses the steps that are recorded.
+
+So while the item has a host, a step or a poll is always outstanding on that host's queue. A timeout of
+that activity is how the workflow learns that the host may have died. It then runs `sync_with_ledger` on
+any process. If the host's lease has expired, the ledger frees the item, which goes back to 1. If not,
+the activities are scheduled again, and they attach to the steps that are still running.
+
+Operators' signals, cancellation and the expiry of approvals also go through `sync_with_ledger`. The
+workflow never changes the item's status itself: the ledger does, and the workflow follows its report.
 """
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Coroutine, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,56 +41,51 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
-from papayya.workflows import messages, signal_menu, web_ui
+from papayya._statuses import ItemStatus
+from papayya.workflows import messages, signals, web_ui
 from papayya.workflows.callback_delivery import deliver_callback
 from papayya.workflows.data_converter import decode
-from papayya.workflows.fence_interceptor import StepHeld
+from papayya.workflows.fence_interceptor import ItemNotRunning
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import (
-    AttemptInput,
-    Decision,
-    ItemSnapshot,
-    Origin,
-    Report,
-    StepInput,
-    StepRequest,
-    StepResult,
-    SyncInput,
-    SyncResult,
-)
-from papayya.workflows.signals import read_signal
+from papayya.workflows.messages import AttemptInput, Decision, Report, StepInput, StepRequest
 
 _CONTINUE_AT_EVENTS = 2000
 _STEPS_SHOWN = 20
 _MAX_PICKUP_SECONDS = 120
+_LEDGER_SECONDS = 5
 _UNLIMITED = timedelta(days=3650)
-_OFFER_TIMEOUT = timedelta(seconds=5)
-_ONCE = RetryPolicy(maximum_attempts=1)
-_KEEP_TRYING = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=3))
-# The host counts a step's attempts and sets their delays. Silence is not retried but looked into.
-_UNTIL_SILENT = RetryPolicy(
+_NO_RETRY = RetryPolicy(maximum_attempts=1)
+_RETRY_FOREVER = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=3))
+# The host counts a step's tries and sets the delay before each retry. A heartbeat timeout is not
+# retried, because the workflow must first check whether the host's lease has expired.
+_RETRY_UNLESS_SILENT = RetryPolicy(
     maximum_interval=timedelta(seconds=3), non_retryable_error_types=["TemporalTimeout:Heartbeat"]
 )
 
 
 @workflow.defn(dynamic=True, sandboxed=False)
 class ItemWorkflow:
-    signals = signal_menu.ITEM_SIGNALS
+    """The same class runs every agent. The workflow's type is the agent's name, and its id the item's."""
+
+    signal_menu = signals.ITEM_SIGNALS
 
     @workflow.init
     def __init__(self, arguments: Sequence[RawValue]) -> None:
         self._agent = workflow.info().workflow_type
-        self._failure: ApplicationError | None = None
-        self._steps: dict[int, asyncio.Task[None]] = {}
-        self._attempt: asyncio.Task[None] | None = None
-        self._settle: asyncio.Task[None] | None = None
-        self._expiry: asyncio.Task[None] | None = None
+        # The background tasks. Each waits for an activity or a timer, and applies the result to `state`.
+        self._step_tasks: dict[int, asyncio.Task[None]] = {}  # By request number.
+        self._host_task: asyncio.Task[None] | None = None  # It finds a host, or polls the current one.
+        self._sync_task: asyncio.Task[None] | None = None
+        self._expiry_task: asyncio.Task[None] | None = None
         self._expires_at: float | None = None
         self._missed_pickups = 0
-        self._cancelled = False
-        self._news = False
-        self._shown = 0
-        self._recent: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
+        self._state_changed = False  # Setting this wakes the main loop.
+        self._cancel_requested = False
+        self._fatal_error: ApplicationError | None = None  # It fails the workflow, whatever the ledger says.
+        self._shown_revision = 0
+        self._recent_steps: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
+
+        # papayya passes the input and a state. Anyone else, such as Temporal's CLI, passes only the input.
         given = decode(arguments)
         self._input = given[0] if given else None
         self.state = ItemState(outside_input=self._input)
@@ -73,264 +93,308 @@ class ItemWorkflow:
             self.state = ItemState.model_validate(given[1][messages.ENVELOPE])
         elif given is None or len(given) > 1:
             message = "An item takes one input, as JSON. Put several values in one object."
-            self._failure = ApplicationError(message, type="InputError")
+            self._fatal_error = ApplicationError(message, type="InputError")
 
     @workflow.run
     async def run(self, arguments: Sequence[RawValue]) -> Any:
-        while self._failure is None:
-            self._show()
+        """The main loop: start the tasks that the state calls for, and wait until the state changes."""
+        while self._fatal_error is None:
+            self._update_web_ui()
             if self.state.finished and not self.state.decisions:
-                if self.state.standing.has_callback:
-                    await deliver_callback(self.state.standing.ledger)
-                return self._result()
-            self._continue_if_long()
-            self._dispatch()
-            self._news = False
+                return await self._finish()
+            self._continue_as_new_if_long()
+            self._start_due_tasks()
+            self._state_changed = False
             try:
-                await workflow.wait_condition(lambda: self._news)
+                await workflow.wait_condition(lambda: self._state_changed)
             except asyncio.CancelledError:
                 if workflow.cancellation_reason() is None:
                     raise
-                self._cancelled = True
+                # The workflow goes on until the ledger has recorded the cancellation.
+                self._cancel_requested = True
                 self.state.decisions.append(Decision(action="cancel", request_id=str(workflow.uuid4())))
-        raise self._failure
+        raise self._fatal_error
 
     @workflow.signal(dynamic=True)
     def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
+        """Apply a report at once. Queue any other signal, even a malformed one, for the ledger."""
         given = decode(arguments)
-        self._news = True
+        self._state_changed = True
         if name == messages.REPORT and given:
-            try:
-                return self._hear(Report.model_validate(given[0]))
-            except ValidationError:
-                pass
-        self.state.decisions.append(read_signal(name, given, str(workflow.uuid4())))
-        return None
+            with contextlib.suppress(ValidationError):
+                self._apply_report(Report.model_validate(given[0]))
+                return
+        self.state.decisions.append(signals.read_signal(name, given, str(workflow.uuid4())))
 
     @workflow.query(
         description="The item's state, what it is waiting for, its pending approvals and its cost"
     )
-    def status(self) -> dict[str, Any]:
+    def status(self) -> messages.ItemQueryResult:
         return web_ui.status(self.state, self._agent)
 
-    def _hear(self, report: Report) -> None:
-        before = self.state.standing
-        # Either the report came late, or the ledger was restored from a backup. `settle` finds out which.
-        is_behind = report.standing is not None and before.is_ahead_of(report.standing)
-        if is_behind and not self.state.finished and workflow.patched("settle-old-reports"):
-            self.state.doubts_host = True
-        self.state.apply_report(report)
-        after = self.state.standing
-        moved = (before.epoch, before.host) != (after.epoch, after.host)
-        if (moved or (after is not before and not after.host)) and not self.state.finished:
-            for task in (*self._steps.values(), self._attempt):
+    def _start_due_tasks(self) -> None:
+        """Start each task that the state calls for, unless it is already running."""
+        state, snapshot = self.state, self.state.snapshot
+        if self._sync_task is None and (state.decisions or state.needs_lease_check or state.approval_overdue):
+            self._sync_task = self._start_task(self._sync_with_ledger())
+        self._update_expiry_timer()
+        if state.needs_lease_check or state.finished or self._cancel_requested:
+            return
+        if snapshot.host is not None:
+            self._schedule_steps()
+        # A parked item that waits for a person has none of these, so nothing runs until a signal comes.
+        has_or_needs_host = snapshot.host or snapshot.offered or snapshot.wake_at
+        if has_or_needs_host and self._host_task is None and not self._step_tasks:
+            self._host_task = self._start_task(self._find_or_poll_host())
+
+    def _apply_report(self, report: Report) -> None:
+        """Update the state, and cancel the activities that the report has made obsolete."""
+        state = self.state
+        # An old report either came late, or shows that the ledger was restored from a backup.
+        is_old = report.snapshot is not None and state.snapshot.is_ahead_of(report.snapshot)
+        if is_old and not state.finished and workflow.patched("settle-old-reports"):
+            state.needs_lease_check = True  # `sync_with_ledger` finds out which.
+        activities_are_obsolete = state.apply_report(report)
+        if activities_are_obsolete:
+            for task in (*self._step_tasks.values(), self._host_task):
                 if task is not None and task is not asyncio.current_task():
                     task.cancel()
-            self._steps, self._attempt = {}, None
-            self._missed_pickups = 0
+            self._step_tasks, self._host_task, self._missed_pickups = {}, None, 0
 
-    def _dispatch(self) -> None:
-        state = self.state
-        standing = state.standing
-        if self._settle is None and (state.decisions or state.doubts_host or state.overdue):
-            self._settle = self._start(self._consult_ledger())
-        self._watch_expiry()
-        if state.doubts_host or state.finished or self._cancelled:
+    # Getting a host, and waiting for its next report.
+
+    async def _find_or_poll_host(self) -> None:
+        """Wait for one report: from the item's host, or else from a worker that claims the item."""
+        state, snapshot = self.state, self.state.snapshot
+        if snapshot.wake_at is not None and not (snapshot.offered and snapshot.status == ItemStatus.PAUSED):
+            await workflow.sleep(max(snapshot.wake_at - workflow.time(), 0.001), summary=snapshot.reason)
+        input = AttemptInput(
+            origin=self._origin(),
+            epoch=snapshot.epoch,
+            last_request=state.last_request,
+            wait_reason=state.wait_reason,
+        )
+        is_new = snapshot.epoch == 0 and not state.refusal
+        if is_new and await self._offer_to_this_process(input):
             return
-        if standing.host is not None:
-            for request in state.requests:
-                if request.number not in self._steps and not self._schedule(request, standing.host):
-                    break
-        if (
-            self._attempt is None
-            and not self._steps
-            and (standing.host or standing.offered or standing.wake_at)
-        ):
-            self._attempt = self._start(self._run_attempt())
+        if snapshot.host is None:
+            activity = self._start_claim(input)
+        else:
+            summary = state.wait_reason or "code between steps"
+            activity = self._start_on_host(messages.POLL_ITEM, input, summary)
+        try:
+            self._apply_report(Report.model_validate(await activity))
+        except ActivityError as error:
+            if isinstance(error.cause, ApplicationError):
+                self._set_fatal_error(error.cause)
+            else:
+                self._suspect_host_if_timed_out(error)
+        except ValidationError:
+            pass  # Someone completed the activity by hand. The main loop schedules it again.
 
-    def _watch_expiry(self) -> None:
+    async def _offer_to_this_process(self, input: AttemptInput) -> bool:
+        """Offer a new item to the process that is running this workflow task, which saves a round trip.
+
+        Returns false if the item still needs a host.
+        """
+        try:
+            answer = await workflow.execute_local_activity(
+                messages.OFFER_ITEM,
+                input,
+                start_to_close_timeout=timedelta(seconds=_LEDGER_SECONDS),
+                retry_policy=_NO_RETRY,
+            )
+        except FailureError:  # `claim_item` will meet the same error, and report it.
+            answer = None
+        if answer is not None:
+            self._apply_report(Report.model_validate(answer))
+        # A report that came meanwhile may have cancelled this task, which must then go no further.
+        return answer is not None or self._host_task is not asyncio.current_task()
+
+    def _start_claim(self, input: AttemptInput) -> asyncio.Task[Any]:
+        """Schedule `claim_item`, which waits on the agent's queue for as long as no worker is free."""
+        return workflow.start_activity(
+            messages.CLAIM_ITEM,
+            input,
+            task_queue=messages.agent_queue(workflow.info().task_queue, self._agent),
+            summary=f"needs a worker that has {self._agent}"[:150],
+            start_to_close_timeout=_UNLIMITED,
+            heartbeat_timeout=timedelta(seconds=self.state.snapshot.heartbeat_seconds),
+            retry_policy=_RETRY_FOREVER,
+        )
+
+    # Running steps on the host.
+
+    def _schedule_steps(self) -> None:
+        """Schedule an activity for each request that has none. Each passes through `FenceInterceptor`."""
+        state = self.state
+        for request in state.requests:
+            if request.number in self._step_tasks:
+                continue
+            input = StepInput(
+                input=request.input,
+                number=request.number,
+                epoch=state.snapshot.epoch,
+                last_request=state.last_request,
+            )
+            try:
+                activity = self._start_on_host(request.label, input, web_ui.step_summary(request))
+            except ItemNotRunning:
+                return
+            self._step_tasks[request.number] = self._start_task(self._await_step(request, activity))
+
+    async def _await_step(self, request: StepRequest, activity: asyncio.Task[Any]) -> None:
+        """Apply a step's result. If the request is left in the state, the main loop schedules it again."""
+        try:
+            answer = await activity
+        except ActivityError as error:
+            if not (isinstance(error.cause, ApplicationError) and error.cause.details):
+                self._suspect_host_if_timed_out(error)
+                return
+            # The step failed for good. The body deals with that, and the error carries the usual result.
+            answer = error.cause.details[0]
+        try:
+            result = messages.StepResult.model_validate(answer)
+        except ValidationError:
+            return  # Someone completed the activity by hand. The step itself is still open.
+        # A step that the ledger refused is scheduled again, so that the interceptor parks the item.
+        if result.workflow_report.refusal is None:
+            self.state.finish_request(request)
+            self._recent_steps.append(web_ui.step_line(request, result))
+        self._apply_report(result.workflow_report)
+
+    def _start_on_host(self, activity: str, input: messages.Message, summary: str) -> asyncio.Task[Any]:
+        """Schedule a step or a poll. It may take any time, but the host must start it and heartbeat."""
+        snapshot = self.state.snapshot
+        # The limit doubles after each miss, so that a host that is only busy gets to start the activity.
+        pickup_seconds = min(snapshot.pickup_seconds * 2**self._missed_pickups, _MAX_PICKUP_SECONDS)
+        return workflow.start_activity(
+            activity,
+            input,
+            task_queue=snapshot.host,
+            summary=summary,
+            schedule_to_start_timeout=timedelta(seconds=pickup_seconds),
+            start_to_close_timeout=_UNLIMITED,
+            heartbeat_timeout=timedelta(seconds=snapshot.heartbeat_seconds),
+            retry_policy=_RETRY_UNLESS_SILENT,
+        )
+
+    def _suspect_host_if_timed_out(self, error: ActivityError) -> None:
+        if isinstance(error.cause, TimeoutError):
+            self.state.needs_lease_check = True
+            if error.cause.type == TimeoutType.SCHEDULE_TO_START:
+                self._missed_pickups += 1
+
+    # Asking the ledger.
+
+    async def _sync_with_ledger(self) -> None:
+        """Have the ledger apply the oldest signal, expire overdue approvals, and evict a dead host."""
+        state, snapshot = self.state, self.state.snapshot
+        decision, checks_lease = next(iter(state.decisions), None), state.needs_lease_check
+        known = messages.ItemSnapshot(**snapshot.model_dump(include={"revision", "epoch", "status", "host"}))
+        summary = "check the host's lease" if checks_lease else "expire"
+        try:
+            result: messages.SyncResult = await workflow.execute_activity(
+                messages.SYNC_WITH_LEDGER,
+                messages.SyncInput(origin=self._origin(), decision=decision, known=known),
+                result_type=messages.SyncResult,
+                summary=decision.action if decision else summary,
+                start_to_close_timeout=timedelta(seconds=min(_LEDGER_SECONDS, snapshot.heartbeat_seconds)),
+                retry_policy=_RETRY_FOREVER,
+            )
+        except ActivityError as error:
+            self._set_fatal_error(error.cause)
+            return
+        if decision is not None:
+            state.record_signal_result(decision, result.refusal)
+        if checks_lease:  # Otherwise, a timeout that came during this activity still needs its check.
+            state.needs_lease_check = False
+        state.approval_overdue = False
+        self._apply_report(result.report)
+
+    def _update_expiry_timer(self) -> None:
+        """Keep one timer, for the pending approval that expires first."""
         if (due := self.state.next_expiry) == self._expires_at:
             return
-        if self._expiry is not None:
-            self._expiry.cancel()
-        self._expires_at, self._expiry = due, None if due is None else self._start(self._expire(due))
+        if self._expiry_task is not None:
+            self._expiry_task.cancel()
+        self._expires_at = due
+        self._expiry_task = None if due is None else self._start_task(self._await_expiry(due))
 
-    async def _expire(self, due: float) -> None:
-        while True:  # The ledger's clock decides, and it may be behind Temporal's.
+    async def _await_expiry(self, due: float) -> None:
+        # The ledger's clock decides, and may be behind Temporal's. So ask until this task is cancelled.
+        while True:
             await workflow.sleep(max(due - workflow.time(), 1), summary="an approval expires")
-            self.state.overdue = self._news = True
-            await workflow.wait_condition(lambda: not self.state.overdue)
+            self.state.approval_overdue = self._state_changed = True
+            await workflow.wait_condition(lambda: not self.state.approval_overdue)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    # Ending.
+
+    async def _finish(self) -> Any:
+        """Deliver the callback, if there is one, and end the workflow in the way that the item ended."""
+        if self.state.snapshot.has_callback:
+            await deliver_callback(self.state.snapshot.ledger)
+        snapshot = self.state.snapshot
+        if snapshot.status == ItemStatus.COMPLETED:
+            return snapshot.output
+        if snapshot.status == ItemStatus.FAILED:
+            raise ApplicationError(snapshot.error or "failed", type=snapshot.error_code)
+        if self._cancel_requested:
+            raise asyncio.CancelledError
+        raise ApplicationError(snapshot.reason or "cancelled", type="cancelled")
+
+    def _set_fatal_error(self, cause: BaseException | None) -> None:
+        if isinstance(cause, ApplicationError):
+            self._fatal_error = ApplicationError(cause.message, type=cause.type)
+        else:
+            self._fatal_error = ApplicationError(str(cause))
+
+    def _continue_as_new_if_long(self) -> None:
+        """Restart the workflow with the same state and an empty history. The body is not disturbed."""
+        info = workflow.info()
+        # Waiting for a moment with no activity outstanding only makes the history easier to read.
+        limit = _CONTINUE_AT_EVENTS * (2 if self._step_tasks or self._host_task else 1)
+        is_long = info.get_current_history_length() > limit or info.is_continue_as_new_suggested()
+        if is_long and not self._cancel_requested:
+            workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.to_wire()}])
+
+    # Helpers.
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         task.add_done_callback(self._task_ended)
         return task
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._news = True
-        self._steps = {number: step for number, step in self._steps.items() if step is not task}
-        if self._attempt is task:
-            self._attempt = None
-        if self._settle is task:
-            self._settle = None
+        """Forget the task and wake the main loop, which starts another if one is still needed."""
+        self._state_changed = True
+        self._step_tasks = {number: other for number, other in self._step_tasks.items() if other is not task}
+        if self._host_task is task:
+            self._host_task = None
+        if self._sync_task is task:
+            self._sync_task = None
         if not task.cancelled():
-            task.result()
+            task.result()  # This raises if the task had a bug, which would otherwise go unseen.
 
-    def _schedule(self, request: StepRequest, host: str) -> bool:
-        epoch, seen = self.state.standing.epoch, self.state.seen
-        order = StepInput(input=request.input, number=request.number, epoch=epoch, seen=seen)
-        try:
-            activity = self._on_host(request.label, order, host, summary=web_ui.step_summary(request))
-        except StepHeld:
-            return False
-        self._steps[request.number] = self._start(self._await_step(request, activity))
-        return True
-
-    def _on_host(self, name: str, order: messages.Message, host: str, summary: str) -> asyncio.Task[Any]:
-        pickup_seconds = self.state.standing.pickup_seconds * 2**self._missed_pickups
-        return workflow.start_activity(
-            name,
-            order.to_wire(),
-            task_queue=host,
-            summary=summary,
-            schedule_to_start_timeout=timedelta(seconds=min(pickup_seconds, _MAX_PICKUP_SECONDS)),
-            start_to_close_timeout=_UNLIMITED,
-            heartbeat_timeout=timedelta(seconds=self.state.standing.heartbeat_seconds),
-            retry_policy=_UNTIL_SILENT,
-        )
-
-    async def _await_step(self, request: StepRequest, activity: asyncio.Task[Any]) -> None:
-        try:
-            answer = await activity
-        except ActivityError as error:
-            if not (isinstance(error.cause, ApplicationError) and error.cause.details):
-                return self._lost_contact(error)
-            answer = error.cause.details[0]
-        try:
-            result = StepResult.model_validate(answer)
-        except ValidationError:  # Someone completed the activity by hand. The step itself is still open.
-            return None
-        if result.workflow_report.refusal is None:  # Otherwise it is scheduled again, and meets the fence.
-            self.state.requests = [other for other in self.state.requests if other is not request]
-            self._recent.append(web_ui.step_line(request, result))
-        return self._hear(result.workflow_report)
-
-    async def _run_attempt(self) -> None:
-        state = self.state
-        standing = state.standing
-        if standing.wake_at is not None and not (standing.offered and standing.status == "paused"):
-            seconds = max(standing.wake_at - workflow.time(), 0.001)
-            await workflow.sleep(seconds, summary=standing.reason)
-        order = AttemptInput(origin=self._origin(), epoch=standing.epoch, seen=state.seen, note=state.note)
-        if standing.epoch == 0 and not state.refusal and await self._take_here(order):
-            return
-        if standing.host is not None:
-            activity = self._on_host(messages.DRIVE, order, standing.host, state.note or "code between steps")
-        else:
-            activity = workflow.start_activity(
-                messages.DRIVE,
-                order.to_wire(),
-                task_queue=messages.agent_queue(workflow.info().task_queue, self._agent),
-                summary=f"needs a worker that has {self._agent}"[:150],
-                start_to_close_timeout=_UNLIMITED,
-                heartbeat_timeout=timedelta(seconds=self.state.standing.heartbeat_seconds),
-                retry_policy=_KEEP_TRYING,
-            )
-        try:
-            self._hear(Report.model_validate(await activity))
-        except ActivityError as error:
-            if isinstance(error.cause, ApplicationError):
-                self._fail_with(error.cause)
-            else:
-                self._lost_contact(error)
-        except ValidationError:
-            pass
-
-    async def _take_here(self, order: AttemptInput) -> bool:
-        """Offer a new item to the process that is running this workflow task, which saves a round trip."""
-        try:
-            answer = await workflow.execute_local_activity(
-                messages.OFFER, order.to_wire(), start_to_close_timeout=_OFFER_TIMEOUT, retry_policy=_ONCE
-            )
-        except FailureError:  # The agent's queue will meet the same trouble, and report it.
-            answer = None
-        if answer is not None:
-            self._hear(Report.model_validate(answer))
-        # If the item moved on meanwhile, this task was cancelled, and must not offer it further.
-        return answer is not None or self._attempt is not asyncio.current_task()
-
-    def _lost_contact(self, error: ActivityError) -> None:
-        if isinstance(error.cause, TimeoutError):
-            self.state.doubts_host = True
-            if error.cause.type == TimeoutType.SCHEDULE_TO_START:
-                # If the host is only busy, going to the back of its queue again and again would not help.
-                self._missed_pickups += 1
-
-    async def _consult_ledger(self) -> None:
-        """Settle the oldest signal and any overdue approval, and free the item if its host is dead."""
-        state = self.state
-        decision, doubted = next(iter(state.decisions), None), state.doubts_host
-        known = ItemSnapshot(**state.standing.model_dump(include={"revision", "epoch", "status", "host"}))
-        try:
-            answer = await workflow.execute_activity(
-                messages.SETTLE,
-                SyncInput(origin=self._origin(), decision=decision, known=known).to_wire(),
-                summary=decision.action if decision else "check the host's lease" if doubted else "expire",
-                start_to_close_timeout=timedelta(seconds=min(5, state.standing.heartbeat_seconds)),
-                retry_policy=_KEEP_TRYING,
-            )
-        except ActivityError as error:
-            return self._fail_with(error.cause)
-        settlement = SyncResult.model_validate(answer)
-        if decision is not None:
-            state.record_signal_result(decision, settlement.refusal)
-        state.doubts_host, state.overdue = state.doubts_host and not doubted, False
-        return self._hear(settlement.report)
-
-    def _fail_with(self, cause: BaseException | None) -> None:
-        if isinstance(cause, ApplicationError):
-            self._failure = ApplicationError(cause.message, type=cause.type)
-        else:
-            self._failure = ApplicationError(str(cause))
-
-    def _origin(self) -> Origin:
+    def _origin(self) -> messages.Origin:
         info, state = workflow.info(), self.state
         tenant = info.priority.fairness_key or None
-        return Origin(
-            task_queue=info.task_queue, ledger=state.standing.ledger, input=state.outside_input, tenant=tenant
+        return messages.Origin(
+            task_queue=info.task_queue, ledger=state.snapshot.ledger, input=state.outside_input, tenant=tenant
         )
 
-    def _show(self) -> None:
+    def _update_web_ui(self) -> None:
+        """Update the details. Search attributes and the memo add to history, so they wait for a revision."""
         state = self.state
-        workflow.set_current_details(web_ui.details(state, self._agent, self._recent))
-        if self._shown == state.standing.revision:
+        workflow.set_current_details(web_ui.details(state, self._agent, self._recent_steps))
+        if self._shown_revision == state.snapshot.revision:
             return
-        self._shown = state.standing.revision
+        self._shown_revision = state.snapshot.revision
         current = workflow.info().typed_search_attributes
         changed = [pair for pair in web_ui.search_attributes(state) if current.get(pair.key) != pair.value]
         if changed:
             workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in changed])
-        if state.finished or state.standing.reason:
+        if state.finished or state.snapshot.reason:
             workflow.upsert_memo(web_ui.memo(state))
         elif workflow.memo_value("Outcome", None) is not None:
-            workflow.upsert_memo(dict.fromkeys(web_ui.memo(state)))
-
-    def _continue_if_long(self) -> None:
-        info = workflow.info()
-        length = info.get_current_history_length()
-        quiet = not self._steps and self._attempt is None
-        # Steps in flight belong to the host, and the next run picks them up; waiting for a quiet
-        # moment only keeps the history easier to read.
-        due = length > _CONTINUE_AT_EVENTS * (1 if quiet else 2) or info.is_continue_as_new_suggested()
-        if due and not self._cancelled:
-            workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.to_wire()}])
-
-    def _result(self) -> Any:
-        standing = self.state.standing
-        if standing.status == "completed":
-            return standing.output
-        if standing.status == "failed":
-            raise ApplicationError(standing.error or "failed", type=standing.error_code)
-        if self._cancelled:
-            raise asyncio.CancelledError
-        raise ApplicationError(standing.reason or "cancelled", type="cancelled")
+            workflow.upsert_memo(dict.fromkeys(web_ui.memo(state)))  # The item is running again: clear it.

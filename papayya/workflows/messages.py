@@ -1,20 +1,28 @@
-"""What workflows and their activities say to each other. They travel as plain JSON objects."""
+"""The names and messages that workflows, activities and clients exchange through Temporal.
+
+Open workflows outlive releases, so nothing here may change on the wire. A field with an alias is sent
+under that alias. A field that has its default value is not sent, so a default may never change.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from temporalio.common import SearchAttributeKey
 
 from papayya._fences import FenceInputs, FenceViolation
+from papayya._statuses import ItemStatus, Outcome, RunStatus
 from papayya.workflows import search_attributes
 
+# Workflow types. The type of an item's workflow is the name of its agent.
 RUN_WORKFLOW = "papayya.run"
 SCHEDULE_WORKFLOW = "papayya.schedule"
 
-DRIVE = "papayya.drive"
-OFFER = "papayya.offer"
-SETTLE = "papayya.settle"
+# Activity types. The type of a step's activity is the step's label.
+CLAIM_ITEM = POLL_ITEM = "papayya.drive"
+"""One name for two activities: a claim goes to an agent's task queue, and a poll to a host's."""
+OFFER_ITEM = "papayya.offer"
+SYNC_WITH_LEDGER = "papayya.settle"
 PARK = "papayya.park"
 CALLBACK = "papayya.callback"
 FEED = "papayya.feed"
@@ -22,70 +30,82 @@ RESUME_RUN = "papayya.resume"
 CANCEL_RUN = "papayya.cancel"
 SUBMIT = "papayya.submit"
 
+# Signals that papayya sends to itself. Those of operators are in `signals`.
 REPORT = "papayya.report"
 WAKE = "papayya.wake"
-ENVELOPE = "papayya"
-"""The key of the workflow's second argument, which only papayya itself sends."""
 
-RUN, ITEM_ID, TENANT, STATUS, OUTCOME = SEARCH_ATTRIBUTES = [
-    SearchAttributeKey.for_keyword(name) for name in search_attributes.NAMES
-]
+ENVELOPE = "papayya"
+"""The key under which papayya passes an `ItemState`, as the item workflow's second argument."""
+
+SEARCH_ATTRIBUTES = [SearchAttributeKey.for_keyword(name) for name in search_attributes.NAMES]
+RUN_ATTRIBUTE = SEARCH_ATTRIBUTES[0]
 
 
 def agent_queue(task_queue: str, agent: str) -> str:
+    """The task queue that every worker with this agent polls for items."""
     return f"{task_queue}/{agent}"
 
 
 def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
-    """The slots of this task queue's agent queues, by the agent's name."""
+    """Turn slots by agent queue into slots by agent name, leaving out other task queues' agents."""
     prefix = agent_queue(task_queue, "")
     return {queue.removeprefix(prefix): count for queue, count in slots.items() if queue.startswith(prefix)}
 
 
 def host_queue(task_queue: str, host_id: str) -> str:
+    """The task queue that only this host polls, for the steps of the items that it has claimed."""
     return f"{task_queue}@{host_id}"
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(defer_build=True)  # A command that only reads the ledger sends none.
+    """A value that is sent through Temporal as a JSON object. `data_converter` converts it."""
+
+    # The schemas are built on first use, because a command that only reads the ledger needs none.
+    model_config = ConfigDict(defer_build=True, validate_by_name=True, serialize_by_alias=True)
 
     def to_wire(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
 
 
 class Totals(Message):
+    """What an item has used so far. The figures are absolute, so they can be sent twice."""
+
     steps: int = 0
     tokens: int = 0
     cost_usd: float | None = 0.0
     cost_priced: bool = True
-    outcome: str = "ok"
+    outcome: Outcome = Outcome.OK
     outcome_reason: str | None = None
 
 
 class ApprovalPreview(Message):
-    """A tool call that waits for a person."""
+    """A tool call that waits for a person's approval."""
 
     call_id: str
     name: str
     agent: str
     arguments: Any = None
-    """A preview."""
+    """A shortened and redacted copy of the call's arguments."""
     expires_at: float | None = None
 
 
 class ItemSnapshot(Message):
-    """The ledger's word on an item. Of two, the one with the higher revision is right."""
+    """A copy of an item's row in the ledger. Of two snapshots, the one with the higher revision is newer."""
 
     ledger: str | None = None
+    """The ledger's id. It is `None` until an item that was started from outside papayya is recorded."""
     revision: int = 0
+    """The ledger raises it at every change of the item's status or host."""
     epoch: int = 0
-    status: str = "queued"
+    """The ledger raises it each time that a host claims the item, so it identifies an attempt."""
+    status: ItemStatus = ItemStatus.QUEUED
     reason: str | None = None
     host: str | None = None
-    """The task queue of the host that holds it."""
+    """The task queue of the host that has claimed the item."""
     offered: bool = False
-    """Whether a worker that has the agent may take it."""
+    """Whether any worker that has the agent may claim the item."""
     wake_at: float | None = None
+    """When an item that is asleep, or waiting for capacity, is next due for a host. It is a Unix time."""
     run: str | None = None
     item_id: str | None = None
     tenant: str | None = None
@@ -93,6 +113,7 @@ class ItemSnapshot(Message):
     """Whether the namespace has papayya's search attributes."""
     heartbeat_seconds: int = 14
     pickup_seconds: int = 5
+    """This and `heartbeat_seconds` are the sender's `Timings`. A workflow may not read the environment."""
     has_callback: bool = False
     approvals: list[ApprovalPreview] = Field(default_factory=list)
     output: Any = None
@@ -100,37 +121,44 @@ class ItemSnapshot(Message):
     error_code: str | None = None
 
     def is_ahead_of(self, other: "ItemSnapshot") -> bool:
-        """Whether `other` is older than this, or says something else under the same revision."""
+        """Whether `other` is older than this snapshot, or contradicts it under the same revision."""
         if self.revision != other.revision:
             return self.revision > other.revision
         return (self.epoch, self.status, self.host) != (other.epoch, other.status, other.host)
 
 
 class StepRequest(Message):
+    """A step that the body is waiting to run."""
+
     number: int
-    """Counts up within a drive, so that a request heard twice is scheduled once."""
+    """It counts up from 1 within an epoch, so a request that arrives twice is scheduled once."""
     label: str
     name: str
     kind: str | None = None
     input: Any = None
+    """A shortened and redacted copy of the step's arguments, for display."""
 
 
 class Report(Message):
-    """News of an item. It repeats every request not known to have arrived, so losing one is harmless."""
+    """What a host or the ledger tells an item's workflow. It may be lost, late or doubled without harm."""
 
     epoch: int = 0
     number: int = 0
+    """It counts up from 1 within an epoch. It is 0 in a report that was made from the ledger alone."""
     steps: list[StepRequest] = Field(default_factory=list)
+    """Every request that the workflow is not known to have."""
     totals: Totals = Field(default_factory=Totals)
-    gauges: FenceInputs = FenceInputs()
-    note: str | None = None
-    standing: ItemSnapshot | None = None
+    fence_inputs: Annotated[FenceInputs, Field(alias="gauges")] = FenceInputs()
+    wait_reason: Annotated[str | None, Field(alias="note")] = None
+    """What the body is waiting for, other than a step."""
+    snapshot: Annotated[ItemSnapshot | None, Field(alias="standing")] = None
+    """It may be left out if it has not changed."""
     refusal: FenceViolation | None = None
-    """The ledger would not let the item start, or pay for a step."""
+    """Why the ledger would not let the item start, or would not reserve budget for a step."""
 
 
 class Origin(Message):
-    """What a process needs to find an item, or to create one that was started from outside papayya."""
+    """What an activity needs to find an item, or to create one that was started from outside papayya."""
 
     task_queue: str
     ledger: str | None = None
@@ -139,88 +167,126 @@ class Origin(Message):
 
 
 class AttemptInput(Message):
+    """The input of `offer_item`, `claim_item`, `poll_item` and `park_item`."""
+
     origin: Origin
     epoch: int = 0
-    seen: int = 0
+    last_request: Annotated[int, Field(alias="seen")] = 0
     """The highest request number that the workflow has."""
-    note: str | None = None
+    wait_reason: Annotated[str | None, Field(alias="note")] = None
+    """What the workflow believes that the body is waiting for."""
 
 
 class StepInput(Message):
+    """The input of a step's activity."""
+
     input: Any = None
     number: int
     epoch: int
-    seen: int
-    trip: FenceViolation | None = None
-    """A fence objects to the step, so the item is to be parked instead."""
+    last_request: Annotated[int, Field(alias="seen")]
+    """The highest request number that the workflow has."""
+    violation: Annotated[FenceViolation | None, Field(alias="trip")] = None
+    """The fence interceptor sets it to have the item parked, in place of running the step."""
 
 
-class StepResult(Message):
+class StepSummary(Message):
+    """How a step ended, for display. The step's full result is only in the ledger."""
+
     result: Any = None
-    outcome: str | None = None
+    outcome: Outcome | Literal["refused", "unfinished"] | None = None
     reason: str | None = None
     model: str | None = None
     tokens: int | None = None
     cost_usd: float | None = None
     cost_priced: bool = True
+
+
+class StepResult(StepSummary):
+    """The result of a step's activity."""
+
     workflow_report: Report
-    """Named to sort last, since the Web UI shows keys in order."""
+    """The name sorts last, because the Web UI shows keys in order and people want the others first."""
 
 
 class Ruling(Message):
-    """The fields of an `approve` or `reject` signal."""
+    """The checked fields of an `approve` or `reject` signal."""
 
     approve: bool
     call_id: str | None = None
     always: bool = False
     message: str | None = None
     edit: str | None = None
-    """New arguments, as JSON."""
+    """New arguments for the call, as JSON."""
 
 
 class Decision(Message):
+    """An operator's signal or cancellation, on its way from the workflow to the ledger."""
+
     action: str
+    """The signal's name, which can be any text if the signal is malformed."""
     request_id: str
+    """The ledger applies a decision once for each id."""
     reason: str | None = None
     by: str | None = None
     budget_usd: float | None = None
     ruling: Ruling | None = None
     malformed: str | None = None
-    """What is wrong with the signal, which is then only recorded."""
+    """What is wrong with the signal. The ledger records such a signal, and does not apply it."""
+
+
+class SignalResult(Message):
+    """What the ledger did with a decision."""
+
+    request_id: str
+    action: str
+    call_id: str | None
+    refusal: str | None
 
 
 class SyncInput(Message):
+    """The input of `sync_with_ledger`."""
+
     origin: Origin
     decision: Decision | None = None
     known: ItemSnapshot | None = None
-    """What the workflow last heard. The ledger can be behind this only if it was restored from a backup."""
+    """The workflow's snapshot. The ledger can be behind it only after a restore from a backup."""
 
 
 class SyncResult(Message):
     report: Report
     refusal: str | None = None
+    """Why the decision was not applied."""
 
 
 class RunWorkflowInput(Message):
+    """The input of a run's workflow and of its activities. The run's id is the workflow's id."""
+
     ledger: str | None = None
     budget_usd: float | None = None
+    """The new cap, when the run is resumed."""
     heartbeat_seconds: int = 14
 
 
-class RunProgress(Message):
-    state: str = "queued"
+class _RunFigures(Message):
+    state: RunStatus = RunStatus.QUEUED
     reason: str | None = None
     counts: dict[str, int] = Field(default_factory=dict)
+    """The number of items in each status."""
     cost_usd: float | None = 0.0
     cost_priced: bool = True
+
+
+class RunProgress(_RunFigures):
+    """What a run's activities tell its workflow."""
+
     finished: bool = False
     busy: bool = False
-    """Its items are moving, so it is to be fed again at once."""
+    """Whether items are still starting and ending, so that the run should be fed again at once."""
     has_callback: bool = False
 
 
 class ScheduleInput(Message):
-    """A schedule's settings, which each of its fires is given."""
+    """A schedule's settings. Temporal passes them to the workflow that it starts at each scheduled time."""
 
     ledger: str
     schedule: str
@@ -228,6 +294,38 @@ class ScheduleInput(Message):
     cron: str
     timezone: str
     input: str = "null"
-    """Encoded."""
+    """The item's input, encoded as the ledger stores it."""
     budget_cents: float | None = None
     in_code: bool = False
+    """Whether the agent's code declares the schedule. Otherwise a client created it."""
+
+
+class _QueryResult(Message):
+    """People and other programs read the answer to a query, so it has every field."""
+
+    def to_wire(self) -> dict[str, Any]:
+        return self.model_dump()
+
+
+class ItemQueryResult(_QueryResult):
+    """The answer to an item's `status` query."""
+
+    state: ItemStatus
+    reason: str | None
+    outcome: Outcome
+    steps: int
+    pending_steps: list[str]
+    tokens: int
+    cost_usd: float | None
+    cost_priced: bool
+    pending_approvals: list[ApprovalPreview]
+    signals: list[SignalResult]
+    unapplied_signals: Annotated[int, Field(alias="unsettled_signals")]
+    ignored_signals: list[str]
+    revision: int
+
+
+class RunQueryResult(_RunFigures, _QueryResult):
+    """The answer to a run's `status` query, and the result of its workflow."""
+
+    ignored_signals: list[str]

@@ -1,3 +1,3 @@
-"""The names of papayya's search attributes. The embedded server's supervisor needs them without the SDK."""
+"""The names of papayya's search attributes. They are apart so that they can be imported without the SDK."""
 
 NAMES = ("PapayyaRun", "PapayyaItemId", "PapayyaTenant", "PapayyaStatus", "PapayyaOutcome")

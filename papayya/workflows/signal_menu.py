@@ -1,7 +1,7 @@
 """Lists a workflow's signals for Temporal's Web UI, which offers them under "Send a Signal".
 
 Each workflow takes every signal through one dynamic handler, so that a malformed one is recorded with
-its reason. The SDK would drop it before it reached a named handler, but it lists only named handlers.
+its reason. With a named handler, the SDK would drop such a signal. But the SDK lists only named handlers.
 """
 
 from typing import Any
@@ -13,19 +13,9 @@ from temporalio.converter import PayloadConverter
 
 _METADATA_QUERY = "__temporal_workflow_metadata"
 
-ITEM_SIGNALS = {
-    "approve": "Let a tool call run. It takes call_id, and optionally arguments or always.",
-    "reject": "Refuse a tool call. It takes call_id, and optionally message or always.",
-    "resume": "Continue a paused item. It optionally takes budget_usd.",
-    "quarantine": "Hold the item for a person. It optionally takes reason.",
-    "release": "Continue a quarantined item.",
-    "discard": "Cancel a quarantined item.",
-}
-RUN_SIGNALS = {"resume": "Continue a paused run. It optionally takes budget_usd, the run's new cap."}
-
 
 class MenuInterceptor(worker.Interceptor):
-    """Puts a workflow's `signals` attribute, which maps names to descriptions, into its metadata."""
+    """Puts a workflow's `signal_menu` attribute, which maps names to descriptions, into its metadata."""
 
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
@@ -43,6 +33,6 @@ class _Inbound(worker.WorkflowInboundInterceptor):
         del metadata.definition.signal_definitions[:]  # The dynamic handler is listed with an empty name.
         metadata.definition.signal_definitions.extend(
             WorkflowInteractionDefinition(name=name, description=description)
-            for name, description in getattr(workflow.instance(), "signals", {}).items()
+            for name, description in getattr(workflow.instance(), "signal_menu", {}).items()
         )
         return RawValue(converter.to_payload(metadata))

@@ -1,87 +1,128 @@
-"""Reads operators' signals, whatever they hold."""
+"""Reads the signals that operators send, whatever they hold."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self, TypeVar
 
-from papayya._fences import MAX_REJECTION_CHARACTERS, to_nanos
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from papayya._fences import MAX_DOLLARS, MAX_REJECTION_CHARACTERS
 from papayya.workflows.messages import Decision, Ruling
 
-ACTIONS = ("approve", "reject", "resume", "quarantine", "release", "discard")
-MAX_EDIT_CHARACTERS = 500_000
+ITEM_SIGNALS = {
+    "approve": "Let a tool call run. It takes call_id, and optionally arguments or always.",
+    "reject": "Refuse a tool call. It takes call_id, and optionally message or always.",
+    "resume": "Continue a paused item. It optionally takes budget_usd.",
+    "quarantine": "Hold the item for a person. It optionally takes reason.",
+    "release": "Continue a quarantined item.",
+    "discard": "Cancel a quarantined item.",
+}
+RUN_SIGNALS = {"resume": "Continue a paused run. It optionally takes budget_usd, the run's new cap."}
 
-_FIELDS = ("request_id", "reason", "by")
-_TEXT_LIMIT = 2000
-_KIND_NAMES = {str: "text", bool: "true or false", dict: "a JSON object"}
+_MAX_EDIT_CHARACTERS = 500_000
+_MAX_TEXT_CHARACTERS = 2000
+
+
+class _Signal(BaseModel):
+    """The fields of every signal. A field's description completes the refusal "NAME must be ..."."""
+
+    # Nothing is converted or ignored, because a guess could approve the wrong thing.
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    request_id: str | None = Field(None, description="text")
+    reason: str | None = Field(None, description="text")
+    by: str | None = Field(None, description="text")
+
+
+class _Resume(_Signal):
+    budget_usd: float | None = Field(None, gt=0, le=MAX_DOLLARS, description="a positive number of dollars")
+
+
+class _Reject(_Signal):
+    call_id: str | None = Field(None, description="text")
+    always: bool = Field(False, description="true or false")
+    message: str | None = Field(None, description="text")
+
+    @field_validator("*")
+    @classmethod
+    def _limit_length(cls, value: object, info: Any) -> object:
+        # Pydantic's own `max_length` would refuse text that has a lone surrogate.
+        if isinstance(value, str) and len(value) > MAX_REJECTION_CHARACTERS:
+            raise ValueError(f"{info.field_name} is longer than {MAX_REJECTION_CHARACTERS:,} characters")
+        return value
+
+
+class _Approve(_Reject):
+    arguments: dict[Any, Any] | None = Field(None, description="a JSON object")
+
+    @model_validator(mode="after")
+    def _edit_one_call(self) -> Self:
+        if self.always and self.arguments is not None:
+            raise ValueError("an edit is for one call, so give arguments or always, not both")
+        return self
+
+
+S = TypeVar("S", bound=_Signal)
 
 
 def read_signal(
-    name: str, arguments: list[Any] | None, fallback_id: str, actions: Sequence[str] = ACTIONS
+    name: str, arguments: list[Any] | None, fallback_id: str, names: Collection[str] = ITEM_SIGNALS
 ) -> Decision:
+    """Turn a signal into a decision. It never raises: a bad signal gives a decision that is `malformed`.
+
+    `arguments` is `None` if the signal's payloads could not be decoded.
+    """
     body = arguments[0] if arguments and arguments[0] is not None else {}
-    given = dict(body) if isinstance(body, dict) else {}
-    texts = {key: given[key][:_TEXT_LIMIT] for key in _FIELDS if isinstance(given.get(key), str)}
-    budget = given.pop("budget_usd", None) if name == "resume" else None
-    problem, ruling = None, None
-    if name not in actions:
-        problem = f"there is no such signal; use one of {', '.join(actions)}"
-    elif arguments is None or len(arguments) > 1 or not isinstance(body, dict):
-        problem = "its input must be one JSON object, or nothing"
-    elif name in ("approve", "reject"):
-        try:
-            ruling = read_ruling(name, given)
-        except ValueError as error:
-            problem = str(error)
-    elif wrong := [key for key, value in given.items() if key not in texts and value is not None]:
-        more = " and the number budget_usd" if name == "resume" else ""
-        problem = f"it takes only the text fields {', '.join(_FIELDS)}{more}; check {wrong[0][:50]!r}"
-    elif not _is_budget(budget):
-        problem = "budget_usd must be a positive number of dollars"
-    elif name == "quarantine" and not texts.get("reason", "").strip():
-        texts["reason"] = "quarantined by an operator"
-    return Decision(
-        action=name[:100],
-        request_id=texts.get("request_id") or fallback_id,
-        reason=texts.get("reason"),
-        by=texts.get("by"),
-        budget_usd=None if problem else budget,
-        ruling=ruling,
-        malformed=problem and f"Signal {name[:100]!r} was ignored: {problem}.",
+    given = body if isinstance(body, dict) else {}
+    # Even a malformed signal is recorded with its id and sender, if it has them.
+    texts = {key: value[:_MAX_TEXT_CHARACTERS] for key, value in given.items() if isinstance(value, str)}
+    request_id = texts.get("request_id") or fallback_id
+    decision = Decision(
+        action=name[:100], request_id=request_id, reason=texts.get("reason"), by=texts.get("by")
     )
+    try:
+        if name not in names:
+            raise ValueError(f"there is no such signal; use one of {', '.join(names)}")
+        if arguments is None or len(arguments) > 1 or not isinstance(body, dict):
+            raise ValueError("its input must be one JSON object, or nothing")
+        if name in ("approve", "reject"):
+            decision.ruling = read_ruling(name, body)
+        elif name == "resume":
+            decision.budget_usd = _validate(_Resume, body).budget_usd
+        else:
+            _validate(_Signal, body)
+        if name == "quarantine" and not (decision.reason or "").strip():
+            decision.reason = "quarantined by an operator"
+    except ValueError as problem:
+        decision.malformed = f"Signal {decision.action!r} was ignored: {problem}."
+    return decision
 
 
 def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
-    """Raises `ValueError` for a field that is unknown or wrong: a guess could approve the wrong thing."""
-    own = {"arguments": dict} if action == "approve" else {}
-    kinds = {"call_id": str, "always": bool, "message": str, **own, **dict.fromkeys(_FIELDS, str)}
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name, value in given.items():
-        if name not in kinds:
-            raise ValueError(f"it takes only the fields {', '.join(kinds)}; check {name[:50]!r}")
-        if not isinstance(value, kinds[name]):
-            raise ValueError(f"{name} must be {_KIND_NAMES[kinds[name]]}")
-        if isinstance(value, str) and len(value) > MAX_REJECTION_CHARACTERS:
-            raise ValueError(f"{name} is longer than {MAX_REJECTION_CHARACTERS:,} characters")
-    if given.get("always") and "arguments" in given:
-        raise ValueError("an edit is for one call, so give arguments or always, not both")
+    """Check the fields of an approval or a rejection. Raises `ValueError` if one is unknown or wrong."""
+    signal = _validate(_Approve if action == "approve" else _Reject, fields)
+    arguments = signal.arguments if isinstance(signal, _Approve) else None
     try:
-        edit = json.dumps(given["arguments"], allow_nan=False) if "arguments" in given else None
+        edit = None if arguments is None else json.dumps(arguments, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
         raise ValueError("arguments must hold only JSON values") from None
-    if edit is not None and len(edit) > MAX_EDIT_CHARACTERS:
-        raise ValueError(f"arguments is longer than {MAX_EDIT_CHARACTERS:,} characters as JSON")
+    if edit is not None and len(edit) > _MAX_EDIT_CHARACTERS:
+        raise ValueError(f"arguments is longer than {_MAX_EDIT_CHARACTERS:,} characters as JSON")
+    message = signal.message or signal.reason
     return Ruling(
-        approve=action == "approve",
-        call_id=given.get("call_id"),
-        always=given.get("always", False),
-        message=given.get("message") or given.get("reason"),
-        edit=edit,
+        approve=action == "approve", call_id=signal.call_id, always=signal.always, message=message, edit=edit
     )
 
 
-def _is_budget(amount: object) -> bool:
+def _validate(model: type[S], fields: dict[str, Any]) -> S:
+    """Read the fields that are not null. Raises `ValueError`, whose message quotes none of their values."""
     try:
-        to_nanos("budget_usd", amount)
-    except ValueError:
-        return False
-    return True
+        return model.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        raise problem["ctx"]["error"]
+    name = str(problem["loc"][0] if problem["loc"] else problem["input"])
+    if field := model.model_fields.get(name):
+        raise ValueError(f"{name} must be {field.description}")
+    raise ValueError(f"it takes only the fields {', '.join(model.model_fields)}; check {name[:50]!r}")

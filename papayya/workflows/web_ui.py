@@ -1,76 +1,73 @@
-"""What an item shows in Temporal's Web UI and CLI."""
+"""What items and runs show in Temporal's Web UI and CLI."""
 
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from temporalio.common import SearchAttributePair
 
+from papayya._statuses import ItemStatus, RunStatus
 from papayya._util.display_text import cut
+from papayya.workflows import messages
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import (
-    ITEM_ID,
-    OUTCOME,
-    RUN,
-    STATUS,
-    TENANT,
-    ApprovalPreview,
-    RunProgress,
-    StepRequest,
-    StepResult,
-)
+from papayya.workflows.messages import ApprovalPreview, ItemQueryResult, RunProgress, StepRequest, StepResult
 
 
 def no_worker_reason(agent: str) -> str:
     return f"waiting for a worker that has agent {agent!r}; start one with: papayya worker APP"
 
 
-def status(state: ItemState, agent: str) -> dict[str, Any]:
-    """The answer to the `status` query."""
-    standing, totals = state.standing, state.totals
-    reason = standing.reason or (state.note if standing.host else None)
-    if standing.status == "queued":
-        reason = reason or no_worker_reason(agent)
-    elif state.doubts_host:
-        reason = "its host has stopped answering; checking whether it is alive"
-    elif state.finished:
-        reason = standing.error or reason or totals.outcome_reason
-    return {
-        "state": standing.status,
-        "reason": reason,
-        "outcome": totals.outcome,
-        "steps": totals.steps,
-        "pending_steps": [request.name for request in state.requests[:20]] if standing.host else [],
-        "tokens": totals.tokens,
-        "cost_usd": totals.cost_usd,
-        "cost_priced": totals.cost_priced,
-        "pending_approvals": [request.model_dump() for request in standing.approvals],
-        "signals": state.settled,
-        "unsettled_signals": len(state.decisions),
-        "ignored_signals": state.ignored,
-        "revision": standing.revision,
-    }
+def status(state: ItemState, agent: str) -> ItemQueryResult:
+    """The answer to an item's `status` query."""
+    snapshot, totals = state.snapshot, state.totals
+    return ItemQueryResult(
+        state=snapshot.status,
+        reason=_reason(state, agent),
+        outcome=totals.outcome,
+        steps=totals.steps,
+        pending_steps=[request.name for request in state.requests[:20]] if snapshot.host else [],
+        tokens=totals.tokens,
+        cost_usd=totals.cost_usd,
+        cost_priced=totals.cost_priced,
+        pending_approvals=snapshot.approvals,
+        signals=state.signal_results,
+        unapplied_signals=len(state.decisions),
+        ignored_signals=state.ignored_signals,
+        revision=snapshot.revision,
+    )
+
+
+def _reason(state: ItemState, agent: str) -> str | None:
+    """What the item is waiting for, or why it ended as it did."""
+    snapshot = state.snapshot
+    reason = snapshot.reason or (state.wait_reason if snapshot.host else None)
+    if snapshot.status == ItemStatus.QUEUED:
+        return reason or no_worker_reason(agent)
+    if state.needs_lease_check:
+        return "its host has stopped answering; checking whether it is alive"
+    return (snapshot.error or reason or state.totals.outcome_reason) if state.finished else reason
 
 
 def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
-    """Markdown for the workflow's current details."""
-    now = status(state, agent)
-    lines = [f"**{now['state']}**, outcome **{now['outcome']}**: {_no_math(_spending(state))}"]
-    if now["reason"]:
-        lines.append(code(now["reason"]))
-    if requests := state.standing.approvals:
-        if now["state"] == "quarantine":
+    """Markdown for the current details of an item's workflow."""
+    snapshot = state.snapshot
+    lines = [
+        f"**{snapshot.status}**, outcome **{state.totals.outcome}**: {_escape_dollars(_spending(state))}"
+    ]
+    if reason := _reason(state, agent):
+        lines.append(code(reason))
+    if snapshot.approvals:
+        if snapshot.status == ItemStatus.QUARANTINE:
             lines.append("These calls wait for approval. Send the signal `release` first:")
         else:
             lines.append("Send the signal `approve` or `reject`, with one of these as its input:")
-        lines.append("\n".join(map(_request_line, requests)))
+        lines.append("\n".join(map(_approval_line, snapshot.approvals)))
     if recent_steps:
         lines.append("\n".join(recent_steps))
     return "\n\n".join(lines)
 
 
-def _request_line(request: ApprovalPreview) -> str:
+def _approval_line(request: ApprovalPreview) -> str:
     call = f"{request.name} {json.dumps(request.arguments, ensure_ascii=False)}"
     return f"- {code(json.dumps({'call_id': request.call_id}))} for {code(call)}"
 
@@ -83,39 +80,37 @@ def step_summary(request: StepRequest) -> str:
 
 def step_line(request: StepRequest, result: StepResult) -> str:
     """One finished step, as a line of the current details."""
-    facts = [
-        f"**{result.outcome or 'ended'}**" + (f" {code(cut(result.reason, 100))}" if result.reason else "")
-    ]
+    reason = f" {code(cut(result.reason, 100))}" if result.reason else ""
+    facts = [f"**{result.outcome or 'ended'}**{reason}"]
     if request.kind == "llm":
-        facts.append("unpriced" if result.cost_usd is None else _no_math(f"${result.cost_usd:.6f}"))
+        facts.append("unpriced" if result.cost_usd is None else _escape_dollars(f"${result.cost_usd:.6f}"))
     got, gave = (code(cut(json.dumps(v, ensure_ascii=False), 100)) for v in (request.input, result.result))
     return f"- {code(request.name)} {', '.join(facts)}: {got} → {gave}"
 
 
 def memo(state: ItemState) -> dict[str, str]:
-    """The item's bottom line. Unlike the current details, it shows with no worker up."""
-    standing, totals = state.standing, state.totals
-    reason = standing.reason or totals.outcome_reason
-    outcome = f"{standing.status}, {totals.outcome}" + (f": {reason}" if reason else "")
+    """The item's outcome and cost. Unlike the current details, a memo can be read with no worker up."""
+    snapshot, totals = state.snapshot, state.totals
+    reason = snapshot.reason or totals.outcome_reason
+    outcome = f"{snapshot.status}, {totals.outcome}" + (f": {reason}" if reason else "")
     return {"Outcome": outcome, "Cost": _spending(state)}
 
 
 def search_attributes(state: ItemState) -> list[SearchAttributePair[str]]:
-    standing = state.standing
-    outcome = None if standing.host or standing.status == "queued" else state.totals.outcome
-    keys = (RUN, ITEM_ID, TENANT, STATUS, OUTCOME)
-    found = (standing.run, standing.item_id, standing.tenant, standing.status, outcome)
-    pairs = [SearchAttributePair(key, value) for key, value in zip(keys, found, strict=True) if value]
-    return pairs if standing.indexed else []
+    snapshot = state.snapshot
+    outcome = None if snapshot.host or snapshot.status == ItemStatus.QUEUED else state.totals.outcome
+    found = (snapshot.run, snapshot.item_id, snapshot.tenant, snapshot.status, outcome)
+    pairs = zip(messages.SEARCH_ATTRIBUTES, found, strict=True)
+    return [SearchAttributePair(key, str(value)) for key, value in pairs if value and snapshot.indexed]
 
 
 def code(text: str) -> str:
-    """Markdown that shows someone's text as text."""
+    """Wrap text in a Markdown code span, so that nothing in it is rendered as markup."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.split())} {fence}"
 
 
-def _no_math(text: str) -> str:
+def _escape_dollars(text: str) -> str:
     """The Web UI takes a dollar sign outside code for the start of a formula, which ends at the next."""
     return text.replace("$", "\\$")
 
@@ -132,19 +127,20 @@ def _dollars(amount: float | None, priced: bool) -> str:
 
 def run_details(progress: RunProgress) -> str:
     """Markdown for a run's current details."""
-    cost = _no_math(_dollars(progress.cost_usd, progress.cost_priced))
+    cost = _escape_dollars(_dollars(progress.cost_usd, progress.cost_priced))
     lines = [f"**{progress.state}**: {_counts(progress)}; {cost}"]
     return "\n\n".join([*lines, code(progress.reason)] if progress.reason else lines)
 
 
 def run_memo(progress: RunProgress) -> dict[str, str]:
-    settled = progress.state not in ("queued", "running")
+    """The run's outcome. The memo changes only with the status, so a moving run's figures are left out."""
+    at_rest = progress.state not in (RunStatus.QUEUED, RunStatus.RUNNING)
     outcome = progress.state + (f": {progress.reason}" if progress.reason else "")
     cost = _dollars(progress.cost_usd, progress.cost_priced)
     return {
         "Outcome": outcome,
-        "Items": _counts(progress) if settled else "",
-        "Cost": cost if settled else "",
+        "Items": _counts(progress) if at_rest else "",
+        "Cost": cost if at_rest else "",
     }
 
 

@@ -1,1 +1,1 @@
-"""Connects a running body to its item's workflow."""
+"""Connects a running body to its item's workflow. Start with `temporal_backend`."""

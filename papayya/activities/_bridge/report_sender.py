@@ -1,178 +1,192 @@
-"""Gets a drive's news to its workflow by the cheapest way that is open.
+"""Sends an attempt's reports to its workflow, by the cheapest way that is open.
 
-A report rides on the workflow's start, or on the result of an activity that is about to return (the
-carrier). Only when neither will come soon does it go by signal. It runs on the host's loop.
+A report goes with the workflow's start, or as the result of an activity that is waiting to return one:
+the *carrier*. It goes by signal only if neither will come soon.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from temporalio.client import WorkflowHistoryEventFilterType, WorkflowQueryFailedError
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from papayya._control.workflow_client import WorkflowClient, stopped_from_outside
-from papayya._fences import FenceInputs
-from papayya._ledger.commands import decisions
+from papayya._control.operator_actions import record_cancellation
+from papayya._control.workflow_client import WorkflowClient, stopped_from_outside, totals_of
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.item_rows import ItemRow, ItemValues
+from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.threads import resolve, result_of, spawn
-from papayya.workflows import messages
-from papayya.workflows.messages import ItemSnapshot, Report, StepRequest
+from papayya.activities._bridge.report_buffer import ReportBuffer
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.backend import AttemptStatus, Ending
+from papayya.errors import SetupError
+from papayya.workflows.messages import REPORT, Report
 
 logger = logging.getLogger("papayya")
 
-LINGER_SECONDS = 0.25
-"""How long a finished step's activity waits for the body's next move, to save a message."""
-_GATHER_SECONDS = 0.005
-_ACKNOWLEDGE_SECONDS = 10
+_LINGER_SECONDS = 0.25
+"""How long a start, a claim or a finished step waits for the body's next request, to save a message."""
+_BATCH_SECONDS = 0.005
+"""How long a signal waits for more requests, such as those of the same `gather`, or for a carrier."""
+_ENDING_SECONDS = 10
 _SIGNALS_SECONDS = 30
-_TURN_SECONDS = 5
+_PERMIT_SECONDS = 5
 _CLOSING_SECONDS = 60
-_SILENCE_SECONDS = 20
+_MIN_SILENCE_SECONDS = 20
+_MAX_SILENCE_SECONDS = 600
 _WARN_EVERY_SECONDS = 30
 
 _last_warning = -math.inf
 
 
 class ReportSender:
-    def __init__(
-        self,
-        workflows: WorkflowClient,
-        row: ItemRow,
-        gauges: Callable[[], FenceInputs],
-        refuse: Callable[[str], None],
-    ) -> None:
-        self._row = self._committed = row
-        self.closing = False
-        self._workflows = workflows
+    """Sends the reports of one attempt. It runs on the host's loop, except for `note_commit`."""
+
+    def __init__(self, workflows: WorkflowClient, attempt: ItemAttempt, row: ItemRow) -> None:
+        self._workflows, self._attempt, self._loop = workflows, attempt, asyncio.get_running_loop()
         self._epoch = row.epoch
-        self._gauges, self._refuse = gauges, refuse
-        self._requests: dict[int, StepRequest] = {}
-        """Those whose activities have not ended."""
-        self._highest = self._sent = self._acknowledged = self._reports = 0
-        self._note: str | None = None
-        self._note_sent: str | None = None
-        self._standing: ItemSnapshot = workflows.snapshot(row)
-        self._revision_sent = row.revision
-        self._ended = False
-        self._delivered = asyncio.Event()
+        self._row = self._committed_row = row
+        self._buffer = ReportBuffer(workflows.snapshot(row, attempt.policy))
+        self.closing = False
+        """Whether the attempt has begun to write its ending to the ledger."""
+        self._ending_sent = asyncio.Event()
         self._carrier: asyncio.Future[None] | None = None
         self._sender: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        self._must_send = False
-        self._needs_start = False
-        self._turn: asyncio.TimerHandle | None = None
-        self._input: Any = None
-        self._attached = 0
-        self._silence = _SILENCE_SECONDS
-        self._quiet_since = time.monotonic()
+        self._must_send = self._needs_start = False
+        self._shown_input: Any = None
+        self._permit_timer: asyncio.TimerHandle | None = None
+        self._attached_activities = 0
+        self._silence_seconds = _MIN_SILENCE_SECONDS
+        self._silent_since = self._loop.time()
 
     @property
     def row(self) -> ItemRow:
-        return max(self._row, self._committed, key=_age)
+        """The item's newest row that this process has seen."""
+        return max(self._row, self._committed_row, key=_version)
 
-    def committed(self, row: ItemRow) -> bool:
-        """From the ledger's thread, to spare the loop a wake-up for each step. True if it needs `update`."""
-        self._committed = max(self._committed, row, key=_age)
-        return row.revision > self._standing.revision
+    # What the attempt has to report.
 
-    def announce(self, input: Any) -> None:
-        """Start the workflow, with the first step if that comes soon."""
-        self._needs_start, self._input = True, input
-        asyncio.get_running_loop().call_later(LINGER_SECONDS, self._start_anyway)
+    def start_workflow_soon(self, shown_input: Any) -> None:
+        """Start the workflow with the first step's request, or without one if that does not come soon."""
 
-    def _start_anyway(self) -> None:
-        if self._needs_start and self._sender is None:
-            self.probe()
+        def start_anyway() -> None:
+            if self._needs_start and self._sender is None:
+                self._force_report()
 
-    def request(self, label: str, name: str, kind: str | None, input: Any) -> int:
-        self._highest += 1
-        number = self._highest
-        self._requests[number] = StepRequest(number=number, label=label, name=name, kind=kind, input=input)
+        self._needs_start, self._shown_input = True, shown_input
+        self._loop.call_later(_LINGER_SECONDS, start_anyway)
+
+    def request_step(self, label: str, name: str, kind: str | None, input: Any) -> int:
+        """Ask the workflow to schedule a step. Returns the request's number."""
+        number = self._buffer.add_request(label, name, kind, input)
         self._flush()
         return number
 
-    def answered(self, number: int) -> None:
-        self._requests.pop(number, None)
-
-    def note(self, note: str | None) -> None:
-        self._note = note
+    def set_wait_reason(self, reason: str | None) -> None:
+        self._buffer.wait_reason = reason
         self._flush()
+
+    def note_commit(self, row: ItemRow) -> bool:
+        """Keep the row that a step's commit returned. Returns whether `update` must be called with it too.
+
+        It is safe on the ledger's thread, which spares the loop a wake-up for each step.
+        """
+        self._committed_row = max(self._committed_row, row, key=_version)
+        return row.revision > self._buffer.snapshot.revision
 
     def update(self, row: ItemRow) -> None:
-        self._row = max(self._row, row, key=_age)
-        if row.revision > self._standing.revision:
-            self._standing = self._workflows.snapshot(row)
+        """Keep a row that the ledger returned, and report it if its revision is new."""
+        self._row = max(self._row, row, key=_version)
+        if row.revision > self._buffer.snapshot.revision:
+            self._buffer.snapshot = self._workflows.snapshot(row, self._attempt.policy)
             self._flush()
 
-    def end(self, row: ItemRow, standing: ItemSnapshot) -> None:
-        self._row, self._standing, self._ended = row, standing, True
-        self._revision_sent = 0
+    def begin_closing(self) -> None:
+        """Have carriers wait for the ending, which is about to be written."""
+        self.closing = True
+
+    async def send_ending(self, row: ItemRow, result: ItemValues | None) -> None:
+        """Report the row that the attempt has left, and wait a limited time for the report to go out."""
+        await self._acquire_permit()
+        self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
+        self._buffer.end()
         self._flush()
+        with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
+            async with asyncio.timeout(_ENDING_SECONDS):
+                await self._ending_sent.wait()
+                # A caller may exit next, and then no process would be left to run the workflow.
+                if not (self._attempt.on_worker or self._needs_start):
+                    await self._wait_until_applied()
+        self._release_permit()
+
+    async def _wait_until_applied(self) -> None:
+        if self.row.status in FINISHED:
+            handle = self._workflows.temporal.get_workflow_handle(self.row.id)
+            close = WorkflowHistoryEventFilterType.CLOSE_EVENT
+            await anext(handle.fetch_history_events(wait_new_event=True, event_filter_type=close), None)
+        else:
+            await self._workflows.wait_for_status(self.row.id, lambda now: now.revision >= self.row.revision)
 
     def abandon(self) -> None:
-        """Another drive speaks for the item now, so activities that wait here have nothing to wait for."""
-        self._ended, self._needs_start, self._must_send = True, False, False
-        self._revision_sent = 0
-        if self._carrier is not None:
-            resolve(self._carrier, None)
+        """Send nothing more, and let the carrier return, because a later attempt has the item."""
+        self._buffer.end()
+        self._needs_start = self._must_send = False
+        self._wake_carrier()
 
-    async def acknowledged(self, *, by_workflow: bool) -> None:
-        """Wait, for a while, until the ending is on its way, or has taken effect in the workflow."""
-        handle = self._workflows.temporal.get_workflow_handle(self.row.id)
-        with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
-            async with asyncio.timeout(_ACKNOWLEDGE_SECONDS):
-                await self._delivered.wait()
-                if not by_workflow or self._needs_start:
-                    return
-                if self.row.status in item_rows.FINISHED:
-                    close = WorkflowHistoryEventFilterType.CLOSE_EVENT
-                    await anext(
-                        handle.fetch_history_events(wait_new_event=True, event_filter_type=close), None
-                    )
-                    return
-                while (await handle.query("status"))["revision"] < self.row.revision:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-
-    async def signals_settled(self) -> None:
-        """Wait, for a while, until the ledger has every signal that the workflow has been sent."""
-        handle = self._workflows.temporal.get_workflow_handle(self.row.id)
+    async def wait_for_signals(self) -> None:
+        """Wait, for a limited time, until the ledger has every signal that the workflow has received."""
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_SIGNALS_SECONDS):
-                while (await handle.query("status"))["unsettled_signals"]:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
+                await self._workflows.wait_for_status(self.row.id, lambda now: not now.unapplied_signals)
+
+    # Reports that activities carry.
 
     @contextlib.contextmanager
-    def attached(self, seen: int) -> Iterator[None]:
-        """Held by each activity of this drive. `seen` is the highest request that the workflow had."""
-        self._acknowledged = max(self._acknowledged, seen)
-        self._attached += 1
-        self.end_turn()
-        self._silence = _SILENCE_SECONDS
+    def attached(self, last_request: int) -> Iterator[None]:
+        """Each activity of the attempt runs in this block. `last_request` acknowledges requests."""
+        self._buffer.acknowledge(last_request)
+        self._attached_activities += 1
+        self._release_permit()
+        self._silence_seconds = _MIN_SILENCE_SECONDS
         try:
             yield
         except asyncio.CancelledError:
-            self.probe()  # The workflow may have been terminated.
+            self._force_report()  # The workflow may have been terminated, which a signal will reveal.
             raise
         finally:
-            self._attached -= 1
-            self._quiet_since = time.monotonic()
+            self._attached_activities -= 1
+            self._silent_since = self._loop.time()
 
-    def rewind(self, seen: int, note: str | None) -> None:
-        """The workflow has nothing out, and knows only this much: after a reset, less than it once did."""
-        self._sent, self._acknowledged, self._note_sent = seen, seen, note
+    async def first_report(self) -> Report:
+        """The result of `claim_item`."""
+        with self.attached(0):
+            self._buffer.rewind(0, None)
+            return await self.next_report(_LINGER_SECONDS, with_snapshot=True)
 
-    async def carry(self, seconds: float | None, *, with_standing: bool = False) -> Report:
-        """Wait, as an activity, for something to report."""
-        if not self._has_news():
-            if self._carrier is not None:
-                resolve(self._carrier, None)
-            carrier = self._carrier = asyncio.get_running_loop().create_future()
+    async def poll(self, last_request: int, wait_reason: str | None) -> Report:
+        """The result of `poll_item`. The arguments say how much the workflow knows."""
+        with self.attached(last_request):
+            self._buffer.rewind(last_request, wait_reason)
+            return await self.next_report(None)
+
+    async def report_after_step(self, number: int) -> Report:
+        """The report that goes with a finished step's result."""
+        report = await self.next_report(_LINGER_SECONDS)
+        self._buffer.remove_request(number)
+        return report
+
+    async def next_report(self, seconds: float | None, *, with_snapshot: bool = False) -> Report:
+        """Become the carrier, until there is news, the time is up, or another activity takes over."""
+        if not self._buffer.has_news:
+            self._wake_carrier()
+            carrier = self._carrier = self._loop.create_future()
             try:
                 await asyncio.wait([carrier], timeout=seconds)
                 if self.closing:
@@ -180,148 +194,125 @@ class ReportSender:
             finally:
                 if self._carrier is carrier:
                     self._carrier = None
-        report = self._report(with_standing)
-        if self._ended:
-            self._delivered.set()
-        return report
+        if self._buffer.ended:
+            self._ending_sent.set()
+        return self._take_report(with_snapshot=with_snapshot)
 
-    async def take_turn(self) -> None:
-        """Wait until the server is not already busy with many of this process's other items."""
-        if self._turn is None:
-            await self._workflows.permits.acquire()
-            self.end_turn()
-            self._turn = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.end_turn)
+    def _wake_carrier(self) -> None:
+        if self._carrier is not None:
+            resolve(self._carrier, None)
 
-    def end_turn(self) -> None:
-        if self._turn is not None:
-            self._turn.cancel()
-            self._turn = None
-            self._workflows.permits.release()
+    def _take_report(self, *, with_snapshot: bool) -> Report:
+        self._silent_since, totals = self._loop.time(), totals_of(self.row)
+        return self._buffer.take_report(totals, self._attempt.fence_inputs(), with_snapshot=with_snapshot)
 
-    def watch(self) -> None:
-        """Called now and then. Speaks up if the workflow has gone quiet, or a report may have been lost."""
-        waiting = self._sender is None and (not self._attached or self._acknowledged < self._sent)
-        if waiting and not self._ended and time.monotonic() - self._quiet_since > self._silence:
-            self._silence = min(self._silence * 2, 600)
-            self._quiet_since = time.monotonic()
-            self.probe()
+    # Reports that go by signal, or with the workflow's start.
 
-    def probe(self) -> None:
-        if not self._ended:
-            self._must_send = True
+    def resend_if_silent(self) -> None:
+        """Send a report if no activity has come for a long time, or if a request may have been lost."""
+        is_waiting = not self._attached_activities or self._buffer.may_have_lost_request
+        is_overdue = self._loop.time() - self._silent_since > self._silence_seconds
+        if is_waiting and is_overdue and self._sender is None and not self._buffer.ended:
+            self._silence_seconds = min(self._silence_seconds * 2, _MAX_SILENCE_SECONDS)
+            self._silent_since = self._loop.time()
+            self._force_report()
+
+    def _force_report(self) -> None:
+        self._must_send = self._must_send or not self._buffer.ended
         self._flush()
 
-    def _has_news(self) -> bool:
-        return (
-            self._highest > self._sent
-            or self._note != self._note_sent
-            or self._standing.revision > self._revision_sent
-        )
-
-    def _report(self, with_standing: bool) -> Report:
-        with_standing = with_standing or self._ended or self._standing.revision > self._revision_sent
-        self._sent, self._note_sent, self._revision_sent = self._highest, self._note, self._standing.revision
-        self._quiet_since = time.monotonic()
-        self._reports += 1
-        return Report(
-            epoch=self._epoch,
-            number=self._reports,
-            steps=[] if self._ended else [r for n, r in self._requests.items() if n > self._acknowledged],
-            totals=self._workflows.totals(self.row),
-            gauges=self._gauges(),
-            note=self._note,
-            standing=self._standing if with_standing else None,
-        )
-
     def _flush(self) -> None:
-        if self._carrier is not None and self._has_news():
-            resolve(self._carrier, None)
+        if self._buffer.has_news:
+            self._wake_carrier()
         if self._sender is None and self._needs_sending():
-            # An activity that is just waking may yet carry the news, and a gather's other steps may join it.
-            self._sender = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._start_sending)
-
-    def _start_sending(self) -> None:
-        self._sender = spawn(self._send()) if self._needs_sending() else None
+            self._sender = self._loop.call_later(_BATCH_SECONDS, self._start_sending)
 
     def _needs_sending(self) -> bool:
-        if self._must_send:
-            return True
-        if not self._has_news() or self._carrier is not None:
-            return False
-        # With no step out, the workflow is about to ask by itself.
-        steps_out = next(iter(self._requests), math.inf) <= self._sent
-        return self._needs_start or steps_out or self._standing.revision > self._revision_sent
+        has_no_carrier = self._buffer.has_news and self._carrier is None
+        return self._must_send or (has_no_carrier and (self._needs_start or self._buffer.is_urgent))
 
-    async def _send(self) -> None:
+    def _start_sending(self) -> None:
+        self._sender = spawn(self._send_until_done()) if self._needs_sending() else None
+
+    async def _send_until_done(self) -> None:
         try:
             while self._needs_sending():
-                self._must_send, ended = False, self._ended
+                self._must_send, has_ending = False, self._buffer.ended
                 try:
-                    await self._deliver()
+                    await self._send()
                 except RPCError as error:
                     _warn_unreachable(error)
                     self._must_send = True
                     await asyncio.sleep(1)
                 else:
-                    if ended:
-                        self._delivered.set()
+                    if has_ending:
+                        self._ending_sent.set()
         finally:
             self._sender = None
 
-    async def _deliver(self) -> None:
+    async def _send(self) -> None:
         if self._needs_start:
-            await self.take_turn()
-        workflows, row, ended = self._workflows, self.row, self._ended
-        report, highest = self._report(True), self._highest
+            await self._acquire_permit()
+        has_ending, last_request = self._buffer.ended, self._buffer.last_request
+        report = self._take_report(with_snapshot=True)
         if self._needs_start:
-            try:
-                await workflows.start_workflow(row, self._input, report, eager=True)
-            except WorkflowAlreadyStartedError:
-                if await self._is_foreign():
-                    return
-                if not await workflows.signal(row.id, messages.REPORT, report.to_wire()):
-                    self._must_send = True
-                    return
-            self._needs_start = False
-        elif not await workflows.signal(row.id, messages.REPORT, report.to_wire()):
-            if not ended:
-                await self._workflow_is_gone()
-            return
-        self._acknowledged = max(self._acknowledged, highest)
+            if await self._start_workflow(report):
+                self._needs_start = False
+                self._buffer.acknowledge(last_request)
+        elif await self._workflows.signal(self.row.id, REPORT, report):
+            self._buffer.acknowledge(last_request)
+        elif not has_ending:
+            await self._handle_missing_workflow()
 
-    async def _is_foreign(self) -> bool:
-        workflow = await self._workflows.describe(self.row.id)
-        ours = self._workflows.ledger.id
-        if workflow is None or (workflow.workflow_type, await workflow.memo_value("Ledger", ours)) == (
-            self.row.agent,
-            ours,
-        ):
-            return False
-        self._refuse(
-            f"Temporal already has an open workflow {self.row.id!r} that is not in this ledger "
-            f"({self._workflows.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL."
-        )
-        return True
-
-    async def _workflow_is_gone(self) -> None:
-        workflows, id = self._workflows, self.row.id
-        if reason := stopped_from_outside(await workflows.describe(id)):
-            cancel = workflows.ledger.write_with_retry(
-                decisions.apply_signal, id, action="cancel", request_id=reason, reason=reason
+    async def _start_workflow(self, report: Report) -> bool:
+        """Start the workflow, or signal the one that is open. Returns whether it has the report."""
+        workflows, row = self._workflows, self.row
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await workflows.start_workflow(row, self._shown_input, report, eager=True)
+            return True
+        if await workflows.has_foreign_workflow(row):
+            error = functools.partial(
+                SetupError,
+                f"Temporal already has an open workflow {row.id!r} that is not in this ledger "
+                f"({workflows.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL.",
             )
-            await result_of(cancel)
+            self._attempt.stop(Ending(status=AttemptStatus.RELEASED, keep_from_workers=True, raises=error))
+            return False
+        if not (is_open := await workflows.signal(row.id, REPORT, report)):
+            self._must_send = True  # The workflow has closed since, so start another.
+        return is_open
+
+    async def _handle_missing_workflow(self) -> None:
+        """Cancel the item if its workflow was terminated. If Temporal lost the workflow, start another."""
+        write, id = self._workflows.ledger.write_with_retry, self.row.id
+        if reason := stopped_from_outside(await self._workflows.describe(id)):
+            await result_of(write(record_cancellation, id, reason))
             return
-        row = await result_of(workflows.ledger.write_with_retry(item_rows.lock, id))
-        if row.epoch == self._epoch and row.status == "running":  # Temporal lost it; the ledger did not.
+        row = await result_of(write(item_rows.lock, id))
+        if row.epoch == self._epoch and row.status == ItemStatus.RUNNING:
             self._needs_start = self._must_send = True
-            self._acknowledged = 0
+            self._buffer.rewind(0, None)
+
+    async def _acquire_permit(self) -> None:
+        """Wait for one of `WorkflowClient.permits`. It is held until an activity comes, or a time limit."""
+        if self._permit_timer is None:
+            await self._workflows.permits.acquire()
+            self._release_permit()  # Another task of this attempt may have got one meanwhile.
+            self._permit_timer = self._loop.call_later(_PERMIT_SECONDS, self._release_permit)
+
+    def _release_permit(self) -> None:
+        if self._permit_timer is not None:
+            self._permit_timer.cancel()
+            self._permit_timer = None
+            self._workflows.permits.release()
 
 
-def _age(row: ItemRow) -> tuple[int, int]:
+def _version(row: ItemRow) -> tuple[int, int]:
     return row.revision, row.last_position
 
 
 def _warn_unreachable(error: RPCError) -> None:
+    """Warn now and then for the whole process, since every item meets the same outage."""
     global _last_warning
     if time.monotonic() - _last_warning > _WARN_EVERY_SECONDS:
         _last_warning = time.monotonic()

@@ -1,4 +1,4 @@
-"""Finds Temporal's CLI, which holds the dev server, and fetches it once if need be."""
+"""Finds Temporal's CLI, which contains the dev server, and downloads it once if it is missing."""
 
 import asyncio
 import os
@@ -43,7 +43,7 @@ def _fetch(target: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             if fetched := source(scratch):
-                # The CLI is one self-contained file, so a copy appears whole or not at all.
+                # The CLI is one self-contained file. Renaming the copy makes it appear whole or not at all.
                 Path(shutil.copy(fetched, target.with_suffix(".part"))).replace(target)
                 return
         except (OSError, RuntimeError, subprocess.SubprocessError) as error:

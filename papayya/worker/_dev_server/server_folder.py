@@ -1,4 +1,4 @@
-"""The embedded Temporal server as its users see it: one for each home folder, started on demand."""
+"""Finds or starts the embedded Temporal server. Each home folder has one, shared by its processes."""
 
 import contextlib
 import dataclasses
@@ -20,11 +20,12 @@ from papayya.worker._dev_server.binary import temporal_binary
 START_SECONDS = 60
 
 _supervisors: list[subprocess.Popen[bytes]] = []
+"""They are kept because Python warns when a `Popen` is collected while its process runs."""
 
 
 @dataclass(frozen=True)
 class ServerState:
-    """What the supervisor publishes. The ports outlast it, so that links and connections keep working."""
+    """What the supervisor writes to the folder. The next server reuses the ports, so links keep working."""
 
     port: int = 7233
     ui_port: int = 8233
@@ -61,9 +62,7 @@ class ServerFolder:
         """The state of this folder's server. A copied folder has none, whatever its files say."""
         try:
             stored = json.loads(self._state.read_text())
-            state = ServerState(
-                **{field.name: stored[field.name] for field in dataclasses.fields(ServerState)}
-            )
+            state = ServerState(*(stored[field.name] for field in dataclasses.fields(ServerState)))
             is_own = stored.get("folder") in (None, self._identity())
         except (FileNotFoundError, ValueError, KeyError):
             return ServerState()
@@ -75,7 +74,7 @@ class ServerFolder:
         draft.replace(self._state)
 
     def _identity(self) -> list[int]:
-        """It stays the same when the folder is renamed, and a copy has another."""
+        """The folder's device and inode. They survive a rename, and differ in a copy."""
         status = self.path.stat()
         return [status.st_dev, status.st_ino]
 

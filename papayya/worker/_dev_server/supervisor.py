@@ -17,7 +17,7 @@ from papayya.worker._dev_server.server_folder import START_SECONDS, ServerFolder
 from papayya.workflows import search_attributes
 
 IDLE_SECONDS = 10
-"""Long enough for the next command of a script to find the server warm."""
+"""How long the server stays up unused. It is long enough for a script's next command to find it."""
 
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL")
 _DYNAMIC_CONFIG = (
@@ -31,7 +31,7 @@ _DYNAMIC_CONFIG = (
 TUNING = (
     *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
     *(f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG),
-    # One that is added later takes some seconds to reach the server's cache.
+    # A search attribute that is added after the start takes some seconds to reach the server's cache.
     *(f"--search-attribute={name}=Keyword" for name in search_attributes.NAMES),
 )
 TUNING_ENV = {"GOGC": "400"}
@@ -82,22 +82,12 @@ def _in_use(folder: ServerFolder) -> bool:
 
 
 def _start(folder: ServerFolder, binary: str, wanted: ServerState) -> subprocess.Popen[bytes]:
-    for attempt in range(3):  # Another project may take a port between our look and the server's bind.
-        port, ui_port = (_free_port(0 if attempt else port) for port in (wanted.port, wanted.ui_port))
+    for retry in range(3):  # Another project may take a port between our check and the server's bind.
+        port, ui_port = (_free_port(0 if retry else port) for port in (wanted.port, wanted.ui_port))
         command = [binary, "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "error", *TUNING]
-        command += [
-            "--port",
-            str(port),
-            "--ui-port",
-            str(ui_port),
-            "--db-filename",
-            str(folder.database.absolute()),
-        ]
-        server = subprocess.Popen(
-            command,
-            env={**TUNING_ENV, **os.environ},
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
-        )
+        command += [f"--port={port}", f"--ui-port={ui_port}", f"--db-filename={folder.database.absolute()}"]
+        on_fork = _die_with_parent if sys.platform == "linux" else None
+        server = subprocess.Popen(command, env={**TUNING_ENV, **os.environ}, preexec_fn=on_fork)
         if _listens(server, {port, ui_port}):
             folder.write(ServerState(port, ui_port, process_mark(os.getpid()), process_mark(server.pid)))
             return server

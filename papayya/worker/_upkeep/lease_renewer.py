@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from papayya._ledger.ledger import Ledger
@@ -22,24 +22,26 @@ _STANDBY = Path(hosts.__file__).with_name("standby_renewer.py")
 
 
 class LeaseRenewer:
-    """Renews from the host's loop. With Postgres, a standby process takes over while that loop cannot run.
+    """Renews the lease from the host's loop. With Postgres, a standby process does so while that stalls.
 
     SQLite needs no standby, because every process that shares the file can see whether the host is running.
     """
 
-    def __init__(
-        self, ledger: Ledger, host_id: str, timings: Timings, queues: Callable[[], Mapping[str, int]]
-    ) -> None:
-        self._ledger, self._host_id, self._queues = ledger, host_id, queues
-        self._timings = timings
+    def __init__(self, ledger: Ledger, host_id: str, timings: Timings) -> None:
+        self._ledger, self._host_id, self._timings = ledger, host_id, timings
+        self._slots: Mapping[str, int] = {}
         self._standby: subprocess.Popen[bytes] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def start(self) -> None:
         await result_of(self._ledger.write(hosts.renew, self._host_id, {}))
-        self._reassure_standby()
+        self._notify_standby()
 
-    async def keep(self) -> None:
+    def advertise(self, slots: Mapping[str, int]) -> None:
+        """Have each later renewal say that the host has these slots, by agent queue."""
+        self._slots = slots
+
+    async def keep_renewing(self) -> None:
         # As a task of its own, the watch also sees a stall that begins during a renewal.
         watch = spawn(_warn_of_stalls(self._timings.lease_seconds))
         try:
@@ -50,23 +52,23 @@ class LeaseRenewer:
             watch.cancel()
 
     async def renew(self) -> None:
-        async with self._turn:  # An earlier renewal that is being retried must not undo newer queues.
-            await result_of(self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._queues()))
-        self._reassure_standby()
+        async with self._lock:  # An earlier renewal that is being retried must not overwrite newer slots.
+            await result_of(self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._slots))
+        self._notify_standby()
 
-    def stop(self) -> None:
+    def stop_standby(self) -> None:
         if (standby := self._standby) is not None:
             self._standby = None
             with standby:
                 standby.kill()
 
-    def _reassure_standby(self) -> None:
-        """Tell the standby that the lease has been renewed. One that has died is replaced."""
+    def _notify_standby(self) -> None:
+        """Tell the standby that the lease has been renewed. Start a standby if none is running."""
         if (url := self._ledger.postgres_url) is None:
             return
         line = ""
         if self._standby is None or self._standby.poll() is not None:
-            self.stop()
+            self.stop_standby()
             try:
                 self._standby = _start_standby()
             except OSError as error:  # The host still renews for itself, and tries this again next time.
@@ -94,7 +96,7 @@ async def _warn_of_stalls(lease_seconds: float) -> None:
 
 
 def _start_standby() -> subprocess.Popen[bytes]:
-    # In a session of its own, it gets neither the terminal's Ctrl-C nor a signal to the host's group.
+    # In a session of its own, the standby gets neither Ctrl-C nor a signal to the host's group.
     return subprocess.Popen(
         [sys.executable, "-P", "-S", _STANDBY],
         stdin=subprocess.PIPE,

@@ -2,7 +2,8 @@
 
 A copy has its original's id, so Temporal's tasks cannot tell them apart, and each would be given the
 other's workflows. It must keep that id, since a ledger that was moved or restored looks just the same.
-Copies are found by the notes that this machine's processes leave, which is enough for SQLite.
+Each process leaves a link to its ledger in a temporary folder, and checks the others' links. That covers
+only this machine, which is enough for SQLite.
 """
 
 import contextlib
@@ -19,18 +20,18 @@ from papayya.errors import SetupError
 
 
 def refuse_a_second_copy(ledger_id: str, path: Path, address: str, namespace: str, task_queue: str) -> None:
-    """Note that this process uses the ledger. Raises `SetupError` if a live process uses a copy. Blocks."""
+    """Record this process's ledger. Raises `SetupError` if a live process uses a copy. Blocks."""
     owner = digests.digest([machine(), psutil.Process().username()])[:12]
     use = digests.digest([ledger_id, address, namespace, task_queue])[:16]
     with contextlib.suppress(OSError):  # A process with no temporary folder to write to must still run.
         folder = Path(tempfile.gettempdir()) / f"papayya-ledgers-{owner}"
         folder.mkdir(mode=0o700, exist_ok=True)
         with FileLock(folder / "lock"):
-            for note in folder.glob("*_*"):
-                process, _, noted_use = note.name.partition("_")
+            for link in folder.glob("*_*"):
+                process, _, other_use = link.name.partition("_")
                 if not is_running(process):
-                    note.unlink()
-                elif noted_use == use and _is_another_file(other := note.readlink(), path):
+                    link.unlink()
+                elif other_use == use and _is_another_file(other := link.readlink(), path):
                     raise SetupError(
                         f"The ledgers {path} and {other} are copies of each other, and process "
                         f"{process.partition('-')[0]} is using the second on the same Temporal, so each "

@@ -1,9 +1,10 @@
-"""Squares open items and runs with Temporal, which can close a workflow without running our code."""
+"""Checks open items and runs against Temporal, which can close or lose a workflow without telling us."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable
@@ -18,45 +19,39 @@ from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
-from papayya._ledger.rows.run_rows import RunRow
+from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
 
-if TYPE_CHECKING:
-    from temporalio.client import WorkflowExecutionDescription
+if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
+    from temporalio.client import WorkflowExecutionDescription as Description
 
 logger = logging.getLogger("papayya")
 
 _SWEEP_PAGE = 100
 _STARTING_SECONDS = 10
+"""The sweep skips an item that changed this recently, because its workflow may still be starting."""
 
 
-async def reconcile(
-    workflows: WorkflowClient, row: ItemRow
-) -> tuple[ItemRow, WorkflowExecutionDescription | None]:
-    """An open item as it truly stands, and its open workflow if it has one."""
+async def reconcile(workflows: WorkflowClient, row: ItemRow) -> tuple[ItemRow, Description | None]:
+    """Bring an open item's row up to date. Returns the row, and the item's open workflow if it has one."""
     ledger = workflows.ledger
     workflow = await workflows.describe(row.id)
     if reason := stopped_from_outside(workflow):
-        decided = ledger.write(
-            decisions.apply_signal, row.id, action="cancel", request_id=reason, reason=reason
-        )
-        return (await result_of(decided))[0], None
+        return await result_of(ledger.write(operator_actions.record_cancellation, row.id, reason)), None
     if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
         row = await result_of(ledger.write(leases.evict_dead_host, row.id))
         await workflows.send_snapshot(row)
-    is_overdue = await result_of(ledger.read(approval_rows.any_overdue, row.id)) if row.approvals else False
-    if is_overdue:
-        row = await result_of(
-            ledger.write(decisions.expire_approvals, row.id)
-        )  # Its timer needs a process to fire.
+    # The workflow's timer also expires approvals, but only while a process is up to run it.
+    if bool(row.approvals) and await result_of(ledger.read(approval_rows.any_overdue, row.id)):
+        row = await result_of(ledger.write(decisions.expire_approvals, row.id))
     return row, workflow if is_open(workflow) else None
 
 
-async def reconcile_run(workflows: WorkflowClient, run: RunRow) -> None:
-    """Cancel a submitted run whose workflow was stopped, and give a workflow to one that has none."""
+async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow) -> None:
+    """Cancel a submitted run whose workflow was stopped, and start a workflow for a run that has none."""
     if run.host_id is not None and await result_of(workflows.ledger.read(hosts.is_alive, run.host_id)):
-        return  # A caller is hosting it, and starts its workflow afterwards.
+        return  # A caller is hosting the run, and will start its workflow afterwards.
     workflow = await workflows.describe(run.id)
     if stopped_from_outside(workflow):
         await operator_actions.cancel_run(workflows, run.id)
@@ -67,33 +62,28 @@ async def reconcile_run(workflows: WorkflowClient, run: RunRow) -> None:
 
 
 async def sweep_forever(workflows: WorkflowClient) -> None:
-    """Go round the open runs, and the open items a page at a time."""
-    before, is_new = None, True
+    """In each round, send the unsent decisions, and check every open run and one page of open items."""
+    read, queue = workflows.ledger.read, workflows.task_queue
+    open_items = functools.partial(item_rows.search, statuses=OPEN, task_queue=queue, admitted=True)
+    before, is_first_round = None, True
     while True:
-        with contextlib.suppress(RPCError, LedgerUnavailable):  # Both are reported where items wait on them.
+        with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
-            for run in await result_of(workflows.ledger.read(run_rows.with_workflows, workflows.task_queue)):
-                await _apart(run.id, reconcile_run(workflows, run))
-                if is_new:  # It may have been waiting for this very worker.
+            for run in await result_of(read(run_rows.with_workflows, queue)):
+                await _log_errors(run.id, reconcile_run(workflows, run))
+                if is_first_round:  # The run may have been waiting for this very worker.
                     await workflows.wake_run(run.id)
-            is_new = False
-            search = workflows.ledger.read(
-                item_rows.search,
-                statuses=item_rows.OPEN,
-                task_queue=workflows.task_queue,
-                admitted=True,
-                before=before,
-                limit=_SWEEP_PAGE,
-            )
-            page = await result_of(search)
+            is_first_round = False
+            page = await result_of(read(open_items, before=before, limit=_SWEEP_PAGE))
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
-            if any([await _apart(row.id, _sweep(workflows, row)) for row in page]) and before is not None:
-                continue  # Temporal may have lost them all.
+            repaired = [await _log_errors(row.id, _repair_item(workflows, row)) for row in page]
+            if any(repaired) and before is not None:
+                continue  # Temporal may have lost every workflow, so go straight to the next page.
         await asyncio.sleep(workflows.timings.sweep_seconds)
 
 
-async def _apart(id: str, check: Awaitable[bool | None]) -> bool | None:
-    """Check one item or run. A fault in it, such as its being deleted meanwhile, must not stop the worker."""
+async def _log_errors(id: str, check: Awaitable[bool | None]) -> bool | None:
+    """Check one item or run. An error, such as its being deleted meanwhile, must not stop the worker."""
     try:
         return await check
     except (RPCError, LedgerUnavailable):
@@ -103,13 +93,13 @@ async def _apart(id: str, check: Awaitable[bool | None]) -> bool | None:
         return False
 
 
-async def _sweep(workflows: WorkflowClient, row: ItemRow) -> bool:
-    """Whether its workflow was missing, or was not asking for the host that the ledger says it needs."""
+async def _repair_item(workflows: WorkflowClient, row: ItemRow) -> bool:
+    """Restart a missing workflow, or wake one that should be looking for a host. Returns whether it did."""
     a_while_ago = time.time() - min(_STARTING_SECONDS, workflows.timings.sweep_seconds)
     if row.updated_at > timestamp(a_while_ago):
         return False
     row, workflow = await reconcile(workflows, row)
-    if row.status not in item_rows.OPEN or row.host_id is not None:
+    if row.status not in OPEN or row.host_id is not None:
         return False
     if workflow is None:
         await workflows.restart_workflow(row.id)

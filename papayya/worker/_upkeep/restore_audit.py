@@ -9,6 +9,7 @@ from papayya._control import operator_actions
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya._util.threads import result_of
 from papayya.workflows import messages
@@ -20,7 +21,7 @@ _FINISHED = (Status.WORKFLOW_EXECUTION_STATUS_COMPLETED, Status.WORKFLOW_EXECUTI
 
 @dataclass
 class Audit:
-    """The ids of the newest workflows and items on a task queue that do not agree."""
+    """The ids on which Temporal and the ledger disagree, among a task queue's newest workflows and items."""
 
     foreign: list[str] = field(default_factory=list)
     """Open workflows that belong to another ledger."""
@@ -46,13 +47,13 @@ async def audit(workflows: WorkflowClient) -> Audit:
         workflow = await workflows.describe(row.id)
         if workflow is None or workflow.raw_info.status not in _FINISHED or workflow.close_time is None:
             return
-        # The item may have finished just now. One that was opened again changed after its workflow closed.
+        # Skip an item that finished just now, or that was opened again after its workflow had closed.
         latest = await result_of(ledger.read(item_rows.get, row.id))
         if latest == row and row.updated_at < timestamp(workflow.close_time.timestamp()):
             found.finished.append(row.id)
 
     search = ledger.read(
-        item_rows.search, statuses=item_rows.OPEN, task_queue=workflows.task_queue, limit=_ITEMS_CHECKED
+        item_rows.search, statuses=OPEN, task_queue=workflows.task_queue, limit=_ITEMS_CHECKED
     )
     await operator_actions.for_each(await result_of(search), check)
     return found

@@ -4,7 +4,7 @@ import pytest
 
 FAULTS = """
     from temporalio.bridge.worker import Worker as Core
-    from papayya.worker.host import Host
+    from papayya.worker.claimed_items import ClaimedItems
 
     def break_on_cue(owner, name):
         usual = getattr(owner, name)
@@ -27,7 +27,7 @@ FAULTS = """
     if os.environ.get("FAULT") == "poller":
         break_on_cue(Core, "poll_workflow_activation")
     elif os.environ.get("FAULT") == "watch":
-        break_on_cue(Host, "_watch_items")
+        break_on_cue(ClaimedItems, "watch")
 
     @step
     def first(n):

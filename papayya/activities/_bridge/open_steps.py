@@ -1,0 +1,149 @@
+"""Pairs each step that the body has called with the activity that lets it run."""
+
+import asyncio
+import collections
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from papayya._fences import FenceViolation
+from papayya._redaction.credentials import shorten
+from papayya._util.threads import resolve, spawn
+from papayya.activities._bridge.budget_client import BudgetClient
+from papayya.activities._bridge.report_sender import ReportSender
+from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.backend import Retry
+from papayya.durable._steps.step_call import Call
+from papayya.workflows.messages import Report, StepResult, StepSummary
+
+MAX_REQUESTED_STEPS = 200
+"""The limit for each item and level of nesting. Further async steps wait until earlier ones end."""
+_ENDED_STEPS_KEPT = 16
+
+
+@dataclass(frozen=True)
+class EndedStep:
+    summary: StepSummary
+    error: str | None = None
+    """What the step raised, as "Type: message"."""
+
+    def to_result(self, report: Report) -> StepResult:
+        return StepResult(**vars(self.summary), workflow_report=report)
+
+
+ENDED_EARLIER = EndedStep(StepSummary(reason="this step had already ended; `papayya logs` shows it"))
+UNFINISHED = EndedStep(
+    StepSummary(outcome="unfinished", reason="the step was stopped, and nothing was recorded")
+)
+
+
+@dataclass(eq=False)
+class _OpenStep:
+    call: Call
+    permit: Future[None]
+    """The body waits for this before it makes the next try."""
+    number: int | None = None
+    """The number of its request, once it has been requested."""
+    not_before: float = 0.0
+    has_started: bool = False
+    reserving: asyncio.Task[FenceViolation | None] | None = None
+    """The task that reserves budget for the next try."""
+    try_ended: asyncio.Future[Retry | EndedStep] = field(default_factory=asyncio.Future)
+
+
+class OpenSteps:
+    """The steps of one attempt that have been called and have not ended. It runs on the host's loop."""
+
+    def __init__(self, attempt: ItemAttempt, reports: ReportSender, budget: BudgetClient) -> None:
+        self._attempt, self._reports, self._budget = attempt, reports, budget
+        self._by_call: dict[Call, _OpenStep] = {}
+        self._by_number: dict[int, _OpenStep] = {}
+        self._ended: dict[int, EndedStep] = {}
+        """The latest steps that have ended, for activities that are scheduled again."""
+        self._requested_by_depth: collections.Counter[int] = collections.Counter()
+        self._queued_by_depth = collections.defaultdict[int, collections.deque[_OpenStep]](collections.deque)
+
+    def add(self, call: Call, permit: Future[None]) -> None:
+        """Request a step that the body has called."""
+        step = self._by_call[call] = _OpenStep(call, permit)
+        if call.blocking:  # A sync step cannot queue: it may be blocking the loop that the open steps need.
+            self._request(step)
+        else:
+            self._queued_by_depth[call.depth].append(step)
+            self._request_queued(call.depth)
+
+    def retry(self, call: Call, permit: Future[None], retry: Retry) -> None:
+        """Fail the step's activity, so that Temporal runs it again after the delay."""
+        step = self._by_call[call]
+        self._budget.close_reservation(call)
+        step.permit, step.not_before, step.reserving = permit, time.monotonic() + retry.delay, None
+        failed_try, step.try_ended = step.try_ended, asyncio.Future()
+        failed_try.set_result(retry)
+
+    def finish(self, call: Call, ended: EndedStep) -> None:
+        """Let the step's activity return."""
+        self._budget.close_reservation(call)
+        step = self._by_call.pop(call, None)
+        if step is None or step.number is None:
+            return
+        step.try_ended.set_result(ended)
+        del self._by_number[step.number]
+        self._ended[step.number] = ended
+        if len(self._ended) > _ENDED_STEPS_KEPT:
+            del self._ended[next(iter(self._ended))]
+        self._requested_by_depth[call.depth] -= 1
+        self._request_queued(call.depth)
+
+    def finish_all(self) -> None:
+        for call in list(self._by_call):
+            self.finish(call, UNFINISHED)
+
+    def wait_reason(self, number: int) -> str | None:
+        if (step := self._by_number.get(number)) and step.reserving and not step.reserving.done():
+            return "waiting for its run's other calls to settle, to see if the cap covers it"
+        return None
+
+    async def run_try(
+        self, number: int, violation: FenceViolation | None
+    ) -> EndedStep | Retry | FenceViolation:
+        """Let the body make the step's next try, and wait for it. Given a `violation`, park the item instead.
+
+        If the try is already running, this only waits. A returned violation is the refusal of the item's
+        run to pay for a model call.
+        """
+        if (step := self._by_number.get(number)) is None:
+            return self._ended.get(number, ENDED_EARLIER)
+        ended = step.try_ended
+        # The item's own fences do not stop a step's retries. Those that the whole run shares do.
+        if violation is not None and (violation.shared or not step.has_started) and not step.permit.done():
+            self._attempt.park(violation)
+            return await asyncio.shield(ended)
+        # An activity that was scheduled afresh, as after a continue-as-new, has not waited out the delay.
+        if (delay := step.not_before - time.monotonic()) > 0:
+            await asyncio.wait([ended], timeout=delay)
+        if step.call.kind == "llm" and self._budget.has_run and not ended.done() and not step.permit.done():
+            step.reserving = step.reserving or spawn(
+                self._budget.reserve(step.call, step.call.label, ended.done)
+            )
+            reserving = step.reserving
+            await asyncio.wait((reserving, ended), return_when=asyncio.FIRST_COMPLETED)
+            if not ended.done() and (refusal := reserving.result()):
+                return refusal
+        if not ended.done():
+            step.has_started = True
+            resolve(step.permit, None)
+        return await asyncio.shield(ended)
+
+    def _request_queued(self, depth: int) -> None:
+        # Each level has its own limit, so outer steps cannot crowd out the inner ones that they wait for.
+        queued = self._queued_by_depth[depth]
+        while queued and self._requested_by_depth[depth] < MAX_REQUESTED_STEPS:
+            if (step := queued.popleft()).call in self._by_call:
+                self._request(step)
+
+    def _request(self, step: _OpenStep) -> None:
+        call = step.call
+        self._requested_by_depth[call.depth] += 1
+        label, name = shorten(call.label, 150), shorten(call.name, 80)
+        step.number = self._reports.request_step(label, name, call.kind, call.arguments)
+        self._by_number[step.number] = step
