@@ -1,18 +1,39 @@
-"""The exceptions that papayya raises, and those a step raises to steer it."""
+"""The exceptions that papayya raises, and those that a step raises to control retries and pauses."""
 
 from typing import Any, Self
 
 
 class PapayyaError(Exception):
-    """The root of papayya's own errors. The message names the cause and the remedy."""
+    """The base class of papayya's own errors. The message names the cause and the remedy.
+
+    Errors that end an `Agent`'s run derive from `RunaError` instead.
+    """
 
 
 class OperatorError(Exception):
-    """A mistake in operating papayya, such as an unknown id. An agent's run lets it through."""
+    """A mistake in operating papayya, such as an unknown id or an unreachable database.
+
+    `Agent.run` raises these errors, whereas it returns other failures as a `Run` whose status is `error`.
+    """
 
 
 class PapayyaAPIError(PapayyaError, OperatorError):
-    """A client call was refused: `status` is 400 (bad argument), 404 (unknown id) or 409 (wrong state)."""
+    """A call to the client was refused.
+
+    Attributes:
+        status: 400 for a bad argument, 404 for an unknown id, or 409 if the item or run is in the
+            wrong state for the call.
+        message: What was wrong, and what to do about it.
+
+    Example:
+        ```python
+        try:
+            client.items.resume(item_id)
+        except papayya.PapayyaAPIError as error:
+            if error.status != 409:  # 409 means that it cannot be resumed now.
+                raise
+        ```
+    """
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(status, message)
@@ -108,11 +129,11 @@ class CallsNotStored(WrongState):
 
 
 class SetupError(PapayyaError, OperatorError):
-    """Temporal or the ledger is unreachable, misconfigured or not the right one."""
+    """Temporal or the ledger is unreachable or misconfigured, or the two do not belong together."""
 
 
 class SessionNotFound(PapayyaError, OperatorError):
-    """No session has this id."""
+    """No stored session has the given id."""
 
 
 class InputError(PapayyaError, ValueError):
@@ -120,11 +141,11 @@ class InputError(PapayyaError, ValueError):
 
 
 class EncodingError(PapayyaError, TypeError):
-    """A value cannot be stored."""
+    """A step's result, or an item's input or output, cannot be converted to JSON for the ledger."""
 
 
 class ItemCancelled(PapayyaError):
-    """The item was cancelled, so no further step runs."""
+    """The item was cancelled, so none of its further steps runs. Use a new id to do its work again."""
 
 
 class RunCancelled(ItemCancelled):
@@ -136,11 +157,22 @@ class StepLimitExceeded(PapayyaError):
 
 
 class Suspended(BaseException):
-    """Unwinds a body whose item goes on later or elsewhere. `except Exception` does not catch it."""
+    """Unwinds a body whose item will continue later or on another host.
+
+    It is a `BaseException`, so that `except Exception` in the body does not catch it.
+    """
 
 
 class WorkloadPaused(Exception):
-    """The item is parked until someone resumes it. Every later step raises this again."""
+    """The item or its run is paused until someone resumes it.
+
+    A fence raises this from a step, and a body may raise it to pause its own item. Catching it does
+    not end the pause: every later step raises it again.
+
+    Attributes:
+        reason: Why the work is paused, such as `"budget"`.
+        run_id: The id of the item or run to resume, if it is known.
+    """
 
     def __init__(self, reason: str, run_id: str | None = None) -> None:
         super().__init__(reason)
@@ -149,15 +181,22 @@ class WorkloadPaused(Exception):
 
 
 class CreditExhausted(Exception):
-    """The provider account is out of credit. The item pauses, and the step runs again on resume."""
+    """The provider's account is out of credit.
+
+    When a step raises this, the item and its run pause. The step runs again once they are resumed.
+    """
 
 
 class NonRetriable(Exception):
-    """Raise this from a step to fail it without another attempt."""
+    """Raise this from a step to fail the step at once, without a retry."""
 
 
 class RunaError(Exception):
-    """The root of what an `Agent`'s run can end with. `Run.error` is its `message`."""
+    """The base class of the errors that can end an `Agent`'s run.
+
+    Attributes:
+        message: What went wrong. A run that ends with this error has the same text in `Run.error`.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -168,15 +207,15 @@ class RunaError(Exception):
 
 
 class MaxTurnsExceeded(RunaError):
-    """The model was still calling tools after `max_turns` calls."""
+    """The model was still calling tools after the agent's `max_turns` calls to it."""
 
 
 class MaxTokensExceeded(RunaError):
-    """The run used more than `max_tokens`."""
+    """The run used more tokens than the agent's `max_tokens`."""
 
 
 class RunTimeout(RunaError):
-    """The run took longer than `timeout`."""
+    """The run took longer than the agent's `timeout`."""
 
 
 class ModelBehaviorError(RunaError):
@@ -192,7 +231,7 @@ class ServiceUnavailable(RunaError):
 
 
 class UnexpectedError(RunaError):
-    """Stands for an exception from a hook, a predicate or other code of yours."""
+    """Wraps an exception from a hook, a predicate or other code of yours. That is its `__cause__`."""
 
     def __init__(self, exc: BaseException) -> None:
         super().__init__(f"{type(exc).__name__}: {message_of(exc)}")
@@ -200,7 +239,14 @@ class UnexpectedError(RunaError):
 
 
 class GuardrailTripwireTriggered(RunaError):
-    """A guardrail's predicate returned true."""
+    """A guardrail's predicate returned true, which ends the run.
+
+    Attributes:
+        guardrail_result: The result of the check.
+        guardrail: The guardrail that was triggered.
+        phase: What it was checking: the input or output of the agent, or of a tool.
+        output: The `output` of `guardrail_result`.
+    """
 
     def __init__(self, guardrail_result: Any) -> None:
         self.guardrail_result = guardrail_result
@@ -210,7 +256,12 @@ class GuardrailTripwireTriggered(RunaError):
 
 
 class DuplicateToolCallError(RunaError):
-    """A paused run's state was resumed a second time."""
+    """A paused run's state was resumed a second time, which could have run a tool call twice.
+
+    Attributes:
+        call_id: The id of the tool call.
+        tool_name: The name of its tool.
+    """
 
     def __init__(self, call_id: str, tool_name: str) -> None:
         self.call_id, self.tool_name = call_id, tool_name
@@ -221,6 +272,7 @@ class DuplicateToolCallError(RunaError):
 
 
 def message_of(exc: BaseException) -> str:
+    """Return `str(exc)`, or a placeholder if that raises."""
     try:
         return str(exc)
     except Exception:  # A broken __str__ must not hide the failure it describes.

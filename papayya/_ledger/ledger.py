@@ -18,7 +18,8 @@ from papayya.errors import SetupError
 P = ParamSpec("P")
 T = TypeVar("T")
 Operation = Callable[Concatenate[Connection, P], T]
-Access = Literal["read", "write", "ahead"]
+Access = Literal["read", "write", "lease"]
+"""`lease` is a write that should not queue behind other writes."""
 
 logger = logging.getLogger("papayya")
 
@@ -26,14 +27,16 @@ _RETRY_SECONDS = 1.0
 
 
 class DatabaseBackend(Protocol):
+    """Runs operations on one kind of database, in the background."""
+
     location: str
-    """Where it is, without credentials."""
+    """The database's address, without credentials."""
     postgres_url: str | None
 
     def run(self, operation: Callable[[Connection], T], access: Access) -> Future[T]: ...
 
     def fault(self, error: BaseException) -> str | None:
-        """A description of the error if the database, not the operation, is to blame."""
+        """Describe the error if the database is to blame for it. Returns `None` if the operation is."""
 
     def close(self) -> Future[Any]: ...
 
@@ -43,15 +46,15 @@ class LedgerUnavailable(SetupError):
 
 
 class Ledger:
-    """An open, up-to-date ledger. Opening blocks; everything else returns a future."""
+    """An open ledger whose schema is up to date. Opening and closing block, and the rest return futures."""
 
     def __init__(self, database: DatabaseBackend) -> None:
         self._database = database
         self.location = database.location
         self.postgres_url = database.postgres_url
-        """For a helper process to connect by. It may hold a password."""
+        """The address that the standby renewer connects to. It may contain a password."""
         self.is_sqlite = isinstance(database, SQLite)
-        self._troubled = False
+        self._has_warned = False
         try:
             self.id = (
                 self.read(migrator.current_id, self.location).result()
@@ -64,6 +67,7 @@ class Ledger:
 
     @classmethod
     def open(cls, url: str) -> "Ledger":
+        """Open the ledger at a SQLite or Postgres address, creating or upgrading its tables if need be."""
         scheme, _, rest = url.partition("://")
         scheme = scheme.partition("+")[0]
         if scheme == "sqlite" and len(rest) > 1 and rest.startswith("/"):
@@ -82,24 +86,25 @@ class Ledger:
         return cls(Postgres(f"postgresql://{rest}"))
 
     def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return self._run(lambda db: operation(db, *args, **kwargs), "read", patient=False)
+        """Run an operation that only reads. In an outage, the future fails with `LedgerUnavailable`."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "read", retry=False)
 
     def write(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run the operation in a transaction. The future resolves once that is durably committed."""
-        return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=False)
+        return self._run(lambda db: operation(db, *args, **kwargs), "write", retry=False)
 
     def write_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Like `write`, but waits out an outage. The operation must be safe to repeat."""
-        return self._run(lambda db: operation(db, *args, **kwargs), "write", patient=True)
+        """Like `write`, but retries until an outage ends. The operation must be safe to repeat."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "write", retry=True)
 
     def write_lease_with_retry(
         self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
-        """Like `insist`, for a lease. With Postgres it has a connection of its own, and no transaction."""
-        return self._run(lambda db: operation(db, *args, **kwargs), "ahead", patient=True)
+        """Like `write_with_retry`. With Postgres it has a connection of its own, and no transaction."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "lease", retry=True)
 
     def read_inline(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
-        """SQLite's raw rows, for a statement that takes less time than a switch of threads would."""
+        """Read SQLite's raw rows on this thread if possible, for a query quicker than a thread switch."""
         if (
             isinstance(self._database, SQLite)
             and (rows := self._database.read_inline(statement, parameters)) is not None
@@ -108,31 +113,32 @@ class Ledger:
         return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
     def read_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return self._run(lambda db: operation(db, *args, **kwargs), "read", patient=True)
+        """Like `read`, but retries until an outage ends."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "read", retry=True)
 
     def close(self, *, wait: bool = True) -> None:
         closed = self._database.close()
         if wait:
             closed.result()
 
-    def _run(self, operation: Callable[[Connection], T], access: Access, *, patient: bool) -> Future[T]:
+    def _run(self, operation: Callable[[Connection], T], access: Access, *, retry: bool) -> Future[T]:
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
-        self._attempt(operation, result, access, patient)
+        self._try(operation, result, access, retry)
         return result
 
-    def _attempt(
-        self, operation: Callable[[Connection], T], result: Future[T], access: Access, patient: bool
+    def _try(
+        self, operation: Callable[[Connection], T], result: Future[T], access: Access, retry: bool
     ) -> None:
         # No closure here refers to itself, so a large argument is freed as soon as it has been written.
         def finish(tried: Future[T]) -> None:
             if (error := tried.exception()) is None:
-                self._troubled = False
+                self._has_warned = False
                 result.set_result(tried.result())
             elif (fault := self._database.fault(error)) is None:
                 result.set_exception(error)
-            elif patient:
-                self._retry(lambda: self._attempt(operation, result, access, patient), fault, access)
+            elif retry:
+                self._retry(lambda: self._try(operation, result, access, retry), fault, access)
             else:
                 result.set_exception(
                     LedgerUnavailable(
@@ -143,12 +149,12 @@ class Ledger:
 
         self._database.run(operation, access).add_done_callback(finish)
 
-    def _retry(self, attempt: Callable[[], Any], fault: str, access: Access) -> None:
-        if not self._troubled:
-            self._troubled = True
+    def _retry(self, again: Callable[[], Any], fault: str, access: Access) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             verb = "read" if access == "read" else "write to"
             logger.warning("Cannot %s the ledger at %s: %s. Waiting for it.", verb, self.location, fault)
-        timer = threading.Timer(_RETRY_SECONDS, attempt)
+        timer = threading.Timer(_RETRY_SECONDS, again)
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
             timer.start()

@@ -16,7 +16,7 @@ _LOCK_KEY = 0x70617061797961
 
 
 def current_id(db: sa.Connection, location: str) -> str | None:
-    """The ledger's id, or `None` if it needs upgrading first."""
+    """Return the ledger's id, or `None` if the ledger needs upgrading first."""
     if not sa.inspect(db).has_table(VERSION_TABLE):
         return None
     version = db.scalar(sa.select(sa.table(VERSION_TABLE, sa.column("version_num"))))

@@ -1,4 +1,4 @@
-"""This process's open databases. The ledger and every store at one address share one."""
+"""Keeps this process's open databases. The ledger and all stores at one address share one `Ledger`."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 
 def opening(url: str, settings: Settings) -> Future[Ledger]:
-    """A failure is shared by those waiting, and then tried afresh."""
+    """Open a database in the background, once for each process. After a failure, the next call retries."""
 
     def make() -> Ledger:
         if str(settings.home) in url:
@@ -30,12 +30,13 @@ def opening(url: str, settings: Settings) -> Future[Ledger]:
 
 
 def close(path: Path) -> None:
+    """Close the SQLite file at this path, if it is open."""
     if (future := _opened.pop((os.getpid(), f"sqlite:///{path}"), None)) and not future.exception():
         future.result().close()
 
 
 def sqlite_path() -> Path:
-    """The SQLite file that `PAPAYYA_DATABASE_URL` names, or else the one in the home folder."""
+    """Return the SQLite file that `PAPAYYA_DATABASE_URL` names, or else the one in the home folder."""
     settings = Settings.load()
     scheme, _, path = settings.database_url.partition(":///")
     configured = Path(path) if scheme == "sqlite" else settings.home / "papayya.db"
@@ -43,10 +44,10 @@ def sqlite_path() -> Path:
 
 
 class Database:
-    """A store's database, which is found when it is used: so a store can be made before the settings are."""
+    """A store's database. It is looked up on each use, so a store can be made before the settings are."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, sqlite: bool = False) -> None:
-        """By default it is the configured one. With `sqlite`, it is a file even if that is Postgres."""
+        """Use the SQLite file at `path`, or else the configured database. `sqlite` rules out Postgres."""
         self._path, self._sqlite = path, sqlite
 
     @property
@@ -57,9 +58,8 @@ class Database:
         settings = Settings.load()
         if self.is_configured and _runtime.current().services.database_file is None:
             return opening(settings.database_url, settings)
-        return opening(
-            f"sqlite:///{sqlite_path() if self._path is None else project.locate(self._path)}", settings
-        )
+        path = sqlite_path() if self._path is None else project.locate(self._path)
+        return opening(f"sqlite:///{path}", settings)
 
     async def open(self) -> Ledger:
         return await result_of(self.opening())

@@ -10,7 +10,7 @@ sessions = sa.Table(
     "papayya_sessions",
     metadata,
     sa.Column("id", AnyText, primary_key=True),
-    sa.Column("revision", sa.BigInteger, nullable=False),  # It rises at each change, past every position.
+    sa.Column("revision", sa.BigInteger, nullable=False),  # It rises at each change, above any position.
     sa.Column("updated_at", sa.Text, nullable=False),
 )
 
@@ -31,7 +31,7 @@ saved_turns = sa.Table(
     sa.Column("agent", AnyText, nullable=False),
 )
 
-# Those who hold a lock or wait for it, in order.
+# The holder of each lock, and then its waiters, in order of `number`.
 locks = sa.Table(
     "papayya_locks",
     metadata,

@@ -31,6 +31,7 @@ class AnyText(sa.TypeDecorator[str]):
 
 
 def unescaped(stored: str | None) -> str | None:
+    """Decode text that `AnyText` stored, for a query that bypasses SQLAlchemy."""
     if stored is None or "\uffff" not in stored:
         return stored
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), stored)
@@ -173,7 +174,7 @@ items = sa.Table(
     sa.Index("papayya_items_by_host", "host_id"),
 )
 
-# Apart from `items`, whose row is rewritten at every step.
+# These large values are kept out of `items`, because an item's row is rewritten at every step.
 item_values = sa.Table(
     "papayya_item_values",
     metadata,
@@ -210,7 +211,7 @@ decisions = sa.Table(
     sa.Column("refusal", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("call_id", AnyText),
-    sa.Column("unsent", sa.Boolean, nullable=False, server_default=sa.false()),  # Its signal is still due.
+    sa.Column("unsent", sa.Boolean, nullable=False, server_default=sa.false()),  # Not signalled yet.
     sa.Index("papayya_decisions_unsent", "unsent", "created_at"),
 )
 
@@ -244,14 +245,14 @@ reservations = sa.Table(
     sa.Column("item", AnyText, nullable=False),
     sa.Column("host_id", sa.Text, nullable=False),
     sa.Column("label", AnyText, nullable=False),
-    sa.Column("stalled", sa.Boolean, nullable=False),  # It cannot settle until another call has been made.
+    sa.Column("stalled", sa.Boolean, nullable=False),  # Its call cannot end until another call has.
     sa.Column("lost", sa.Boolean, nullable=False),
     sa.Column("ceiling_nanos", sa.BigInteger),
     sa.Index("papayya_reservations_by_run", "run_id"),
     sa.Index("papayya_reservations_by_item", "item"),
 )
 
-# The dearest call of each step of a run that has a cap.
+# The most expensive call of each step of a run that has a cap.
 estimates = sa.Table(
     "papayya_estimates",
     metadata,
@@ -272,7 +273,7 @@ starts = sa.Table(
 
 
 def insert_new(db: sa.Connection, table: sa.Table) -> sa.Insert:
-    """An insert that skips rows whose key is taken."""
+    """Return an insert that skips rows whose key is taken."""
     return _insert_new(db.dialect.name, table)
 
 
@@ -283,12 +284,12 @@ def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
 
 
 def _insert(dialect: str, table: sa.Table) -> Any:
-    """Only the dialect in use is imported."""
+    """Return the dialect's own insert, importing only the dialect that is in use."""
     return importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
 def lock_name(db: sa.Connection, name: str) -> None:
-    """Keep others who ask for this name waiting until the transaction ends. SQLite has one writer anyway."""
+    """Lock a name until the transaction ends. SQLite needs no lock, as it has one writer at a time."""
     if db.dialect.name == "postgresql":
         key = int.from_bytes(hashlib.blake2b(ascii(name).encode(), digest_size=8).digest(), signed=True)
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.cast(key, sa.BigInteger))))

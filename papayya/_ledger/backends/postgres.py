@@ -1,4 +1,4 @@
-"""Runs ledger operations on Postgres, through asyncpg on a loop of its own."""
+"""Runs ledger operations on Postgres, through asyncpg on an event loop of its own."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,11 +17,14 @@ _DEADLOCK, _IDLE_TOO_LONG = "40P01", "25P03"
 _UNSENT = (asyncpg.InterfaceError, asyncpg.InternalClientError)
 _CONNECT_SECONDS = 5
 _STATEMENT_SECONDS = 60
-# Connection, authorisation, unknown database, deadlock, out of resources, shutting down, internal, read-only.
+# The SQLSTATE prefixes that mean an outage: connection, authorisation, unknown database, deadlock,
+# out of resources, shutting down, system or internal error, read-only, and no privilege.
 _FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "XX", "25006", "42501")
 
 
 class Postgres:
+    """A `DatabaseBackend` with a pool of connections, and one more connection for renewing leases."""
+
     def __init__(self, url: str) -> None:
         self.postgres_url: str | None = url
         self.location = "postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0]
@@ -30,7 +33,7 @@ class Postgres:
         self._engines = {
             "write": shared,
             "read": shared.execution_options(isolation_level="AUTOCOMMIT"),
-            "ahead": self._pool(1, isolation_level="AUTOCOMMIT"),
+            "lease": self._pool(1, isolation_level="AUTOCOMMIT"),
         }
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
@@ -50,7 +53,7 @@ class Postgres:
 
     def close(self) -> Future[None]:
         async def dispose() -> None:
-            for access in ("write", "ahead"):
+            for access in ("write", "lease"):
                 await self._engines[access].dispose()
 
         return self._background.submit(dispose())
@@ -100,7 +103,7 @@ class Postgres:
 def _is_uncommitted(error: BaseException | None) -> bool:
     """Whether the server ended the transaction, or the driver refused to send more of it.
 
-    The server ends one that loses a deadlock, or that this process leaves idle while a step holds the GIL.
+    The server ends a transaction that loses a deadlock, or that is left idle while a step holds the GIL.
     """
     while error is not None:
         if getattr(error, "sqlstate", None) in (_DEADLOCK, _IDLE_TOO_LONG) or isinstance(error, _UNSENT):

@@ -1,4 +1,4 @@
-"""Runs ledger operations on a SQLite file: one thread reads, one writes and commits in groups."""
+"""Runs ledger operations on a SQLite file. One thread reads, and another writes and commits in groups."""
 
 import contextlib
 import os
@@ -21,28 +21,32 @@ _GROUP_SIZE = 100
 
 
 class SQLite:
+    """A `DatabaseBackend` whose threads start on first use, and again after `close` or a fork."""
+
     postgres_url: str | None = None
 
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()
         self.location = str(self._path)
         self._engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
-        self._lanes: dict[bool, _Lane] = {}
+        self._threads: dict[bool, _ConnectionThread] = {}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
         writes = access != "read"
         future: Future[T] = Future()
-        with _lanes_lock:
-            lane = self._lanes.get(writes)
-            if lane is None or lane not in _lanes:
-                lane = self._lanes[writes] = _Lane(self._engine, writes)
-            lane.jobs.put((operation, future))
+        with _threads_lock:
+            thread = self._threads.get(writes)
+            if thread is None or thread not in _threads:
+                thread = self._threads[writes] = _ConnectionThread(self._engine, writes)
+            thread.jobs.put((operation, future))
         return future
 
     def read_inline(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
-        """One quick statement's rows, read on the caller's thread. `None` if the reader is not free."""
-        lane = self._lanes.get(False)
-        return lane.read_inline(statement, parameters) if lane is not None and lane in _lanes else None
+        """Run a quick query on the caller's thread. Returns `None` if the reading connection is not free."""
+        thread = self._threads.get(False)
+        return (
+            thread.read_inline(statement, parameters) if thread is not None and thread in _threads else None
+        )
 
     def fault(self, error: BaseException) -> str | None:
         cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
@@ -50,17 +54,17 @@ class SQLite:
         return str(cause) if broken else None
 
     def close(self) -> Future[None]:
-        """Safe in a finalizer: it takes no lock."""
-        lanes, self._lanes = [lane for lane in self._lanes.values() if lane in _lanes], {}
+        """Stop the threads once their jobs are done. This takes no lock, so it is safe in a finalizer."""
+        threads, self._threads = [thread for thread in self._threads.values() if thread in _threads], {}
         closed: Future[None] = Future()
 
         def close_next(_: object = None) -> None:
-            if not lanes:
+            if not threads:
                 closed.set_result(None)
                 return
-            lane = lanes.pop()
-            lane.closed.add_done_callback(close_next)
-            lane.jobs.put(None)
+            thread = threads.pop()
+            thread.closed.add_done_callback(close_next)
+            thread.jobs.put(None)
 
         close_next()
         return closed
@@ -83,7 +87,7 @@ class SQLite:
         return db
 
 
-class _Lane:
+class _ConnectionThread:
     """One connection and the thread that uses it."""
 
     def __init__(self, engine: sa.Engine, writes: bool) -> None:
@@ -94,7 +98,7 @@ class _Lane:
         self._writes = writes
         self._db: sa.Connection | None = None
         threading.Thread(target=self._serve, name="papayya-sqlite", daemon=True).start()
-        _lanes.add(self)
+        _threads.add(self)
 
     def disconnect(self) -> None:
         if self._db is not None:
@@ -107,7 +111,7 @@ class _Lane:
         try:
             raw: Any = self._db and self._db.connection.driver_connection
             return raw.execute(statement, parameters).fetchall() if raw else None
-        except (sqlite3.Error, sa.exc.SQLAlchemyError):  # The usual way will meet it too, and report it.
+        except (sqlite3.Error, sa.exc.SQLAlchemyError):  # The fallback will report the error.
             return None
         finally:
             self.busy.release()
@@ -115,8 +119,8 @@ class _Lane:
     def _serve(self) -> None:
         while self._serve_group():
             pass
-        with _lanes_lock, self.busy:
-            _lanes.discard(self)
+        with _threads_lock, self.busy:
+            _threads.discard(self)
             self.disconnect()
         while not self.jobs.empty():
             self._serve_group()
@@ -124,23 +128,24 @@ class _Lane:
         self.closed.set_result(None)
 
     def _serve_group(self) -> bool:
+        """Wait for a job, and run it with any other writes that are waiting. Returns False once closed."""
         jobs = [self.jobs.get()]
         while self._writes and len(jobs) < _GROUP_SIZE and not self.jobs.empty():
             jobs.append(self.jobs.get())
         if group := [job for job in jobs if job]:
-            self._settle(group)
+            self._run_group(group)
         return None not in jobs
 
-    def _settle(self, group: list[_Job]) -> None:
+    def _run_group(self, group: list[_Job]) -> None:
         try:
             with self.busy:
                 results = self._transact(group)
         except Exception as error:
             if len(group) == 1:
                 group[0][1].set_exception(error)
-            else:  # One of them is to blame, and the rest must not share its fate.
+            else:  # Run each job alone, so that only the one that raised fails.
                 for job in group:
-                    self._settle([job])
+                    self._run_group([job])
         else:
             for (_, future), result in zip(group, results, strict=True):
                 future.set_result(result)
@@ -158,28 +163,28 @@ class _Lane:
         return results
 
 
-_lanes: set[_Lane] = set()
-_lanes_lock = threading.Lock()
+_threads: set[_ConnectionThread] = set()
+_threads_lock = threading.Lock()
 
 
 # A child that inherits an open connection believes it holds the parent's file locks, and can corrupt
 # the file. So no connection is open across a fork; each side reconnects when it next needs to.
 def _before_fork() -> None:
-    _lanes_lock.acquire()
-    for lane in _lanes:
-        lane.busy.acquire()
-        lane.disconnect()
+    _threads_lock.acquire()
+    for thread in _threads:
+        thread.busy.acquire()
+        thread.disconnect()
 
 
 def _after_fork_in_parent() -> None:
-    for lane in _lanes:
-        lane.busy.release()
-    _lanes_lock.release()
+    for thread in _threads:
+        thread.busy.release()
+    _threads_lock.release()
 
 
 def _after_fork_in_child() -> None:
-    _lanes.clear()
-    _lanes_lock.release()
+    _threads.clear()
+    _threads_lock.release()
 
 
 if hasattr(os, "register_at_fork"):

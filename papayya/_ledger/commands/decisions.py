@@ -209,7 +209,7 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
         case "discard":
             return item_rows.cancel(db, row, "discarded", quarantine_disposition="discarded")
         case "quarantine":
-            return item_rows.quarantine(db, row, decision.reason)
+            return change_status(db, row, ItemStatus.QUARANTINE, decision.reason)
         case "release":
             row = item_rows.update(db, row, quarantine_disposition="released", crashes=0)
     # These fences pause the item's whole run, and would park the item again at once.

@@ -1,41 +1,31 @@
-"""Lifts what holds a run or an agent."""
+"""Clears the fence that has paused a run or an agent. The caller then resumes the items one by one."""
 
 import sqlalchemy as sa
 
 from papayya._fences import NANOS, Fence
 from papayya._ledger.limits import rate_fence, run_budget
-from papayya._ledger.rows import run_rows
-from papayya._ledger.tables import items
-from papayya._ledger.tables import runs as runs_table
-from papayya._statuses import (
-    OPEN,
-    ItemStatus,
-)
-from papayya.errors import (
-    CapReached,
-    WrongState,
-)
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.tables import items, runs
+from papayya._statuses import OPEN, ItemStatus
+from papayya.errors import CapReached, WrongState
 
 
 def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
-    """Lift the run's pause, with a new cap if one is given. Its items are resumed one by one."""
+    """Clear the run's fence, and set a new cap if one is given.
+
+    Raises `CapReached` if the run needs a higher cap, and `WrongState` if there is nothing to resume.
+    """
     run = run_rows.lock(db, id)
     if run.cancelled:
-        raise WrongState(
-            f"Cannot resume run {id!r}: it was cancelled. "
-            "To run what it left, replay it with the outcome 'cancelled'.",
-        )
-    if (
-        run.fence == Fence.CAP
-        and run.cap_nanos is not None
-        and (cap_nanos or 0) <= run.cap_nanos
-        and run_budget.is_used_up(db, run)
-    ):
-        raise CapReached(id, run.cap_nanos / NANOS)
-    paused = sa.exists().where(items.c.run_id == id, items.c.status == ItemStatus.PAUSED)
-    unfinished = sa.exists().where(items.c.run_id == id, items.c.status.in_(OPEN))
-    new_cap = cap_nanos is not None and (not run.exhausted or db.scalar(sa.select(unfinished)))
-    if not (run.fence or new_cap or db.scalar(sa.select(paused))):
+        remedy = "To run what it left, replay it with the outcome 'cancelled'."
+        raise WrongState(f"Cannot resume run {id!r}: it was cancelled. {remedy}")
+    cap = run.cap_nanos
+    if run.fence == Fence.CAP and cap and (cap_nanos or 0) <= cap and run_budget.is_used_up(db, run):
+        raise CapReached(id, cap / NANOS)
+    own = items.c.run_id == id
+    paused, unfinished = own & (items.c.status == ItemStatus.PAUSED), own & items.c.status.in_(OPEN)
+    cap_matters = cap_nanos is not None and (not run.exhausted or item_rows.exist(db, unfinished))
+    if not (run.fence or cap_matters or item_rows.exist(db, paused)):
         raise WrongState(f"Nothing in run {id!r} is paused, so there is nothing to resume.")
     if cap_nanos is not None:
         run_rows.set_cap(db, run, cap_nanos)
@@ -45,13 +35,9 @@ def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
 
 
 def resume_agent(db: sa.Connection, agent: str) -> list[str]:
-    """Start a fresh window, and lift the rate fence from the agent's runs. Gives their ids."""
-    held = list(
-        db.scalars(
-            sa.select(runs_table.c.id).where(runs_table.c.agent == agent, runs_table.c.fence == Fence.RATE)
-        )
-    )
-    for id in held:
+    """Reset the agent's rate fence, and return the ids of the runs that it had paused."""
+    paused = list(db.scalars(sa.select(runs.c.id).filter_by(agent=agent, fence=Fence.RATE)))
+    for id in paused:
         run_rows.clear_fence(db, id, Fence.RATE)
     rate_fence.reset(db, agent)
-    return held
+    return paused

@@ -1,4 +1,8 @@
-"""Stores the items of a submitted run, and lets them in as there is room. Until then they have a `turn`."""
+"""Stores the items of a submitted run, and admits them a few at a time as workers have capacity.
+
+An item that is not yet admitted has a queue position and no workflow. Positions are counted for each
+tenant, so ordering by them takes the tenants in rotation.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,20 +13,12 @@ from papayya._fences import Fence
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.item_rows import ADMITTED, ItemRow
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._ledger.tables import insert_new, item_values
-from papayya._ledger.tables import items as table
-from papayya._ledger.tables import runs as runs_table
-from papayya._statuses import (
-    OPEN,
-    ItemStatus,
-)
+from papayya._ledger.tables import insert_new, item_values, items, runs
+from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
-from papayya.errors import (
-    UnknownRun,
-    WrongState,
-)
+from papayya.errors import UnknownRun, WrongState
 
 _PAGE = 500
 _AT_ONCE = 100
@@ -30,7 +26,7 @@ _SHOWN_CHARACTERS = 20_000
 
 
 def begin(db: sa.Connection, new: RunRow) -> bool:
-    """Create the run, or join an earlier submission of it. False if that needs no more items."""
+    """Create the run, or join an earlier submission of it. Returns False if it needs no more items."""
     if run_rows.create(db, new):
         return True
     earlier = run_rows.lock(db, new.id)
@@ -39,59 +35,61 @@ def begin(db: sa.Connection, new: RunRow) -> bool:
 
 
 def add(db: sa.Connection, run_id: str, new: Sequence[tuple[ItemRow, str | None]]) -> None:
-    """Store items with their inputs. Those already there, from an earlier try, are left alone."""
+    """Store items with their inputs. Items that an earlier submission stored are left alone."""
     if run_rows.lock(db, run_id).cancelled:
         raise WrongState(f"Run {run_id!r} was cancelled while its items were being submitted.")
     if new:
-        db.execute(insert_new(db, table), [item_rows.fields_of(row) for row, _ in new])
+        db.execute(insert_new(db, items), [item_rows.fields_of(row) for row, _ in new])
         db.execute(insert_new(db, item_values), [{"item": row.id, "input": input} for row, input in new])
 
 
 def withdraw(db: sa.Connection, run_id: str) -> bool:
-    """Delete some of a run whose submission failed. True once nothing is left to delete."""
+    """Delete one page of a run whose submission failed. Returns True once nothing is left to delete."""
     run = run_rows.get(db, run_id) and run_rows.lock(db, run_id)
     if run is None or run.exhausted or run.cancelled or run.resubmitted:
         return True
-    page = sa.select(table.c.id).where(table.c.run_id == run_id).limit(_PAGE)
-    if db.execute(table.delete().where(table.c.id.in_(page))).rowcount:
+    page = sa.select(items.c.id).where(items.c.run_id == run_id).limit(_PAGE)
+    if db.execute(items.delete().where(items.c.id.in_(page))).rowcount:
         return False
-    db.execute(runs_table.delete().where(runs_table.c.id == run_id))
+    db.execute(runs.delete().where(runs.c.id == run_id))
     return True
 
 
 @dataclass(frozen=True)
 class AdmissionPlan:
+    """What a submitted run's workflow should do next."""
+
     run: RunRow
     active: bool
-    """Items are hosted, or about to be."""
+    """Some of the run's items are hosted, or are about to be."""
     rate_fenced: bool = False
-    """Items are left, and the agent's rate fence has tripped."""
+    """Items are left to admit, but the rate fence has paused the agent."""
     next: list[tuple[ItemRow, str | None]] = field(default_factory=list)
-    """The items to let in now, each with its input unless that is long."""
+    """The items to admit now, each with its input unless that is long."""
 
 
 def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> AdmissionPlan:
-    run = run_rows.get(db, run_id)
-    if run is None:
+    """Choose the items to admit, going by the workers' slots, the run's cap and the tenants' limits."""
+    if (run := run_rows.get(db, run_id)) is None:
         raise UnknownRun(run_id)
-    queued = (table.c.run_id == run_id) & (table.c.status == ItemStatus.QUEUED)
-    waiting, admitted = queued & table.c.turn.is_not(None), queued & table.c.turn.is_(None)
-    running = (table.c.run_id == run_id) & (table.c.status == ItemStatus.RUNNING)
-    active = sum(item_rows.count(db, each, table.c.wake_at.is_(None)) for each in (admitted, running))
+    queued = (items.c.run_id == run_id) & (items.c.status == ItemStatus.QUEUED)
+    running = (items.c.run_id == run_id) & (items.c.status == ItemStatus.RUNNING)
+    waiting, admitted = queued & ~ADMITTED, queued & ADMITTED
+    active = sum(item_rows.count(db, each, items.c.wake_at.is_(None)) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
     if run.cancelled or run.fence or not slots:
         return AdmissionPlan(run, active=bool(active and slots))
     if rate_fence.pause_reason(db, run.agent) and item_rows.exist(db, waiting):
         return AdmissionPlan(run, active=True, rate_fenced=True)
-    # A few more than the workers can take, so that none of them waits for the next look.
-    room = min(run.concurrency_cap or 2 * slots + 2, slots + slots // 4 + 2) - active
-    if room <= 0:
+    # Admit a few more than the workers can run, so that no worker is idle until the next plan.
+    wanted = min(run.concurrency_cap or 2 * slots + 2, slots + slots // 4 + 2) - active
+    if wanted <= 0:
         return AdmissionPlan(run, active=True)
-    tenant = sa.func.coalesce(table.c.partition_key, "")
-    limited = admitted & table.c.fence.in_((Fence.TENANT_FULL, Fence.TENANT_RATE))
+    tenant = sa.func.coalesce(items.c.partition_key, "")
+    limited = admitted & items.c.fence.in_((Fence.TENANT_FULL, Fence.TENANT_RATE))
     full = list(db.scalars(sa.select(tenant).where(limited).distinct().limit(_PAGE)))
-    first = sa.select(table).where(waiting, tenant.not_in(full)).order_by(table.c.turn, table.c.number)
-    rows = [item_rows.to_row(found) for found in db.execute(first.limit(min(room, _AT_ONCE)))]
+    first = sa.select(items).where(waiting, tenant.not_in(full)).order_by(items.c.turn, items.c.number)
+    rows = item_rows.fetch(db, first.limit(min(wanted, _AT_ONCE)))
     short = sa.select(item_values.c.item, item_values.c.input).where(
         item_values.c.item.in_([row.id for row in rows]),
         sa.func.length(item_values.c.input) <= _SHOWN_CHARACTERS,
@@ -101,17 +99,18 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
 
 
 def admit(db: sa.Connection, ids: Sequence[str]) -> None:
-    """These items have workflows now."""
+    """Record that these items' workflows have been started."""
     for id in sorted(ids):
-        db.execute(table.update().where(table.c.id == id), {"turn": None, "updated_at": timestamp()})
+        db.execute(items.update().where(items.c.id == id), {"turn": None, "updated_at": timestamp()})
 
 
 def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:
-    """Cancel some of the items that have not been let in. True once there are none."""
-    waiting = (table.c.run_id == run_id) & table.c.status.in_(OPEN) & table.c.turn.is_not(None)
-    page = sa.select(table.c.number).where(waiting).limit(10 * _PAGE)
-    cancel = table.update().where(table.c.number.in_(page), table.c.turn.is_not(None))
-    changes = {"status": "cancelled", "reason": reason, "turn": None, "cluster": None, "cause": None}
-    return not db.execute(
-        cancel.values(**changes, revision=table.c.revision + 1, updated_at=timestamp())
-    ).rowcount
+    """Cancel one page of the items that are not yet admitted. Returns True once there are none.
+
+    This bypasses `item_rows.change_status` for speed. Every open status may change to cancelled.
+    """
+    page = sa.select(items.c.number).where(items.c.run_id == run_id, items.c.status.in_(OPEN), ~ADMITTED)
+    cancel = items.update().where(items.c.number.in_(page.limit(10 * _PAGE)), ~ADMITTED)
+    cancel = cancel.values(status=ItemStatus.CANCELLED, reason=reason, revision=items.c.revision + 1)
+    cleared = dict.fromkeys(("turn", "cluster", "cause"))
+    return not db.execute(cancel.values(**cleared, updated_at=timestamp())).rowcount

@@ -1,4 +1,4 @@
-"""How each agent's latest items turned out, which is what the rate fence goes by."""
+"""Keeps a window of each agent's latest outcomes, and pauses the agent when too many are bad."""
 
 import sqlalchemy as sa
 
@@ -11,7 +11,7 @@ _UPDATE = agents.update().where(agents.c.name == sa.bindparam("key"))
 
 
 def record_outcome(db: sa.Connection, agent: str, rule: RateRule, *, worked: bool) -> None:
-    """Add an item to the window. Once tripped, the fence holds until it is reset."""
+    """Add an item to the agent's window. Once the agent is paused, the window is frozen until `reset`."""
     if not rule.window:
         return
     if (found := db.execute(_LOCK, {"key": agent}).first()) is None:
@@ -23,6 +23,7 @@ def record_outcome(db: sa.Connection, agent: str, rule: RateRule, *, worked: boo
 
 
 def pause_reason(db: sa.Connection, agent: str) -> str | None:
+    """Return why the agent is paused, or `None` if it is not."""
     found = db.execute(_GET, {"key": agent}).first()
     return found.pause_reason if found else None
 
@@ -32,10 +33,11 @@ def lock(db: sa.Connection, agent: str) -> None:
 
 
 def reset(db: sa.Connection, agent: str) -> None:
+    """End the agent's pause, and empty its window."""
     db.execute(_UPDATE, {"key": agent, "recent": "", "pause_reason": None})
 
 
 def paused_agents(db: sa.Connection) -> dict[str, str]:
-    """The agents that the fence holds, with its reasons."""
+    """Return the reason for each agent that is paused."""
     query = sa.select(agents.c.name, agents.c.pause_reason).where(agents.c.pause_reason.is_not(None))
     return dict(db.execute(query).all())

@@ -1,4 +1,4 @@
-"""Gives an item to a host, unless a fence holds it or there is no room for it."""
+"""Gives an item to a host, unless a fence has paused it or there is no capacity for it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,13 +12,8 @@ from papayya._ledger.limits import capacity, rate_fence, run_budget
 from papayya._ledger.limits.capacity import AtCapacity, TenantLimits
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow, ItemValues
-from papayya._statuses import (
-    FINISHED,
-    PARKED,
-    RAN_TO_END,
-    ItemStatus,
-)
+from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
+from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
 from papayya.errors import (
     DuplicateToolCallError,
     ItemBusy,
@@ -31,10 +26,12 @@ from papayya.errors import (
 
 @dataclass(frozen=True)
 class Claim:
+    """The item after a host has asked for it. The host has it only if `row.host_id` is the host's own."""
+
     row: ItemRow
     created: bool = False
     uses_capacity: bool = False
-    """Others may be waiting for its place."""
+    """The item counts against a limit, so other items may be waiting for it to be released."""
 
 
 def for_caller(
@@ -45,27 +42,18 @@ def for_caller(
     limits: TenantLimits,
     resuming: Sequence[str],
 ) -> Claim | FenceViolation | AtCapacity:
-    """Create or reopen an item in the process that calls it. One that may not start is not created.
+    """Create or reopen an item for the process that calls it. An item that may not start is not created.
 
-    `resuming` are the calls that a paused run's state waits on, if that is what reopens it. An item that
-    has killed too many callers is quarantined instead, and is returned without a host.
+    `resuming` has the ids of the tool calls that an agent's paused state waits on, if that state is
+    what reopens the item. An item that has crashed too many callers is quarantined and returned
+    without a host. Raises `ItemBusy`, `ItemCancelled` or `WorkloadPaused` if the item cannot be reopened.
     """
     if resuming:
-        paused = _resumable(db, new.id, resuming)
+        paused = _lock_for_resume(db, new.id, resuming)
         new = dataclasses.replace(new, call_style=new.call_style and paused.call_style)
     limited = limits != TenantLimits()
-    if new.run_id != new.id or limited:
-        found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
-        if run is not None and run.cancelled:
-            raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
-        unstarted = found is None or found.epoch == 0
-        starting = unstarted or (
-            found and (found.status == ItemStatus.FAILED or found.fence in (Fence.CAP, Fence.RATE))
-        )
-        if trip := _hold_on(db, found or new) if starting else None:
-            return trip
-        if no_room := capacity.claim_capacity(db, found or new, limits, None, starting=unstarted):
-            return no_room
+    if (new.run_id != new.id or limited) and (refusal := _check_caller_may_start(db, new, limits)):
+        return refusal
     row, created = item_rows.get_or_create(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
     if created:
         return Claim(row, created=True, uses_capacity=limited)
@@ -75,31 +63,44 @@ def for_caller(
         )
     if row.status == ItemStatus.CANCELLED:
         raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
-    # Whoever opens a single item again means to run it, but a run has to get past a row that kills it.
-    is_row = row.run_id != row.id and not row.direct
-    if is_row and row.status == ItemStatus.RUNNING and row.host_id != host_id:
+    # Whoever opens a single item again means to run it, so its crashes are forgotten. A run counts
+    # them, because it has to get past an element that kills its process.
+    if row.run_id == row.id or row.direct:
+        row = dataclasses.replace(row, crashes=0)
+    elif row.status == ItemStatus.RUNNING and row.host_id != host_id:
         row = leases.evict(db, row)
         if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
-    outgrown = row.fence == Fence.CAP and row.run_id == new.run_id  # Its run has been given a new cap.
-    if row.status in PARKED and not (row.detached or outgrown or row.fence == Fence.APPROVAL):
-        raise WorkloadPaused(row.reason or row.status, row.id)
+    cap_was_raised = row.fence == Fence.CAP and row.run_id == new.run_id  # Otherwise it was refused above.
+    if row.status in PARKED and not (row.detached or cap_was_raised or row.fence == Fence.APPROVAL):
+        raise WorkloadPaused(row.reason or str(row.status), row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
-    row = row if is_row else dataclasses.replace(row, crashes=0)
-    taken = _take(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
-    return Claim(taken, uses_capacity=limited)
+    row = _assign(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
+    return Claim(row, uses_capacity=limited)
 
 
-def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
-    """Only one resume of a state wins. One that was cut off may be made again."""
+def _check_caller_may_start(
+    db: sa.Connection, new: ItemRow, limits: TenantLimits
+) -> FenceViolation | AtCapacity | None:
+    found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
+    if run is not None and run.cancelled:
+        raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
+    row = found or new
+    unstarted = found is None or found.epoch == 0
+    starts_work = unstarted or row.status == ItemStatus.FAILED or row.fence in (Fence.CAP, Fence.RATE)
+    violation = _check_start_fences(db, row) if starts_work else None
+    return violation or capacity.claim_capacity(db, row, limits, None, starting=unstarted)
+
+
+def _lock_for_resume(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
+    """Lock the item, and refuse a second resume of the same state, unless the first was cut off."""
     row = leases.evict(db, item_rows.lock(db, id))
     asked = [request for request in approval_rows.of_item(db, id) if request.call_id in call_ids]
     if len(asked) != len(set(call_ids)):
         raise NotFound(f"Item {id!r} never asked about this state's calls. Use its own state.")
     acted_on = next((request for request in asked if request.taken), None)
-    moved_on = row.status in RAN_TO_END or row.fence == Fence.APPROVAL
-    if row.host_id is not None or (acted_on and moved_on):
+    if row.host_id is not None or (acted_on and (row.status in RAN_TO_END or row.fence == Fence.APPROVAL)):
         raise DuplicateToolCallError((acted_on or asked[0]).call_id, (acted_on or asked[0]).tool)
     return row
 
@@ -107,52 +108,50 @@ def _resumable(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
 def for_worker(
     db: sa.Connection, id: str, host_id: str, version: str, limits: TenantLimits, *, again: bool
 ) -> Claim | FenceViolation:
-    """Take an item that is on offer, and return it either way. `again` also takes a failed one."""
+    """Claim an item for a worker, if it is on offer or asleep. With `again`, a failed item is claimed too."""
     row = item_rows.lock(db, id)
     if row.host_id == host_id and row.status == ItemStatus.RUNNING:
         # An earlier claim was committed, but its answer was lost.
-        return Claim(_take(db, row, host_id), uses_capacity=True)
+        return Claim(_assign(db, row, host_id), uses_capacity=True)
     row = leases.evict(db, row)
-    if row.host_id or not (
-        row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
-    ):
+    is_available = row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
+    if row.host_id or not is_available:
         return Claim(row)
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled:
-        return Claim(
-            item_rows.change_status(db, row, ItemStatus.CANCELLED, decisions.RUN_CANCELLED, turn=None)
-        )
-    if trip := _hold_on(db, row) if row.epoch == 0 else None:
-        return trip
+        return Claim(item_rows.cancel(db, row, decisions.RUN_CANCELLED))
+    if row.epoch == 0 and (violation := _check_start_fences(db, row)):
+        return violation
     run_cap = run.concurrency_cap if run else None
-    if no_room := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
-        waiting = {"fence": no_room.limit, "wake_at": hosts.now(db) + no_room.retry_seconds, "turn": None}
-        return Claim(item_rows.change_status(db, row, ItemStatus.QUEUED, no_room.reason, **waiting))
-    taken = _take(db, row, host_id, agent_version=row.agent_version or version)
-    return Claim(taken, uses_capacity=run_cap is not None or limits != TenantLimits())
+    if full := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
+        waiting = {"fence": full.limit, "wake_at": hosts.now(db) + full.retry_seconds, "turn": None}
+        return Claim(change_status(db, row, ItemStatus.QUEUED, full.reason, **waiting))
+    row = _assign(db, row, host_id, agent_version=row.agent_version or version)
+    return Claim(row, uses_capacity=run_cap is not None or limits != TenantLimits())
 
 
 def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
-    """Park an item that has not started, if the fence that refused it still stands."""
+    """Pause a queued item, if the fence that refused its claim has not been cleared since."""
     row = item_rows.lock(db, id)
     if row.run_id != row.id:  # A resume must come wholly before this, or find the item parked.
         run_rows.lock(db, row.run_id)
     rate_fence.lock(db, row.agent)
-    if row.status != ItemStatus.QUEUED or (trip := _hold_on(db, row)) is None:
+    if row.status != ItemStatus.QUEUED or (violation := _check_start_fences(db, row)) is None:
         return row
-    return item_rows.change_status(
-        db, row, ItemStatus.PAUSED, trip.reason, pause_reason=trip.reason, fence=trip.fence, turn=None
-    )
+    parked = {"pause_reason": violation.reason, "fence": violation.fence, "turn": None}
+    return change_status(db, row, ItemStatus.PAUSED, violation.reason, **parked)
 
 
-def _hold_on(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
+def _check_start_fences(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
+    """Return why the item may not start. The agent's rate fence does not apply to a direct item."""
     if not row.direct:
         return run_rows.check_start_fences(db, row.run_id, row.agent)
     run = run_rows.get(db, row.run_id)
     return run.violation if run else None
 
 
-def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
+def _assign(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
+    """Give a locked item to a host, under a new epoch."""
     if row.status in FINISHED:
         item_rows.set_result(db, row.id, ItemValues())
         fields.update(dlq_disposition=None, replayed_by=None)
@@ -161,13 +160,7 @@ def _take(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> It
     if row.host_id is not None:
         run_budget.mark_open_calls_lost(db, row)
     fields.update(host_id=host_id, epoch=row.epoch + 1, turn=None, crashes=row.crashes)
-    if row.crashes:
-        return item_rows.change_status(
-            db,
-            row,
-            ItemStatus.RUNNING,
-            leases.crash_wait_reason(row.crashes),
-            fence=Fence.NOT_STARTED,
-            **fields,
-        )
-    return item_rows.change_status(db, row, ItemStatus.RUNNING, None, **fields)
+    reason, fence = (
+        (leases.crash_wait_reason(row.crashes), Fence.NOT_STARTED) if row.crashes else (None, None)
+    )
+    return change_status(db, row, ItemStatus.RUNNING, reason, fence=fence, **fields)

@@ -1,4 +1,4 @@
-"""Which hosts are alive, and what they serve."""
+"""Renews hosts' leases, and says which hosts are alive and which queues they serve."""
 
 import collections
 import json
@@ -12,15 +12,12 @@ from papayya import _runtime
 from papayya._ledger.tables import hosts
 from papayya._util.processes import is_running, is_suspended, machine, process_mark
 
-LEASE_SECONDS = 8
-STALL_SECONDS = 600
-"""How long a process that is running, but too busy to renew its lease, keeps that lease."""
-
+LEASE_SECONDS = 8  # TEMPORARY
 _POSTGRES_CLOCK = sa.extract("epoch", sa.func.clock_timestamp())
 
 
 def now(db: sa.Connection) -> float:
-    """The database's clock, which every machine shares."""
+    """Return the time by the database's clock, which every machine shares."""
     if db.dialect.name == "sqlite":
         return time.time()
     return float(db.execute(sa.select(_POSTGRES_CLOCK)).scalar_one())
@@ -40,13 +37,16 @@ def renew(db: sa.Connection, host_id: str, queues: Mapping[str, int]) -> None:
 
 
 def retire(db: sa.Connection, host_id: str) -> None:
+    """End a host's lease at once, when the host stops."""
     db.execute(hosts.delete().where(hosts.c.id == host_id))
 
 
 def _living(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> dict[str, str]:
+    """Return each live host's encoded queues. A host on this machine must also have a live process."""
     # A stalled host may hold SQLite's only write lock, so nothing could renew its lease for it. Instead,
-    # its lease is given more time for as long as its process can be seen to run.
-    moment, grace = now(db), _runtime.current().timings.stall_seconds if db.dialect.name == "sqlite" else 0
+    # its lease lasts up to `stall_seconds` longer, as long as its process can be seen to run.
+    moment = now(db)
+    grace = _runtime.current().timings.stall_seconds if db.dialect.name == "sqlite" else 0
     living = {}
     for host in db.execute(sa.select(hosts).where(hosts.c.lease_until > moment - grace, *conditions)):
         is_leased = host.lease_until > moment
@@ -66,7 +66,7 @@ def alive(db: sa.Connection) -> list[str]:
 
 
 def served_queues(db: sa.Connection) -> dict[str, int]:
-    """Live workers' slots on each agent's queue. Temporal cannot tell: a full worker does not poll."""
+    """Count live workers' slots on each agent's queue. Temporal cannot, as a full worker does not poll."""
     slots: collections.Counter[str] = collections.Counter()
     for queues in _living(db, hosts.c.queues != "{}").values():
         slots.update(json.loads(queues))

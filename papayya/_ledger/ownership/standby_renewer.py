@@ -1,7 +1,7 @@
 """A small process that renews a host's lease in Postgres while the host is too busy to do so.
 
 No thread of the host can run while one of its steps holds the GIL, so this has to be another process.
-The host writes its orders to standard input as one line of JSON, and then a line after each renewal of
+The host writes its settings to standard input as one line of JSON, and then a line after each renewal of
 its own. Until those lines stop, this process only sleeps, and has no database driver or connection.
 
 It is run as a script and imports nothing of papayya's, so that it starts in a few milliseconds.
@@ -18,40 +18,42 @@ _RENEW = "UPDATE papayya_hosts SET lease_until = extract(epoch FROM clock_timest
 
 
 class Standby:
-    def __init__(self, orders: bytes) -> None:
-        self._orders, self._parent = json.loads(orders), os.getppid()
-        self._allowed_silence = self._orders["lease"] * 3 / 8
-        self._heard = time.monotonic()
+    def __init__(self, settings: bytes) -> None:
+        self._settings, self._parent = json.loads(settings), os.getppid()
+        self._allowed_silence = self._settings["lease"] * 3 / 8
+        self._last_renewal = time.monotonic()
 
     @property
     def _silence(self) -> float:
-        return time.monotonic() - self._heard
+        return time.monotonic() - self._last_renewal
 
     def listen(self) -> None:
         """Note each of the host's renewals, and exit as soon as the host closes the pipe or dies."""
         while sys.stdin.buffer.readline():
-            self._heard = time.monotonic()
+            self._last_renewal = time.monotonic()
         os._exit(0)
 
     def watch(self) -> None:
         while os.getppid() == self._parent:  # A forked child of the host may keep the pipe open.
             if self._silence > self._allowed_silence:
-                self._stand_in()
+                self._renew_for_host()
             time.sleep(max(self._allowed_silence - self._silence, 0.01))
         os._exit(0)
 
-    def _stand_in(self) -> None:
+    def _renew_for_host(self) -> None:
         """Renew the lease until the host does so again, unless it is stopped or has been silent too long."""
         import asyncio
 
-        orders = self._orders
-        sys.path[:] = orders["path"]
+        settings = self._settings
+        sys.path[:] = settings["path"]
         import asyncpg
         import psutil
 
         def deserves_lease() -> bool:
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
-            return self._silence < orders["limit"] and psutil.Process(orders["pid"]).status() not in stopped
+            return (
+                self._silence < settings["limit"] and psutil.Process(settings["pid"]).status() not in stopped
+            )
 
         async def renew() -> None:
             db = None
@@ -59,17 +61,17 @@ class Standby:
                 try:
                     if deserves_lease():
                         db = db or await asyncpg.connect(
-                            orders["url"],
+                            settings["url"],
                             timeout=_ANSWER_SECONDS,
                             command_timeout=_ANSWER_SECONDS,
                             server_settings={"application_name": "papayya-standby"},
                         )
-                        await db.execute(_RENEW, orders["host"], orders["lease"])
+                        await db.execute(_RENEW, settings["host"], settings["lease"])
                 except Exception:  # The host reports an outage itself. Here, the lease just lapses.
                     if db is not None:
                         db.terminate()
                     db = None
-                await asyncio.sleep(orders["lease"] / 8)
+                await asyncio.sleep(settings["lease"] / 8)
             if db is not None:
                 db.terminate()
 

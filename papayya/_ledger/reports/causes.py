@@ -1,4 +1,4 @@
-"""Folds the reasons of items that did not work, so that those with one cause read the same."""
+"""Normalises the reasons of items that did not work, so that reasons with one cause are equal."""
 
 import hashlib
 import re
@@ -24,6 +24,7 @@ _FOLDS = [
 
 
 def fold(reason: str, item_id: str | None) -> str:
+    """Replace the parts of a reason that differ from item to item, such as ids, with placeholders."""
     text = reason[: 2 * _CHARACTERS]
     if item_id and len(item_id) > 2:
         text = re.sub(rf"(?<!\w){re.escape(item_id)}(?!\w)", "<id>", text)
@@ -33,9 +34,10 @@ def fold(reason: str, item_id: str | None) -> str:
 
 
 def unnumbered(label: str) -> str:
+    """Remove the numbers of repeated calls from a step's label: `fetch#2` becomes `fetch`."""
     return re.sub(r"#\d+(?=/|$)", "", label)
 
 
 def cluster_id(*traits: str | None) -> str:
-    """Its first letter keeps it apart from the start of an item's or a run's id."""
+    """Hash the traits. The id starts with `p`, so it is never taken for the start of a UUID."""
     return "p" + hashlib.blake2b(ascii(traits).encode(), digest_size=4).hexdigest()

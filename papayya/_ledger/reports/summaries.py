@@ -1,4 +1,4 @@
-"""Sums up the items of runs. An item that was created directly is a run of one."""
+"""Adds up the items of runs. An item that was created by itself counts as a run of one."""
 
 import collections
 from collections.abc import Iterable
@@ -11,28 +11,24 @@ from papayya._fences import Fence
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import DETACHED, HAS_BAD_STEPS, ItemRow, dollars
+from papayya._ledger.rows.item_rows import ADMITTED, DETACHED, HAS_BAD_STEPS, ItemRow, dollars
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._ledger.tables import items as table
-from papayya._ledger.tables import runs as runs_table
-from papayya._ledger.tables import steps
-from papayya._statuses import (
-    OPEN,
-    PARKED,
-    RAN_TO_END,
-    RUN_FINISHED,
-    Outcome,
-    RunStatus,
-)
+from papayya._ledger.tables import items, runs, steps
+from papayya._statuses import OPEN, PARKED, RAN_TO_END, RUN_FINISHED, ItemStatus, Outcome, RunStatus
 
 FINISHED = RUN_FINISHED  # TEMPORARY
 
+_SUPERSEDED = "superseded"
+_COMPLETED = {ItemStatus.COMPLETED, Outcome.DEGRADED}
+"""The two groups that completed items are counted in."""
 _ZERO = sa.literal_column("0", sa.Integer)
-"""Postgres cannot group by an expression that has a parameter."""
+"""A literal, because Postgres cannot group by an expression that has a parameter."""
 
 
 @dataclass
 class Tally:
+    """A number of items, how many of them failed or are degraded, and what they spent."""
+
     items: int = 0
     not_ok: int = 0
     nanos: int = 0
@@ -45,11 +41,14 @@ class Tally:
 
     @classmethod
     def of(cls, parts: Iterable["Tally"]) -> "Tally":
+        """Add tallies together."""
         return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayReport:
+    """How the items of a run of replays did, compared with the items that they replay."""
+
     recovered: int
     still_not_ok: int
     newly_broken: int
@@ -62,40 +61,42 @@ class Replays:
     """What has become of a run's items that were replayed."""
 
     tally: Tally
-    """`items` were replayed, and `not_ok` of them have not yet worked. The cost is of every try."""
+    """`items` were replayed, and `not_ok` of them have not yet worked. The cost is that of every replay."""
     completed_by_status: dict[str, int]
-    """Those that a replay has completed, by their own status."""
+    """How many items of each status, other than completed, have a replay that completed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
+    """A run, with the status and the totals that follow from its items."""
+
     run: RunRow
     status: RunStatus
     reason: str | None
     groups: dict[str, Tally]
-    """By status, and `superseded`. `degraded` is taken out of `completed`, and `detached` of `paused`."""
+    """The items by status. `degraded`, `detached` and `superseded` items are in groups of their own."""
     tenants: dict[str | None, Tally]
     worst_outcome: Outcome
     reserved: run_budget.ReservedMoney
     replay: ReplayReport | None
     replays: Replays
     has_live_caller: bool
-    """A live caller is feeding it."""
+    """A caller that is alive is feeding the run."""
     capacity_reason: str | None
-    """Why an item is waiting for room, if one is."""
+    """The limit that one of the run's items is waiting for, if there is one."""
 
     @property
     def after_replays(self) -> tuple[RunStatus, dict[str, int]]:
-        """Its status and counts, if each item that a replay has completed is taken as completed."""
+        """The run's status and counts, if each item with a completed replay is counted as completed."""
         counts = collections.Counter(self.counts)
         for status, count in self.replays.completed_by_status.items():
-            counts.update({status: -count, "completed": count})
-        whole = self.status in ("partial", "failed") and (+counts).keys() <= {"completed", "degraded"}
-        return RunStatus.COMPLETED if whole else self.status, dict(+counts)
+            counts.update({status: -count, str(ItemStatus.COMPLETED): count})
+        recovered = self.status in (RunStatus.PARTIAL, RunStatus.FAILED) and (+counts).keys() <= _COMPLETED
+        return RunStatus.COMPLETED if recovered else self.status, dict(+counts)
 
     @property
     def counts(self) -> dict[str, int]:
-        return {key: group.items for key, group in self.groups.items() if key != "superseded"}
+        return {key: group.items for key, group in self.groups.items() if key != _SUPERSEDED}
 
     @property
     def total(self) -> Tally:
@@ -103,7 +104,7 @@ class RunSummary:
 
     @property
     def size(self) -> int:
-        """How many items it has, including the rows that its caller has not reached."""
+        """How many items the run has, including the input rows that its caller has not reached."""
         return max(self.total.items, self.run.planned or 0)
 
     @property
@@ -112,11 +113,12 @@ class RunSummary:
 
     @property
     def ran(self) -> int:
-        """How many of its items completed or failed."""
-        return sum(self.counts.get(key, 0) for key in ("completed", "degraded", "failed"))
+        """How many of the run's items completed or failed."""
+        return sum(self.counts.get(key, 0) for key in (*_COMPLETED, ItemStatus.FAILED))
 
 
 def find(db: sa.Connection, id: str) -> RunRow | None:
+    """Return the run's row, or a row that stands for it if it is a run of one item."""
     if run := run_rows.get(db, id):
         return run
     row = item_rows.get(db, id)
@@ -137,19 +139,17 @@ def _run_of_one(row: ItemRow) -> RunRow:
 def newest(
     db: sa.Connection, *, agent: str | None, item_id: str | None, limit: int | None, before: str | None = None
 ) -> list[RunRow]:
-    many = sa.select(runs_table).order_by(runs_table.c.created_at.desc()).limit(limit)
-    single = sa.select(table).where(table.c.run_id == table.c.id).order_by(table.c.number.desc()).limit(limit)
+    """Return the latest runs of both kinds, newest first. `before` is a time of creation."""
+    many: list[sa.ColumnElement[bool]] = []
+    single = sa.select(items).where(items.c.run_id == items.c.id).order_by(items.c.number.desc()).limit(limit)
     if agent is not None:
-        many, single = many.where(runs_table.c.agent == agent), single.where(table.c.agent == agent)
+        many, single = [*many, runs.c.agent == agent], single.where(items.c.agent == agent)
     if before is not None:
-        many, single = many.where(runs_table.c.created_at < before), single.where(table.c.created_at < before)
+        many, single = [*many, runs.c.created_at < before], single.where(items.c.created_at < before)
     if item_id is not None:
-        many = many.where(runs_table.c.id.in_(sa.select(table.c.run_id).where(table.c.item_id == item_id)))
-        single = single.where(table.c.item_id == item_id)
-    found = [
-        *map(run_rows.to_run, db.execute(many)),
-        *(_run_of_one(item_rows.to_row(r)) for r in db.execute(single)),
-    ]
+        many.append(runs.c.id.in_(sa.select(items.c.run_id).where(items.c.item_id == item_id)))
+        single = single.where(items.c.item_id == item_id)
+    found = [*run_rows.newest(db, *many, limit=limit), *map(_run_of_one, item_rows.fetch(db, single))]
     return sorted(found, key=lambda run: run.created_at, reverse=True)[:limit]
 
 
@@ -160,17 +160,17 @@ def is_idle(db: sa.Connection, id: str) -> bool:
         return True
     if run.host_id in alive or (run.task_queue and not run.exhausted and not run.cancelled):
         return False
-    own = table.c.run_id == id
-    queued = own & (table.c.status == "queued")
+    own = items.c.run_id == id
+    queued = own & (items.c.status == ItemStatus.QUEUED)
     moving = [
-        own & (table.c.status == "running"),
-        queued & table.c.turn.is_(None) if run.fence else queued,
-        table.c.host_id.in_(alive) & item_rows.unindexed(own),
+        own & (items.c.status == ItemStatus.RUNNING),
+        queued & ADMITTED if run.fence else queued,
+        items.c.host_id.in_(alive) & item_rows.unindexed(own),
     ]
     suffix = f"/{run.agent}"
     if served := [queue.removesuffix(suffix) for queue in hosts.served_queues(db) if queue.endswith(suffix)]:
-        left = (table.c.status == "paused") & item_rows.LEFT_TO_WORKERS
-        moving.append(own & left & table.c.task_queue.in_(served))
+        left = (items.c.status == ItemStatus.PAUSED) & item_rows.LEFT_TO_WORKERS
+        moving.append(own & left & items.c.task_queue.in_(served))
     return not any(item_rows.exist(db, condition) for condition in moving)
 
 
@@ -180,31 +180,33 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
 
 
 def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
-    keys = [table.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
-    flags = [HAS_BAD_STEPS, table.c.failed_steps > _ZERO, table.c.epoch > _ZERO]
-    query = sa.select(*keys, *flags, sa.func.count(), *item_rows.SPENDING).where(table.c.run_id == run.id)
+    keys = [items.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
+    flags = [HAS_BAD_STEPS, items.c.failed_steps > _ZERO, items.c.epoch > _ZERO]
+    query = sa.select(*keys, *flags, sa.func.count(), *item_rows.SPENDING).where(items.c.run_id == run.id)
     groups: dict[str, list[Tally]] = collections.defaultdict(list)
     tenants: dict[str | None, list[Tally]] = collections.defaultdict(list)
     pauses: collections.Counter[str] = collections.Counter()
     worst, begun = Outcome.OK, False
     found: Iterable[Any] = db.execute(query.group_by(*keys, *flags))
-    for status, pause, superseded, tenant, flawed, broken, started, count, *amounts in found:
-        key = "degraded" if status == "completed" and flawed else DETACHED if pause == DETACHED else status
+    for status, pause, superseded, tenant, has_bad_steps, has_failed_steps, started, count, *spent in found:
+        failed, key = status == ItemStatus.FAILED, DETACHED if pause == DETACHED else status
+        if status == ItemStatus.COMPLETED and has_bad_steps:
+            key = Outcome.DEGRADED
         counted = 0 if superseded else count
-        tally = Tally(counted, counted if flawed or status == "failed" else 0, *map(int, amounts))
-        groups["superseded" if superseded else key].append(tally)
+        tally = Tally(counted, counted if has_bad_steps or failed else 0, *map(int, spent))
+        groups[_SUPERSEDED if superseded else str(key)].append(tally)
         tenants[tenant].append(tally)
         begun = begun or started
-        if tally.not_ok and worst != "failed":
-            worst = Outcome.FAILED if broken or status == "failed" else Outcome.DEGRADED
+        if tally.not_ok and worst != Outcome.FAILED:
+            worst = Outcome.FAILED if has_failed_steps or failed else Outcome.DEGRADED
         if counted and key in PARKED:
             pauses[pause or "quarantine"] += count
-    fed = run.host_id is not None and hosts.is_alive(db, run.host_id)
-    status = _status(run, groups.keys() - {"superseded"}, begun=begun, fed=fed)
-    admitted = table.c.run_id == run.id, table.c.status == "queued", table.c.turn.is_(None)
-    limited = sa.select(table.c.reason).where(*admitted, table.c.fence.is_not(None))
+    has_live_caller = run.host_id is not None and hosts.is_alive(db, run.host_id)
+    status = _status(run, groups.keys() - {_SUPERSEDED}, begun=begun, has_live_caller=has_live_caller)
+    queued = sa.select(items.c.reason).filter_by(run_id=run.id, status=ItemStatus.QUEUED)
+    at_capacity = queued.where(ADMITTED, items.c.fence.is_not(None)).limit(1)
     reason = None
-    if status in ("paused", "budget_exceeded"):
+    if status in (RunStatus.PAUSED, RunStatus.BUDGET_EXCEEDED):
         reason = run.pause_reason or next((text for text, _ in pauses.most_common(1)), DETACHED)
     return RunSummary(
         run=run,
@@ -216,12 +218,13 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
         reserved=run_budget.reserved_money(db, run.id) if run.cap_nanos else run_budget.ReservedMoney(),
         replay=_replay_report(db, run.id) if run.replayed_from else None,
         replays=_replays(db, run.id),
-        has_live_caller=fed,
-        capacity_reason=db.scalar(limited.limit(1)) if "queued" in groups else None,
+        has_live_caller=has_live_caller,
+        capacity_reason=db.scalar(at_capacity) if ItemStatus.QUEUED in groups else None,
     )
 
 
-def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> RunStatus:
+def _status(run: RunRow, present: set[str], *, begun: bool, has_live_caller: bool) -> RunStatus:
+    """Work out a run's status. `present` names its groups, and `begun` says if any item was claimed."""
     if run.cancelled:
         return RunStatus.CANCELLED
     if run.task_queue and not run.exhausted:
@@ -229,61 +232,66 @@ def _status(run: RunRow, present: set[str], *, begun: bool, fed: bool) -> RunSta
     unfinished = not run.exhausted or present & {*OPEN, DETACHED}
     if unfinished and run.fence:
         return RunStatus.BUDGET_EXCEEDED if run.fence == Fence.CAP else RunStatus.PAUSED
-    if fed or "running" in present:
+    if has_live_caller or ItemStatus.RUNNING in present:
         return RunStatus.RUNNING
-    if "queued" in present:
+    if ItemStatus.QUEUED in present:
         return RunStatus.RUNNING if begun and len(present) > 1 else RunStatus.QUEUED
     if unfinished:
         return RunStatus.PAUSED
-    if not present & {"failed", "cancelled"}:
+    if not present & {ItemStatus.FAILED, ItemStatus.CANCELLED}:
         return RunStatus.COMPLETED
-    if present & {"completed", "degraded"}:
+    if present & _COMPLETED:
         return RunStatus.PARTIAL
-    return RunStatus.FAILED if "failed" in present else RunStatus.CANCELLED
+    return RunStatus.FAILED if ItemStatus.FAILED in present else RunStatus.CANCELLED
 
 
 def _replays(db: sa.Connection, id: str) -> Replays:
-    root = table.alias("root")
-    amounts = [table.c[name] for name in ("cost_nanos", "unpriced_steps", "tokens")]
-    query = sa.select(root.c.id, root.c.status, table.c.status, HAS_BAD_STEPS, *amounts).where(
-        root.c.run_id == id, root.c.replayed_by.is_not(None), table.c.replay_root.is_not(None)
+    root = items.alias("root")
+    amounts = [items.c[name] for name in ("cost_nanos", "unpriced_steps", "tokens")]
+    query = sa.select(root.c.id, root.c.status, items.c.status, _worked(items), *amounts).where(
+        root.c.run_id == id, root.c.replayed_by.is_not(None), items.c.replay_root.is_not(None)
     )
-    tally, roots, worked, mended = Tally(), set(), set(), {}
-    found: Iterable[Any] = db.execute(query.join_from(table, root, root.c.id == table.c.replay_root))
-    for item, own_status, status, flawed, *spent in found:
+    tally, roots, recovered, completed = Tally(), set(), set(), {}
+    found: Iterable[Any] = db.execute(query.join_from(items, root, root.c.id == items.c.replay_root))
+    for root_id, root_status, status, worked, *spent in found:
         tally = Tally.of([tally, Tally(0, 0, *spent)])
-        roots.add(item)
-        if status == "completed" and not flawed:
-            worked.add(item)
-        if status == "completed" and own_status != "completed":
-            mended[item] = own_status
-    tally.items, tally.not_ok = len(roots), len(roots - worked)
-    return Replays(tally=tally, completed_by_status=collections.Counter(mended.values()))
+        roots.add(root_id)
+        if worked:
+            recovered.add(root_id)
+        if status == ItemStatus.COMPLETED and root_status != ItemStatus.COMPLETED:
+            completed[root_id] = str(root_status)
+    tally.items, tally.not_ok = len(roots), len(roots - recovered)
+    return Replays(tally=tally, completed_by_status=collections.Counter(completed.values()))
 
 
 def _replay_report(db: sa.Connection, id: str) -> ReplayReport:
-    old = table.alias("old")
-    keys = [table.c.status, HAS_BAD_STEPS, old.c.status, old.c.degraded_steps + old.c.failed_steps > _ZERO]
-    query = sa.select(
-        *keys, sa.func.count(), sa.func.sum(old.c.cost_nanos), sa.func.sum(old.c.unpriced_steps)
-    )
-    query = query.join_from(table, old, old.c.id == table.c.replayed_from).where(table.c.run_id == id)
-    moves: collections.Counter[tuple[bool, bool]] = collections.Counter()
+    old = items.alias("old")
+    keys = [items.c.status, _worked(old), _worked(items)]
+    sums = [sa.func.count(), sa.func.sum(old.c.cost_nanos), sa.func.sum(old.c.unpriced_steps)]
+    query = sa.select(*keys, *sums).where(old.c.id == items.c.replayed_from, items.c.run_id == id)
+    changes: collections.Counter[tuple[bool, bool]] = collections.Counter()
     source = Tally()
     found: Iterable[Any] = db.execute(query.group_by(*keys))
-    for status, flawed, old_status, old_flawed, count, nanos, unpriced in found:
+    for status, worked_before, worked_now, count, nanos, unpriced in found:
         source = Tally.of([source, Tally(count, 0, int(nanos), int(unpriced))])
         if status in RAN_TO_END:
-            moves[old_status == "completed" and not old_flawed, status == "completed" and not flawed] += count
+            changes[worked_before, worked_now] += count
     return ReplayReport(
-        recovered=moves[False, True],
-        still_not_ok=moves[False, False],
-        newly_broken=moves[True, False],
-        still_ok=moves[True, True],
+        recovered=changes[False, True],
+        still_not_ok=changes[False, False],
+        newly_broken=changes[True, False],
+        still_ok=changes[True, True],
         source=source,
     )
 
 
+def _worked(table: sa.FromClause) -> sa.ColumnElement[bool]:
+    """`ItemRow.worked` as SQL, without parameters so that a query can group by it."""
+    completed = table.c.status == sa.literal_column(f"'{ItemStatus.COMPLETED}'")
+    return completed & (table.c.degraded_steps + table.c.failed_steps == _ZERO)
+
+
 def unpriced_models(db: sa.Connection, id: str) -> list[str]:
-    unpriced = table.c.run_id == id, steps.c.cost_nanos.is_(None), steps.c.model.is_not(None)
-    return list(db.scalars(sa.select(steps.c.model).distinct().join(table).where(*unpriced).limit(5)))
+    """Name a few of the models whose calls in this run have no price."""
+    unpriced = items.c.run_id == id, steps.c.cost_nanos.is_(None), steps.c.model.is_not(None)
+    return list(db.scalars(sa.select(steps.c.model).distinct().join(items).where(*unpriced).limit(5)))

@@ -1,4 +1,4 @@
-"""Finds the items that need a person. Such an item has a `cluster`, until it moves on or is dealt with."""
+"""Finds the items that need a person. Such an item has a `cluster` until it moves on or is dismissed."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -11,40 +11,31 @@ from papayya._fences import Fence
 from papayya._ledger.reports.summaries import Tally
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
-from papayya._ledger.tables import items as table
-from papayya._statuses import (
-    FINISHED,
-    PARKED,
-    QUARANTINABLE,
-    ItemStatus,
-)
+from papayya._ledger.tables import items
+from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, ItemStatus, Outcome
 from papayya._util.options import whole_number
-from papayya.errors import (
-    BadArgument,
-    WrongState,
-)
+from papayya.errors import BadArgument, WrongState
 
-_DLQ = ("completed", "failed")
 KINDS = {
-    "dlq": table.c.status.in_(_DLQ),
-    "quarantine": table.c.status == ItemStatus.QUARANTINE,
-    "paused": (table.c.status == ItemStatus.PAUSED) & table.c.fence.is_distinct_from(Fence.APPROVAL),
-    "approval": table.c.fence == Fence.APPROVAL,
+    "dlq": items.c.status.in_(RAN_TO_END),
+    "quarantine": items.c.status == ItemStatus.QUARANTINE,
+    "paused": (items.c.status == ItemStatus.PAUSED) & items.c.fence.is_distinct_from(Fence.APPROVAL),
+    "approval": items.c.fence == Fence.APPROVAL,
 }
-_FAILED = (table.c.status == ItemStatus.FAILED) | (table.c.failed_steps > 0)
+_FAILED = (items.c.status == ItemStatus.FAILED) | (items.c.failed_steps > 0)
 OUTCOMES = {
-    "not_ok": (table.c.status == ItemStatus.FAILED) | HAS_BAD_STEPS,
+    "not_ok": (items.c.status == ItemStatus.FAILED) | HAS_BAD_STEPS,
     "any": sa.true(),
     "degraded": HAS_BAD_STEPS & ~_FAILED,
     "failed": _FAILED,
-    "cancelled": table.c.status == ItemStatus.CANCELLED,
+    "cancelled": items.c.status == ItemStatus.CANCELLED,
 }
 _PAGE = 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """Items that match every field given."""
+    """A filter on items. An item must match every field that is given, and must not be superseded."""
 
     agent: str | None = None
     partition_key: str | None = None
@@ -53,64 +44,66 @@ class Slice:
     since: str | None = None
     until: str | None = None
     kind: str | None = None
-    """Of those in a cluster: one of `KINDS`, `detached`, `waiting` (neither that nor `dlq`) or `all`."""
+    """Only items in triage: one of `KINDS`, `detached`, `waiting` (parked but not detached) or `all`."""
     outcome: str | None = None
-    """Of those that are finished or quarantined: one of `OUTCOMES`."""
+    """Only finished or quarantined items with this outcome, which is one of `OUTCOMES`."""
     include_triaged: bool = False
     has_open_calls: bool = False
     """Only unquarantined items with a call that waits for approval, even while another call runs."""
     finished: bool = False
-    """Leaves out the quarantined."""
+    """Leave out quarantined items."""
     numbers: tuple[int, ...] | None = None
     """Only the items with these numbers."""
 
     @property
     def conditions(self) -> list[sa.ColumnElement[bool]]:
         equal = ((name, getattr(self, name)) for name in ("agent", "partition_key", "run_id", "cluster"))
-        conditions = [~table.c.superseded, *(table.c[name] == value for name, value in equal if value)]
+        conditions = [~items.c.superseded, *(items.c[name] == value for name, value in equal if value)]
         if self.since is not None:
-            conditions.append(table.c.created_at >= self.since)
+            conditions.append(items.c.created_at >= self.since)
         if self.until is not None:
-            conditions.append(table.c.created_at < self.until)
+            conditions.append(items.c.created_at < self.until)
         if self.kind is not None:
-            conditions.append(table.c.cluster.is_not(None))
+            conditions.append(items.c.cluster.is_not(None))
         if self.kind in KINDS:
             conditions.append(KINDS[self.kind])
         if self.kind == "waiting":
-            conditions.append(table.c.status.in_(PARKED))
-            conditions.append(table.c.pause_reason.is_distinct_from(item_rows.DETACHED))
+            conditions.append(items.c.status.in_(PARKED))
+            conditions.append(items.c.pause_reason.is_distinct_from(item_rows.DETACHED))
         if self.kind == "detached":
-            conditions.append(table.c.pause_reason == item_rows.DETACHED)
+            conditions.append(items.c.pause_reason == item_rows.DETACHED)
         if self.outcome is not None:
-            conditions += [table.c.status.in_((*FINISHED, "quarantine")), OUTCOMES[self.outcome]]
+            conditions += [items.c.status.in_((*FINISHED, ItemStatus.QUARANTINE)), OUTCOMES[self.outcome]]
             if not self.include_triaged:
-                kept = table.c.quarantine_disposition.is_distinct_from("discarded")
-                conditions += [table.c.dlq_disposition.is_(None), kept]
-        if self.numbers is not None:  # They are written into the SQL, which takes only so many parameters.
+                kept = items.c.quarantine_disposition.is_distinct_from("discarded")
+                conditions += [items.c.dlq_disposition.is_(None), kept]
+        if self.numbers is not None:  # These are inlined, as a statement's parameters are limited.
             listed = sa.bindparam(None, self.numbers, sa.BigInteger, expanding=True, literal_execute=True)
-            conditions.append(table.c.number.in_(listed))
+            conditions.append(items.c.number.in_(listed))
         if self.has_open_calls:
-            conditions += [
-                table.c.status.in_(QUARANTINABLE),
-                table.c.approvals.is_not(None),
-            ]
+            conditions += [items.c.status.in_(QUARANTINABLE), items.c.approvals.is_not(None)]
         if self.finished:
-            conditions.append(table.c.status != ItemStatus.QUARANTINE)
+            conditions.append(items.c.status != ItemStatus.QUARANTINE)
         return conditions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
+    """The items that need a person for one cause."""
+
     example: ItemRow
-    """Its first item."""
+    """The cluster's oldest item."""
     tally: Tally
     runs: int
     shown: str
-    """Stands for exactly the items that were counted. `as_shown` finds them again."""
+    """A token for exactly the items that were counted. `as_shown` finds them again from it."""
 
 
 def kind_of(row: ItemRow) -> str:
-    return "dlq" if row.status in _DLQ else "approval" if row.fence == Fence.APPROVAL else row.status
+    """Return the key of `KINDS` that an item in triage belongs to."""
+    return (
+        "dlq" if row.status in RAN_TO_END else "approval" if row.fence == Fence.APPROVAL else str(row.status)
+    )
 
 
 def total(db: sa.Connection, slice: Slice) -> int:
@@ -118,44 +111,40 @@ def total(db: sa.Connection, slice: Slice) -> int:
 
 
 def size(db: sa.Connection, slice: Slice) -> tuple[int, Tally]:
-    """How many clusters there are, and the sum of them."""
-    query = sa.select(sa.func.count(table.c.cluster.distinct()), sa.func.count(), *item_rows.SPENDING).where(
-        *slice.conditions
-    )
-    found: Any = db.execute(query).one()
+    """Return how many clusters the slice has, and the tally of all their items."""
+    query = sa.select(sa.func.count(items.c.cluster.distinct()), sa.func.count(), *item_rows.SPENDING)
+    found: Any = db.execute(query.where(*slice.conditions)).one()
     return found[0], Tally(found[1], found[1], *(int(amount or 0) for amount in found[2:]))
 
 
 def page(db: sa.Connection, slice: Slice, *, before: int | None = None, limit: int | None) -> list[ItemRow]:
-    """Newest first."""
-    query = sa.select(table).where(*slice.conditions).order_by(table.c.number.desc()).limit(limit)
-    query = query if before is None else query.where(table.c.number < before)
-    return [item_rows.to_row(found) for found in db.execute(query)]
+    """Return a page of items, newest first. `before` is an item's `number`."""
+    query = sa.select(items).where(*slice.conditions).order_by(items.c.number.desc()).limit(limit)
+    query = query if before is None else query.where(items.c.number < before)
+    return item_rows.fetch(db, query)
 
 
 def page_after(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
-    """A page of items, oldest first."""
-    query = sa.select(table).where(*slice.conditions, table.c.number > after).order_by(table.c.number)
-    return [item_rows.to_row(found) for found in db.execute(query.limit(_PAGE))]
+    """Return the page of items after a `number`, oldest first."""
+    query = sa.select(items).where(*slice.conditions, items.c.number > after).order_by(items.c.number)
+    return item_rows.fetch(db, query.limit(_PAGE))
 
 
 def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster]:
-    """The largest first."""
-    count, first = sa.func.count(), sa.func.min(table.c.number)
-    checksum = sa.func.sum(_scrambled(table.c.number))
-    query = sa.select(first, sa.func.count(table.c.run_id.distinct()), count, checksum, *item_rows.SPENDING)
-    query = query.where(*slice.conditions)
-    found: Iterable[Any] = db.execute(
-        query.group_by(table.c.cluster).order_by(count.desc(), first).limit(limit)
-    )
+    """Return the slice's clusters, largest first."""
+    count, first = sa.func.count(), sa.func.min(items.c.number)
+    checksum = sa.func.sum(_scrambled(items.c.number))
+    query = sa.select(first, sa.func.count(items.c.run_id.distinct()), count, checksum, *item_rows.SPENDING)
+    query = query.where(*slice.conditions).group_by(items.c.cluster).order_by(count.desc(), first)
+    found: Iterable[Any] = db.execute(query.limit(limit)).all()
     return [
         Cluster(
-            example=item_rows.to_row(db.execute(sa.select(table).where(table.c.number == number)).one()),
+            example=item_rows.fetch(db, sa.select(items).filter_by(number=number))[0],
             tally=Tally(size, size, *map(int, amounts)),
             runs=runs,
-            shown=_mark(size, int(checksum)),
+            shown=_shown_token(size, int(checksum)),
         )
-        for number, runs, size, checksum, *amounts in list(found)
+        for number, runs, size, checksum, *amounts in found
     ]
 
 
@@ -163,15 +152,15 @@ def as_shown(db: sa.Connection, cluster: Slice, shown: str) -> Slice:
     """Narrow a cluster to the items that a person was shown, given that `Cluster`'s `shown`.
 
     Items that have joined since were changed last, whatever their numbers, so they are left out.
-    If the rest are not exactly those that were shown, it raises `PapayyaAPIError`.
+    Raises `WrongState` if the rest are not exactly the items that were shown.
     """
     if not (size := whole_number(shown.partition("-")[0])) or size >= 10**9:
         raise BadArgument(f"{shown!r} does not stand for a list of items. Copy it whole.")
-    oldest = sa.select(table.c.number).where(*cluster.conditions).order_by(table.c.updated_at, table.c.number)
+    oldest = sa.select(items.c.number).where(*cluster.conditions).order_by(items.c.updated_at, items.c.number)
     numbers = tuple(db.scalars(oldest.limit(size)))
     if not numbers:
         raise WrongState("No item has that problem any more.")
-    if _mark(len(numbers), sum(map(_scrambled, numbers))) != shown:
+    if _shown_token(len(numbers), sum(map(_scrambled, numbers))) != shown:
         raise WrongState(
             f"The items with that problem have changed: {size:,} were shown, and there are "
             f"{total(db, cluster):,} now. Nothing was done. Look at the problem again.",
@@ -180,27 +169,28 @@ def as_shown(db: sa.Connection, cluster: Slice, shown: str) -> Slice:
 
 
 def _scrambled(number: Any) -> Any:
-    """A hash of an item's number that Python and both databases work out alike, within 64 bits."""
+    """Hash an item's number. Python and both databases get the same result, within 64 bits."""
     mixed = number * 1_103_515_245 % 2_147_483_647
     return mixed * mixed % 2_147_483_629
 
 
-def _mark(size: int, checksum: int) -> str:
+def _shown_token(size: int, checksum: int) -> str:
     return f"{size}-{checksum % 16**6:06x}"
 
 
-def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:
-    """Take a failed or degraded item off the list, leaving its status as it is."""
+def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:  # TEMPORARY
+    """Take a failed or degraded item out of triage, leaving its status as it is."""
     row = item_rows.lock(db, id)
     if row.dlq_disposition is not None:
         raise WrongState(f"Item {id!r} has already been triaged: it was {row.dlq_disposition}.")
-    if row.status not in _DLQ or row.outcome == "ok":
+    if row.status not in RAN_TO_END or row.outcome == Outcome.OK:
         state = "completed and ok" if row.status == ItemStatus.COMPLETED else row.status
         raise WrongState(f"Item {id!r} is {state}. Only a failed or degraded item can be triaged.")
     # A finished item's `updated_at` says when it finished, which is what the dashboard's charts go by.
     return item_rows.update(db, row, dlq_disposition=disposition, cluster=None, updated_at=row.updated_at)
 
 
-def dispose_all(db: sa.Connection, slice: Slice, disposition: str) -> int:
-    members = table.update().where(*slice.conditions)
+def dispose_all(db: sa.Connection, slice: Slice, disposition: str) -> int:  # TEMPORARY
+    """Take a slice's items out of triage, and return how many there were."""
+    members = items.update().where(*slice.conditions)
     return db.execute(members, {"dlq_disposition": disposition, "cluster": None}).rowcount

@@ -1,4 +1,4 @@
-"""Tool calls that wait for a person, and what was decided about each. Callers lock the item first."""
+"""Stores the tool calls that wait for approval, and each one's verdict. Callers lock the item first."""
 
 import dataclasses
 import json
@@ -12,16 +12,8 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import approvals
-from papayya._statuses import (
-    FINISHED,
-    ApprovalVerdict,
-    ItemStatus,
-)
-from papayya.errors import (
-    BadArgument,
-    NotFound,
-    WrongState,
-)
+from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
+from papayya.errors import BadArgument, NotFound, WrongState
 
 APPROVED, REJECTED, EXPIRED = list(ApprovalVerdict)  # TEMPORARY
 
@@ -30,22 +22,24 @@ _SHOWN = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Approval:
+    """A request to approve one tool call, with its verdict once it has one."""
+
     call_id: str
     agent_run: str
-    """Which of the item's runs of an agent asks. A decision for `always` holds within it."""
+    """The agent's run, within the item, that made the call. A decision for `always` covers that run."""
     agent: str
     tool: str
     arguments: str
     preview: str = "null"
     """The arguments, short and redacted, as JSON."""
     parameters: str = "{}"
-    """The tool's JSON schema, so that an edit can be checked where the tool's code is not."""
+    """The tool's JSON schema, so that an edit can be checked in a process that lacks the tool."""
     expires_at: float | None = None
     verdict: ApprovalVerdict | None = None
     always: bool = False
     message: str | None = None
     edit: str | None = None
-    """The arguments that a person gave, as JSON. On an open request, those that the tool refused."""
+    """The arguments that a person gave, as JSON. On an open request, it is an edit that the tool refused."""
     decided_by: str | None = None
     request_id: str | None = None
     taken: bool = False
@@ -54,11 +48,12 @@ class Approval:
 
 @dataclass(frozen=True, kw_only=True)
 class Ruling:
-    """What a person says about a request."""
+    """A person's answer to a request for approval."""
 
     approve: bool
     call_id: str | None = None
     always: bool = False
+    """Give the same answer to the other calls of this tool in the same run of the agent."""
     message: str | None = None
     edit: str | None = None
 
@@ -68,7 +63,7 @@ _OPEN = approvals.c.verdict.is_(None)
 
 
 def of_item(db: sa.Connection, id: str, *conditions: sa.ColumnElement[bool]) -> list[Approval]:
-    """In the order they were asked."""
+    """Return the item's requests, in the order in which they were made."""
     query = sa.select(*(approvals.c[name] for name in _FIELDS)).where(approvals.c.item == id, *conditions)
     return [Approval(**found) for found in db.execute(query.order_by(approvals.c.position)).mappings()]
 
@@ -78,13 +73,13 @@ def pending(db: sa.Connection, id: str) -> list[Approval]:
 
 
 def add_requests(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bool:
-    """Store those that are new. True if any of them turns out to have its answer."""
+    """Store the requests that are new. Returns True if any of the requests already has a verdict."""
     known = {each.call_id: each for each in of_item(db, id)}
-    standing = {(each.agent_run, each.tool): each for each in known.values() if each.always}
+    always = {(each.agent_run, each.tool): each for each in known.values() if each.always}
     for request in requests:
         if request.call_id not in known:
-            if rule := standing.get((request.agent_run, request.tool)):
-                shared = {name: getattr(rule, name) for name in ("verdict", "message", "decided_by")}
+            if earlier := always.get((request.agent_run, request.tool)):
+                shared = {name: getattr(earlier, name) for name in ("verdict", "message", "decided_by")}
                 request = dataclasses.replace(request, **shared)
             db.execute(approvals.insert(), {**vars(request), "item": id, "position": len(known)})
             known[request.call_id] = request
@@ -92,10 +87,9 @@ def add_requests(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bo
 
 
 def summary(waiting: Sequence[Approval]) -> str | None:
-    """For `ItemRow.approvals`: the first few, and whichever expires first."""
-    soonest = min(
-        (each for each in waiting if each.expires_at), key=lambda e: e.expires_at or 0, default=None
-    )
+    """Encode `ItemRow.approvals`: the first few open requests, and the one that expires first."""
+    expiring = (each for each in waiting if each.expires_at)
+    soonest = min(expiring, key=lambda each: each.expires_at or 0, default=None)
     shown = [
         {
             "call_id": each.call_id,
@@ -115,7 +109,7 @@ def waiting_reason(waiting: Sequence[Approval]) -> str:
 
 
 def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
-    """The open request that a ruling is for. Raises `PapayyaAPIError` if it can have no effect."""
+    """Return the open request that a ruling is for. Raises a `Refusal` if the ruling can have no effect."""
     asked = of_item(db, row.id)
     still_open = ", ".join(each.call_id for each in asked if each.verdict is None and row.approvals)
     choices = f"It waits on: {still_open[:1000]}." if still_open else "It waits on none now."
@@ -128,7 +122,7 @@ def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
         raise NotFound(f"Item {row.id!r} has not asked about a call {ruling.call_id!r}. {choices}")
     call = f"Call {request.call_id!r} of {request.tool}"
     overdue = request.verdict is None and request.expires_at and request.expires_at <= hosts.now(db)
-    if request.verdict == EXPIRED or overdue:
+    if request.verdict == ApprovalVerdict.EXPIRED or overdue:
         raise WrongState(f"{call} has expired, and so was rejected.")
     if request.verdict is not None:
         who = f" by {request.decided_by}" if request.decided_by else ""
@@ -137,13 +131,13 @@ def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
         raise WrongState(f"{call} is closed, because its item is {row.status}.")
     if ruling.approve and (objection := why_not_approvable(row)):
         raise WrongState(f"{call} cannot be approved. {objection}")
-    if ruling.edit is not None and (problem := _misfit(json.loads(ruling.edit), request.parameters)):
+    if ruling.edit is not None and (problem := _schema_problem(json.loads(ruling.edit), request.parameters)):
         raise BadArgument(edit_refusal(request.call_id, problem))
     return request
 
 
 def why_not_approvable(row: ItemRow) -> str | None:
-    """Why none of this item's calls may be approved now. They can still be rejected."""
+    """Return why none of this item's calls may be approved now. They can still be rejected."""
     if row.status == ItemStatus.QUARANTINE:
         return f"The item is in quarantine ({row.reason}). Release it first."
     if row.superseded:
@@ -155,7 +149,8 @@ def edit_refusal(call_id: str, problem: str) -> str:
     return f"The edit of call {call_id!r} was refused, and the request is still open: {problem}"
 
 
-def _misfit(arguments: dict[str, Any], parameters: str) -> str | None:
+def _schema_problem(arguments: dict[str, Any], parameters: str) -> str | None:
+    """Return how edited arguments break the tool's JSON schema, or `None` if they fit it."""
     import jsonschema  # Slow to import, and only an edit needs it.
     import referencing
 
@@ -175,10 +170,10 @@ def _misfit(arguments: dict[str, Any], parameters: str) -> str | None:
 
 
 def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
-    """Apply a ruling and give its call's id, or raise as `target_of` does."""
+    """Apply a ruling and return its call's id, or raise as `check_ruling` does."""
     request = check_ruling(db, row, ruling)
     verdict = {
-        "verdict": APPROVED if ruling.approve else REJECTED,
+        "verdict": ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED,
         "message": ruling.message,
         "decided_by": by,
         "request_id": request_id,
@@ -195,11 +190,9 @@ def any_overdue(db: sa.Connection, id: str) -> bool:
 
 
 def expire(db: sa.Connection, id: str) -> bool:
-    """Reject the requests that are overdue. False if there are none."""
-    return (
-        db.execute(approvals.update().where(_overdue(db, id)), {"verdict": EXPIRED, "edit": None}).rowcount
-        > 0
-    )
+    """Reject the requests that are overdue. Returns False if there are none."""
+    overdue = approvals.update().where(_overdue(db, id))
+    return db.execute(overdue, {"verdict": ApprovalVerdict.EXPIRED, "edit": None}).rowcount > 0
 
 
 def _overdue(db: sa.Connection, id: str) -> sa.ColumnElement[bool]:
@@ -211,7 +204,7 @@ def mark_taken(db: sa.Connection, id: str, call_id: str) -> None:
 
 
 def reopen(db: sa.Connection, id: str, call_id: str) -> str | None:
-    """Undo a decision, and give the id that it was sent with. Its edit is kept, for a person to correct."""
+    """Undo a verdict, and return its decision's request id. The edit is kept for a person to correct."""
     [request] = of_item(db, id, approvals.c.call_id == call_id)
     cleared = dict.fromkeys(("verdict", "message", "decided_by"))
     _change(db, id, call_id, **cleared, always=False)

@@ -1,4 +1,4 @@
-"""Creates, changes and finds items."""
+"""Creates, changes and finds the rows of items."""
 
 import dataclasses
 import sys
@@ -13,6 +13,8 @@ from papayya._fences import NANOS, Fence
 from papayya._ledger.reports import causes
 from papayya._ledger.tables import insert_new, item_values, items
 from papayya._statuses import (
+    ACTIVE,
+    ITEM_TRANSITIONS,
     RAN_TO_END,
     Disposition,
     ItemStatus,
@@ -20,21 +22,22 @@ from papayya._statuses import (
     QuarantineDisposition,
 )
 from papayya._util.clock import timestamp
-from papayya.errors import (
-    PapayyaAPIError,
-    UnknownItem,
-    WrongState,
-)
+from papayya.errors import UnknownItem, WrongState
 
 FINISHED, OPEN = _statuses.FINISHED, _statuses.OPEN  # TEMPORARY
-ADMITTED = items.c.turn.is_(None)
 DETACHED = "detached"
+"""The stored `pause_reason` of an item whose caller has gone."""
+ADMITTED = items.c.turn.is_(None)
 HAS_BAD_STEPS = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
+
+
+class IllegalTransition(RuntimeError):
+    """Code tried a change of status that `ITEM_TRANSITIONS` does not allow. This is always a bug."""
 
 
 @dataclass(kw_only=True)
 class ItemRow:
-    """An item without its values and steps. It is never changed in place; freezing it is just too slow."""
+    """An item without its values and steps. Never change one in place: it is unfrozen only for speed."""
 
     number: int = 0
     id: str
@@ -48,46 +51,46 @@ class ItemRow:
     model: str | None = None
     max_steps: int | None = None
     budget_nanos: int | None = None
-    """Overrides its agent's."""
+    """The item's own budget, which overrides its agent's."""
     task_queue: str | None = None
-    """The shared queue of its workflow; `None` for an item that runs without Temporal."""
+    """The shared queue of the item's workflow, or `None` for an item that runs without Temporal."""
     submitted: bool = False
     direct: bool = False
-    """Asked for by hand, alone or in an evaluation, so it neither feeds the rate fence nor is held by it."""
+    """The item was called by hand or by an evaluation, so the rate fence neither counts nor pauses it."""
     turn: int | None = None
-    """Its place among its tenant's items, for as long as it waits to be let into its run."""
+    """The item's place among its tenant's items, until its run admits it."""
     call_style: str | None = None
-    """How a worker passes the input to the agent; `None` when no worker can rebuild the call."""
+    """How a worker passes the input to the agent, or `None` if no worker can rebuild the call."""
     input_fingerprint: str | None = None
     status: ItemStatus | Any = ItemStatus.RUNNING  # TEMPORARY
     reason: str | None = None
     pause_reason: str | None = None
     fence: Fence | None = None
-    """What parked it, or the limit that it is waiting on."""
+    """What paused the item, or what it is waiting for."""
     error_code: str | None = None
     cluster: str | None = None
-    """Shared by the items that need a person for the same cause."""
+    """An id that is shared by the items that need a person for the same cause."""
     cause: str | None = None
     dlq_disposition: Disposition | None = None
     replayed_from: str | None = None
     replayed_by: str | None = None
     replay_root: str | None = None
-    """The first item of its line of replays."""
+    """For a replay, the original item, however many replays lie between."""
     reuse_before: int = 0
-    """A position among the steps of the item that it replays."""
+    """A replay may reuse its source's steps before this position."""
     callback_url: str | None = None
     callback_status: str | None = None
     quarantine_disposition: QuarantineDisposition | None = None
     superseded: bool = False
-    """Its element was edited and run afresh as another item, so its run no longer counts it."""
+    """The item's input row was edited or removed, so its run no longer counts the item."""
     wake_at: float | None = None
     host_id: str | None = None
     epoch: int = 0
-    """Rises with each drive. Every write by a host checks it."""
+    """It rises with each claim. Every write by a host checks it."""
     revision: int = 1
-    """Rises with each change of status or host, so that the workflow can tell old news from new."""
+    """It rises with each change of status or host, so that the workflow can recognise a stale report."""
     crashes: int = 0
-    """How many hosts have died while running it since it last recorded a step."""
+    """How many hosts have died while running the item, since it last recorded a step."""
     active_ms: int = 0
     last_position: int = 0
     step_count: int = 0
@@ -101,13 +104,14 @@ class ItemRow:
     created_at: str = dataclasses.field(default_factory=timestamp)
     updated_at: str = dataclasses.field(default_factory=timestamp)
     approvals: str | None = None
-    """A short JSON list of its open requests, for its workflow to show."""
+    """A short JSON list of the open requests for approval, for the item's workflow to show."""
 
     def at_queue_position(self, position: int) -> "ItemRow":
         return dataclasses.replace(self, turn=position)
 
     @property
     def awaits_admission(self) -> bool:
+        """Whether the item still waits for its run to admit it. Until then it has no workflow."""
         return self.turn is not None
 
     @property
@@ -117,13 +121,18 @@ class ItemRow:
 
     @property
     def step_outcome(self) -> Outcome:
-        return (
-            Outcome.FAILED if self.failed_steps else Outcome.DEGRADED if self.degraded_steps else Outcome.OK
-        )
+        """The worst outcome among the latest executions of the item's steps."""
+        if self.failed_steps:
+            return Outcome.FAILED
+        return Outcome.DEGRADED if self.degraded_steps else Outcome.OK
 
     @property
     def outcome(self) -> Outcome:
         return Outcome.FAILED if self.status == ItemStatus.FAILED else self.step_outcome
+
+    @property
+    def worked(self) -> bool:
+        return self.status == ItemStatus.COMPLETED and self.outcome == Outcome.OK
 
     @property
     def cost_usd(self) -> float | None:
@@ -131,7 +140,7 @@ class ItemRow:
 
     @property
     def blamed_step(self) -> str | None:
-        """The step that its reason comes from, without its number."""
+        """The label, without its number, of the step that the item's reason comes from."""
         if self.outcome_step is None or self.status not in RAN_TO_END:
             return None
         from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
@@ -139,22 +148,20 @@ class ItemRow:
 
     @property
     def replay_style(self) -> str | None:
-        """How a worker would pass its input to a replay. An element of a `map` is passed as it is."""
+        """How a worker would pass the input to a replay. An element of a `map` is passed as it is."""
         return self.call_style or ("element" if self.run_id != self.id and not self.direct else None)
 
     @property
     def detached(self) -> bool:
+        """Whether the item is paused only because its caller has gone."""
         return self.status == ItemStatus.PAUSED and self.pause_reason == DETACHED
 
     @property
     def offered(self) -> bool:
-        """Whether a worker that has the agent may take it now."""
+        """Whether a worker that has the agent may claim the item now."""
         partly_decided = self.fence == Fence.APPROVAL and self.wake_at is not None
-        return (
-            self.status == ItemStatus.QUEUED
-            or partly_decided
-            or (self.detached and self.call_style is not None)
-        )
+        left_to_workers = self.detached and self.call_style is not None
+        return self.status == ItemStatus.QUEUED or partly_decided or left_to_workers
 
 
 @dataclass(frozen=True)
@@ -168,26 +175,32 @@ class ItemValues:
 
 
 def dollars(nanos: int, unpriced_steps: int) -> float | None:
-    """The priced part of a cost. A cost that is wholly unknown is `None`, never zero."""
+    """Convert the priced part of a cost. A cost that is wholly unknown is `None`, never zero."""
     return None if unpriced_steps and not nanos else nanos / NANOS
 
 
-_COLUMNS = [sys.intern(str.__str__(column.name)) for column in items.c]
-"""Keywords that are not interned are compared with each parameter in turn, for every row."""
+_COLUMNS = [sys.intern(str.__str__(column.key)) for column in items.c]
+"""The names are interned because Python matches other keyword arguments slowly, and for every row."""
 SPENDING = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
 LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
-"""Its caller has gone, and a worker that has the agent may take it."""
+"""Selects the items whose caller has gone, and that a worker with the agent may claim."""
 HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c.id) & ~items.c.direct)
-"""`ItemRow.replay_style` is not `None`."""
+"""Selects the items whose `ItemRow.replay_style` is not `None`."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
+_VALUES = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
 _INSERT_VALUES = item_values.insert()
 _UPDATE_VALUES = item_values.update().where(item_values.c.item == sa.bindparam("key"))
 
 
 def to_row(found: sa.Row[*tuple[Any, ...]]) -> ItemRow:
     return ItemRow(**dict(zip(_COLUMNS, found, strict=False)))
+
+
+def fetch(db: sa.Connection, query: sa.Select[*tuple[Any, ...]]) -> list[ItemRow]:
+    """Run a query that selects whole items."""
+    return [to_row(found) for found in db.execute(query)]
 
 
 def fields_of(row: ItemRow) -> dict[str, Any]:
@@ -200,7 +213,7 @@ def get(db: sa.Connection, id: str) -> ItemRow | None:
 
 
 def lock(db: sa.Connection, id: str) -> ItemRow:
-    """The item, locked until the transaction ends."""
+    """Lock the item until the transaction ends, and return it. Raises `UnknownItem`."""
     if row := lock_if_exists(db, id):
         return row
     raise UnknownItem(id)
@@ -211,12 +224,12 @@ def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
     return to_row(found) if found else None
 
 
-def unknown(id: str) -> PapayyaAPIError:
+def unknown(id: str) -> UnknownItem:  # TEMPORARY
     return UnknownItem(id)
 
 
 def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
-    """Store a new item. False if its id is taken."""
+    """Store a new item. Returns False if its id is taken."""
     if not db.execute(insert_new(db, items), fields_of(row)).rowcount:
         return False
     db.execute(_INSERT_VALUES, {"item": row.id, "input": input})
@@ -224,7 +237,7 @@ def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
 
 
 def get_or_create(db: sa.Connection, row: ItemRow, input: str | None) -> tuple[ItemRow, bool]:
-    """The item with this id, locked, and whether it had to be created. It must be the same work."""
+    """Return the locked item, and whether it is new. Raises `WrongState` if its id belongs to other work."""
     if create(db, row, input):
         return row, True
     found = lock(db, row.id)
@@ -240,27 +253,34 @@ def delete_unstarted(db: sa.Connection, id: str) -> bool:
 
 
 def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
+    """Write fields other than the status, and return the changed item."""
     fields.setdefault("updated_at", timestamp())
     db.execute(_UPDATE, {"key": row.id, **fields})
     return ItemRow(**{**vars(row), **fields})
 
 
 def change_status(
-    db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any
+    db: sa.Connection, row: ItemRow, status: ItemStatus, reason: str | None = None, **fields: Any
 ) -> ItemRow:
-    """Change a locked item's status or host."""
-    return overwrite_status(db, row, status, reason, **fields)
+    """Change a locked item's status or host. Raises `IllegalTransition` unless the change is allowed."""
+    if status not in ITEM_TRANSITIONS[row.status]:
+        raise IllegalTransition(f"Item {row.id!r} cannot go from {row.status} to {status}.")
+    return overwrite_status(db, row, status, reason=reason, **fields)
 
 
-def overwrite_status(
-    db: sa.Connection, row: ItemRow, status: str, reason: str | None = None, **fields: Any
-) -> ItemRow:
-    cleared = dict.fromkeys(("pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
-    changes = {**cleared, **fields, "status": status, "reason": reason, "revision": row.revision + 1}
+def overwrite_status(db: sa.Connection, row: ItemRow, status: str, **fields: Any) -> ItemRow:
+    """Write any status, raise the revision, and clear what described the old status.
+
+    Only `SQLiteStore` calls this directly, because a checkpoint store accepts any status at any time.
+    """
+    cleared = dict.fromkeys(("reason", "pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
+    changes = {**cleared, **fields, "status": status, "revision": row.revision + 1}
     if status in FINISHED:
         changes["approvals"] = None
-    if status not in ("queued", "running", "cancelled"):
-        changes.update(_trouble(ItemRow(**{**vars(row), **changes})))
+    if status == ItemStatus.QUARANTINE:
+        changes["quarantine_disposition"] = None
+    if status not in (*ACTIVE, ItemStatus.CANCELLED):
+        changes.update(_cluster_fields(ItemRow(**{**vars(row), **changes})))
     return update(db, row, **changes)
 
 
@@ -268,19 +288,15 @@ def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemR
     return change_status(db, row, ItemStatus.CANCELLED, reason, turn=None, **fields)
 
 
-def quarantine(db: sa.Connection, row: ItemRow, reason: str | None, **fields: Any) -> ItemRow:
-    return change_status(db, row, ItemStatus.QUARANTINE, reason, quarantine_disposition=None, **fields)
-
-
 def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:
-    """Raise the item's revision above this one, so that its workflow takes the ledger's word again."""
+    """Raise the item's revision above its workflow's, so that the workflow follows a restored ledger."""
     row = lock(db, id)
     return update(db, row, revision=max(row.revision, revision) + 1)
 
 
-def _trouble(row: ItemRow) -> dict[str, str]:
-    """The cause and cluster of an item that needs a person."""
-    if row.dlq_disposition or (row.status == ItemStatus.COMPLETED and row.outcome == "ok"):
+def _cluster_fields(row: ItemRow) -> dict[str, str]:
+    """Work out the cause and cluster of an item, if it needs a person."""
+    if row.dlq_disposition or (row.worked):
         return {}
     cause = causes.fold(row.reason or row.outcome_reason or row.outcome, row.item_id)
     traits = (row.agent, row.status, row.fence, row.error_code, row.blamed_step, cause)
@@ -293,8 +309,7 @@ def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
 
 
 def values_of(db: sa.Connection, id: str) -> ItemValues:
-    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
-    return ItemValues(*db.execute(sa.select(*columns).where(item_values.c.item == id)).one())
+    return ItemValues(*db.execute(sa.select(*_VALUES).where(item_values.c.item == id)).one())
 
 
 def search(
@@ -308,27 +323,24 @@ def search(
     admitted: bool = False,
     **equal: str | bool | None,
 ) -> list[ItemRow]:
-    """Items that match every filter given, newest first. `admitted` skips those that await their turn."""
+    """Return the items that match every filter, newest first. `before` is an item's `number`."""
     query = sa.select(items).order_by(items.c.number.desc()).limit(limit)
     query = query.where(*(items.c[name] == value for name, value in equal.items() if value is not None))
     if statuses:
         query = query.where(items.c.status.in_(statuses))
     if admitted:
-        query = query.where(items.c.turn.is_(None))
+        query = query.where(ADMITTED)
     if item_id_prefix:
         query = query.where(starts_with(items.c.item_id, item_id_prefix))
     if before is not None:
         query = query.where(items.c.number < before)
-    return [to_row(found) for found in db.execute(query)]
+    return fetch(db, query)
 
 
-def of_run(db: sa.Connection, run_id: str, after: int, limit: int) -> list[tuple[int, str]]:
-    """The number and id of a page of a run's items, oldest first."""
+def of_run(db: sa.Connection, run_id: str, after: int, limit: int) -> list[sa.Row[int, str]]:
+    """Return the number and id of each item in one page of a run, oldest first."""
     query = sa.select(items.c.number, items.c.id).where(items.c.run_id == run_id, items.c.number > after)
-    return [
-        (n, id)
-        for n, id in db.execute(query.where(~items.c.superseded).order_by(items.c.number).limit(limit))
-    ]
+    return list(db.execute(query.where(~items.c.superseded).order_by(items.c.number).limit(limit)))
 
 
 def count(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> int:
@@ -340,23 +352,22 @@ def exist(db: sa.Connection, condition: sa.ColumnElement[bool]) -> bool:
 
 
 def unindexed(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-    """The same condition, kept from the planner, where another in the query narrows things far more."""
+    """Keep a condition from using an index, for a query in which another condition is far more selective."""
     return sa.func.coalesce(condition, sa.false(), type_=sa.Boolean)
 
 
 def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, ItemValues]]:
-    """These items, in this order, each with its values."""
+    """Return these items, in this order, each with its values."""
     found = {}
-    columns = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
     for start in range(0, len(ids), 500):
-        query = sa.select(items, *columns).join(item_values).where(items.c.id.in_(ids[start : start + 500]))
+        query = sa.select(items, *_VALUES).join(item_values).where(items.c.id.in_(ids[start : start + 500]))
         for row in db.execute(query):
             found[row.id] = (to_row(row), ItemValues(*row[len(_COLUMNS) :]))
     return [found[id] for id in ids if id in found]
 
 
 def find(db: sa.Connection, key: str) -> ItemRow | None:
-    """The item with this id, else the newest with this `item_id`, preferring one that is not superseded."""
+    """Find an item by its id, else the newest by `item_id`, preferring one that is not superseded."""
     if row := get(db, key):
         return row
     found = search(db, item_id=key, superseded=False, limit=1) or search(db, item_id=key, limit=1)

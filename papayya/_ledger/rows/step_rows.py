@@ -1,4 +1,4 @@
-"""Records steps, and keeps their item's totals."""
+"""Records steps, and keeps their item's totals up to date."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,24 +8,30 @@ import sqlalchemy as sa
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import steps
+from papayya._statuses import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepRow:
+    """One execution of a step."""
+
     label: str
     execution: str
-    """Saving the same execution again replaces it."""
+    """It tells the executions of one label apart. Saving the same execution again replaces it."""
     outcome: str | None
-    """As it counts for the item; `None` for a step that has only started."""
+    """The outcome as it counts for the item, or `None` for a step that has only started."""
     reason: str | None
     model: str | None
     tokens: int
     cost_nanos: int | None
-    """`None` when it could not be priced."""
+    """The cost, or `None` if the step could not be priced."""
     entry: str
+    """The whole `TaskEntry`, encoded."""
     item_id: str | None
 
 
+_COUNTERS = {Outcome.FAILED: "failed_steps", Outcome.DEGRADED: "degraded_steps"}
+"""The item's counter for each bad outcome, worst first."""
 _SAME_LABEL = (
     sa.select(steps.c.position, steps.c.execution, steps.c.outcome)
     .where(steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("name"))
@@ -50,59 +56,61 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
     if row.item_id is None and step.item_id is not None:
         changes["item_id"] = step.item_id
     if step.outcome is not None:
-        # Outcomes follow each label's latest execution. Money was spent by all of them.
+        # Only a label's latest execution counts for the outcome, but every execution counts for the cost.
         replaced = next((found.outcome for found in reversed(earlier) if found.outcome), None)
+        for outcome, counter in _COUNTERS.items():
+            changes[counter] = getattr(row, counter) + (step.outcome == outcome) - (replaced == outcome)
         changes.update(
             step_count=row.step_count + 1,
-            degraded_steps=row.degraded_steps + (step.outcome == "degraded") - (replaced == "degraded"),
-            failed_steps=row.failed_steps + (step.outcome == "failed") - (replaced == "failed"),
             tokens=row.tokens + step.tokens,
             cost_nanos=row.cost_nanos + (step.cost_nanos or 0),
             unpriced_steps=row.unpriced_steps + (step.cost_nanos is None),
         )
-        if replaced not in (None, "ok"):
+        if replaced not in (None, Outcome.OK):
             changes.update(_worst(db, row.id))
-        elif step.outcome not in ("ok", row.step_outcome) and not row.failed_steps:
+        elif step.outcome not in (Outcome.OK, row.step_outcome) and not row.failed_steps:
             changes.update(outcome_reason=step.reason, outcome_step=step.label)
     return item_rows.update(db, row, last_position=position, **changes)
 
 
-def _amend(db: sa.Connection, row: ItemRow, step: StepRow, position: int, outcome_before: str) -> ItemRow:
+def _amend(db: sa.Connection, row: ItemRow, step: StepRow, position: int, outcome_before: Outcome) -> ItemRow:
+    """Replace the entry of an execution that has already ended. Its cost is not counted again."""
     db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "outcome": step.outcome})
-    if outcome_before == "ok" or step.outcome != "ok":
+    if outcome_before == Outcome.OK or step.outcome != Outcome.OK:
         return row
-    tally = f"{outcome_before}_steps"
-    return item_rows.update(db, row, **{tally: getattr(row, tally) - 1}, **_worst(db, row.id))
+    counter = _COUNTERS[outcome_before]
+    return item_rows.update(db, row, **{counter: getattr(row, counter) - 1}, **_worst(db, row.id))
 
 
 def _worst(db: sa.Connection, id: str) -> dict[str, Any]:
-    """The reason and label of the first step with the worst outcome."""
+    """Find the reason and label of the first step that has the worst outcome."""
     query = sa.select(steps.c.label, steps.c.outcome, steps.c.reason).order_by(steps.c.position)
     latest = {step.label: step for step in db.execute(query.where(steps.c.item == id)) if step.outcome}
-    bad = (s for outcome in ("failed", "degraded") for s in latest.values() if s.outcome == outcome)
+    bad = (s for outcome in _COUNTERS for s in latest.values() if s.outcome == outcome)
     worst = next(bad, None)
     return {"outcome_reason": worst and worst.reason, "outcome_step": worst and worst.label}
 
 
 def entries(db: sa.Connection, id: str) -> list[str]:
-    """The item's encoded entries, in execution order."""
+    """Return the item's encoded entries, in execution order."""
     return list(db.scalars(sa.select(steps.c.entry).where(steps.c.item == id).order_by(steps.c.position)))
 
 
 def ended_after(db: sa.Connection, id: str, position: int, limit: int | None = None) -> list[tuple[int, str]]:
-    """The position and encoded entry of each step that has ended since this one."""
+    """Return the position and encoded entry of each ended step after a position."""
     later = steps.c.item == id, steps.c.position > position, steps.c.outcome.is_not(None)
     query = sa.select(steps.c.position, steps.c.entry).where(*later).order_by(steps.c.position).limit(limit)
     return [(position, entry) for position, entry in db.execute(query)]
 
 
 def unpriced(db: sa.Connection, id: str) -> list[tuple[int, str]]:
+    """Return the position and encoded entry of each step that has no cost."""
     query = sa.select(steps.c.position, steps.c.entry).where(steps.c.item == id, steps.c.cost_nanos.is_(None))
     return [(position, entry) for position, entry in db.execute(query)]
 
 
 def price(db: sa.Connection, row: ItemRow, position: int, step: StepRow) -> ItemRow:
-    """Give an unpriced step of a locked item its cost."""
+    """Record the cost of a locked item's step that could not be priced before."""
     db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "cost_nanos": step.cost_nanos})
     cost = row.cost_nanos + (step.cost_nanos or 0)
     return item_rows.update(db, row, cost_nanos=cost, unpriced_steps=row.unpriced_steps - 1)
