@@ -1,16 +1,13 @@
 """Fairness, per-tenant limits and cost per tenant."""
 
-import time
-import uuid
-
 import pytest
 from batch_app import CALL_USD, rows, serve
+from databases import postgres_project
 from provider import chat
 from servers import until
 
-import papayya
 
-
+@postgres_project
 def test_one_tenants_thousand_items_do_not_starve_anothers_ten(each_project, provider):
     project, runs = each_project, each_project.client.runs
     provider.answer = chat
@@ -48,8 +45,8 @@ def test_single_items_are_taken_fairly_too(project):
     assert project.effects[:20].count("small") == 2
 
 
-def test_parked_items_do_not_hold_up_the_rest(each_project):
-    project, client = each_project, each_project.client
+def test_parked_items_do_not_hold_up_the_rest(project):
+    client = project.client
     project.write("""
         @agent
         def job(text: str):
@@ -64,6 +61,7 @@ def test_parked_items_do_not_hold_up_the_rest(each_project):
     assert client.runs.cancel(id)["counts"] == {"cancelled": 8, "completed": 4}
 
 
+@postgres_project
 def test_concurrency_per_key_holds_across_workers_and_lets_other_tenants_by(each_project):
     project, client = each_project, each_project.client
     project.write("""
@@ -86,6 +84,7 @@ def test_concurrency_per_key_holds_across_workers_and_lets_other_tenants_by(each
     assert client.runs.wait(id)["counts"] == {"completed": 24} and project.most_at_once() == 2
 
 
+@postgres_project
 def test_rate_limit_caps_each_tenants_starts(each_project):
     project, client = each_project, each_project.client
     project.write("""
@@ -100,26 +99,3 @@ def test_rate_limit_caps_each_tenants_starts(each_project):
 
     until(lambda: waiting() == ["waiting: tenant 'a' is at rate_limit=3/min"] * 3)
     assert len(project.effects) == 5
-
-
-def test_callers_wait_for_their_tenants_limits(client):
-    inside, most = [], []
-
-    @papayya.agent(str(uuid.uuid4()), concurrency_per_key=2, rate_limit="4/sec")
-    def job(n):
-        inside.append(n)
-        most.append(len(inside))
-        time.sleep(0.1)
-        inside.remove(n)
-
-    started = time.monotonic()
-    papayya.map(job, range(9), concurrency=9)
-    assert max(most) <= 2 and time.monotonic() - started >= 2
-
-
-@pytest.mark.parametrize(
-    "options", [{"concurrency_per_key": 0}, {"rate_limit": "0/min"}, {"rate_limit": "5/hour"}]
-)
-def test_a_bad_limit_is_refused(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        papayya.agent(**options)

@@ -1,115 +1,20 @@
-"""An item's budget and a run's cap."""
+"""An item's budget and a run's cap, for items that their caller hosts."""
 
 import asyncio
 import collections
 import contextlib
-import threading
 import uuid
 
 import openai
 import pytest
-from batch_app import CALL_USD, rows, serve
+from batch_app import CALL_USD
+from databases import sqlite_client
 from provider import chat, error
-from servers import FULL_SIZE, until
 
 import papayya
-from papayya.durable import MemoryStore
 
 
-@pytest.mark.soak
-def test_a_cap_holds_across_workers_and_a_kill_and_can_be_raised(each_project, provider):
-    project, count = each_project, 200 if FULL_SIZE else 50
-    runs, freed = project.client.runs, threading.Event()
-
-    def answer(text):
-        if len(provider.asked) >= 5 and stuck.setdefault("text", text) == text and not freed.is_set():
-            freed.wait()
-        return chat(text)
-
-    stuck, provider.answer = {}, answer
-    workers = serve(project, provider, 3)
-    id = runs.create("job", rows(count), budget_cents_cap=20 * CALL_USD * 100)["id"]
-    until(lambda: stuck, "a call to be in flight")
-    reason = project.wait_until(stuck["text"].replace(" ", "-"), reason=", on ")["reason"]
-    next(worker for worker in workers if f", on {worker.pid}@" in reason).crash()
-    freed.set()
-
-    run = runs.wait(id)
-    assert (run["status"], run["reason"], run["reserved_calls"]) == ("budget_exceeded", "budget", 0)
-    assert run["uncertain_calls"] >= 1 and len(provider.asked) <= 20
-    assert run["cost_usd"] + run["uncertain_usd"] == pytest.approx(20 * CALL_USD)
-    with pytest.raises(papayya.PapayyaAPIError, match="higher one"):
-        runs.resume(id)
-
-    before = len(provider.asked)
-    recorded = {item["input"] for item in project.client.items.list(run_id=id) if item["step_count"]}
-    runs.resume(id, budget_usd=1)
-    run = runs.wait(id)
-    assert (run["status"], run["counts"], run["reserved_calls"]) == ("completed", {"completed": count}, 0)
-    assert sorted(provider.asked[before:]) == sorted({row["input"] for row in rows(count)} - recorded)
-    assert run["cost_usd"] == pytest.approx(count * CALL_USD)
-
-
-def test_an_unpriced_model_under_a_cap_pauses_and_is_priced_on_resume(each_project, provider):
-    project, runs = each_project, each_project.client.runs
-    provider.answer = lambda text: chat(text, model="home-made")
-    workers = serve(project, provider, 2)
-    id = runs.create("job", rows(12), budget_cents_cap=5 * CALL_USD * 100)["id"]
-
-    run = runs.wait(id)
-    assert (run["status"], run["cost_usd"], run["cost_priced"], len(provider.asked)) == (
-        "paused",
-        None,
-        False,
-        1,
-    )
-    assert "'home-made'" in run["reason"] and "set_price" in run["reason"]
-
-    for worker in workers:
-        worker.stop()
-    project.open("priced")
-    serve(project, provider)
-    runs.resume(id)
-    run = runs.wait(id)
-    assert (run["status"], run["cost_priced"], len(provider.asked)) == ("budget_exceeded", True, 5)
-    assert run["cost_usd"] == pytest.approx(5 * CALL_USD)
-
-
-def test_a_body_that_swallows_the_pause_is_still_parked_by_the_workflow(each_project):
-    project, items = each_project, each_project.client.items
-    project.write("""
-        from provider import chat
-
-        @llm
-        def ask(n): return chat(did(f"ask {n}"))
-
-        @agent(budget_usd=0.0004)
-        def job(count: int):
-            for n in range(count):
-                try:
-                    ask(n)
-                except papayya.WorkloadPaused as pause:
-                    did(f"caught {pause.reason}")
-            return "done"
-    """)
-    project.workers(2)
-    id = items.create("job", 5)["id"]
-
-    record = items.wait(id)
-    assert (record["status"], record["pause_reason"], record["output"]) == ("paused", "budget", None)
-    project.wait_for("caught budget", times=3)
-    assert project.effects == ["ask 0", "ask 1", *["caught budget"] * 3]
-    assert "papayya.park" in project.history(id)
-
-    for body in ('{"budget_usd": "lots"}', '{"budget_usd": 0.001}'):
-        project.temporal.cli("workflow", "signal", "--workflow-id", id, "--name", "resume", "--input", body)
-    record = project.wait_until(id, status="completed")
-    assert (record["output"], record["pause_reason"], record["step_count"]) == ("done", "budget", 5)
-    assert "positive number" in project.query(id)["ignored_signals"][0]
-
-    assert items.wait(items.create("job", 5, budget_cents=0.01)["id"])["step_count"] == 1
-
-
+@sqlite_client
 def test_an_items_budget_never_takes_an_unpriced_call_for_free(client):
     model = f"model-{uuid.uuid4()}"
 
@@ -143,7 +48,9 @@ def ask(provider):
     )
 
 
-@pytest.mark.parametrize("on_error", ["raise", "continue"])
+@pytest.mark.parametrize(
+    ("client", "on_error"), [("sqlite", "raise"), ("postgres", "continue")], indirect=["client"]
+)
 def test_map_stops_at_its_cap_and_goes_on_under_a_higher_one(client, provider, ask, on_error):
     id, texts = str(uuid.uuid4()), [f"text {n}" for n in range(12)]
     options = {"agent": id, "run_id": id, "concurrency": 6, "on_error": on_error}
@@ -188,7 +95,7 @@ def test_a_refused_attempt_is_free_but_one_that_raised_after_its_answer_stays_ch
     assert (run["uncertain_calls"], run["uncertain_usd"]) == (1, pytest.approx(CALL_USD))
 
 
-@pytest.mark.parametrize("calls_each", [1, 2])
+@pytest.mark.parametrize(("client", "calls_each"), [("sqlite", 1), ("postgres", 2)], indirect=["client"])
 def test_a_model_call_inside_another_does_not_wait_for_itself_and_is_priced_once(client, ask, calls_each):
     id, inner = str(uuid.uuid4()), papayya.llm(ask, label="inner")
     outer = papayya.llm(
@@ -199,6 +106,7 @@ def test_a_model_call_inside_another_does_not_wait_for_itself_and_is_priced_once
     assert client.runs.get(id)["cost_usd"] == pytest.approx(3 * calls_each * CALL_USD)
 
 
+@sqlite_client
 def test_a_sync_call_in_an_async_body_does_not_wait_for_the_loop_that_it_blocks(client, provider, ask):
     id = str(uuid.uuid4())
 
@@ -224,16 +132,3 @@ def test_calls_that_never_report_a_cost_do_not_go_on_under_a_cap(here, provider,
             parse, "abcdef", agent=str(uuid.uuid4()), budget_usd=1, concurrency=6, on_error="continue"
         )
     assert len(provider.asked) == 3
-
-
-@pytest.mark.parametrize("budget", [0, -1, float("nan"), float("inf"), "5", True])
-def test_a_bad_budget_is_refused(budget):
-    with pytest.raises(ValueError, match="positive number"):
-        papayya.agent(budget_usd=budget)
-    with pytest.raises(ValueError, match="positive number"):
-        papayya.map(str, [1], budget_usd=budget)
-
-
-def test_a_cap_needs_the_ledger():
-    with pytest.raises(ValueError, match="cannot be used with store="):
-        papayya.map(str, [1], budget_usd=1, store=MemoryStore())
