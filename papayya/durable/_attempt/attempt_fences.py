@@ -102,8 +102,10 @@ class AttemptFences:
     def inputs(self) -> FenceInputs:
         """See `ItemAttempt.fence_inputs`."""
         with self._lock:
-            of_agents = map(self._inputs_of, self._agents_about_to_step())
-            return next(filter(find_violation, of_agents), None) or self._inputs_of(None)
+            for agent in self._agents_about_to_step():
+                if find_violation(inputs := self._inputs_of(agent)):
+                    return inputs
+            return self._inputs_of(None)
 
     def park(self, violation: FenceViolation) -> None:
         """See `ItemAttempt.park`."""
@@ -136,7 +138,7 @@ class AttemptFences:
     def _streak(self, skipped: set[str]) -> Iterator[TaskEntry]:
         """The entries since the last `ok` step or the last pause, newest first."""
         for entry in self._log.newest_first():
-            if entries.execution_of(entry) in skipped:
+            if skipped and entries.execution_of(entry) in skipped:
                 continue
             notes = call_notes(entry)
             if notes.fenced or not entry.call:

@@ -81,6 +81,6 @@ def _emptiness(result: Any) -> str | None:
         return None if result.strip() else "empty_string"
     if isinstance(result, list | tuple):
         return None if len(result) else "empty_sequence"
-    if is_empty_array(result):
-        return "empty_sequence"
-    return "empty_dict" if isinstance(result, dict) and not len(result) else None
+    if isinstance(result, dict):
+        return None if len(result) else "empty_dict"
+    return "empty_sequence" if not isinstance(result, int | float) and is_empty_array(result) else None

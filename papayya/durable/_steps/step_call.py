@@ -16,7 +16,7 @@ from typing import Any
 
 from papayya._ledger.limits.run_budget import UNMADE, Bill
 from papayya._serialization import values
-from papayya._util.introspection import hints_of, signature_of
+from papayya._util.introspection import hints_of, is_async, signature_of
 from papayya._util.threads import running_loop
 from papayya.durable._outcomes.inspectors import Verdict
 from papayya.durable._records.call_notes import Awaited, CallNotes
@@ -110,6 +110,11 @@ class Step:
             return signature_of(self.fn.func if isinstance(self.fn, functools.partial) else self.fn)
         except (TypeError, ValueError):
             return None
+
+    @functools.cached_property
+    def wraps_async(self) -> bool:
+        """Whether the function is an async one behind a sync decorator, as some SDKs' methods are."""
+        return is_async(inspect.unwrap(self.fn))
 
     @property
     def code_id(self) -> object:

@@ -62,8 +62,8 @@ def wrap(step: Step, find_item: Callable[[], ItemHandle | None]) -> Callable[...
                     stacklevel=2,
                 )
             return step.fn(*args, **kwargs)
-        # Some SDKs hide async methods behind a sync decorator, and a lambda may return a coroutine.
-        hidden = is_async(inspect.unwrap(step.fn)) or step.code_id in item._attempt.calls.awaited_steps
+        # A lambda may return a coroutine too, which shows only once it has been called.
+        hidden = step.wraps_async or step.code_id in item._attempt.calls.awaited_steps
         run = run_async if hidden and running_loop() else run_sync
         return run(functools.partial(execute, item, step, args, kwargs))
 
