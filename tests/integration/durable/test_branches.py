@@ -7,15 +7,15 @@ from servers import FULL_SIZE
 
 import papayya
 from papayya import step
-from papayya.activities._bridge import temporal_backend
+from papayya.activities._bridge import open_steps
 
 
 @pytest.fixture
 def too_many(monkeypatch):
     """More steps than one level of an item may have open at once."""
     if not FULL_SIZE:
-        monkeypatch.setattr(temporal_backend, "MAX_OPEN_STEPS", 5)
-    return 2 * temporal_backend.MAX_OPEN_STEPS + 2
+        monkeypatch.setattr(open_steps, "MAX_REQUESTED_STEPS", 5)
+    return 2 * open_steps.MAX_REQUESTED_STEPS + 2
 
 
 @pytest.mark.soak
