@@ -4,9 +4,10 @@ import psutil
 import pytest
 from servers import FULL_SIZE, Distance, until
 
+pytestmark = pytest.mark.usefixtures("short_timeouts")
+
 GIL = """
     import ctypes
-    from papayya._ledger.ownership import hosts
 
     def hold_the_gil(seconds):
         ctypes.PyDLL(None).sleep(seconds)
@@ -24,8 +25,9 @@ def far_url(project, postgres, distance):
     return project.settings["PAPAYYA_DATABASE_URL"].replace(f":{postgres.port}/", f":{distance.port}/")
 
 
-def test_a_step_that_holds_the_gil_costs_no_row_a_second_call(each_project):
+def test_a_step_that_holds_the_gil_costs_no_row_a_second_call(each_project, database_url, set_timings):
     project = each_project
+    set_timings(lease=5 if database_url else 2)  # With Postgres, the standby needs time to connect.
     project.write(
         GIL
         + """
@@ -34,7 +36,7 @@ def test_a_step_that_holds_the_gil_costs_no_row_a_second_call(each_project):
         did(f"call {n}")
         wait_for("all")
         if n == 0:
-            hold_the_gil(20)
+            hold_the_gil(int(os.environ["PAPAYYA_LEASE_SECONDS"]) + 6)
             open("answer.open", "w").close()
         wait_for("answer")
         return n
@@ -85,13 +87,12 @@ def test_a_transaction_that_postgres_ends_during_a_stall_is_run_again(make_proje
     assert project.python().strip() == "4"
 
 
-def test_a_host_that_stalls_for_too_long_loses_its_items(each_project):
+def test_a_host_that_stalls_for_too_long_loses_its_items(each_project, set_timings):
     project = each_project
+    set_timings(lease=2, stall=2)
     project.write(
         GIL
         + """
-    hosts.STALL_SECONDS, hosts.LEASE_SECONDS = 4, 3
-
     @step
     def wedge(): did("began"); hold_the_gil(1000)
 
@@ -104,9 +105,7 @@ def test_a_host_that_stalls_for_too_long_loses_its_items(each_project):
     helpers = psutil.Process(caller.pid).children()
     assert len(helpers) == ("PAPAYYA_DATABASE_URL" in project.settings)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("papayya._ledger.ownership.hosts.STALL_SECONDS", 4)
-        project.wait_until(project.id, pause_reason="detached")
+    project.wait_until(project.id, pause_reason="detached")
     caller.crash()
     until(lambda: all(has_exited(helper) for helper in helpers), "the standby to exit with its host")
 
@@ -132,7 +131,7 @@ def test_renewal_does_not_queue_for_a_distant_ledger_and_ends_when_that_is_cut_o
             [standby] = psutil.Process().children()
             standby.suspend()  # The host must manage without it.
             ledger = Database().opening().result()
-            sleep = lambda db: db.exec_driver_sql("SELECT pg_sleep(11)")
+            sleep = lambda db: db.exec_driver_sql("SELECT pg_sleep(7)")
             did("began")
             for each in [ledger.read(sleep) for _ in range(POOL_SIZE)]:
                 each.result()
@@ -144,7 +143,9 @@ def test_renewal_does_not_queue_for_a_distant_ledger_and_ends_when_that_is_cut_o
             fill_the_pool()
     """)
     project.client.items.list()  # The tables are made without the latency.
-    project.start("app.py", PAPAYYA_DATABASE_URL=far_url(project, postgres, distance))
+    project.start(
+        "app.py", PAPAYYA_DATABASE_URL=far_url(project, postgres, distance), PAPAYYA_LEASE_SECONDS="5"
+    )
     project.wait_for("began")
 
     def has_ended():
@@ -158,7 +159,10 @@ def test_renewal_does_not_queue_for_a_distant_ledger_and_ends_when_that_is_cut_o
 
 @pytest.mark.soak
 @pytest.mark.skipif(not FULL_SIZE, reason="it runs under `make soak`")
-def test_busy_workers_far_from_the_ledger_repeat_no_call(make_project, temporal, postgres, distance):
+def test_busy_workers_far_from_the_ledger_repeat_no_call(
+    make_project, temporal, postgres, distance, set_timings
+):
+    set_timings(heartbeat=14, pickup=5)
     project = make_project(temporal, postgres.new_database())
     project.write("""
         @step

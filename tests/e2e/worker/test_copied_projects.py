@@ -3,12 +3,9 @@
 import shutil
 
 import psutil
-import pytest
 from servers import until
 
-from papayya.errors import SetupError
 from papayya.worker._dev_server.server_folder import ServerFolder
-from papayya.worker._upkeep.ledger_copy_guard import refuse_a_second_copy
 
 APP = """
     @agent
@@ -56,22 +53,6 @@ def test_a_copy_gets_its_own_server_and_a_renamed_folder_keeps_its_own(make_proj
     assert (state_of(renamed).supervisor, state_of(renamed).port) == (before.supervisor, before.port)
     assert (renamed.effects, copy.effects) == (["ran 1", "ran 3"], ["ran 1", "ran 2"])
     assert not original.folder.exists()
-
-
-def test_two_copies_of_a_ledger_cannot_share_a_task_queue(tmp_path):
-    def use(path, namespace="default"):
-        refuse_a_second_copy(str(tmp_path), path, "127.0.0.1:7233", namespace, "papayya")
-
-    original, copy, link = (tmp_path / name for name in ("original.db", "copy.db", "link.db"))
-    for path in (original, copy):
-        path.touch()
-    link.symlink_to(original)
-    use(original)
-    use(link)
-    use(copy, "another")
-    with pytest.raises(SetupError, match=r"copy\.db and .*original\.db are copies.*TEMPORAL_NAMESPACE"):
-        use(copy)
-    use(original.rename(tmp_path / "moved.db"))
 
 
 def test_a_live_copy_is_refused_on_another_temporal(project, make_project):

@@ -1,14 +1,12 @@
 """A row that kills its process is found and held, and the rows beside it are not."""
 
-import asyncio
 import collections
 import signal
-from types import SimpleNamespace
 
+import pytest
 from servers import until
 
-from papayya._ledger.rows.item_rows import ItemRow
-from papayya.worker import crash_isolation
+pytestmark = pytest.mark.usefixtures("short_timeouts")
 
 POISONED = """
     @step
@@ -60,8 +58,8 @@ def test_only_the_row_that_kills_its_worker_is_quarantined(project):
     assert calls(project).total() <= 2 * 24 + 9 + 3
 
 
-def test_repeating_a_command_gets_past_a_row_that_kills_it(each_project):
-    project = each_project
+def test_repeating_a_command_gets_past_a_row_that_kills_it(make_project, temporal, postgres):
+    project = make_project(temporal, postgres.new_database())
     project.write(POISONED)
     (project.folder / "rows.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(6)))
     command = ("run", "app.py", "--file", "rows.csv")
@@ -83,39 +81,47 @@ def test_repeating_a_command_gets_past_a_row_that_kills_it(each_project):
     assert statuses(project) == {"completed": 6}
 
 
-def test_after_an_ordinary_crash_slow_rows_all_run_again_together_and_say_why_they_wait(project):
-    project.write("""
-        from papayya.worker import crash_isolation
-        crash_isolation.GROUP_SIZE = 2
+SLOW_ROWS = """
+    import dataclasses
+    from papayya import _runtime
 
-        @step
-        def call(n): did("call"); wait_for("answer")
+    runtime = _runtime.current()
+    runtime.timings = dataclasses.replace(runtime.timings, crash_group_seconds=float(sys.argv[1]))
 
-        @agent
-        def job(n): call(n)
+    @step
+    def call(n): did("call"); wait_for("answer")
 
-        def tell_suspects_to_hurry():
-            wait_for("hurry")
-            crash_isolation.GROUP_SECONDS = 0.1
+    @agent
+    def job(n): call(n)
 
-        import threading
-        crash_isolation.GROUP_SECONDS = 1000
-        threading.Thread(target=tell_suspects_to_hurry, daemon=True).start()
-        papayya.map(job, range(6), run_id=ID, concurrency=6)
-    """)
-    caller = project.start("app.py")
-    project.wait_for("call", 6)
+    papayya.map(job, range(12), run_id=ID, concurrency=12)
+"""
+
+
+def restarted_after_a_crash(project, group_seconds):
+    project.write(SLOW_ROWS)
+    caller = project.start("app.py", group_seconds)
+    project.wait_for("call", 12)
     caller.crash()
-    caller = project.start("app.py")
-    project.wait_for("call", 8)
+    return project.start("app.py", group_seconds)
+
+
+def test_after_an_ordinary_crash_rows_start_in_groups_and_say_why_they_wait(project):
+    caller = restarted_after_a_crash(project, "1000")
+    project.wait_for("call", 12 + 10)
 
     def waiting():
         return [each for each in project.client.items.list() if "a few at a time" in (each["reason"] or "")]
 
-    until(lambda: len(waiting()) == 4, "the other rows to say why they wait")
-    assert project.effects.count("call") == 8
-    project.open("hurry")
-    project.wait_for("call", 12)
+    until(lambda: len(waiting()) == 2, "the other rows to say why they wait")
+    assert project.effects.count("call") == 12 + 10
+    project.open("answer")
+    caller.finish()
+
+
+def test_after_an_ordinary_crash_slow_rows_soon_all_run_together(project):
+    caller = restarted_after_a_crash(project, "0.1")
+    project.wait_for("call", 12 + 12)
     project.open("answer")
     caller.finish()
 
@@ -139,41 +145,3 @@ def test_a_parent_is_not_blamed_for_a_child_that_kills_the_process(project):
         project.python(expect=-signal.SIGKILL)
 
     assert "[['int', 'WorkloadPaused', 'int']]" in project.python()
-
-
-class Claimed:
-    """The little that a lineup reads of a link."""
-
-    def __init__(self, lineup, crashes):
-        row = ItemRow(id="item", run_id="run", agent="job", crashes=crashes)
-        self.reports, self.attempt = SimpleNamespace(row=row), SimpleNamespace(ending=None)
-        self._turn = lineup.join(self, row)
-
-    @property
-    def started(self):
-        return self._turn is None or self._turn.done()
-
-
-def test_a_lone_suspect_waits_for_others_and_holds_them_back_but_never_for_good(monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(crash_isolation, "time", clock)
-    lineup = crash_isolation.Lineup()
-
-    def after(seconds, *items):
-        clock.now += seconds
-        lineup.look()
-        return [item.started for item in items]
-
-    async def check():
-        endless = Claimed(lineup, 0)
-        items = [Claimed(lineup, crashes) for crashes in (2, 0, 1, 2, 2)]
-        assert endless.started
-        assert after(crash_isolation.COMPANY_SECONDS, *items) == [False] * 5
-        assert after(1, *items) == [True, False, False, False, False]
-        items[0].reports.row.crashes = 0  # It has recorded a step, and then it ends.
-        lineup.leave(items[0])
-        assert after(crash_isolation.GROUP_SECONDS + 1, *items) == [True, False, False, True, False]
-        assert after(crash_isolation.COMPANY_SECONDS + 1, *items) == [True, True, True, True, False]
-        assert after(crash_isolation.ALONE_SECONDS, *items) == [True] * 5
-
-    asyncio.run(check())

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("short_timeouts")
+
 FAULTS = """
     from temporalio.bridge.worker import Worker as Core
     from papayya.worker.claimed_items import ClaimedItems

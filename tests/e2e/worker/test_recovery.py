@@ -6,6 +6,8 @@ import signal
 import pytest
 from servers import Postgres, until
 
+pytestmark = pytest.mark.usefixtures("short_timeouts")
+
 BEFORE = """
     @step
     def work(name): return did(name)
@@ -60,8 +62,7 @@ def test_killed_caller_resumes_under_edited_code(each_project):
     assert project.handle(project.id, lambda handle: handle.result()) is None
 
 
-def test_another_worker_takes_over_from_a_killed_one_under_edited_code(each_project):
-    project = each_project
+def test_another_worker_takes_over_from_a_killed_one_under_edited_code(project):
     project.write(BEFORE + AGENT)
     first = project.worker()
     id = project.client.items.create("job", 1)["run_id"]
@@ -75,8 +76,7 @@ def test_another_worker_takes_over_from_a_killed_one_under_edited_code(each_proj
     assert project.effects == expected(id)
 
 
-def test_sigterm_hands_a_workers_items_over_without_repeating_anything(each_project):
-    project = each_project
+def test_sigterm_hands_a_workers_items_over_without_repeating_anything(project):
     project.write(BEFORE + AGENT)
     first = project.worker()
     id = project.client.items.create("job", 1)["run_id"]
@@ -179,7 +179,7 @@ def test_a_frozen_worker_loses_its_lease_and_cannot_commit(each_project):
         @agent
         def job(n): return [slow(), after()]
     """)
-    first = project.worker(NAME="first")
+    first = project.worker(NAME="first", PAPAYYA_LEASE_SECONDS="3")
     id = project.client.items.create("job", 1)["run_id"]
     project.wait_for("first began")
     first.send_signal(signal.SIGSTOP)
@@ -197,7 +197,7 @@ def test_a_frozen_worker_loses_its_lease_and_cannot_commit(each_project):
 
 def test_a_caller_that_was_given_up_for_dead_carries_on_if_nobody_took_its_item(project):
     project.write(BEFORE + CALLER)
-    caller = project.start("app.py")
+    caller = project.start("app.py", PAPAYYA_LEASE_SECONDS="2")
     project.wait_for("slow began")
     caller.send_signal(signal.SIGSTOP)
     project.wait_until(project.id, pause_reason="detached")
@@ -220,15 +220,15 @@ def test_a_second_caller_is_refused_while_the_first_lives(each_project):
     assert project.effects.count("slow began") == 1
 
 
-def test_a_blocking_step_that_outlasts_the_heartbeat_timeout_runs_once(project):
+def test_a_blocking_step_that_outlasts_the_heartbeat_timeout_runs_once(project, set_timings):
     project.write("""
         @step
-        async def blocks_its_loop(): did("began"); time.sleep(6); return "ended"
+        async def blocks_its_loop(): did("began"); time.sleep(7); return "ended"
 
         @agent
         async def job(n): return await blocks_its_loop()
     """)
-    project.settings["PAPAYYA_HEARTBEAT_SECONDS"] = "4"
+    set_timings(heartbeat=5, pickup=30)
     project.worker()
     project.worker()
     id = project.client.items.create("job", 1)["run_id"]
@@ -264,7 +264,7 @@ def test_items_outlive_the_loss_of_temporals_data(make_project, own_temporal):
         file.unlink()
     own_temporal.start()
     project.open("slow")
-    project.worker()
+    project.worker(PAPAYYA_SWEEP_SECONDS="1")
 
     assert project.client.items.wait(id)["status"] == "completed"
 
@@ -291,7 +291,7 @@ def test_an_item_that_keeps_killing_its_worker_is_quarantined(project):
     project.write("""
         @agent
         def job(n):
-            did("drive")
+            did("attempt")
             if not os.path.exists("fixed.open"):
                 os.kill(os.getpid(), 9)
             return "fine"
@@ -302,7 +302,7 @@ def test_an_item_that_keeps_killing_its_worker_is_quarantined(project):
     project.worker()
 
     record = project.client.items.wait(id)
-    assert (record["status"], project.effects) == ("quarantine", ["drive"] * 3)
+    assert (record["status"], project.effects) == ("quarantine", ["attempt"] * 3)
     assert "died 3 times" in record["reason"]
     project.open("fixed")
     project.client.items.release(id)

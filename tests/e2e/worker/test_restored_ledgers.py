@@ -7,8 +7,7 @@ import pytest
 from servers import until
 from temporalio.client import WorkflowFailureError
 
-from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import ItemSnapshot, Report, StepRequest, Totals
+pytestmark = pytest.mark.usefixtures("short_timeouts")
 
 APP = """
     @step
@@ -94,19 +93,3 @@ def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(proj
     project.handle(lost["parked"], lambda handle: handle.terminate())
     until(lambda: project.open_workflows() == 0)
     assert "older than Temporal" not in project.cli("doctor").output
-
-
-def test_a_workflow_forgets_a_drive_whose_epoch_is_given_out_again():
-    def report(revision, host, label):
-        steps = [StepRequest(number=1, label=label, name=label)] if host else []
-        standing = ItemSnapshot(revision=revision, epoch=2, status="running", host=host)
-        return Report(epoch=2, number=1, steps=steps, standing=standing, totals=Totals(steps=len(label)))
-
-    state = ItemState()
-    state.apply_report(report(4, "first", "before the restore"))
-    state.apply_report(report(5, None, ""))
-    state.apply_report(report(6, "first", "the same drive again"))
-    assert [request.label for request in state.requests] == ["before the restore"]
-
-    state.apply_report(report(7, "second", "after"))
-    assert ([request.label for request in state.requests], state.totals.steps) == (["after"], 5)

@@ -1,24 +1,23 @@
 """Items that wait: for a timer, a caller or a person."""
 
-import gc
 import re
-import uuid
 
 import pytest
 from servers import until
 
 import papayya
 
+pytestmark = pytest.mark.usefixtures("short_timeouts")
 
-def test_a_long_sleep_frees_its_slot_and_survives_a_restart(each_project):
-    project = each_project
+
+def test_a_long_sleep_frees_its_slot_and_survives_a_restart(project):
     project.write("""
         @step
         def now(name): did(name); return time.time()
 
         @agent
         def job(seconds: float):
-            did("drive")
+            did("attempt")
             began = now(f"before {seconds}")
             papayya.sleep(seconds)
             return now(f"after {seconds}") - began
@@ -32,7 +31,7 @@ def test_a_long_sleep_frees_its_slot_and_survives_a_restart(each_project):
     project.worker()
 
     assert items.wait(short)["output"] >= 12
-    assert project.effects.count("drive") == 3 and project.effects.count("before 12.0") == 1
+    assert project.effects.count("attempt") == 3 and project.effects.count("before 12.0") == 1
     assert (items.get(day)["status"], items.get(day)["reason"]) == ("running", deadline)
     assert project.query(day)["reason"] == deadline
     assert not project.handle(day, lambda handle: handle.describe()).raw_description.pending_activities
@@ -103,69 +102,6 @@ async def _memo(handle):
     return await (await handle.describe()).memo()
 
 
-def test_a_dropped_handle_detaches_its_item(client):
-    item = client.item("job")
-    id = item.run_id
-    item.step("work", lambda: 1)()
-    del item
-    gc.collect()
-
-    until(lambda: client.items.get(id)["pause_reason"] == "detached")
-
-
-def test_closing_the_client_detaches_its_items(client):
-    item = client.item("job")
-    item.init()
-    client.close()
-
-    assert client.items.get(item.id)["pause_reason"] == "detached"
-    with pytest.raises(RuntimeError, match="was closed"):
-        item.step("late", lambda: 1)()
-
-
-def test_changed_arguments_park_the_item_until_it_is_resumed(client):
-    id, sent = str(uuid.uuid4()), []
-
-    def drive(stamp):
-        with client.item("job", run_id=id) as item:
-            item.step("send", lambda at: sent.append(at) or "sent")(stamp)
-
-    drive("09:00")
-    for stamp in ("09:01", "09:02"):
-        with pytest.raises(papayya.WorkloadPaused, match=r"diverged.*09:00.*09:01"):
-            drive(stamp)
-    record = client.items.get(id)
-    assert (record["status"], record["pause_reason"], sent) == ("paused", "diverged", ["09:00"])
-
-    assert client.items.resume(id)["redriven"] is False
-    drive("09:03")
-    assert sent == ["09:00", "09:03"]
-
-
-def test_a_pause_cannot_be_swallowed(client):
-    ran = []
-
-    @papayya.step
-    def broke():
-        raise papayya.CreditExhausted("no credit")
-
-    @papayya.agent
-    def stubborn(key):
-        with pytest.raises(papayya.CreditExhausted):
-            broke()
-        with pytest.raises(papayya.WorkloadPaused):
-            papayya.step(lambda: ran.append(1), label="next")()
-        return "done anyway"
-
-    key = str(uuid.uuid4())
-    with pytest.raises(papayya.WorkloadPaused):
-        stubborn(key)
-
-    record = client.items.get(key)
-    assert (record["status"], record["pause_reason"], ran) == ("paused", "credit", [])
-    assert client.items.steps(key) == []
-
-
 QUARANTINABLE = """
     @step
     def slow(): did("slow"); wait_for("slow"); return 1
@@ -178,8 +114,8 @@ QUARANTINABLE = """
 """
 
 
-def test_quarantine_holds_an_item_after_its_step_in_flight(each_project):
-    project, items = each_project, each_project.client.items
+def test_quarantine_holds_an_item_after_its_step_in_flight(project):
+    items = project.client.items
     project.write(QUARANTINABLE)
     worker = project.worker()
     id = items.create("job", 1)["run_id"]

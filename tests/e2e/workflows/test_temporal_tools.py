@@ -8,8 +8,11 @@ from servers import Temporal, until
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
+from papayya.workflows.data_converter import DATA_CONVERTER
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
+
+pytestmark = pytest.mark.usefixtures("short_timeouts")
 
 APP = """
     import pydantic
@@ -177,8 +180,11 @@ def test_signals_act_and_malformed_ones_are_recorded_and_ignored(project):
 
 
 @pytest.mark.parametrize("how", ["client", "cancel", "terminate"])
-def test_stopping_an_item_interrupts_its_step_and_the_ledger_agrees(each_project, how):
-    project = each_project
+def test_stopping_an_item_interrupts_its_step_and_the_ledger_agrees(make_project, temporal, how, request):
+    on_postgres = how == "client"  # The three share the SQL that cancels an item.
+    project = make_project(
+        temporal, request.getfixturevalue("postgres").new_database() if on_postgres else None
+    )
     project.write(APP)
     project.worker()
     id = project.client.items.create("waiter", 1)["run_id"]
@@ -244,7 +250,10 @@ def test_histories_replay(project):
     async def replay(handle):
         runner = UnsandboxedWorkflowRunner()
         replayer = Replayer(
-            workflows=[ItemWorkflow], interceptors=[FenceInterceptor()], workflow_runner=runner
+            workflows=[ItemWorkflow],
+            interceptors=[FenceInterceptor()],
+            workflow_runner=runner,
+            data_converter=DATA_CONVERTER,
         )
         return await replayer.replay_workflow(await handle.fetch_history())
 

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import dataclasses
 import itertools
+import operator
 import uuid
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -301,10 +302,16 @@ async def play(moves, moves_after_return):
     world = World()
     temporal = world.temporal
 
+    def progress():
+        state = temporal.workflow and temporal.workflow.state
+        return (state.snapshot.revision, state.totals.steps, state.last_report) if state else (0, 0, 0)
+
     async def make(moves):
         for move, choice in moves:
+            before = progress()
             getattr(world, move)(choice)
             await virtual_time.advance(0.003)
+            assert all(map(operator.le, before, progress())), "The workflow went back to older news."
 
     async def work_until(condition):
         for move in itertools.islice(itertools.cycle(WORKING), 2000):
