@@ -10,9 +10,9 @@ _MODULES = {
     "agents.mcp_results": "agents.tools.mcp_results",
     "agents.results": "agents.run_result",
     "agents.signatures": "agents.tools.parameters",
-    "agents.spans": "agents._loop.trace_builder",
+    "agents.spans": "agents.run_result",
     "agents.states": "agents.run_state",
-    "agents.streams": "agents.run_stream",
+    "agents.streams": "agents.stream_events",
     "agents.tools": "agents.tools.function_tool",
     "context.ingesting": "context._knowledge.ingestion",
     "db.ledger": "_ledger.ledger",
@@ -28,7 +28,12 @@ _MODULES = {
 }
 """For each old module under `papayya`, the module that has its classes now."""
 
-_CLASSES = {"agents.mcp:RemoteError": "agents.tools.mcp_results:RemoteError"}
+_CLASSES = {
+    "agents.approvals:ApprovalRule": "agents.tools.approval_rules:ApprovalRule",
+    "agents.mcp:RemoteError": "agents.tools.mcp_results:RemoteError",
+    "agents.subagents:Subagent": "agents.definition:Subagent",
+    "agents.subagents:Transfer": "agents.definition:Transfer",
+}
 """The classes that were renamed, or that did not move with the rest of their module."""
 
 

@@ -1,11 +1,11 @@
 """Agents: a turn loop whose model calls, tools and guardrails are the steps of an item."""
 
 from papayya.agents import content
-from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents._run_context.run_context import RunContext
-from papayya.agents.agent import Agent, AgentLike
-from papayya.agents.approvals import Interruption, approval
+from papayya.agents.agent import Agent
+from papayya.agents.approvals import Interruption
 from papayya.agents.content import MessageContent
+from papayya.agents.definition import Subagent
 from papayya.agents.guardrails import (
     BoundGuardrail,
     Guardrail,
@@ -16,17 +16,17 @@ from papayya.agents.guardrails import (
     Phase,
     guardrail,
 )
-from papayya.agents.hooks import Hooks, LoggingHooks
-from papayya.agents.run_result import Run, RunStatus
+from papayya.agents.hooks import AgentLike, Hooks, LoggingHooks
+from papayya.agents.run_result import Run, RunStatus, ToolCall
 from papayya.agents.run_state import RunState, Transcript
-from papayya.agents.run_stream import (
+from papayya.agents.run_stream import RunStream
+from papayya.agents.stream_events import (
     AgentUpdatedStreamEvent,
     RawResponsesStreamEvent,
     RunItemStreamEvent,
-    RunStream,
     StreamEvent,
 )
-from papayya.agents.subagents import Subagent
+from papayya.agents.tools.approval_rules import approval
 from papayya.agents.tools.function_tool import FunctionTool, tool
 from papayya.agents.tools.mcp_servers import MCPServer
 from papayya.errors import (

@@ -1,4 +1,4 @@
-"""Any value as JSON data, as something the ledger can hold, or as text for a model."""
+"""Converts any value to JSON data, to a form that the ledger can store, or to text for a model."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from papayya.errors import EncodingError
 
 
 def as_data(value: Any) -> Any:
-    """The value as JSON data. Raises `EncodingError` if it holds an object that has no such form."""
+    """Return the value as JSON data. Raises `EncodingError` if it holds an object that has no such form."""
     try:
         return pydantic_core.to_jsonable_python(
             value, fallback=_from_array, bytes_mode="base64", inf_nan_mode="strings"
@@ -28,7 +28,7 @@ def _from_array(value: Any) -> Any:
 
 
 def storable(value: Any) -> Any:
-    """A copy that the ledger can hold, and that later changes to the value leave alone.
+    """Return a copy that the ledger can store, and that later changes to the value do not affect.
 
     Raises `EncodingError` as `as_data` does.
     """
@@ -39,7 +39,7 @@ def storable(value: Any) -> Any:
 
 
 def with_markers(value: Any) -> tuple[Any, list[str]]:
-    """Like `storable`, with a marker for each object that has no JSON form. Also gives their types."""
+    """Like `storable`, but put a marker for each object with no JSON form. Also return their types."""
     with contextlib.suppress(EncodingError):
         return storable(value), []
     left_out: list[str] = []
@@ -50,13 +50,12 @@ def with_markers(value: Any) -> tuple[Any, list[str]]:
         left_out.append(name := type(part).__name__)
         return {**values.opaque(part), "s": f"[a value of type {name}, which cannot be shown as text]"}
 
-    return previews.plain(_without_bytes(values.encode_lossy(value, mark))), left_out or [
-        type(value).__name__
-    ]
+    marked = previews.plain(_without_bytes(values.encode_lossy(value, mark)))
+    return marked, left_out or [type(value).__name__]
 
 
 def as_text(result: Any) -> str:
-    """A result as the model reads it. Bytes are shown as text if they are UTF-8, and else by a marker."""
+    """Return a result as the model reads it. Bytes appear as text if they are UTF-8, or else as a marker."""
     with contextlib.suppress(EncodingError):  # `as_data` may still have a form for it.
         tree = values.encode(result)
         if (readable := _without_bytes(tree)) != tree:

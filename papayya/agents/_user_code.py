@@ -1,4 +1,8 @@
-"""Calls the user's functions, sync or async, without blocking the event loop."""
+"""Calls the user's functions, sync or async, without blocking the event loop.
+
+A sync function runs in a thread. A timeout or a cancellation ends only the wait for that thread, which
+keeps running, so this module also keeps a second try from running beside the first.
+"""
 
 import contextlib
 import contextvars
@@ -23,43 +27,44 @@ from papayya.errors import (
 
 logger = logging.getLogger("papayya")
 
-PASS_THROUGH = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
-"""These are about the item, and no run turns them into a result of its own."""
+ITEM_ERRORS = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
+"""The exceptions that concern the whole item. They are never wrapped, or shown to a model as a result."""
 
-_work: contextvars.ContextVar[Hashable] = contextvars.ContextVar("papayya_work", default=None)
+_current_call: contextvars.ContextVar[Hashable] = contextvars.ContextVar("papayya_call", default=None)
 _threads: dict[Future[Any], Hashable] = {}
-"""What each running thread is for. It goes on when the wait for it is cut off."""
+"""The threads that are running, each with the tool call that started it."""
 
 
 @contextlib.asynccontextmanager
-async def alone(work: Hashable) -> AsyncIterator[None]:
-    """Wait for any thread that an earlier attempt of this work left running."""
-    for thread in [thread for thread, purpose in _threads.copy().items() if purpose == work]:
+async def after_earlier_threads(tool_call: Hashable) -> AsyncIterator[None]:
+    """Wait for any thread that this tool call left running, in an earlier try or attempt. Then enter."""
+    for thread in [thread for thread, owner in _threads.copy().items() if owner == tool_call]:
         with contextlib.suppress(Exception):
             await result_of(thread)
-    token = _work.set(work)
+    token = _current_call.set(tool_call)
     try:
         yield
     finally:
-        _work.reset(token)
+        _current_call.reset(token)
 
 
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a sync one in a thread of its own."""
     if is_async(fn):
         return await fn(*args, **kwargs)
     return await _awaited(await result_of(_start(functools.partial(fn, *args, **kwargs))))
 
 
-class Attempts:
-    """The attempts of one tool call. A sync function goes on after its timeout, and may yet succeed."""
+class ToolTries:
+    """The tries of one tool call. A sync function that timed out may yet succeed, and must not run again."""
 
     def __init__(self) -> None:
         self._left_running: dict[Hashable, Future[Any]] = {}
 
-    async def call(self, key: Hashable, fn: "functools.partial[Any]") -> Any:
-        """Like `call`, but the result of a thread that an earlier attempt left running is used if it has one.
+    async def call(self, key: Hashable, fn: functools.partial[Any]) -> Any:
+        """Call `fn`, unless the thread of an earlier try goes on to return a result.
 
-        `key` stands for the function and its arguments.
+        `key` identifies the function and its arguments.
         """
         if is_async(fn.func):
             return await fn()
@@ -75,7 +80,7 @@ class Attempts:
 
 def _start(fn: Callable[[], Any]) -> Future[Any]:
     thread = in_thread(fn, name="papayya-call")
-    _threads[thread] = _work.get()
+    _threads[thread] = _current_call.get()
     thread.add_done_callback(_threads.pop)
     return thread
 
@@ -85,11 +90,11 @@ async def _awaited(result: Any) -> Any:
 
 
 @contextlib.contextmanager
-def named_errors() -> Iterator[None]:
-    """Turn any foreign exception into an `UnexpectedError`."""
+def wrap_errors() -> Iterator[None]:
+    """Log any exception that is not papayya's own, and raise it as an `UnexpectedError`."""
     try:
         yield
-    except (RunaError, *PASS_THROUGH):
+    except (RunaError, *ITEM_ERRORS):
         raise
     except Exception as error:
         logger.error("An agent's run met an unexpected error", exc_info=error)

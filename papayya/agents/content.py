@@ -1,4 +1,4 @@
-"""The parts of a message that holds images as well as text."""
+"""Builds the parts of a message that holds images as well as text."""
 
 import base64
 import mimetypes
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 __all__ = ["MessageContent", "image", "parts", "text"]
 
 MessageContent = str | Sequence[str | Path | dict[str, Any]]
+"""A message for an agent: text, or a list of parts. `parts` says how each part is read."""
 
 _IMAGE_TYPES = {
     ".png": "image/png",
@@ -24,13 +25,19 @@ _WEB = ("http://", "https://")
 
 
 def text(value: str) -> dict[str, Any]:
+    """Make a part that is sent as text, even if it looks like an image's name or address."""
     if not isinstance(value, str):
         raise TypeError(f"content.text takes a string, not a {type(value).__name__}.")
     return {"type": "text", "text": value}
 
 
 def image(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """From a web address, a data URI, or a file, which is read now."""
+    """Make an image part from a web address, a data URI, or the path of a file, which is read now.
+
+    Raises:
+        ValueError: The file's name does not end like an image's.
+        OSError: The file cannot be read.
+    """
     if not (isinstance(source, str) and source[:8].lower().startswith((*_WEB, "data:"))):
         path = Path(source)
         kind = _IMAGE_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path)[0] or ""
@@ -41,7 +48,15 @@ def image(source: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def parts(message: MessageContent) -> list[dict[str, Any]]:
-    """Each item as a part. A string is text or an image's address, and never has a file read."""
+    """Return a message as a list of parts, in the Chat Completions format.
+
+    In a list, a `Path` is an image file, and a dict with a `type` is already a part. A string is an image if
+    it is an image's web address or data URI, and is otherwise text. A string is never read as a file.
+
+    Raises:
+        TypeError: The message, or one of its parts, has another type.
+        ValueError: The list is empty, or one of its strings looks like the name of an image file.
+    """
     if isinstance(message, str):
         return [text(message)]
     if not isinstance(message, list | tuple):

@@ -1,15 +1,14 @@
 """Draws an agent, with its tools, MCP servers and subagents."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from papayya.agents.definition import AgentDefinition
 from papayya.agents.subagents import reachable_agents
 from papayya.errors import UserError
 
-if TYPE_CHECKING:
-    from papayya.agents.agent import Agent
 
-
-def draw(root: "Agent") -> Any:
+def draw(root: AgentDefinition) -> Any:
+    """Return a `graphviz.Digraph` in which a delegate's edge is dotted and a handoff's is dashed."""
     try:
         import graphviz
     except ModuleNotFoundError:

@@ -24,10 +24,11 @@ from papayya.agents._evaluation.reports import CaseReport, Report
 from papayya.agents._json_data import as_data
 from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.record_groups import ROOT_GROUP
+from papayya.agents._run.run_call import RunCall
 from papayya.agents._run.run_input import checked_message
-from papayya.agents._run.runner import Running
+from papayya.agents._run.runner import Runner
 from papayya.agents._setup import setting_checks
-from papayya.agents.agent import Agent
+from papayya.agents.definition import AgentDefinition
 from papayya.agents.run_result import Run
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.client._local_runs.element_ids import Element
@@ -55,7 +56,7 @@ class Evaluation:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: AgentDefinition,
         dataset: Iterable[Case],
         *,
         judge: str | Model | None,
@@ -126,9 +127,7 @@ class Evaluation:
         """The body of a case's item."""
         frame, case = active_context.current(), Case(**given)
         assert frame is not None
-        running = Running(self._agent._fresh_copy(), case.input, None, None, None, {}, is_unattended=True)
-        running.begin()
-        run = await running.finish()
+        run = await Runner(RunCall(self._agent._fresh_copy(), case.input, is_unattended=True)).finish()
         frame.attempt.limits = dataclasses.replace(
             frame.attempt.limits, budget_nanos=None
         )  # It was the agent's.
@@ -175,7 +174,7 @@ def _thresholds(threshold: float | None, by_name: dict[str, float]) -> dict[str,
     return {**usual, **by_name}
 
 
-def _definition(root: Agent) -> Any:
+def _definition(root: AgentDefinition) -> Any:
     """Cases that were graded before a change to any of this would not speak for the agent as it is."""
 
     def code(value: Any) -> Any:

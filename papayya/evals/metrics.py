@@ -12,9 +12,8 @@ from papayya.agents import _user_code
 from papayya.agents._evaluation.cases import Case
 from papayya.agents._evaluation.reports import EvaluationResult, Status
 from papayya.agents._json_data import as_data, as_text
-from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents._setup.output_type import output_type_of
-from papayya.agents.run_result import Run
+from papayya.agents.run_result import Run, ToolCall
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.durable.decorators import mark_degraded
 from papayya.errors import ModelBehaviorError, message_of
@@ -211,7 +210,7 @@ async def _judge(metric: _Judged, evidence: dict[str, Any], judge: str | Model) 
         score, reason = verdict.parse(
             request_cleanup.text_of(field(response, "output", 0, "content"))
         ).measured()
-    except _user_code.PASS_THROUGH:
+    except _user_code.ITEM_ERRORS:
         raise
     except Exception as error:
         reason = f"the judge failed: {credentials.shorten(message_of(error), 1000) or type(error).__name__}"

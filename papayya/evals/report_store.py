@@ -15,16 +15,15 @@ from papayya._util.threads import result_of
 from papayya.agents._evaluation.cases import Case, key_of
 from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.agents._json_data import storable
-from papayya.agents._loop.trace_builder import ToolCall
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import records_of, results_from
-from papayya.agents.run_result import Run
+from papayya.agents.run_result import Run, ToolCall
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.models.interface import counts_of, usage_of
 from papayya.tracing import trace_store as trace_stores
 
 if TYPE_CHECKING:
-    from papayya.agents.agent import Agent
+    from papayya.agents.definition import AgentDefinition
 
 _COLUMNS = store_tables.reports.c
 
@@ -115,7 +114,7 @@ def run_data(run: Run) -> dict[str, Any]:
     }
 
 
-def run_from(data: dict[str, Any], agent: "Agent | None") -> Run:
+def run_from(data: dict[str, Any], agent: "AgentDefinition | None") -> Run:
     """Without its agent, it has no interruptions."""
     named = {each.name: each for each in reachable_agents(agent)} if agent else {}
     return Run(

@@ -12,7 +12,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._serialization import values
 from papayya._util.threads import result_of
 from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, RunState, Transcript
-from papayya.agents._loop.journal import usage_in
+from papayya.agents._loop.step_notes import usage_in
 from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.record_groups import ROOT_GROUP
 from papayya.agents._run.run_input import RunInput, checked_message, read_item_input

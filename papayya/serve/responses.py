@@ -12,8 +12,9 @@ from papayya._ledger.open_databases import Database
 from papayya._serialization import digests
 from papayya._util.threads import result_of, spawn
 from papayya.agents import Agent, Run, RunStream
+from papayya.agents._run.run_call import RunCall, RunOptions
 from papayya.agents._run.run_input import checked_message
-from papayya.agents._run.runner import Running, RunOptions
+from papayya.agents._run.runner import Runner
 from papayya.errors import (
     CreditExhausted,
     DuplicateToolCallError,
@@ -40,10 +41,10 @@ class Interrupted(Exception):
 
 class RequestedRun:
     def __init__(
-        self, agent: Agent, running: Running, run_id: str, *, by_id: bool, has_completed: bool = False
+        self, agent: Agent, call: RunCall, run_id: str, *, by_id: bool, has_completed: bool = False
     ) -> None:
         self._has_completed = has_completed
-        self._agent, self._running, self.run_id, self._by_id = agent, running, run_id, by_id
+        self._agent, self._call, self.run_id, self._by_id = agent, call, run_id, by_id
 
     @classmethod
     async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> "RequestedRun":
@@ -54,7 +55,7 @@ class RequestedRun:
                 state = await paused_runs.state_for(request, agent, ledger)
                 return cls(
                     agent,
-                    Running(agent, state, None, None, None, {}),
+                    RunCall(agent, state),
                     state.run_id,
                     by_id=request.state is None,
                 )
@@ -66,17 +67,17 @@ class RequestedRun:
                 else str(uuid.uuid4())
             )
             options = RunOptions(run_id=id, user_id=request.user_id or None)
-            running = Running(agent, checked_message(message), None, None, request.session_id, options)
+            call = RunCall(agent, checked_message(message), session=request.session_id, options=options)
             has_completed = bool(idempotency_key) and await result_of(
                 ledger.read(paused_runs.check_retry, id, request)
             )
-            return cls(agent, running, id, by_id=False, has_completed=has_completed)
+            return cls(agent, call, id, by_id=False, has_completed=has_completed)
         except (UserError, TypeError, ValueError) as error:
             raise PapayyaAPIError(422, str(error)) from None
 
     async def payload(self) -> dict[str, Any]:
-        self._running.begin()
-        return await self._ending(self._running.finish())
+        runner = Runner(self._call)
+        return await self._ending(runner, runner.finish())
 
     async def events(self) -> AsyncIterator[str]:
         """Server-sent events. A client that leaves cancels the run, unless that had already completed."""
@@ -97,9 +98,9 @@ class RequestedRun:
                 task.cancel()
 
     async def _stream_into(self, queue: "asyncio.Queue[dict[str, Any] | None]") -> None:
-        async def read() -> Run:
+        async def read(runner: Runner) -> Run:
             event: Any
-            async with contextlib.aclosing(RunStream(self._running)) as stream:
+            async with contextlib.aclosing(RunStream(lambda: runner)) as stream:
                 async for event in stream:
                     if event.type == "raw_response_event" and event.data.text:
                         queue.put_nowait({"type": "token", "text": event.data.text})
@@ -112,7 +113,8 @@ class RequestedRun:
             queue.put_nowait({"type": "error", "status": status, "error": message, "run_id": self.run_id})
 
         try:
-            queue.put_nowait({"type": "run", **await self._ending(read())})
+            runner = Runner(self._call)
+            queue.put_nowait({"type": "run", **await self._ending(runner, read(runner))})
         except (PapayyaAPIError, Interrupted) as error:
             fail(error.status if isinstance(error, PapayyaAPIError) else 503, str(error))
         except Exception:
@@ -120,13 +122,13 @@ class RequestedRun:
             fail(500, "The server failed. Its log says why.")
         queue.put_nowait(None)
 
-    async def _ending(self, work: Awaitable[Run]) -> dict[str, Any]:
+    async def _ending(self, runner: Runner, work: Awaitable[Run]) -> dict[str, Any]:
         try:
             run = await work
         except (WorkloadPaused, CreditExhausted) as fence:
-            run = self._running.held_by(fence)
+            run = runner.paused_by(fence)
         except Suspended:
             raise Interrupted(self.run_id) from None
-        if self._by_id and isinstance(self._running.error, DuplicateToolCallError):
+        if self._by_id and isinstance(runner.error, DuplicateToolCallError):
             raise paused_runs.already_resumed(self.run_id, "another resume came first")
         return {**run.to_payload(), "agent": self._agent.name}

@@ -1,11 +1,10 @@
-"""A model that says what it is told to."""
+"""`ScriptedModel`, which gives the replies that a test wrote for it."""
 
 import collections
 import json
 import re
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from papayya.agents import _user_code
 from papayya.agents._json_data import as_data, as_text
@@ -19,33 +18,48 @@ _NAME = "scripted"
 _CHARACTERS_PER_TOKEN = 4
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     name: str
     arguments: str
 
 
 def tool_call(tool: str | FunctionTool, /, **arguments: Any) -> Any:
-    """A reply of a `ScriptedModel` that calls the tool. Put several in a list to call them at once."""
+    """Make a reply for a `ScriptedModel` that calls a tool. Put several in a list to call them at once.
+
+    Args:
+        tool: The tool, or its name. A handoff's name is like `"transfer_to_billing"`.
+        **arguments: The call's arguments.
+    """
     return _Call(tool if isinstance(tool, str) else tool.name, json.dumps(as_data(arguments)))
 
 
 class ScriptedModel:
-    """Gives its replies in order, and keeps what it was asked in `requests`.
+    """A model that gives the replies of a script in order, and keeps the requests that it gets.
 
-    A reply is text, a `tool_call`, a list of calls with or without text, an exception to raise, any other
-    value to send as JSON, or a function of the `ModelRequest` that gives one of those. Usage counts a
-    token for every four characters. It is free, unless `set_price("scripted", ...)` is called after.
+    Its usage counts one token for every four characters. It costs nothing, unless you call
+    `set_price("scripted", ...)` after constructing it.
+
+    Args:
+        *replies: Each is text, a `tool_call`, a list of calls with or without text, an exception to raise,
+            any other value to send as JSON, or a function of the `ModelRequest` that returns one of those.
+
+    Example:
+        model = ScriptedModel(tool_call(find_order, order=7), "It has shipped.")
+        with offline(model):
+            assert Support().run_sync("Where is order 7?").output == "It has shipped."
     """
 
     model = _NAME
+    """The name under which its calls are recorded and priced."""
 
     def __init__(self, *replies: Any) -> None:
         self._replies = collections.deque(replies)
         self.requests: list[ModelRequest] = []
+        """The requests so far, oldest first."""
         set_price(_NAME, input=0, output=0)
 
     async def get_response(self, request: ModelRequest) -> ModelResponse:
+        """Return the script's next reply. Raises `UserError` if none is left."""
         self.requests.append(request)
         number = len(self.requests)
         if not self._replies:
@@ -60,23 +74,19 @@ class ScriptedModel:
         has_calls = isinstance(reply, list) and any(isinstance(part, _Call) for part in reply)
         parts = reply if has_calls else [reply]
         calls = [part for part in parts if isinstance(part, _Call)]
-        item = stream_assembly.assistant_item(
-            "".join(as_text(part) for part in parts if not isinstance(part, _Call)),
-            [
-                stream_assembly.tool_call(f"call_{number}_{n}", c.name, c.arguments)
-                for n, c in enumerate(calls, 1)
-            ],
-        )
+        made = [stream_assembly.tool_call(f"call_{number}_{n}", *call) for n, call in enumerate(calls, 1)]
+        said = "".join(as_text(part) for part in parts if not isinstance(part, _Call))
+        item = stream_assembly.assistant_item(said, made)
         input, output = (len(json.dumps(text)) // _CHARACTERS_PER_TOKEN for text in (request.messages, item))
         return ModelResponse([item], Usage(1, input, output, input + output))
 
     async def stream_response(self, request: ModelRequest) -> AsyncIterator[StreamDelta]:
+        """Yield the script's next reply: its text word by word, then its calls, then its usage."""
         response = await self.get_response(request)
         [item] = response.output
         for word in re.findall(r"\S+\s*|\s+", item["content"] or ""):
             yield StreamDelta(text=word)
         for index, call in enumerate(item["tool_calls"] or ()):
-            yield StreamDelta(
-                None, index, call["id"], call["function"]["name"], call["function"]["arguments"]
-            )
+            function = call["function"]
+            yield StreamDelta(None, index, call["id"], function["name"], function["arguments"])
         yield StreamDelta(usage=response.usage)

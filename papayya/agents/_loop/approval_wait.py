@@ -1,60 +1,67 @@
-"""Finds what people have decided about tool calls, and parks the item until they do."""
+"""Reads what people have decided about tool calls, and parks the item until they decide."""
 
 import json
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NoReturn
 
-from papayya._fences import APPROVAL, FenceViolation
+from papayya._fences import Fence, FenceViolation
 from papayya._ledger.rows import approval_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import previews, values
+from papayya._statuses import ItemStatus
 from papayya._util.threads import result_of
 from papayya.agents._loop.journal import Journal
 from papayya.agents.approvals import ApprovalPending, Interruption
 from papayya.agents.tools.function_tool import FunctionTool
 from papayya.durable import active_context
-from papayya.durable._attempt.backend import Ending
+from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._steps.waiter import Waiter
 from papayya.errors import UserError
 
-Wait = tuple[Approval, Interruption]
+WaitingCall = tuple[Approval, Interruption]
+"""A call that waits for a person, as the ledger keeps it and as the run's caller sees it."""
 
 
-class Waiting(BaseException):
-    """Carries the calls that wait for a person up to the top of the run."""
+@dataclass(eq=False)
+class NeedsApproval(BaseException):
+    """Carries the calls that wait for a person up to the top of the run, through any delegates."""
 
-    def __init__(self, waits: Sequence[Wait]) -> None:
-        self.waits = waits
+    calls: Sequence[WaitingCall]
 
 
 class Decisions:
-    """As they stood when this drive first looked. A later one has the item driven again."""
+    """A run's requests for approval, as they stood when this attempt first read them.
 
-    def __init__(self, journal: Journal, blocked: int | None, is_unattended: bool) -> None:
-        """`blocked` is the thread that waits in `run_sync`."""
-        self._attempt, self._group, self._blocked = journal.attempt, journal.group, blocked
+    A decision that arrives later starts another attempt.
+    """
+
+    def __init__(self, journal: Journal, blocked_thread: int | None, is_unattended: bool) -> None:
+        """`blocked_thread` is the id of the thread that waits in `run_sync`, if one does."""
+        self._attempt, self._group, self._blocked_thread = journal.attempt, journal.group, blocked_thread
         self._is_unattended = is_unattended
-        self._asked: dict[str, Approval] | None = None
+        self._requests: dict[str, Approval] | None = None
 
-    async def asked(self) -> dict[str, Approval]:
-        """This run's requests, by call id."""
-        if self._asked is None:
+    async def requests(self) -> dict[str, Approval]:
+        """Return this run's requests, by call id."""
+        if self._requests is None:
             found = await result_of(self._attempt.backend.approvals())
-            if self._asked is None:
-                self._asked = {each.call_id: each for each in found if each.agent_run == self._group}
-        return self._asked
+            if self._requests is None:  # A concurrent call may have read them meanwhile.
+                self._requests = {each.call_id: each for each in found if each.agent_run == self._group}
+        return self._requests
 
-    async def standing(self, tool: str) -> Approval | None:
-        """The decision that was made for all of a tool's calls."""
-        return next(
-            (each for each in (await self.asked()).values() if each.always and each.tool == tool), None
-        )
+    async def for_all_calls_of(self, tool: str) -> Approval | None:
+        """Return the decision that was made on this tool with `always`, if there is one."""
+        requests = (await self.requests()).values()
+        return next((each for each in requests if each.always and each.tool == tool), None)
 
-    async def take(self, call_id: str, problem: str | None = None) -> None:
-        """Act on a decision or, given the `problem` with its edit, open the request again."""
+    async def apply(self, call_id: str, problem: str | None = None) -> None:
+        """Mark a decision as acted on. Given a `problem` with its edited arguments, reopen the request."""
         await result_of(self._attempt.backend.apply_decision(call_id, problem))
 
-    def request(self, call: Interruption, tool: FunctionTool, now: float) -> Approval:
+    def new_request(self, call: Interruption, tool: FunctionTool) -> Approval:
+        """Make the request that `park` stores. Raises `UserError` if nobody could answer it."""
         if not (self._attempt.backend.accepts_decisions or self._is_unattended):
             raise UserError(
                 f"Tool {tool.name} needs approval, and nobody can answer an item on a checkpoint store. "
@@ -68,34 +75,31 @@ class Decisions:
             arguments=call.arguments,
             preview=json.dumps(previews.preview(values.encode_lossy(json.loads(call.arguments)), "input")),
             parameters=json.dumps(tool.params_json_schema),
-            expires_at=tool.approval_timeout and now + tool.approval_timeout,
+            expires_at=tool.approval_timeout and time.time() + tool.approval_timeout,
         )
 
-    async def park(self, waits: Sequence[Wait]) -> NoReturn:
-        attempt, requests = self._attempt, [request for request, _ in waits]
+    async def park(self, calls: Sequence[WaitingCall]) -> NoReturn:
+        """Park the item on these calls, and raise `ApprovalPending`. An unattended run only raises."""
+        attempt, requests = self._attempt, [request for request, _ in calls]
         reason = approval_rows.waiting_reason(requests)
 
         def pending() -> ApprovalPending:
-            return ApprovalPending(reason, attempt.id, [interruption for _, interruption in waits])
+            return ApprovalPending(reason, attempt.id, [interruption for _, interruption in calls])
 
         if self._is_unattended:
             raise pending()
-        with attempt.lock:  # A step on the blocked thread's loop cannot finish, so it is not waited for.
-            is_stuck = any(call.interrupt and call.thread == self._blocked for call in attempt.calls)
-        parked = attempt.stop(
-            Ending(
-                status="paused",
-                reason=reason,
-                pause_reason=APPROVAL,
-                violation=FenceViolation(APPROVAL, reason),
-                approvals=requests,
-                raises=pending,
-            ),
-            now=is_stuck,
+        ending = Ending(
+            status=ItemStatus.PAUSED,
+            reason=reason,
+            pause_reason=Fence.APPROVAL,
+            violation=FenceViolation(Fence.APPROVAL, reason),
+            approvals=requests,
+            raises=pending,
         )
+        # A step on the blocked thread's event loop cannot finish, so the item must not wait for it.
+        parked = attempt.stop(ending, now=attempt.has_async_step_on(self._blocked_thread))
         await attempt.unwind(active_context.scope_in(attempt), Waiter(is_async=True))
         assert attempt.ending is not None
-        # It is `released` if the last answer came while it was parking. Its caller still has to resume it.
-        raise (
-            pending() if parked and attempt.ending.status == "released" else attempt.ending.error(attempt.id)
-        )
+        # The item is released if the last decision came while it was parking. Its caller still resumes it.
+        is_released = parked and attempt.ending.status == AttemptStatus.RELEASED
+        raise pending() if is_released else attempt.ending.error(attempt.id)

@@ -1,5 +1,6 @@
-"""Runs an agent's compactor, and builds the model's input from what it kept."""
+"""Runs an agent's compactor, and builds the model's input from what the compactor kept."""
 
+import contextlib
 import copy
 import json
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from papayya._serialization import digests
 from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
-from papayya.agents._loop.journal import key_for, usage_noted
+from papayya.agents._loop.journal import key_for, returning
+from papayya.agents._loop.step_notes import notes_of, recorded_usage
+from papayya.agents._run.run_input import is_message
 from papayya.context.compaction import default_compactor, repair_tool_pairs
 from papayya.durable.types import TaskEntry
 from papayya.errors import UserError
@@ -17,10 +20,11 @@ _GAP = {"role": "user", "content": "(Earlier messages have been left out.)"}
 
 
 def model_input(conversation: Conversation) -> list[ConversationItem]:
+    """Return the messages to send, with what memory and knowledge found placed before the run's message."""
     items, message = conversation.window, conversation.items[conversation.start]
-    if conversation.session is not None or conversation.starter.compactor is not None:
+    if conversation.session is not None or conversation.first_agent.compactor is not None:
         items = repair_tool_pairs(items)
-        # Providers want the user to speak first, and to be asked something last.
+        # Providers require that the user speaks first, and that the assistant does not speak last.
         spoken = [item for item in items if item.get("role") != "system"]
         if not spoken or spoken[-1].get("role") == "assistant":
             items.append(message)
@@ -30,53 +34,47 @@ def model_input(conversation: Conversation) -> list[ConversationItem]:
     return [*items[:at], *conversation.retrieved, *items[at:]]
 
 
-async def compact_input(conversation: Conversation, reply: TaskEntry, key: str, *, is_closed: bool) -> None:
-    """Once a reply's calls have their results. `is_closed` means that the next reply is already recorded."""
-    kept = await _compacted(conversation, conversation.window, reply, key_for(key, "input"), is_closed)
+async def compact_input(conversation: Conversation, reply: TaskEntry, *, records_only: bool) -> None:
+    """Compact what the model is sent next, once the calls of this reply have their results."""
+    kept = await _compacted(conversation, conversation.window, reply, "input", records_only)
     if kept is not None:
-        conversation.cut = kept, len(conversation.items)
+        conversation.compaction = kept, len(conversation.items)
 
 
-async def compact_history(conversation: Conversation, reply: TaskEntry, key: str, *, is_closed: bool) -> None:
-    """At the end. A history that was cut on the way stays cut, or the next run would overflow again."""
-    kept = await _compacted(conversation, conversation.items, reply, key_for(key, "history"), is_closed)
-    conversation.compacted = conversation.window if kept is None and conversation.cut else kept
+async def compact_history(conversation: Conversation, reply: TaskEntry, *, records_only: bool) -> None:
+    """Compact the history that the run leaves behind, once this reply has answered.
+
+    What was compacted during the run stays compacted, or the next run's input would be too long again.
+    """
+    kept = await _compacted(conversation, conversation.items, reply, "history", records_only)
+    conversation.compacted_history = conversation.window if kept is None and conversation.compaction else kept
 
 
 async def _compacted(
-    conversation: Conversation, items: list[ConversationItem], reply: TaskEntry, key: str, is_closed: bool
+    conversation: Conversation, items: list[ConversationItem], reply: TaskEntry, what: str, records_only: bool
 ) -> list[ConversationItem] | None:
-    """A user's compactor may be dear or random, so what it keeps is recorded, mostly as positions."""
-    compactor, journal, tokens = (
-        conversation.starter.compactor,
-        conversation.journal,
-        usage_noted(reply).total_tokens,
-    )
+    """Return what the compactor keeps of the items, or `None` if it changes nothing.
+
+    A user's compactor may be expensive or random, so its result is recorded, as positions where possible.
+    """
+    compactor, journal = conversation.first_agent.compactor, conversation.journal
+    tokens = recorded_usage(reply).total_tokens
     if compactor is None or compactor is default_compactor:
         return compactor and default_compactor(items, tokens)
     given_digests = [digests.digest(item) for item in items]
-    if entry := journal.find(key := key_for(key, given_digests)):
+    if entry := journal.find(key := key_for(key_for(notes_of(reply).reply_id, what), given_digests)):
         return [items[part] if isinstance(part, int) else part for part in journal.result(entry)]
-    if is_closed or (given := await _user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
+    if records_only or (given := await _user_code.call(compactor, copy.deepcopy(items), tokens)) is None:
         return None
-    kept, positions = (
-        repair_tool_pairs(_checked(given), items),
-        {digest: n for n, digest in enumerate(given_digests)},
-    )
-
-    async def record() -> Any:
-        return [positions.get(digests.digest(item), item) for item in kept]
-
-    await journal.note(key, conversation.place, "compact", record)
+    kept = repair_tool_pairs(_checked(given), items)
+    positions = {digest: n for n, digest in enumerate(given_digests)}
+    record = [positions.get(digests.digest(item), item) for item in kept]
+    await journal.internal_step(key, conversation.place, "compact", returning(record))
     return kept
 
 
 def _checked(given: Any) -> list[ConversationItem]:
-    try:
-        if isinstance(given, list | tuple) and all(
-            isinstance(item, dict) and "role" in item for item in given
-        ):
+    if isinstance(given, list | tuple) and all(map(is_message, given)):
+        with contextlib.suppress(TypeError, ValueError):
             return list(json.loads(json.dumps(given)))
-    except (TypeError, ValueError):
-        pass
     raise UserError("A compactor must return a list of messages, as JSON data, or None to change nothing.")

@@ -18,7 +18,7 @@ _MAX_DEPTH = 50
 def checked_message(
     response: ModelResponse, tools: Collection[str], claim: Callable[[object], str]
 ) -> ConversationItem:
-    """The assistant's message, with ids that `claim` gave. Raises `ModelBehaviorError` if it is unusable."""
+    """Return the reply's message, with call ids from `claim`. Raises `ModelBehaviorError` if unusable."""
     given = field(response, "output", 0)
     text, calls = request_cleanup.text_of(field(given, "content")), field(given, "tool_calls") or []
     stopped = f" It stopped for {shorten(str(response.stop_reason), 50)!r}." if response.stop_reason else ""
@@ -54,7 +54,10 @@ def checked_message(
 
 
 def _one_object(arguments: Any) -> str:
-    """Text that every JSON parser reads alike, so that a person approves what the tool is given."""
+    """Return the arguments as a JSON object that every parser reads alike, so with no repeated key.
+
+    Otherwise a person could approve other values than those that the tool is given.
+    """
     text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
     repeats = False
 

@@ -1,7 +1,7 @@
-"""A run's turn on its session: waiting for it, reading it, and saving to it exactly once.
+"""Locks a run's session, reads its history, and saves the run's messages to it exactly once.
 
-What the session holds is read in each drive, and not recorded. So a run that was parked sees the turns
-that were saved meanwhile, which is the order that they will be stored in.
+The history is read in each attempt, and not recorded. So a run that was parked sees the exchanges that other
+runs saved meanwhile, which come before its own in the session.
 """
 
 import asyncio
@@ -15,12 +15,13 @@ from papayya._ledger.open_databases import Database
 from papayya._util.threads import result_of
 from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
-from papayya.agents._loop.journal import key_for, notes_of
+from papayya.agents._loop.journal import key_for
+from papayya.agents._loop.step_notes import StepNotes, notes_of
 from papayya.agents._run.run_input import checked_history
 from papayya.context._storage import database_sessions, locks
-from papayya.context._storage.database_sessions import SQLiteSession, StoredSession
+from papayya.context._storage.database_sessions import SQLiteSession, StoredSession, encode_messages
 from papayya.context.sessions import Session
-from papayya.durable._records.entries import noted
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
 from papayya.errors import UnexpectedError
 from papayya.models._wire import request_cleanup
@@ -28,102 +29,87 @@ from papayya.models.interface import ConversationItem
 
 
 @contextlib.asynccontextmanager
-async def turn_on_session(conversation: Conversation) -> AsyncIterator[None]:
+async def lock_and_load(conversation: Conversation) -> AsyncIterator[int]:
+    """Hold the session's lock, with its history added to the conversation. Yield the revision for `save`."""
     if (session := conversation.session) is None or was_saved(conversation):
-        yield
+        yield 0
         return
     ledger, id = await _ledger_of(session), getattr(session, "session_id", None)
-    name = (
-        ["session", str(id)] if isinstance(session, StoredSession) else [type(session).__qualname__, repr(id)]
-    )
+    is_stored = isinstance(session, StoredSession)
+    name = ["session", str(id)] if is_stored else [type(session).__qualname__, repr(id)]
     async with locks.acquire(ledger, name, f"another turn on session {id!r}"):
-        if _is_plain(session):
-            conversation.revision, history = await result_of(
-                ledger.read_with_retry(database_sessions.load, session.session_id)
-            )
+        if _is_built_in(session):
+            revision, history = await result_of(ledger.read_with_retry(database_sessions.load, str(id)))
         else:
-            history = checked_history(await session.get_items())
-        conversation.items[:0], conversation.start = history, len(history)
-        yield
+            revision, history = 0, checked_history(await session.get_items())
+        conversation.prepend_history(history)
+        yield revision
 
 
-async def save(conversation: Conversation, reply: TaskEntry) -> None:
-    journal, session, turn = conversation.journal, conversation.session, notes_of(reply)["turn"]
-    if session is None or journal.find(key := key_for(turn, "save")):
+async def save(conversation: Conversation, reply: TaskEntry, revision: int) -> None:
+    """Add the run's messages to the session or, after compaction, replace the session's messages."""
+    journal, session, reply_id = conversation.journal, conversation.session, notes_of(reply).reply_id
+    if session is None or journal.find(key := key_for(reply_id, "save")):
         return
-    new, compacted = conversation.items[conversation.start :], conversation.compacted
-    is_there = not _is_plain(session) and await _is_there(conversation, key_for(turn, "saving"))
+    new, compacted = conversation.items[conversation.start :], conversation.compacted_history
+    is_there = not _is_built_in(session) and await _is_there(conversation, key_for(reply_id, "saving"))
 
     async def write() -> None:
-        if _is_plain(session):
-            whole = (
-                None
-                if compacted is None
-                else (conversation.revision, database_sessions.encode_messages(compacted))
-            )
-            written = (
-                key_for(journal.attempt.id, turn),
-                conversation.starter.name,
-                database_sessions.encode_messages(new),
-                whole,
-            )
-            await result_of(
-                (await _ledger_of(session)).write_with_retry(
-                    database_sessions.save_exchange, session.session_id, *written
-                )
-            )
+        if _is_built_in(session):
+            # The exchange is stored with its id, which makes saving it a second time harmless.
+            id, name = key_for(journal.attempt.id, reply_id), conversation.first_agent.name
+            whole = None if compacted is None else (revision, encode_messages(compacted))
+            exchange = session.session_id, id, name, encode_messages(new), whole
+            ledger = await _ledger_of(session)
+            await result_of(ledger.write_with_retry(database_sessions.save_exchange, *exchange))
         elif not is_there:
-            writing = (
-                session.add_items(_copy(new)) if compacted is None else session.set_items(_copy(compacted))
-            )
-            with _user_code.named_errors():
-                # Cut off between clearing and adding, it would lose everything.
-                await asyncio.shield(writing)
+            method, items = (session.add_items, new) if compacted is None else (session.set_items, compacted)
+            with _user_code.wrap_errors():
+                # A cancellation between clearing and adding would lose every message.
+                await asyncio.shield(method(json.loads(json.dumps(items, ensure_ascii=False))))
 
-    await journal.note(
-        key, conversation.place, "save", write, notes={"saves": [notes_of(reply)["key"], turn]}
-    )
+    notes = StepNotes(saves=[notes_of(reply).key, reply_id])
+    await journal.internal_step(key, conversation.place, "save", write, notes=lambda: notes)
 
 
 async def _is_there(conversation: Conversation, key: str) -> bool:
-    """A user's session has nowhere to put the turn's id, so after a crash its messages are looked for."""
+    """Return whether an attempt that crashed had already written to a session of the user's own class.
+
+    Such a session has nowhere to keep the exchange's id. So the first attempt records digests of the messages
+    that it is about to write, and a later attempt looks for those messages in the session.
+    """
     journal, start = conversation.journal, conversation.start
 
-    async def mark() -> list[Any]:
-        kept = conversation.compacted
-        return [start, _gist(conversation.items[start:])] if kept is None else [0, _gist(kept)]
+    async def intent() -> list[Any]:
+        kept = conversation.compacted_history
+        return [start, _digests(conversation.items[start:])] if kept is None else [0, _digests(kept)]
 
     if (entry := journal.find(key)) is None:
-        await journal.note(key, conversation.place, "saving", mark)
+        await journal.internal_step(key, conversation.place, "saving", intent)
         return False
     since, meant = journal.result(entry)
-    found = _gist(conversation.items[since:start])
+    found = _digests(conversation.items[since:start])
     return any(found[n : n + len(meant)] == meant for n in range(len(found)))
 
 
-def _gist(items: list[ConversationItem]) -> list[str]:
+def _digests(items: list[ConversationItem]) -> list[str]:
     return [key_for(item["role"], request_cleanup.text_of(item.get("content"))) for item in items]
 
 
-def _copy(items: list[ConversationItem]) -> list[ConversationItem]:
-    return list(json.loads(json.dumps(items, ensure_ascii=False)))
-
-
 def was_saved(conversation: Conversation) -> bool:
-    """Whether the answer that stands has been. A fence may have had a saved one asked for again."""
+    """Return whether the run's current answer is in the session.
+
+    An earlier answer does not count if a fence has since had the model asked again.
+    """
     if conversation.session is None:
         return False
     journal = conversation.journal
-    saves = (
-        notes_of(entry)["saves"]
-        for entry in journal.entries
-        if "saves" in notes_of(entry) and not noted(entry, "error")
-    )
-    return any((reply := journal.find(key)) and notes_of(reply)["turn"] == turn for key, turn in saves)
+    saves = filter(None, (notes_of(entry).saves for entry in journal.entries if not call_notes(entry).error))
+    return any((reply := journal.find(key)) and notes_of(reply).reply_id == id for key, id in saves)
 
 
-def _is_plain(session: Session) -> bool:
-    """A subclass may have changed what is stored, so it is spoken to through its methods."""
+def _is_built_in(session: Session) -> bool:
+    """Return whether its tables can be used directly. A subclass may have changed what is stored."""
     return type(session) in (StoredSession, SQLiteSession)
 
 

@@ -1,6 +1,7 @@
-"""Where a run that has no item yet gets one. The turn loop knows nothing of Temporal, so it asks here."""
+"""Where a run that is not inside an item gets its item. It keeps this package independent of Temporal."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Protocol
 
 from papayya import _runtime
@@ -11,20 +12,33 @@ from papayya.durable.types import DurableRunConfig
 
 
 class ItemSource(Protocol):
-    def item(
-        self, config: DurableRunConfig, agent: AgentSpec, identity: object, *, for_workers: bool
-    ) -> Item:
-        """An unopened item. With `for_workers`, its input is all that a worker needs to go on with it.
+    """The client implements it on Temporal, and `testing.offline` implements it in memory."""
 
-        Its id may be used again only with the same `identity`.
+    def item(
+        self,
+        config: DurableRunConfig,
+        agent: AgentSpec,
+        identity: object,
+        *,
+        for_workers: bool,
+        resuming: Sequence[str],
+    ) -> Item:
+        """Return an item that is not yet open.
+
+        Args:
+            config: The item's ids and input.
+            agent: The agent whose run the item is.
+            identity: The item's id may be used again only with an equal identity.
+            for_workers: Whether a worker could continue the run from the item's input alone.
+            resuming: The ids of the calls that the resumed `RunState` waits on.
         """
 
     async def decide(self, id: str, ruling: Ruling) -> None:
-        """Raises `PapayyaAPIError` if the ruling has no effect."""
+        """Approve or reject one of the item's calls. Raises `PapayyaAPIError` if that has no effect."""
 
 
 def current() -> ItemSource:
-    """The runtime's item source. The default one is imported by name, as its package is above this one."""
+    """Return the runtime's item source. The default is imported by name, as its package is above this one."""
     source: ItemSource = (
         _runtime.current().services.item_source
         or importlib.import_module("papayya.client.temporal_item_source").OnTemporal()

@@ -1,20 +1,18 @@
-"""What a run starts from, whether a caller gives it or an item's input does."""
+"""What a run starts from, as a caller of `Agent.run` gives it or as an item's input holds it."""
 
 import json
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from papayya.agents import content
 from papayya.agents._json_data import as_text
+from papayya.agents._run_context.context_types import ContextType
 from papayya.context._storage import database_sessions
 from papayya.context.sessions import Session
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import InputError, UserError
 from papayya.models.interface import ConversationItem
-
-if TYPE_CHECKING:
-    from papayya.agents._run_context.context_types import ContextType
 
 _NO_INPUT = "Follow your instructions."
 _IDS = ("user_id", "session_id")
@@ -22,6 +20,8 @@ _IDS = ("user_id", "session_id")
 
 @dataclass(frozen=True)
 class RunInput:
+    """A run's message, with the history before it and whatever else the run was started with."""
+
     message: str | list[dict[str, Any]]
     history: list[ConversationItem]
     context: Any = None
@@ -35,36 +35,35 @@ class RunInput:
 
     @property
     def identity(self) -> Any:
-        """What must be the same for two calls to be one run."""
+        """What two calls with the same id must share in order to be one run."""
         return [self.message, self.user_id, self.session_id] if self.user_id or self.session else self.message
 
     @property
-    def as_input(self) -> dict[str, Any]:
+    def as_item_input(self) -> dict[str, Any]:
+        """The form in which the item stores it, and from which `read_item_input` reads it."""
         given = {
             "history": self.history or None,
             "context": self.context,
             "user_id": self.user_id,
             "session_id": self.session_id,
         }
-        return {
-            "message": self.message,
-            **{name: value for name, value in given.items() if value is not None},
-        }
+        return {"message": self.message} | {name: each for name, each in given.items() if each is not None}
 
 
 @dataclass(kw_only=True, eq=False)
 class ClassSpec(AgentSpec):
-    """An `Agent` class as hosts know it. A file or an event whose context does not fit is refused unrun."""
+    """The spec of an `Agent` class. It refuses a context that does not fit before any item is made."""
 
-    context_type: "ContextType"
+    context_type: ContextType
 
     def arguments(self, input: Any, style: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if style == "input":
-            context_from(input, self.context_type)
+            _context_from(input, self.context_type)
         return super().arguments(input, style)
 
 
 def checked_message(message: Any) -> str | list[dict[str, Any]]:
+    """Return the message as plain text or as JSON parts. Raises `TypeError` or `ValueError`."""
     if isinstance(message, str):
         return str.__str__(message)
     parts = content.parts(message)
@@ -74,13 +73,18 @@ def checked_message(message: Any) -> str | list[dict[str, Any]]:
         raise TypeError(f"A part of a message may hold only JSON data: {error}") from None
 
 
+def is_message(item: object) -> bool:
+    return isinstance(item, dict) and "role" in item
+
+
 def checked_history(history: Any) -> list[ConversationItem]:
-    if not (isinstance(history, list) and all(isinstance(item, dict) and "role" in item for item in history)):
+    if not (isinstance(history, list) and all(map(is_message, history))):
         raise UserError('history must be a list of messages, each like {"role": "user", "content": "Hi"}.')
     return list(history)
 
 
 def checked_session(session: Any, user_id: str | None) -> Session | None:
+    """Return the session that was given, or that a string names. Raises `UserError`."""
     if isinstance(session, str):
         return database_sessions.session(session, user_id=user_id)
     if session is not None and (isinstance(session, type) or not hasattr(session, "get_items")):
@@ -90,14 +94,15 @@ def checked_session(session: Any, user_id: str | None) -> Session | None:
     return cast(Session | None, session)
 
 
-def read_item_input(input: Any, context_type: "ContextType | None" = None) -> RunInput:
-    """Text or a list of parts is the message. So is the `message` of an object, and any other value's JSON.
+def read_item_input(input: Any, context_type: ContextType) -> RunInput:
+    """Read an item's input as the input of a run, or raise `InputError`.
 
+    Text or a list of parts is the message. So is the `message` of an object, and any other value's JSON.
     Beside `message`, an object may have `context`, `user_id`, and `session_id` or `history`. Without
-    `context`, its other keys are the context. A `context_type` gives the context its declared type.
+    `context`, its other keys are the context.
     """
     input = _with_message_key(input)
-    context = context_from(input, context_type)
+    context = _context_from(input, context_type)
     try:
         if isinstance(input, dict) and "message" in input:
             message, ids = input["message"], [input.get(name) for name in _IDS]
@@ -107,29 +112,22 @@ def read_item_input(input: Any, context_type: "ContextType | None" = None) -> Ru
                 raise ValueError("its message is blank")
             if session_id is not None and history:
                 raise ValueError("it has both a session_id and a history")
-            return RunInput(
-                _as_message(message),
-                checked_history(history),
-                context,
-                user,
-                checked_session(session_id, user),
-            )
+            message, history = _as_message(message), checked_history(history)
+            return RunInput(message, history, context, user, checked_session(session_id, user))
         return RunInput(_as_message(_NO_INPUT if input is None else input), [])
     except (ValueError, OSError, UserError) as error:
         raise InputError(f"The input is no message for an agent: {error}") from None
 
 
-def context_from(input: Any, context_type: "ContextType | None") -> Any:
-    """The context that an item's input gives. Raises `InputError` if it does not fit its type."""
+def _context_from(input: Any, context_type: ContextType) -> Any:
+    """Return the context in an item's input. Raises `InputError` if it does not fit its type."""
     if not (isinstance(input := _with_message_key(input), dict) and "message" in input):
         return None
     taken = ("message", *_IDS, *(["history"] if isinstance(input.get("history"), list) else []))
     rest = {key: part for key, part in input.items() if key not in taken}
-    if context_type is None:
-        return rest.get("context", rest or None)
     if "context" in rest:
         return context_type.from_input(rest["context"])
-    # One column serves both the run and a field of the same name.
+    # A column such as `user_id` goes to the run, and also to the context if that has such a field.
     ids = {name: input[name] for name in _IDS if name in input and context_type.has_field(name)}
     try:
         return context_type.from_input({**rest, **ids} or None)
@@ -140,7 +138,7 @@ def context_from(input: Any, context_type: "ContextType | None") -> Any:
 
 
 def _with_message_key(input: Any) -> Any:
-    """A spreadsheet's column may be called Message."""
+    """Rename a key such as `Message`, which a spreadsheet's column may have, to `message`."""
     if not isinstance(input, dict) or "message" in input:
         return input
     return {"message" if str(key).strip().lower() == "message" else key: part for key, part in input.items()}

@@ -1,4 +1,4 @@
-"""One call of `Agent.run`: finds its item, holds the conversation there, and says how it ended."""
+"""Makes one call of `Agent.run`: chooses its item, runs the turn loop there, and builds the `Run`."""
 
 import asyncio
 import concurrent.futures
@@ -6,48 +6,42 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any
 
 from papayya import _runtime
 from papayya._fences import to_nanos
-from papayya._ledger.rows.approval_rows import Ruling
 from papayya._redaction import active_policy
-from papayya._util.options import refuse_unknown
+from papayya._statuses import ItemStatus
 from papayya._util.threads import in_thread, post, result_of, running_loop, shared_loop
 from papayya.agents._json_data import storable
 from papayya.agents._loop import trace_builder, turn_loop
 from papayya.agents._loop.approval_wait import Decisions
-from papayya.agents._loop.conversation import Conversation, Shared
+from papayya.agents._loop.conversation import Conversation, SharedState
 from papayya.agents._loop.journal import Journal, key_for
 from papayya.agents._run import item_source
+from papayya.agents._run.agent_claim import AgentClaim
 from papayya.agents._run.record_groups import ROOT_GROUP, group_in
-from papayya.agents._run.run_input import (
-    ClassSpec,
-    RunInput,
-    checked_history,
-    checked_message,
-    checked_session,
-    read_item_input,
-)
+from papayya.agents._run.run_call import RunCall
+from papayya.agents._run.run_input import ClassSpec, RunInput, checked_history, read_item_input
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents._setup import setting_checks
 from papayya.agents.approvals import ApprovalPending
+from papayya.agents.definition import AgentDefinition
 from papayya.agents.guardrails import results_from
-from papayya.agents.hooks import Hooks, LoggingHooks, check_hooks
+from papayya.agents.hooks import Hooks, LoggingHooks
 from papayya.agents.run_result import Run
 from papayya.agents.run_state import RunState, Transcript
-from papayya.agents.run_stream import Channel
+from papayya.agents.stream_events import EventChannel
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.context._storage.database_sessions import is_in_configured_database
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._records import failures
-from papayya.durable._steps.step_call import AfterFailure
 from papayya.durable._steps.waiter import Waiter, run_async
 from papayya.durable.agent_spec import AgentSpec
+from papayya.durable.decorators import active_item
 from papayya.durable.item import Item
 from papayya.durable.item_limits import Limits
 from papayya.durable.types import DurableRunConfig
@@ -58,364 +52,278 @@ from papayya.errors import (
     PapayyaAPIError,
     RunaError,
     StepLimitExceeded,
-    UserError,
     message_of,
 )
-from papayya.models.interface import Usage, counts_of, usage_of, usage_since
+from papayya.models.interface import Usage, usage_since
 from papayya.models.providers import name_of
 from papayya.tracing.spans import Span, Trace
-
-if TYPE_CHECKING:
-    from papayya.agents.agent import Agent
 
 logger = logging.getLogger("papayya")
 
 _CANCEL_SECONDS = 10
-_CANCELLED = Ending(status="cancelled", reason="cancelled by its caller")
+_CANCELLED = Ending(status=ItemStatus.CANCELLED, reason="cancelled by its caller")
 
 
-class RunOptions(TypedDict, total=False):
-    user_id: str | None
-    """Whose memories it uses, if its session does not say. `RunContext.user_id` holds it."""
-    run_id: str | None
-    """The item's id. Calling again with it continues that run, or returns its result."""
-    item_id: str | None
-    """Your own key for the item."""
-    partition_key: str | None
-    """The item's tenant."""
-
-
-def spec_for(agent: "Agent") -> AgentSpec:
-    """The agent as hosts know it. Each item gets a new instance of its class."""
+def spec_for(agent: AgentDefinition) -> AgentSpec:
+    """Describe the agent for a host. Its body makes a new instance of the class for each item."""
 
     async def body(input: Any = None) -> Any:
-        frame = active_context.current()
-        assert frame is not None and frame.item is not None
+        item = active_item()
+        assert item is not None
         setting_checks.refresh(fresh := type(agent)())
-        start = read_item_input(
-            input, ContextType(fresh, has_begun=ROOT_GROUP in frame.attempt.history.groups)
-        )
-        return storable(await turn_loop.hold(_new_conversation(fresh, start, frame.item, ROOT_GROUP)))
+        context_type = ContextType(fresh, has_begun=item._attempt.records.has_group(ROOT_GROUP))
+        conversation = _new_conversation(fresh, read_item_input(input, context_type), item, ROOT_GROUP)
+        return storable(await turn_loop.run(conversation))
 
     setting_checks.refresh(agent)
-    model = agent.model if isinstance(agent.model, str) else name_of(agent.model)
-    limits = Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
     return ClassSpec(
         context_type=ContextType(agent),
         name=agent.name,
         fn=body,
-        model=model,
-        limits=limits,
+        model=agent.model if isinstance(agent.model, str) else name_of(agent.model),
+        limits=_limits_of(agent),
         agent_class=type(agent),
         subagents=[each.name for each in reachable_agents(agent)][1:],
     )
 
 
+def _limits_of(agent: AgentDefinition) -> Limits:
+    return Limits(budget_nanos=to_nanos("budget_usd", agent.budget_usd))
+
+
 def _new_conversation(
-    agent: "Agent",
-    start: RunInput,
+    agent: AgentDefinition,
+    input: RunInput,
     item: Item,
     group: str,
     *,
     hooks: Hooks[Any] | None = None,
     known: int = 0,
-    channel: Channel | None = None,
-    blocked: int | None = None,
+    channel: EventChannel | None = None,
+    blocked_thread: int | None = None,
     is_unattended: bool = False,
 ) -> Conversation:
-    run_context = RunContext(start.context, start.user_id)
-    journal = Journal(item, group, run_context, known)
-    shared = Shared(
-        journal,
-        run_context,
-        hooks or LoggingHooks(),
-        Decisions(journal, blocked, is_unattended),
-        _runtime.current().services.model,
-        is_unattended,
-    )
-    items = [*start.history, {"role": "user", "content": start.message}]
-    return Conversation(shared, agent, items, group, channel=channel, session=start.session)
+    context, model = RunContext(input.context, input.user_id), _runtime.current().services.model
+    journal = Journal(item, group, context, known)
+    decisions = Decisions(journal, blocked_thread, is_unattended)
+    shared = SharedState(journal, context, hooks or LoggingHooks(), decisions, model, is_unattended)
+    items = [*input.history, {"role": "user", "content": input.message}]
+    return Conversation(shared, agent, items, group, channel=channel, session=input.session)
 
 
-class Running:
-    """Constructing it checks the call. `begin` and `finish` make it."""
+class Runner:
+    """One call of `Agent.run` that is under way. Call `finish` or `finish_sync` once to carry it out."""
 
-    def __init__(
-        self,
-        agent: "Agent",
-        message: Any,
-        context: Any,
-        hooks: Hooks[Any] | None,
-        session: Any,
-        options: RunOptions,
-        *,
-        is_unattended: bool = False,
-    ) -> None:
-        """With `is_unattended`, as in an evaluation, a pause parks nothing and no memory is added."""
-        refuse_unknown("Agent.run", options, RunOptions)
-        check_hooks(hooks, "Agent.run")
-        setting_checks.refresh(agent)
-        self._agent, self._hooks, self._options = agent, hooks, options
-        self._state = state = message if isinstance(message, RunState) else None
-        if state is None:
-            if not isinstance(user_id := options.get("user_id"), str | None):
-                raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")
-            session = checked_session(session, user_id)
-            user_id = getattr(session, "user_id", None) if user_id is None else user_id
-            self._start = RunInput(checked_message(message), [], context, user_id, session)
-        elif context is not None or options.get("run_id") not in (None, state.run_id):
-            raise UserError("A RunState brings its own context and run_id. Leave those out when you resume.")
-        else:
-            state._check_starter(agent)
-            state._type_context(agent)
-            self._start = state._start_on(session)
-        self._is_unattended = is_unattended
+    def __init__(self, call: RunCall) -> None:
+        """Claim the agent and choose the item. This must run in the caller's own thread and task."""
+        self._call, self._agent, self._state, self._input = call, call.agent, call.state, call.input
         self._conversation: Conversation | None = None
+        """It stays `None` if the call is refused before it reads the run's records."""
         self._usage = Usage()
         self.error: Exception | None = None
-        self._blocked: int | None = None
-
-    def begin(self) -> None:
-        """In the caller's own thread: claim the agent, and choose the item."""
-        agent, options, state = self._agent, self._options, self._state
-        with agent._lock:
-            is_free = self._start.session is not None or not agent._in_flight
-            agent._in_flight |= {self} if is_free else set()
-        if not is_free:
-            raise UserError(
-                f"This {type(agent).__name__} already has a run in flight, and they would share its history. "
-                f"Give each run a session, or an instance of its own: {type(agent).__name__}().run(...)."
-            )
+        """The exception that `finish` turned into a paused or failed `Run`."""
+        self._claim = AgentClaim(call.agent, uses_history=call.input.session is None)
         try:
-            if state is None and self._start.session is None:
-                self._start = dataclasses.replace(self._start, history=checked_history(agent.history))
-            run_id, frame = state.run_id if state else options.get("run_id"), active_context.current()
-            self._has_id = run_id is not None
-            self._joins = state is None and frame is not None and run_id in (None, frame.attempt.id)
-            if frame is not None and frame.item is not None and self._joins:
-                self._item, self._scope = frame.item, frame.scope
-                self._group = group_in(frame, agent, self._start, options.get("item_id"))
+            if call.state is None and call.input.session is None:
+                self._input = dataclasses.replace(call.input, history=checked_history(call.agent.history))
+            frame = active_context.current()
+            self._joins = call.state is None and frame is not None and call.run_id in (None, frame.attempt.id)
+            """Whether the run is part of the item that its caller is in, rather than an item of its own."""
+            if frame is not None and self._joins and (item := active_item()) is not None:
+                self._item, self._scope = item, frame.scope
+                self._group = group_in(frame, call.agent, self._input, call.options.get("item_id"))
             else:
-                self._item, self._group = self._own_item(run_id), ROOT_GROUP
+                self._item, self._group = self._new_item(), ROOT_GROUP
         except BaseException:
-            self.disown()
+            self.release_agent()
             raise
 
-    def disown(self) -> None:
-        """Free the agent for another run. Nothing that this one still does will touch it."""
-        self._agent._in_flight.discard(self)
+    def release_agent(self) -> None:
+        """Free the agent for another run. This run no longer changes its history or usage."""
+        self._claim.release()
 
-    async def finish(self, channel: Channel | None = None) -> Run:
-        output, error = None, None
+    async def finish(self, channel: EventChannel | None = None, blocked_thread: int | None = None) -> Run:
+        """Carry the run out. A streamed run has a `channel`, and `run_sync` gives its `blocked_thread`."""
+        output, attempt = None, self._item._attempt
         try:
             try:
-                output = await (self._in_item(channel) if self._joins else self._as_item(channel))
-            except (RunaError, ApprovalPending, ItemCancelled, StepLimitExceeded) as raised:
-                is_own = isinstance(raised, ApprovalPending) and self._item._attempt.ending is None
-                if self._joins and not (isinstance(raised, RunaError) or is_own):
-                    raise
-                error = self.error = raised
+                output = await (self._converse if self._joins else self._run_as_item)(channel, blocked_thread)
+            except (RunaError, ApprovalPending, ItemCancelled, StepLimitExceeded) as error:
                 if self._joins:
-                    self._keep_blame(raised)
+                    # What has stopped the enclosing item must also unwind that item's body.
+                    parked_nothing = isinstance(error, ApprovalPending) and attempt.ending is None
+                    if not (isinstance(error, RunaError) or parked_nothing):
+                        raise
+                    # If the body now fails with an error of its own, the step to blame must still run again.
+                    attempt.keep_failures(self._scope, failures.blamed_steps(error, attempt.id))
+                self.error = error
             finally:
-                self._usage = self._count()
-            if error is None:
-                self._remember()
-            return self._result(output, error, self._usage)
+                self._count_usage()
+            if self.error is None and self._input.session is None:
+                self._claim.set_history((self._item.id, self._group), self._history_afterwards())
+            return self._result(output, self.error)
         finally:
-            self.disown()
+            self.release_agent()
 
-    def held_by(self, fence: Exception) -> Run:
-        """For a caller that cannot raise: the run as paused by the fence that `finish` raised."""
-        return dataclasses.replace(self._result(None, fence, self._usage), status="paused")
+    def paused_by(self, fence: Exception) -> Run:
+        """Turn the fence that `finish` raised into a paused `Run`, for a caller that cannot raise it."""
+        return dataclasses.replace(self._result(None, fence), status="paused")
 
     def finish_sync(self) -> Run:
-        """On a loop that lasts, so that clients which are bound to one keep working from run to run."""
-        loop, self._blocked = shared_loop("papayya-runs").loop, threading.get_ident()
+        """Carry the run out on a long-lived event loop, so that clients bound to a loop work in every run."""
+        loop, thread = shared_loop("papayya-runs").loop, threading.get_ident()
         if running_loop() is loop:  # Waiting here would block the very loop that is to do the work.
-            return in_thread(lambda: asyncio.run(self.finish()), name="papayya-run").result()
+            return in_thread(lambda: asyncio.run(self.finish(None, thread)), name="papayya-run").result()
         ended: concurrent.futures.Future[Run] = concurrent.futures.Future()
         tasks: list[asyncio.Task[None]] = []
 
         async def work() -> None:
             try:
-                ended.set_result(await self.finish())
+                ended.set_result(await self.finish(None, thread))
             except BaseException as error:
                 ended.set_exception(error)
 
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(work())))  # In this thread's context.
+        # The callback, and so the task, inherits this thread's context variables.
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(work())))
         try:
             concurrent.futures.wait([ended])
-        except BaseException:
+        except BaseException:  # Ctrl-C cancels the run.
             post(loop, lambda: tasks[0].cancel())
             concurrent.futures.wait([ended], _CANCEL_SECONDS)
-            self.disown()
+            self.release_agent()
             raise
         return ended.result()
 
-    def _keep_blame(self, error: Exception) -> None:
-        """If the body now fails with an error of its own, starting it again must not meet the same reply."""
-        attempt = self._item._attempt
-        with attempt.lock:
-            for name in failures.blamed_steps(error, attempt.id):
-                self._scope.failures.setdefault(name, AfterFailure.NOTHING)
-
-    def _own_item(self, run_id: str | None) -> Item:
-        agent, start, options = self._agent, self._start, self._options
+    def _new_item(self) -> Item:
+        call, input = self._call, self._input
         config = DurableRunConfig(
-            agent.name,
-            run_id=run_id,
-            item_id=options.get("item_id"),
-            partition_key=options.get("partition_key"),
-            input_snapshot=start.as_input,
+            call.agent.name,
+            run_id=call.run_id,
+            item_id=call.options.get("item_id"),
+            partition_key=call.options.get("partition_key"),
+            input_snapshot=input.as_item_input,
         )
-        self._hosting = item_source.current()
-        # A worker would have neither a session of the user's own, nor this task's `observe` policy.
-        is_live = (
-            self._hooks is not None
-            or active_policy.overrides.get()
-            or not (start.session is None or is_in_configured_database(start.session))
+        # A worker would lack the run's hooks, this task's `observe` policy or a session of the user's own.
+        has_own_session = not (input.session is None or is_in_configured_database(input.session))
+        needs_caller = call.hooks is not None or active_policy.overrides.get() or has_own_session
+        return item_source.current().item(
+            config,
+            spec_for(call.agent),
+            input.identity,
+            for_workers=not needs_caller and setting_checks.is_as_declared(call.agent),
+            resuming=[each.call_id for each in call.state.pending] if call.state else (),
         )
-        for_workers = not is_live and agent._is_as_declared()
-        item = self._hosting.item(config, spec_for(agent), start.identity, for_workers=for_workers)
-        item._attempt.resuming = [each.call_id for each in self._state.pending] if self._state else []
-        return item
 
-    async def _in_item(self, channel: Channel | None) -> Any:
-        attempt = self._item._attempt
+    async def _converse(self, channel: EventChannel | None, blocked_thread: int | None) -> Any:
+        """Open the item, and run the turn loop in it."""
+        attempt, limits = self._item._attempt, _limits_of(self._agent)
         await attempt.open(Waiter(is_async=True))
-        if attempt.limits.budget_nanos is None and (budget := self._agent.budget_usd) is not None:
-            attempt.limits = dataclasses.replace(attempt.limits, budget_nanos=to_nanos("budget_usd", budget))
-        known = self._state._known if self._state else 0
-        self._conversation = _new_conversation(
+        if attempt.limits.budget_nanos is None and limits.budget_nanos is not None:
+            attempt.override_limits(budget_nanos=limits.budget_nanos)
+        self._conversation = conversation = _new_conversation(
             self._agent,
-            self._start,
+            self._input,
             self._item,
             self._group,
-            hooks=self._hooks,
-            known=known,
+            hooks=self._call.hooks,
+            known=self._state._known if self._state else 0,
             channel=channel,
-            blocked=self._blocked,
-            is_unattended=self._is_unattended,
+            blocked_thread=blocked_thread,
+            is_unattended=self._call.is_unattended,
         )
         if not self._joins:
-            return await turn_loop.hold(self._conversation)
-        own = Limits(budget_nanos=to_nanos("budget_usd", self._agent.budget_usd))
-        async with self._conversation.journal.within_item(self._agent.name, own):
-            return await turn_loop.hold(self._conversation)
+            return await turn_loop.run(conversation)
+        async with conversation.journal.as_nested_agent(self._agent.name, limits):
+            return await turn_loop.run(conversation)
 
-    async def _as_item(self, channel: Channel | None) -> Any:
+    async def _run_as_item(self, channel: EventChannel | None, blocked_thread: int | None) -> Any:
+        """Run the turn loop as the body of the run's own item."""
         attempt, output = self._item._attempt, None
 
         async def body() -> Any:
             nonlocal output
-            await self._send(self._state._rulings.values() if self._state else ())
-            output = await self._in_item(channel)
+            await self._send_decisions()
+            output = await self._converse(channel, blocked_thread)
             return storable(output)
 
-        # With no id in its caller's hands, nobody could ever continue it.
-        ending = _CANCELLED if channel is not None or not self._has_id else None
+        # A cancelled run stays open only if its caller has an id to continue it by.
+        ending = _CANCELLED if channel is not None or self._call.run_id is None else None
         try:
             await run_async(lambda waiter: run_body(self._item, body, waiter, if_cancelled=ending))
         except asyncio.CancelledError:
-            if (
-                channel is not None and attempt.ending is not None
-            ):  # Closing a stream waits for its run to end.
+            if channel is not None and attempt.ending is not None:  # Closing a stream waits for the end.
                 await result_of(attempt.released)
             raise
         except ItemBusy:
             if self._state is None or not self._state.pending or self._conversation is not None:
                 raise
-            raise DuplicateToolCallError(
-                self._state.pending[0].call_id, self._state.pending[0].name
-            ) from None
+            first = self._state.pending[0]  # Another caller is resuming the same state.
+            raise DuplicateToolCallError(first.call_id, first.name) from None
         return output
 
-    async def _send(self, rulings: Iterable[Ruling]) -> None:
-        # A decision for always covers the tool's other open calls, so single rejections go before it.
+    async def _send_decisions(self) -> None:
+        """Apply the decisions that were made on the state that this call resumes."""
+        rulings = self._state._rulings.values() if self._state else ()
+        # A decision for `always` covers the tool's other open calls, so single rejections go before it.
         for ruling in sorted(rulings, key=lambda each: (each.approve or each.always, not each.always)):
             try:
-                await self._hosting.decide(self._item.id, ruling)
+                await item_source.current().decide(self._item.id, ruling)
             except PapayyaAPIError as error:
                 logger.warning("A decision had no effect. %s", error.message)
 
-    def _count(self) -> Usage:
-        """This call's usage. The agent's total gets each token once, however often its run is driven."""
-        agent, key = self._agent, (self._item.id, self._group)
+    def _count_usage(self) -> None:
         before = self._state.run_context.usage if self._state else Usage()
-        total = self._conversation.journal.usage if self._conversation else before
-        usage = usage_since(total, before)
-        with agent._lock:
-            if self not in agent._in_flight:
-                return usage
-            agent.last_usage = usage
-            if self._conversation is not None:
-                agent.usage.add(usage_since(total, agent._counted.get(key, before)))
-                _keep(agent._counted, key, usage_of(counts_of(total)))
-        return usage
+        total = self._conversation.journal.usage if self._conversation else None
+        self._usage = usage_since(total or before, before)
+        self._claim.add_usage((self._item.id, self._group), before, total)
 
-    def _remember(self) -> None:
-        agent, key = self._agent, (self._item.id, self._group)
-        assert self._conversation is not None
-        conversation, is_new = self._conversation, key not in agent._remembered or not agent.history
-        if self in agent._in_flight and conversation.session is None and is_new:
-            earlier = agent.history or (self._start.history if self._state else [])
-            is_compacted = conversation.compacted is not None and earlier == self._start.history
-            agent.history = (
-                list(conversation.compacted or ())
-                if is_compacted
-                else [*earlier, *conversation.items[conversation.start :]]
-            )
-            _keep(agent._remembered, key, None)
+    def _history_afterwards(self) -> list[Any]:
+        """Return the agent's history with this completed run in it."""
+        conversation = self._conversation
+        assert conversation is not None
+        earlier = self._agent.history or (self._input.history if self._state else [])
+        if conversation.compacted_history is not None and earlier == self._input.history:
+            return list(conversation.compacted_history)
+        return [*earlier, *conversation.items[conversation.start :]]
 
-    def _result(self, output: Any, error: Exception | None, usage: Usage) -> Run:
+    def _result(self, output: Any, error: Exception | None) -> Run:
         conversation, is_paused = self._conversation, isinstance(error, ApprovalPending)
         entries = conversation.journal.entries if conversation else []
         message = None if error is None or is_paused else message_of(error)
-        run = Run(
-            output,
-            self._trace(message),
-            usage,
-            "paused" if is_paused else "completed" if error is None else "error",
-            message,
-            guardrail_results=results_from(
-                trace_builder.verdicts_of(entries), reachable_guardrails(self._agent)
-            ),
-            run_id=self._item.id,
-            tool_calls=trace_builder.tool_calls_of(entries),
-        )
+        trace = (conversation.trace if conversation else None) or self._trace_of_refusal(message)
+        results = results_from(trace_builder.guardrail_records_of(entries), reachable_guardrails(self._agent))
+        state = None
         if isinstance(error, ApprovalPending) and conversation is not None:
-            run.interruptions = list(error.interruptions)
-            run._state = RunState(
-                run_id=run.run_id,
+            state = RunState(
+                run_id=self._item.id,
                 agent=conversation.agent,
                 pending=list(error.interruptions),
                 transcript=Transcript(list(conversation.items), conversation.start),
-                ready_results=conversation.ready,
+                ready_results=conversation.ready_results,
                 run_context=conversation.shared.context,
-                trace=run.trace,
-                guardrail_results=run.guardrail_results.snapshot(),
+                trace=trace,
+                guardrail_results=results.snapshot(),
                 _starter=self._agent.name,
                 _known=len(entries),
-                _session_id=self._start.session_id,
-                _session_is_configured=is_in_configured_database(self._start.session),
+                _session_id=self._input.session_id,
+                _session_is_configured=is_in_configured_database(self._input.session),
             )
-        return run
+        return Run(
+            output,
+            trace,
+            self._usage,
+            "paused" if is_paused else "completed" if error is None else "error",
+            message,
+            list(state.pending) if state else [],
+            results,
+            run_id=self._item.id,
+            tool_calls=trace_builder.tool_calls_of(entries),
+            _state=state,
+        )
 
-    def _trace(self, error: str | None) -> Trace:
-        if self._conversation is not None and self._conversation.trace is not None:
-            return self._conversation.trace
-        # It was refused before it began, so the run's own trace is none of its business.
+    def _trace_of_refusal(self, error: str | None) -> Trace:
+        """Return a trace for a call that was refused. It is not exported, so the run's real trace is kept."""
         id, agent, now = trace_builder.trace_id(self._item.id, self._group), self._agent, time.time()
-        span = Span(
-            key_for(self._group, "agent"), id, None, agent.name, "agent", now, now, "error", error=error
-        )
-        return Trace(
-            id, type(agent).__name__, now, now, self._start.session_id, [span], {"run_id": self._item.id}
-        )
-
-
-def _keep(recent: dict[Any, Any], key: object, value: object) -> None:
-    recent[key] = value
-    if len(recent) > 1000:
-        del recent[next(iter(recent))]
+        span_id, about = key_for(self._group, "agent"), {"run_id": self._item.id}
+        span = Span(span_id, id, None, agent.name, "agent", now, now, "error", error=error)
+        return Trace(id, type(agent).__name__, now, now, self._input.session_id, [span], about)

@@ -24,7 +24,7 @@ _ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
 
 def build(hint: Any, data: Any) -> Any:
-    """A new object, made by its constructor."""
+    """Make a new object by calling its class."""
     try:
         return _build(hint, data)
     except pydantic.ValidationError as error:
@@ -35,7 +35,7 @@ def build(hint: Any, data: Any) -> Any:
 
 
 def restore(hint: Any, data: Any) -> Any:
-    """The object whose attributes were saved. Its constructor is not called, since that could change them.
+    """Rebuild an object from its saved attributes, without calling a constructor that could change them.
 
     A live object was not saved, so its attribute gets its default, or else is left for the caller to set.
     """
@@ -49,7 +49,7 @@ def restore(hint: Any, data: Any) -> Any:
     checked = {
         name: each
         for name, each in field_hints(cls).items()
-        # A saved `None` stands, since code often leaves it out of an annotation.
+        # A saved `None` is not checked, since annotations often omit `| None`.
         if (data[name] is not None if name in data else name in required) and _is_data(each)
     }
     binary = {
@@ -68,7 +68,7 @@ def restore(hint: Any, data: Any) -> Any:
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, less `None`, or else the hint itself."""
+    """Return a union's members other than `None`. Any other hint is its own only member."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (Annotated, typing.Union, types.UnionType):
         members = arguments[:1] if origin is Annotated else arguments
@@ -78,7 +78,7 @@ def alternatives(hint: Any) -> list[Any]:
 
 @functools.lru_cache(256)
 def field_hints(cls: type) -> dict[str, Any]:
-    """The annotations of a class's attributes, and of its constructor's parameters."""
+    """Return the annotations of a class's attributes, and of its constructor's parameters."""
     if issubclass(cls, pydantic.BaseModel):
         return {name: field.annotation for name, field in cls.model_fields.items()}
     hints = hints_of(inspect.getattr_static(cls, "__init__"))
@@ -103,7 +103,7 @@ def _build(hint: Any, data: Any) -> Any:
         return _construct(cls, data)
     made = _validated({"context": hint}, {"context": data})["context"]
     is_typed_dict = any(map(typing_extensions.is_typeddict, alternatives(hint)))
-    return {**data, **made} if is_typed_dict and isinstance(made, dict) else made  # It keeps its other keys.
+    return {**data, **made} if is_typed_dict and isinstance(made, dict) else made  # Undeclared keys stay.
 
 
 def _construct(cls: type, data: dict[str, Any]) -> Any:
@@ -121,7 +121,7 @@ def _construct(cls: type, data: dict[str, Any]) -> Any:
 
 
 def _other_readings(data: Any, error: pydantic.ValidationError) -> list[Any]:
-    """What cells of a file may mean: text may be JSON, and a blank that does not fit is no value."""
+    """Return what else cells of a file may mean: text may be JSON, and a blank may be a missing value."""
     if isinstance(data, str):
         with contextlib.suppress(ValueError, RecursionError):
             return [json.loads(data)]
@@ -135,7 +135,7 @@ def _other_readings(data: Any, error: pydantic.ValidationError) -> list[Any]:
 
 
 def _class_with_fields(hint: Any) -> type | None:
-    """The one class that the hint names, if it is a model, a dataclass or an ordinary class of the user's."""
+    """Return the hint's only class, if that is a Pydantic model, a dataclass or a user's plain class."""
     cls, *others = alternatives(hint)
     if others or not isinstance(cls, type):
         return None
@@ -169,7 +169,7 @@ def _defaults(cls: type, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_data(hint: Any) -> bool:
-    """Whether a value of this type is always data, and never a live object."""
+    """Return whether a value of this type is always data, and never a live object."""
     try:
         return bool(pydantic.TypeAdapter(portable(hint)).json_schema())
     except pydantic.PydanticUserError:
@@ -177,7 +177,7 @@ def _is_data(hint: Any) -> bool:
 
 
 def _validated(hints: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    """The values of these keys of the data, each as its hint says."""
+    """Return the data's values for the keys of `hints`, each converted to its hint's type."""
     fields = tuple(hints.items())
     try:
         adapter = _adapter(fields)

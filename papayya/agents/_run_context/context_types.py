@@ -8,7 +8,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 import typing_extensions
@@ -16,32 +16,29 @@ import typing_extensions
 from papayya._redaction.credentials import shorten
 from papayya._serialization.class_lookup import is_library
 from papayya._util.introspection import hints_of, signature_of
-from papayya.agents._loop.model_step import takes_agent
 from papayya.agents._run_context.context_objects import alternatives, build, field_hints, restore
-from papayya.agents._run_context.run_context import RunContext
-from papayya.agents.approvals import ApprovalRule
+from papayya.agents._run_context.run_context import RunContext, TContext
+from papayya.agents.definition import AgentDefinition, takes_agent
 from papayya.agents.hooks import Hooks
 from papayya.agents.subagents import reachable_agents
+from papayya.agents.tools.approval_rules import ApprovalRule
 from papayya.agents.tools.parameters import problems_of
 from papayya.durable._records.failures import describe
 from papayya.errors import InputError
-
-if TYPE_CHECKING:
-    from papayya.agents.agent import Agent
 
 _JSON = (dict, list, str, int, float)
 
 
 class ContextType:
-    """What the tools, predicates, instructions and hooks of an agent and its subagents declare."""
+    """The context's type, as the code of an agent and of its subagents declares it."""
 
-    def __init__(self, agent: "Agent", *, has_begun: bool = False) -> None:
-        """A run that `has_begun` keeps a dict or a list whose contents differ from their annotation."""
+    def __init__(self, agent: AgentDefinition, *, has_begun: bool = False) -> None:
+        """If the run `has_begun`, a dict or a list is accepted even if its contents do not fit."""
         self._agent, self._has_begun = agent, has_begun
 
     @functools.cached_property
     def _hints(self) -> list[Any]:
-        """They are looked for only when there is data to convert, which most runs have not."""
+        """The declared types. They are found only when there is data to convert, which most runs lack."""
         hints = []
         for hint in _declarations(self._agent):
             members = alternatives(hint)
@@ -54,11 +51,11 @@ class ContextType:
         return any(name in field_hints(cls) for cls in classes)
 
     def from_input(self, data: Any) -> Any:
-        """The context for an item's input. Raises `InputError` if the data does not fit."""
+        """Construct a context from an item's input. Raises `InputError` if the data does not fit."""
         return self._convert(data, build)
 
     def from_state(self, data: Any) -> Any:
-        """The context that a paused run's state saved. Raises `InputError` if the data does not fit."""
+        """Restore the context that a `RunState` saved. Raises `InputError` if the data does not fit."""
         return self._convert(data, restore)
 
     def _convert(self, data: Any, make: Callable[[Any, Any], Any]) -> Any:
@@ -75,7 +72,7 @@ class ContextType:
                         f"({_problem(error)}). Correct the context, or the annotation."
                     ) from None
                 made = data
-            # Of a class and its subclass, the subclass serves both.
+            # If a class and its subclass are both declared, only the subclass satisfies both.
             if all(_is_instance(made, each) for each in self._hints):
                 fitting.append(made)
                 data = made if isinstance(made, dict) else data  # Each TypedDict converts its own keys.
@@ -87,7 +84,8 @@ class ContextType:
         return fitting[-1]
 
 
-def _declarations(root: "Agent") -> Iterator[Any]:
+def _declarations(root: AgentDefinition) -> Iterator[Any]:
+    """Yield each context type that an agent's class, tools, approval rules, instructions or hooks name."""
     for agent in reachable_agents(root):
         rules = [tool.needs_approval for tool in agent.tools]
         rules += [server._options["needs_approval"] for server in agent.mcp_servers]
@@ -101,9 +99,11 @@ def _declarations(root: "Agent") -> Iterator[Any]:
                 yield from () if RunContext in map(_class_of, alternatives(hint)) else [hint]
         if agent.hooks is not None:
             functions += [getattr(agent.hooks, name) for name in vars(Hooks) if name.startswith("on_")]
-            for cls in type(agent.hooks).__mro__:
-                for base in vars(cls).get("__orig_bases__", ()):
-                    yield from typing.get_args(base) if typing.get_origin(base) is Hooks else ()
+        # `Agent[Account]` and `Hooks[Account]` are the two bases whose first parameter is the context.
+        for cls in (*type(agent).__mro__, *type(agent.hooks).__mro__):
+            for base in vars(cls).get("__orig_bases__", ()):
+                if getattr(typing.get_origin(base), "__parameters__", ())[:1] == (TContext,):
+                    yield typing.get_args(base)[0]
         for function in filter(None, functions):
             for hint in hints_of(function).values():
                 for each in alternatives(hint):
@@ -115,7 +115,7 @@ def _class_of(hint: Any) -> Any:
 
 
 def _says_nothing(hint: Any) -> bool:
-    """Whether no object can be built from the hint."""
+    """Return whether the hint is too vague to build an object from, as `Any` and protocols are."""
     cls = _class_of(hint)
     is_abstract = inspect.isabstract(cls) and not is_library(cls.__module__)
     return (

@@ -1,4 +1,4 @@
-"""The context that user code shares during a run, and how its changes outlive a crash."""
+"""The context that user code shares during a run, and the tracking that lets its changes survive a crash."""
 
 import contextlib
 import dataclasses
@@ -6,35 +6,42 @@ import time
 import types
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import pydantic
+from typing_extensions import TypeVar
 
 from papayya._serialization import digests, previews, values
 from papayya._serialization.class_lookup import is_library
 from papayya.models.interface import Usage
 
-TContext = TypeVar("TContext")
+TContext = TypeVar("TContext", default=Any)
 
 Changes = dict[str, list[Any]]
-"""By field: `["set", tree]`, `["extend", trees]` or `["drop"]`."""
+"""What a step changed in a context, by field: `["set", tree]`, `["extend", trees]` or `["drop"]`."""
 
 _WHOLE = "\0"
-"""The one field of a context that is a list, a set, or a dict whose keys are not all strings."""
+"""A list, a set or a dict with keys other than strings is tracked whole, as one field with this name."""
 
 
 @dataclass
 class RunContext(Generic[TContext]):
-    """What tools, hooks, predicates and instructions are given. The model sees none of it."""
+    """What a run gives to its tools, hooks, approval rules and instructions. The model sees none of it.
+
+    Annotate a tool's parameter as `RunContext[Account]` to get it. A context that arrives as JSON, from a
+    file or a request, is then made into an `Account`.
+    """
 
     context: TContext = None  # type: ignore[assignment]
+    """The object that was passed as the run's `context`. What a step changes in it survives a crash."""
     user_id: str | None = None
+    """The run's `user_id`, or else that of its session."""
     usage: Usage = field(default_factory=Usage)
-    """Of the whole run so far."""
+    """The tokens and requests of the whole run so far."""
 
 
 class Fields(dict[str, Any]):
-    """An object that has been through JSON: a dict, whose keys also work as attributes."""
+    """A dict whose keys also work as attributes. It stands for an object that has been through JSON."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -46,7 +53,7 @@ class Fields(dict[str, Any]):
 
 
 def saved_form(context: Any) -> Any:
-    """The context as JSON data, less the fields that hold live objects."""
+    """Return the context as JSON data, without the fields that hold live objects."""
     if isinstance(context, tuple | list | set):
         return previews.plain(values.encode_lossy(context))
     if not (fields := _fields_of(context)):
@@ -58,44 +65,47 @@ def saved_form(context: Any) -> Any:
 
 
 def as_fields(data: Any) -> Any:
+    """Return JSON data with each of its dicts as `Fields`."""
     if isinstance(data, dict):
         return Fields({name: as_fields(part) for name, part in data.items()})
     return [as_fields(part) for part in data] if isinstance(data, list) else data
 
 
 @dataclass
-class Sighting:
-    """A context that some of a drive's runs were given."""
+class SharedContext:
+    """What the runs of one attempt must know about a context object that they may all be given."""
 
     context: Any
     fingerprint: str
-    """Of the context as it was first given."""
+    """A digest of the context as it was when the first run got it."""
     as_of: dict[str, float] = field(default_factory=dict)
-    """When each field got the value that it has. An older record, of another run, must not undo it."""
+    """When each field got its current value. An older record, from another run, must not undo that."""
 
 
-_sightings: weakref.WeakKeyDictionary[object, dict[int, Sighting]] = weakref.WeakKeyDictionary()
+_shared_contexts: weakref.WeakKeyDictionary[object, dict[int, SharedContext]] = weakref.WeakKeyDictionary()
 
 
-def sighting_of(attempt: object, context: Any) -> Sighting:
-    seen = _sightings.setdefault(attempt, {})
+def shared_context(attempt: object, context: Any) -> SharedContext:
+    seen = _shared_contexts.setdefault(attempt, {})
     if id(context) not in seen:
         trees = _encoded(_fields_of(context) or {"": context})
-        seen.setdefault(id(context), Sighting(context, digests.fingerprint(trees)))
+        seen.setdefault(id(context), SharedContext(context, digests.fingerprint(trees)))
     return seen[id(context)]
 
 
-class ContextKeeper:
+class ContextTracker:
     """Finds what has changed in a context, field by field, and puts recorded changes back in place."""
 
     def __init__(self, run_context: RunContext[Any], attempt: object) -> None:
-        self._run_context, self._as_of = run_context, sighting_of(attempt, run_context.context).as_of
+        self._run_context, self._as_of = run_context, shared_context(attempt, run_context.context).as_of
         self._recorded_at: dict[str, float] = {}
         self._seen = _encoded(_fields_of(run_context.context))
+        """Each field's encoded value when the context was last looked at."""
         self._recorded: dict[str, Any] = {}
+        """Each field's encoded value according to the records."""
 
     def changes(self) -> Changes:
-        """Since it was last asked."""
+        """Return what has changed since the previous call."""
         fields = _fields_of(self._run_context.context)
         now, changes = _encoded(fields), {}
         for name, tree in now.items():
@@ -111,7 +121,7 @@ class ContextKeeper:
         return changes
 
     def recall(self, changes: Changes, at: float) -> None:
-        """Note recorded changes, oldest first, without touching the context."""
+        """Take note of recorded changes, which must come oldest first. Only `restore` alters the context."""
         for name, (action, *given) in changes.items():
             self._recorded_at[name] = at
             if action == "drop":
@@ -136,6 +146,7 @@ class ContextKeeper:
 
 
 def _fields_of(context: Any) -> dict[str, Any]:
+    """Return the keys or attributes that are tracked. An object of a library's class has none."""
     if isinstance(context, dict) and all(isinstance(key, str) for key in list(context)):
         return dict(context)
     if isinstance(context, dict | list | set):
@@ -143,7 +154,7 @@ def _fields_of(context: Any) -> dict[str, Any]:
     is_record = dataclasses.is_dataclass(context) or isinstance(
         context, pydantic.BaseModel | types.SimpleNamespace
     )
-    if not is_record and is_library(type(context).__module__):  # A client's attributes may hold its key.
+    if not is_record and is_library(type(context).__module__):  # It may be a client with an API key.
         return {}
     declared = dataclasses.fields(context) if dataclasses.is_dataclass(type(context)) else ()
     slots = {each.name: getattr(context, each.name, None) for each in declared}
@@ -161,7 +172,7 @@ def _encoded(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _put(context: Any, name: str, value: Any) -> None:
     old = _fields_of(context).get(name)
-    # Other code may hold the same list or dict.
+    # A list, dict or set is changed in place, since other code may hold it.
     if isinstance(old, list) and isinstance(value, list):
         old[:] = value
     elif isinstance(old, dict | set) and type(old) is type(value):
@@ -170,7 +181,7 @@ def _put(context: Any, name: str, value: Any) -> None:
     elif isinstance(context, dict):
         context.update(value if name == _WHOLE else {name: value})
     else:
-        with contextlib.suppress(AttributeError, TypeError):  # It is no longer that kind of object.
+        with contextlib.suppress(AttributeError, TypeError):  # The context's class may have changed.
             object.__setattr__(context, name, value)
 
 

@@ -1,4 +1,4 @@
-"""An agent's `output_type`: its schema, and the reading of a final text."""
+"""Turns an agent's `output_type` into a JSON schema, and parses the final answer into that type."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ class OutputType:
             ) from None
 
     def parse(self, text: str) -> Any:
-        """Raises `ModelBehaviorError`. A code fence around the JSON, or reasoning before it, is let pass."""
+        """Parse an answer, or raise `ModelBehaviorError`. A code fence or a `<think>` block is ignored."""
         bare = text.rpartition("</think>")[2]
         fenced = _FENCED.search(bare)
         problems = []
@@ -40,6 +40,7 @@ class OutputType:
         raise ModelBehaviorError(f"The model's answer does not fit output_type {self._name}: {problems[-1]}")
 
     def _unwrapped(self, text: str) -> str:
+        """Remove the object that the request wraps around a schema which is not itself an object."""
         if self.schema.get("type") != "object" and "$ref" not in self.schema:
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(data := json.loads(text), dict) and list(data) == [WRAPPER_KEY]:
@@ -48,7 +49,7 @@ class OutputType:
 
 
 def output_type_of(declared: Any) -> OutputType | None:
-    """`None` for plain text."""
+    """Return the parser for a declared `output_type`, or `None` for plain text. Raises `UserError`."""
     if declared is None or declared is str:
         return None
     if isinstance(declared, str | dict):

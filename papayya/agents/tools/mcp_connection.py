@@ -21,27 +21,27 @@ Transport = Callable[[], AbstractAsyncContextManager[Any]]
 
 CONNECT_SECONDS = 60
 _CLOSE_SECONDS = 10
-_ATTEMPTS = 3
+_TRIES = 3
 
 _connections: dict[tuple[int, str], "Connection"] = {}
 
 
 @dataclass
 class _Session:
-    """One life of a connection. The SDK needs one task to both enter and leave its client."""
+    """A connection from one opening to its end. One task owns it, as the SDK's client requires."""
 
     client: Any = None
     tools: list[Any] = field(default_factory=list)
     ready: asyncio.Future[BaseException | None] = field(default_factory=asyncio.Future)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     calls: int = 0
-    """How many are in flight."""
+    """How many calls are in flight."""
     is_forgotten: bool = False
-    """The server no longer knows it. It lasts until each call in flight has heard whether it ran."""
+    """The server no longer knows the session. It stays open until every call in flight has its answer."""
 
 
 class Connection:
-    """It opens on first use, and again after its server has gone. It can be used from any loop."""
+    """A connection to one server, for use from any event loop. It opens on first use, and reopens if lost."""
 
     def __init__(self, title: str, transport: Transport) -> None:
         self._title, self._transport = title, transport
@@ -50,20 +50,22 @@ class Connection:
 
     @classmethod
     def shared(cls, key: str, title: str, transport: Transport) -> "Connection":
+        """Return this process's connection for the key. A forked child does not use its parent's."""
         return _connections.setdefault((os.getpid(), key), cls(title, transport))
 
     async def list_tools(self) -> list[Any]:
-        """The same list, for as long as the session lasts."""
+        """Return the server's tools. It is the same list object for as long as the session lasts."""
         return (await io_loop().call(self._connect())).tools
 
     async def call(self, name: str, arguments: dict[str, Any], *, may_repeat: bool) -> Any:
+        """Call a tool. If the connection is lost during the call, send it again only if it `may_repeat`."""
         return await io_loop().call(self._call(name, arguments, may_repeat))
 
     async def close(self) -> None:
         await io_loop().call(self._close())
 
     async def _call(self, name: str, arguments: dict[str, Any], may_repeat: bool) -> Any:
-        for _ in range(_ATTEMPTS):
+        for _ in range(_TRIES):
             session = await self._connect()
             from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
@@ -91,7 +93,7 @@ class Connection:
     async def _connect(self) -> _Session:
         if (session := self._session) is None or session.over.is_set() or session.is_forgotten:
             session = self._session = _Session()
-            owner = spawn(self._own(session))
+            owner = spawn(self._run_session(session))
             self._owners[owner] = session
             owner.add_done_callback(self._owners.pop)
         if (error := await asyncio.shield(session.ready)) is None:
@@ -108,7 +110,8 @@ class Connection:
             "Check its command or address."
         )
 
-    async def _own(self, session: _Session) -> None:
+    async def _run_session(self, session: _Session) -> None:
+        """Connect, list the tools, and keep the client open until the session is over."""
         failure: BaseException = ConnectionError("it was closed")
         try:
             client_class = await result_of(in_thread(_load_sdk, name="papayya-open"))
@@ -134,7 +137,7 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def _watched(self, session: _Session) -> AsyncIterator[Any]:
-        """The SDK tells nobody when an idle server dies, so the next call would be sent to a corpse."""
+        """Wrap the transport so that the session ends if an idle server dies, which the SDK ignores."""
         import anyio
 
         async with self._transport() as (incoming, outgoing), anyio.create_task_group() as tasks:
@@ -162,13 +165,14 @@ class Connection:
 
 
 def _load_sdk() -> Any:
-    """It takes most of a second, which the loop cannot spare."""
+    """Import the SDK. Call it in a thread, because it would block the event loop for most of a second."""
     from mcp import Client
 
     return Client
 
 
 async def _unless(over: asyncio.Event, work: Awaitable[T]) -> T:
+    """Return the work's result, or raise `ConnectionError` if the session is over first."""
     doing, ending = asyncio.ensure_future(work), asyncio.ensure_future(over.wait())
     try:
         either: list[asyncio.Future[Any]] = [doing, ending]

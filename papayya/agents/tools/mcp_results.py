@@ -4,7 +4,8 @@ import base64
 import email.message
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from papayya.models._wire.attachments import Attachment, Attachments
 
@@ -17,7 +18,7 @@ _MIN_REPEATED_CHARACTERS = 32
 
 
 class RemoteError(Exception):
-    """The server says that the call failed."""
+    """An MCP server reported that a call failed."""
 
 
 class TextWithAttachments(str):
@@ -25,9 +26,14 @@ class TextWithAttachments(str):
 
     attachments: list[Attachment]
 
+    def __new__(cls, text: str, attachments: Sequence[Attachment] = ()) -> Self:
+        self = super().__new__(cls, text)
+        self.attachments = list(attachments)
+        return self
+
 
 def read_result(result: Any) -> Any:
-    """The text of a `CallToolResult`, or its structured content if that is all that it has.
+    """Return the text of a `CallToolResult`, or its structured content if that is all that it has.
 
     Raises `RemoteError`, with the same text, if the result is an error.
     """
@@ -41,18 +47,16 @@ def read_result(result: Any) -> Any:
     text = reader.without_base64("\n".join(shown))
     if result.is_error:
         raise RemoteError(Attachments().without_data_uris(text) or "the server gave no reason")
-    if not reader.found.sendable:
-        return text
-    attached = TextWithAttachments(text)
-    attached.attachments = reader.found.sendable
-    return attached
+    return TextWithAttachments(text, reader.found.sendable) if reader.found.sendable else text
 
 
 class _Reader:
+    """Reads the parts of one result as text, and collects its images and files."""
+
     def __init__(self) -> None:
         self.found = Attachments()
         self._markers: dict[str, str] = {}
-        """By the base64 that they stand for."""
+        """The marker for each piece of base64."""
 
     def block(self, block: Any) -> str:
         if block.type == "text":
@@ -65,7 +69,7 @@ class _Reader:
         return f"[{block.type} {json.dumps(about, ensure_ascii=False)}]"
 
     def data(self, value: Any) -> Any:
-        """Structured content, with markers for the base64 of any content blocks that it holds."""
+        """Return structured content, with markers for the base64 of any content blocks that it holds."""
         if isinstance(value, list):
             return [self.data(part) for part in value]
         if not isinstance(value, dict):
@@ -77,7 +81,7 @@ class _Reader:
         return {name: self.data(part) for name, part in value.items()}
 
     def without_base64(self, text: str) -> str:
-        """Servers repeat their structured content as text, and its base64 with it."""
+        """Replace the base64 seen so far with markers, as servers often repeat structured content as text."""
         for data, marker in self._markers.items():
             if len(data) >= _MIN_REPEATED_CHARACTERS:
                 text = text.replace(data, marker)
@@ -98,7 +102,7 @@ class _Reader:
 
 
 def _decoded(blob: str, media_type: str | None) -> str | None:
-    """The text of a file that was sent as base64, or `None` if the file is not text."""
+    """Return the text of a file that was sent as base64, or `None` if the file is not text."""
     header = email.message.Message()
     header["Content-Type"] = media_type or "text/plain"
     if not _TEXT_TYPE.search(header.get_content_type()):
@@ -111,7 +115,7 @@ def _decoded(blob: str, media_type: str | None) -> str | None:
 
 
 def _repeats(structured: Any, blocks: list[Any]) -> bool:
-    """Whether the structured content says only what the text blocks say, as the protocol recommends."""
+    """Return whether the text blocks already hold the structured content, as the protocol recommends."""
     texts = [block.text for block in blocks if block.type == "text"]
     if any(_says(text, structured) for text in texts):
         return True

@@ -1,4 +1,4 @@
-"""Tools that live on MCP servers."""
+"""`MCPServer`, which gives an agent the tools of a Model Context Protocol server."""
 
 import functools
 import json
@@ -6,15 +6,16 @@ import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from papayya._redaction import credentials
 from papayya._serialization import digests
+from papayya._util.options import MustBe, check_value
 from papayya.agents._run_context.run_context import RunContext
-from papayya.agents.approvals import ApprovalRule
 from papayya.agents.guardrails import BoundGuardrail, Guardrail, bind
-from papayya.agents.tools.function_tool import MAX_NAME_LENGTH, FunctionTool, check_options
+from papayya.agents.tools.approval_rules import ApprovalRule
+from papayya.agents.tools.function_tool import MAX_NAME_LENGTH, FunctionTool, check_tool_options
 from papayya.agents.tools.mcp_connection import Connection
 from papayya.agents.tools.mcp_results import read_result
 from papayya.errors import UserError
@@ -23,11 +24,27 @@ __all__ = ["MCPServer"]
 
 DEFAULT_CALL_SECONDS = 600
 
+_Name = Annotated[str | None, MustBe("a non-empty string, or None", pattern=r"\S")]
+
 
 class MCPServer:
-    """Finish it with `.stdio(command)` or `.http(url)`. The options apply to each of the server's tools.
+    """The options of an MCP server. Call `stdio` or `http` on it, and list the result in an agent's `mcp`.
 
-    With a `name`, its tools are called `<name>__<tool>`. The other options are those of `tool`.
+    Args:
+        name: If it is given, the server's tools are called `<name>__<tool>`.
+        needs_approval: `True`, or a function under `@approval`, makes each tool's calls wait for a person.
+        guardrails: Checks of each tool's arguments (`check.input`), result (`check.output`), or both.
+        approval_timeout: Seconds after which an undecided call is rejected. By default it waits for ever.
+        retries: How many more times a call that fails is tried. The default is 0.
+        timeout: The most seconds that one try may take, or `None` for no limit. The default is 600.
+
+    Raises:
+        UserError: An option cannot work.
+
+    Example:
+        class Reader(Agent):
+            name = "reader"
+            mcp = [MCPServer(name="files").stdio("python", ["file_server.py"])]
     """
 
     def __init__(
@@ -40,8 +57,7 @@ class MCPServer:
         retries: int = 0,
         timeout: float | None = DEFAULT_CALL_SECONDS,
     ) -> None:
-        if name is not None and not (isinstance(name, str) and name.strip()):
-            raise UserError(f"MCPServer: name must be a non-empty string, or None, not {name!r}.")
+        check_value("MCPServer: name", name, _Name, UserError)
         self.name = name
         self._options: dict[str, Any] = {
             "needs_approval": needs_approval,
@@ -50,10 +66,15 @@ class MCPServer:
             "retries": retries,
             "timeout": timeout,
         }
-        check_options("MCPServer", self._options)
+        check_tool_options("MCPServer", self._options)
 
     def http(self, url: str, *, headers: Mapping[str, str] | None = None) -> "MCPServerStreamableHttp":
-        """A server that speaks streamable HTTP."""
+        """Declare a server that speaks streamable HTTP. It is connected to when a run first needs it.
+
+        Args:
+            url: The endpoint, starting with `http://` or `https://`.
+            headers: Sent with every request, such as `{"Authorization": "Bearer ..."}`.
+        """
         if not (isinstance(url, str) and url.lower().startswith(("http://", "https://"))):
             raise UserError("MCPServer.http takes an address that starts with http:// or https://.")
         return MCPServerStreamableHttp(self, url, _texts("headers", headers))
@@ -66,7 +87,14 @@ class MCPServer:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
     ) -> "MCPServerStdio":
-        """A server that runs as a subprocess. It inherits only basic variables, such as PATH, and `env`."""
+        """Declare a server that runs as a subprocess. It is started when a run first needs it.
+
+        Args:
+            command: The program, without arguments.
+            args: The program's arguments.
+            env: Its environment variables. Of this process's own, it inherits only basic ones such as PATH.
+            cwd: Its working directory. The default is this process's.
+        """
         words = [command, *args] if isinstance(args, list | tuple) else [command]
         if not (
             isinstance(args, list | tuple | None) and all(isinstance(w, str | os.PathLike) for w in words)
@@ -90,7 +118,7 @@ def _texts(what: str, given: Mapping[str, str] | None) -> dict[str, str]:
 
 
 class ServerBase:
-    """Servers with the same name and address share one connection, across agents, items and threads."""
+    """A declared server. Those with one name and address share a connection across agents and threads."""
 
     def __init__(self, declared: MCPServer, shown: str, address: object) -> None:
         self.name, self._options = declared.name, declared._options
@@ -106,7 +134,7 @@ class ServerBase:
         return Connection.shared(self._key, self.title, self._transport)
 
     async def list_tools(self) -> list[FunctionTool]:
-        """It connects if it has to."""
+        """Return the server's tools, connecting first if need be. Raises `ServiceUnavailable`."""
         listed = await self._connection.list_tools()
         if self._made[0] is not listed:
             self._made = listed, [self._tool(remote) for remote in listed]
@@ -135,6 +163,8 @@ class ServerBase:
 
 
 class MCPServerStdio(ServerBase):
+    """A server that runs as a subprocess, as `MCPServer.stdio` returns it."""
+
     def __init__(self, declared: MCPServer, command: list[str], env: dict[str, str], cwd: str | None) -> None:
         super().__init__(declared, command[0], [command, env, cwd])
         self._command, self._env, self._cwd = command, env, cwd
@@ -153,6 +183,8 @@ class MCPServerStdio(ServerBase):
 
 
 class MCPServerStreamableHttp(ServerBase):
+    """A server that is reached over HTTP, as `MCPServer.http` returns it."""
+
     def __init__(self, declared: MCPServer, url: str, headers: dict[str, str]) -> None:
         super().__init__(declared, urlsplit(url).netloc.rpartition("@")[2], [url, headers])
         self._url, self._headers = url, headers

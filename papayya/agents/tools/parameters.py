@@ -1,4 +1,4 @@
-"""Reads a function's parameters as a JSON schema, and a model's arguments as a call of it."""
+"""Turns a function's parameters into a JSON schema, and a model's arguments into a call of the function."""
 
 import functools
 import inspect
@@ -25,11 +25,11 @@ _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class BadArguments(ValueError):
-    """The message is for the model to read."""
+    """A call's arguments do not fit the tool. The model reads the message as the call's result."""
 
 
 def injected(name: str, hint: Any) -> Literal["ctx", "call_id"] | None:
-    """What papayya passes for this parameter, if the model does not."""
+    """Return what papayya passes for this parameter, or `None` if the model fills it."""
     if name == "call_id":
         return "call_id"
     return "ctx" if name == "ctx" or _is_run_context(hint) else None
@@ -43,6 +43,7 @@ def _is_run_context(hint: Any) -> bool:
 
 
 def problems_of(error: pydantic.ValidationError) -> str:
+    """Return the first few of Pydantic's complaints, on one line."""
     return "; ".join(
         ": ".join(filter(None, [shorten(".".join(map(str, problem["loc"])), 100), shorten(problem["msg"])]))
         for problem in error.errors()[:_MAX_PROBLEMS]
@@ -50,9 +51,11 @@ def problems_of(error: pydantic.ValidationError) -> str:
 
 
 class Parameters:
+    """A tool function's parameters. `names` and `schema` cover those that the model fills."""
+
     def __init__(self, func: Callable[..., Any], tool: str) -> None:
         signature, hints = signature_of(func), hints_of(func)
-        bound = func.keywords if isinstance(func, functools.partial) else {}  # The model has no say in these.
+        bound = func.keywords if isinstance(func, functools.partial) else {}  # The model cannot set these.
         self._signature = signature.replace(
             parameters=[p for n, p in signature.parameters.items() if n not in bound]
         )
@@ -61,15 +64,17 @@ class Parameters:
         fields: dict[str, Any] = {}
         for name, parameter in self._signature.parameters.items():
             hint = hints.get(name, Any)
-            if what := injected(name, hint):
+            # An annotation such as `RunContext[Account]` counts even if `Account` cannot be resolved.
+            if what := injected(name, hints.get(name, parameter.annotation)):
                 self._injected[name] = what
             elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise UserError(f"Tool {tool}: a model cannot fill {parameter}. Name each parameter.")
             elif name in ("self", "cls") and name not in hints:
                 raise UserError(f"Tool {tool} is a method. Wrap it once it is bound: tool(obj.{tool}).")
-            elif name not in hints and isinstance(parameter.annotation, str):
+            elif name not in hints and isinstance(parameter.annotation, str | typing.ForwardRef):
+                written = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
                 raise UserError(
-                    f"Tool {tool}: cannot resolve the annotation {parameter.annotation!r} of {name}. "
+                    f"Tool {tool}: cannot resolve the annotation {written!r} of {name}. "
                     "Define or import that type at the top of the module."
                 )
             else:
@@ -93,7 +98,7 @@ class Parameters:
         self.schema: dict[str, Any] = untitled(schema)
 
     def validate(self, arguments: str) -> dict[str, Any]:
-        """Each parameter's value, defaults included. Raises `BadArguments`."""
+        """Return each parameter's value, defaults included. Raises `BadArguments`."""
         try:
             model = self._model.model_validate_json(arguments.strip() or "{}")
         except pydantic.ValidationError as error:
@@ -109,7 +114,7 @@ class Parameters:
 
 
 def untitled(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic's titles only repeat the names, at the price of tokens. JSON has no infinite default."""
+    """Remove titles, which repeat the names and cost tokens, and infinite numbers, which JSON cannot hold."""
 
     def is_kept(key: str, value: Any) -> bool:
         return key != "title" and not (isinstance(value, float) and not math.isfinite(value))
@@ -132,7 +137,7 @@ def _has_description(hint: Any, default: Any) -> bool:
 
 
 def portable(hint: Any) -> Any:
-    """Before Python 3.12, Pydantic refuses the standard library's `TypedDict`."""
+    """Replace each `typing.TypedDict` in a hint with a copy that Pydantic accepts before Python 3.12."""
     if typing_extensions.is_typeddict(hint) and type(hint).__module__ == "typing":
         fields = {
             name: part if name in hint.__required_keys__ else typing_extensions.NotRequired[part]
