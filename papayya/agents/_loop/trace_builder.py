@@ -95,9 +95,8 @@ def _describe(span: Span, entry: TaskEntry) -> None:
     if span.type == "llm":
         span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
         span.attributes.update(_given(operation=notes.operation, provider=notes.provider))
-        span.attributes.update(
-            response_model=entry.llm_model, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens
-        )
+        span.attributes["response_model"] = entry.llm_model
+        span.attributes.update(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
         span.attributes.update(cost_usd=entry.cost_usd, stop_reason=entry.llm_stop_reason)
     elif verdict := notes.guardrail:
         span.output = {"tripped": verdict["tripped"]}

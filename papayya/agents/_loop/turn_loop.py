@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
+from papayya import errors
 from papayya.agents import _user_code
 from papayya.agents._json_data import storable
 from papayya.agents._loop import compaction_step, retrieval_step, session_step, trace_builder
@@ -26,15 +27,6 @@ from papayya.agents.stream_events import AgentUpdatedStreamEvent
 from papayya.agents.subagents import find_agent
 from papayya.durable._records import failures
 from papayya.durable.types import TaskEntry
-from papayya.errors import (
-    CreditExhausted,
-    ItemBusy,
-    ModelBehaviorError,
-    RunaError,
-    RunTimeout,
-    WorkloadPaused,
-    message_of,
-)
 from papayya.models.reply_reader import is_unfinished
 
 _GRACE_SECONDS = 5
@@ -51,9 +43,9 @@ async def run(conversation: Conversation) -> Any:
     except NeedsApproval as needed:
         waiting = needed.calls
     except (Exception, asyncio.CancelledError) as error:
-        if not isinstance(error, ItemBusy):
-            is_paused = isinstance(error, WorkloadPaused | CreditExhausted)
-            problem = None if is_paused else message_of(error) or trace_builder.STOPPED
+        if not isinstance(error, errors.ItemBusy):
+            is_paused = isinstance(error, errors.WorkloadPaused | errors.CreditExhausted)
+            problem = None if is_paused else errors.message_of(error) or trace_builder.STOPPED
             await trace_builder.export(conversation, "paused" if is_paused else "error", None, problem)
         raise
     await conversation.journal.record_context(conversation.place)
@@ -68,7 +60,7 @@ async def _converse_recording_failure(conversation: Conversation) -> Any:
         journal.result(entry)
     try:
         return await _converse(conversation)
-    except RunaError as error:
+    except errors.RunaError as error:
         failure = error
 
         async def fail() -> None:
@@ -89,7 +81,7 @@ async def _converse(conversation: Conversation) -> Any:
                 async with session_step.lock_and_load(conversation) as session_revision:
                     return await _take_turns(conversation, session_revision)
     except TimeoutError:
-        raise RunTimeout(
+        raise errors.RunTimeout(
             f"Agent {agent.name} timed out after {agent.timeout:g} seconds. Raise timeout to allow more."
         ) from None
     except Abandoned:
@@ -109,7 +101,7 @@ async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
         reply, is_new = await call_model(conversation, key)
         choice, notes = journal.result(reply)["choices"][0], notes_of(reply)
         if notes.problem:
-            raise journal.blamed(ModelBehaviorError(notes.problem), reply)
+            raise journal.blamed(errors.ModelBehaviorError(notes.problem), reply)
         conversation.items.append(message := dict(choice["message"]))
         conversation.turns += 1
         requested = message["tool_calls"] or ()
@@ -175,7 +167,7 @@ async def _answer(conversation: Conversation, reply: TaskEntry, key: str, sessio
     await _check_text(conversation, Phase.OUTPUT, text, reply_id)
     try:
         output = declared.parse(text) if (declared := output_type_of(agent.output_type)) else text
-    except ModelBehaviorError as error:
+    except errors.ModelBehaviorError as error:
         raise journal.blamed(error, reply) from None
 
     async def end() -> Any:
@@ -218,7 +210,7 @@ async def _make_calls(conversation: Conversation, calls: Sequence[RequestedCall]
         try:
             with _user_code.wrap_errors():
                 await call.make(_converse)
-        except RunaError as error:
+        except errors.RunaError as error:
             conversation.fail(error)
         except (NeedsApproval, Abandoned, Exception) as error:
             return error

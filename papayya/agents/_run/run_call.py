@@ -47,7 +47,9 @@ class RunCall:
         self.state = state = message if isinstance(message, RunState) else None
         """The state that the call resumes, if it was given one in place of a message."""
         self.run_id = state.run_id if state else options.get("run_id")
-        if state is None:
+        if isinstance(message, RunInput):  # A host has read it from an item, and checked it.
+            self.input = message
+        elif state is None:
             if not isinstance(user_id := options.get("user_id"), str | None):
                 raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")
             session = checked_session(session, user_id)

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from papayya import _runtime
+from papayya import _runtime, errors
 from papayya._fences import to_nanos
 from papayya._redaction import active_policy
 from papayya._statuses import ItemStatus
@@ -29,7 +29,7 @@ from papayya.agents._setup import setting_checks
 from papayya.agents.approvals import ApprovalPending
 from papayya.agents.definition import AgentDefinition
 from papayya.agents.guardrails import results_from
-from papayya.agents.hooks import Hooks, LoggingHooks
+from papayya.agents.hooks import LoggingHooks
 from papayya.agents.run_result import Run
 from papayya.agents.run_state import RunState, Transcript
 from papayya.agents.stream_events import EventChannel
@@ -45,15 +45,6 @@ from papayya.durable.decorators import active_item
 from papayya.durable.item import Item
 from papayya.durable.item_limits import Limits
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import (
-    DuplicateToolCallError,
-    ItemBusy,
-    ItemCancelled,
-    PapayyaAPIError,
-    RunaError,
-    StepLimitExceeded,
-    message_of,
-)
 from papayya.models.interface import Usage, usage_since
 from papayya.models.providers import name_of
 from papayya.tracing.spans import Span, Trace
@@ -72,8 +63,10 @@ def spec_for(agent: AgentDefinition) -> AgentSpec:
         assert item is not None
         setting_checks.refresh(fresh := type(agent)())
         context_type = ContextType(fresh, has_begun=item._attempt.records.has_group(ROOT_GROUP))
-        conversation = _new_conversation(fresh, read_item_input(input, context_type), item, ROOT_GROUP)
-        return storable(await turn_loop.run(conversation))
+        call = RunCall(fresh, read_item_input(input, context_type))
+        return storable(
+            await turn_loop.run(_new_conversation(call, call.input, item, ROOT_GROUP, None, None))
+        )
 
     setting_checks.refresh(agent)
     return ClassSpec(
@@ -92,23 +85,16 @@ def _limits_of(agent: AgentDefinition) -> Limits:
 
 
 def _new_conversation(
-    agent: AgentDefinition,
-    input: RunInput,
-    item: Item,
-    group: str,
-    *,
-    hooks: Hooks[Any] | None = None,
-    known: int = 0,
-    channel: EventChannel | None = None,
-    blocked_thread: int | None = None,
-    is_unattended: bool = False,
+    call: RunCall, input: RunInput, item: Item, group: str, channel: EventChannel | None, thread: int | None
 ) -> Conversation:
-    context, model = RunContext(input.context, input.user_id), _runtime.current().services.model
-    journal = Journal(item, group, context, known)
-    decisions = Decisions(journal, blocked_thread, is_unattended)
-    shared = SharedState(journal, context, hooks or LoggingHooks(), decisions, model, is_unattended)
+    """Read the run's records from its open item. `thread` identifies the thread that `run_sync` blocks."""
+    hooks, model = call.hooks or LoggingHooks(), _runtime.current().services.model
+    context = RunContext(input.context, input.user_id)
+    journal = Journal(item, group, context, call.state._known if call.state else 0)
+    decisions = Decisions(journal, thread, call.is_unattended)
+    shared = SharedState(journal, context, hooks, decisions, model, call.is_unattended)
     items = [*input.history, {"role": "user", "content": input.message}]
-    return Conversation(shared, agent, items, group, channel=channel, session=input.session)
+    return Conversation(shared, call.agent, items, group, channel=channel, session=input.session)
 
 
 class Runner:
@@ -142,17 +128,22 @@ class Runner:
         """Free the agent for another run. This run no longer changes its history or usage."""
         self._claim.release()
 
-    async def finish(self, channel: EventChannel | None = None, blocked_thread: int | None = None) -> Run:
-        """Carry the run out. A streamed run has a `channel`, and `run_sync` gives its `blocked_thread`."""
+    async def finish(self, channel: EventChannel | None = None, thread: int | None = None) -> Run:
+        """Carry the run out. A stream gives its `channel`, and `run_sync` the `thread` that it blocks."""
         output, attempt = None, self._item._attempt
         try:
             try:
-                output = await (self._converse if self._joins else self._run_as_item)(channel, blocked_thread)
-            except (RunaError, ApprovalPending, ItemCancelled, StepLimitExceeded) as error:
+                output = await (self._converse if self._joins else self._run_as_item)(channel, thread)
+            except (
+                errors.RunaError,
+                ApprovalPending,
+                errors.ItemCancelled,
+                errors.StepLimitExceeded,
+            ) as error:
                 if self._joins:
                     # What has stopped the enclosing item must also unwind that item's body.
                     parked_nothing = isinstance(error, ApprovalPending) and attempt.ending is None
-                    if not (isinstance(error, RunaError) or parked_nothing):
+                    if not (isinstance(error, errors.RunaError) or parked_nothing):
                         raise
                     # If the body now fails with an error of its own, the step to blame must still run again.
                     attempt.keep_failures(self._scope, failures.blamed_steps(error, attempt.id))
@@ -214,36 +205,27 @@ class Runner:
             resuming=[each.call_id for each in call.state.pending] if call.state else (),
         )
 
-    async def _converse(self, channel: EventChannel | None, blocked_thread: int | None) -> Any:
+    async def _converse(self, channel: EventChannel | None, thread: int | None) -> Any:
         """Open the item, and run the turn loop in it."""
         attempt, limits = self._item._attempt, _limits_of(self._agent)
         await attempt.open(Waiter(is_async=True))
         if attempt.limits.budget_nanos is None and limits.budget_nanos is not None:
             attempt.override_limits(budget_nanos=limits.budget_nanos)
-        self._conversation = conversation = _new_conversation(
-            self._agent,
-            self._input,
-            self._item,
-            self._group,
-            hooks=self._call.hooks,
-            known=self._state._known if self._state else 0,
-            channel=channel,
-            blocked_thread=blocked_thread,
-            is_unattended=self._call.is_unattended,
-        )
+        conversation = _new_conversation(self._call, self._input, self._item, self._group, channel, thread)
+        self._conversation = conversation
         if not self._joins:
             return await turn_loop.run(conversation)
         async with conversation.journal.as_nested_agent(self._agent.name, limits):
             return await turn_loop.run(conversation)
 
-    async def _run_as_item(self, channel: EventChannel | None, blocked_thread: int | None) -> Any:
+    async def _run_as_item(self, channel: EventChannel | None, thread: int | None) -> Any:
         """Run the turn loop as the body of the run's own item."""
         attempt, output = self._item._attempt, None
 
         async def body() -> Any:
             nonlocal output
             await self._send_decisions()
-            output = await self._converse(channel, blocked_thread)
+            output = await self._converse(channel, thread)
             return storable(output)
 
         # A cancelled run stays open only if its caller has an id to continue it by.
@@ -254,11 +236,11 @@ class Runner:
             if channel is not None and attempt.ending is not None:  # Closing a stream waits for the end.
                 await result_of(attempt.released)
             raise
-        except ItemBusy:
+        except errors.ItemBusy:
             if self._state is None or not self._state.pending or self._conversation is not None:
                 raise
             first = self._state.pending[0]  # Another caller is resuming the same state.
-            raise DuplicateToolCallError(first.call_id, first.name) from None
+            raise errors.DuplicateToolCallError(first.call_id, first.name) from None
         return output
 
     async def _send_decisions(self) -> None:
@@ -268,7 +250,7 @@ class Runner:
         for ruling in sorted(rulings, key=lambda each: (each.approve or each.always, not each.always)):
             try:
                 await item_source.current().decide(self._item.id, ruling)
-            except PapayyaAPIError as error:
+            except errors.PapayyaAPIError as error:
                 logger.warning("A decision had no effect. %s", error.message)
 
     def _count_usage(self) -> None:
@@ -289,7 +271,7 @@ class Runner:
     def _result(self, output: Any, error: Exception | None) -> Run:
         conversation, is_paused = self._conversation, isinstance(error, ApprovalPending)
         entries = conversation.journal.entries if conversation else []
-        message = None if error is None or is_paused else message_of(error)
+        message = None if error is None or is_paused else errors.message_of(error)
         trace = (conversation.trace if conversation else None) or self._trace_of_refusal(message)
         results = results_from(trace_builder.guardrail_records_of(entries), reachable_guardrails(self._agent))
         state = None

@@ -14,10 +14,9 @@ from typing import Annotated, Any
 import pydantic
 import typing_extensions
 
-from papayya._serialization.class_lookup import is_library
 from papayya._util.introspection import annotations_of, hints_of, signature_of
-from papayya.agents._run_context.run_context import as_fields
-from papayya.agents.tools.parameters import portable
+from papayya.agents._run_context.run_context import as_fields, is_record
+from papayya.agents.tools.parameters import class_of, portable
 
 _ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 """A context may have a field, such as a connection, of a class that Pydantic does not know."""
@@ -52,12 +51,8 @@ def restore(hint: Any, data: Any) -> Any:
         # A saved `None` is not checked, since annotations often omit `| None`.
         if (data[name] is not None if name in data else name in required) and _is_data(each)
     }
-    binary = {
-        n: base64.b64decode(data[n])
-        for n in checked.keys() & data.keys()
-        if alternatives(checked[n]) == [bytes]
-    }
-    attributes = {**data, **_validated(checked, {**data, **binary})}
+    binary = [name for name in checked.keys() & data.keys() if alternatives(checked[name]) == [bytes]]
+    attributes = data | _validated(checked, data | {name: base64.b64decode(data[name]) for name in binary})
     if issubclass(cls, pydantic.BaseModel):
         return cls.model_construct(**attributes)
     made = cls.__new__(cls)
@@ -92,8 +87,7 @@ def field_hints(cls: type) -> dict[str, Any]:
     return {
         name: hint.type if isinstance(hint, dataclasses.InitVar) else hint
         for name, hint in hints.items()
-        if name != "return"
-        and (typing.get_origin(hint) or hint) not in (typing.ClassVar, dataclasses.KW_ONLY)
+        if name != "return" and class_of(hint) not in (typing.ClassVar, dataclasses.KW_ONLY)
     }
 
 
@@ -128,9 +122,7 @@ def _other_readings(data: Any, error: pydantic.ValidationError) -> list[Any]:
     if not isinstance(data, dict):
         return []
     misfits = {part for problem in error.errors() for part in problem["loc"]}
-    gaps = [
-        key for key, cell in data.items() if key in misfits and isinstance(cell, str) and not cell.strip()
-    ]
+    gaps = [key for key in data.keys() & misfits if isinstance(data[key], str) and not data[key].strip()]
     return [{k: v for k, v in data.items() if k not in gaps}, {**data, **dict.fromkeys(gaps)}] if gaps else []
 
 
@@ -141,8 +133,7 @@ def _class_with_fields(hint: Any) -> type | None:
         return None
     if issubclass(cls, (dict, list, tuple, str, int, float, enum.Enum, pydantic.RootModel)):
         return None
-    is_record = issubclass(cls, pydantic.BaseModel | types.SimpleNamespace) or dataclasses.is_dataclass(cls)
-    return cls if is_record or not is_library(cls.__module__) else None
+    return cls if is_record(cls) else None
 
 
 @functools.lru_cache(256)

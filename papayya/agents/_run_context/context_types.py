@@ -22,7 +22,7 @@ from papayya.agents.definition import AgentDefinition, takes_agent
 from papayya.agents.hooks import Hooks
 from papayya.agents.subagents import reachable_agents
 from papayya.agents.tools.approval_rules import ApprovalRule
-from papayya.agents.tools.parameters import problems_of
+from papayya.agents.tools.parameters import class_of, problems_of
 from papayya.durable._records.failures import describe
 from papayya.errors import InputError
 
@@ -96,7 +96,7 @@ def _declarations(root: AgentDefinition) -> Iterator[Any]:
             if not takes_agent(instructions):
                 first = next(iter(signature_of(instructions).parameters))
                 hint = hints_of(instructions).get(first, Any)
-                yield from () if RunContext in map(_class_of, alternatives(hint)) else [hint]
+                yield from () if RunContext in map(class_of, alternatives(hint)) else [hint]
         if agent.hooks is not None:
             functions += [getattr(agent.hooks, name) for name in vars(Hooks) if name.startswith("on_")]
         # `Agent[Account]` and `Hooks[Account]` are the two bases whose first parameter is the context.
@@ -110,24 +110,16 @@ def _declarations(root: AgentDefinition) -> Iterator[Any]:
                     yield from typing.get_args(each) if typing.get_origin(each) is RunContext else ()
 
 
-def _class_of(hint: Any) -> Any:
-    return typing.get_origin(hint) or hint
-
-
 def _says_nothing(hint: Any) -> bool:
     """Return whether the hint is too vague to build an object from, as `Any` and protocols are."""
-    cls = _class_of(hint)
+    cls = class_of(hint)
     is_abstract = inspect.isabstract(cls) and not is_library(cls.__module__)
-    return (
-        hint in (Any, object)
-        or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
-        or is_abstract
-        or typing_extensions.is_protocol(cls)
-    )
+    is_unknown = hint in (Any, object) or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
+    return is_unknown or is_abstract or typing_extensions.is_protocol(cls)
 
 
 def _is_instance(value: Any, hint: Any) -> bool:
-    classes = (dict if typing_extensions.is_typeddict(c) else c for c in map(_class_of, alternatives(hint)))
+    classes = (dict if typing_extensions.is_typeddict(c) else c for c in map(class_of, alternatives(hint)))
     return any(not isinstance(cls, type) or isinstance(value, cls) for cls in classes)
 
 

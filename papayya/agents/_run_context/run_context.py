@@ -58,10 +58,8 @@ def saved_form(context: Any) -> Any:
         return previews.plain(values.encode_lossy(context))
     if not (fields := _fields_of(context)):
         return previews.plain(_encoded({"": context}).get(""))
-    trees = _encoded(fields)
-    return (
-        previews.plain(trees[_WHOLE]) if _WHOLE in trees else {n: previews.plain(t) for n, t in trees.items()}
-    )
+    data = {name: previews.plain(tree) for name, tree in _encoded(fields).items()}
+    return data.get(_WHOLE, data)
 
 
 def as_fields(data: Any) -> Any:
@@ -145,16 +143,19 @@ class ContextTracker:
                 self._seen[name] = self._recorded[name]
 
 
+def is_record(cls: type) -> bool:
+    """Return whether the class's attributes are data: it is a user's class, a dataclass or a model."""
+    is_data = dataclasses.is_dataclass(cls) or issubclass(cls, pydantic.BaseModel | types.SimpleNamespace)
+    return is_data or not is_library(cls.__module__)
+
+
 def _fields_of(context: Any) -> dict[str, Any]:
     """Return the keys or attributes that are tracked. An object of a library's class has none."""
     if isinstance(context, dict) and all(isinstance(key, str) for key in list(context)):
         return dict(context)
     if isinstance(context, dict | list | set):
         return {_WHOLE: context}
-    is_record = dataclasses.is_dataclass(context) or isinstance(
-        context, pydantic.BaseModel | types.SimpleNamespace
-    )
-    if not is_record and is_library(type(context).__module__):  # It may be a client with an API key.
+    if not is_record(type(context)):  # It may be a client with an API key.
         return {}
     declared = dataclasses.fields(context) if dataclasses.is_dataclass(type(context)) else ()
     slots = {each.name: getattr(context, each.name, None) for each in declared}

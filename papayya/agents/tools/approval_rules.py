@@ -41,10 +41,9 @@ class ApprovalRule:
         # One rule covers all of an MCP server's tools. If it cannot judge this tool, a person must.
         if self.missing_from(arguments):
             return True
-        given = {
-            n: self._convert(n, v) for n, v in arguments.items() if n in self._injected or self._takes_all
-        }
-        given |= {name: ctx if what == "ctx" else call_id for name, what in self._injected.items() if what}
+        named = self._injected
+        given = {n: self._convert(n, v) for n, v in arguments.items() if n in named or self._takes_all}
+        given |= {name: ctx if what == "ctx" else call_id for name, what in named.items() if what}
         return bool(await _user_code.call(self._func, **given))
 
     def _convert(self, name: str, value: Any) -> Any:

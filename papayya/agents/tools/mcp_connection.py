@@ -100,11 +100,8 @@ class Connection:
             return session
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        why = (
-            f"no answer in {CONNECT_SECONDS} seconds"
-            if type(error) is TimeoutError
-            else failures.describe(error)
-        )
+        timed_out = type(error) is TimeoutError
+        why = f"no answer in {CONNECT_SECONDS} seconds" if timed_out else failures.describe(error)
         raise ToolUnreachable(
             f"Cannot connect to MCP server {self._title} ({credentials.shorten(why)}). "
             "Check its command or address."
@@ -115,10 +112,8 @@ class Connection:
         failure: BaseException = ConnectionError("it was closed")
         try:
             client_class = await result_of(in_thread(_load_sdk, name="papayya-open"))
-            async with (
-                asyncio.timeout(CONNECT_SECONDS) as limit,
-                client_class(self._watched(session)) as client,
-            ):
+            transport = self._watched(session)
+            async with asyncio.timeout(CONNECT_SECONDS) as limit, client_class(transport) as client:
                 cursor = None
                 while True:
                     page = await client.list_tools(cursor=cursor)

@@ -25,10 +25,8 @@ async def notice_lost_session(client: httpx2.AsyncClient, response: httpx2.Respo
     if not in_session or not response.is_client_error or status in (404, 429) or _PROBE in request.extensions:
         return
     blames_session = _ABOUT_THE_SESSION.search(await response.aread())
-    if (blames_session or status in (400, 410)) and await _status_of_listing(client, request) in (
-        status,
-        404,
-    ):
+    is_suspect = blames_session or status in (400, 410)
+    if is_suspect and await _status_of_listing(client, request) in (status, 404):
         if not blames_session:
             raise ConnectionError("the server no longer accepts the session")
         response.status_code = 404
@@ -38,7 +36,6 @@ async def _status_of_listing(client: httpx2.AsyncClient, refused: httpx2.Request
     """Ask for the tools in the same session. That is harmless, and worked when the session began."""
     headers = {name: value for name, value in refused.headers.items() if name != "content-length"}
     body = {"jsonrpc": "2.0", "id": uuid.uuid4().hex, "method": "tools/list"}
-    async with client.stream(
-        "POST", refused.url, json=body, headers=headers, extensions={_PROBE: True}
-    ) as answer:
+    probe = client.stream("POST", refused.url, json=body, headers=headers, extensions={_PROBE: True})
+    async with probe as answer:
         return answer.status_code

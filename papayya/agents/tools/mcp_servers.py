@@ -96,15 +96,13 @@ class MCPServer:
             cwd: Its working directory. The default is this process's.
         """
         words = [command, *args] if isinstance(args, list | tuple) else [command]
-        if not (
-            isinstance(args, list | tuple | None) and all(isinstance(w, str | os.PathLike) for w in words)
-        ):
+        are_strings = all(isinstance(word, str | os.PathLike) for word in words)
+        if not (are_strings and isinstance(args, list | tuple | None)):
             raise UserError(
                 'MCPServer.stdio takes a program and a list of strings: stdio("npx", ["-y", "server"]).'
             )
-        return MCPServerStdio(
-            self, [os.fspath(word) for word in words], _texts("env", env), os.fspath(cwd) if cwd else None
-        )
+        folder = os.fspath(cwd) if cwd else None
+        return MCPServerStdio(self, [os.fspath(word) for word in words], _texts("env", env), folder)
 
     def __repr__(self) -> str:
         return f"MCPServer(name={self.name!r})"

@@ -35,8 +35,13 @@ def injected(name: str, hint: Any) -> Literal["ctx", "call_id"] | None:
     return "ctx" if name == "ctx" or _is_run_context(hint) else None
 
 
+def class_of(hint: Any) -> Any:
+    """Return a hint without its parameters, such as `list` for `list[int]`."""
+    return typing.get_origin(hint) or hint
+
+
 def _is_run_context(hint: Any) -> bool:
-    origin = typing.get_origin(hint) or hint
+    origin = class_of(hint)
     if origin in (Annotated, typing.Union, types.UnionType):
         return any(map(_is_run_context, typing.get_args(hint)))
     return isinstance(origin, type) and issubclass(origin, RunContext)
@@ -56,9 +61,8 @@ class Parameters:
     def __init__(self, func: Callable[..., Any], tool: str) -> None:
         signature, hints = signature_of(func), hints_of(func)
         bound = func.keywords if isinstance(func, functools.partial) else {}  # The model cannot set these.
-        self._signature = signature.replace(
-            parameters=[p for n, p in signature.parameters.items() if n not in bound]
-        )
+        unbound = [parameter for name, parameter in signature.parameters.items() if name not in bound]
+        self._signature = signature.replace(parameters=unbound)
         self._injected: dict[str, str] = {}
         described = {each.arg_name: each.description for each in _documented(func)}
         fields: dict[str, Any] = {}
