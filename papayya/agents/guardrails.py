@@ -193,7 +193,7 @@ class GuardrailRecord(TypedDict):
     """A `GuardrailResult` as the JSON data that steps, states and reports store."""
 
     name: str
-    phase: Annotated[str, pydantic.AfterValidator(Phase)]
+    phase: Annotated[str, pydantic.AfterValidator(lambda text: Phase(text))]
     info: str | None
     tripped: bool
 
