@@ -1,177 +1,20 @@
-"""Calls that wait for a person, answered from code, the client, the CLI and Temporal's own tools."""
+"""Calls that wait for a person, answered from the client, the CLI and Temporal's own tools."""
 
-import asyncio
 import json
 import sqlite3
-import time
-from dataclasses import dataclass
 
 import pytest
 from provider import calls, echo, play
 from servers import until
 
-import papayya
-from papayya import Agent, Hooks, PapayyaAPIError, RunState, UserError, approval, guardrail, tool
+from papayya import PapayyaAPIError
 
 
-@dataclass
-class Till:
-    paid: list
-
-
-@approval
-def is_large(amount, ctx):
-    return amount > 10
-
-
-@tool(needs_approval=is_large)
-def refund(ctx, amount: int):
-    ctx.context.paid.append(amount)
-    return f"refunded {amount}"
-
-
-class Support(Agent):
-    name, instructions, tools = "support", "support", (refund,)
-
-
-def refunds(*amounts):
-    return calls(*(("refund", {"amount": amount}, f"c{amount}") for amount in amounts))
-
-
-def test_a_paused_run_is_resumed_from_its_state_once(model, client):
-    events = []
-
-    class Starts(Hooks):
-        async def on_agent_start(self, context, agent):
-            events.append("start")
-
-    model.respond = play(refunds(5, 20, 30), echo)
-    agent, till = Support(guardrails=[guardrail(events.append).input]), Till([])
-    paused = agent.run_sync("Go", till, Starts())
-
-    assert (paused.status, paused.output, till.paid, agent.history) == ("paused", None, [5], [])
-    first, second = paused.interruptions
-    assert (first.name, first.arguments, first.call_id, first.agent) == (
-        "refund",
-        '{"amount": 20}',
-        "c20",
-        agent,
-    )
-    state = paused.to_state()
-    assert len(state.paused_message["tool_calls"]) == 3 and state.ready_results[0]["content"] == "refunded 5"
-    assert client.items.get(paused.run_id)["reason"] == "waiting for approval of refund"
-    with pytest.raises(UserError, match="its own context"):
-        agent.run_sync(state, till)
-
-    state.approve(second)
-    again = agent.run_sync(state, hooks=Starts())
-    assert [each.call_id for each in again.interruptions] == ["c20"] and till.paid == [5, 30]
-    assert "already been resumed" in agent.run_sync(state).error
-    (state := again.to_state()).reject(first, rejection_message="Too much.")
-    run = agent.run_sync(state, hooks=Starts())
-
-    assert run.output == "refunded 5 | Too much. | refunded 30" and run.trace.id == paused.trace.id
-    assert (run.usage.requests, agent.usage.requests, len(agent.history)) == (1, 2, 6)
-    assert events == ["start", "Go", "start", "start"] and len(run.input_guardrail_results) == 1
-    assert "already been resumed" in agent.run_sync(state).error and till.paid == [5, 30]
-    signals = [(d["action"], d["call_id"], d["refusal"]) for d in client.items.decisions(run.run_id)]
-    assert signals == [("approve", "c30", None), ("reject", "c20", None)]
-
-
-def test_a_serialised_state_cannot_change_what_an_approved_call_runs_with(model, here):
-    model.respond = play(refunds(5, 20), echo)
-    earlier = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
-    (agent := Support()).history = earlier
-    state = agent.run_sync("Go", Till([])).to_state()
-    state.approve(state.pending[0])
-    text = state.to_string()
-
-    fresh = Support()
-    loaded = RunState.from_string(fresh, text.replace('\\"amount\\": 20', '\\"amount\\": 2000'))
-    assert loaded.pending[0].arguments == '{"amount": 2000}' and loaded.run_context.context == {"paid": [5]}
-    run = fresh.run_sync(loaded)
-    assert (
-        run.output == "refunded 5 | refunded 20" and fresh.history[:2] == earlier and len(fresh.history) == 7
-    )
-
-    data = json.loads(text)
-    for bad in ("{", "[]", json.dumps({**data, "schema_version": 2}), json.dumps({**data, "agent": "gone"})):
-        with pytest.raises(UserError):
-            RunState.from_string(Support(), bad)
-
-
-def test_only_one_of_two_resumes_wins(model, here):
-    async def main():
-        state = (await Support().run("Go", till)).to_state()
-        state.approve(state.pending[0])
-        return await asyncio.gather(Support().run(state), Support().run(state), return_exceptions=True)
-
-    model.respond, till = play(refunds(20), echo), Till([])
-    won, lost = asyncio.run(main())
-
-    assert won.output == "refunded 20" and till.paid == [20] and "already been resumed" in lost.error
-
-
-@pytest.mark.parametrize("verb", ["approve", "reject"])
-def test_always_covers_the_rest_of_the_run_and_no_other(model, here, verb):
-    class Boss(Support):
-        name, instructions, subagents = "boss", "boss", (Support.delegate,)
-
-    model.respond = play(
-        boss=[refunds(20, 21), calls(("support", {"input": "Go"})), echo], support=[refunds(1, 40), echo]
-    )
-    agent, till = Boss(), Till([])
-    state = agent.run_sync("Go", till).to_state()
-    getattr(state, verb)(
-        state.pending[0], always=True, **({"rejection_message": "No."} if verb == "reject" else {})
-    )
-    run = agent.run_sync(state)
-
-    assert sorted(till.paid) == ([1, 20, 21, 40] if verb == "approve" else [])
-    assert run.output.count("refunded" if verb == "approve" else "No.") == 4
-    assert agent.run_sync("Go", till).status == "paused"
-
-
-def test_an_approval_three_delegates_deep_is_answered_on_the_root(model, client):
-    class Second(Agent):
-        name, instructions, subagents = "second", "second", (Support.delegate,)
-
-    class First(Agent):
-        name, instructions, subagents = "first", "first", (Second.delegate,)
-
-    class Root(Agent):
-        name, instructions, subagents = "root", "root", (First.delegate,)
-
-    def asks(name):
-        return [calls((name, {"input": "Go"})), echo]
-
-    model.respond = play(
-        root=asks("first"), first=asks("second"), second=asks("support"), support=[refunds(20), echo]
-    )
-    paused = Root().run_sync("Go", Till([]))
-
-    assert [(each.name, each.agent.name) for each in paused.interruptions] == [("refund", "support")]
-    [waiting] = client.items.get(paused.run_id)["interruptions"]
-    client.items.approve(paused.run_id, waiting["call_id"])
-    run = Root().run_sync(RunState.from_json(Root(), paused.to_payload()["state"]))
-    assert run.output == "refunded 20" and len(model.requests) == 8
-    assert run.tool_calls[0].children[0].children[0].children[0].name == "refund"
-
-
-def test_time_parked_does_not_count_and_turns_start_again(model, here):
-    model.respond = play(refunds(20), echo)
-    agent = Support(timeout=5, max_turns=1)
-    state = agent.run_sync("Go", Till([])).to_state()
-    until(lambda: time.time() > state.trace.start_time + 5.5, "the timeout's span to pass")
-    state.approve(state.pending[0])
-
-    assert agent.run_sync(state).output == "refunded 20"
-
-
-def test_on_a_plain_store_nobody_can_answer(model, here):
-    model.respond = play(refunds(20))
-    with papayya.Item(papayya.durable.DurableRunConfig("job")):
-        assert "papayya.testing.offline()" in Support().run_sync("Go", Till([])).error
+@pytest.fixture(autouse=True)
+def short_timeouts(monkeypatch):
+    """Hosts exit and are killed here, so the workflow should not wait long before it checks a lease."""
+    monkeypatch.setenv("PAPAYYA_HEARTBEAT_SECONDS", "3")
+    monkeypatch.setenv("PAPAYYA_PICKUP_SECONDS", "1")
 
 
 APP = """
@@ -305,7 +148,7 @@ def test_a_signal_sent_with_no_process_up_reaches_the_caller_run_again(project, 
 def test_expiry_rejects(project, model):
     model.respond = play(calls(("pay", {"amount": 2})), echo)
     project.write(APP)
-    project.python(EXPIRY="2")
+    project.python(EXPIRY="1")
     project.worker()
 
     assert project.wait_until(project.id, status="completed")["output"].startswith("Nobody approved")

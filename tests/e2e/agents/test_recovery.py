@@ -7,7 +7,15 @@ import signal
 
 import pytest
 from provider import HANG, calls, chat, echo, play
-from servers import until
+from servers import FULL_SIZE, until
+
+
+@pytest.fixture
+def project(project):
+    """These tests kill hosts, so the workflow should not wait long before it checks a host's lease."""
+    project.settings.update(PAPAYYA_HEARTBEAT_SECONDS="2", PAPAYYA_PICKUP_SECONDS="1")
+    return project
+
 
 RECORDED = """
     from dataclasses import dataclass, field
@@ -163,13 +171,14 @@ def test_the_same_class_runs_from_a_file_map_the_client_and_temporals_cli(shop, 
 
 
 def test_a_runs_cap_is_never_passed(shop, model):
-    (shop.folder / "rows.csv").write_text("message\n" + "".join(f"Buy {n}\n" for n in range(20)))
+    rows = 20 if FULL_SIZE else 6
+    (shop.folder / "rows.csv").write_text("message\n" + "".join(f"Buy {n}\n" for n in range(rows)))
     shop.write(SHOP.replace('"shop", [charge]', '"shop", [charge]\n        model = "gpt-4o-mini"'))
     shown = shop.cli("run", "app.py", "--file", "rows.csv", "--budget", "0.002", expect=3).stdout
 
     assert "budget_exceeded" in shown and 0.001 < len(model.requests) * 0.00021 <= 0.002
     shop.cli("run", "app.py", "--file", "rows.csv", "--budget", "1")
-    assert len(model.requests) == 40
+    assert len(model.requests) == 2 * rows
 
 
 def test_a_replay_reuses_what_still_holds_and_asks_again_for_what_changed(shop, model):
@@ -197,7 +206,7 @@ def test_runs_inside_an_item_join_it_and_end_the_same_way_after_a_crash(project,
 
         class Slow(Agent):
             name = instructions = "slow"
-            timeout = 3
+            timeout = 2
 
         @agent
         async def job():

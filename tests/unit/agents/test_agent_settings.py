@@ -1,8 +1,13 @@
 """What constructing an agent resolves and refuses. None of it needs a key or a server."""
 
+import inspect
+import typing
+from decimal import Decimal
+
 import pytest
 
 from papayya import Agent, Hooks, MCPServer, ModelSettings, Phase, UserError, approval, guardrail, tool
+from papayya.agents import agent as agent_module
 
 
 @tool
@@ -104,3 +109,33 @@ def test_a_graph_may_have_cycles_and_builds_each_class_once():
     assert triage.tools[0].delegate is billing and billing.handoffs == [triage]
     source = triage.graph.source
     assert (source.count("dashed"), source.count("dotted"), source.count("label=")) == (2, 1, 4)
+
+
+@pytest.mark.parametrize("value", [0, -1, True, "5", Decimal(5), float("nan"), float("inf"), 10**400])
+def test_only_a_positive_number_is_a_number_of_seconds(value):
+    with pytest.raises(UserError, match="Base: timeout must be a positive number of seconds, or None, not"):
+        Base(timeout=value)
+    with pytest.raises(UserError, match="Tool x: approval_timeout must be a positive number of seconds"):
+        tool(lambda: 0, name_override="x", approval_timeout=value)
+
+
+@pytest.mark.parametrize("value", [-1, True, 2.0, "2"])
+def test_only_an_int_is_a_count(value):
+    with pytest.raises(UserError, match="Base: max_tokens must be a whole number, 1 or more"):
+        Base(max_tokens=value)
+    with pytest.raises(UserError, match="MCPServer: retries must be a whole number, 0 or more"):
+        MCPServer(retries=value)
+
+
+@pytest.mark.parametrize("name", ["", " ", 7, b"files"])
+def test_a_servers_name_is_text_that_is_not_blank(name):
+    with pytest.raises(UserError, match="MCPServer: name must be a non-empty string, or None, not"):
+        MCPServer(name=name)
+
+
+def test_type_checkers_see_the_constructors_real_arguments():
+    real = typing.get_type_hints(Agent.__init__)
+    del real["output_type"], real["return"]
+
+    assert typing.get_type_hints(agent_module._OtherSettings) == real
+    assert {*real, "output_type"} == set(inspect.signature(Agent).parameters)

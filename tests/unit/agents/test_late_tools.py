@@ -1,11 +1,10 @@
 """A sync tool goes on after its timeout, and its retry must not do the same work again."""
 
-import threading
-
 import pytest
+from servers import until
 
 from papayya import Agent, tool
-from papayya.agents import _user_code
+from papayya.durable import active_context
 from papayya.testing import ScriptedModel, offline, tool_call
 
 
@@ -14,24 +13,19 @@ class Payer(Agent):
 
 
 @pytest.mark.parametrize(("first_fails", "expected"), [(False, "paid 1"), (True, "paid 2")])
-def test_a_retry_takes_the_result_that_came_late(monkeypatch, first_fails, expected):
-    retried, attempts, payments, alone = threading.Event(), [], [], _user_code.alone
-
-    def noticing_the_retry(work):
-        attempts.append(work)
-        if len(attempts) > 1:
-            retried.set()
-        return alone(work)
+def test_a_retry_takes_the_result_that_came_late(first_fails, expected):
+    payments = []
 
     @tool(timeout=0.2, retries=20)
     def pay():
         payments.append("paid")
-        retried.wait()
+        step = active_context.current().scope.call
+        permit = step.permit  # Each try gets a new one.
+        until(lambda: len(payments) > 1 or step.permit is not permit, "the first try to time out")
         if first_fails and len(payments) == 1:
             raise ConnectionError
         return f"paid {len(payments)}"
 
-    monkeypatch.setattr(_user_code, "alone", noticing_the_retry)
     with offline(ScriptedModel(tool_call(pay), "Done.")):
         run = Payer(tools=[pay]).run_sync("Go")
     assert run.tool_calls[0].output == expected == f"paid {len(payments)}"

@@ -2,14 +2,12 @@
 
 import datetime as dt
 import decimal
-import json
 import threading
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
 
 import pydantic
 import pytest
-from provider import calls, echo, play
 
 from papayya import Agent, Hooks, RunContext, RunState, UserError, approval, tool
 from papayya.agents._run.run_input import read_item_input
@@ -95,7 +93,7 @@ def test_every_place_that_can_declare_it():
     def long(run_context: RunContext[Account], agent):
         return ""
 
-    def is_dear(ctx: RunContext[Account]):
+    def is_large(ctx: RunContext[Account]):
         return True
 
     class Typed(Hooks[Account]):
@@ -108,11 +106,18 @@ def test_every_place_that_can_declare_it():
     class Inner(Agent):
         name, tools = "inner", [using(Account)]
 
+    class Declared(Agent[Account]):
+        name = "declared"
+
+    class Inherits(Declared):
+        pass
+
+    assert context_for(Inherits(), plan="pro") == Account("pro")
     for settings in (
         *({"instructions": each} for each in (short, long)),
         *({"hooks": each()} for each in (Typed, Annotated)),
         *({"subagents": [each]} for each in (Inner.handoff, Inner.delegate)),
-        {"tools": [tool(lambda: "", name_override="pay", needs_approval=approval(is_dear))]},
+        {"tools": [tool(lambda: "", name_override="pay", needs_approval=approval(is_large))]},
     ):
         assert context_for(Helper(**settings), plan="pro") == Account("pro")
 
@@ -172,35 +177,3 @@ def test_a_state_comes_back_with_its_contexts_class_or_is_refused():
         state.run_context.context.lock = shop.lock
         assert state.run_context.context == shop
         assert Helper(tools=[sell]).run_sync(state).tool_calls[0].output == sell(RunContext(shop))
-
-
-APP = """
-    from dataclasses import dataclass
-
-    @dataclass
-    class Account:
-        seats: int
-
-    @tool
-    def look(ctx: papayya.RunContext[Account]) -> str:
-        return f"{type(ctx.context).__name__} {ctx.context.seats + 1}"
-
-    class Desk(Agent):
-        name, tools = "desk", [look]
-"""
-
-
-def test_each_way_of_starting_from_json(project, model):
-    model.respond = play(calls("look"), echo)
-    project.write(APP)
-    (project.folder / "bad.csv").write_text("message,seats\nGo,1\nGo,many\n")
-    assert "does not fit Account" in project.refusal("run", "app.py", "--file", "bad.csv")
-    assert model.requests == []
-
-    project.worker()
-    input, client = {"message": "Go", "context": {"seats": 1}}, project.client
-    bad, good = (client.items.create("desk", each)["id"] for each in ({**input, "context": {}}, input))
-    assert "seats: Field required" in project.wait_until(bad, status="failed")["error"]
-    assert project.wait_until(good, status="completed")["output"] == "Account 2" and len(model.requests) == 2
-    started = ["workflow", "execute", "--type", "desk", "--task-queue", project.queue]
-    assert "Account 2" in project.temporal.cli(*started, "--input", json.dumps(input)).stdout

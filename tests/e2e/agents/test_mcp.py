@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from provider import calls, echo, play
-from servers import free_port, until
+from servers import FULL_SIZE, free_port, until
 
 from papayya import Agent, MCPServer, guardrail
 from papayya._util.processes import process_mark
@@ -102,30 +102,44 @@ def test_http_with_headers_and_across_a_restart(model, here, project):
     asyncio.run(server.close())
 
 
-@pytest.mark.parametrize("ending", ["stop", "crash"])
-def test_fifty_items_share_two_servers_survive_a_kill_and_leave_no_process(project, model, ending):
+READER = """
+    class Reader(Agent):
+        name = "reader"
+
+        def __init__(self):
+            mcp = [papayya.MCPServer(name=n).stdio(sys.executable, [{server!r}, n]) for n in {names!r}]
+            super().__init__(mcp=mcp)
+"""
+
+
+def test_many_items_share_two_servers_survive_a_kill_and_leave_no_process(project, model):
+    count = 50 if FULL_SIZE else 6
+
     def both(request):
         return calls(*((f"{name}__read", {"key": request["messages"][0]["content"]}) for name in "ab"))
 
     model.respond = play(both, echo)
-    project.write(f"""
-        class Reader(Agent):
-            name = "reader"
-
-            def __init__(self):
-                mcp = [papayya.MCPServer(name=n).stdio(sys.executable, [{SERVER!r}, n]) for n in "ab"]
-                super().__init__(mcp=mcp)
-    """)
+    project.write(READER.format(server=SERVER, names="ab"))
     folder, worker = project.folder, project.worker()
     (folder / "a.hold").touch()
-    run = project.client.runs.create("reader", [{"input": f"k{n}"} for n in range(50)])
-    until(lambda: len(lines(folder / "a.reads")) == 50, "every item to be in a call")
+    run = project.client.runs.create("reader", [{"input": f"k{n}"} for n in range(count)])
+    until(lambda: len(lines(folder / "a.reads")) == count, "every item to be in a call")
     os.kill(int(lines(folder / "a.pids")[0]), 9)
     (folder / "a.hold").unlink()
 
-    assert project.client.runs.wait(run["id"])["counts"] == {"completed": 50}
+    assert project.client.runs.wait(run["id"])["counts"] == {"completed": count}
     outputs = {record["output"] for record in project.client.items.list(run_id=run["id"])}
-    assert outputs == {f"a has k{n} | b has k{n}" for n in range(50)}
+    assert outputs == {f"a has k{n} | b has k{n}" for n in range(count)}
     assert [len(lines(folder / f"{name}.pids")) for name in "ab"] == [2, 1]
-    getattr(worker, ending)()
+    worker.stop()
     until(lambda: not alive(folder), "the servers to end")
+
+
+def test_a_worker_that_is_killed_leaves_no_server_running(project, model):
+    project.write(READER.format(server=SERVER, names="a"))
+    worker = project.worker()
+    project.wait_until(project.client.items.create("reader", "Go")["id"], status="completed")
+    assert alive(project.folder)
+
+    worker.crash()
+    until(lambda: not alive(project.folder), "the server to end")
