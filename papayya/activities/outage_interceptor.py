@@ -15,7 +15,7 @@ _UNREACHABLE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCod
 class OutageInterceptor(worker.Interceptor):
     """Marks an activity's error as expected if the ledger or Temporal was unreachable. It is still retried.
 
-    So is `NotFound`, because the activity's next try reports an item or a run that the ledger lacks.
+    It does the same for `NotFound`, because the next try reports an item or a run that the ledger lacks.
     """
 
     def intercept_activity(

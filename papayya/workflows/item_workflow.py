@@ -8,9 +8,9 @@ or doubled without harm.
 
 An item's life:
 
-1. It gets a host. A caller has already claimed the item when it starts the workflow. For any other
-   item, the workflow tries `offer_item` in its own process, and then `claim_item` on the agent's task
-   queue. Each claim begins a new *epoch*: one attempt of the body, from the top.
+1. It gets a host. A caller claims the item itself, and then starts or signals the workflow. Otherwise
+   the workflow schedules `claim_item` for any worker that has the agent, after first offering a new item
+   to its own process. Each claim begins a new *epoch*: one attempt of the body, from the top.
 2. The body calls a step and waits. Its host reports a request for the step.
 3. The workflow schedules an activity for the step on the host's own task queue. `FenceInterceptor`
    replaces it with `papayya.park` if a limit, such as the budget, has been reached.
@@ -142,7 +142,7 @@ class ItemWorkflow:
             return
         if snapshot.host is not None:
             self._schedule_steps()
-        # A parked item that waits for a person has none of these, so nothing runs until a signal comes.
+        # An item that waits for a person or for its caller has none of these, so it waits for a signal.
         has_or_needs_host = snapshot.host or snapshot.offered or snapshot.wake_at
         if has_or_needs_host and self._host_task is None and not self._step_tasks:
             self._host_task = self._start_task(self._find_or_poll_host())
@@ -166,6 +166,7 @@ class ItemWorkflow:
     async def _find_or_poll_host(self) -> None:
         """Wait for one report: from the item's host, or else from a worker that claims the item."""
         state, snapshot = self.state, self.state.snapshot
+        # A paused item is on offer once one of its approvals is decided, and then it is due at once.
         if snapshot.wake_at is not None and not (snapshot.offered and snapshot.status == ItemStatus.PAUSED):
             await workflow.sleep(max(snapshot.wake_at - workflow.time(), 0.001), summary=snapshot.reason)
         input = AttemptInput(
@@ -244,7 +245,7 @@ class ItemWorkflow:
             self._step_tasks[request.number] = self._start_task(self._await_step(request, activity))
 
     async def _await_step(self, request: StepRequest, activity: asyncio.Task[Any]) -> None:
-        """Apply a step's result. If the request is left in the state, the main loop schedules it again."""
+        """Apply a step's result. If its request stays in the state, the main loop schedules it again."""
         try:
             answer = await activity
         except ActivityError as error:
@@ -358,7 +359,7 @@ class ItemWorkflow:
         if is_long and not self._cancel_requested:
             workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.to_wire()}])
 
-    # Helpers.
+    # Tasks and display.
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
