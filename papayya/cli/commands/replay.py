@@ -19,7 +19,7 @@ from papayya.cli.arguments import Id, Json
 from papayya.cli.commands.run import stopping_gently
 from papayya.cli.output import advice, run_follower, status_text, terminal
 from papayya.cli.output.terminal import as_json
-from papayya.client._local_runs import local_replay
+from papayya.client import replay_runs
 from papayya.client.resources.base import check_choice
 from papayya.client.resources.items import Items
 from papayya.client.resources.runs import Runs, replay_slice
@@ -150,7 +150,7 @@ def _host(project: Connections, requests: Sequence[Request], app: str, json: boo
         if source.agent not in agents:
             raise InputError(f"{app} has no agent {source.agent!r}. Give --app the file that defines it.")
         host = project.run(project.host())
-        run = local_replay.run_for(source, host.workflows.task_queue, app=app, host_id=host.id)
+        run = replay_runs.run_for(source, host.workflows.task_queue, app=app, host_id=host.id)
         interrupted = _store_and_run(project, request, run, agents[source.agent])
         ended.append(record := Runs(project.settings).get(run.id))
         if json:
@@ -166,11 +166,11 @@ def _host(project: Connections, requests: Sequence[Request], app: str, json: boo
 
 def _store_and_run(project: Connections, request: Request, run: run_rows.RunRow, agent: AgentSpec) -> bool:
     """True if it was interrupted. Whatever is left of the run then goes to workers."""
-    workflows, batch = project.run(project.workflows()), local_replay.HostedReplay(agent, run)
+    workflows, batch = project.run(project.workflows()), replay_runs.HostedReplay(agent, run)
     workflows.ledger.write(run_rows.create, run).result()
     try:
         if request.item is None:
-            project.run(local_replay.add_slice(workflows.ledger, run, request.slice, fresh=request.fresh))
+            project.run(replay_runs.add_slice(workflows.ledger, run, request.slice, fresh=request.fresh))
         else:
             source = project.read(item_rows.get, request.item)
             workflows.ledger.write(
@@ -184,7 +184,7 @@ def _store_and_run(project: Connections, request: Request, run: run_rows.RunRow,
                 force=request.force,
             ).result()
             assert source is not None
-            project.run(local_replay.close_source(workflows, source))
+            project.run(replay_runs.close_source(workflows, source))
     finally:
         if count := project.read(triage.total, Slice(run_id=run.id)):
             workflows.ledger.write(run_rows.update, run.id, exhausted=True).result()

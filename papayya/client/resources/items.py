@@ -22,7 +22,7 @@ from papayya._serialization import previews
 from papayya._util.clock import timestamp
 from papayya._util.options import check_callback_url, check_count
 from papayya._util.threads import result_of
-from papayya.client._local_runs.local_replay import close_source
+from papayya.client.replay_runs import close_source
 from papayya.client._queries import item_reader
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.resources.base import (

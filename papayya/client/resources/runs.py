@@ -23,7 +23,7 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests
 from papayya._settings import Settings
 from papayya._util.options import check_callback_url, check_count
-from papayya.client._local_runs import local_replay
+from papayya.client import replay_runs
 from papayya.client._queries import item_reader, run_facts
 from papayya.client.item_factory import describe_item
 from papayya.client.resources.base import Blocking, Resource, as_bad_request, blocking, check_choice
@@ -187,10 +187,10 @@ class AsyncRuns(Resource):
     async def _replay(self, slice: Slice, *, fresh: bool) -> RunRecord:
         source, workflows = await self._find(str(slice.run_id)), await self._workflows()
         await self._read(replays.check_stored, slice)
-        run = local_replay.run_for(source, workflows.task_queue)
+        run = replay_runs.run_for(source, workflows.task_queue)
         await self._write(run_rows.create, run)
         try:
-            await self._call(local_replay.add_slice(workflows.ledger, run, slice, fresh=fresh))
+            await self._call(replay_runs.add_slice(workflows.ledger, run, slice, fresh=fresh))
         finally:
             record = await self._launch(run)  # Its sources are marked, so what is there must run.
         return record
