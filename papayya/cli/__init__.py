@@ -1,4 +1,4 @@
-"""The `papayya` command."""
+"""The `papayya` command. Its modules parse arguments and print, and the client does the work."""
 
 import gc
 import sys
@@ -8,10 +8,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
-    gc.disable()  # What is imported lives for good. Collecting among it takes a quarter of a short command.
+    # Imported objects live until exit. Collecting garbage among them would take a quarter of a short command.
+    gc.disable()
     from papayya._util.display_text import printable
     from papayya.cli.registry import app_for
-    from papayya.errors import PapayyaError, RunaError
+    from papayya.errors import CapReached, ItemWorked, PapayyaError, RunaError
 
     app = app_for(next(iter(sys.argv[1:]), ""))
     gc.freeze()
@@ -19,5 +20,9 @@ def main() -> None:
     try:
         app(prog_name="papayya")
     except (PapayyaError, RunaError) as error:
+        if isinstance(error, CapReached):
+            error.with_remedy("Resume it with a higher one: --budget.")
+        elif isinstance(error, ItemWorked):
+            error.with_remedy("To run it again all the same, use --force.")
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

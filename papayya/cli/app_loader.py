@@ -19,12 +19,8 @@ if TYPE_CHECKING:
 def is_app(name: str) -> bool:
     """Whether this names code to load, rather than just an agent."""
     module = Path(*name.partition(":")[0].split("."))
-    return (
-        name.endswith(".py")
-        or ":" in name
-        or Path(f"{module}.py").is_file()
-        or (module / "__init__.py").is_file()
-    )
+    is_module = Path(f"{module}.py").is_file() or (module / "__init__.py").is_file()
+    return name.endswith(".py") or ":" in name or is_module
 
 
 def load_agents(app: str) -> list[AgentSpec]:
@@ -47,7 +43,7 @@ def load_agents(app: str) -> list[AgentSpec]:
 
 
 def load_agent(app: str) -> AgentSpec:
-    """The only one, or the only one that is no other's subagent."""
+    """Load the APP's only agent, or its only one that is not a subagent of another."""
     agents = load_agents(app)
     subagents = {name for spec in agents for name in spec.subagents}
     agents = [spec for spec in agents if spec.name not in subagents] or agents
@@ -76,7 +72,7 @@ def load_all(apps: list[str]) -> list[AgentSpec]:
 
 
 def _spec_of(value: object) -> AgentSpec | None:
-    """An `Agent`'s instance is passed over, and so is a class that is only a base for others."""
+    """Return the agent that a module's global declares. Instances and mere base classes declare none."""
     if hasattr(type(value), "_papayya_spec"):
         return None
     if isinstance(value, type) and hasattr(value, "_papayya_hostable") and not value._papayya_hostable():
@@ -101,15 +97,14 @@ def _import(target: str) -> ModuleType:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{target}.".startswith(f"{error.name}."):
             raise InputError(f"There is no module {target!r}. Give a module's name, or a .py file.") from None
-        own = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)
-        ]
-        own = [frame for frame in own if "site-packages" not in frame.filename]
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.filename.startswith(folder) and "site-packages" not in f.filename]
         where = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
         raise InputError(f"Importing {target} failed{where}: {describe(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import the file under its own name, with underscores added if another module has that name."""
     name = path.stem
     while (loaded := sys.modules.get(name)) is not None:
         if getattr(loaded, "__file__", None) == str(path):

@@ -1,22 +1,22 @@
-"""Checks inputs against their agent, before anything runs."""
+"""Reads a command's inputs, and checks them against their agent before anything runs."""
 
 import enum
 import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import BadParameter, Option
 
 from papayya._serialization import values
 from papayya._tables.cells import Cells
 from papayya._tables.columns import Columns
 from papayya._tables.headers import plain_name
 from papayya._tables.input_file import SUFFIXES, InputFile, Row
-from papayya._util.display_text import printable
+from papayya.cli.output.terminal import say
+from papayya.client._local_runs.command_run import InputRow
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item_creation import check_id
 from papayya.errors import EncodingError, InputError
@@ -36,47 +36,36 @@ class DateOrder(enum.StrEnum):
 
 
 FILE_HELP = "Inputs, one a row: .csv, .tsv, .json or .jsonl."
-IdColumn = Annotated[str | None, typer.Option(help="Each row's key. Default: item_id or id.")]
-TenantColumn = Annotated[str | None, typer.Option(help="Each row's tenant.")]
-Encoding = Annotated[str | None, typer.Option(help="The file's encoding, if it is not recognised.")]
-Decimal = Annotated[DecimalMark | None, typer.Option(help="The decimal mark, if the file does not show it.")]
-Dates = Annotated[
-    DateOrder | None, typer.Option(help="The order of day and month, if the file does not show it.")
-]
+IdColumn = Annotated[str | None, Option(help="Each row's key. Default: item_id or id.")]
+TenantColumn = Annotated[str | None, Option(help="Each row's tenant.")]
+Encoding = Annotated[str | None, Option(help="The file's encoding, if it is not recognised.")]
+Decimal = Annotated[DecimalMark | None, Option(help="The decimal mark, if the file does not show it.")]
+Dates = Annotated[DateOrder | None, Option(help="The order of day and month, if the file does not show it.")]
 
 
-@dataclass(frozen=True)
-class Input:
-    value: Any
-    key: str | None = None
-    tenant: str | None = None
-
-
-def parse(agent: AgentSpec, text: str | None, missing: str = "an INPUT, or --file") -> Input:
-    """JSON if it reads as JSON and the agent takes that; otherwise the text itself."""
+def parse(agent: AgentSpec, text: str | None, missing: str = "an INPUT, or --file") -> InputRow:
+    """Read one input. It is JSON if it parses as JSON and the agent accepts that, and otherwise text."""
     if text is None:
         if not _fits(agent, None):
-            raise typer.BadParameter(f"agent {agent.name!r} needs {missing}")
-        return Input(None)
+            raise BadParameter(f"agent {agent.name!r} needs {missing}")
+        return InputRow(None)
     if text.lower().endswith(SUFFIXES) and os.access(text, os.R_OK):
-        raise typer.BadParameter(
-            f"to run each row of {text}, put --file before it; to pass its name, quote it as JSON"
-        )
+        remedy = f"to run each row of {text}, put --file before it; to pass its name, quote it as JSON"
+        raise BadParameter(remedy)
     text = sys.stdin.read() if text == "-" else text
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         if text.lstrip().startswith(("{", "[")) and not _fits(agent, text):
-            raise InputError(
-                f"INPUT is not valid JSON ({error}). Correct it, and check its quoting."
-            ) from None
+            message = f"INPUT is not valid JSON ({error}). Correct it, and check its quoting."
+            raise InputError(message) from None
         value = text
     value = text if not _fits(agent, value) and _fits(agent, text) else value
     try:
         _check(agent, value)
     except (InputError, EncodingError) as error:
         raise InputError(f"INPUT: {error} Nothing was run.") from None
-    return Input(value)
+    return InputRow(value)
 
 
 def _fits(agent: AgentSpec, input: Any) -> bool:
@@ -94,13 +83,15 @@ def _check(agent: AgentSpec | None, value: Any) -> None:
 
 
 class Inputs:
-    """The rows of a file, all of which were found good. Without an agent, their fit is not known."""
+    """The rows of a file. Making one checks every row, and raises `InputError` if any is bad.
+
+    Without an agent, a row is not checked against any parameters. Each iteration reads the file again.
+    """
 
     def __init__(
         self,
         path: Path,
         agent: AgentSpec | None,
-        *,
         id_column: str | None,
         tenant_column: str | None,
         encoding: str | None,
@@ -117,23 +108,20 @@ class Inputs:
             self._cells.learn(row.value)
             everywhere = [column for column in everywhere if _find(row, column) is not None]
         if not self.count:
-            raise InputError(
-                f"{path} has no rows. A table needs a line of column names, then a line for each item."
-            )
+            remedy = "A table needs a line of column names, then a line for each item."
+            raise InputError(f"{path} has no rows. {remedy}")
         self._id_column = id_column or next(iter(everywhere), None)
         self._check_all()
         for notice in self._file.notices:
-            print(printable(notice), file=sys.stderr)
+            say(notice, stderr=True)
 
-    def __iter__(self) -> Iterator[Input]:
+    def __iter__(self) -> Iterator[InputRow]:
         return map(self._read, self._file)
 
-    def _read(self, row: Row) -> Input:
-        key, tenant = (
-            _cell(row, self._id_column, "--id-column"),
-            _cell(row, self._tenant_column, "--tenant-column"),
-        )
-        return Input(self._cells.rewrite(row.value), key, tenant)
+    def _read(self, row: Row) -> InputRow:
+        key = _cell(row, self._id_column, "--id-column")
+        tenant = _cell(row, self._tenant_column, "--tenant-column")
+        return InputRow(self._cells.rewrite(row.value), key, tenant)
 
     def _check_all(self) -> None:
         first_problem, problems = "", 0
@@ -151,10 +139,8 @@ class Inputs:
             elif input.key is not None:
                 seen.add(input.key)
         if problems:
-            more = f" {problems - 1:,} more {'row has' if problems == 2 else 'rows have'} problems." * (
-                problems > 1
-            )
-            raise InputError(f"{first_problem}{more} Nothing was run.")
+            more = f" {problems - 1:,} more {'row has' if problems == 2 else 'rows have'} problems."
+            raise InputError(f"{first_problem}{more if problems > 1 else ''} Nothing was run.")
         if repeated:
             raise self._repeats([*repeated])
 
@@ -171,7 +157,7 @@ class Inputs:
 
 
 def _find(row: Row, column: str) -> str | None:
-    """The row's own spelling of a column."""
+    """Return the row's own spelling of a column's name, if it has that column."""
     if not isinstance(row.value, dict):
         return None
     if column in row.value:

@@ -27,21 +27,25 @@ FormatOption = Annotated[
 
 
 def start_logging(format: Format) -> None:
-    """An app that has set logging up keeps its handlers. Records gain `papayya_run` and the others."""
+    """Give every log record the attributes `papayya_run`, `papayya_item` and `papayya_step`.
+
+    Also log to standard error, unless the app has set up handlers of its own.
+    """
     make = logging.getLogRecordFactory()
 
-    def make_placed(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make_with_location(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
-        vars(record).update(
-            zip((f"papayya_{name}" for name in _FIELDS), active_context.log_location(), strict=True)
-        )
+        for name, value in zip(_FIELDS, active_context.log_location(), strict=True):
+            setattr(record, f"papayya_{name}", value)
         return record
 
-    logging.setLogRecordFactory(make_placed)
+    logging.setLogRecordFactory(make_with_location)
     if not (root := logging.getLogger()).handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(_Formatter(format))
-        handler.addFilter(lambda record: not hasattr(record, "from_hooks"))  # One line an item is enough.
+        handler.addFilter(
+            lambda record: not hasattr(record, "from_hooks")
+        )  # One line for each item is enough.
         root.addHandler(handler)
         root.setLevel(logging.INFO)
         for name in _CHATTY:
@@ -59,12 +63,10 @@ class _Formatter(logging.Formatter):
         trace = record.exc_info and credentials.without_secrets(self.formatException(record.exc_info))
         if self._format == Format.JSON:
             fields = {"time": timestamp(record.created), "level": record.levelname, "logger": record.name}
-            return json.dumps(
-                {**fields, "message": message, **place, **({"traceback": trace} if trace else {})}
-            )
+            fields |= {"message": message, **place}
+            return json.dumps({**fields, "traceback": trace} if trace else fields)
         level = "" if record.levelno == logging.INFO else f"{record.levelname} "
         where = " ".join(f"{name}={value}" for name, value in place.items())
-        line = printable(
-            f"{self.formatTime(record, self.datefmt)} {level}{message}" + (f" [{where}]" if where else "")
-        )
+        when = self.formatTime(record, self.datefmt)
+        line = printable(f"{when} {level}{message}" + (f" [{where}]" if where else ""))
         return f"{line}\n{readable(trace)}" if trace else line

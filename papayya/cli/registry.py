@@ -1,4 +1,7 @@
-"""Where each command is, so that only the one that was asked for need be imported."""
+"""Lists the commands, and imports only the one that was asked for.
+
+The module `commands/NAME.py` has either a function called `command`, or a group called `commands`.
+"""
 
 import importlib
 from typing import Annotated
@@ -7,37 +10,22 @@ import typer
 
 from papayya.cli.output.terminal import group
 
-COMMANDS = {
-    "run": "run.run",
-    "chat": "chat.chat",
-    "eval": "eval.evaluate",
-    "worker": "worker.worker",
-    "dev": "worker.dev",
-    "serve": "serve.serve",
-    "ui": "serve.ui",
-    "status": "status.status",
-    "logs": "status.logs",
-    "approve": "approve.approve",
-    "reject": "approve.reject",
-    "resume": "resume.resume",
-    "replay": "replay.replay",
-    "doctor": "doctor.doctor",
-    "prune": "prune.prune",
-    **{name: f"{name}.commands" for name in ("triage", "runs", "items", "schedules", "traces")},
-}
+COMMANDS = (
+    *("run", "chat", "eval", "worker", "dev", "serve", "ui", "status", "logs", "approve", "reject"),
+    *("resume", "replay", "doctor", "prune", "triage", "runs", "items", "schedules", "traces"),
+)
 
 
 def app_for(wanted: str) -> typer.Typer:
-    """With that command, or with all of them if it is none."""
+    """Build an application with only that command, or with all of them if there is no such command."""
     app = group("Run AI agents and LLM batch jobs durably on Temporal.")
     app.callback()(_options)
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        module, _, attribute = COMMANDS[name].partition(".")
-        command = getattr(importlib.import_module(f"papayya.cli.commands.{module}"), attribute)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+        module = importlib.import_module(f"papayya.cli.commands.{name}")
+        if hasattr(module, "commands"):
+            app.add_typer(module.commands, name=name)
         else:
-            app.command(name)(command)
+            app.command(name)(module.command)
     return app
 
 
@@ -49,9 +37,8 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+_Version = Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")]
+
+
+def _options(version: _Version = False) -> None:
     pass

@@ -12,12 +12,12 @@ from papayya._fences import to_nanos
 from papayya._ledger.limits.capacity import TenantLimits
 from papayya._serialization import digests, identities
 from papayya._util.introspection import is_async, name_of
-from papayya._util.options import refuse_unknown
+from papayya._util.options import check_options
 from papayya.client.item_factory import host_item
 from papayya.durable import active_context
-from papayya.durable._attempt import nested_agents
 from papayya.durable._attempt.body_runner import run_body
-from papayya.durable._outcomes.custom_checks import Check, as_checks
+from papayya.durable._outcomes.custom_checks import as_checks
+from papayya.durable._outcomes.inspectors import Check
 from papayya.durable._steps.waiter import Work, run_async, run_sync
 from papayya.durable.active_context import Frame
 from papayya.durable.agent_spec import AgentSpec, Trigger, spec_of
@@ -35,24 +35,17 @@ R_co = TypeVar("R_co", covariant=True)
 
 
 class AgentOptions(TypedDict, total=False):
+    """The options of `agent`, whose docstring describes them."""
+
     model: str
-    """Descriptive only."""
     max_steps: int | None
-    """The most LLM steps that one item may make."""
     max_duration_seconds: float | None
-    """The longest that one item may run, not counting time parked or asleep."""
     budget_usd: float | None
-    """An item that has cost this much pauses before its next step."""
     pause_after_degraded: int | None
-    """How many steps in a row that are not `ok` pause an item: 3 by default, and 0 for no such limit."""
     checks: Sequence[Check] | None
-    """Each maps a step's result to `None` or a `CheckVerdict`."""
     concurrency_per_key: int | None
-    """The most items of one tenant in flight."""
     rate_limit: str | None
-    """The most starts for one tenant, as `"N/min"` or `"N/sec"`."""
     agent_version: str | None
-    """Defaults to `PAPAYYA_AGENT_VERSION`, else git's short hash, else `"unknown"`."""
 
 
 class _TakesItem(Protocol[P, R_co]):
@@ -73,13 +66,38 @@ def agent(name: Callable[P, R], **options: Unpack[AgentOptions]) -> Callable[P, 
 @overload
 def agent(name: str | None = None, **options: Unpack[AgentOptions]) -> _Decorator: ...
 def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
-    """Make a function an agent: each call of it is an item, and workers can run it by name.
+    """Make a function an agent: each call of it is a durable item, and workers can run it by name.
 
-    Use it bare, or with a name and options. A first parameter called `run` receives the `Item`.
-    Called while another item is active, the function joins that item, and its limits and checks then
-    cover the steps of that call.
+    Use it bare, or with a name and options. The function may be sync or async. If its first parameter is
+    called `run`, that parameter receives the `Item`, and callers leave it out.
+
+    If the function is called while another item is active, it joins that item. Its own limits and checks
+    then cover the steps of that call.
+
+    Args:
+        name: The agent's name. It defaults to the function's.
+        model: A model's name, which is only recorded.
+        max_steps: The most LLM steps that one item may make.
+        max_duration_seconds: The longest that one item may run, not counting time parked or asleep.
+        budget_usd: An item that has cost this many dollars pauses before its next step.
+        pause_after_degraded: Pause an item after this many steps in a row that are not `ok`. The default
+            is 3, and 0 turns this off.
+        checks: Functions that map a step's result to `None` or a `CheckVerdict`.
+        concurrency_per_key: The most items of one tenant in flight.
+        rate_limit: The most starts for one tenant, as `"N/min"` or `"N/sec"`.
+        agent_version: Recorded with each item. It defaults to `PAPAYYA_AGENT_VERSION`, then to git's short
+            hash, and then to `"unknown"`.
+
+    Raises:
+        TypeError: An option is unknown, or the function is a generator.
+        ValueError: The name or a limit is invalid.
+
+    Example:
+        @papayya.agent(budget_usd=0.50)
+        def summarise(text: str) -> str:
+            return ask(f"Summarise: {text}")
     """
-    refuse_unknown("@agent", options, AgentOptions)
+    check_options("@agent", options, AgentOptions)
     limits = Limits(
         max_steps=options.get("max_steps"),
         max_duration_seconds=options.get("max_duration_seconds"),
@@ -95,23 +113,32 @@ def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
         if name is None and (name := name_of(fn)) is None:
             raise ValueError('A lambda has no name, so its agent needs one: agent("name")(lambda ...).')
         check_agent_name(name)
-        model, version = options.get("model", ""), options.get("agent_version")
-        return _callable(
-            AgentSpec(
-                name=name,
-                fn=fn,
-                model=model,
-                limits=limits,
-                tenant_limits=per_tenant,
-                declared_version=version,
-            )
+        spec = AgentSpec(
+            name=name,
+            fn=fn,
+            model=options.get("model", ""),
+            limits=limits,
+            tenant_limits=per_tenant,
+            declared_version=options.get("agent_version"),
         )
+        return _callable(spec)
 
     return decorate(name, None) if callable(name) else functools.partial(decorate, name=name)
 
 
 def schedule(cron: str, *, timezone: str = "UTC") -> Callable[[F], F]:
-    """Above `@agent`: a worker that has the agent keeps a Temporal Schedule, which runs it with no input."""
+    """Run an agent on a schedule, with no input. Put this above `@agent`.
+
+    A worker that has the agent creates the Temporal Schedule when it starts.
+
+    Args:
+        cron: Minute, hour, day, month and weekday, such as `"30 6 * * MON"`.
+        timezone: The time zone of that expression, such as `"Europe/Paris"`.
+
+    Raises:
+        ValueError: The expression or the time zone is invalid.
+        TypeError: The function is no agent, or cannot be called without arguments.
+    """
     when = Cron(cron, timezone)
 
     def decorate(fn: F) -> F:
@@ -131,9 +158,17 @@ def schedule(cron: str, *, timezone: str = "UTC") -> Callable[[F], F]:
 
 
 def trigger(*, name: str, secret_env: str) -> Callable[[F], F]:
-    """Above `@agent` or an `Agent`: `papayya serve` submits an item for each event at `/triggers/<name>`.
+    """Start an agent from a webhook. Put this above `@agent`, or above an `Agent` class.
 
-    A delivery must be signed with the secret in the environment variable `secret_env`.
+    `papayya serve` then submits an item for each signed event that is posted to `/triggers/<name>`.
+
+    Args:
+        name: The last part of the address: up to 100 ASCII letters, digits, `_`, `.` or `-`.
+        secret_env: The name of the environment variable with the secret that events are signed with.
+
+    Raises:
+        ValueError: An argument is invalid, or the agent already has a trigger of this name.
+        TypeError: What it decorates is no agent.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name)):
         raise ValueError(f"A trigger's name is up to 100 ASCII letters, digits, _, . or -, not {name!r}.")
@@ -152,6 +187,8 @@ def trigger(*, name: str, secret_env: str) -> Callable[[F], F]:
 
 
 def _callable(spec: AgentSpec) -> Callable[..., Any]:
+    """Wrap the function so that a call joins the active item, or else runs as an item of its own."""
+
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if frame := active_context.current():
             with _joining(spec, frame, _join_id(spec, frame, args, kwargs)):
@@ -187,20 +224,21 @@ def _joining(spec: AgentSpec, frame: Frame, id: str) -> AbstractContextManager[N
             "concurrency_per_key and rate_limit do not apply. Set them on the outer agent.",
             stacklevel=1,
         )
-    return nested_agents.joined(frame.attempt, id, spec.name, spec.limits)
+    return frame.attempt.nested_agent(id, spec.name, spec.limits)
 
 
 def _join_id(spec: AgentSpec, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Identifies the call in every drive, so that a resume does not start its budget afresh."""
+    """Give a nested call the same id in every attempt, so that a resume does not reset its budget."""
     if spec.limits == Limits():
         return ""
     given = digests.fingerprint(identities.describe([args, kwargs]), by_type=lambda part: "a" in part)
-    with frame.attempt.lock:
-        frame.scope.counts[traits := (f"agent {spec.name}", given)] += 1
-        return digests.digest([frame.scope.key, traits, frame.scope.counts[traits]])[:16]
+    label = f"agent {spec.name}"
+    number = frame.attempt.number_call(frame.scope, label, given)
+    return digests.digest([frame.scope.key, (label, given), number])[:16]
 
 
 def _direct_call(spec: AgentSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
+    """Make the item for a call from outside any item, and return the work that runs its body."""
     bound = spec.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     named = {**bound.arguments, **kwargs}
@@ -219,7 +257,7 @@ def _direct_call(spec: AgentSpec, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _as_item_id(text: str) -> str | None:
-    """A first argument that is a whole prompt, or blank, is no key."""
+    """Return the text if it can be an `item_id`. A whole prompt or a blank cannot."""
     try:
         check_id("item_id", text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The client."""
+"""`Papayya`, the client that users make."""
 
 import concurrent.futures
 import weakref
@@ -20,7 +20,7 @@ from papayya.worker.connections import Connections
 
 
 class AsyncResources:
-    """The client's resources, with coroutines for methods."""
+    """`client.aio`: the client's resources, with coroutines and async iterators for methods."""
 
     def __init__(self, settings: Settings) -> None:
         self.items = AsyncItems(settings)
@@ -31,10 +31,20 @@ class AsyncResources:
 
 
 class Papayya:
-    """Opens items in this process, submits them to workers, and reads them. It connects on first use.
+    """The client. It submits work to workers, reads its results, and opens items in this process.
 
-    `base_url` is Temporal's address and `api_key` its API key. Both default to Temporal's own
-    settings, and then to the embedded server. With a `store`, `item` runs without Temporal.
+    It connects on first use. Its resources `items`, `runs`, `triage`, `agents` and `schedules` have methods
+    that block. The same resources under `aio` have coroutines.
+
+    Args:
+        api_key: Temporal's API key. It defaults to Temporal's own settings.
+        base_url: Temporal's address. It defaults to Temporal's own settings, and then to the embedded server.
+        store: A checkpoint store, on which `item` then runs without Temporal.
+
+    Example:
+        client = papayya.Papayya()
+        item = client.items.create("summarise", "Some text")
+        print(client.items.wait(item["id"])["output"])
     """
 
     def __init__(
@@ -61,20 +71,35 @@ class Papayya:
         store: CheckpointStore | None = None,
         partition_key: str | None = None,
     ) -> Item:
-        """A handle on a new item, or on the one with this `run_id`. This process runs its steps."""
+        """Open an item whose steps this process runs. Nothing is stored until its first step.
+
+        Args:
+            agent: The name to record the item under. No agent need be declared with that name.
+            run_id: The item's id. If an item has this id, it is continued. The default is a new UUID.
+            metadata: Values of your own, which are kept in the item's record.
+            item_id: Your own key for the item, such as a ticket's number. It need not be unique.
+            parent_run_id: The id of the item's parent. It defaults to that of the active item or its run.
+            store: A checkpoint store to run on without Temporal. It defaults to the client's.
+            partition_key: The tenant that the item belongs to.
+
+        Example:
+            item = client.item("enrich", run_id="acme")
+            item.complete(item.step("fetch", fetch)("acme.com"))
+        """
         store = self._store if store is None else store
         config = DurableRunConfig(agent, run_id, metadata, store, item_id, partition_key, parent_run_id)
-        item = host_item(config, project=Connections.of(self._settings))
+        item = host_item(config, Connections.of(self._settings))
         if store is None:
             self._opened.add(item)
         return item
 
     run = item
+    """Another name for `item`."""
 
     async def temporal(self) -> temporalio.client.Client:
-        """The Temporal client that this one wraps."""
-        project = Connections.of(self._settings)
-        return (await result_of(project.background.submit(project.workflows()))).temporal
+        """Return the Temporal client that this one wraps, connecting first if need be."""
+        connections = Connections.of(self._settings)
+        return (await result_of(connections.background.submit(connections.workflows()))).temporal
 
     def close(self) -> None:
         """Detach the items that this client opened and that have not finished.
@@ -85,7 +110,7 @@ class Papayya:
         for attempt in attempts:
             attempt.detach()
         concurrent.futures.wait(
-            [attempt.released for attempt in attempts if attempt.ending and not attempt.calls]
+            [each.released for each in attempts if each.ending and not each.has_open_calls]
         )
 
     def __enter__(self) -> Self:
@@ -101,16 +126,19 @@ Client = Papayya
 def papayya(
     *, api_key: str | None = None, base_url: str | None = None, store: CheckpointStore | None = None
 ) -> Papayya:
-    """A `Papayya` client."""
+    """Make a `Papayya` client. The arguments are that class's."""
     return Papayya(api_key, base_url, store=store)
 
 
 class RunResult(str):
-    """A string with an item's id and status. Kept for annotations; nothing returns it."""
+    """A string that also has an item's id and status. Nothing returns one, but annotations may name it."""
 
     output: str
+    """The string itself."""
     run_id: str
+    """The item's id."""
     status: str
+    """The item's status."""
 
     def __new__(cls, output: str, run_id: str, status: str) -> Self:
         result = super().__new__(cls, output)

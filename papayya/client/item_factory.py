@@ -7,7 +7,7 @@ from papayya._settings import Settings
 from papayya._util.display_text import SURROGATE
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._attempt.backend import Backend, LocalBackend
+from papayya.durable._attempt.local_backend import LocalBackend
 from papayya.durable.agent_spec import AgentSpec, CallStyle, default_version
 from papayya.durable.item import Item
 from papayya.durable.item_creation import new_checkpoint
@@ -16,7 +16,7 @@ from papayya.worker.connections import Connections
 
 
 def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoint:
-    """The checked description of a new item, as a child of the active item if there is one."""
+    """Check and describe a new item. If an item is active, the new one is its child."""
     parent = config.parent_run_id or active_context.spawning_run_id()
     checkpoint = new_checkpoint(dataclasses.replace(config, parent_run_id=parent), version)
     for what, name in (("The agent's name", checkpoint.agent), ("run_id", checkpoint.run_id)):
@@ -27,23 +27,25 @@ def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoin
 
 def host_item(
     config: DurableRunConfig,
+    connections: Connections | None = None,
     *,
-    project: Connections | None = None,
     agent: AgentSpec | None = None,
     call_style: CallStyle | None = None,
     direct: bool = True,
     identity: object = None,
     resuming: Sequence[str] = (),
 ) -> Item:
-    """An unopened item: on `config.store`, else on Temporal. `call_style` lets workers take it over."""
+    """Make an unopened item, on `config.store` if there is one, and otherwise on Temporal.
+
+    With a `call_style`, a worker can take the item over. `identity` is the part of its input that must be
+    the same when its id is used again. `resuming` has the ids of the tool calls that a paused run resumes.
+    """
     checkpoint = describe_item(config, agent.version if agent else default_version())
-    backend: Backend
     if config.store is not None:
-        backend = LocalBackend(config.store)
+        opener = LocalBackend.opener(config.store)
     else:
-        backend = (project or Connections.of(Settings.load())).new_backend(
-            agent, call_style, direct=direct, identity=identity
-        )
+        connections = connections or Connections.of(Settings.load())
+        opener = connections.item_opener(agent, call_style, direct=direct, identity=identity)
     return Item._on(
-        ItemAttempt(checkpoint, backend, limits=agent.limits if agent else None, resuming=resuming)
+        ItemAttempt(checkpoint, opener, limits=agent.limits if agent else None, resuming=resuming)
     )

@@ -1,84 +1,82 @@
-"""Stores the run of a replay, and can host it in this process instead of leaving it to workers."""
+"""Stores the new run of a replay, whether workers or this process will run its items."""
 
 import collections
-import dataclasses
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.commands import replays
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.reports import triage
-from papayya._ledger.reports.triage import Slice
-from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._serialization import values
+from papayya._statuses import ItemStatus
 from papayya._util.threads import result_of
-from papayya.client._local_runs.element_ids import Element
-from papayya.client._local_runs.local_run import LocalRun
-from papayya.durable._steps.waiter import Waiter
-from papayya.durable.agent_spec import AgentSpec
-
-_PAGE = 50
 
 
-def run_for(source: RunRow, task_queue: str, **fields: Any) -> RunRow:
-    """A new run to replay items of this one, under the same limits."""
-    run = RunRow(
+@dataclass(frozen=True, kw_only=True)
+class ReplayRequest:
+    """What to replay: one item, or else the finished items of a run that match the filters."""
+
+    run_id: str
+    fresh: bool = False
+
+    # For one item:
+    item: str | None = None
+    from_step: str | int | None = None
+    force: bool = False
+
+    # For the items of a run:
+    tenant: str | None = None
+    outcome: str = "not_ok"
+    cluster: str | None = None
+    numbers: tuple[int, ...] | None = None
+
+    @property
+    def slice(self) -> triage.Slice:
+        return triage.Slice(
+            run_id=self.run_id,
+            partition_key=self.tenant,
+            outcome=self.outcome,
+            cluster=self.cluster,
+            numbers=self.numbers,
+            finished=True,
+        )
+
+
+def run_for(source: RunRow, task_queue: str, app: str | None = None, host_id: str | None = None) -> RunRow:
+    """Describe a new run that replays items of `source` under the same limits."""
+    return RunRow(
         id=str(uuid.uuid4()),
         agent=source.agent,
         name=source.name,
-        app=source.app,
+        app=app or source.app,
+        host_id=host_id,
         task_queue=task_queue,
         cap_nanos=source.cap_nanos,
         concurrency_cap=source.concurrency_cap,
         replayed_from=source.id,
     )
-    return dataclasses.replace(run, **fields)
 
 
-async def add_slice(ledger: Ledger, run: RunRow, slice: Slice, *, fresh: bool) -> None:
-    turns: collections.Counter[str | None] = collections.Counter()
+async def add_items(ledger: Ledger, run: RunRow, request: ReplayRequest) -> None:
+    """Add a replay of each matching item to the new run, a page at a time."""
+    per_tenant: collections.Counter[str | None] = collections.Counter()
     after = 0
-    while page := await result_of(ledger.read(triage.page_after, slice, after)):
-        places = {}
+    while page := await result_of(ledger.read(triage.page_after, request.slice, after)):
+        queue_positions = {}
         for row in page:
-            turns[row.partition_key] += 1
-            places[row.id] = turns[row.partition_key]
-        await result_of(ledger.write(replays.replay_all, run, places, fresh=fresh))
+            per_tenant[row.partition_key] += 1
+            queue_positions[row.id] = per_tenant[row.partition_key]
+        await result_of(ledger.write(replays.replay_all, run, queue_positions, fresh=request.fresh))
         after = page[-1].number
-    if after:  # The failures in the window are being dealt with.
+    if after:  # Someone is dealing with the failures, so they should not pause the agent again.
         await result_of(ledger.write(rate_fence.reset, run.agent))
 
 
 async def close_source(workflows: WorkflowClient, source: ItemRow) -> None:
-    """Replaying a quarantined item has cancelled it in the ledger. Its workflow and its run's must hear."""
-    if source.status == "quarantine":
+    """Replaying a quarantined item cancels it in the ledger. Signal that to its workflow and its run's."""
+    if source.status == ItemStatus.QUARANTINE:
         await workflows.cancel(source.id)
         await workflows.wake_run(source.run_id)
-
-
-class HostedReplay(LocalRun):
-    """Its items are already in the ledger. While its run has this host, no worker is given any."""
-
-    def __init__(self, agent: AgentSpec, run: RunRow) -> None:
-        super().__init__(agent, run_id=run.id)
-        self._run = run
-
-    async def begin(self, waiter: Waiter) -> None:
-        self._ledger = await self._project.call(self._project.ledger(), waiter)
-
-    async def end(self, waiter: Waiter) -> None:
-        """Its workflow closes it."""
-
-    def elements(self) -> Iterator[Element]:
-        after = 0
-        while page := self._project.read(item_rows.of_run, self.id, after, _PAGE):
-            for row, stored in self._project.read(item_rows.with_values, [id for _, id in page]):
-                yield Element(
-                    row.id, values.loads(stored.input), row.item_id, row.partition_key, row.call_style
-                )
-            after = page[-1][0]

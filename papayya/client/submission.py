@@ -8,6 +8,7 @@ from typing import Any
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests, values
+from papayya._statuses import ItemStatus
 from papayya.client.item_factory import describe_item
 from papayya.client.resources.base import as_bad_request
 from papayya.durable._records import ledger_rows
@@ -21,11 +22,11 @@ _PAGE_CHARACTERS = 8 * 2**20
 def new_item(
     config: DurableRunConfig, input: Any, task_queue: str, **fields: Any
 ) -> tuple[ItemRow, str, Any]:
-    """A queued item's row, and its input both as text and as an encoded tree."""
+    """Describe a queued item. Return its row, its input as text, and its input as an encoded tree."""
     tree = values.encode(input, "The item's input")
     row = dataclasses.replace(
         ledger_rows.item_row(describe_item(config, None)),
-        status="queued",
+        status=ItemStatus.QUEUED,
         submitted=True,
         call_style="input",
         task_queue=task_queue,
@@ -36,16 +37,20 @@ def new_item(
 
 
 class SubmissionPages:
-    """Gathers a run's items into pages of a bounded size. Tenants take turns, whatever order they come in."""
+    """Gathers a run's items into pages of a bounded size.
+
+    An item's queue position counts only its own tenant's items, so the run alternates between tenants
+    whatever order their items came in.
+    """
 
     def __init__(self, run: RunRow) -> None:
         self._run = run
         self._count = self._characters = 0
-        self._turns: collections.Counter[str | None] = collections.Counter()
+        self._per_tenant: collections.Counter[str | None] = collections.Counter()
         self._page: list[tuple[ItemRow, str | None]] = []
 
     def add(self, given: object) -> bool:
-        """True when the page is full."""
+        """Check an item and add it to the page. Return whether the page is now full."""
         self._count += 1
         run = self._run
         with as_bad_request(f"Nothing was submitted, because of item {self._count:,}: "):
@@ -60,8 +65,8 @@ class SubmissionPages:
                 **{key: given.get(key) for key in _KEYS[1:]},
             )
             row, text, _ = new_item(config, given["input"], run.task_queue or "")
-        self._turns[row.partition_key] += 1
-        self._page.append((dataclasses.replace(row, turn=self._turns[row.partition_key]), text))
+        self._per_tenant[row.partition_key] += 1
+        self._page.append((row.at_queue_position(self._per_tenant[row.partition_key]), text))
         self._characters += len(text)
         return len(self._page) >= _PAGE_ITEMS or self._characters >= _PAGE_CHARACTERS
 

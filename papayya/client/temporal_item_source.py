@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from papayya._control import operator_actions
+from papayya._ledger.commands.decisions import Decision
 from papayya._ledger.rows.approval_rows import Ruling
 from papayya._settings import Settings
 from papayya.client.item_factory import host_item
@@ -14,8 +15,10 @@ from papayya.worker.connections import Connections
 
 
 class OnTemporal:
+    """The `ItemSource` that an `Agent` uses, unless a test has replaced it."""
+
     def __init__(self) -> None:
-        self._project = Connections.of(Settings.load())
+        self._connections = Connections.of(Settings.load())
 
     def item(
         self,
@@ -28,12 +31,12 @@ class OnTemporal:
     ) -> Item:
         style: CallStyle | None = "element" if for_workers else None
         return host_item(
-            config, project=self._project, agent=agent, call_style=style, identity=identity, resuming=resuming
+            config, self._connections, agent=agent, call_style=style, identity=identity, resuming=resuming
         )
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         async def send() -> None:
-            action = "approve" if ruling.approve else "reject"
-            await operator_actions.decide(await self._project.workflows(), id, action, ruling=ruling)
+            decision = Decision("approve" if ruling.approve else "reject", ruling=ruling)
+            await operator_actions.apply_decision(await self._connections.workflows(), id, decision)
 
-        await self._project.call(send(), Waiter(is_async=True))
+        await self._connections.call(send(), Waiter(is_async=True))

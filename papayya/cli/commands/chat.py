@@ -9,13 +9,14 @@ import uuid
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Exit, Option
 
 from papayya import db
 from papayya._settings import Settings
 from papayya._util.display_text import counted, printable, readable
-from papayya.cli import app_loader
+from papayya.cli import app_loader, arguments
 from papayya.cli.output import advice, status_text, terminal
+from papayya.cli.output.terminal import say
 from papayya.client.resources.items import Items
 from papayya.errors import CreditExhausted, InputError, WorkloadPaused
 
@@ -26,20 +27,17 @@ if TYPE_CHECKING:
 _ANSWERS = ("y", "yes", "n", "no", "a", "always")
 
 
-def chat(
-    app: Annotated[str, typer.Argument(help="A Python file or module, with :name to pick an agent.")],
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Start or continue this session.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="ID", help="Whose memories the agent uses.")] = None,
+def command(
+    app: arguments.AgentApp,
+    session: Annotated[str | None, Option(metavar="ID", help="Start or continue this session.")] = None,
+    user: Annotated[str | None, Option(metavar="ID", help="Whose memories the agent uses.")] = None,
 ) -> None:
     """Talk to an Agent, and answer its requests for approval. Piped input is one turn."""
     agent = app_loader.build_agent(app, "chat")
     with asyncio.Runner() as runner:
         if sys.stdin.isatty():
-            _Chat(
-                runner,
-                agent,
-                db.session(f"chat-{uuid.uuid4().hex[:8]}" if session is None else session, user_id=user),
-            ).hold()
+            id = f"chat-{uuid.uuid4().hex[:8]}" if session is None else session
+            _Chat(runner, agent, db.session(id, user_id=user)).converse()
         elif message := sys.stdin.read().strip():
             _answer_once(runner, agent.run(message, session=session, user_id=user), app)
         else:
@@ -50,28 +48,28 @@ def _answer_once(runner: asyncio.Runner, work: Coroutine[Any, Any, "Run"], app: 
     try:
         run = runner.run(work)
     except (WorkloadPaused, CreditExhausted) as paused:
-        _tell_of(paused)
-        raise typer.Exit(3) from None
+        _print_pause(paused)
+        raise Exit(3) from None
     if run.status == "error":
         raise InputError(run.error)
     if run.status == "paused":
-        out = terminal.console(stderr=True)
-        out.print(
-            printable(f"It waits for approval. After that, `papayya worker {shlex.quote(app)}` finishes it.")
-        )
-        out.print("Piping the message in again would start another run.")
-        status_text.print_interruptions(out, Items(Settings.load()).get(run.run_id))
-        raise typer.Exit(3)
+        finisher = f"papayya worker {shlex.quote(app)}"
+        say(f"It waits for approval. After that, `{finisher}` finishes it.", stderr=True)
+        say("Piping the message in again would start another run.", stderr=True)
+        status_text.print_interruptions(Items(Settings.load()).get(run.run_id), stderr=True)
+        raise Exit(3)
     print(readable(run.output) if isinstance(run.output, str) else terminal.as_json(run.output, indent=2))
 
 
 class _Chat:
+    """A conversation in a terminal."""
+
     def __init__(self, runner: asyncio.Runner, agent: "Agent", session: "Session") -> None:
         self._runner, self._agent, self._session = runner, agent, session
         self._allowed: set[str] = set()
         """The tools that were approved for the rest of the chat."""
 
-    def hold(self) -> None:
+    def converse(self) -> None:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # It gives `input` line editing.
         id, earlier = self._session.session_id, len(self._runner.run(self._session.get_items()))
@@ -81,26 +79,28 @@ class _Chat:
         with contextlib.suppress(EOFError, KeyboardInterrupt):
             while (message := input("> ").strip()).lstrip("/") not in ("exit", "quit"):
                 if message:
-                    self._take_turn(message)
+                    self._answer(message)
         user = () if self._session.user_id is None else ("--user", self._session.user_id)
         print(f"\nTo go on later, add: {printable(shlex.join(['--session', id, *user]))}")
 
-    def _take_turn(self, message: str) -> None:
+    def _answer(self, message: str) -> None:
         try:
-            run = self._runner.run(_show(self._agent.run_streamed(message, session=self._session)))
+            run = self._stream(message)
             while run.status == "paused":
-                run = self._runner.run(
-                    _show(self._agent.run_streamed(self._decide(run), session=self._session))
-                )
+                run = self._stream(self._decide(run))
         except KeyboardInterrupt:
             print("\nStopped.")
         except (WorkloadPaused, CreditExhausted) as paused:
-            _tell_of(paused)
+            _print_pause(paused)
         else:
             if run.error:
-                print(printable(f"error: {run.error}"), file=sys.stderr)
+                say(f"error: {run.error}", stderr=True)
+
+    def _stream(self, message: "str | RunState") -> "Run":
+        return self._runner.run(_show(self._agent.run_streamed(message, session=self._session)))
 
     def _decide(self, run: "Run") -> "RunState":
+        """Ask about each call that needs approval. If the person leaves instead, cancel the item."""
         state = run.to_state()
         for call in run.interruptions:
             try:
@@ -121,6 +121,7 @@ def _ask(call: "Interruption") -> str:
 
 
 async def _show(stream: "RunStream") -> "Run":
+    """Print a run's text and tool calls as they come, and return the finished run."""
     is_mid_line = False
     event: Any
     async with contextlib.aclosing(stream):
@@ -135,21 +136,17 @@ async def _show(stream: "RunStream") -> "Run":
             if event.type == "agent_updated_stream_event":
                 print(printable(f"[now with {event.new_agent.name}]"))
             elif event.name == "tool_called":
-                print(
-                    printable(f"[{event.item['function']['name']} {event.item['function']['arguments']}", 200)
-                    + "]"
-                )
+                function = event.item["function"]
+                print(printable(f"[{function['name']} {function['arguments']}", 200) + "]")
             elif event.name == "message_output_reset":
                 print("[that answer broke off]")
     assert stream.run is not None
     return stream.run
 
 
-def _tell_of(paused: WorkloadPaused | CreditExhausted) -> None:
+def _print_pause(paused: WorkloadPaused | CreditExhausted) -> None:
     if isinstance(paused, CreditExhausted):
-        print(
-            printable(f"The provider's account is out of credit ({paused}). Top it up.", 500), file=sys.stderr
-        )
+        say(f"The provider's account is out of credit ({paused}). Top it up.", stderr=True, limit=500)
         return
     look = f" See: papayya status {advice.short(paused.run_id)}" if paused.run_id else ""
-    print(printable(f"The run is paused ({paused.reason}).{look}"), file=sys.stderr)
+    say(f"The run is paused ({paused.reason}).{look}", stderr=True)

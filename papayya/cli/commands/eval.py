@@ -1,39 +1,38 @@
 """`papayya eval`."""
 
 import asyncio
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
-from papayya._util.display_text import dollars, printable
+from papayya._util.display_text import dollars
 from papayya.cli import app_loader, arguments
-from papayya.cli.output import terminal
 from papayya.cli.output.advice import short
+from papayya.cli.output.terminal import print_json, say
 from papayya.errors import CreditExhausted, InputError, WorkloadPaused
 
 if TYPE_CHECKING:
     from papayya.evals import Report
 
+Budget = Annotated[float | None, arguments.budget_option("The cap, for the agent and the judge together.")]
 
-def evaluate(
-    app: Annotated[str, typer.Argument(help="A Python file or module, with :name to pick an agent.")],
-    file: Annotated[Path, typer.Argument(help="JSON Lines: a case, or just its input, on each line.")],
-    judge: Annotated[str | None, typer.Option(metavar="MODEL", help="Default: the agent's model.")] = None,
-    threshold: Annotated[float | None, typer.Option(min=0, max=1, help="For every judged metric.")] = None,
-    budget: Annotated[
-        float | None, arguments.budget_option("The cap, for the agent and the judge together.")
-    ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="How many cases run at once.")] = 8,
-    run_id: Annotated[str | None, typer.Option(help="Start or continue the run with this id.")] = None,
+
+def command(
+    app: arguments.AgentApp,
+    file: Annotated[Path, Argument(help="JSON Lines: a case, or just its input, on each line.")],
+    judge: Annotated[str | None, Option(metavar="MODEL", help="Default: the agent's model.")] = None,
+    threshold: Annotated[float | None, Option(min=0, max=1, help="For every judged metric.")] = None,
+    budget: Budget = None,
+    concurrency: Annotated[int, Option(min=1, help="How many cases run at once.")] = 8,
+    run_id: arguments.RunId = None,
     json: arguments.Json = False,
 ) -> None:
     """Grade an Agent on a dataset. It exits 1 if any case fails.
 
     Until it has given its report, the same command continues it.
     """
-    from papayya.evals import Dataset  # The other commands need no agents loaded.
+    from papayya.evals import Dataset  # It is slow to import, and `papayya --help` loads this module.
 
     if not (dataset := Dataset.from_jsonl(file)):
         raise InputError(f'{file} has no cases. Put one on each line, such as {{"input": "Hi"}}.')
@@ -46,15 +45,15 @@ def evaluate(
         run = getattr(paused, "run_id", None)
         look = f" See: papayya status {short(run)}" if run else ""
         advice = "Run this command again to continue, with a higher --budget if that was reached."
-        print(printable(f"The evaluation is paused ({paused}). {advice}{look}"), file=sys.stderr)
-        raise typer.Exit(3) from None
+        say(f"The evaluation is paused ({paused}). {advice}{look}", stderr=True)
+        raise Exit(3) from None
     if json:
-        print(terminal.as_json(_as_data(report), indent=2))
+        print_json(_as_data(report))
     else:
         print(report)
         items = f"papayya items list --run {short(report.run_id or '')}"
-        print(printable(f"Cost {dollars(report.cost_usd)}. Its items: {items}"))
-    raise typer.Exit(1 if report.failed else 0)
+        say(f"Cost {dollars(report.cost_usd)}. Its items: {items}")
+    raise Exit(1 if report.failed else 0)
 
 
 def _as_data(report: "Report") -> dict[str, Any]:
@@ -71,10 +70,5 @@ def _as_data(report: "Report") -> dict[str, Any]:
         }
         for each in report.cases
     ]
-    return {
-        **{
-            name: getattr(report, name)
-            for name in ("agent_name", "run_id", "cost_usd", "pass_rate", "score", "metrics")
-        },
-        "cases": cases,
-    }
+    totals = ("agent_name", "run_id", "cost_usd", "pass_rate", "score", "metrics")
+    return {**{name: getattr(report, name) for name in totals}, "cases": cases}

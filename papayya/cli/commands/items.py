@@ -1,17 +1,16 @@
-"""`papayya items`."""
+"""`papayya items` and its subcommands."""
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from papayya._ledger.rows.item_rows import FINISHED
+from papayya._statuses import FINISHED, RAN_TO_END
 from papayya._util.display_text import dollars, printable
 from papayya.cli import arguments
 from papayya.cli.arguments import Id, Json
-from papayya.cli.commands import status
 from papayya.cli.output import advice, status_text, terminal
-from papayya.cli.output.terminal import as_json, brief, print_table
-from papayya.client.resources.items import Items
+from papayya.cli.output.terminal import as_json, brief, print_json, print_table, say
+from papayya.client.operator_client import OperatorClient
 from papayya.models.reply_reader import read_reply
 
 commands = terminal.group("List, follow or stop single items.")
@@ -22,26 +21,27 @@ def list_items(
     run: arguments.Run = None,
     agent: arguments.Agent = None,
     tenant: arguments.Tenant = None,
-    status: Annotated[str | None, typer.Option(help="Only those with this status.")] = None,
-    item_id: Annotated[str | None, typer.Option(help="Only those with this key.")] = None,
-    item_id_prefix: Annotated[str | None, typer.Option(help="Only those whose key starts so.")] = None,
+    status: Annotated[str | None, Option(help="Only those with this status.")] = None,
+    item_id: Annotated[str | None, Option(help="Only those with this key.")] = None,
+    item_id_prefix: Annotated[str | None, Option(help="Only those whose key starts so.")] = None,
     limit: arguments.Limit = 50,
-    after: Annotated[str | None, typer.Option(metavar="ID", help="The page that follows this item.")] = None,
+    after: Annotated[str | None, Option(metavar="ID", help="The page that follows this item.")] = None,
     json: Json = False,
 ) -> None:
     """List items, newest first."""
-    found = Items(arguments.existing_project().settings).list(
-        run_id=run and arguments.run_id(run),
+    client = OperatorClient.existing()
+    found = client.items.list(
+        run_id=run and client.ids.run(run),
         agent=agent,
         partition_key=tenant,
         status=status,
         item_id=item_id,
         item_id_prefix=item_id_prefix,
         limit=limit,
-        after=after and arguments.item_id(after),
+        after=after and client.ids.item(after),
     )
     if json:
-        print(as_json(found, indent=2))
+        print_json(found)
         return
     lines = [
         (
@@ -49,35 +49,33 @@ def list_items(
             printable(item["item_id"] or "", 30),
             item["agent"],
             "superseded" if item["superseded"] else item["status"],
-            item["outcome"] if item["step_count"] or item["status"] in ("completed", "failed") else "",
+            item["outcome"] if item["step_count"] or item["status"] in RAN_TO_END else "",
             dollars(item["cost_usd"], item["cost_priced"]),
             printable(item["reason"] or "", 100),
         )
         for item in found
     ]
-    print_table(
-        terminal.console(), lines, ("item", "item_id", "agent", "status", "outcome", "cost", "reason")
-    )
+    print_table(lines, ("item", "item_id", "agent", "status", "outcome", "cost", "reason"))
     if len(found) == limit:
-        print(printable(f"For the next page, add: --after {advice.short(found[-1]['id'])}"))
+        say(f"For the next page, add: --after {advice.short(found[-1]['id'])}")
 
 
 @commands.command()
 def get(id: Id, json: Json = False) -> None:
     """Show how an item stands."""
-    status.show_item(arguments.existing_project(), arguments.item_id(id), json)
+    client = OperatorClient.existing()
+    status_text.show_item(client, client.ids.item(id), json)
 
 
 @commands.command()
 def stream(
     id: Id,
-    from_step: Annotated[int, typer.Option(min=0, help="Leave out this many steps.")] = 0,
-    json: Annotated[bool, typer.Option("--json", help="Print each event as a line of JSON.")] = False,
+    from_step: Annotated[int, Option(min=0, help="Leave out this many steps.")] = 0,
+    json: Annotated[bool, Option("--json", help="Print each event as a line of JSON.")] = False,
 ) -> None:
     """Print an item's steps as they are recorded, until it finishes or waits for a person."""
-    for event in Items(arguments.existing_project().settings).stream(
-        arguments.item_id(id), from_step=from_step
-    ):
+    client = OperatorClient.existing()
+    for event in client.items.stream(client.ids.item(id), from_step=from_step):
         data = event["data"]
         if json:
             line = as_json(event)
@@ -93,5 +91,6 @@ def stream(
 @commands.command()
 def cancel(id: Id, json: Json = False) -> None:
     """Stop an unfinished item."""
-    record = Items(arguments.existing_project().settings).cancel(arguments.item_id(id))
+    client = OperatorClient.existing()
+    record = client.items.cancel(client.ids.item(id))
     print(as_json(record, indent=2) if json else printable(f"Cancelled {record['id']}."))

@@ -2,35 +2,27 @@
 
 from typing import Annotated
 
-from papayya._ledger.rows import run_rows
 from papayya._util.display_text import counted, printable
-from papayya.cli import arguments
-from papayya.cli.arguments import Id, Json
+from papayya.cli.arguments import Id, Json, budget_option
 from papayya.cli.output import advice
 from papayya.cli.output.terminal import as_json
-from papayya.client.resources.items import Items
-from papayya.client.resources.runs import Runs
+from papayya.client.operator_client import OperatorClient
+
+Budget = Annotated[float | None, budget_option("The run's new cap, or the item's new budget.")]
 
 
-def resume(
-    id: Id,
-    budget: Annotated[
-        float | None, arguments.budget_option("The run's new cap, or the item's new budget.")
-    ] = None,
-    json: Json = False,
-) -> None:
+def command(id: Id, budget: Budget = None, json: Json = False) -> None:
     """Let a paused item, or a paused run and its items, go on."""
-    project = arguments.existing_project()
-    is_run, id = arguments.identify(project, id)
+    client = OperatorClient.existing()
+    is_run, id = client.ids.identify(id)
     if is_run:
-        result: object = Runs(project.settings).resume(id, budget_usd=budget)
-        submitted = (run := project.read(run_rows.get, id)) is not None and run.task_queue is not None
-        following = f"To follow it: papayya runs wait {advice.short(id)}"
-        line = (
-            f"Resumed run {id}. {following if submitted else 'Run its command or code again to continue it.'}"
-        )
+        result: object = client.runs.resume(id, budget_usd=budget)
+        if client.displays.run(id).task_queue is None:
+            line = f"Resumed run {id}. Run its command or code again to continue it."
+        else:
+            line = f"Resumed run {id}. To follow it: papayya runs wait {advice.short(id)}"
     else:
-        result = resumed = Items(project.settings).resume(id, budget_usd=budget)
+        result = resumed = client.items.resume(id, budget_usd=budget)
         again = f", and run {counted(resumed['reexecuting'], 'step')} again" if resumed["reexecuting"] else ""
         line = f"Resumed {resumed['run_id']}. {advice.who_continues(resumed['redriven'])}{again}."
     print(as_json(result, indent=2) if json else printable(line))

@@ -1,16 +1,17 @@
-"""`papayya traces`."""
+"""`papayya traces` and its subcommands."""
 
 import asyncio
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Option
 
 from papayya._util.clock import timestamp
-from papayya._util.display_text import printable, readable
+from papayya._util.display_text import readable
 from papayya.cli import arguments
 from papayya.cli.output import terminal
-from papayya.cli.output.terminal import as_json, print_table
-from papayya.errors import PapayyaAPIError
+from papayya.cli.output.terminal import as_json, print_json, print_table, say
+from papayya.client.operator_client import OperatorClient
+from papayya.errors import NotFound
 from papayya.tracing import trace_store
 from papayya.tracing.spans import Trace, display_status
 
@@ -20,42 +21,38 @@ commands = terminal.group("Look at the traces of agents' runs.")
 @commands.command("list")
 def list_traces(
     agent: arguments.Agent = None,
-    status: Annotated[
-        Literal["ok", "error"] | None, typer.Option(help="With or without a failed span.")
-    ] = None,
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
+    status: Annotated[Literal["ok", "error"] | None, Option(help="With or without a failed span.")] = None,
+    session: Annotated[str | None, Option(metavar="ID", help="Only this session's.")] = None,
     limit: arguments.Limit = 20,
     json: arguments.Json = False,
 ) -> None:
     """List traces, latest first."""
-    arguments.existing_project()
-    found = asyncio.run(
-        trace_store.traces().list(limit=limit, agent=agent, status=status, session_id=session)
-    )
+    OperatorClient.existing()  # Opening the store would create a ledger in a folder that has none.
+    store = trace_store.traces()
+    found = asyncio.run(store.list(limit=limit, agent=agent, status=status, session_id=session))
     if json:
-        print(as_json([trace_store.as_data(trace) for trace in found], indent=2))
+        print_json([trace_store.as_data(trace) for trace in found])
     elif found:
-        header = ("TRACE", "AGENT", "RUN", "SPANS", "SECONDS", "STARTED", "SESSION")
-        print_table(terminal.console(), map(_row, found), header)
+        print_table(map(_row, found), ("TRACE", "AGENT", "RUN", "SPANS", "SECONDS", "STARTED", "SESSION"))
     else:
         print("No traces.")
 
 
 @commands.command()
 def show(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A trace's id or an item's, or the start of one.")],
+    id: Annotated[str, Argument(metavar="ID", help="A trace's id or an item's, or the start of one.")],
     json: arguments.Json = False,
 ) -> None:
     """Draw a trace's spans. The JSON has their inputs and outputs."""
-    project = arguments.existing_project()
-    if len(found := project.read(trace_store.with_id_prefix, id, 2)) > 1:
-        raise PapayyaAPIError(400, f"Several traces' ids start with {id!r}. Give more of it.")
-    if not (found := found or project.read(trace_store.of_item, arguments.identify(project, id)[1])):
-        raise PapayyaAPIError(404, f"There is no trace {id!r}. `papayya traces list` shows them.")
+    client = OperatorClient.existing()
+    if not (
+        found := client.displays.traces(id) or client.displays.traces_of_item(client.ids.identify(id)[1])
+    ):
+        raise NotFound(f"There is no trace {id!r}. `papayya traces list` shows them.")
     for trace in found:
         print(as_json(trace_store.as_data(trace), indent=2) if json else readable(str(trace)))
     if not json and (item := found[0].metadata.get("run_id")):
-        print(printable(f"Item {item}"))
+        say(f"Item {item}")
 
 
 def _row(trace: Trace) -> list[str]:

@@ -3,20 +3,13 @@
 import csv
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-import sqlalchemy as sa
-
-from papayya._ledger.commands import replays
-from papayya._ledger.rows import item_rows
 from papayya.cli.output.terminal import as_json
-from papayya.durable._records.client_records import item_record
+from papayya.client._queries.item_results import COLUMNS
 from papayya.errors import InputError
-
-COLUMNS = ("item_id", "status", "outcome", "reason", "output", "error", "cost_usd")
-PAGE = 200
 
 
 def check_writable(path: Path, source: Path | None) -> None:
@@ -29,19 +22,8 @@ def check_writable(path: Path, source: Path | None) -> None:
         raise InputError(f"Cannot write {path}. Choose a file in a folder that exists and is writable.")
 
 
-def read(db: sa.Connection, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The result of each of these items that exists. A replay stands in for its source."""
-    found = {}
-    for row, stored in item_rows.with_values(db, ids):
-        latest = replays.current_version(db, row)
-        record: dict[str, Any] = {
-            **item_record(latest, stored if latest is row else item_rows.values_of(db, latest.id))
-        }
-        found[row.id] = record if latest.status in ("completed", "failed") else {**record, "outcome": None}
-    return found
-
-
-def write(path: Path, results: Iterable[dict[str, Any]]) -> None:
+def write(path: Path, results: Iterable[Mapping[str, Any]]) -> None:
+    """Write the file under another name first, so that a failure leaves the old results whole."""
     draft = path.with_name(f".{path.name}.part")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -49,16 +31,15 @@ def write(path: Path, results: Iterable[dict[str, Any]]) -> None:
         draft.replace(path)
     except OSError as error:
         draft.unlink(missing_ok=True)
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. The results are safe in the ledger."
-        ) from None
+        message = f"Cannot write {path}: {error.strerror}. The results are safe in the ledger."
+        raise InputError(message) from None
 
 
-def write_lines(file: TextIO, results: Iterable[dict[str, Any]]) -> None:
-    file.writelines(as_json({name: result[name] for name in COLUMNS}) + "\n" for result in results)
+def write_lines(file: TextIO, results: Iterable[Mapping[str, Any]]) -> None:
+    file.writelines(as_json(result) + "\n" for result in results)
 
 
-def _write_csv(file: TextIO, results: Iterable[dict[str, Any]]) -> None:
+def _write_csv(file: TextIO, results: Iterable[Mapping[str, Any]]) -> None:
     writer = csv.writer(file)
     writer.writerow(COLUMNS)
     writer.writerows([_cell(result[name]) for name in COLUMNS] for result in results)
@@ -71,7 +52,6 @@ def _cell(value: Any) -> str:
         value = json.loads(text := as_json(value))
         if not isinstance(value, str):
             return text
-    # A spreadsheet would run these as formulas.
-    return (
-        f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r") else value
-    )
+    # A leading apostrophe stops a spreadsheet from running the cell as a formula.
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r")
+    return f"'{value}" if is_formula else value

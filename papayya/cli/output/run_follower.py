@@ -1,63 +1,71 @@
-"""Follows submitted runs to their end."""
+"""Waits for submitted runs, and prints how they ended."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import Annotated
 
 import typer
 
-from papayya._ledger.reports import summaries as ledger_summaries
-from papayya._util.display_text import printable
+from papayya._statuses import ACTIVE
+from papayya._util.display_text import counted
 from papayya._util.threads import in_thread
-from papayya.cli.output import advice, status_text, terminal
+from papayya.cli.output import advice, status_text
+from papayya.cli.output.terminal import print_json, say
 from papayya.client._local_runs.progress_bar import ProgressBar
-from papayya.client.resources.runs import Runs
+from papayya.client.operator_client import OperatorClient
 from papayya.durable._records.client_records import RunRecord
-from papayya.worker.connections import Connections
-
-Wait = Annotated[bool, typer.Option("--wait", help="Wait until nothing more can happen without a person.")]
 
 _REDRAW_SECONDS = 1
 
 
-def follow(
-    project: Connections, ids: Sequence[str], *, timeout: float | None = None, json: bool = False
-) -> None:
+def follow(client: OperatorClient, ids: Sequence[str], *, json: bool, timeout: float | None = None) -> None:
     """Wait for each run, print how it ended, and exit accordingly."""
-    out, records = terminal.console(), []
+    records = []
     for id in ids:
         try:
-            records.append(_wait(project, id, timeout))
+            records.append(_wait(client, id, timeout))
         except TimeoutError as error:
-            terminal.console(stderr=True).print(printable(str(error)))
+            say(str(error), stderr=True)
             raise typer.Exit(3) from None
         except KeyboardInterrupt:
-            said = f"The run goes on. To stop it: papayya runs cancel {advice.short(id)}"
-            terminal.console(stderr=True).print(printable(said))
+            say(f"The run goes on. To stop it: papayya runs cancel {advice.short(id)}", stderr=True)
             raise typer.Exit(3) from None
         if json:
-            print(terminal.as_json(records[-1], indent=2))
+            print_json(records[-1])
         else:
-            status_text.print_run(out, project, id)
+            status_text.print_run(client, id)
     exit_for_all(records)
 
 
+def report_replays(client: OperatorClient, runs: Sequence[RunRecord], *, wait: bool, json: bool) -> None:
+    """Say which runs the replays have become. Then either wait for them, or say how to."""
+    for run in runs:
+        if not json:
+            say(f"Replaying {counted(run['item_count'], 'item')} as {run['id']}.")
+        if json and not wait:
+            print_json(run)
+        elif not wait:
+            if run["reason"]:
+                say(f"It is {run['reason']}")
+            say(f"For the report: papayya runs wait {advice.short(run['id'])}")
+    if wait:
+        follow(client, [run["id"] for run in runs], json=json)
+
+
 def exit_for_all(records: Sequence[RunRecord]) -> None:
+    """Exit as the first run that did not complete requires. Runs with failed items go first."""
     for record in sorted(records, key=lambda record: not record["failed_count"]):
         status_text.exit_for(record["status"], record["counts"])
 
 
-def _wait(project: Connections, id: str, timeout: float | None) -> RunRecord:
-    waiting = in_thread(lambda: Runs(project.settings).wait(id, timeout=timeout), name="papayya-wait")
-    summary = project.read(ledger_summaries.summary, id)
-    progress = ProgressBar(summary.run.agent if summary else id)
-    with progress.shown(summary.total.items if summary else None):
+def _wait(client: OperatorClient, id: str, timeout: float | None) -> RunRecord:
+    waiting = in_thread(lambda: client.runs.wait(id, timeout=timeout), name="papayya-wait")
+    summary = client.displays.run_summary(id)
+    progress = ProgressBar(summary.run.agent)
+    with progress.shown(summary.total.items):
         while progress.is_shown and not waiting.done():
-            if summary := project.read(ledger_summaries.summary, id):
-                ended = {
-                    key: count for key, count in summary.counts.items() if key not in ("queued", "running")
-                }
-                progress.set(ended, summary.total.cost_usd or 0)
+            summary = client.displays.run_summary(id)
+            ended = {status: count for status, count in summary.counts.items() if status not in ACTIVE}
+            progress.set(ended, summary.total.cost_usd or 0)
             with contextlib.suppress(TimeoutError):
                 waiting.exception(_REDRAW_SECONDS)
         return waiting.result()

@@ -1,88 +1,97 @@
-"""Prints how a run or an item stands."""
+"""Prints the status of a run or an item."""
 
 import typer
-from rich.console import Console
 
-from papayya._ledger.reports import summaries, triage
-from papayya._ledger.reports.summaries import RunSummary
-from papayya._ledger.rows.item_rows import FINISHED
+from papayya._statuses import FINISHED, RUN_FINISHED, ItemStatus, RunStatus
 from papayya._util.display_text import dollars, printable
 from papayya.cli.output import advice
-from papayya.cli.output.terminal import brief, moment, print_table, shown_cost
-from papayya.client._queries import run_facts
+from papayya.cli.output.terminal import brief, moment, print_heading, print_json, print_table, say, shown_cost
+from papayya.client.ledger_values import RunSummary
+from papayya.client.operator_client import OperatorClient
 from papayya.durable._records.client_records import ItemRecord
-from papayya.worker.connections import Connections
 
-_CLUSTERS_SHOWN = 5
+_PROBLEMS_SHOWN = 5
 _TENANTS_SHOWN = 10
 _ARGUMENTS_SHOWN = 4000
 
 
-def print_run(out: Console, project: Connections, id: str) -> None:
-    facts = project.read(run_facts.read, id, project.settings.task_queue)
-    assert facts is not None
+def show_run(client: OperatorClient, id: str, json: bool) -> None:
+    """Print all that `papayya status` says of a run."""
+    record, url = client.runs.get(id), client.ui_url(run=id)
+    if json:
+        print_json({**record, "url": url})
+        return
+    print_run(client, id)
+    say()
+    print_link(client, url)
+
+
+def show_item(client: OperatorClient, id: str, json: bool) -> None:
+    """Print all that `papayya status` says of an item."""
+    record = client.items.get(id)
+    url = client.ui_url(item=record["id"])
+    if json:
+        print_json({**record, "url": url})
+        return
+    print_item(record)
+    if record["status"] not in FINISHED:
+        for decision in client.items.decisions(record["id"])[-1:]:
+            if decision["refusal"]:
+                say(f"Its latest signal had no effect: {decision['refusal']}", limit=500)
+    print_link(client, url)
+
+
+def print_run(client: OperatorClient, id: str) -> None:
+    """Print a run's counts, costs and tenants, and its largest problems with their remedies."""
+    facts = client.displays.facts(id)
     summary, run = facts.summary, facts.summary.run
-    name, reason = f" ({run.name})" if run.name else "", facts.reason
-    why = f" ({reason})" if reason and summary.status != "budget_exceeded" else ""
-    out.print(printable(f"Run {run.id}{name} of {run.agent}: {summary.status}{why}"))
+    name = f" ({run.name})" if run.name else ""
+    why = f" ({facts.reason})" if facts.reason and summary.status != RunStatus.BUDGET_EXCEEDED else ""
+    say(f"Run {run.id}{name} of {run.agent}: {summary.status}{why}")
     width = len(str(summary.size))
-    print_table(out, [("", key, f"{count:>{width}}", cost) for key, count, cost in facts.lines])
+    print_table([("", key, f"{count:>{width}}", cost) for key, count, cost in facts.lines])
     for note in facts.notes:
-        out.print(printable(note))
-    if (
-        summary.replay
-        and summary.replay.recovered
-        and summary.status in summaries.FINISHED
-        and run.task_queue
-    ):
+        say(note)
+    if summary.replay and summary.replay.recovered and summary.status in RUN_FINISHED and run.task_queue:
         source = advice.short(run.replayed_from or "")
-        out.print(printable(f"For the results with these in place: papayya runs export {source} --out FILE"))
-    _print_tenants(out, summary)
-    clusters = project.read(triage.clusters, triage.Slice(run_id=id, kind="all"), _CLUSTERS_SHOWN + 1)
-    shown = [each for each in clusters[:_CLUSTERS_SHOWN] if not each.example.detached]
-    advice.print_clusters(out, project, shown, id)
-    if len(clusters) > _CLUSTERS_SHOWN:
-        out.print()
-        out.print(printable(f"There are more: papayya triage --run {advice.short(id)}"))
-    told = any(each.example.status == "paused" for each in shown)
-    if run.fence and summary.status in ("paused", "budget_exceeded") and not told:
-        out.print()
-        out.print(printable(advice.resume_advice(summary)))
+        say(f"For the results with these in place: papayya runs export {source} --out FILE")
+    _print_tenants(summary)
+    problems = client.displays.problems_of_run(id, _PROBLEMS_SHOWN + 1)
+    shown = [each for each in problems[:_PROBLEMS_SHOWN] if not each.cluster.example.detached]
+    advice.print_problems(shown, id)
+    if len(problems) > _PROBLEMS_SHOWN:
+        say()
+        say(f"There are more: papayya triage --run {advice.short(id)}")
+    is_advised = any(each.cluster.example.status == ItemStatus.PAUSED for each in shown)
+    if run.fence and summary.status in (RunStatus.PAUSED, RunStatus.BUDGET_EXCEEDED) and not is_advised:
+        say()
+        say(advice.resume_advice(summary))
 
 
 def exit_for(status: str, counts: dict[str, int]) -> None:
     """Exit 1 if an item failed or was cancelled, and 3 if work is left."""
-    if status != "completed":
-        raise typer.Exit(1 if status == "cancelled" or counts.keys() & {"failed", "cancelled"} else 3)
+    if status != RunStatus.COMPLETED:
+        has_failures = counts.keys() & {ItemStatus.FAILED, ItemStatus.CANCELLED}
+        raise typer.Exit(1 if status == RunStatus.CANCELLED or has_failures else 3)
 
 
-def _print_tenants(out: Console, summary: RunSummary) -> None:
+def _print_tenants(summary: RunSummary) -> None:
     if summary.tenants.keys() - {None}:
-        dearest = sorted(summary.tenants.items(), key=lambda pair: -pair[1].nanos)
-        lines = [
-            (name or "(none)", str(t.items), str(t.not_ok), shown_cost(t))
-            for name, t in dearest[:_TENANTS_SHOWN]
-        ]
-        out.print()
-        print_table(out, lines, ("tenant", "items", "not ok", "cost"))
-        if len(dearest) > _TENANTS_SHOWN:
-            out.print(f"… and {len(dearest) - _TENANTS_SHOWN:,} more, which --json lists")
+        by_cost = sorted(summary.tenants.items(), key=lambda pair: -pair[1].nanos)
+        lines = [(name or "(none)", str(t.items), str(t.not_ok), shown_cost(t)) for name, t in by_cost]
+        say()
+        print_table(lines[:_TENANTS_SHOWN], ("tenant", "items", "not ok", "cost"))
+        if len(lines) > _TENANTS_SHOWN:
+            say(f"… and {len(lines) - _TENANTS_SHOWN:,} more, which --json lists")
 
 
-def print_unpriced(out: Console, project: Connections, run_id: str) -> None:
-    out.print(printable(project.read(run_facts.on_unpriced, run_id)))
-
-
-def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) -> None:
+def print_item(record: ItemRecord, *, with_values: bool = True, stderr: bool = False) -> None:
+    version, replay = record["agent_version"], record["replayed_by"]
+    is_completed = record["status"] == ItemStatus.COMPLETED
     lines = {
         "item": record["id"],
         "item_id": record["item_id"],
-        "agent": record["agent"]
-        + (
-            f" (version {record['agent_version']})"
-            if record["agent_version"] not in (None, "unknown")
-            else ""
-        ),
+        "agent": record["agent"] + ("" if version in (None, "unknown") else f" (version {version})"),
         "run": record["group_id"] if record["group_id"] != record["id"] else None,
         "tenant": record["partition_key"],
         "status": record["status"],
@@ -91,35 +100,50 @@ def print_item(out: Console, record: ItemRecord, *, with_values: bool = True) ->
         "reason": record["reason"],
         "error code": record["error_code"],
         "replay of": record["replayed_from"],
-        "triaged": (record["replayed_by"] and f"replayed as {record['replayed_by']}")
-        or record["dlq_disposition"],
+        "triaged": f"replayed as {replay}" if replay else record["dlq_disposition"],
         "callback": record["callback_status"],
         "steps": str(record["step_count"]),
         "cost": f"{dollars(record['cost_usd'], record['cost_priced'])}, {record['tokens']:,} tokens",
         "input": brief(record["input"], 300) if with_values and record["input"] is not None else None,
-        "output": brief(record["output"], 300) if with_values and record["status"] == "completed" else None,
+        "output": brief(record["output"], 300) if with_values and is_completed else None,
     }
-    print_table(out, [(name, value) for name, value in lines.items() if value])
-    print_interruptions(out, record)
+    print_table([(name, value) for name, value in lines.items() if value], stderr=stderr)
+    print_interruptions(record, stderr=stderr)
 
 
-def print_interruptions(out: Console, record: ItemRecord) -> None:
+def print_interruptions(record: ItemRecord, *, stderr: bool = False) -> None:
+    """Print each tool call that waits for a person, with the commands that answer it."""
+    id = advice.short(record["id"])
     for call in record["interruptions"]:
-        target = f"{advice.short(record['id'])} {advice.word(call['call_id'])}"
+        target = f"{id} {advice.last_word(call['call_id'])}"
         expiry = f", until {moment(call['expires_at'])}" if call["expires_at"] else ""
         cut = "  (cut short: --json shows it whole)" if len(call["arguments"]) > _ARGUMENTS_SHOWN else ""
-        out.print()
-        out.print(printable(f"{call['agent']} wants to call {call['name']}{expiry}:"), style="bold")
-        out.print(f"  {printable(call['arguments'], _ARGUMENTS_SHOWN)}{cut}")
         answers = f"papayya reject {target}"
-        if record["status"] == "quarantine":
-            release = f"papayya triage retry {advice.short(record['id'])}"
+        if record["status"] == ItemStatus.QUARANTINE:
+            release = f"papayya triage retry {id}"
             answers = f"It cannot be approved in quarantine ({record['reason']}). To release it: {release}"
         elif not record["superseded"]:
             answers = f"papayya approve {target}   or   {answers}"
-        out.print(printable(f"  {answers}"))
+        say(stderr=stderr)
+        print_heading(f"{call['agent']} wants to call {call['name']}{expiry}:", stderr=stderr)
+        say(f"  {printable(call['arguments'], _ARGUMENTS_SHOWN)}{cut}", stderr=stderr)
+        say(f"  {answers}", stderr=stderr)
 
 
-def print_link(out: Console, project: Connections, url: str | None) -> None:
+def print_decision(client: OperatorClient, verb: str, record: ItemRecord, json: bool) -> None:
+    """Say that a tool call was approved or rejected, and what its item needs next."""
+    if json:
+        print_json(record)
+        return
+    continues = advice.who_continues(client.displays.is_for_workers(record["id"]))
+    then = "It still waits on:" if record["interruptions"] else f"{continues}."
+    say(f"{verb}, on item {record['id']}. {then}")
+    print_interruptions(record)
+
+
+def print_link(client: OperatorClient, url: str | None, *, stderr: bool = False) -> None:
     if url is not None:
-        out.print(f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if project.embedded else ""))
+        say(
+            f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if client.is_embedded else ""),
+            stderr=stderr,
+        )

@@ -1,6 +1,7 @@
-"""Prints users' text and numbers so that a terminal shows them and nothing more."""
+"""Prints text, tables and JSON. Users' text is escaped, so that it cannot control the terminal."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import typer
@@ -8,41 +9,47 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from papayya._ledger.reports.summaries import Tally
 from papayya._serialization import previews, values
 from papayya._util.display_text import dollars, printable, visible_json
+from papayya.client.ledger_values import Tally
 
 COLOURS = {
-    "completed": "green",
-    "ok": "green",
-    "degraded": "yellow",
+    **dict.fromkeys(("completed", "ok"), "green"),
+    **dict.fromkeys(("degraded", "partial"), "yellow"),
+    **dict.fromkeys(("paused", "quarantine"), "cyan"),
     "failed": "red",
-    "partial": "yellow",
-    "paused": "cyan",
-    "quarantine": "cyan",
 }
 
 
-def as_json(value: Any, *, indent: int | None = None) -> str:
-    return visible_json(previews.plain(values.encode_lossy(value)), indent)
+def say(text: str = "", *, stderr: bool = False, limit: int | None = None) -> None:
+    """Print one line, cut to `limit` characters if that is given."""
+    print(printable(text, limit), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
-def shown_cost(tally: Tally) -> str:
-    return dollars(tally.cost_usd, not tally.unpriced_steps)
+def print_json(value: Any) -> None:
+    print(as_json(value, indent=2), flush=True)
 
 
-def moment(timestamp: str) -> str:
-    return f"{timestamp[:10]} {timestamp[11:16]}Z"
+def print_ready(facts: Mapping[str, str | None]) -> None:
+    """Print the addresses and settings of a process that has started, leaving out those that are empty."""
+    for name, value in facts.items():
+        if value:
+            say(f"{name + ':':<12}{value}")
+    say("Ready. Press Ctrl-C to stop.")
 
 
-def group(help: str, *, needs_command: bool = True) -> typer.Typer:
-    return typer.Typer(
-        help=help,
-        no_args_is_help=needs_command,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
+def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, stderr: bool = False) -> None:
+    out = console(stderr=stderr)
+    table = Table(*header, box=None, show_header=bool(header), pad_edge=False, header_style="dim")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), COLOURS.get(cell, ""), overflow="fold") for cell in row))
+    with out.capture() as captured:
+        out.print(table, soft_wrap=False)
+    out.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def print_heading(text: str, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(printable(text), style="bold")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -52,14 +59,30 @@ def console(*, stderr: bool = False) -> Console:
     return out
 
 
-def print_table(out: Console, rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
-    table = Table(*header, box=None, show_header=bool(header), pad_edge=False, header_style="dim")
-    for row in rows:
-        table.add_row(*(Text(printable(cell), COLOURS.get(cell, ""), overflow="fold") for cell in row))
-    with out.capture() as captured:
-        out.print(table, soft_wrap=False)
-    out.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+def as_json(value: Any, *, indent: int | None = None) -> str:
+    return visible_json(previews.plain(values.encode_lossy(value)), indent)
 
 
 def brief(value: Any, limit: int) -> str:
+    """Show a value as redacted JSON of at most `limit` characters."""
     return printable(as_json(previews.preview(values.encode_lossy(value), "output")), limit)
+
+
+def shown_cost(tally: Tally) -> str:
+    return dollars(tally.cost_usd, not tally.unpriced_steps)
+
+
+def moment(timestamp: str) -> str:
+    """Show an ISO timestamp to the minute."""
+    return f"{timestamp[:10]} {timestamp[11:16]}Z"
+
+
+def group(help: str, *, needs_command: bool = True) -> typer.Typer:
+    """Make a group of commands with plain help and plain tracebacks."""
+    return typer.Typer(
+        help=help,
+        no_args_is_help=needs_command,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )

@@ -8,12 +8,16 @@ from papayya._ledger.commands import run_passes
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._statuses import Disposition, ItemStatus
 from papayya.client._local_runs.element_ids import Element
 from papayya.durable._steps.waiter import Waiter
 
 
 class EarlierItems:
-    """An item is superseded once its element has been edited, and counts again if the edit is undone."""
+    """Matches a pass's elements to the items that the run already has.
+
+    An item is superseded once its element has been edited, and counts again if the edit is undone.
+    """
 
     def __init__(self, ledger: Ledger, rows: Sequence[ItemRow] = ()) -> None:
         self._ledger = ledger
@@ -29,7 +33,10 @@ class EarlierItems:
         return cls(ledger, await waiter.result(ledger.read(item_rows.search, run_id=run_id)))
 
     async def keep_only(self, elements: Sequence[Element], waiter: Waiter, *, are_numbered: bool) -> None:
-        """These are all the run's elements. With `are_numbered`, each `item_id` is only a row's place."""
+        """Supersede every item that matches none of these elements, which are all that the run has.
+
+        With `are_numbered`, each `item_id` is only a row's number, so items are renumbered to match.
+        """
         rows, now = self._unmatched.values(), {element.id: element.item_id for element in elements}
         labels = ((row, now.get(row.id, None if are_numbered else row.item_id)) for row in rows)
         if changed := {row.id: label for row, label in labels if label != row.item_id}:
@@ -38,7 +45,7 @@ class EarlierItems:
         self._by_key.clear()
 
     async def match(self, element: Element, waiter: Waiter) -> ItemRow | None:
-        """The element's item, if it has one. Items with its key and other content are superseded."""
+        """Return the element's item, if it has one. Supersede items with its key but other content."""
         row = self._unmatched.pop(element.id, None)
         if row is None or row.id in self._superseded:
             replaced = self._by_key.pop(element.item_id, [])
@@ -50,14 +57,14 @@ class EarlierItems:
         return row
 
     async def supersede_unmatched(self, keys: Container[str], waiter: Waiter) -> None:
-        """The pass is over, and these keys were matched by other items."""
+        """After a pass, supersede each unmatched item whose key one of the pass's elements had."""
         stale = (row for row in self._unmatched.values() if row.item_id and row.item_id in keys)
         await self._set_superseded({row.id: True for row in stale}, waiter)
 
-    async def dismissal_of(self, element: Element, waiter: Waiter) -> str | None:
-        """How a person took the element's failed item out of triage, if they did."""
+    async def dismissal_of(self, element: Element, waiter: Waiter) -> Disposition | None:
+        """Return how a person took the element's failed item out of triage, if they did."""
         row = self._unmatched.get(element.id)
-        if row is None or row.status != "failed" or row.dlq_disposition is None:
+        if row is None or row.status != ItemStatus.FAILED or row.dlq_disposition is None:
             return None
         return await waiter.result(self._ledger.read(run_passes.dismissal_of, row))
 

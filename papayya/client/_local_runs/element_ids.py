@@ -16,24 +16,27 @@ KeyOf = Callable[[Any], object] | None
 
 @dataclass(frozen=True)
 class Element:
+    """One value that a run goes over, with the ids of its item."""
+
     id: str
-    """Its item's id, which follows from the run, the element's key and its content."""
+    """The item's id, which is derived from the run's id, the element's key and its content."""
     value: Any
     item_id: str | None
     partition_key: str | None
     call_style: str | None = None
-    """Where it differs from its run's."""
+    """How to pass the value to the agent, if that differs from the rest of the run."""
     legacy_id: str | None = None
-    """The id that 0.1.0 gave it, where that was made without reading all of its content."""
+    """The id that papayya 0.1.0 gave the element, if that differs. It did not read inside objects."""
 
 
 class _Content:
-    """What can be read of one element."""
+    """The fingerprint of one element, and the parts of it that could not be read."""
 
     def __init__(self, value: Any, previous: "_Content | None" = None) -> None:
-        """An object that the previous element has too counts as it was then, before any work changed it.
+        """Read the value, but reuse the description of any object that it shares with the previous element.
 
-        An array is read afresh, since a generator may fill one buffer again and again.
+        Work on that element may since have changed the shared object. An array is always read again,
+        because a generator may refill one buffer for every element.
         """
         earlier = (each for each in (previous.objects if previous else ()) if each.value is not value)
         shared = (each for each in earlier if not arrays.is_instance(each.value, "numpy", "ndarray"))
@@ -47,10 +50,10 @@ class _Content:
             self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
 
     def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
-        """The unreadable parts that may be what sets this element apart from another.
+        """Return the unreadable parts that may be all that distinguishes this element from another.
 
-        A part is left out if the neighbour has it too or, with no neighbour, if it looks like a client.
-        So is a part inside an object whose other attributes tell it from the neighbour.
+        A part is harmless if the neighbouring element shares it or, with no neighbour, if it looks like a
+        client. It is also harmless inside an object whose readable attributes differ from the neighbour's.
         """
         clients = (part for part in self.unreadable if part is not self._value and _is_client(part))
         shared = set(map(id, neighbour.unreadable if neighbour else clients))
@@ -68,18 +71,18 @@ class ElementIdentifier:
         self.keys: set[str] = set()
 
     def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
-        """The next element, which is plain data. `label` is an `item_id` to show where there is no key."""
+        """Identify the next element, which is plain data. Without a key, its `item_id` is `label`."""
         element = self._element(value, _Content(value), key, tenant)
         return element if element.item_id else dataclasses.replace(element, item_id=label)
 
     def of_values(
         self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
     ) -> Iterator[Element]:
-        """Elements that may be any objects. One that cannot be recognised gets a new item in each pass."""
+        """Identify elements of any type. One that cannot be recognised gets a new item in each pass."""
         previous: _Content | None = None
         for value in given:
             content = _Content(_without_position(value) if key_of else value, previous)
-            # Reading ahead in an iterator could spoil the element in hand, as it does a group of `groupby`.
+            # Only a sequence is read ahead. Advancing an iterator such as `groupby` spoils this element.
             if previous is None and content.unreadable and isinstance(given, Sequence) and len(given) > 1:
                 previous = _Content(given[1])
             key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
@@ -123,7 +126,7 @@ def _is_client(part: Any) -> bool:
 
 
 def _without_position(value: Any) -> Any:
-    """A pandas row is named by its number in the frame, which moves when a row is added above it."""
+    """Drop a pandas row's number from it, since that number changes when a row is added above."""
     is_numbered_row = arrays.is_instance(value, "pandas", "Series") and (
         isinstance(value.name, int) or arrays.is_instance(value.name, "numpy", "integer")
     )

@@ -1,4 +1,4 @@
-"""One run that this process hosts: an item for each element, found again when the run is continued."""
+"""A run that this process hosts. Each element gets an item, which is found again if the run is continued."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
 from papayya._settings import Settings
+from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
 from papayya._util.threads import in_thread, resolve, result_of, running_loop
 from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legacy_elements
@@ -26,7 +27,7 @@ from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.item_factory import host_item
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._attempt.backend import Ending
+from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._records import entries
 from papayya.durable._steps.waiter import Raised, Waiter, run_sync
@@ -37,107 +38,110 @@ from papayya.durable.stores.file_store import FileStore
 from papayya.durable.stores.memory_store import MemoryStore
 from papayya.durable.stores.sqlite_store import SQLiteStore
 from papayya.durable.types import CheckpointStore, DurableRunConfig
-from papayya.errors import CreditExhausted, ItemBusy, PapayyaAPIError, RunCancelled, Suspended, WorkloadPaused
+from papayya.errors import CreditExhausted, ItemBusy, RunCancelled, Suspended, WorkloadPaused, WrongState
 from papayya.worker.connections import Connections
 from papayya.worker.shutdown import HostFailed
 
 T = TypeVar("T")
 
 _BUSY_PAUSE_SECONDS = 0.5
-_NEW = object()
+_NO_OUTPUT = object()
+
+
+def new_run(agent: AgentSpec, *, run_id: str | None, budget_usd: float | None, **fields: Any) -> RunRow:
+    """Describe a run that this process will host. Raises `ValueError` for a bad name, id or cap."""
+    check_agent_name(agent.name)
+    if run_id is not None:
+        check_id("run_id", run_id)
+    cap, id = to_nanos("budget_usd", budget_usd), run_id or str(uuid.uuid4())
+    return RunRow(id=id, agent=agent.name, cap_nanos=cap, given_cap_nanos=cap, **fields)
 
 
 class LocalRun:
+    """One pass of this process over a run's elements. A later pass with the same id continues the run.
+
+    `run` and `run_async` make a whole pass. `papayya.iter` makes its own, from `begin`, `open`, `end`
+    and `leave`.
+
+    Args:
+        agent: What to call with each element.
+        run: The run's row, from `new_run`.
+        store: Keeps the items in place of Temporal and the ledger.
+        call_style: How a worker would pass an element to the agent. `None` keeps the items from workers.
+        direct: Whether the items are exempt from the rate fence, as `ItemRow.direct` explains.
+        skips_dismissed: Do not try a failed item that a person has dismissed. Its result is then `None`,
+            and `dismissed` has its id. By default it is tried, and stays dismissed if it fails again.
+    """
+
     def __init__(
         self,
         agent: AgentSpec,
+        run: RunRow | None = None,  # TEMP
         *,
-        run_id: str | None,
         store: CheckpointStore | None = None,
         call_style: CallStyle | None = None,
-        budget_usd: float | None = None,
-        source: str | None = None,
-        name: str | None = None,
-        planned: int | None = None,
         direct: bool = False,
         skips_dismissed: bool = False,
+        **fields: Any,  # TEMP
     ) -> None:
-        """For `source` and `planned`, see `RunRow`. For `direct`, see `ItemRow`.
-
-        A failed item that a person has dismissed is tried again, and stays dismissed if it fails again.
-        With `skips_dismissed` it is not tried, its result is `None`, and `dismissed` has its id.
-        """
-        if budget_usd is not None and store is not None:
+        run = run or new_run(agent, **fields)  # TEMP
+        if run.cap_nanos is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
-        check_agent_name(agent.name)
-        if run_id is not None:
-            check_id("run_id", run_id)
-        self.id = run_id or str(uuid.uuid4())
+        self.id = run.id
         self.progress = ProgressBar(agent.name)
+        self.identities = ElementIdentifier(self.id)
         self.interrupted: Future[None] = Future()
-        self._agent, self._store, self._call_style, self._direct = agent, store, call_style, direct
-        self._skips_dismissed = skips_dismissed
         self.dismissed: list[str] = []
-        cap = to_nanos("budget_usd", budget_usd)
-        self._run = RunRow(
-            id=self.id,
-            agent=agent.name,
-            name=name,
-            source=source,
-            planned=planned,
-            cap_nanos=cap,
-            given_cap_nanos=cap,
-        )
-        self._project = Connections.of(Settings.load())
+        self._agent, self._run, self._store = agent, run, store
+        self._call_style, self._direct, self._skips_dismissed = call_style, direct, skips_dismissed
+        self._connections = Connections.of(Settings.load())
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: EarlierItems | None = None
-        self._whole: list[Element] | None = None
-        self.identities = ElementIdentifier(self.id)
+        self._planned: list[Element] | None = None
         self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
 
     async def begin(self, waiter: Waiter) -> None:
+        """Create the run in the ledger, or reopen it and load the items of its earlier passes."""
         if self._store is None:
-            host = await self._project.call(self._project.host(), waiter)
+            host = await self._connections.call(self._connections.host(), waiter)
             self._ledger, self._run = host.workflows.ledger, dataclasses.replace(self._run, host_id=host.id)
         if self._ledger is None:
             return
         if not await waiter.result(self._ledger.write(run_rows.begin_pass, self._run)):
             self._earlier = await EarlierItems.load(self._ledger, self.id, waiter)
-            if self._whole is not None:
-                await self._earlier.keep_only(self._whole, waiter, are_numbered=not self.identities.keys)
+            if self._planned is not None:
+                await self._earlier.keep_only(self._planned, waiter, are_numbered=not self.identities.keys)
 
     def plan(self, given: Iterable[tuple[Any, object, object, str | None]]) -> list[Element]:
-        """All of the run's elements, from each one's value, key, tenant and label. Call it before running.
+        """Identify all the run's elements before it runs, from each one's value, key, tenant and label.
 
-        An earlier item that is none of them stops counting as soon as the run begins.
+        An earlier item that matches none of them is superseded as soon as the run begins.
         """
-        self._whole = [self.identities.of_data(*facts, label=label) for *facts, label in given]
-        return self._whole
+        self._planned = [self.identities.of_data(*facts, label=label) for *facts, label in given]
+        return self._planned
 
     async def end(self, waiter: Waiter) -> None:
-        """Every element has had its turn. An earlier item whose element has changed no longer counts."""
+        """Record that the pass reached every element, and supersede the items of elements that changed."""
         if self._earlier is not None:
             await self._earlier.supersede_unmatched(self.identities.keys, waiter)
         if self._ledger is not None:
             await waiter.result(self._ledger.write(run_rows.update, self.id, exhausted=True))
 
     async def leave(self, waiter: Waiter) -> None:
-        """This process feeds the run no more, however that came about."""
-        if self._ledger is not None and self._run.host_id is not None:
+        """Record that this process is no longer the run's caller, whether or not the pass was finished."""
+        if self._ledger is not None and (host_id := self._run.host_id) is not None:
             with contextlib.suppress(LedgerUnavailable):
-                await waiter.result(
-                    self._ledger.write(run_rows.release_from_caller, self.id, self._run.host_id)
-                )
+                await waiter.result(self._ledger.write(run_rows.release_from_caller, self.id, host_id))
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
-        """The element's opened item or, if an earlier pass completed it, `None` and its output."""
+        """Open the element's item. If an earlier pass completed that item, return `None` and its output."""
         row = await self._earlier.match(element, waiter) if self._earlier else None
-        while (output := await self._stored_output(element, row, waiter)) is _NEW:
+        while (output := await self._stored_output(element, row, waiter)) is _NO_OUTPUT:
             item = self._item_for(element)
-            self._attempts.add(item._attempt)  # It may wait here for its tenant to have room.
+            self._attempts.add(item._attempt)  # Opening may wait for capacity, and can be interrupted.
             try:
                 await item._attempt.open(waiter)
-            except ItemBusy:  # A worker took it over while no caller was there. Let that finish it.
+            except ItemBusy:  # A worker took the item over while no caller was there. Wait for its result.
                 assert self._ledger is not None
                 await waiter.sleep(_BUSY_PAUSE_SECONDS, unless=self.interrupted)
                 if self.interrupted.done():
@@ -147,27 +151,28 @@ class LocalRun:
                 return item, None
         return None, output
 
-    def count(self, item: Item) -> None:
-        attempt = item._attempt
-        with attempt.lock:
-            tasks = attempt.history.tasks
-        status = attempt.ending.status if attempt.ending else "released"
-        self.progress.add(status, entries.roll_up(tasks)[0], sum(task.cost_usd or 0 for task in tasks))
+    def _add_to_progress(self, attempt: ItemAttempt) -> None:
+        steps = attempt.records.ended()
+        status = attempt.ending.status if attempt.ending else AttemptStatus.RELEASED
+        self.progress.add(status, entries.roll_up(steps)[0], sum(step.cost_usd or 0 for step in steps))
 
     def interrupt(self, *, keep_from_workers: bool = True) -> None:
-        """Start no more items, and let go of each open one once its steps in flight are recorded."""
+        """Start no more items, and release each open item once its steps in flight are recorded."""
         resolve(self.interrupted, None)
+        ending = Ending(
+            status=AttemptStatus.RELEASED, reason="interrupted", keep_from_workers=keep_from_workers
+        )
         for attempt in list(self._attempts):
-            attempt.stop(Ending(status="released", reason="interrupted", keep_from_workers=keep_from_workers))
+            attempt.stop(ending)
 
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
-        """Each element's output or, with `keep_going`, its exception."""
+        """Make a pass, and return each element's output. With `keep_going`, a failure gives its exception."""
         if concurrency > 1 or is_async(self._agent.fn):
             work = self.run_async(elements, concurrency=concurrency, keep_going=keep_going)
             return _off_loop(partial(asyncio.run, work))
         run_sync(self.begin)
         results = []
-        # One loop for all of them, if they need one: an async client cannot move between loops.
+        # Elements that need an event loop share one, because an async client cannot move between loops.
         runner = asyncio.Runner()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(run_sync, self.leave)
@@ -185,11 +190,12 @@ class LocalRun:
     async def run_async(
         self, elements: Iterable[Element], *, concurrency: int, keep_going: bool
     ) -> list[Any]:
+        """Do as `run` does, on the running event loop. A sync function gets a thread for each element."""
         await self.begin(Waiter(is_async=True))
         results: list[Any] = []
         fatal: list[BaseException] = []
         tasks: set[asyncio.Task[None]] = set()
-        room = asyncio.Semaphore(concurrency)
+        slots = asyncio.Semaphore(concurrency)
 
         async def process(index: int, element: Element) -> None:
             try:
@@ -201,18 +207,18 @@ class LocalRun:
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     fatal.append(result.error)
                 results[index] = result.error if isinstance(result, Raised) else result
-            except Exception as error:  # It is no fault of the element's, as when no thread can be started.
+            except Exception as error:  # This is not the element's fault. Perhaps no thread can start.
                 fatal.append(error)
             finally:
-                room.release()
+                slots.release()
 
         try:
-            await room.acquire()
+            await slots.acquire()
             for element in self._until_interrupted(elements):
                 results.append(None)
                 tasks.add(task := asyncio.create_task(process(len(results) - 1, element)))
                 task.add_done_callback(tasks.discard)
-                await room.acquire()
+                await slots.acquire()
                 if fatal:
                     break
             await asyncio.gather(*tasks)
@@ -237,6 +243,7 @@ class LocalRun:
             yield element
 
     def _is_fatal(self, result: Raised, keep_going: bool) -> bool:
+        """Whether an element's exception ends the whole pass."""
         if isinstance(result.error, Suspended) and self.interrupted.done():
             return False
         error = result.error
@@ -247,7 +254,10 @@ class LocalRun:
         return not (keep_going and isinstance(error, Exception))
 
     def _process_sync(self, element: Element) -> Any:
-        """A list that holds what `_process` gives, or a coroutine for one if the function returned one."""
+        """Return `[result]`, or a coroutine for that list if the function turned out to be async.
+
+        The list keeps `run_sync` from raising a `Raised`, and tells a result from the coroutine.
+        """
 
         async def boxed(waiter: Waiter) -> list[Any]:
             return [await self._process(element, waiter)]
@@ -255,14 +265,14 @@ class LocalRun:
         return run_sync(boxed)
 
     async def _process(self, element: Element, waiter: Waiter) -> Any:
-        """The element's output, or `Raised`."""
+        """Run one element, and return its output, or its exception in a `Raised`."""
         item = dismissal = None
         try:
             dismissal = await self._earlier.dismissal_of(element, waiter) if self._earlier else None
             if self._earlier and dismissal and self._skips_dismissed:
                 row = await self._earlier.match(element, waiter)
                 self.dismissed.append(element.id)
-                self.progress.add("failed", "failed", (row.cost_usd if row else None) or 0)
+                self.progress.add(ItemStatus.FAILED, Outcome.FAILED, (row.cost_usd if row else None) or 0)
                 return None
             item, output = await self.open(element, waiter)
             if item is None:
@@ -277,14 +287,14 @@ class LocalRun:
         except (Exception, Suspended, SystemExit) as error:
             result = Raised(error)
             if item is None and not self._is_fatal(result, keep_going=True):
-                self.progress.add("released", "ok", 0)
+                self.progress.add(AttemptStatus.RELEASED, Outcome.OK, 0)
         finally:
             if item is not None:
                 self._attempts.discard(item._attempt)
-                self.count(item)
+                self._add_to_progress(item._attempt)
         ending = item and item._attempt.ending
-        if dismissal and self._ledger is not None and ending and ending.status == "failed":
-            with contextlib.suppress(PapayyaAPIError):  # Someone has dealt with it again already.
+        if dismissal and self._ledger is not None and ending and ending.status == ItemStatus.FAILED:
+            with contextlib.suppress(WrongState):  # Someone has already dealt with the new failure.
                 await waiter.result(self._ledger.write(triage.dispose, element.id, dismissal))
         if ending and ending.violation and ending.violation.shared and isinstance(result, Raised):
             return Raised(WorkloadPaused(ending.violation.reason, self.id))
@@ -300,34 +310,33 @@ class LocalRun:
             invocation_id=self.id,
             input_snapshot=element.value,
         )
-        return host_item(
-            config, project=self._project, agent=self._agent, call_style=self._call_style, direct=self._direct
-        )
+        agent, style = self._agent, self._call_style
+        return host_item(config, self._connections, agent=agent, call_style=style, direct=self._direct)
 
     async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
+        """Return the output from an earlier pass, or from a replay of it, or else `_NO_OUTPUT`."""
         if self._ledger is not None:
             if row is not None and row.replayed_by is not None:
                 row = await waiter.result(self._ledger.read(replays.current_version, row))
-                if row.id != element.id and row.status in item_rows.OPEN:
-                    raise PapayyaAPIError(
-                        409,
-                        f"Item {element.id!r} is being replayed as {row.id!r}. Wait for that, or cancel it.",
+                if row.id != element.id and row.status in OPEN:
+                    raise WrongState(
+                        f"Item {element.id!r} is being replayed as {row.id!r}. Wait for that, or cancel it."
                     )
-            if row is None or row.status != "completed":
-                return _NEW
+            if row is None or row.status != ItemStatus.COMPLETED:
+                return _NO_OUTPUT
             self.progress.add(row.status, row.outcome, row.cost_usd or 0)
-            output = values.loads(
-                (await waiter.result(self._ledger.read(item_rows.values_of, row.id))).output
-            )
+            stored = await waiter.result(self._ledger.read(item_rows.values_of, row.id))
+            output = values.loads(stored.output)
         else:
             assert self._store is not None
             found = self._store.load(element.id)
             if found is None and element.legacy_id and self._store.load(element.legacy_id):
                 warn_of_legacy_elements()
-            # A custom store need not give the output back. Driving the body again recovers it.
+            # A custom store need not give the output back. Running the body again recovers it.
             keeps_output = isinstance(self._store, MemoryStore | FileStore)
-            if found is None or found.status != "completed" or (found.output is None and not keeps_output):
-                return _NEW
+            has_output = found is not None and (found.output is not None or keeps_output)
+            if found is None or found.status != ItemStatus.COMPLETED or not has_output:
+                return _NO_OUTPUT
             self.progress.add(found.status, found.worst_outcome_status, 0)
             output = found.output
         return values.restore_classes(output, self._agent.hints.get("return"))

@@ -4,65 +4,109 @@ import builtins
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence, Sized
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Annotated, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from papayya._serialization import arrays
 from papayya._util.introspection import name_of
-from papayya._util.options import refuse_unknown
+from papayya._util.options import MustBe, check_options
 from papayya.client._local_runs.element_ids import Element, KeyOf
-from papayya.client._local_runs.local_run import LocalRun
+from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.durable import active_context
 from papayya.durable._attempt import body_runner
-from papayya.durable._records.entries import noted
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps.waiter import run_sync
 from papayya.durable.agent_spec import AgentSpec, spec_of
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore
 
 T = TypeVar("T")
+_Fn = Callable[..., Coroutine[Any, Any, T]] | Callable[..., T]
 
 
-class MapOptions(TypedDict, total=False):
+class _CommonOptions(TypedDict, total=False):
     agent: str | None
-    """Defaults to the function's agent name, else its `__name__`."""
     item_id: KeyOf
-    """Gives an element's own key."""
     partition_key: KeyOf
-    """Gives an element's tenant."""
     run_id: str | None
-    """Pass the same one again to continue the run: completed elements return their stored output."""
     budget_usd: float | None
-    """The run's cap. To go on after it is reached, call again with the same `run_id` and a higher one."""
-    concurrency: int
-    """How many items run at once; 1 by default. Above that, a sync function runs in threads."""
-    on_error: Literal["raise", "continue"]
-    """`"raise"`, the default, starts no more items and raises. `"continue"` lists the exception."""
+    concurrency: Annotated[int, MustBe("a whole number, 1 or more", ge=1)]
     store: CheckpointStore | None
-    """Runs without Temporal, on this store."""
+
+
+class MapOptions(_CommonOptions, total=False):
+    """The options of `map`, whose docstring describes them."""
+
+    on_error: Annotated[Literal["raise", "continue"], MustBe("'raise' or 'continue'")]
+
+
+class _RaisingOptions(_CommonOptions, total=False):
+    on_error: Literal["raise"]
 
 
 class _Map:
-    """Run a function over each element as an item, and return the results in order."""
+    """Run a function over each element as a durable item, and return the results in order.
 
+    The function may be sync or async, an `@agent` function, or an `Agent` class. From async code, use
+    `await papayya.map.aio(...)`.
+
+    Args:
+        fn: It is called with each element.
+        items: The elements. They are read as they are needed.
+        agent: The name to record the items under. It defaults to the agent's name, or else the function's.
+        item_id: A function that gives an element's key.
+        partition_key: A function that gives an element's tenant.
+        run_id: Pass the same id again to continue the run. Completed elements then return their stored
+            output, and are not run again.
+        budget_usd: The run's cap in dollars. Once it is reached, continue the run with a higher one.
+        concurrency: How many items run at once, 1 by default. Above that, a sync function runs in threads.
+        on_error: `"raise"`, the default, starts no more items and raises the first exception. `"continue"`
+            puts an element's exception in the list, in place of its result.
+        store: A checkpoint store to run on, without Temporal.
+
+    Raises:
+        WorkloadPaused: The run reached its cap, or a fence paused it. `on_error` does not affect this.
+
+    Example:
+        summaries = papayya.map(summarise, texts, run_id="march", concurrency=8)
+    """
+
+    # An `Agent` class gives its runs' outputs, not instances, so a class is typed apart from a function.
+    @overload
+    def __call__(self, fn: type, items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]: ...
+    @overload
+    def __call__(self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[_RaisingOptions]) -> list[T]: ...
+    @overload
     def __call__(
-        self, fn: Callable[..., Any], items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> list[Any]:
-        batch, elements, how = _prepare(fn, items, options)
-        with batch.progress.shown(_length(items)):
-            return batch.run(elements, **how)
+        self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> list[T | Exception]: ...
+    def __call__(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
+        run, elements, how = _prepare(fn, items, options)
+        with run.progress.shown(_length(items)):
+            return run.run(elements, **how)
 
+    @overload
+    async def aio(self, fn: type, items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]: ...
+    @overload
+    async def aio(self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[_RaisingOptions]) -> list[T]: ...
+    @overload
     async def aio(
-        self, fn: Callable[..., Any], items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> list[Any]:
-        """The same, on the running event loop."""
-        batch, elements, how = _prepare(fn, items, options)
-        with batch.progress.shown(_length(items)):
-            return await batch.run_async(elements, **how)
+        self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> list[T | Exception]: ...
+    async def aio(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
+        """Do as `papayya.map` does, on the running event loop."""
+        run, elements, how = _prepare(fn, items, options)
+        with run.progress.shown(_length(items)):
+            return await run.run_async(elements, **how)
 
 
 map = _Map()
+"""Run a function over each element as a durable item, and return the results in order.
+
+Pass the same `run_id` again to continue a run. With `on_error="continue"`, the list has the exception of
+each element that failed. From async code, use `await papayya.map.aio(...)`.
+"""
 
 
 def iter(
@@ -75,88 +119,86 @@ def iter(
     budget_usd: float | None = None,
     store: CheckpointStore | None = None,
 ) -> Iterator[T]:
-    """Yield each element with its item active, and complete that item when the loop comes round.
+    """Make the body of a `for` loop durable, with an item for each element.
 
-    Leaving the loop, by `break` or an exception, fails the current item. When `run_id` continues a
-    run, the elements that it completed are skipped.
+    Each element is yielded with its item active, so steps in the loop are recorded. The item completes
+    when the loop asks for the next element. Leaving the loop, by `break` or an exception, fails the item.
+
+    Args:
+        items: The elements. They are read as they are needed.
+        agent: The name to record the items under.
+        item_id: A function that gives an element's key.
+        partition_key: A function that gives an element's tenant.
+        run_id: Pass the same id again to continue the run. Completed elements are then skipped.
+        budget_usd: The run's cap in dollars.
+        store: A checkpoint store to run on, without Temporal.
+
+    Example:
+        for ticket in papayya.iter(tickets, agent="reply", run_id="march"):
+            send(draft(ticket))
     """
-    batch = LocalRun(
-        AgentSpec(name=agent, fn=lambda element: None), run_id=run_id, store=store, budget_usd=budget_usd
-    )
-    return _iterate(batch, _elements(batch, items, item_id, partition_key, run_id))
+    spec = AgentSpec(name=agent, fn=lambda element: None)
+    run = LocalRun(spec, new_run(spec, run_id=run_id, budget_usd=budget_usd), store=store)
+    return _iterate(run, _elements(run, items, item_id, partition_key, run_id))
 
 
-def _iterate(batch: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
-    run_sync(batch.begin)
+def _iterate(run: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
+    run_sync(run.begin)
     try:
-        yield from _in_turn(batch, elements)
-        run_sync(batch.end)
+        for element in elements:
+            item, _ = run_sync(partial(run.open, element))
+            if item is None:
+                continue
+            try:
+                with active_context.in_body(item):
+                    yield element.value
+            except BaseException:
+                _fail_early_exit(item)
+                raise
+            run_sync(partial(body_runner.body_returned, item._attempt, None))
+        run_sync(run.end)
     finally:
         if not sys.is_finalizing():
-            run_sync(batch.leave)
-
-
-def _in_turn(batch: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
-    for element in elements:
-        item, _ = run_sync(partial(batch.open, element))
-        if item is None:
-            continue
-        attempt = item._attempt
-        attempt.has_body = True
-        try:
-            with active_context.entered(item, attempt, attempt.root):
-                yield element.value
-        except BaseException:
-            _fail_early_exit(item)
-            raise
-        run_sync(partial(body_runner.body_returned, attempt, None))
+            run_sync(run.leave)
 
 
 def _fail_early_exit(item: Item) -> None:
-    # A generator is not told what ended its loop. If a step has just failed, that is the likely cause.
-    last = next(reversed(item._attempt.history.tasks), None)
-    failed = last is not None and noted(last, "error") and not noted(last, "passed")
-    message = last.outcome_reason if last and failed else "the loop was left early, by break or an exception"
-    if sys.is_finalizing():  # The threads that would store it are gone.
+    if sys.is_finalizing():  # The threads that would store the failure are gone.
         return
+    # A generator cannot see what ended its loop. If a step has just failed, that is the likely cause.
+    last = next(reversed(item._attempt.records.ended()), None)
+    failed = last is not None and call_notes(last).error and not call_notes(last).passed
+    message = last.outcome_reason if last and failed else "the loop was left early, by break or an exception"
     run_sync(partial(body_runner.fail, item._attempt, message, None))
 
 
 def _prepare(
     fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
 ) -> tuple[LocalRun, Iterator[Element], dict[str, Any]]:
-    refuse_unknown("map", options, MapOptions)
+    """Check the arguments of `map`. Return its run, its elements, and the keywords to run them with."""
+    check_options("map", options, MapOptions)
     if not callable(fn):
-        raise TypeError(
-            f"map takes the function first and the elements second, but got a {type(fn).__name__}."
-        )
-    concurrency, on_error = options.get("concurrency", 1), options.get("on_error", "raise")
-    if type(concurrency) is not int or concurrency < 1:
-        raise ValueError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
-    if on_error not in ("raise", "continue"):
-        raise ValueError(f"on_error must be 'raise' or 'continue', not {on_error!r}.")
-    declared = spec_of(fn)
+        given = type(fn).__name__
+        raise TypeError(f"map takes the function first and the elements second, but got a {given}.")
+    declared, run_id = spec_of(fn), options.get("run_id")
     spec = declared or AgentSpec(name=name_of(fn) or "<lambda>", fn=fn, is_declared=False)
     if (name := options.get("agent")) not in (None, spec.name):
         spec = dataclasses.replace(spec, name=name or "")
-    batch = LocalRun(
-        spec,
-        run_id=options.get("run_id"),
-        store=options.get("store"),
-        budget_usd=options.get("budget_usd"),
-        call_style="element" if spec is declared else None,
-    )
-    elements = _elements(
-        batch, items, options.get("item_id"), options.get("partition_key"), options.get("run_id")
-    )
+    row = new_run(spec, run_id=run_id, budget_usd=options.get("budget_usd"))
+    run = LocalRun(spec, row, store=options.get("store"), call_style="element" if spec is declared else None)
+    elements = _elements(run, items, options.get("item_id"), options.get("partition_key"), run_id)
     first = next(builtins.iter(spec.signature.parameters.values()), None)
     if first is not None and first.annotation in (str, "str"):
         elements = _warning_of_rows(elements, spec.name, first.name)
-    return batch, elements, {"concurrency": concurrency, "keep_going": on_error == "continue"}
+    keep_going = options.get("on_error") == "continue"
+    return run, elements, {"concurrency": options.get("concurrency", 1), "keep_going": keep_going}
 
 
 def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) -> Iterator[Element]:
-    """`papayya run` matches columns to parameters, so one might expect it here, and pay for nonsense."""
+    """Warn if a function of text is given dicts.
+
+    `papayya run` matches columns to parameters. A user who expects `map` to do so would pay for nonsense.
+    """
     for number, element in enumerate(elements):
         if number == 0 and isinstance(element.value, dict):
             warnings.warn(
@@ -168,7 +210,7 @@ def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) ->
 
 
 def _elements(
-    batch: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
+    run: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
 ) -> Iterator[Element]:
     if arrays.is_table(items):
         raise TypeError(
@@ -179,7 +221,7 @@ def _elements(
         if key_of is not None and not callable(key_of):
             raise TypeError(f"{name} takes a function of the element, such as lambda row: row[{key_of!r}].")
     given = items if isinstance(items, Sequence) else builtins.iter(items)
-    return batch.identities.of_values(given, item_id, partition_key, may_continue=run_id is not None)
+    return run.identities.of_values(given, item_id, partition_key, may_continue=run_id is not None)
 
 
 def _length(items: Iterable[Any]) -> int | None:

@@ -6,10 +6,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from papayya._statuses import FINISHED, ItemStatus, Outcome
+
 _one_bar = threading.Lock()
 
 
 class ProgressBar:
+    """Counts a run's items by status, from any thread, and draws the counts while it is `shown`."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._counts: collections.Counter[str] = collections.Counter()
@@ -18,10 +22,12 @@ class ProgressBar:
         self._show: Callable[[int, str], None] | None = None
 
     def add(self, status: str, outcome: str, cost: float) -> None:
-        if status not in ("completed", "failed", "cancelled"):
+        """Count one more item. Any that has not finished counts as parked."""
+        if status not in FINISHED:
             status = "parked"
         with self._lock:
-            self._counts["degraded" if status == "completed" and outcome != "ok" else status] += 1
+            is_degraded = status == ItemStatus.COMPLETED and outcome != Outcome.OK
+            self._counts[Outcome.DEGRADED if is_degraded else status] += 1
             self._cost += cost
             self._redraw()
 

@@ -1,86 +1,73 @@
 """Finds the run that a `papayya run` continues, so that no finished row is paid for twice."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from papayya._ledger.commands import run_passes
-from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
-from papayya._ledger.rows import run_rows
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests, values
-from papayya._util.display_text import counted
-from papayya.cli.input_checks import Input
 from papayya.worker.connections import Connections
 
-Say = Callable[[str], None]
 
-_WAIT_SECONDS = 0.3
+@dataclass(frozen=True, kw_only=True)
+class RunChoice:
+    """The earlier run that bears on a command's rows, if there is one. At most one of the runs is set."""
+
+    continued: RunRow | None = None
+    """An unfinished run over these rows, which the command continues."""
+    kept_results: int = 0
+    """How many of that run's items have completed."""
+    finished: RunRow | None = None
+    """The last run over this file. It has finished, so the command starts a new run."""
+    similar: RunRow | None = None
+    """An unfinished run of another file that has some of the same rows."""
 
 
-def choose_run(project: Connections, new: RunRow, rows: Sequence[Input], say: Say) -> str:
-    """The id of the unfinished run over these rows. If there is none, `new` is stored and is the run."""
+def choose_run(connections: Connections, new: RunRow, inputs: Sequence[object]) -> RunChoice:
+    """Look for an unfinished run over these inputs. If there is none, store `new` as the run."""
     is_file = new.name is not None
-    moved, similar = _runs_elsewhere(project, new, rows) if is_file else (None, None)
-    run, last = project.run(project.ledger()).write(run_passes.choose_run, new, moved).result()
+    moved, similar = _runs_elsewhere(connections, new, inputs) if is_file else (None, None)
+    run, last = connections.run(connections.ledger()).write(run_passes.choose_run, new, moved).result()
     if run.id != new.id:
-        counts = project.read(summaries.summarise, run).counts
-        done = counts.get("completed", 0) + counts.get("degraded", 0)
-        origin = f", which began with {run.source}" if run.source != new.source else ""
-        kept = f" It keeps {counted(done, 'result')}, even if the code has changed." if done else ""
-        say(f"Continuing run {run.id}{origin}.{kept} To start afresh, pass a new --run-id.")
-    elif is_file and last is not None and not last.cancelled:
-        say(f"Running every row again. To add to the last run: --run-id {last.id}")
-    elif similar is not None:
-        say(f"Some of these rows are also in a run of {similar.source}. To add to it: --run-id {similar.id}")
-    return run.id
+        counts = connections.read(summaries.summarise, run).counts
+        return RunChoice(continued=run, kept_results=counts.get("completed", 0) + counts.get("degraded", 0))
+    if is_file and last is not None and not last.cancelled:
+        return RunChoice(finished=last)
+    return RunChoice(similar=similar)
 
 
 def _runs_elsewhere(
-    project: Connections, new: RunRow, rows: Sequence[Input]
+    connections: Connections, new: RunRow, inputs: Sequence[object]
 ) -> tuple[RunRow | None, RunRow | None]:
-    """An unfinished run of this very file under an earlier path, and one that only shares some rows.
+    """Find an unfinished run of this file under an earlier path, or else one that only shares some rows.
 
-    It is the same file if it has most of that run's rows, and its old path is no longer this project's.
+    The file counts as the same if it has most of that run's rows, and the old path is no longer this
+    project's.
     """
-    candidates = project.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
+    candidates = connections.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
-    here = {digests.fingerprint(values.encode_lossy(row.value)) for row in rows} if candidates else set()
+    here = {digests.fingerprint(values.encode_lossy(each)) for each in inputs} if candidates else set()
     similar = None
     for run in candidates:
-        started = project.read(run_passes.input_fingerprints, run.id)
+        started = connections.read(run_passes.input_fingerprints, run.id)
         shared = sum(fingerprint in here for fingerprint in started)
-        if 2 * shared > len(started) and _has_moved(project, run, new):
+        if 2 * shared > len(started) and _has_moved(connections, run, new):
             return run, None
         similar = similar or (run if shared else None)
     return None, similar
 
 
-def _has_moved(project: Connections, old: RunRow, new: RunRow) -> bool:
+def _has_moved(connections: Connections, old: RunRow, new: RunRow) -> bool:
     """Whether the old file has gone, or is this file in the folder that the project was copied from."""
     before, now = Path(old.source or ""), Path(new.source or "")
-    root, ledger = project.settings.home.resolve().parent, project.run(project.ledger())
     if not before.exists():
         return True
+    home, ledger = connections.settings.home, connections.run(connections.ledger())
+    root = home.resolve().parent
     has_own_ledger = ledger.is_sqlite and Path(ledger.location).resolve().is_relative_to(root)
     if not (has_own_ledger and now.is_relative_to(root)) or before.is_relative_to(root):
         return False
     within = now.relative_to(root).parts
-    return (
-        before.parts[-len(within) :] == within
-        and (before.parents[len(within) - 1] / project.settings.home.name).is_dir()
-    )
-
-
-def wait_for_run(project: Connections, run: RunRow, say: Say) -> None:
-    """Become the one command that feeds the run, once any other has stopped."""
-    ledger, told = project.run(project.ledger()), None
-    while other := ledger.write(run_rows.claim_for_caller, run).result():
-        if other != told:
-            told = other
-            say(f"Run {run.id} is being run by {other}. Waiting for that command, to do what it leaves.")
-        while (now := project.read(run_rows.get, run.id)) and now.host_id == other:
-            if not project.read(hosts.is_alive, other):
-                break
-            time.sleep(_WAIT_SECONDS)
+    return before.parts[-len(within) :] == within and (before.parents[len(within) - 1] / home.name).is_dir()

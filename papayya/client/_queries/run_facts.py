@@ -1,20 +1,23 @@
-"""What a person is told about a run. `papayya status` and the run's page both show exactly this."""
+"""Finds a run and describes it. `papayya status` and the run's page both show this description."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import sqlalchemy as sa
+from sqlalchemy import Connection
 
 from papayya._fences import NANOS
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
 from papayya._ledger.reports.summaries import RunSummary, Tally
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._statuses import ItemStatus, RunStatus
 from papayya._util.display_text import counted, dollars
 from papayya.client._queries import item_reader
+from papayya.errors import NotFound
 from papayya.workflows import messages
 
-_WORKED_OR_NOT = ("completed", "degraded", "failed")
-_ORDER = (*_WORKED_OR_NOT, "cancelled", "paused", "quarantine", "detached", "running", "queued")
+_ALWAYS_LISTED = ("completed", "degraded", "failed")
+_ORDER = (*_ALWAYS_LISTED, "cancelled", "paused", "quarantine", "detached", "running", "queued")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,18 +31,28 @@ class RunFacts:
     """Sentences on what those lines leave out."""
 
 
-def read(db: sa.Connection, id: str, task_queue: str) -> RunFacts | None:
-    """`task_queue` is this project's, for a run that has none of its own."""
+def find_run(db: Connection, id: str) -> run_rows.RunRow:
+    """Return the run with this whole id. An item that was created directly counts as a run of one."""
+    if run := summaries.find(db, id):
+        return run
+    hint = "Give its whole id, and check PAPAYYA_DATABASE_URL."
+    if item := item_rows.get(db, id):
+        hint = f"That is an item of run {item.run_id!r}."
+    raise NotFound(f"There is no run {id!r} in this ledger. {hint}")
+
+
+def read(db: Connection, id: str, task_queue: str) -> RunFacts | None:
+    """Describe a run, if it exists. `task_queue` is the project's, for a run that has none of its own."""
     if (summary := summaries.summary(db, id)) is None:
         return None
     lines = [
         (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, Tally())))
         for key in _ORDER
-        if key in summary.counts or key in _WORKED_OR_NOT
+        if key in summary.counts or key in _ALWAYS_LISTED
     ]
     if summary.unstarted:
         lines.append(("not started", summary.unstarted, ""))
-    notes = [*_on_money(db, summary), *_on_replays(summary)]
+    notes = [*_money_notes(db, summary), *_replay_notes(summary)]
     if summary.run.callback_status:
         notes.append(f"Callback: {summary.run.callback_status}")
     return RunFacts(
@@ -51,20 +64,18 @@ def read(db: sa.Connection, id: str, task_queue: str) -> RunFacts | None:
 
 
 def waiting(summary: RunSummary, task_queue: str, served: Mapping[str, int]) -> str | None:
-    """What a run that is not paused is waiting for."""
+    """Say what a run is waiting for, other than the end of a pause."""
     run, queue = summary.run, summary.run.task_queue or task_queue
-    if summary.status == "materializing":
+    if summary.status == RunStatus.MATERIALIZING:
         return "its items are being submitted; if that was cut off, repeat its idempotency_key or cancel it"
-    if (
-        "queued" in summary.counts
-        and messages.agent_queue(queue, run.agent) not in served
-        and not summary.has_live_caller
-    ):
+    is_unserved = messages.agent_queue(queue, run.agent) not in served
+    if ItemStatus.QUEUED in summary.counts and is_unserved and not summary.has_live_caller:
         return item_reader.no_worker(run.agent, queue, served)
     return summary.capacity_reason
 
 
-def on_unpriced(db: sa.Connection, run_id: str) -> str:
+def why_unpriced(db: Connection, run_id: str) -> str:
+    """Say why part of a run's cost is unknown, and how to fix that."""
     if models := ", ".join(summaries.unpriced_models(db, run_id)):
         return f"No price is known for {models}. Give one with papayya.set_price()."
     return "An LLM step reported no usage. Have it return the provider's whole response, not its text."
@@ -74,21 +85,19 @@ def _cost(tally: Tally) -> str:
     return dollars(tally.cost_usd, not tally.unpriced_steps)
 
 
-def _on_money(db: sa.Connection, summary: RunSummary) -> Iterator[str]:
+def _money_notes(db: Connection, summary: RunSummary) -> Iterator[str]:
     if (replaced := summary.groups.get("superseded")) and replaced.nanos:
         yield f"The total includes {_cost(replaced)} for rows that have since been edited or removed."
     if cap := summary.run.cap_nanos:
-        held = summary.reserved
-        lost = (
-            f" It also counts {dollars(held.lost_nanos / NANOS)} for {counted(held.lost_calls, 'call')} "
-            "that may have been billed, but reported no cost."
-        )
-        yield f"The cap is {dollars(cap / NANOS)}.{lost if held.lost_calls else ''}"
+        reserved = summary.reserved
+        calls = f"{dollars(reserved.lost_nanos / NANOS)} for {counted(reserved.lost_calls, 'call')}"
+        lost = f" It also counts {calls} that may have been billed, but reported no cost."
+        yield f"The cap is {dollars(cap / NANOS)}.{lost if reserved.lost_calls else ''}"
     if summary.total.unpriced_steps:
-        yield on_unpriced(db, summary.run.id)
+        yield why_unpriced(db, summary.run.id)
 
 
-def _on_replays(summary: RunSummary) -> Iterator[str]:
+def _replay_notes(summary: RunSummary) -> Iterator[str]:
     if report := summary.replay:
         names = ("recovered", "still_not_ok", "newly_broken", "still_ok")
         moves = ", ".join(f"{getattr(report, name):,} {name.replace('_', ' ')}" for name in names)

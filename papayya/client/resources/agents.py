@@ -1,4 +1,4 @@
-"""`client.agents`."""
+"""`client.agents`: acts on all the work of one agent."""
 
 from typing import TypedDict
 
@@ -6,26 +6,39 @@ from papayya._control import operator_actions
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.rows import item_rows
 from papayya.client.resources.base import Blocking, Resource, blocking
-from papayya.errors import PapayyaAPIError
+from papayya.errors import NotFound
 
 
 class AgentResumed(TypedDict):
     agent_id: str
     pause_reason: str | None
-    """What it had been paused for."""
+    """Why the agent had been paused, or `None` if it was not."""
     resumed_items: int
 
 
 class AsyncAgents(Resource):
+    """Acts on all the work of one agent."""
+
     async def resume(self, agent_id: str) -> AgentResumed:
-        """Lift the rate fence and start a fresh window. The runs and items that it held go on."""
+        """Lift the agent's rate fence, so that the runs and items that it paused go on.
+
+        The fence then starts a fresh window, in which earlier failures do not count.
+
+        Args:
+            agent_id: The agent's name.
+
+        Raises:
+            PapayyaAPIError: 404 if the ledger has no item of this agent.
+        """
         if not await self._read(item_rows.search, agent=str(agent_id), limit=1):
-            raise PapayyaAPIError(404, f"No item of agent {agent_id!r} is in this ledger. Check the name.")
+            raise NotFound(f"No item of agent {agent_id!r} is in this ledger. Check the name.")
         reason = await self._read(rate_fence.pause_reason, agent_id)
         resumed = await self._call(operator_actions.resume_agent(await self._workflows(), agent_id))
         return AgentResumed(agent_id=agent_id, pause_reason=reason, resumed_items=resumed)
 
 
 class Agents(Blocking):
-    twin = AsyncAgents
+    """Acts on all the work of one agent."""
+
+    _async_class = AsyncAgents
     resume = blocking(AsyncAgents.resume)

@@ -1,12 +1,8 @@
-"""`client.items`: submits single items, reads them, and acts on them."""
+"""`client.items`: submits single items and acts on them. Its reads are in `item_reads`."""
 
-import asyncio
-import builtins
 import json
 import logging
-from collections.abc import AsyncIterator, Sequence
-from datetime import datetime
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from temporalio.service import RPCError
 
@@ -14,83 +10,47 @@ from papayya._control import operator_actions
 from papayya._fences import to_nanos
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.reports import triage
-from papayya._ledger.reports.triage import Slice
-from papayya._ledger.rows import approval_rows, item_rows, step_rows
-from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows import approval_rows, item_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import previews
-from papayya._util.clock import timestamp
+from papayya._statuses import Action, Disposition
 from papayya._util.options import check_callback_url, check_count
 from papayya._util.threads import result_of
-from papayya.client.replay_runs import close_source
-from papayya.client._queries import item_reader
 from papayya.client._queries.item_reader import ItemReading
-from papayya.client.resources.base import (
-    Blocking,
-    Resource,
-    as_bad_request,
-    blocking,
-    blocking_iterator,
-    check_choice,
-)
+from papayya.client.replay_runs import close_source
+from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
+from papayya.client.resources.item_reads import AsyncItemReads
 from papayya.client.submission import new_item
-from papayya.durable._matching.matcher import can_serve
 from papayya.durable._records import entries, ledger_rows
-from papayya.durable._records.client_records import (
-    DecisionRecord,
-    ItemRecord,
-    StepRecord,
-    TriageRow,
-    decision_record,
-    item_record,
-    step_record,
-    triage_row,
-)
+from papayya.durable._records.call_notes import call_notes
+from papayya.durable._records.client_records import ItemRecord, item_record
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import PapayyaAPIError, SetupError
+from papayya.errors import BadArgument, ItemWorked, SetupError, WrongState
 from papayya.workflows.signals import read_ruling
 
 logger = logging.getLogger("papayya")
-
-STATUSES = (*item_rows.OPEN, *item_rows.FINISHED)
-
-_STREAM_SECONDS = 0.1
-_STREAM_LOOKS = 10
-"""How many looks at the ledger go by between checks with Temporal."""
 
 
 class Resumed(TypedDict):
     run_id: str
     status: str
     redriven: bool
-    """Whether a worker will drive it. If not, it goes on when its caller opens it again."""
+    """Whether a worker can continue the item. If not, it goes on when its caller opens it again."""
     reexecuting: int
     """How many recorded steps will run again."""
 
 
 class Replayed(TypedDict):
     run_id: str
+    """The new item's id."""
     replayed_from: str
     status: str
     reused_steps: int
-    """How many steps it will reuse, if today's code makes the same calls."""
+    """How many steps the new item will reuse, if today's code makes the same calls."""
 
 
-class StreamEvent(TypedDict):
-    event: str
-    """`step`, or finally `terminal`."""
-    id: NotRequired[int]
-    data: Any
-
-
-class Cohort(TypedDict):
-    members: list[TriageRow]
-    total: int
-    truncated: bool
-
-
-class AsyncItems(Resource):
-    """Wherever a method takes an id, the user's own `item_id` works too: the newest item with it is meant."""
+class AsyncItems(AsyncItemReads):
+    """Submits single items, reads them and acts on them. Its methods are those of `client.items`."""
 
     async def create(
         self,
@@ -106,7 +66,29 @@ class AsyncItems(Resource):
         partition_key: str | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> ItemRecord:
-        """Submit an item to the workers that have this agent, without waiting. It queues until one does."""
+        """Submit an item to the workers that have this agent, and return its record without waiting.
+
+        The item stays queued until such a worker takes it.
+
+        Args:
+            agent_id: The agent's name.
+            input: Any value that can be stored. The worker checks it against the agent's parameters.
+            item_id: Your own key for the item, such as a ticket's number. It need not be unique.
+            model: A model's name, which is only recorded.
+            max_steps: The most LLM steps that the item may make, in place of the agent's limit.
+            budget_cents: The item's budget in cents, in place of the agent's.
+            callback_url: An http or https address that is sent the item's final record.
+            parent_run_id: The id of the item's parent. It defaults to that of the active item or its run.
+            partition_key: The tenant that the item belongs to.
+            metadata: Values of your own, which are kept in the record.
+
+        Raises:
+            PapayyaAPIError: 400 for a bad argument, or an input that cannot be stored.
+
+        Example:
+            item = client.items.create("summarise", "Some text", item_id="T-1")
+            print(client.items.wait(item["id"])["output"])
+        """
         with as_bad_request():
             check_count("max_steps", max_steps)
             check_callback_url(callback_url)
@@ -123,97 +105,34 @@ class AsyncItems(Resource):
         await self._call(self._submit(row, text, previews.preview(tree, "input")))
         return item_record(row, ItemValues(input=text))
 
-    async def get(self, item_id: str) -> ItemRecord:
-        return await self._record(await self._find(item_id))
-
-    async def resolve(self, item_id: str) -> builtins.list[ItemRecord]:
-        """Every item with this `item_id`, newest first."""
-        return await self.list(item_id=item_id)
-
-    async def list(
-        self,
-        *,
-        run_id: str | None = None,
-        agent: str | None = None,
-        partition_key: str | None = None,
-        item_id: str | None = None,
-        item_id_prefix: str | None = None,
-        status: str | None = None,
-        limit: int | None = None,
-        after: str | None = None,
-    ) -> builtins.list[ItemRecord]:
-        """The items that match every filter, newest first. `run_id` is a run's id here.
-
-        For the next page, pass the `id` of the last record as `after`.
-        """
-        if status is not None:
-            check_choice("status", status, STATUSES)
-        with as_bad_request():
-            check_count("limit", limit, 0)
-        found = await self._read(
-            item_rows.search,
-            run_id=run_id,
-            agent=agent,
-            partition_key=partition_key,
-            item_id=None if item_id is None else str(item_id),
-            item_id_prefix=item_id_prefix,
-            statuses=[status] if status else [],
-            before=None if after is None else (await self._row(after)).number,
-            limit=limit,
-        )
-        readings = await self._call(item_reader.refresh(self._project, found))
-        return await self._records([each for each in readings if status in (None, each.row.status)])
-
-    async def steps(self, run_id: str) -> builtins.list[StepRecord]:
-        """The item's recorded steps, in execution order."""
-        recorded = await self._read(ledger_rows.load_entries, (await self._row(run_id)).id)
-        return [step_record(entry) for entry in entries.split(recorded)[0]]
-
-    async def stream(self, run_id: str, *, from_step: int | None = None) -> AsyncIterator[StreamEvent]:
-        """Past and then live steps, numbered from 1, after `from_step`. It ends where `wait` would."""
-        with as_bad_request():
-            check_count("from_step", from_step, 0)
-        current, position, number, looks = await self._find(run_id), 0, 0, 0
-        while True:
-            for at, text in await self._read(step_rows.ended_after, current.row.id, position):
-                position, number = at, number + 1
-                if number > (from_step or 0):
-                    yield StreamEvent(event="step", id=number, data=step_record(ledger_rows.read_entry(text)))
-            if current.is_at_rest:
-                break
-            await self._call(asyncio.sleep(_STREAM_SECONDS))
-            looks += 1
-            row = await self._read(item_rows.get, current.row.id)
-            if (row and row.revision != current.row.revision) or looks % _STREAM_LOOKS == 0:
-                current = await self._find(current.row.id)
-        row = current.row
-        reason = current.waiting or row.reason or row.outcome_reason
-        yield StreamEvent(
-            event="terminal", data={"status": row.status, "outcome": row.outcome, "reason": reason}
-        )
-
-    async def wait(self, run_id: str, *, timeout: float | None = None) -> ItemRecord:
-        """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
-        return await self._record(
-            await self._call(item_reader.wait_until_at_rest(self._project, str(run_id), timeout))
-        )
-
     async def cancel(self, run_id: str) -> ItemRecord:
-        """Stop an unfinished item. Async steps are interrupted; a sync one in flight is still recorded."""
+        """Stop an unfinished item.
+
+        Its async steps are interrupted. A sync step in flight runs to its end and is recorded.
+
+        Raises:
+            PapayyaAPIError: 409 if the item has already finished.
+        """
         return await self._record(await self._decide(run_id, "cancel"))
 
     async def resume(self, run_id: str, *, budget_usd: float | None = None) -> Resumed:
-        """Let a paused item go on. `budget_usd` is its new budget, in all."""
+        """Let a paused item go on.
+
+        Args:
+            run_id: The item's id.
+            budget_usd: The item's new budget in dollars, which includes what it has already spent.
+
+        Raises:
+            PapayyaAPIError: 409 if the item is not paused.
+        """
         with as_bad_request():
             to_nanos("budget_usd", budget_usd)
         recorded = await self._read(ledger_rows.load_entries, (await self._row(run_id)).id)
         latest = {entry.label: entry for entry in entries.split(recorded)[0]}
         row = (await self._decide(run_id, "resume", budget_usd=budget_usd and float(budget_usd))).row
-        again = sum(
-            not can_serve(entry) and not entries.noted(entry, "superseded") for entry in latest.values()
-        )
+        again = sum(not (entries.can_serve(each) or call_notes(each).superseded) for each in latest.values())
         return Resumed(
-            run_id=row.id, status=row.status, redriven=row.call_style is not None, reexecuting=again
+            run_id=row.id, status=str(row.status), redriven=row.call_style is not None, reexecuting=again
         )
 
     async def approve(
@@ -225,13 +144,21 @@ class AsyncItems(Resource):
         arguments: dict[str, Any] | None = None,
         by: str | None = None,
     ) -> ItemRecord:
-        """Let a tool call that waits for a person run, with `arguments` in place of its own if given.
+        """Approve a tool call that waits for a person, so that it runs.
 
-        `call_id` may be left out if the item has only ever asked once. `always` also approves the
-        tool's other calls in this run. The first valid decision wins, and a later one is a 409.
+        Args:
+            run_id: The item's id.
+            call_id: Which call to approve. It may be left out if the item has only ever asked once.
+            always: Also approve the tool's other calls in this item.
+            arguments: Run the tool with these arguments, in place of all those that the model gave.
+            by: Who decided, for the record.
+
+        Raises:
+            PapayyaAPIError: 409 if the call has already been decided, since the first valid decision
+                wins, and 400 if `arguments` do not fit the tool.
         """
         fields = {"call_id": call_id, "always": always, "arguments": arguments, "by": by}
-        return await self._rule(run_id, "approve", fields)
+        return await self._answer_call(run_id, "approve", fields)
 
     async def reject(
         self,
@@ -242,170 +169,131 @@ class AsyncItems(Resource):
         message: str | None = None,
         by: str | None = None,
     ) -> ItemRecord:
-        """Skip a tool call that waits for a person. The model reads `message` as its result."""
-        fields = {"call_id": call_id, "always": always, "message": message, "by": by}
-        return await self._rule(run_id, "reject", fields)
+        """Reject a tool call that waits for a person. The agent goes on without running it.
 
-    async def decisions(self, run_id: str) -> builtins.list[DecisionRecord]:
-        """What became of each signal or decision that reached the item, oldest first."""
-        found = await self._read(decisions.of_item, (await self._row(run_id)).id)
-        return [decision_record(stored) for stored in found]
+        Args:
+            run_id: The item's id.
+            call_id: Which call to reject. It may be left out if the item has only ever asked once.
+            always: Also reject the tool's other calls in this item.
+            message: What the model reads as the call's result.
+            by: Who decided, for the record.
+
+        Raises:
+            PapayyaAPIError: 409 if the call has already been decided.
+        """
+        fields = {"call_id": call_id, "always": always, "message": message, "by": by}
+        return await self._answer_call(run_id, "reject", fields)
 
     async def quarantine(self, run_id: str, reason: str) -> ItemRecord:
-        """Hold an unfinished item, with all its state, until it is released or discarded."""
+        """Set an unfinished item aside, with all its state, until it is released or discarded.
+
+        Raises:
+            PapayyaAPIError: 400 if `reason` is blank, and 409 if the item is finished or quarantined.
+        """
         if not isinstance(reason, str) or not reason.strip():
-            raise PapayyaAPIError(400, "A quarantine needs a reason. Say why the item is being held.")
+            raise BadArgument("A quarantine needs a reason. Say why the item is being held.")
         return await self._record(await self._decide(run_id, "quarantine", reason=reason))
 
     async def release(self, run_id: str) -> ItemRecord:
-        """Let a quarantined item go on."""
+        """Let a quarantined item go on. Any other item is refused with a 409."""
         return await self._record(await self._decide(run_id, "release"))
 
     async def discard(self, run_id: str) -> ItemRecord:
-        """Cancel a quarantined item."""
+        """Cancel a quarantined item. Any other item is refused with a 409."""
         return await self._record(await self._decide(run_id, "discard"))
 
     async def dismiss(self, run_id: str) -> ItemRecord:
-        """Take a failed or degraded item out of triage, as `skipped`."""
+        """Take a failed or degraded item out of triage, as `skipped`. Its status does not change."""
         return await self._dispose(run_id, "skipped")
 
     async def acknowledge(self, run_id: str) -> ItemRecord:
-        """Take a failed or degraded item out of triage, as `acknowledged`."""
+        """Take a failed or degraded item out of triage, as `acknowledged`. Its status does not change."""
         return await self._dispose(run_id, "acknowledged")
 
     async def replay(
         self, run_id: str, *, from_step: str | int | None = None, force: bool = False, fresh: bool = False
     ) -> Replayed:
-        """Submit a new item with the same input, to run under today's code.
+        """Submit a new item with the same input as a finished one, for a worker to run under today's code.
 
-        It reuses the `ok` steps before the first that was not, or before `from_step`: a label, or a
-        position from 1. `fresh` reuses none. `force` allows an item that worked, or was replayed before.
+        The new item reuses the `ok` steps before the first step that was not `ok`. Every later step runs
+        again, side effects included. A quarantined item can be replayed too, which discards it.
+
+        Args:
+            run_id: The id of the item to replay.
+            from_step: The first step to run again: its label, or its position from 1.
+            force: Replay an item even if it worked, or was replayed before.
+            fresh: Reuse no step.
+
+        Raises:
+            PapayyaAPIError: 409 if the item cannot be replayed, and 400 if it has no such step.
         """
         if fresh and from_step is not None:
-            raise PapayyaAPIError(400, "fresh reuses no step, so it cannot be given with from_step.")
+            raise BadArgument("fresh reuses no step, so it cannot be given with from_step.")
         source, workflows = (await self._find(run_id)).row, await self._workflows()
-        row, reused = await self._write(
-            replays.replay,
-            source.id,
-            task_queue=workflows.task_queue,
-            from_step=from_step,
-            fresh=fresh,
-            force=force,
-        )
+        queue = workflows.task_queue
+        try:
+            row, reused = await self._write(
+                replays.replay, source.id, task_queue=queue, from_step=from_step, fresh=fresh, force=force
+            )
+        except ItemWorked as error:
+            raise error.with_remedy("To run it again all the same, use force=True.") from None
         input = (await self._read(item_rows.values_of, row.id)).input or "null"
         try:
             await self._call(workflows.ensure_workflow(row, previews.preview(json.loads(input), "input")))
             await self._call(close_source(workflows, source))
         except SetupError as error:
             logger.warning("Replay %s is stored, and a worker will start it once it can. %s", row.id, error)
-        return Replayed(run_id=row.id, replayed_from=source.id, status=row.status, reused_steps=reused)
+        return Replayed(run_id=row.id, replayed_from=source.id, status=str(row.status), reused_steps=reused)
 
-    async def cohort(
-        self,
-        *,
-        agent: str | None = None,
-        tenant: str | None = None,
-        run_id: str | None = None,
-        outcome: str | None = None,
-        since: str | datetime | None = None,
-        until: str | datetime | None = None,
-        include_triaged: bool = False,
-        limit: int | None = None,
-    ) -> Cohort:
-        """The finished or quarantined items with this outcome, newest first, by when they were created."""
-        check_choice("outcome", outcome := outcome or "not_ok", triage.OUTCOMES)
-        with as_bad_request():
-            check_count("limit", limit, 0)
-            slice = Slice(
-                agent=agent,
-                partition_key=tenant,
-                run_id=run_id,
-                outcome=outcome,
-                since=_moment("since", since),
-                until=_moment("until", until),
-                include_triaged=include_triaged,
-            )
-        members, total = (
-            await self._read(triage.page, slice, limit=limit),
-            await self._read(triage.total, slice),
-        )
-        return Cohort(
-            members=[triage_row(row) for row in members], total=total, truncated=total > len(members)
-        )
-
-    async def _find(self, key: str) -> ItemReading:
-        return await self._call(item_reader.read_item(self._project, str(key)))
-
-    async def _row(self, key: str) -> ItemRow:
-        """Without asking Temporal, if the ledger has it."""
-        return await self._read(item_rows.find, str(key)) or (await self._find(key)).row
-
-    async def _record(self, found: ItemReading) -> ItemRecord:
-        return (await self._records([found]))[0]
-
-    async def _records(self, readings: Sequence[ItemReading]) -> builtins.list[ItemRecord]:
-        stored = await self._read(item_rows.with_values, [each.row.id for each in readings])
-        found = {row.id: values for row, values in stored}
-        records = []
-        for each in readings:
-            pending = await self._read(approval_rows.pending, each.row.id) if each.row.approvals else ()
-            records.append(item_record(each.row, found.get(each.row.id, ItemValues()), each.waiting, pending))
-        return records
-
-    async def _rule(self, key: str, action: str, fields: dict[str, Any]) -> ItemRecord:
+    async def _answer_call(self, key: str, action: Action, fields: dict[str, Any]) -> ItemRecord:
         with as_bad_request(f"Cannot {action}: "):
-            ruling = Ruling(**read_ruling(action, fields).model_dump())
+            ruling = approval_rows.Ruling(**read_ruling(action, fields).model_dump())
         row = (await self._find(key)).row
         await self._read(approval_rows.check_ruling, row, ruling)
-        return await self._record(await self._send(row, action, ruling=ruling, by=fields["by"]))
+        decision = decisions.Decision(action, ruling=ruling, by=fields["by"])
+        return await self._record(await self._send(row, decision))
 
-    async def _dispose(self, key: str, disposition: str) -> ItemRecord:
-        return await self._record(
-            ItemReading(await self._write(triage.dispose, (await self._row(key)).id, disposition))
-        )
+    async def _dispose(self, key: str, disposition: Disposition) -> ItemRecord:
+        row = await self._write(triage.dispose, (await self._row(key)).id, disposition)
+        return await self._record(ItemReading(row))
 
-    async def _decide(
-        self, key: str, action: str, *, reason: str | None = None, budget_usd: float | None = None
-    ) -> ItemReading:
+    async def _decide(self, key: str, action: Action, **fields: Any) -> ItemReading:
+        """Check that the item's status allows the action, and then apply it."""
         current = await self._find(key)
         if refusal := await self._read(decisions.refusal_of, current.row, action):
-            raise PapayyaAPIError(409, refusal)
+            raise WrongState(refusal)
         if not current.in_ledger:
             await self._write(item_rows.create, current.row, None)
-        return await self._send(current.row, action, reason=reason, budget_usd=budget_usd)
+        return await self._send(current.row, decisions.Decision(action, **fields))
 
-    async def _send(self, row: ItemRow, action: str, **fields: Any) -> ItemReading:
+    async def _send(self, row: ItemRow, decision: decisions.Decision) -> ItemReading:
         workflows = await self._workflows()
-        row = await self._call(operator_actions.decide(workflows, row.id, action, **fields))
+        row = await self._call(operator_actions.apply_decision(workflows, row.id, decision))
         if row.run_id != row.id:
             await self._call(operator_actions.wake_run(workflows, row.run_id))
         return ItemReading(row)
 
-    async def _submit(self, row: ItemRow, input: str, shown: Any) -> None:
-        workflows = await self._project.workflows()
+    async def _submit(self, row: ItemRow, input: str, preview: Any) -> None:
+        workflows = await self._connections.workflows()
         await result_of(workflows.ledger.write(item_rows.create, row, input))
         try:
-            await workflows.ensure_workflow(row, shown)
+            await workflows.ensure_workflow(row, preview)
         except RPCError:
-            # The error says that nothing was submitted, so make that so, unless a worker already has it.
+            # The caller will believe that nothing was submitted, so delete the item. If a worker already
+            # has it, the submission worked after all.
             if await result_of(workflows.ledger.write(item_rows.delete_unstarted, row.id)):
                 raise
 
 
-def _moment(what: str, given: str | datetime | None) -> str | None:
-    if given is None:
-        return None
-    try:
-        moment = given if isinstance(given, datetime) else datetime.fromisoformat(given.upper())
-        if moment.tzinfo is not None:
-            return timestamp(moment.timestamp())
-    except (ValueError, AttributeError, OverflowError):
-        pass
-    raise ValueError(f'{what} must be a time with its zone, like "2026-03-01T00:00:00Z", not {given!r}.')
-
-
 class Items(Blocking):
-    twin = AsyncItems
+    """Submits single items, reads them and acts on them.
+
+    A method's first argument is an item's id, even where it is called `run_id`. Your own `item_id` works
+    too, and means the newest item that has it. A refusal raises `PapayyaAPIError`, whose `status` is 400
+    (bad argument), 404 (unknown id) or 409 (wrong state).
+    """
+
+    _async_class = AsyncItems
     create = blocking(AsyncItems.create)
     get = blocking(AsyncItems.get)
     resolve = blocking(AsyncItems.resolve)

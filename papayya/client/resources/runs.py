@@ -6,33 +6,35 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterable, Iterable, Mapping
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypedDict
 
 from temporalio.service import RPCError
 
 from papayya._control import operator_actions
 from papayya._fences import to_nanos
-from papayya._ledger.commands import replays, submissions
+from papayya._ledger.commands import retention, run_passes, submissions
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
 from papayya._ledger.reports.summaries import RunSummary
-from papayya._ledger.reports.triage import Slice
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests
-from papayya._settings import Settings
+from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
+from papayya._util.clock import timestamp
 from papayya._util.options import check_callback_url, check_count
-from papayya.client import replay_runs
-from papayya.client._queries import item_reader, run_facts
+from papayya.client._queries import item_reader, item_results, run_facts
 from papayya.client.item_factory import describe_item
-from papayya.client.resources.base import Blocking, Resource, as_bad_request, blocking, check_choice
+from papayya.client.replay_runs import ReplayRequest
+from papayya.client.resources import base
+from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
-from papayya.client.submission import SubmissionPages
+from papayya.client.resources.run_submitter import RunSubmitter
 from papayya.durable._records.client_records import RunRecord, run_record
 from papayya.durable.item_creation import check_id
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import PapayyaAPIError, SetupError
+from papayya.errors import BadArgument, SetupError, WrongState
 from papayya.worker._upkeep.reconciler import reconcile_run
 from papayya.workflows import messages
 
@@ -41,8 +43,21 @@ logger = logging.getLogger("papayya")
 _RECONCILE_SECONDS = 3
 
 
-class AsyncRuns(Resource):
-    """An item that was created directly is a run of one, with the item's id."""
+class Pruned(TypedDict):
+    cutoff: str
+    """What was last changed before this time counted as old."""
+    runs: int
+    items: int
+    items_in_triage: int
+    """How many of those items nobody had dealt with yet."""
+    stray_traces: int
+    """Traces that belong to no item. Those of the deleted items go too, and are not counted."""
+    reports: int
+    sessions: int
+
+
+class AsyncRuns(base.Resource):
+    """Submits many items as one run, follows it and acts on it. Its methods are those of `client.runs`."""
 
     async def create(
         self,
@@ -55,10 +70,28 @@ class AsyncRuns(Resource):
         callback_url: str | None = None,
         idempotency_key: str | None = None,
     ) -> RunRecord:
-        """Submit dicts of `input` and, optionally, `item_id`, `partition_key` and `metadata`.
+        """Submit many items to the workers as one run, and return its record without waiting.
 
-        They are streamed into the ledger, and none starts until all are there. If one is refused, none
-        is kept. A repeated `idempotency_key` gives the same run, completing it if that was cut off.
+        The items are streamed into the ledger, and none starts until all are there. If one is refused,
+        none is kept.
+
+        Args:
+            agent_id: The agent's name.
+            items: Dicts of `input` and, optionally, `item_id`, `partition_key` and `metadata`. Under
+                `client.aio` this may be an async iterable.
+            name: A name to show for the run.
+            budget_cents_cap: What the whole run may spend, in cents. The run pauses when it gets there.
+            concurrency_cap: The most items in flight at once, across all workers.
+            callback_url: An http or https address that is sent the run's final record.
+            idempotency_key: Repeating a key returns the same run, and finishes its submission if that
+                was cut off.
+
+        Raises:
+            PapayyaAPIError: 400 for a bad argument or item.
+
+        Example:
+            run = client.runs.create("summarise", [{"input": text} for text in texts])
+            print(client.runs.wait(run["id"])["counts"])
         """
         with as_bad_request():
             describe_item(DurableRunConfig(agent_id), None)
@@ -71,8 +104,7 @@ class AsyncRuns(Resource):
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
-        workflows = await self._workflows()
-        keyed = digests.id_for(workflows.ledger.id, agent_id, idempotency_key)
+        keyed = digests.id_for((await self._workflows()).ledger.id, agent_id, idempotency_key)
         run = RunRow(
             id=str(uuid.uuid4()) if idempotency_key is None else keyed,
             agent=agent_id,
@@ -84,38 +116,44 @@ class AsyncRuns(Resource):
         )
         if not await self._write(submissions.begin, run):
             return await self.get(run.id)
-        try:
-            await self._store(run, items)
-        except (Exception, KeyboardInterrupt, asyncio.CancelledError):
-            with contextlib.suppress(SetupError):
-                while not await self._write(submissions.withdraw, run.id):
-                    pass
-            raise
-        return await self._launch(run)
+        await self._sibling(RunSubmitter).submit(run, items)
+        return await self._record(run.id)
 
     async def get(self, run_id: str) -> RunRecord:
+        """Return a run's record: its status, its items counted by status, and its cost."""
         await self._reconcile(await self._find(run_id))
         return await self._record(run_id)
 
     async def list(
         self, *, agent: str | None = None, item_id: str | None = None, limit: int | None = None
     ) -> builtins.list[RunRecord]:
-        """Newest first. `item_id` finds the runs that have an item with that key."""
+        """Return the runs that match every filter, newest first.
+
+        Args:
+            agent: Only this agent's runs.
+            item_id: Only the runs that have an item with this key.
+            limit: The most records to return. By default there is no limit.
+        """
         with as_bad_request():
             check_count("limit", limit, 0)
         key = None if item_id is None else str(item_id)
         found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
         served = await self._read(hosts.served_queues)
-        described = await self._read(lambda db: [summaries.summarise(db, run) for run in found])
         return [
-            await self.get(each.run.id)
-            if _may_be_dead(each)
-            else run_record(each, self._waiting(each, served))
-            for each in described
+            await self.get(each.run.id) if _has_lost_caller(each) else self._as_record(each, served)
+            for each in await self._read(lambda db: [summaries.summarise(db, run) for run in found])
         ]
 
     async def wait(self, run_id: str, *, timeout: float | None = None) -> RunRecord:
-        """The record, once nothing more can happen without a person. Else `TimeoutError` after `timeout`."""
+        """Wait until a run has finished, or cannot go on without a person, and return its record.
+
+        Args:
+            run_id: The run's id.
+            timeout: The longest to wait, in seconds. By default there is no limit.
+
+        Raises:
+            TimeoutError: The time ran out. The message says what the run is waiting for.
+        """
         run, started = await self._find(run_id), time.monotonic()
         checked, pause, warned = started, 0.02, False
         while not await self._read(summaries.is_idle, run.id):
@@ -127,9 +165,10 @@ class AsyncRuns(Resource):
             if time.monotonic() - checked > _RECONCILE_SECONDS:
                 run, checked = await self._find(run.id), time.monotonic()
                 await self._reconcile(run, with_items=False)
-                served = await self._read(hosts.served_queues)
-                stuck = run.task_queue and not run.exhausted
-                if not warned and run.host_id is None and (stuck or self._queue_of(run) not in served):
+                queue = messages.agent_queue(run.task_queue or self._settings.task_queue, run.agent)
+                is_unserved = queue not in await self._read(hosts.served_queues)
+                is_half_submitted = run.task_queue and not run.exhausted
+                if not warned and run.host_id is None and (is_half_submitted or is_unserved):
                     warned = True
                     if reason := (await self._record(run.id))["reason"]:
                         logger.warning("Run %s is not running: %s", run.id, reason)
@@ -137,26 +176,50 @@ class AsyncRuns(Resource):
             pause = min(pause * 1.5, 0.3)
         return await self._record(run.id)
 
+    async def results(self, run_id: str) -> AsyncIterator[item_results.ItemResult]:
+        """Yield the result of each of a run's items, in the order of their inputs, without waiting.
+
+        Each result is a dict of `item_id`, `status`, `outcome`, `reason`, `output`, `error` and `cost_usd`.
+        An item that was replayed gives the result of its replay, unless that failed or was cancelled.
+        """
+        ids = await self._read(run_passes.in_row_order, (await self._find(run_id)).id)
+        for start in range(0, len(ids), item_results.PAGE):
+            page = await self._read(item_results.read, ids[start : start + item_results.PAGE])
+            for result in page.values():
+                yield result
+
     async def resume(self, run_id: str, *, budget_usd: float | None = None) -> RunRecord:
-        """Lift the run's pause and resume its paused items. `budget_usd` is its new cap, in all."""
+        """Lift a run's pause, and resume its paused items.
+
+        Args:
+            run_id: The run's id.
+            budget_usd: The run's new cap in dollars, which includes what it has already spent.
+
+        Raises:
+            PapayyaAPIError: 409 if nothing is paused, the run was cancelled, or it needs a higher cap.
+        """
         with as_bad_request():
             cap = to_nanos("budget_usd", budget_usd)
         run = await self._find(run_id)
         if await self._is_single(run):
-            await self._items.resume(run.id, budget_usd=budget_usd)
+            await self._sibling(AsyncItems).resume(run.id, budget_usd=budget_usd)
         else:
             await self._call(operator_actions.resume_run(await self._workflows(), run.id, cap))
         return await self._record(run.id)
 
     async def cancel(self, run_id: str) -> RunRecord:
-        """Stop the run's unfinished items. Those that have finished keep their results."""
+        """Stop a run's unfinished items. Those that have finished keep their results.
+
+        Raises:
+            PapayyaAPIError: 409 if the run has already finished.
+        """
         run = await self._find(run_id)
         if await self._is_single(run):
-            await self._items.cancel(run.id)
+            await self._sibling(AsyncItems).cancel(run.id)
             return await self._record(run.id)
         status = (await self._record(run.id))["status"]
-        if status in summaries.FINISHED and (run.delivered or not run.cancelled):
-            raise PapayyaAPIError(409, f"Cannot cancel run {run.id!r}: it is already {status}.")
+        if status in RUN_FINISHED and (run.delivered or not run.cancelled):
+            raise WrongState(f"Cannot cancel run {run.id!r}: it is already {status}.")
         workflows = await self._workflows()
         await self._write(run_rows.update, run.id, cancelled=True)
         if run.task_queue:
@@ -174,66 +237,76 @@ class AsyncRuns(Resource):
         fresh: bool = False,
         cluster: str | None = None,
     ) -> RunRecord:
-        """Submit a new run that replays a slice of this one, leaving out items already triaged.
+        """Submit a new run that replays some of a run's finished items, and return the new run's record.
 
-        It has the same cap and `concurrency_cap`. Its record reports what changed, as its items finish.
+        Items that were already triaged are left out. The new run has the same cap and `concurrency_cap`.
+        As its items finish, its record counts `recovered`, `still_not_ok`, `newly_broken` and `still_ok`.
+
+        Args:
+            run_id: The id of the run to replay. It may still be running.
+            tenant: Only the items with this `partition_key`.
+            outcome: Which items to replay: `not_ok`, `degraded`, `failed`, `cancelled` or `any`.
+            fresh: Reuse no recorded step.
+            cluster: Only the items of this cluster, as `triage.clusters` names it.
+
+        Raises:
+            PapayyaAPIError: 409 if items match, but none has a stored call that a worker could repeat.
         """
-        check_choice("outcome", outcome, triage.OUTCOMES)
-        slice = Slice(
-            run_id=str(run_id), partition_key=tenant, outcome=outcome, cluster=cluster, finished=True
+        base.check_choice("outcome", outcome, triage.OUTCOMES)
+        asked = ReplayRequest(
+            run_id=str(run_id), tenant=tenant, outcome=outcome, cluster=cluster, fresh=fresh
         )
-        return await self._replay(slice, fresh=fresh)
+        new_id, _ = await self._sibling(RunSubmitter).replay(asked)
+        return await self._record(new_id)
 
-    async def _replay(self, slice: Slice, *, fresh: bool) -> RunRecord:
-        source, workflows = await self._find(str(slice.run_id)), await self._workflows()
-        await self._read(replays.check_stored, slice)
-        run = replay_runs.run_for(source, workflows.task_queue)
-        await self._write(run_rows.create, run)
-        try:
-            await self._call(replay_runs.add_slice(workflows.ledger, run, slice, fresh=fresh))
-        finally:
-            record = await self._launch(run)  # Its sources are marked, so what is there must run.
-        return record
+    async def prune(self, *, older_than: timedelta, sessions: bool = False, dry_run: bool = False) -> Pruned:
+        """Delete old finished runs with their items, steps and traces, and old evaluation reports.
 
-    @property
-    def _items(self) -> AsyncItems:
-        return AsyncItems(self._settings, blocks=self._blocks)
+        Unfinished work, memories, knowledge and each agent's last report are always kept. So is a run that
+        is tied to a kept one, by a replay or as its child.
 
-    async def _store(self, run: RunRow, given: Iterable[object] | AsyncIterable[object]) -> None:
-        pages = SubmissionPages(run)
-        if isinstance(given, Iterable):
-            for item in given:
-                if pages.add(item):
-                    await self._write(submissions.add, run.id, pages.next_page())
-        else:
-            async for item in given:
-                if pages.add(item):
-                    await self._write(submissions.add, run.id, pages.next_page())
-        await self._write(submissions.add, run.id, pages.next_page())
+        Args:
+            older_than: How long ago something must have last changed.
+            sessions: Also delete the sessions that have been idle for that long.
+            dry_run: Delete nothing, and only count.
 
-    async def _launch(self, run: RunRow) -> RunRecord:
-        await self._write(run_rows.update, run.id, exhausted=True)
-        try:
-            await self._call((await self._workflows()).start_run(run))
-        except SetupError as error:
-            logger.warning("Run %s is stored, and a worker will start it once it can. %s", run.id, error)
-        return await self._record(run.id)
+        Returns:
+            How much was old enough to delete. A run that is continued meanwhile is counted, but kept.
+        """
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+            raise BadArgument(f"older_than must be a timedelta of zero or more, not {older_than!r}.")
+        cutoff = max(time.time() - older_than.total_seconds(), 0)
+        runs = await self._read(retention.old_runs, cutoff)
+        others = await self._read(retention.old_rows, cutoff, sessions=sessions)
+        counts = {noun: await self._read(retention.count, *rows) for noun, rows in others.items()}
+        pruned = Pruned(
+            cutoff=timestamp(cutoff),
+            runs=len(runs),
+            items=sum(runs.values()),
+            items_in_triage=await self._read(retention.untriaged, runs),
+            stray_traces=counts["stray trace"],
+            reports=counts["report"],
+            sessions=counts.get("session", 0),
+        )
+        if not dry_run:
+            ids = [*runs]
+            for start in range(0, len(ids), retention.PAGE):
+                while await self._write(retention.delete_runs, ids[start : start + retention.PAGE], cutoff):
+                    pass
+            for rows in others.values():
+                while await self._write(retention.delete_some, *rows):
+                    pass
+        return pruned
 
     async def _find(self, id: str) -> RunRow:
-        if run := await self._read(summaries.find, str(id)):
-            return run
-        item = await self._read(item_rows.get, str(id))
-        hint = (
-            f"That is an item of run {item.run_id!r}."
-            if item
-            else "Give its whole id, and check PAPAYYA_DATABASE_URL."
-        )
-        raise PapayyaAPIError(404, f"There is no run {id!r} in this ledger. {hint}")
+        return await self._read(run_facts.find_run, str(id))
 
     async def _is_single(self, run: RunRow) -> bool:
+        """Whether the run is only an item that was created directly, and so has no row of its own."""
         return await self._read(run_rows.get, run.id) is None
 
     async def _reconcile(self, run: RunRow, *, with_items: bool = True) -> None:
+        """Bring the ledger up to date with what Temporal knows of the run, and of its open items."""
         if run.task_queue and run.exhausted and not run.delivered:
             try:
                 await self._call(reconcile_run(await self._workflows(), run))
@@ -241,42 +314,45 @@ class AsyncRuns(Resource):
                 logger.warning("The run is shown as the ledger last saw it. %s", error)
                 return
         if with_items or not run.task_queue:
-            moving = await self._read(
-                item_rows.search,
-                run_id=run.id,
-                statuses=item_rows.OPEN,
-                admitted=True,
-                limit=item_reader.MAX_RECONCILED,
+            limit = item_reader.MAX_RECONCILED
+            rows = await self._read(
+                item_rows.search, run_id=run.id, statuses=OPEN, admitted=True, limit=limit
             )
-            await self._call(item_reader.refresh(self._project, moving))
+            await self._call(item_reader.refresh(self._connections, rows))
 
     async def _record(self, id: str) -> RunRecord:
         summary = await self._read(summaries.summarise, await self._find(id))
-        return run_record(summary, self._waiting(summary, await self._read(hosts.served_queues)))
+        return self._as_record(summary, await self._read(hosts.served_queues))
 
-    def _queue_of(self, run: RunRow) -> str:
-        return messages.agent_queue(run.task_queue or self._settings.task_queue, run.agent)
-
-    def _waiting(self, summary: RunSummary, served: Mapping[str, int]) -> str | None:
-        return run_facts.waiting(summary, self._settings.task_queue, served)
+    def _as_record(self, summary: RunSummary, served: Mapping[str, int]) -> RunRecord:
+        return run_record(summary, run_facts.waiting(summary, self._settings.task_queue, served))
 
 
-async def replay_slice(settings: Settings, slice: Slice, *, fresh: bool = False) -> RunRecord:
-    """Do as `runs.replay` does, for any slice of one run's finished items."""
-    return await AsyncRuns(settings)._replay(slice, fresh=fresh)
+def _has_lost_caller(summary: RunSummary) -> bool:
+    """Whether the run's caller has gone, and left items that the ledger still has as running."""
+    has_dead_host = summary.run.host_id is not None and not summary.has_live_caller
+    return summary.status == RunStatus.RUNNING and has_dead_host
 
 
-def _may_be_dead(summary: RunSummary) -> bool:
-    """Whether its caller has gone, leaving items that the ledger still has as running."""
-    return summary.status == "running" and summary.run.host_id is not None and not summary.has_live_caller
+class Runs(base.Blocking):
+    """Submits many items as one run, follows it and acts on it.
 
+    An item that was created directly counts as a run of one, with the item's id. A method that is given an
+    unknown id raises `PapayyaAPIError` with the status 404.
+    """
 
-class Runs(Blocking):
-    twin = AsyncRuns
+    _async_class = AsyncRuns
     create = blocking(AsyncRuns.create)
     get = blocking(AsyncRuns.get)
     list = blocking(AsyncRuns.list)
     wait = blocking(AsyncRuns.wait)
+    results = base.blocking_iterator(AsyncRuns.results)
     resume = blocking(AsyncRuns.resume)
     cancel = blocking(AsyncRuns.cancel)
     replay = blocking(AsyncRuns.replay)
+    prune = blocking(AsyncRuns.prune)
+
+
+async def replay_slice(settings: Any, slice: triage.Slice) -> RunRecord:  # TEMP
+    asked = ReplayRequest(run_id=str(slice.run_id), cluster=slice.cluster, numbers=slice.numbers)
+    return await AsyncRuns(settings).get((await RunSubmitter(settings).replay(asked))[0])

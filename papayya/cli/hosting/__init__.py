@@ -1,0 +1,1 @@
+"""What the commands that run items in their own process share."""

@@ -1,0 +1,55 @@
+"""Runs a worker in the foreground until a signal stops it, for `papayya worker` and `papayya dev`."""
+
+import gc
+import logging
+import signal
+import threading
+import time
+
+from papayya import _runtime
+from papayya._settings import Settings
+from papayya.cli import app_loader
+from papayya.cli.log_format import Format, start_logging
+from papayya.cli.output.terminal import print_ready
+from papayya.worker.connections import Connections
+from papayya.worker.item_worker import ItemWorker
+
+logger = logging.getLogger("papayya")
+
+
+def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_format: Format) -> None:
+    agents = app_loader.load_all(apps)
+    start_logging(log_format)
+    _runtime.current().metrics_address = metrics
+    stopping = threading.Event()
+
+    def stop(number: int, frame: object) -> None:
+        stopping.set()
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+    connections = Connections.of(Settings.load())
+    host = connections.run(connections.host())
+    item_worker = ItemWorker(host, connections.background, agents, concurrency)
+    connections.run(item_worker.start())
+    gc.freeze()  # Everything imported lives until exit, so full collections need not walk it.
+    facts = {
+        "Temporal": connections.address + (" (embedded)" if connections.embedded else ""),
+        "Web UI": connections.ui_url(),
+        "Ledger": host.workflows.ledger.location,
+        "Task queue": connections.settings.task_queue,
+        "Metrics": metrics and f"http://{metrics}/metrics",
+        "Agents": ", ".join(agent.name for agent in agents) or "none",
+    }
+    print_ready(facts)
+
+    # This polls, because a signal handler could deadlock by setting an event that its own thread waits on.
+    while not (stopping.is_set() or host.failure.done()):
+        time.sleep(0.1)
+    if stopping.is_set():
+        logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
+        connections.run(item_worker.stop())
+    host.raise_if_failed()

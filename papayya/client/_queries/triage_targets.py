@@ -1,0 +1,90 @@
+"""Finds the items that an action of triage applies to."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+from sqlalchemy import Connection
+
+from papayya._ledger.reports import cluster_members, triage
+from papayya._ledger.rows import item_rows
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya._util.options import MustBe
+from papayya.client.replay_runs import ReplayRequest
+from papayya.errors import NotFound, WrongState
+
+# An empty filter would match every item, which is the opposite of what its caller can have meant.
+_Filter = Annotated[str | None, MustBe("a text that is not empty", min_length=1)]
+
+
+class Selection(TypedDict, total=False):
+    """Narrows an action to some of a cluster's items."""
+
+    shown: _Filter
+    """The `shown` of the cluster's record. It leaves out items that have joined since that was read."""
+    run_id: _Filter
+    """Only the items of this run."""
+    tenant: _Filter
+    """Only the items with this `partition_key`."""
+    limit: Annotated[int | None, MustBe("a whole number, 1 or more", ge=1)]
+    """The most items to handle one at a time. A run whose items are handled together counts as one."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One item, or the selected items of a cluster, which all have the same status and fence."""
+
+    example: ItemRow
+    by_run: dict[str, dict[str, int]]
+    """For each run, the ids of its items and their numbers in the ledger."""
+    cluster: str | None = None
+    """`None` if a single item was named."""
+
+    @property
+    def kind(self) -> str:
+        return triage.kind_of(self.example)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.by_run.values()))
+
+    def refuse_approvals(self) -> None:
+        """A tool call has to be approved or rejected. Retrying its item would not answer it."""
+        if self.kind == "approval":
+            example = shlex.quote(self.example.id)
+            raise WrongState(f"That waits for an approval. To answer it: papayya status {example}")
+
+    def replay_requests(self, *, fresh: bool) -> list[ReplayRequest]:
+        """A run's finished items are replayed together, so that its cap applies. Others go one by one."""
+        self.refuse_approvals()
+        requests = []
+        for run_id, own in self.by_run.items():
+            if self.cluster and self.kind == "dlq" and run_id not in own:
+                numbers = tuple(own.values())
+                requests += [ReplayRequest(run_id=run_id, cluster=self.cluster, numbers=numbers, fresh=fresh)]
+            else:
+                requests += [ReplayRequest(run_id=run_id, item=id, fresh=fresh) for id in own]
+        return requests
+
+
+def is_cluster_id(id: str) -> bool:
+    return re.fullmatch("p[0-9a-f]{8}", id) is not None
+
+
+def find(db: Connection, id: str, selection: Selection) -> Targets:
+    """Find the selected items of the cluster with this id, or else the item with this id or key."""
+    tenant = selection.get("tenant")
+    if is_cluster_id(id):
+        members = triage.Slice(cluster=id, run_id=selection.get("run_id"), partition_key=tenant, kind="all")
+        if (shown := selection.get("shown")) is not None:
+            members = triage.as_shown(db, members, shown)
+        if (by_run := cluster_members.by_run(db, members)) and (newest := triage.page(db, members, limit=1)):
+            return Targets(newest[0], by_run, id)
+    if row := item_rows.find(db, id):
+        if tenant not in (None, row.partition_key):
+            raise NotFound(f"Item {row.id!r} does not belong to tenant {tenant!r}.")
+        return Targets(row, {row.run_id: {row.id: row.number}})
+    if is_cluster_id(id):
+        raise NotFound(f"No item has the problem {id!r} any more. `papayya triage` shows what is left.")
+    raise NotFound(f"There is no item or problem {id!r}. `papayya triage` shows what is left.")

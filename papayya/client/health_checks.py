@@ -1,0 +1,203 @@
+"""The checks of `papayya doctor`: Temporal, the ledger, the workers, and what some agents need."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from temporalio.service import RPCError
+
+from papayya._ledger.commands import write_probe
+from papayya._ledger.ledger import Ledger
+from papayya._ledger.limits import rate_fence
+from papayya._ledger.ownership import hosts
+from papayya._ledger.reports import waiting_work
+from papayya._settings import rate_rule, streak_limit
+from papayya._util.display_text import counted
+from papayya._util.threads import io_loop
+from papayya.client.operator_client import OperatorClient
+from papayya.durable.agent_spec import AgentSpec
+from papayya.errors import PapayyaError, RunaError
+from papayya.models.prices import cost_of
+from papayya.models.providers import PROVIDERS, NamedModel, name_of
+from papayya.models.reply_reader import Reply
+from papayya.worker import temporal_connection
+from papayya.worker._dev_server.binary import temporal_binary
+from papayya.worker._upkeep.restore_audit import audit
+from papayya.worker.connections import Connections
+from papayya.workflows import messages
+
+SETUP_ERRORS = (PapayyaError, RunaError, RPCError)
+"""The errors that become findings. Any other is a bug, and is raised."""
+
+_LOW_DISK_BYTES = 2**30
+_START_A_WORKER = "papayya worker APP"
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str
+
+
+ok, warning, problem = partial(Finding, "ok"), partial(Finding, "warning"), partial(Finding, "problem")
+
+
+def examine(specs: Sequence[AgentSpec]) -> Iterator[Finding]:
+    """Check the services, and then these agents' needs. In a folder that is unused, nothing is started."""
+    try:
+        rate_rule(), streak_limit(None)
+    except SETUP_ERRORS as error:
+        yield problem("app", str(error))
+    client, ledger = OperatorClient(), None
+    connections = Connections.of(client.settings)
+    try:
+        if client.is_unused:
+            yield ok("temporal", f"the embedded server will start on first use, from {temporal_binary()}")
+            yield ok("ledger", f"nothing has been run here; it will be in {client.settings.home}")
+        elif (ledger := (yield from _check_ledger(connections))) is not None:
+            yield from _check_temporal(connections)
+        elif not connections.embedded:
+            options = temporal_connection.temporal_options(client.settings)
+            connections.run(temporal_connection.connect(options, embedded=False))
+            yield ok("temporal", connections.address)
+    except SETUP_ERRORS as error:
+        yield problem("temporal", str(error))
+    if ledger is not None:
+        yield from _check_workers(connections, specs)
+    for spec in specs:
+        yield from _check_agent(spec, ledger)
+
+
+def provider_keys() -> Finding:
+    """Say which providers' keys are set, for when there are no agents to check."""
+    found = ", ".join(name for each in PROVIDERS if os.environ.get(name := f"{each.variables}_API_KEY"))
+    return ok("keys", f"{found or 'none'} set; to check what your agents need: papayya doctor APP")
+
+
+def _check_ledger(connections: Connections) -> Generator[Finding, None, Ledger | None]:
+    """Yield the findings, and return the ledger if it can be written to."""
+    try:
+        ledger = connections.run(connections.ledger())
+        ledger.write(write_probe.rewrite_identity).result()
+    except SETUP_ERRORS as error:
+        yield problem("ledger", str(error))
+        return None
+    yield ok("ledger", ledger.location)
+    if not ledger.is_sqlite:
+        return ledger
+    if (free := shutil.disk_usage(Path(ledger.location).parent).free) < _LOW_DISK_BYTES:
+        yield warning("ledger", f"its disk has {free // 2**20} MiB free. Make room, or see papayya prune.")
+    if not connections.embedded and not connections.address.startswith(("127.", "localhost")):
+        yield warning("ledger", "other machines cannot share SQLite. Set PAPAYYA_DATABASE_URL to Postgres.")
+    return ledger
+
+
+def _check_temporal(connections: Connections) -> Iterator[Finding]:
+    """Check that Temporal answers, and that its open workflows agree with the ledger."""
+    workflows, embedded = connections.run(connections.workflows()), " (embedded)" * connections.embedded
+    yield ok("temporal", f"{connections.address}{embedded}, namespace {connections.namespace}")
+    if not workflows.indexed:
+        keys = ", ".join(key.name for key in messages.SEARCH_ATTRIBUTES)
+        yield warning(
+            "temporal", f"items cannot be filtered there. Add the Keyword search attributes {keys}."
+        )
+    found = connections.run(audit(workflows))
+    if found.foreign:
+        yield problem(
+            "ledger",
+            "open items on this task queue are in another ledger. Give every process the same "
+            "PAPAYYA_DATABASE_URL, or this project a PAPAYYA_TASK_QUEUE of its own.",
+        )
+    restored = "it is older than Temporal, as after a restore from a backup"
+    if found.unknown:
+        yield problem(
+            "ledger",
+            f"{restored}: it lacks the items or runs of {counted(len(found.unknown), 'open workflow')} "
+            f"({_examples(found.unknown)}). Restore a newer backup, or submit that work again and end each "
+            "of these workflows with: temporal workflow terminate --workflow-id ID",
+        )
+    if found.finished:
+        yield warning(
+            "ledger",
+            f"{restored}: it still has open {counted(len(found.finished), 'item')} that Temporal saw finish "
+            f"({_examples(found.finished)}). A worker, or the item's caller, runs the steps that the ledger "
+            "lacks again. To prevent that, restore a newer backup or cancel the items.",
+        )
+
+
+def _examples(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:3]) + (", ..." if len(ids) > 3 else "")
+
+
+def _check_workers(connections: Connections, specs: Sequence[AgentSpec]) -> Iterator[Finding]:
+    read, queue = connections.read, connections.settings.task_queue
+    slots = messages.slots_by_agent(queue, read(hosts.served_queues))
+    served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
+    yield ok("workers", served or "none is up, and code that calls an agent itself needs none")
+    for left_by_callers, finding, state in (
+        (False, problem, f"queued. Start one: {_START_A_WORKER}"),
+        (True, warning, f"left by callers. Call again, or start one: {_START_A_WORKER}"),
+    ):
+        counts = read(waiting_work.count_by_agent, queue, left_by_callers=left_by_callers)
+        for name in sorted(counts.keys() - slots.keys()):
+            yield finding(
+                "workers", f"no worker has {name}, which has {counted(counts[name], 'item')} {state}"
+            )
+    for spec in specs:
+        if (spec.schedules or spec.triggers) and spec.name not in slots:
+            text = f"{spec.name} has a schedule or a trigger, and no worker. Start one: {_START_A_WORKER}"
+            yield warning("workers", text)
+    for name, reason in read(rate_fence.paused_agents).items():
+        yield warning("fences", f"{name} is paused ({reason}). See the cause: papayya triage --agent {name}")
+
+
+def _check_agent(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
+    for trigger in spec.triggers:
+        if os.environ.get(trigger.secret_env, "").strip():
+            yield ok("keys", f"{trigger.secret_env} is set")
+        else:
+            yield problem("keys", f"the trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
+    if spec.agent_class is None:
+        return
+    from papayya.agents.subagents import reachable_agents  # It is slow to import, and often not needed.
+
+    for agent in reachable_agents(spec.agent_class()):
+        model = NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
+        try:
+            if isinstance(model, NamedModel):
+                io_loop().submit(model.connect()).result()
+                yield ok("keys", f"{agent.model} has what it needs")
+            yield from _check_searches(agent, ledger)
+        except SETUP_ERRORS as error:
+            yield problem("keys" if isinstance(error, RunaError) else "ledger", str(error))
+        if cost_of(Reply(model=(name := name_of(model)), total_tokens=0)) is None:
+            yield warning("prices", f"{name} has none, so a budget would pause it. Call papayya.set_price().")
+        for server in agent.mcp_servers:
+            command = getattr(server, "_command", None)
+            if command and not (server._cwd or shutil.which(command[0])):
+                yield problem("mcp", f"there is no program {command[0]!r}. Install it, or correct PATH.")
+
+
+def _check_searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
+    """Check the memory and the knowledge that the agent searches, by itself or through a tool."""
+    from papayya.context import Knowledge, Memory, setup_checks  # Likewise slow to import.
+
+    by_tool = {"search_memory": Memory, "search_knowledge": Knowledge}
+    of_tools = [by_tool[tool.name]() for tool in agent._own_tools if tool.name in by_tool]
+    for used in (agent.memory, agent.knowledge, *of_tools):
+        if isinstance(used, Memory | Knowledge):
+            setup_checks.check_embeddings(used, ledger)
+        if isinstance(used, Knowledge):
+            folder, files = setup_checks.knowledge_files(used)
+            if not files:
+                yield warning(
+                    "knowledge", f"{folder} has no files. Put them there, or correct the directory."
+                )
+            elif any(path.lower().endswith(".pdf") for path in files) and not importlib.util.find_spec(
+                "pypdf"
+            ):
+                yield problem("knowledge", "its PDFs cannot be read. Run `pip install pypdf`.")
