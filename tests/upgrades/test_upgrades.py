@@ -14,6 +14,7 @@ from servers import until
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
+from papayya.workflows.data_converter import DATA_CONVERTER
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
 from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
@@ -37,6 +38,7 @@ def test_its_workflows_replay(release):
             interceptors=[FenceInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             build_id="papayya",
+            data_converter=DATA_CONVERTER,
         )
         for id, history in histories.items():
             await replayer.replay_workflow(WorkflowHistory.from_json(id, history))
