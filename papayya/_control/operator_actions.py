@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from temporalio.service import RPCError
@@ -70,10 +70,6 @@ async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision)
             error,
         )
     return row
-
-
-async def decide(workflows: WorkflowClient, id: str, action: Any, **fields: Any) -> ItemRow:  # TEMP
-    return await apply_decision(workflows, id, Decision(action, **fields))
 
 
 async def send_unsent(workflows: WorkflowClient) -> None:

@@ -154,8 +154,6 @@ class Connections:
 
         return opener
 
-    new_backend: Any = item_opener  # TEMP
-
     async def _once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
         """Call `make` once, and keep its result. After a failure, the next caller tries again."""
         task = self._made.get(name)
