@@ -185,13 +185,10 @@ class RequestedCall:
     def _existing(self, tool: FunctionTool | None) -> FunctionTool:
         """Return the tool, or fail the run if the code no longer has it."""
         if tool is None:
-            self._fail_run(
-                UserError(
-                    f"Agent {self._conversation.agent.name} no longer has the tool {self.name}, which call "
-                    f"{self.id!r} is for. Put the tool back and start the item again with its id, "
-                    "or replay it."
-                )
-            )
+            agent = self._conversation.agent.name
+            problem = f"Agent {agent} no longer has the tool {self.name}, which call {self.id!r} is for."
+            fix = "Put the tool back and start the item again with its id, or replay it."
+            self._fail_run(UserError(f"{problem} {fix}"))
         return tool
 
     def _fail_run(self, error: RunaError) -> NoReturn:
@@ -267,12 +264,8 @@ class RequestedCall:
         """Run the delegate's conversation. Its output, or the text of its error, is the call's result."""
         caller = self._conversation
         if len(caller.lineage) > MAX_DELEGATE_DEPTH:
-            self._fail_run(
-                MaxTurnsExceeded(
-                    f"Delegates are nested {MAX_DELEGATE_DEPTH} deep, which counts as max turns. "
-                    "Have their instructions say when to answer."
-                )
-            )
+            problem = f"Delegates are nested {MAX_DELEGATE_DEPTH} deep, which counts as max turns."
+            self._fail_run(MaxTurnsExceeded(f"{problem} Have their instructions say when to answer."))
         asked = [{"role": "user", "content": tool._validate(self._arguments)["input"]}]
         within = self._place("delegate")
         inner = Conversation(caller.shared, tool.delegate, asked, self.key, caller=caller, within=within)

@@ -53,6 +53,8 @@ logger = logging.getLogger("papayya")
 
 _CANCEL_SECONDS = 10
 _CANCELLED = Ending(status=ItemStatus.CANCELLED, reason="cancelled by its caller")
+_RETURNED_ERRORS = (errors.RunaError, ApprovalPending, errors.ItemCancelled, errors.StepLimitExceeded)
+"""The exceptions that end a run as a paused or failed `Run`. Any other is raised to the caller."""
 
 
 def spec_for(agent: AgentDefinition) -> AgentSpec:
@@ -64,9 +66,8 @@ def spec_for(agent: AgentDefinition) -> AgentSpec:
         setting_checks.refresh(fresh := type(agent)())
         context_type = ContextType(fresh, has_begun=item._attempt.records.has_group(ROOT_GROUP))
         call = RunCall(fresh, read_item_input(input, context_type))
-        return storable(
-            await turn_loop.run(_new_conversation(call, call.input, item, ROOT_GROUP, None, None))
-        )
+        conversation = _new_conversation(call, call.input, item, ROOT_GROUP, channel=None, thread=None)
+        return storable(await turn_loop.run(conversation))
 
     setting_checks.refresh(agent)
     return ClassSpec(
@@ -134,12 +135,7 @@ class Runner:
         try:
             try:
                 output = await (self._converse if self._joins else self._run_as_item)(channel, thread)
-            except (
-                errors.RunaError,
-                ApprovalPending,
-                errors.ItemCancelled,
-                errors.StepLimitExceeded,
-            ) as error:
+            except _RETURNED_ERRORS as error:
                 if self._joins:
                     # What has stopped the enclosing item must also unwind that item's body.
                     parked_nothing = isinstance(error, ApprovalPending) and attempt.ending is None
