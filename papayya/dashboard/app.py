@@ -17,9 +17,9 @@ from papayya._util import display_text
 from papayya.client.client import AsyncResources
 from papayya.dashboard import access, buttons
 from papayya.dashboard.buttons import Notice
+from papayya.dashboard.page_request import PageRequest, Sums, fields_in
 from papayya.dashboard.pages import inbox, runs, stored_records
 from papayya.dashboard.renderer import pretty, templates
-from papayya.dashboard.request import PageRequest, Sums, fields_in
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http import api_keys
 from papayya.serve._http.bodies import read_body

@@ -22,8 +22,8 @@ from papayya._util.display_text import counted, cut
 from papayya._util.threads import result_of
 from papayya.client._queries import edit_check
 from papayya.client.resources.runs import replay_slice
+from papayya.dashboard.page_request import PageRequest
 from papayya.dashboard.renderer import short
-from papayya.dashboard.request import PageRequest
 from papayya.errors import PapayyaAPIError
 
 AT_ONE_PRESS = 500

@@ -23,7 +23,7 @@ from papayya.errors import PapayyaAPIError, UserError
 from papayya.serve import schemas
 from papayya.serve._http.auth import guarded_route
 from papayya.serve._http.bodies import Json
-from papayya.serve.responses import RequestedRun
+from papayya.serve.requested_run import RequestedRun
 from papayya.serve.triggers import TriggerReceiver
 from papayya.worker.connections import Connections
 

@@ -17,7 +17,7 @@ from papayya._ledger.tables import items as table
 from papayya._ledger.tables import runs as runs_table
 from papayya._serialization import values
 from papayya.client._queries import blocked_work
-from papayya.dashboard.request import PageRequest
+from papayya.dashboard.page_request import PageRequest
 
 SHOWN = 50
 

@@ -9,16 +9,15 @@ import sqlalchemy as sa
 from papayya._ledger.commands import replays
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
-from papayya._ledger.reports import summaries
+from papayya._ledger.reports import figures, summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.rows.step_rows import ended_after
 from papayya._ledger.tables import items as table
 from papayya.client._queries import run_facts
-from papayya.dashboard import figures
+from papayya.dashboard.page_request import PageRequest
 from papayya.dashboard.pages import inbox
-from papayya.dashboard.request import PageRequest
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.client_records import StepRecord, step_record, triage_row
 from papayya.durable._records.entries import noted

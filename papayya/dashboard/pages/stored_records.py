@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from papayya._ledger import store_tables
 from papayya.agents._evaluation.cases import key_of
 from papayya.context._storage import database_sessions
-from papayya.dashboard.request import PageRequest
+from papayya.dashboard.page_request import PageRequest
 from papayya.errors import PapayyaAPIError
 from papayya.evals import report_store as reports
 from papayya.models._wire import request_cleanup

@@ -16,7 +16,7 @@ from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http import api_keys
 from papayya.serve._http.bodies import Json, read_body
 from papayya.serve.paused_runs import Conflict
-from papayya.serve.responses import Interrupted
+from papayya.serve.requested_run import Interrupted
 
 logger = logging.getLogger("papayya")
 
