@@ -1,1 +1,1 @@
-"""The dashboard: pages rendered on the server, from the ledger."""
+"""The dashboard that `papayya ui` serves. It parses requests and renders pages; the client does the rest."""

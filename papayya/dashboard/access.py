@@ -4,13 +4,14 @@ import hmac
 import time
 
 from starlette.requests import Request
+from starlette.responses import Response
 
 from papayya._util.options import whole_number
 from papayya.serve._http import api_keys
 from papayya.serve._http.loopback import is_addressed_to_loopback
 
-COOKIE = "papayya_session"
-SIGNED_IN_SECONDS = 12 * 3600
+_COOKIE = "papayya_session"
+_SIGNED_IN_SECONDS = 12 * 3600
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
@@ -20,35 +21,43 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+"""The headers of every response. A page may load nothing from another site, and may not be framed."""
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 def is_local(request: Request) -> bool:
-    """A proxy brings in anyone at all."""
-    return is_addressed_to_loopback(request) and not any(
-        name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip")
-    )
+    """Whether the request is addressed to loopback and came through no proxy, which could let anyone in."""
+    return is_addressed_to_loopback(request) and not any(name in request.headers for name in _PROXY_HEADERS)
 
 
 def is_from_own_page(request: Request) -> bool:
-    """A browser says where a form was, and no page can make it lie."""
+    """Whether a form was posted from the dashboard. The browser sets these headers, and no page can."""
     if (site := request.headers.get("sec-fetch-site")) is not None:
         return site == "same-origin"
     return request.headers.get("origin", "").partition("://")[2] == request.headers.get("host", "?")
 
 
 def has_key(request: Request, key: str) -> bool:
+    """Whether the request has the key as a bearer token, or a session cookie that has not expired."""
     if given := api_keys.bearer_in(request.headers.get("authorization", "")):
         return api_keys.is_key(given, key)
-    until = (cookie := request.cookies.get(COOKIE, "")).partition(".")[0]
+    until = (cookie := request.cookies.get(_COOKIE, "")).partition(".")[0]
     is_current = (whole_number(until) or 0) > time.time()
     return is_current and hmac.compare_digest(cookie.encode(errors="replace"), _cookie(key, until).encode())
 
 
-def new_cookie(key: str) -> str:
-    return _cookie(key, str(int(time.time()) + SIGNED_IN_SECONDS))
+def set_session_cookie(request: Request, response: Response, key: str) -> None:
+    cookie = _cookie(key, str(int(time.time()) + _SIGNED_IN_SECONDS))
+    is_secure = request.headers.get("origin", "").startswith("https:")
+    # With Lax, a link from a chat or a ticket opens signed in. `is_from_own_page` protects the buttons.
+    response.set_cookie(_COOKIE, cookie, _SIGNED_IN_SECONDS, secure=is_secure, httponly=True, samesite="lax")
 
 
 def _cookie(key: str, until: str) -> str:
-    """It is not the key, which also opens the API: a browser sends cookies to every port of a host."""
+    """An expiry time, signed with the key.
+
+    The cookie does not hold the key itself, which also opens the HTTP server, because a browser sends
+    cookies to every port of a host.
+    """
     signature = hmac.digest(key.encode(errors="surrogateescape"), f"dashboard {until}".encode(), "sha256")
     return f"{until}.{signature.hex()}"

@@ -1,4 +1,8 @@
-"""Renders the templates. They escape whatever they are given, and nothing here marks text as safe."""
+"""The Jinja environment, and the functions and filters that the templates use.
+
+Templates escape whatever they are given, and nothing here marks text as safe. A name that a template
+uses and that does not exist is an error.
+"""
 
 import contextlib
 import json
@@ -9,57 +13,64 @@ from urllib.parse import urlencode
 
 import jinja2
 
+from papayya._fences import Fence
 from papayya._serialization import previews, values
 from papayya._util import display_text
 from papayya._util.clock import timestamp
-from papayya._util.display_text import cut
+from papayya.agents._evaluation.cases import key_of
+from papayya.client.ledger_values import ItemRow
 from papayya.durable._records.client_records import triage_row
 from papayya.tracing.spans import display_status, outcome_of
 
-SHOWN_CHARACTERS = 20_000
-
-_EXPLAINED = {
+_SHOWN_CHARACTERS = 20_000
+"""How much of a long value a page shows."""
+_TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+# The ledger stores these pause reasons as codes. Any other reason is already a sentence.
+_PAUSE_CODES = {
     "detached": "Its caller has gone. To continue, run the same command or code again.",
-    "budget": "Its budget does not cover the next call. Raise it to go on.",
-    "credit": "The provider's account is out of credit. Top it up, then resume.",
+    Fence.BUDGET: "Its budget does not cover the next call. Raise it to go on.",
+    Fence.CREDIT: "The provider's account is out of credit. Top it up, then resume.",
 }
 
 
-def url(path: str, /, **fields: object) -> str:
-    """Ids go in the query, where no slash or dot in one can change the page."""
+def _url(path: str, /, **fields: object) -> str:
+    """A page's address. Ids go in the query string, where no slash or dot in them can change the path."""
     given = {name: value for name, value in fields.items() if value is not None}
     return f"{path}?{urlencode(given, errors='surrogatepass')}" if given else path
 
 
+def actions_for(row: ItemRow) -> list[str]:
+    """What a person can do with an item that is in a cluster."""
+    return triage_row(row)["available_actions"]
+
+
 def pretty(value: Any) -> str:
+    """A string as it is, and any other value as indented JSON."""
     if isinstance(value, str):
         return value
     return json.dumps(previews.plain(values.encode_lossy(value)), ensure_ascii=False, indent=2)
 
 
 def _indented(text: str) -> str:
-    """JSON text with line breaks, if that changes nothing else about it."""
+    """Indent JSON text, unless parsing it would change more than its white space."""
     with contextlib.suppress(ValueError, RecursionError):
         data = json.loads(text)
-        if "".join(json.dumps(data).split()) == "".join(text.split()) or "".join(
-            json.dumps(data, ensure_ascii=False).split()
-        ) == "".join(text.split()):
+        rewritten = (json.dumps(data, ensure_ascii=escapes) for escapes in (True, False))
+        if "".join(text.split()) in ("".join(each.split()) for each in rewritten):
             return json.dumps(data, ensure_ascii=False, indent=2)
     return text
 
 
-def short(id: str) -> str:
-    return (
-        id[:8]
-        if len(id) in (32, 36) and id.replace("-", "").isalnum() and id.count("-") in (0, 4)
-        else cut(id, 28)
-    )
+def short_id(id: str) -> str:
+    """The first eight characters of a generated id. An id that a user chose is cut only if it is long."""
+    is_generated = len(id) in (32, 36) and id.replace("-", "").isalnum() and id.count("-") in (0, 4)
+    return id[:8] if is_generated else display_text.cut(id, 28)
 
 
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")):
+    for size, unit in (*_TIME_UNITS, (1, "s")):
         if seconds >= size:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
     return f"{seconds * 1000:.0f} ms"
@@ -71,25 +82,22 @@ def _stamp(when: str | float) -> str:
 
 def _ago(when: str | float) -> str:
     seconds = time.time() - datetime.fromisoformat(_stamp(when)).timestamp()
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+    for size, unit in _TIME_UNITS:
         if abs(seconds) >= size:
             return f"{seconds // size:.0f} {unit} ago" if seconds > 0 else f"in {-seconds // size:.0f} {unit}"
     return "just now" if seconds > -1 else "within a minute"
 
 
 def _percent(part: float, whole: float = 1) -> str:
-    """It says 100% or 0% only when that is so."""
+    """A share as a percentage. It is never rounded to 0% or 100%."""
     share = 100 * part / whole if whole else 0
     return f"{min(max(share, 1), 99) if 0 < share < 100 else share:.0f}%" if whole else "–"  # noqa: RUF001
 
 
 def _visible(value: Any) -> Any:
-    """Spell out control characters, and those that reorder text. A macro's markup has been through it."""
-    return (
-        display_text.readable(value.replace("\r\n", "\n"))
-        if isinstance(value, str) and not hasattr(value, "__html__")
-        else value
-    )
+    """Spell out control characters and characters that reorder text, in everything that a template prints."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")  # A macro's output is done already.
+    return display_text.readable(value.replace("\r\n", "\n")) if is_text else value
 
 
 templates = jinja2.Environment(
@@ -102,22 +110,24 @@ templates = jinja2.Environment(
     auto_reload=False,
 )
 templates.globals.update(
-    actions_for=lambda row: triage_row(row)["available_actions"],
-    url=url,
+    actions_for=actions_for,
+    url=_url,
     outcome_of=outcome_of,
-    standing_of=display_status,
+    key_of=key_of,
+    display_status=display_status,
     dollars=display_text.dollars,
     counted=display_text.counted,
     percent=_percent,
-    SHOWN=SHOWN_CHARACTERS,
+    Fence=Fence,
+    SHOWN=_SHOWN_CHARACTERS,
 )
 templates.filters.update(
     pretty=pretty,
     indented=_indented,
     editable=lambda arguments: display_text.visible_json(json.loads(arguments), 2),
-    explained=lambda reason: _EXPLAINED.get(reason, reason),
-    cut=lambda text, limit=120: cut(str(text), limit),
-    short=short,
+    explained=lambda reason: _PAUSE_CODES.get(reason, reason),
+    cut=lambda text, limit=120: display_text.cut(str(text), limit),
+    short=short_id,
     duration=_duration,
     stamp=_stamp,
     ago=_ago,

@@ -1,4 +1,4 @@
-"""Sums over the items of a run, of an agent, or of the whole ledger."""
+"""Totals and charts over the items of a run, of an agent, or of the whole ledger."""
 
 import math
 import time
@@ -8,39 +8,31 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.reports.listings import ITEM_FILTERS
 from papayya._ledger.reports.summaries import RunSummary, Tally
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import FINISHED, HAS_BAD_STEPS, SPENDING, ItemRow
-from papayya._ledger.tables import items as table
-from papayya._ledger.tables import runs
+from papayya._ledger.tables import items, runs
+from papayya._statuses import FINISHED
 from papayya._util.clock import timestamp
 
 RECENT_DAYS = 7
-BARS = 48
+"""How far back the figures go, unless they are of one run."""
 
-_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 4 * 3600, 12 * 3600, 86400)
+_MAX_BARS, _MIN_BARS = 48, 12
+_BAR_SECONDS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 4 * 3600, 12 * 3600, 86400)
 _EPOCH = "1970-01-01T00:00:00+00:00"
 _LISTED = 8
-_IS_OK = (table.c.status == "completed") & ~HAS_BAD_STEPS
-
-
-def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
-    """An item whose row was since edited keeps only its cost."""
-    return sa.func.sum(sa.case((condition & ~table.c.superseded, 1), else_=0))
-
-
+_IS_FINISHED = items.c.status.in_(FINISHED)
+# The arguments of `Totals.of`. An item whose input was since edited is not counted, but its cost is.
 _SUMS = [
-    _count(_IS_OK),
-    _count((table.c.status == "completed") & HAS_BAD_STEPS),
-    _count(table.c.status == "failed"),
-    _count(sa.true()),
-    *SPENDING,
-]
+    sa.func.sum(sa.case((ITEM_FILTERS[name] & ~items.c.superseded, 1), else_=0))
+    for name in ("worked", "degraded", "failed", "all")
+] + item_rows.SPENDING
 
 
 @dataclass
-class Bar:
-    """Items that ended within a while, or belong to one tenant or agent."""
+class Totals:
+    """The outcomes and cost of a group of items, such as a tenant's or those in one bar of a chart."""
 
     ok: int = 0
     degraded: int = 0
@@ -52,91 +44,86 @@ class Bar:
         return self.ok + self.degraded + self.failed
 
     @classmethod
-    def of(cls, ok: Any, degraded: Any, failed: Any, count: Any, *money: Any) -> "Bar":
-        return cls(
-            int(ok), int(degraded), int(failed), Tally(int(count), int(degraded + failed), *map(int, money))
-        )
+    def of(cls, *sums: Any) -> "Totals":
+        ok, degraded, failed, count, *spending = map(int, sums)
+        return cls(ok, degraded, failed, Tally(count, degraded + failed, *spending))
 
     @classmethod
-    def of_run(cls, summary: RunSummary) -> "Bar":
+    def of_run(cls, summary: RunSummary) -> "Totals":
         ok, degraded, failed = (summary.counts.get(key, 0) for key in ("completed", "degraded", "failed"))
         return cls(ok, degraded, failed, summary.total)
 
-    def __add__(self, other: "Bar") -> "Bar":
-        return Bar(
-            self.ok + other.ok,
-            self.degraded + other.degraded,
-            self.failed + other.failed,
-            Tally.of([self.tally, other.tally]),
-        )
+    def __add__(self, other: "Totals") -> "Totals":
+        tally = Tally.of([self.tally, other.tally])
+        return Totals(self.ok + other.ok, self.degraded + other.degraded, self.failed + other.failed, tally)
 
 
 @dataclass(frozen=True)
 class Figures:
-    total: Bar
+    """What a page's tiles, charts and cost tables show."""
+
+    total: Totals
     start: float
-    step: int
-    bars: list[Bar]
-    tenants: list[tuple[str | None, Bar]]
-    """The dearest."""
+    """When the first bar begins, in seconds since the epoch."""
+    bar_seconds: int
+    bars: list[Totals]
+    """The finished items, grouped by when they finished."""
+    tenants: list[tuple[str | None, Totals]]
+    """The most expensive tenants. It is empty if no item has a tenant."""
     tenant_count: int
-    dearest: list[ItemRow]
+    most_expensive: list[item_rows.ItemRow]
     unstarted: int
-    """Rows that the callers of recent runs have yet to reach."""
+    """How many inputs the callers of recent runs have not reached yet. These have no item."""
 
 
-def figures(db: sa.Connection, run: str | None, agent: str | None) -> Figures:
-    """Of a run, or else of the last days."""
+def figures(db: sa.Connection, run_id: str | None, agent: str | None) -> Figures:
+    """The figures of one run or, without a `run_id`, of the last `RECENT_DAYS` days."""
     since = timestamp(time.time() - RECENT_DAYS * 86400)
-    recent = table.c.updated_at >= since
-    scope = [recent if run is None else table.c.run_id == run, *([table.c.agent == agent] if agent else [])]
-    finished_at = sa.case((table.c.status.in_(FINISHED), table.c.updated_at))
-    by_tenant = sa.select(table.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *_SUMS)
-    found: Any = db.execute(by_tenant.where(*scope).group_by(table.c.partition_key)).all()
-    tenants = sorted(((row[0], Bar.of(*row[3:])) for row in found), key=lambda pair: -pair[1].tally.nanos)
+    scope = [items.c.updated_at >= since if run_id is None else items.c.run_id == run_id]
+    scope += [items.c.agent == agent] if agent else []
+    finished_at = sa.case((_IS_FINISHED, items.c.updated_at))
+    by_tenant = sa.select(items.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *_SUMS)
+    found: Any = db.execute(by_tenant.where(*scope).group_by(items.c.partition_key)).all()
+    tenants = sorted(((row[0], Totals.of(*row[3:])) for row in found), key=lambda pair: -pair[1].tally.nanos)
     moments = [_seconds(text) for row in found for text in row[1:3] if text]
-    start, step, bars = _bars(db, scope, min(moments), max(moments)) if moments else (0.0, 1, [])
-    costly = sa.select(table.c.id).where(*scope, table.c.cost_nanos > 0).order_by(table.c.cost_nanos.desc())
-    dearest = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := item_rows.get(db, id))]
+    start, bar_seconds, bars = _bars(db, scope, min(moments), max(moments)) if moments else (0.0, 1, [])
+    costly = sa.select(items.c.id).where(*scope, items.c.cost_nanos > 0).order_by(items.c.cost_nanos.desc())
+    expensive = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := item_rows.get(db, id))]
     named = tenants[:_LISTED] if any(name for name, _ in tenants) else []
-    total, unstarted = sum((bar for _, bar in tenants), Bar()), 0 if run else _unstarted(db, since, agent)
-    return Figures(total, start, step, bars, named, len(tenants), dearest, unstarted)
+    total = sum((totals for _, totals in tenants), Totals())
+    unstarted = 0 if run_id else _unstarted(db, since, agent)
+    return Figures(total, start, bar_seconds, bars, named, len(tenants), expensive, unstarted)
+
+
+def by_agent(db: sa.Connection) -> dict[str, tuple[str, Totals]]:
+    """For each agent, when one of its items last changed, and its totals."""
+    query = sa.select(items.c.agent, sa.func.max(items.c.updated_at), *_SUMS)
+    found: Any = db.execute(query.group_by(items.c.agent))
+    return {name: (latest, Totals.of(*sums)) for name, latest, *sums in found}
 
 
 def _unstarted(db: sa.Connection, since: str, agent: str | None) -> int:
-    begun = sa.select(sa.func.count()).where(table.c.run_id == runs.c.id, ~table.c.superseded)
+    begun = sa.select(sa.func.count()).where(items.c.run_id == runs.c.id, ~items.c.superseded)
     query = sa.select(runs.c.planned - begun.scalar_subquery()).where(
         runs.c.planned.is_not(None), ~runs.c.exhausted, runs.c.created_at >= since
     )
     return sum(max(left, 0) for left in db.scalars(query.where(runs.c.agent == agent) if agent else query))
 
 
-def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tuple[float, int, list[Bar]]:
-    least = (last - first) / (BARS - 2)
-    step = next((each for each in _STEPS if each >= least), 86400 * math.ceil(least / 86400))
-    # Times are text of a fixed width, so a prefix is the second, minute, hour or day on either database.
-    length: Any = sa.literal_column(
-        str(19 if step < 60 else 16 if step < 3600 else 13 if step < 86400 else 10)
-    )
-    moment = sa.func.substr(table.c.updated_at, sa.literal_column("1"), length)
-    query = (
-        sa.select(moment, *_SUMS)
-        .where(*scope, item_rows.unindexed(table.c.status.in_(FINISHED)))
-        .group_by(moment)
-    )
-    start, bars = first // step * step, [Bar() for _ in range(BARS)]
+def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tuple[float, int, list[Totals]]:
+    """Group the finished items by time. Returns when the first bar begins, a bar's seconds, and the bars."""
+    least = (last - first) / (_MAX_BARS - 2)
+    width = next((each for each in _BAR_SECONDS if each >= least), 86400 * math.ceil(least / 86400))
+    # Times are text of a fixed length, so a prefix is the second, minute, hour or day on either database.
+    length = 19 if width < 60 else 16 if width < 3600 else 13 if width < 86400 else 10
+    moment = sa.func.substr(items.c.updated_at, sa.literal_column("1"), sa.literal_column(str(length)))
+    query = sa.select(moment, *_SUMS).where(*scope, item_rows.unindexed(_IS_FINISHED)).group_by(moment)
+    start, bars = first // width * width, [Totals() for _ in range(_MAX_BARS)]
     found: Any = db.execute(query)
-    for text, *amounts in found:
-        at = min(max(int((_seconds(text + _EPOCH[len(text) :]) - start) // step), 0), BARS - 1)
-        bars[at] += Bar.of(*amounts)
-    return start, step, bars[: max(int((last - start) // step) + 1, 12)]
-
-
-def by_agent(db: sa.Connection) -> dict[str, tuple[str, Bar]]:
-    """Each agent's latest activity, and its sums."""
-    query = sa.select(table.c.agent, sa.func.max(table.c.updated_at), *_SUMS)
-    found: Any = db.execute(query.group_by(table.c.agent))
-    return {name: (latest, Bar.of(*amounts)) for name, latest, *amounts in found}
+    for prefix, *sums in found:
+        index = int((_seconds(prefix + _EPOCH[length:]) - start) // width)
+        bars[min(max(index, 0), _MAX_BARS - 1)] += Totals.of(*sums)
+    return start, width, bars[: max(int((last - start) // width) + 1, _MIN_BARS)]
 
 
 def _seconds(text: str) -> float:

@@ -1,1 +1,1 @@
-"""The data that each page shows."""
+"""The dashboard's pages. Each function parses a request, and returns the variables for its template."""

@@ -1,0 +1,88 @@
+"""Reads for the pages of runs and agents, and for the search."""
+
+from dataclasses import dataclass
+
+from papayya._ledger.limits import rate_fence
+from papayya._ledger.ownership import hosts
+from papayya._ledger.reports import figures, listings, summaries
+from papayya._ledger.reports.figures import RECENT_DAYS, Figures, Totals
+from papayya.client._dashboard.paging import Page
+from papayya.client._dashboard.query_cache import CachingResource
+from papayya.client._queries import run_facts
+from papayya.client.ledger_values import ItemRow, RunRow
+from papayya.errors import BadArgument, UnknownRun
+from papayya.workflows.messages import slots_by_agent
+
+_PAGE_SIZE = 25
+
+
+@dataclass(frozen=True)
+class RunList:
+    runs: Page[RunRow]
+    summaries: list[summaries.RunSummary]
+    singles: set[str]
+    """The ids of the runs that are only one item, created directly."""
+    figures: Figures | None
+    """The figures of the last `days` days. Only the first page has them."""
+    days: int = RECENT_DAYS
+
+
+@dataclass(frozen=True)
+class RunDetail:
+    facts: run_facts.RunFacts
+    total: Totals
+    figures: Figures
+    items: Page[ItemRow]
+    replays: dict[str, ItemRow | None]
+    """The replay of each of those items that has one, by the item's id."""
+    filters: tuple[str, ...] = tuple(listings.ITEM_FILTERS)
+
+
+@dataclass(frozen=True)
+class AgentList:
+    agents: list[tuple[str, tuple[str, Totals]]]
+    """Each agent's name, with the time of its latest activity and its totals. The latest comes first."""
+    slots: dict[str, int]
+    """How many items the running workers can take at once, by agent."""
+    paused: dict[str, str]
+    """The rate fence's reason for each agent that it has paused."""
+
+
+class RunViews(CachingResource):
+    async def newest(self, agent: str | None, before: str | None) -> RunList:
+        """A page of the runs that were created before a time, newest first."""
+        limit = _PAGE_SIZE + 1
+        found = await self._read(summaries.newest, agent=agent, item_id=None, limit=limit, before=before)
+        runs = Page(found, _PAGE_SIZE)
+        summed = [summary for run in runs if (summary := await self._read_cached(summaries.summary, run.id))]
+        singles = await self._read(listings.single_item_runs, [run.id for run in runs])
+        recent = None if before else await self._read_cached(figures.figures, None, agent)
+        return RunList(runs, summed, singles, recent)
+
+    async def detail(self, id: str, show: str, before: int | None) -> RunDetail:
+        """A run, with a page of its items that pass the filter named `show`."""
+        if (facts := await self._read_cached(run_facts.read, id, self._settings.task_queue)) is None:
+            raise UnknownRun(id)
+        if show not in listings.ITEM_FILTERS:
+            raise BadArgument(f"There is no filter {show!r}.")
+        items = Page(await self._read(listings.items_of_run, id, show, before, _PAGE_SIZE + 1), _PAGE_SIZE)
+        replays = await self._read(listings.replays_of, items)
+        own_figures = await self._read_cached(figures.figures, id, None)
+        return RunDetail(facts, Totals.of_run(facts.summary), own_figures, items, replays)
+
+    async def summary(self, id: str) -> summaries.RunSummary:
+        """A run as it is now, never from the cache."""
+        if (summary := await self._read(summaries.summary, id)) is None:
+            raise UnknownRun(id)
+        return summary
+
+    async def search(self, text: str) -> tuple[list[ItemRow], list[RunRow]]:
+        """The items whose `item_id` is this text, and the items and runs whose ids start with it."""
+        return await self._read(listings.search, text, _PAGE_SIZE) if text else ([], [])
+
+    async def agents(self) -> AgentList:
+        """Every agent that has an item in the ledger, or that a running worker has."""
+        slots = slots_by_agent(self._settings.task_queue, await self._read(hosts.served_queues))
+        found = dict.fromkeys(slots, ("", Totals())) | await self._read_cached(figures.by_agent)
+        agents = sorted(found.items(), key=lambda pair: pair[1][0], reverse=True)
+        return AgentList(agents, slots, await self._read(rate_fence.paused_agents))
