@@ -1,4 +1,4 @@
-"""The HTTP server: agents' runs, and triggers."""
+"""The HTTP server, which runs agents and receives the events of triggers. It needs the `serve` extra."""
 
 from papayya.serve._http import dependency_check  # noqa: F401  # It explains a missing FastAPI.
 from papayya.serve._http.api_keys import MissingAPIKey, resolve_api_key

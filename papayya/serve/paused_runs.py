@@ -1,66 +1,37 @@
-"""Rebuilds a paused run from the ledger. Of a client's `state`, only the ids are believed."""
+"""Rebuilds a paused run from the ledger, for a request that resumes it.
 
-from dataclasses import dataclass
+A caller could edit the `state` that it sends, so only the ids in that are used.
+"""
 
-import sqlalchemy as sa
-
-from papayya._ledger.ledger import Ledger
-from papayya._ledger.ownership import hosts, leases
-from papayya._ledger.rows import approval_rows, item_rows
-from papayya._ledger.rows.approval_rows import APPROVED, Approval
-from papayya._ledger.rows.item_rows import ItemRow
-from papayya._serialization import values
-from papayya._util.threads import result_of
+from papayya._statuses import ApprovalVerdict, ItemStatus
 from papayya.agents import Agent, GuardrailResults, Interruption, RunContext, RunState, Transcript
-from papayya.agents._loop.step_notes import usage_in
 from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.record_groups import ROOT_GROUP
-from papayya.agents._run.run_input import RunInput, checked_message, read_item_input
+from papayya.agents._run.run_input import RunInput, read_item_input
 from papayya.agents._run_context.context_types import ContextType
-from papayya.durable._records import ledger_rows
-from papayya.durable._records.entries import noted
-from papayya.errors import InputError, PapayyaAPIError, UserError
-from papayya.models.interface import Usage
+from papayya.client.ledger_values import Approval
+from papayya.client.served_runs import ResumableRun, ServedRuns
+from papayya.errors import PapayyaAPIError, WrongState
+from papayya.serve._http.refusals import RunRefusal
 from papayya.serve.schemas import RunRequest
 from papayya.tracing.spans import Trace
 
 
-class Conflict(PapayyaAPIError):
-    """With the run that the caller should look at."""
-
-    def __init__(self, run_id: str, message: str) -> None:
-        super().__init__(409, message)
-        self.run_id = run_id
-
-
-@dataclass(frozen=True)
-class _Stored:
-    row: ItemRow
-    input: str | None
-    asked: list[Approval]
-    usage: Usage
-
-
-async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunState:
-    """With the request's decisions made on it."""
+async def state_for(request: RunRequest, agent: Agent, runs: ServedRuns) -> RunState:
+    """The state of the run that the request names, with the request's decisions applied to it."""
     id, named = request.run_id or "", None
     if request.state is not None:
-        try:
-            given = RunState.from_json(agent, request.state)
-        except UserError as error:
-            raise PapayyaAPIError(422, error.message) from None
+        given = RunState.from_json(agent, request.state)
         id, named = given.run_id, {each.call_id for each in given.pending}
-    if (stored := await result_of(ledger.write(_read, id, agent.name))) is None:
+    if (stored := await runs.prepare_resume(id, agent.name)) is None:
         raise PapayyaAPIError(404 if named is None else 422, f"Agent {agent.name} has no run {id!r}.")
-    start = _start_of(stored, request, agent)
-    pending = _pending(stored, request, named)
+    start, pending = _input_of(stored, request, agent), _pending(stored, request, named)
+    messages = [*start.history, {"role": "user", "content": start.message}]
     state = RunState(
         run_id=id,
         agent=agent,
         pending=[Interruption(each.tool, each.arguments, each.call_id, agent) for each in pending],
-        transcript=Transcript(
-            [*start.history, {"role": "user", "content": start.message}], len(start.history)
-        ),
+        transcript=Transcript(messages, len(start.history)),
         ready_results=[],
         run_context=RunContext(start.context, start.user_id, stored.usage),
         trace=Trace(trace_id(id, ROOT_GROUP), type(agent).__name__, 0),
@@ -80,76 +51,38 @@ async def state_for(request: RunRequest, agent: Agent, ledger: Ledger) -> RunSta
     return state
 
 
-def check_retry(db: sa.Connection, id: str, request: RunRequest) -> bool:
-    """Refuse a repeated `Idempotency-Key` whose run this request may not go on with.
-
-    Returns whether that run has completed, so that the request only reads its answer again.
-    """
-    if (row := item_rows.get(db, id)) is None:
-        return False
-    given = values.loads(item_rows.values_of(db, id).input)
-    sent = checked_message(request.message), request.session_id, request.user_id or None
-    if tuple(given.get(name) for name in ("message", "session_id", "user_id")) != sent:
-        raise Conflict(id, "This Idempotency-Key was used for another request. Send a new one.")
-    if row.replayed_by is not None:
-        raise Conflict(row.replayed_by, "This request's run was replayed as run_id. GET that for its result.")
-    if row.status == "cancelled":
-        raise Conflict(
-            id, "This request's run was cancelled. To do its work again, send a new Idempotency-Key."
-        )
-    if row.host_id is not None and hosts.is_alive(db, row.host_id):
-        raise Conflict(id, "This request is still being run. Send it again later, or GET its run_id.")
-    return row.status == "completed"
+def already_resumed(id: str, why: str) -> RunRefusal:
+    return RunRefusal(409, id, f"Run {id!r} cannot be resumed ({why}). GET it to see how it stands.")
 
 
-def _read(db: sa.Connection, id: str, agent: str) -> _Stored | None:
-    row = item_rows.lock_if_exists(db, id)
-    if row is None or row.agent != agent:
-        return None
-    usage = Usage()
-    for entry in ledger_rows.load_entries(db, id):
-        if noted(entry, "group") == ROOT_GROUP:
-            usage.add(usage_in(entry))
-    return _Stored(
-        leases.evict(db, row), item_rows.values_of(db, id).input, approval_rows.of_item(db, id), usage
-    )
-
-
-def _start_of(stored: _Stored, request: RunRequest, agent: Agent) -> RunInput:
-    row, input = stored.row, values.loads(stored.input)
+def _input_of(stored: ResumableRun, request: RunRequest, agent: Agent) -> RunInput:
+    """What the run was started with. The request may repeat its session and user, but not change them."""
+    row, input = stored.row, stored.input
     if row.submitted or row.run_id != row.id or not (isinstance(input, dict) and "message" in input):
-        raise PapayyaAPIError(409, f"Run {row.id!r} was not started here. Answer it with `papayya approve`.")
-    try:
-        start = read_item_input(input, ContextType(agent, has_begun=True))
-    except InputError as error:
-        raise PapayyaAPIError(422, str(error)) from None
+        raise WrongState(f"Run {row.id!r} was not started here. Answer it with `papayya approve`.")
+    start = read_item_input(input, ContextType(agent, has_begun=True))
     for name in ("session_id", "user_id"):
         if getattr(request, name) not in (None, getattr(start, name)):
             raise PapayyaAPIError(422, f"Run {row.id!r} started with another {name}. Give the same, or none.")
     return start
 
 
-def _pending(stored: _Stored, request: RunRequest, named: set[str] | None) -> list[Approval]:
-    """A state that was already resumed gets as far as its run, which ends with that error."""
-    row, asked = stored.row, {each.call_id: each for each in stored.asked}
+def _pending(stored: ResumableRun, request: RunRequest, named: set[str] | None) -> list[Approval]:
+    """The calls that the request may decide.
+
+    `named` has the call ids in the request's `state`, and is `None` for a resume by `run_id`. A `state`
+    that was already resumed is not refused here: its run ends with `DuplicateToolCallError`.
+    """
+    row, asked = stored.row, {each.call_id for each in stored.approvals}
     decided = {each.call_id: each.approve for each in request.decisions}
-    if unknown := sorted((named or set()) - asked.keys()) or sorted(decided.keys() - (named or asked.keys())):
+    if unknown := sorted((named or set()) - asked) or sorted(decided.keys() - (named or asked)):
         raise PapayyaAPIError(422, f"Run {row.id!r} does not wait on a call {unknown[0]!r}.")
-    pending = [each for each in stored.asked if (not each.taken if named is None else each.call_id in named)]
-    can_go_on = row.status == "paused" and (row.detached or row.approvals is not None or pending)
+    pending = [c for c in stored.approvals if (not c.taken if named is None else c.call_id in named)]
+    can_go_on = row.status == ItemStatus.PAUSED and (row.detached or row.approvals is not None or pending)
     if named is None and not (can_go_on and decided.keys() <= {each.call_id for each in pending}):
         raise already_resumed(row.id, row.reason or row.status)
-    for each in pending:
-        if (
-            each.verdict
-            and not each.taken
-            and decided.get(each.call_id) not in (None, each.verdict == APPROVED)
-        ):
-            raise PapayyaAPIError(
-                409, f"Call {each.call_id!r} was already {each.verdict}. The first decision stands."
-            )
+    for call in pending:
+        agrees = decided.get(call.call_id) in (None, call.verdict == ApprovalVerdict.APPROVED)
+        if call.verdict and not call.taken and not agrees:
+            raise WrongState(f"Call {call.call_id!r} was already {call.verdict}. The first decision stands.")
     return pending
-
-
-def already_resumed(id: str, standing: str) -> PapayyaAPIError:
-    return Conflict(id, f"Run {id!r} cannot be resumed ({standing}). GET it to see how it stands.")

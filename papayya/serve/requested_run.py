@@ -1,4 +1,4 @@
-"""Makes one request's run, and answers with its payload or its events."""
+"""Starts or resumes the run that one request asks for, and answers with its result or its events."""
 
 import asyncio
 import contextlib
@@ -6,81 +6,65 @@ import json
 import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from papayya._ledger.open_databases import Database
-from papayya._serialization import digests
-from papayya._util.threads import result_of, spawn
+from papayya import errors
+from papayya._settings import Settings
+from papayya._statuses import ItemStatus
+from papayya._util.threads import spawn
 from papayya.agents import Agent, Run, RunStream
 from papayya.agents._run.run_call import RunCall, RunOptions
 from papayya.agents._run.run_input import checked_message
 from papayya.agents._run.runner import Runner
-from papayya.errors import (
-    CreditExhausted,
-    DuplicateToolCallError,
-    PapayyaAPIError,
-    Suspended,
-    UserError,
-    WorkloadPaused,
-)
+from papayya.client.served_runs import ServedRuns
 from papayya.serve import paused_runs
+from papayya.serve._http.refusals import RunRefusal
 from papayya.serve.schemas import RunRequest
 
 logger = logging.getLogger("papayya")
 
 _KEEP_ALIVE_SECONDS = 15
+_STOPPING = "The server is stopping. A worker that has the agent goes on, or POST the run_id."
 
 
-class Interrupted(Exception):
-    """The server is stopping, and has let go of the run."""
-
-    def __init__(self, run_id: str) -> None:
-        super().__init__("The server is stopping. A worker that has the agent goes on, or POST the run_id.")
-        self.run_id = run_id
-
-
+@dataclass(frozen=True)
 class RequestedRun:
-    def __init__(
-        self, agent: Agent, call: RunCall, run_id: str, *, by_id: bool, has_completed: bool = False
-    ) -> None:
-        self._has_completed = has_completed
-        self._agent, self._call, self.run_id, self._by_id = agent, call, run_id, by_id
+    """A run that has been checked but not started. Call either `payload` or `events`, once."""
+
+    agent: Agent
+    call: RunCall
+    run_id: str
+    is_resumed_by_id: bool = False
+    has_completed: bool = False
+    """Whether the request repeats one whose run has completed, and so only reads its answer again."""
 
     @classmethod
-    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> "RequestedRun":
-        """Whatever can be refused is refused here, before any streaming starts."""
-        ledger, message = await Database().open(), request.message
+    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> Self:
+        """Raise every foreseeable refusal now, since a stream cannot change its status once it starts."""
+        runs, message = ServedRuns(Settings.load()), request.message
         try:
             if message is None:
-                state = await paused_runs.state_for(request, agent, ledger)
-                return cls(
-                    agent,
-                    RunCall(agent, state),
-                    state.run_id,
-                    by_id=request.state is None,
-                )
+                state = await paused_runs.state_for(request, agent, runs)
+                call = RunCall(agent, state)
+                return cls(agent, call, state.run_id, is_resumed_by_id=request.state is None)
             if isinstance(message, str) and not message.strip():
                 raise ValueError("The message is blank.")
-            id = (
-                digests.id_for(ledger.id, "request", agent.name, idempotency_key)
-                if idempotency_key
-                else str(uuid.uuid4())
-            )
+            key = idempotency_key
+            id = await runs.id_for("request", agent.name, key) if key else str(uuid.uuid4())
             options = RunOptions(run_id=id, user_id=request.user_id or None)
             call = RunCall(agent, checked_message(message), session=request.session_id, options=options)
-            has_completed = bool(idempotency_key) and await result_of(
-                ledger.read(paused_runs.check_retry, id, request)
-            )
-            return cls(agent, call, id, by_id=False, has_completed=has_completed)
-        except (UserError, TypeError, ValueError) as error:
-            raise PapayyaAPIError(422, str(error)) from None
+            return cls(agent, call, id, has_completed=bool(key) and await _check_repeat(runs, id, request))
+        except (errors.UserError, TypeError, ValueError) as error:
+            raise errors.PapayyaAPIError(422, str(error)) from None
 
     async def payload(self) -> dict[str, Any]:
-        runner = Runner(self._call)
-        return await self._ending(runner, runner.finish())
+        """Run until the run ends or pauses, and return the fields of `RunResponse`."""
+        runner = Runner(self.call)
+        return await self._payload_after(runner, runner.finish())
 
     async def events(self) -> AsyncIterator[str]:
-        """Server-sent events. A client that leaves cancels the run, unless that had already completed."""
+        """Run, yielding server-sent events. If the client disconnects, an unfinished run is cancelled."""
         queue: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
         task = spawn(self._stream_into(queue))
         try:
@@ -94,10 +78,12 @@ class RequestedRun:
                 if event is None:
                     return
         finally:
-            if not self._has_completed:
+            if not self.has_completed:
                 task.cancel()
 
-    async def _stream_into(self, queue: "asyncio.Queue[dict[str, Any] | None]") -> None:
+    async def _stream_into(self, queue: asyncio.Queue[dict[str, Any] | None]) -> None:
+        """Put the run's events in the queue, then its result or an error, and last `None`."""
+
         async def read(runner: Runner) -> Run:
             event: Any
             async with contextlib.aclosing(RunStream(lambda: runner)) as stream:
@@ -113,22 +99,42 @@ class RequestedRun:
             queue.put_nowait({"type": "error", "status": status, "error": message, "run_id": self.run_id})
 
         try:
-            runner = Runner(self._call)
-            queue.put_nowait({"type": "run", **await self._ending(runner, read(runner))})
-        except (PapayyaAPIError, Interrupted) as error:
-            fail(error.status if isinstance(error, PapayyaAPIError) else 503, str(error))
+            runner = Runner(self.call)
+            queue.put_nowait({"type": "run", **await self._payload_after(runner, read(runner))})
+        except errors.PapayyaAPIError as error:
+            fail(error.status, str(error))
         except Exception:
             logger.exception("Run %s met a fault of the server's", self.run_id)
             fail(500, "The server failed. Its log says why.")
         queue.put_nowait(None)
 
-    async def _ending(self, runner: Runner, work: Awaitable[Run]) -> dict[str, Any]:
+    async def _payload_after(self, runner: Runner, work: Awaitable[Run]) -> dict[str, Any]:
         try:
             run = await work
-        except (WorkloadPaused, CreditExhausted) as fence:
+        except (errors.WorkloadPaused, errors.CreditExhausted) as fence:
             run = runner.paused_by(fence)
-        except Suspended:
-            raise Interrupted(self.run_id) from None
-        if self._by_id and isinstance(runner.error, DuplicateToolCallError):
+        except errors.Suspended:
+            raise RunRefusal(503, self.run_id, _STOPPING) from None
+        if self.is_resumed_by_id and isinstance(runner.error, errors.DuplicateToolCallError):
             raise paused_runs.already_resumed(self.run_id, "another resume came first")
-        return {**run.to_payload(), "agent": self._agent.name}
+        return {**run.to_payload(), "agent": self.agent.name}
+
+
+async def _check_repeat(runs: ServedRuns, id: str, request: RunRequest) -> bool:
+    """Refuse a repeated `Idempotency-Key` if this request may not go on with that key's run.
+
+    Returns whether that run has completed.
+    """
+    if (earlier := await runs.find(id)) is None:
+        return False
+    sent = checked_message(request.message), request.session_id, request.user_id or None
+    if tuple(earlier.input.get(name) for name in ("message", "session_id", "user_id")) != sent:
+        raise RunRefusal(409, id, "This Idempotency-Key was used for another request. Send a new one.")
+    if (replay := earlier.row.replayed_by) is not None:
+        raise RunRefusal(409, replay, "This request's run was replayed as run_id. GET that for its result.")
+    if earlier.row.status == ItemStatus.CANCELLED:
+        remedy = "To do its work again, send a new Idempotency-Key."
+        raise RunRefusal(409, id, f"This request's run was cancelled. {remedy}")
+    if earlier.has_live_host:
+        raise RunRefusal(409, id, "This request is still being run. Send it again later, or GET its run_id.")
+    return earlier.row.status == ItemStatus.COMPLETED

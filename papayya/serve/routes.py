@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP server's routes. Each route's docstring is its description in the OpenAPI document."""
 
 import importlib.metadata
 from collections.abc import Callable, Iterable, Mapping
@@ -9,23 +9,19 @@ from fastapi import APIRouter, Depends, FastAPI, Header, Request
 from fastapi.responses import Response, StreamingResponse
 from fastapi.security import HTTPBearer
 
-from papayya._ledger.open_databases import Database
-from papayya._ledger.rows import item_rows
 from papayya._redaction import credentials
 from papayya._settings import Settings
-from papayya._util.threads import result_of
 from papayya.agents import Agent
 from papayya.agents._json_data import as_data
 from papayya.client.resources.items import AsyncItems
-from papayya.durable._steps.waiter import Waiter
+from papayya.client.served_runs import ServedRuns
 from papayya.durable.agent_spec import AgentSpec, spec_of
-from papayya.errors import PapayyaAPIError, UserError
+from papayya.errors import NotFound, UserError
 from papayya.serve import schemas
 from papayya.serve._http.auth import guarded_route
 from papayya.serve._http.bodies import Json
 from papayya.serve.requested_run import RequestedRun
 from papayya.serve.triggers import TriggerReceiver
-from papayya.worker.connections import Connections
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -51,14 +47,32 @@ _Key = Annotated[
 def create_app(
     agents: Iterable[Any], *, api_key: str | None, max_body_bytes: int = MAX_BODY_BYTES
 ) -> FastAPI:
-    """Serves these `Agent` classes, and their and any `@agent` function's triggers.
+    """Make the FastAPI app that `papayya serve` runs, to mount it or to serve it yourself.
 
-    An instance is copied for each request. With `api_key=None`, anyone who can connect is let in.
+    Args:
+        agents: `Agent` classes or instances, whose runs are served under `/agents`. Each request gets
+            its own instance, or its own copy of yours. The triggers of these classes, and of any `@agent`
+            functions among them, are served under `/triggers`.
+        api_key: The bearer token that the `/agents` routes require. With `None`, anyone who can connect
+            is let in. A trigger checks its own signature instead.
+        max_body_bytes: The largest request body, 32 MiB by default. A larger one gets a 413.
+
+    Raises:
+        UserError: `api_key` is blank, something in `agents` is not an agent, or two agents or two
+            triggers have the same name.
+        PapayyaError: A trigger's secret is missing from the environment.
+
+    Example:
+        ```python
+        from papayya.serve import create_app, resolve_api_key
+
+        app = create_app([Support], api_key=resolve_api_key(no_auth=False))
+        ```
     """
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
         raise UserError("api_key must be text that is not blank, or None to let anyone in.")
     credentials.hide(api_key)
-    builders, receivers = _sorted_out(agents)
+    builders, receivers = _by_name(agents)
     app = FastAPI(
         title="papayya",
         version=importlib.metadata.version("papayya"),
@@ -75,9 +89,8 @@ def create_app(
 
     def build(name: str) -> Agent:
         if name not in builders:
-            raise PapayyaAPIError(
-                404, f"There is no agent {name!r} here. GET /agents lists them: Agent classes, not functions."
-            )
+            hint = "GET /agents lists them: Agent classes, not functions."
+            raise NotFound(f"There is no agent {name!r} here. {hint}")
         return builders[name]()
 
     @unkeyed.get("/health", response_model=schemas.Health)
@@ -99,13 +112,13 @@ def create_app(
     )
     async def stream_run(agent_name: str, body: schemas.RunRequest, idempotency_key: _Key = None) -> Response:
         """The same as `create_run`, as server-sent events. Closing the connection cancels the run."""
-        turn = await RequestedRun.checked(build(agent_name), body, idempotency_key)
+        run = await RequestedRun.checked(build(agent_name), body, idempotency_key)
         headers = {
             "Cache-Control": "no-store",
             "X-Accel-Buffering": "no",
-            "Papayya-Run-Id": quote(turn.run_id),
+            "Papayya-Run-Id": quote(run.run_id),
         }
-        return StreamingResponse(turn.events(), media_type="text/event-stream", headers=headers)
+        return StreamingResponse(run.events(), media_type="text/event-stream", headers=headers)
 
     @keyed.post(
         "/agents/{agent_name:path}/runs",
@@ -123,16 +136,12 @@ def create_app(
     )
     async def get_run(agent_name: str, run_id: str) -> Response:
         """How a run stands, wherever it is being run."""
-        row = await result_of((await Database().open()).read(item_rows.get, run_id))
-        served = {*builders, *(each.agent.name for each in receivers.values())}
-        if row is None or row.agent != agent_name or agent_name not in served:
-            raise PapayyaAPIError(404, f"Agent {agent_name!r} has no run {run_id!r} here.")
-        record: Any = await AsyncItems(Settings.load()).get(run_id)
-        calls = [
-            {name: each[name] for name in schemas.Interruption.model_fields}
-            for each in record["interruptions"]
-        ]
-        fields = {name: record[name] for name in schemas.RunStanding.model_fields}
+        settings, served = Settings.load(), {*builders, *(each.agent.name for each in receivers.values())}
+        if await ServedRuns(settings).agent_of(run_id) != agent_name or agent_name not in served:
+            raise NotFound(f"Agent {agent_name!r} has no run {run_id!r} here.")
+        record: Any = await AsyncItems(settings).get(run_id)
+        calls = [_fields_of(schemas.Interruption, each) for each in record["interruptions"]]
+        fields = _fields_of(schemas.RunStanding, record)
         return Json({**fields, "output": as_data(record["output"]), "interruptions": calls})
 
     @unkeyed.post(
@@ -148,21 +157,18 @@ def create_app(
     async def deliver(name: str, request: Request) -> Response:
         """Submit the body as an input. Sign it as Standard Webhooks do, or with `X-Hub-Signature-256`."""
         if (receiver := receivers.get(name)) is None:
-            raise PapayyaAPIError(404, f"There is no trigger {name!r}.")
-        project = Connections.of(Settings.load())
-        id, is_new = await project.call(
-            receiver.receive(project, request.headers, await request.body()), Waiter(is_async=True)
-        )
-        return Json(
-            {"agent": receiver.agent.name, "run_id": id, "duplicate": not is_new}, 202 if is_new else 200
-        )
+            raise NotFound(f"There is no trigger {name!r}.")
+        id, is_new = await receiver.receive(request.headers, await request.body())
+        delivery = {"agent": receiver.agent.name, "run_id": id, "duplicate": not is_new}
+        return Json(delivery, 202 if is_new else 200)
 
     app.include_router(unkeyed)
     app.include_router(keyed)
     return app
 
 
-def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dict[str, TriggerReceiver]]:
+def _by_name(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dict[str, TriggerReceiver]]:
+    """A function that builds each served agent, and a receiver for each trigger."""
     builders: dict[str, Callable[[], Agent]] = {}
     receivers: dict[str, TriggerReceiver] = {}
     if not isinstance(agents, Iterable) or isinstance(agents, str):
@@ -180,6 +186,10 @@ def _sorted_out(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], 
             if receivers.setdefault(trigger.name, receiver := TriggerReceiver(trigger, spec)) is not receiver:
                 raise UserError(f"Two triggers are called {trigger.name!r}. Give one another name.")
     return builders, receivers
+
+
+def _fields_of(model: Any, record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: record[name] for name in model.model_fields}
 
 
 def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:

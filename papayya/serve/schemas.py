@@ -1,4 +1,7 @@
-"""What the routes take and give. The OpenAPI document is made from these."""
+"""The bodies of requests and responses.
+
+The OpenAPI document is made from these models, so their names and class docstrings are part of it.
+"""
 
 from typing import Any, Literal, Self
 
@@ -13,9 +16,13 @@ class Decision(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     call_id: str
+    """The `call_id` of one of the paused run's interruptions."""
     approve: StrictBool
+    """True lets the tool call run, and false skips it."""
     always: StrictBool = False
+    """Whether the decision also applies to the same tool's other calls in this run."""
     rejection_message: str | None = Field(None, max_length=MAX_REJECTION_CHARACTERS)
+    """What the model reads as the result of a rejected call."""
 
 
 class RunRequest(BaseModel):
@@ -24,14 +31,20 @@ class RunRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     message: str | list[str | dict[str, Any]] | None = None
+    """The user's message, as text or as a list of content parts. It starts a new run."""
     state: dict[str, Any] | None = Field(None, description="As a paused run gave it. It only names the run.")
+    """The `state` of a paused run's response. Only its ids are used; the rest is read from the ledger."""
     decisions: list[Decision] = []
+    """Decisions on the calls that the paused run waits for."""
     session_id: str | None = Field(None, description="Without it, the turn is stateless.")
+    """The session that holds the conversation. Without one, the agent sees only this message."""
     user_id: str | None = Field(None, description="Whose memories the agent uses.")
+    """The user whose memories the agent uses."""
     run_id: str | None = None
+    """The id of a paused run to resume."""
 
     @model_validator(mode="after")
-    def _is_one_thing(self) -> Self:
+    def _check_combination(self) -> Self:
         if [self.message, self.state, self.run_id].count(None) != 2:
             raise ValueError("give exactly one of message, state and run_id")
         if self.decisions and self.message is not None:

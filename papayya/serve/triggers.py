@@ -8,85 +8,75 @@ import os
 import time
 from collections.abc import Mapping
 
-from papayya._ledger.rows import item_rows
 from papayya._redaction import credentials
-from papayya._serialization import digests, previews
+from papayya._settings import Settings
 from papayya._util.options import whole_number
-from papayya._util.threads import result_of
+from papayya.client.served_runs import ServedRuns
 from papayya.client.submission import new_item
 from papayya.durable.agent_spec import AgentSpec, Trigger
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
-from papayya.worker.connections import Connections
 
-TOLERANCE_SECONDS = 300
+_TOLERANCE_SECONDS = 300
+"""How far a delivery's timestamp may be from this machine's clock."""
+_STALE = f"webhook-timestamp must be within {_TOLERANCE_SECONDS} seconds of now."
+_UNSIGNED = "The signature is missing or wrong. Sign as Standard Webhooks do, or with X-Hub-Signature-256."
 
 
 class TriggerReceiver:
+    """Receives the deliveries to one trigger. Constructing it reads the secret from the environment."""
+
     def __init__(self, trigger: Trigger, agent: AgentSpec) -> None:
-        self._name, self.agent = trigger.name, agent
-        if not (secret := os.environ.get(trigger.secret_env, "").strip()):
-            raise SetupError(f"The trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
+        self._name, self.agent, variable = trigger.name, agent, trigger.secret_env
+        if not (secret := os.environ.get(variable, "").strip()):
+            raise SetupError(f"The trigger {trigger.name} needs its secret. Set {variable}.")
         credentials.hide(secret)
-        self._secret = self._key = secret.encode(errors="surrogateescape")
+        # GitHub signs with the secret as it is. Standard Webhooks decode one that has their prefix.
+        self._github_key = self._standard_key = secret.encode(errors="surrogateescape")
         if secret.startswith("whsec_"):
             try:
-                self._key = base64.b64decode(secret.removeprefix("whsec_") + "==")
+                self._standard_key = base64.b64decode(secret.removeprefix("whsec_") + "==")
             except ValueError:
-                self._key = b""
-            if not self._key:
-                raise SetupError(
-                    f"{trigger.secret_env} starts with whsec_, so base64 must follow. Copy it again."
-                )
+                self._standard_key = b""
+            if not self._standard_key:
+                raise SetupError(f"{variable} starts with whsec_, so base64 must follow. Copy it again.")
 
-    async def receive(
-        self, project: Connections, headers: Mapping[str, str], body: bytes
-    ) -> tuple[str, bool]:
-        """The item's id, and whether it is new. This runs on the project's loop."""
-        event = self._event_signed(headers, body)
-        ledger = await project.ledger()
+    async def receive(self, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
+        """Submit an item for the event, unless it has one. Returns the item's id, and whether it is new."""
+        event, settings = self._verified_event_id(headers, body), Settings.load()
+        runs = ServedRuns(settings)
+        id = await runs.id_for("trigger", self._name, event)
         try:
             input = json.loads(body) if body.strip() else None
             if "webhook-signature" not in headers and not isinstance(input, dict):
                 raise ValueError("it must be an object")
-            self.agent.arguments(input, "input")
-            id = digests.id_for(ledger.id, "trigger", self._name, event)
-            config = DurableRunConfig(
-                self.agent.name, id, {"trigger": self._name}, item_id=credentials.shorten(event, 60)
-            )
-            row, text, tree = new_item(config, input, project.settings.task_queue)
+            self.agent.arguments(input, "input")  # This raises if the input does not fit the agent.
+            item_id = credentials.shorten(event, 60)
+            config = DurableRunConfig(self.agent.name, id, {"trigger": self._name}, item_id=item_id)
+            item = new_item(config, input, settings.task_queue)
         except (InputError, EncodingError) as error:
             raise PapayyaAPIError(422, str(error)) from None
         except (ValueError, RecursionError) as error:
             raise PapayyaAPIError(422, f"The body is not the JSON of an event ({error}).") from None
-        workflows = await project.workflows()
-        # If Temporal then fails, the item stays stored: the next delivery, or a worker's sweep, starts it.
-        if is_new := await result_of(ledger.write(item_rows.create, row, text)):
-            await workflows.ensure_workflow(row, previews.preview(tree, "input"))
-        else:
-            await workflows.restart_workflow(id)
-        return id, is_new
+        return id, await runs.submit_once(*item)
 
-    def _event_signed(self, headers: Mapping[str, str], body: bytes) -> str:
-        """What tells the event from others. It is covered by the signature, so no replay can pose as new."""
+    def _verified_event_id(self, headers: Mapping[str, str], body: bytes) -> str:
+        """Check the signature, and return an id for the event.
+
+        The signature covers the id, so a delivery that is sent again cannot pose as a new event.
+        """
         if signatures := headers.get("webhook-signature"):
             id, moment = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
-            signed = hmac.digest(self._key, f"{id}.{moment}.".encode("latin-1") + body, "sha256")
-            if id.strip() and _is_among(f"v1,{base64.b64encode(signed).decode()}", signatures.split()):
-                if abs(time.time() - (whole_number(moment) or 0)) <= TOLERANCE_SECONDS:
-                    return id
-                raise PapayyaAPIError(
-                    401, f"webhook-timestamp must be within {TOLERANCE_SECONDS} seconds of now."
-                )
-        elif _is_among(
-            f"sha256={hmac.digest(self._secret, body, 'sha256').hex()}",
-            [headers.get("x-hub-signature-256", "")],
-        ):
-            return hashlib.sha256(body).hexdigest()[:32]
-        raise PapayyaAPIError(
-            401,
-            "The signature is missing or wrong. Sign as Standard Webhooks do, or with X-Hub-Signature-256.",
-        )
+            digest = hmac.digest(self._standard_key, f"{id}.{moment}.".encode("latin-1") + body, "sha256")
+            if id.strip() and _is_among(f"v1,{base64.b64encode(digest).decode()}", signatures.split()):
+                if abs(time.time() - (whole_number(moment) or 0)) > _TOLERANCE_SECONDS:
+                    raise PapayyaAPIError(401, _STALE)
+                return id
+        else:
+            digest = hmac.digest(self._github_key, body, "sha256")
+            if _is_among(f"sha256={digest.hex()}", [headers.get("x-hub-signature-256", "")]):
+                return hashlib.sha256(body).hexdigest()[:32]
+        raise PapayyaAPIError(401, _UNSIGNED)
 
 
 def _is_among(expected: str, given: list[str]) -> bool:

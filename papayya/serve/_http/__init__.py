@@ -1,1 +1,1 @@
-"""What the HTTP server and the dashboard share: keys, request bodies and the listener."""
+"""HTTP plumbing: keys, request bodies, refusals and the listener. The dashboard uses some of it too."""

@@ -11,14 +11,15 @@ from papayya.errors import PapayyaAPIError
 
 
 class Json(JSONResponse):
+    """A JSON response in ASCII, since UTF-8 cannot encode the lone surrogates that a text may hold."""
+
     def render(self, content: Any) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()  # UTF-8 cannot carry a lone surrogate.
+        return json.dumps(content, separators=(",", ":")).encode()
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """A 413 as soon as it is known to be too long."""
-    declared = request.headers.get("content-length", "0")
-    size, parts = whole_number(declared) or 0, []
+    """Read the body, and raise a 413 as soon as it is known to be longer than `limit` bytes."""
+    size, parts = whole_number(request.headers.get("content-length", "0")) or 0, []
     if size <= limit:
         size = 0
         async for part in request.stream():

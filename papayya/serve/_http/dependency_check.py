@@ -1,4 +1,4 @@
-"""Refuses to load without the `serve` extra."""
+"""Importing this module raises `SetupError` if the `serve` extra is not installed."""
 
 import importlib.util
 

@@ -16,11 +16,11 @@ from papayya.worker.shutdown import hand_over_hosts
 logger = logging.getLogger("papayya")
 
 GRACE_SECONDS = 10
-"""How long requests may go on once the server is stopping. Their runs are then handed over."""
+"""How long requests may go on once the server is stopping. Their runs then pass to workers."""
 
 
 def listen(app: Any, host: str, port: int, ready: Callable[[str], None]) -> None:
-    """`ready` is given its address."""
+    """Serve the ASGI app until SIGINT or SIGTERM. Once it is listening, `ready` is called with its URL."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -1,4 +1,4 @@
-"""With no key, only this machine is let in."""
+"""Keeps a server that has no key from being called by web sites that are open on its machine."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -17,7 +17,11 @@ def is_loopback(host: str) -> bool:
 
 
 def is_addressed_to_loopback(request: Request) -> bool:
-    """Another site can point its own name at 127.0.0.1, and so call from a browser on this machine."""
+    """Whether the `Host` header names loopback.
+
+    Listening on loopback is not enough. A site can point its own name at 127.0.0.1 (DNS rebinding), and
+    then call the server from a browser on this machine.
+    """
     try:
         return is_loopback(urlsplit(f"//{request.headers.get('host', '')}").hostname or "")
     except ValueError:
@@ -25,7 +29,10 @@ def is_addressed_to_loopback(request: Request) -> bool:
 
 
 class LoopbackOnly:
-    """Middleware for a server with no key. Triggers have their signatures, and may come by a tunnel."""
+    """Middleware that refuses the `/agents` routes unless they are addressed to loopback.
+
+    Triggers are exempt, because their deliveries are signed and may come through a tunnel.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
