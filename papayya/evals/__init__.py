@@ -1,4 +1,4 @@
-"""Grades an agent on a dataset of cases."""
+"""Grades an agent on a dataset of cases. Start an evaluation with `Agent.evaluate` or `papayya eval`."""
 
 from papayya.agents._evaluation.cases import Case, Dataset
 from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status

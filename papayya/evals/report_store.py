@@ -1,9 +1,9 @@
-"""Reports in papayya's own tables, and a `Run` as the plain data that they keep."""
+"""Stores evaluation reports in papayya's own tables, and converts a `Run` to and from plain data."""
 
 import builtins
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
@@ -16,29 +16,39 @@ from papayya.agents._evaluation.cases import Case, key_of
 from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.agents._json_data import storable
 from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.definition import AgentDefinition
 from papayya.agents.guardrails import records_of, results_from
 from papayya.agents.run_result import Run, ToolCall
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.models.interface import counts_of, usage_of
-from papayya.tracing import trace_store as trace_stores
-
-if TYPE_CHECKING:
-    from papayya.agents.definition import AgentDefinition
+from papayya.tracing import trace_store
 
 _COLUMNS = store_tables.reports.c
+_NEWEST_FIRST = _COLUMNS.created_at.desc()
 
 
 class ReportStore(Protocol):
-    """A stored case's run has its output, error and usage. Its spans are in `db.traces()`."""
+    """Reads the reports of past evaluations. `papayya.db.evals()` returns one.
 
-    async def get(self, run_id: str) -> Report | None: ...
+    In a stored report, each case's `run` has its output, error and usage, but no spans, tool calls or
+    interruptions. To see the spans, pass `run.trace.id` to `db.traces().get`.
+    """
+
+    async def get(self, run_id: str) -> Report | None:
+        """The report whose `run_id` this is, or `None` if there is none."""
 
     async def list(self, *, limit: int = 20, agent: str | None = None) -> builtins.list[Report]:
-        """Latest first."""
+        """Up to `limit` reports, latest first. With `agent`, only those of the agent with that name."""
 
 
 def evals() -> ReportStore:
-    """The configured database's reports."""
+    """The store of evaluation reports in the configured database.
+
+    Example:
+        ```python
+        [latest] = await papayya.db.evals().list(agent="support", limit=1)
+        ```
+    """
     return _Reports()
 
 
@@ -51,83 +61,70 @@ class _Reports:
         return await self._read(limit, **({} if agent is None else {"agent": agent}))
 
     async def _read(self, limit: int, **which: str) -> builtins.list[Report]:
-        query = (
-            sa.select(_COLUMNS.report).filter_by(**which).order_by(_COLUMNS.created_at.desc()).limit(limit)
-        )
+        query = sa.select(_COLUMNS.report).filter_by(**which).order_by(_NEWEST_FIRST).limit(limit)
         texts = await result_of((await Database().open()).read(lambda db: db.scalars(query).all()))
         return [_report_from(values.loads(text)) for text in texts]
 
 
+def latest_verdicts(db: sa.Connection, agent: str, *, other_than: str) -> dict[str, bool] | None:
+    """Whether each input passed in the agent's latest report, leaving out the report with this run id."""
+    query = sa.select(_COLUMNS.verdicts).where(_COLUMNS.agent == agent, _COLUMNS.id != other_than)
+    stored = db.scalar(query.order_by(_NEWEST_FIRST).limit(1))
+    return json.loads(stored) if stored else None
+
+
 def save(db: sa.Connection, report: Report) -> None:
-    """Store it, having given it its baseline."""
-    earlier = sa.select(_COLUMNS.verdicts).where(
-        _COLUMNS.agent == report.agent_name, _COLUMNS.id != report.run_id
-    )
-    report.baseline = json.loads(db.scalar(earlier.order_by(_COLUMNS.created_at.desc()).limit(1)) or "null")
+    """Store a report. It replaces any report of the same run."""
+    # If cases share an input, that input has passed only if all of them have.
     verdicts = {key_of(each.case): each.passed for each in (*report.passed, *report.failed)}
-    cases = [
-        {
-            "case": {name: storable(value) for name, value in vars(each.case).items()},
-            "run": run_data(
-                dataclasses.replace(
-                    each.run, trace=dataclasses.replace(each.run.trace, spans=[]), tool_calls=()
-                )
-            ),
-            "results": [{**vars(result), "status": result.status.value} for result in each.results],
-        }
-        for each in report.cases
-    ]
     row = {"id": report.run_id, "agent": report.agent_name, "created_at": report.created_at}
-    whole = values.dumps({**vars(report), "cases": cases}, "The report")
-    tables.upsert_row(
-        db,
-        store_tables.reports,
-        {**row, "verdicts": json.dumps(verdicts, ensure_ascii=False), "report": whole},
-    )
+    row["verdicts"] = json.dumps(verdicts, ensure_ascii=False)
+    row["report"] = values.dumps({**vars(report), "cases": list(map(_case_data, report.cases))}, "The report")
+    tables.upsert_row(db, store_tables.reports, row)
+
+
+def _case_data(graded: CaseReport) -> dict[str, Any]:
+    without_spans = dataclasses.replace(graded.run.trace, spans=[])
+    return {
+        "case": {name: storable(value) for name, value in vars(graded.case).items()},
+        "run": run_data(dataclasses.replace(graded.run, trace=without_spans, tool_calls=())),
+        "results": [{**vars(result), "status": result.status.value} for result in graded.results],
+    }
 
 
 def _report_from(data: dict[str, Any]) -> Report:
-    cases = [
-        CaseReport(
-            index,
-            Case(**each["case"]),
-            run_from(each["run"], None),
-            [
-                EvaluationResult(**{**result, "status": Status(result["status"])})
-                for result in each["results"]
-            ],
-        )
-        for index, each in enumerate(data["cases"])
-    ]
-    return Report(**{**data, "cases": cases})
+    return Report(**{**data, "cases": [_case_from(n, each) for n, each in enumerate(data["cases"])]})
+
+
+def _case_from(index: int, data: dict[str, Any]) -> CaseReport:
+    results = [EvaluationResult(**{**each, "status": Status(each["status"])}) for each in data["results"]]
+    return CaseReport(index, Case(**data["case"]), run_from(data["run"], None), results)
 
 
 def run_data(run: Run) -> dict[str, Any]:
+    """A run as plain data, for the output of a case's item and for a stored report."""
     return {
         **{name: getattr(run, name) for name in ("run_id", "status", "error")},
         "output": storable(run.output),
         "usage": counts_of(run.usage),
-        "trace": trace_stores.as_data(run.trace),
+        "trace": trace_store.as_data(run.trace),
         "tool_calls": [dataclasses.asdict(call) for call in run.tool_calls],
         "guardrails": records_of(run.guardrail_results),
         "interruptions": [interruption_data(each) for each in run.interruptions],
     }
 
 
-def run_from(data: dict[str, Any], agent: "AgentDefinition | None") -> Run:
-    """Without its agent, it has no interruptions."""
+def run_from(data: dict[str, Any], agent: AgentDefinition | None) -> Run:
+    """The reverse of `run_data`. An interruption needs its agent, so without `agent` the run has none."""
     named = {each.name: each for each in reachable_agents(agent)} if agent else {}
+    interruptions = data["interruptions"] if agent else []
     return Run(
         data["output"],
-        trace_stores.from_data(data["trace"]),
+        trace_store.from_data(data["trace"]),
         usage_of(data["usage"]),
         data["status"],
         data["error"],
-        [
-            Interruption(**{**each, "agent": named.get(each["agent"], agent)})
-            for each in data["interruptions"]
-            if agent
-        ],
+        [Interruption(**{**each, "agent": named.get(each["agent"], agent)}) for each in interruptions],
         results_from(data["guardrails"], reachable_guardrails(agent) if agent else ()),
         run_id=data["run_id"],
         tool_calls=tuple(map(_tool_call, data["tool_calls"])),

@@ -1,4 +1,4 @@
-"""What an agent is evaluated on."""
+"""The cases that an agent is evaluated on."""
 
 import dataclasses
 import json
@@ -16,32 +16,39 @@ from papayya.errors import UserError
 
 @dataclass
 class Case:
-    """An input, with whatever is known of a good run on it."""
+    """One input to evaluate an agent on, with whatever is known about a good run on it.
+
+    Raises:
+        UserError: The input is blank, or a field has the wrong type.
+
+    Example:
+        ```python
+        Case("Where is order 7?", expected="It ships on Monday.", expected_tool="look_up_order")
+        ```
+    """
 
     input: MessageContent
+    """The message that the agent is given, as text or as a list of content parts."""
     expected: Any = None
-    """A correct answer."""
+    """A correct answer. Without one, the metric `answer_correctness` is skipped."""
     expected_tool: str | None = None
+    """The name of a tool that the agent should call, for the metric `tool_correctness`."""
     context: list[str] | None = None
-    """Passages that the answer must not contradict. The agent is not given them."""
+    """Passages that the answer must not contradict, for the metric `faithfulness`.
+
+    The agent is not given them.
+    """
     metadata: dict[str, Any] | None = None
+    """Your own data about the case. It is kept in the report, and no metric uses it."""
 
     def __post_init__(self) -> None:
-        passages = self.context or []
+        input, passages = self.input, self.context or []
+        is_message = input.strip() if isinstance(input, str) else input and isinstance(input, list)
+        are_texts = isinstance(passages, list | tuple) and all(isinstance(each, str) for each in passages)
         for name, fits, wanted in (
-            (
-                "input",
-                self.input.strip()
-                if isinstance(self.input, str)
-                else self.input and isinstance(self.input, list),
-                "a message that is not blank",
-            ),
+            ("input", is_message, "a message that is not blank"),
             ("expected_tool", isinstance(self.expected_tool, str | None), "a tool's name"),
-            (
-                "context",
-                isinstance(passages, list | tuple) and all(isinstance(each, str) for each in passages),
-                "a list of strings",
-            ),
+            ("context", are_texts, "a list of strings"),
             ("metadata", isinstance(self.metadata, dict | None), "a dict"),
         ):
             if not fits:
@@ -49,12 +56,18 @@ class Case:
 
 
 def key_of(case: Case) -> str:
-    """What a baseline knows the case by."""
+    """The case's input as text. It matches the case with the same case in an earlier report."""
     return case.input if isinstance(case.input, str) else json.dumps(case.input, default=str)
 
 
 class Dataset:
-    """Cases, in order."""
+    """An ordered collection of cases, which you can iterate over and index.
+
+    `Agent.evaluate` also takes a plain list of cases. To read cases from a file, use `from_jsonl`.
+
+    Raises:
+        UserError: Something in `cases` is not a `Case`.
+    """
 
     def __init__(self, cases: Iterable[Case]) -> None:
         if isinstance(cases, str | os.PathLike):
@@ -66,15 +79,21 @@ class Dataset:
             raise UserError(f"A dataset holds cases, as in Case(input=...), not {others[0]!r:.100}.")
 
     @classmethod
-    def from_jsonl(cls, path: str | os.PathLike[str]) -> "Dataset":
-        """Each line that is not blank is an object of `Case` fields, or a string for its input."""
+    def from_jsonl(cls, path: str | os.PathLike[str], *, encoding: str | None = None) -> "Dataset":
+        """Read a JSON Lines file. Each line is an object of `Case` fields, or a string for a case's input.
+
+        Args:
+            path: The file. Its blank lines are skipped.
+            encoding: The file's text encoding, such as `"cp1252"`. By default it is detected.
+
+        Raises:
+            UserError: The file cannot be read, or a line is not a valid case. The message names the line.
+        """
         try:
-            lines = text_files.decode(Path(path).read_bytes()).split("\n")
+            lines = text_files.decode(Path(path).read_bytes(), encoding, name=path).split("\n")
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-        return cls(
-            _read(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()
-        )
+        return cls(_parse(line, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip())
 
     def __iter__(self) -> Iterator[Case]:
         return iter(self._cases)
@@ -86,16 +105,14 @@ class Dataset:
         return self._cases[index]
 
 
-def _read(line: str, place: str) -> Case:
+def _parse(line: str, place: str) -> Case:
     try:
         data = json.loads(line)
     except (ValueError, RecursionError) as error:
         why = getattr(error, "msg", error)
         raise UserError(f"{place}: this is not valid JSON ({why}). Put each case on one line.") from None
-    fields, names = (
-        {"input": data} if isinstance(data, str) else data,
-        [each.name for each in dataclasses.fields(Case)],
-    )
+    fields = {"input": data} if isinstance(data, str) else data
+    names = [each.name for each in dataclasses.fields(Case)]
     if not isinstance(fields, dict):
         raise UserError(f'{place}: a case is a string, or an object such as {{"input": "Hi"}}.')
     if unknown := [name for name in fields if name not in names]:
