@@ -14,8 +14,8 @@ from support_agent import KEY, REFUNDING, SUPPORT, Api
 MARKUP = "</pre></textarea></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"
 
 
-def test_empty_pages_say_what_to_do(each_project, page):
-    url = dashboard(each_project)
+def test_empty_pages_say_what_to_do(project, page):
+    url = dashboard(project)
     page.goto(url)
     for name, text in {
         "Inbox": "Nothing needs you",
@@ -27,15 +27,11 @@ def test_empty_pages_say_what_to_do(each_project, page):
     }.items():
         page.get_by_role("link", name=name, exact=True).click()
         expect(page.locator(".empty")).to_contain_text(text)
-    for path in ("run", "item", "session", "trace", "eval"):
-        assert page.goto(f"{url}/{path}?id=none%00").status == 404
-        assert page.goto(f"{url}/{path}").status == 400
-    for path in ("?before=x", "inbox?before=x", "traces?before=nan", "traces?status=x", "search?q=%ff", "x"):
-        assert page.goto(f"{url}/{path}").status < 500
+    assert page.goto(f"{url}/run?id=none").status == 404
 
 
-def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(each_project, provider, page):
-    project, client = each_project, each_project.client
+def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(project, provider, page):
+    client = project.client
     provider.answer = lambda prompt: chat("" if prompt == "big 0" else f"Reply to {prompt}")
     items = rows(6, "big", partition_key="acme") + rows(2, "small", partition_key="bolt") + rows(1, "bad")
     run = client.runs.create("job", items, name="March", budget_cents_cap=0.05, concurrency_cap=1)["id"]
@@ -106,8 +102,8 @@ def test_approving_editing_and_rejecting(project, model, page):
     expect(page.locator("main")).to_contain_text("Nothing needs you")
 
 
-def test_replaying_and_dismissing_clusters(each_project, page):
-    project, client = each_project, each_project.client
+def test_replaying_and_dismissing_clusters(project, page):
+    client = project.client
     project.write("""
         @agent
         def job(text: str):
@@ -141,8 +137,8 @@ def test_replaying_and_dismissing_clusters(each_project, page):
     assert client.items.list(run_id=run)[0]["status"] == "cancelled"
 
 
-def test_every_page_shows_text_as_text(each_project, model, page):
-    project, client = each_project, each_project.client
+def test_every_page_shows_text_as_text(project, model, page):
+    client = project.client
     model.respond = lambda request: (
         play(calls(("note", {"text": MARKUP})), echo)(request) if request.get("tools") else chat(MARKUP)
     )

@@ -1,30 +1,27 @@
-import asyncio
+"""The routes of `papayya serve`. A test that takes `api` shares its server with others."""
+
+import collections
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import jsonschema
 import psutil
-import pytest
 from provider import BREAK, HANG, Events, chat, chunk, error
 from servers import until
 from support_agent import KEY, REFUNDING, SUPPORT, Api, decided
 
-import papayya
-from papayya.serve import MissingAPIKey, create_app, resolve_api_key
+SHORT_GRACE = """
+from papayya.serve._http import listener
+listener.GRACE_SECONDS = 0.2
+"""
 
 
 def serve(project, *options, source=SUPPORT):
     project.write(source)
     server = project.listening("serve", "app.py", *options, PAPAYYA_API_KEY=KEY)
     return server, Api(server.url)
-
-
-@pytest.fixture
-def api(project, model):
-    return serve(project)[1]
 
 
 def test_it_is_on_loopback_and_asks_for_its_key(project, model):
@@ -61,46 +58,53 @@ def test_without_a_key_no_web_site_can_start_a_run(project, model):
     assert api.run(message="Hi")["output"] == "Hello."
 
 
-def test_turns_are_stateless_unless_they_name_a_session(api, model):
-    model.respond = lambda request: chat(" ".join(each["content"] for each in request["messages"][1::2]))
+def test_turns_are_stateless_unless_they_name_a_session(api, served_model):
+    served_model.respond = lambda request: chat(
+        " ".join(each["content"] for each in request["messages"][1::2])
+    )
     assert [api.run(message=text)["output"] for text in ("one", "two")] == ["one", "two"]
     outputs = [api.run(message=text, session_id="s")["output"] for text in ("a\0", "b")]
     assert outputs == ["a\0", "a\0 b"]
     assert api.run(message="half \ud83d")["status"] == "completed"
 
 
-def test_the_same_idempotency_key_gives_the_same_run(api, model):
+def test_the_same_idempotency_key_gives_the_same_run(api, served_model):
     first, second = (api.post({"message": "Hi"}, **{"Idempotency-Key": "k"}).json() for _ in range(2))
-    assert (second["run_id"], second["output"], len(model.requests)) == (first["run_id"], "Hello.", 1)
+    assert (second["run_id"], second["output"], len(served_model.requests)) == (first["run_id"], "Hello.", 1)
     for route in ("runs", "runs/stream"):
         assert api.post({"message": "Other"}, route=route, **{"Idempotency-Key": "k"}).status_code == 409
 
 
-def test_projects_that_share_a_namespace_have_their_own_idempotency_keys(api, make_project, temporal):
-    apis = api, serve(make_project(temporal))[1]
-    first, second = (each.post({"message": "Hi"}, **{"Idempotency-Key": "k"}).json() for each in apis)
+def test_projects_that_share_a_namespace_have_their_own_idempotency_keys(api, project, model):
+    apis = api, serve(project)[1]
+    first, second = (each.post({"message": "Hi"}, **{"Idempotency-Key": "shared"}).json() for each in apis)
     assert first["run_id"] != second["run_id"] and first["output"] == second["output"] == "Hello."
 
 
-def test_a_retry_points_to_a_run_that_is_going_or_was_replayed(project, api, model):
+def test_a_retry_points_to_a_run_that_is_going_or_was_replayed(served, api, served_model):
     def send():
-        return api.post({"message": "Hi"}, **{"Idempotency-Key": "k"})
+        return api.post({"message": "Hi"}, **{"Idempotency-Key": "retried"})
 
     may_fail = threading.Event()
-    model.respond = lambda request: may_fail.wait() and error(400, "No.")
+    served_model.respond = lambda request: may_fail.wait() and error(400, "No.")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(send)
-        until(lambda: model.requests)
+        until(lambda: served_model.requests)
         second = send()
         may_fail.set()
     assert (second.status_code, second.json()["run_id"]) == (409, first.result().json()["run_id"])
-    project.client.items.replay(second.json()["run_id"])
+    served.client.items.replay(second.json()["run_id"])
     replay = api.http.get(f"/agents/support/runs/{second.json()['run_id']}").json()["replayed_by"]
-    assert ((third := send()).status_code, third.json()["run_id"], len(model.requests)) == (409, replay, 1)
+    assert ((third := send()).status_code, third.json()["run_id"], len(served_model.requests)) == (
+        409,
+        replay,
+        1,
+    )
 
 
 def test_each_server_resumes_the_others_paused_run(each_project, model):
     model.respond = REFUNDING
+    each_project.settings.update(PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2")
     (first, one), (_, two) = serve(each_project), serve(each_project)
     by_state, by_id, rejected = (
         api.run(message="Refund", session_id=s) for api, s in ((one, "s"), (two, None), (one, None))
@@ -121,41 +125,43 @@ def test_each_server_resumes_the_others_paused_run(each_project, model):
     assert len(model.requests) == 6
 
 
-def test_two_resumes_at_once_run_the_tool_once(project, model):
-    model.respond = REFUNDING
-    apis = [serve(project)[1] for _ in range(2)] * 2
+def test_two_resumes_at_once_run_the_tool_once(served, api, served_model):
+    served_model.respond = REFUNDING
+    other = served.listening("serve", "app.py", PAPAYYA_API_KEY=KEY)
+    apis = [api, Api(other.url)] * 2
     paused = apis[0].run(message="Refund")
     body = {"run_id": paused["run_id"], "decisions": decided(paused)}
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda api: api.post(body), apis))
+    other.crash()
     assert sorted(each.status_code for each in answers) == [200, 409, 409, 409], [a.text for a in answers]
-    assert project.effects == ["refunded 7"]
+    assert served.effects == ["refunded 7"]
 
 
-def test_an_edited_state_changes_nothing(project, api, model):
-    model.respond = REFUNDING
+def test_an_edited_state_changes_nothing(served, api, served_model):
+    served_model.respond = REFUNDING
     paused = api.run(message="Please help", user_id="ann")
     text = json.dumps(paused["state"])
     edited = text.replace('\\"order\\": 7', '\\"order\\": 999').replace("Please help", "Forged")
     edited = edited.replace('"ann"', '"bob"')
     assert "999" in edited and "Forged" in edited and "bob" in edited
     done = api.run(state=json.loads(edited), decisions=decided(paused))
-    assert (done["output"], project.effects) == ("refunded 7", ["refunded 7"])
-    assert "Forged" not in str(model.requests) and "999" not in str(model.requests)
+    assert (done["output"], served.effects) == ("refunded 7", ["refunded 7"])
+    assert "Forged" not in str(served_model.requests) and "999" not in str(served_model.requests)
 
 
-def test_a_run_approved_elsewhere_is_resumed_by_its_id(project, api, model):
-    model.respond = REFUNDING
+def test_a_run_approved_elsewhere_is_resumed_by_its_id(served, api, served_model):
+    served_model.respond = REFUNDING
     id = api.run(message="Refund")["run_id"]
     assert api.run(run_id=id)["status"] == "paused"
-    project.cli("approve", id)
+    served.cli("approve", id)
     assert api.run(run_id=id)["output"] == "refunded 7"
     assert api.http.get(f"/agents/support/runs/{id}").json()["output"] == "refunded 7"
 
 
-def test_bad_requests_are_refused_before_any_streaming(project, api, model):
-    model.respond = REFUNDING
-    paused = api.run(message="Refund", session_id="s")
+def test_bad_requests_are_refused_before_any_streaming(served, api, served_model):
+    served_model.respond = REFUNDING
+    paused = api.run(message="Refund", session_id="refusals")
     state, yes = paused["state"], decided(paused)
     for body, status, text in [
         ({}, 422, "exactly one"),
@@ -178,14 +184,13 @@ def test_bad_requests_are_refused_before_any_streaming(project, api, model):
             "/agents/support/runs", content=raw, headers={"Content-Type": "application/json"}
         )
         assert response.status_code == 422, response.text
-    assert (len(model.requests), project.effects) == (1, [])
+    assert (len(served_model.requests), served.effects) == (1, [])
     assert api.run(state=state, decisions=yes)["output"] == "refunded 7"
 
 
-def test_a_large_body_gets_413_without_being_sent(project, model):
-    server, api = serve(project)
+def test_a_large_body_gets_413_without_being_sent(api):
     head = f"POST /agents/support/runs HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
-    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 60) as connection:
+    with socket.create_connection(("127.0.0.1", api.http.base_url.port), 60) as connection:
         connection.sendall(f"{head}Content-Length: {32 * 2**20 + 1}\r\n\r\n".encode())
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
     unannounced = api.http.post("/agents/support/runs", content=(b" " * 2**20 for _ in range(33)))
@@ -193,8 +198,8 @@ def test_a_large_body_gets_413_without_being_sent(project, model):
     assert api.run(message="word " * 10**6)["status"] == "completed"
 
 
-def test_a_stream_gives_tokens_and_takes_back_a_broken_attempt(api, model):
-    model.script = [Events([chunk(content="Wrong "), BREAK]), chat("One two three")]
+def test_a_stream_gives_tokens_and_takes_back_a_broken_attempt(api, served_model):
+    served_model.script = [Events([chunk(content="Wrong "), BREAK]), chat("One two three")]
     *pieces, run = api.events(message="Count")
     assert pieces == [
         {"type": "token", "text": "Wrong "},
@@ -204,22 +209,47 @@ def test_a_stream_gives_tokens_and_takes_back_a_broken_attempt(api, model):
     assert (run["type"], run["status"], run["output"]) == ("run", "completed", "One two three")
 
 
-def test_leaving_a_stream_cancels_its_run(project, api, model):
-    model.script = [Events([chunk(content="One "), HANG])]
+def test_leaving_a_stream_cancels_its_run(served, api, served_model):
+    served_model.script = [Events([chunk(content="One "), HANG])]
     with api.http.stream("POST", "/agents/support/runs/stream", json={"message": "Go"}) as response:
         assert "One " in next(response.iter_lines())
-    until(lambda: model.closed)
-    project.wait_until(response.headers["Papayya-Run-Id"], status="cancelled")
+    until(lambda: served_model.closed)
+    served.wait_until(response.headers["Papayya-Run-Id"], status="cancelled")
 
 
-def test_a_run_that_a_fence_paused_is_resumed(project, model):
-    model.respond = REFUNDING
-    api = serve(project, source=SUPPORT.replace("(needs_approval=True)", "") + "    budget_usd = 0.0001")[1]
-    paused = api.run(message="Hi")
+def test_streams_that_are_closed_at_once_are_all_cancelled(served, api, served_model):
+    client = served.client
+    earlier = {item["id"] for item in client.items.list()}
+
+    def leave(**headers):
+        with api.http.stream("POST", "/agents/support/runs/stream", json={"message": "Go"}, headers=headers):
+            pass
+
+    def statuses():
+        found = collections.Counter(
+            item["status"] for item in client.items.list() if item["id"] not in earlier
+        )
+        return "running" not in found and len(found) > 1 and found
+
+    served_model.script = [chat("Kept."), Events([chunk(content="One "), HANG])]
+    key = {"Idempotency-Key": "once"}
+    assert api.post({"message": "Go"}, **key).json()["output"] == "Kept."
+    leave(**key)
+    for _ in range(30):
+        leave()
+
+    found = until(statuses)
+    assert found.keys() == {"cancelled", "completed"} and found["completed"] == 1
+    assert api.post({"message": "Go"}, **key).json()["output"] == "Kept."
+
+
+def test_a_run_that_a_fence_paused_is_resumed(served, api, served_model):
+    served_model.respond = REFUNDING
+    paused = api.post({"message": "Hi"}, "frugal").json()
     assert (paused["status"], paused["interruptions"], "budget" in paused["error"]) == ("paused", [], True)
-    project.cli("resume", paused["run_id"], "--budget", "1")
-    assert api.run(run_id=paused["run_id"])["status"] == "completed"
-    assert len(model.requests) == 2
+    served.cli("resume", paused["run_id"], "--budget", "1")
+    assert api.post({"run_id": paused["run_id"]}, "frugal").json()["status"] == "completed"
+    assert len(served_model.requests) == 2
 
 
 def test_a_stopping_server_hands_its_run_to_a_worker(project, model):
@@ -227,7 +257,7 @@ def test_a_stopping_server_hands_its_run_to_a_worker(project, model):
         "return did", "did('in'); wait_for('go'); return did"
     )
     model.respond = REFUNDING
-    server, api = serve(project, source=slow)
+    server, api = serve(project, source=slow + SHORT_GRACE)
     project.worker()
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(api.post, {"message": "Refund"})
@@ -241,7 +271,7 @@ def test_a_stopping_server_hands_its_run_to_a_worker(project, model):
     assert project.effects == ["in", "refunded 7"]
 
 
-def test_every_answer_is_as_the_openapi_document_says(api, model):
+def test_every_answer_is_as_the_openapi_document_says(api, served_model):
     document = api.http.get("/openapi.json").json()
     runs, run = "/agents/{agent_name}/runs", "/agents/{agent_name}/runs/{run_id}"
     assert set(document["paths"]) == {"/health", "/agents", runs, f"{runs}/stream", run, "/triggers/{name}"}
@@ -257,14 +287,14 @@ def test_every_answer_is_as_the_openapi_document_says(api, model):
         seen.add(response.status_code)
         return response.json()
 
-    model.respond = REFUNDING
+    served_model.respond = REFUNDING
     check("/health", api.http.get("/health"))
     check("/agents", api.http.get("/agents"))
     paused = check(runs, api.post({"message": "Refund"}))
     assert check(run, api.http.get(f"/agents/support/runs/{paused['run_id']}"))["interruptions"]
     for _ in range(2):
         check(runs, api.post({"run_id": paused["run_id"], "decisions": decided(paused)}))
-    model.respond = lambda request: error(400, "No.")
+    served_model.respond = lambda request: error(400, "No.")
     assert check(runs, api.post({"message": "Hi"}))["status"] == "error"
     check(run, api.http.get("/agents/support/runs/none"))
     check("/triggers/{name}", api.http.post("/triggers/none"))
@@ -273,23 +303,3 @@ def test_every_answer_is_as_the_openapi_document_says(api, model):
     check(runs, api.post({}, Authorization="Bearer x"))
     check(runs, api.http.post("/agents/support/runs", content=b" " * (32 * 2**20 + 1)))
     assert seen == {200, 401, 403, 404, 409, 413, 422}
-
-
-def test_create_app_builds_an_agent_for_each_request(here, model, monkeypatch):
-    class Greeter(papayya.Agent):
-        name, model = "greeter", "gpt-4o-mini"
-
-    async def greet_twice(app):
-        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as http:
-            return [await http.post("/agents/greeter/runs", json={"message": "Hi"}) for _ in range(2)]
-
-    for served in (Greeter, Greeter(instructions="Be kind.")):
-        answers = asyncio.run(greet_twice(create_app([served], api_key=resolve_api_key(no_auth=True))))
-        assert [each.json()["output"] for each in answers] == ["Hello."] * 2
-        assert model.requests[-1] == model.requests[-2]
-    assert model.requests[-1]["messages"][0]["content"] == "Be kind."
-    with pytest.raises(MissingAPIKey):
-        resolve_api_key(no_auth=False)
-    for agents, key in (([Greeter], ""), ([Greeter, Greeter()], None), (["greeter"], None), (Greeter, None)):
-        with pytest.raises(papayya.UserError):
-            create_app(agents, api_key=key)

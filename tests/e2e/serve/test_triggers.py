@@ -1,33 +1,16 @@
-import base64
-import hmac
-import json
-import time
+"""Deliveries to `papayya serve`, and the workers that run them."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
-import pytest
+from webhooks import SECRET, as_github, signed
 
-import papayya
-
-RAW = b"twenty-four bytes of key"
-SECRET = f"whsec_{base64.b64encode(RAW).decode()}"
 APP = """
 @papayya.trigger(name="orders", secret_env="ORDERS_SECRET")
 @agent
 def handle(order: int):
     return step(did)(f"order {order}")
 """
-
-
-def signed(body, event="event-1", age=0, key=RAW):
-    moment = str(int(time.time() - age))
-    digest = hmac.digest(key, f"{event}.{moment}.".encode() + body, "sha256")
-    signature = f"v1,b2xk v1,{base64.b64encode(digest).decode()}"  # A sender that rotates keys sends both.
-    return {"webhook-id": event, "webhook-timestamp": moment, "webhook-signature": signature}
-
-
-def as_github(body):
-    return {"X-Hub-Signature-256": f"sha256={hmac.digest(SECRET.encode(), body, 'sha256').hex()}"}
 
 
 def receiver(project):
@@ -67,30 +50,6 @@ def test_projects_that_share_a_namespace_each_run_the_same_event(project, make_p
     assert project.effects == ["order 7"]
 
 
-def test_a_delivery_that_is_unsigned_stale_or_malformed_starts_nothing(project):
-    deliver, body = receiver(project), b'{"order": 7}'
-    for headers in (
-        {},
-        signed(b'{"order": 8}'),
-        signed(body, key=b"another"),
-        signed(body, age=400),
-        signed(body, age=-400),
-        {**signed(body), "webhook-id": "posing-as-new"},
-        as_github(b"{}"),
-        {"webhook-signature": "v1,é".encode()},
-    ):
-        assert deliver(body, headers).status_code == 401
-    for wrong in (b"{", b"\xff", json.dumps({"order": "seven"}).encode()):
-        assert deliver(wrong, signed(wrong)).status_code == 422
-    assert "order" in deliver(b"{}", signed(b"{}")).json()["detail"]
-    assert project.client.items.list() == []
-
-
-def test_a_trigger_is_checked_when_it_is_defined_and_served(project):
-    for name, variable in (("a/b", "SECRET"), ("", "SECRET"), ("orders", "not a name")):
-        with pytest.raises(ValueError):
-            papayya.trigger(name=name, secret_env=variable)
-    with pytest.raises(TypeError, match="directly beneath"):
-        papayya.trigger(name="orders", secret_env="SECRET")(lambda: None)
+def test_a_trigger_is_not_served_without_its_secret(project):
     project.write(APP)
     assert "Set ORDERS_SECRET" in project.refusal("serve", "app.py", "--no-auth")

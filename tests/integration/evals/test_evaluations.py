@@ -1,76 +1,29 @@
 """Evaluations."""
 
 import asyncio
-import json
 import re
-import threading
 import uuid
 
 import pytest
-from provider import calls, chat, error
-from servers import until
+from judged_agent import Helper, evaluate, world
+from provider import error
 
 from papayya import (
-    Agent,
     Case,
     CreditExhausted,
     Dataset,
     PapayyaAPIError,
     Status,
-    UserError,
     WorkloadPaused,
     db,
-    tool,
 )
-from papayya.testing import ScriptedModel, offline
 
 CALL_USD = 0.00021
-GOOD = {
-    "task_completion": {"reason": "done", "score": 1},
-    "answer_correctness": {"reason": "agrees", "score": 0.9},
-    "answer_relevance": {"statements": [{"statement": "a", "verdict": "relevant"}]},
-    "faithfulness": {
-        "claims": [{"claim": c, "verdict": v} for c, v in (("x", "contradicted"), ("y", "unmentioned"))]
-    },
-}
-
-
-@tool
-def look():
-    return "found"
-
-
-@tool(needs_approval=True)
-def pay():
-    raise AssertionError
-
-
-class Helper(Agent):
-    name, model, tools = "helper", "gpt-4o-mini", [look, pay]
-
-
-def world(**verdicts):
-    """The agent calls the tool that its message names, and the judge gives these verdicts."""
-
-    def respond(request):
-        first, last = request["messages"][0]["content"], request["messages"][-1]
-        if metric := re.search(r"on the metric (\w+)", first):
-            verdict = {**GOOD, **verdicts}[metric[1]]
-            return verdict if isinstance(verdict, tuple) else chat(json.dumps(verdict))
-        if first.startswith("broken"):
-            return error(400)
-        return calls(first) if last["role"] == "user" and first in ("look", "pay") else chat("An answer.")
-
-    return respond
 
 
 @pytest.fixture
 def agent():
     return Helper(name=f"helper-{uuid.uuid4().hex}")
-
-
-def evaluate(agent, cases, **options):
-    return asyncio.run(agent.evaluate(cases, **options))
 
 
 def statuses(case):
@@ -151,53 +104,6 @@ def test_it_stops_at_its_budget_and_goes_on_under_a_higher_one(here, model, agen
         evaluate(agent, cases, budget_usd=5 * CALL_USD)
     assert len(model.requests) <= 7 and asyncio.run(db.evals().list(agent=agent.name)) == []
     assert evaluate(agent, cases, budget_usd=1).pass_rate == 1 and len(model.requests) == 12
-
-
-def test_killed_halfway_it_pays_only_for_what_is_missing(each_project, model):
-    respond, go = world(), threading.Event()
-    model.respond = lambda request: (len(model.requests) != 8 or go.wait()) and respond(request)
-    each_project.write('class Helper(Agent):\n    name, model = "helper", "gpt-4o-mini"')
-    (each_project.folder / "cases.jsonl").write_text("".join(f'"hi {n}"\n' for n in range(5)))
-    command = ("eval", "app.py", "cases.jsonl", "--concurrency", "1")
-    first = each_project.start("-m", "papayya", *command)
-    until(lambda: len(model.requests) == 8)
-    first.crash()
-    go.set()
-
-    assert "5 passed, 0 failed" in each_project.cli(*command).stdout and len(model.requests) == 15 + 1
-    model.respond = world(task_completion={"score": 0.5})
-    again = json.loads(each_project.cli(*command, "--json", expect=1).stdout)
-    assert (again["score"], again["cases"][0]["regressed"], len(model.requests)) == (0.5, True, 31)
-    assert "paused" in each_project.cli(*command, "--budget", "0.0001", expect=3).stderr
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["{oops", "7", '{"expected": "x"}', '{"input": "a", "expect": 1}', '{"input": "a", "context": "b"}'],
-)
-def test_a_bad_line_is_named_by_its_number(tmp_path, line):
-    good = '\ufeff"one\u2028line"\r\n\r\n{"input": "two", "expected": 2}\r\n'
-    (path := tmp_path / "cases.jsonl").write_bytes(good.encode())
-    dataset = Dataset.from_jsonl(path)
-    assert (len(dataset), dataset[1], next(iter(dataset)).input) == (2, Case("two", 2), "one\u2028line")
-    path.write_bytes((good + line).encode())
-    with pytest.raises(UserError, match=r"cases\.jsonl, line 4: "):
-        Dataset.from_jsonl(path)
-
-
-def test_misuse_is_refused_and_offline_needs_no_server(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for agent, options in (
-        (Helper(model=ScriptedModel()), {}),
-        (Helper(), {"thresholds": {"tone": 1}}),
-        (Helper(), {"threshold": 90}),
-        (Helper(), {"run_id": " "}),
-    ):
-        with pytest.raises(UserError):
-            evaluate(agent, [Case("hi")], **options)
-    with offline(ScriptedModel("Hi.", GOOD["task_completion"], GOOD["answer_relevance"])):
-        assert (evaluate(Helper(), [Case("hi")]).pass_rate, evaluate(Helper(), []).pass_rate) == (1, 0)
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_it_goes_on_after_a_top_up_and_reports_no_false_failure(here, model, agent):

@@ -1,0 +1,107 @@
+"""What the pages read from each database, without a browser. The rows are written straight to the ledger."""
+
+import asyncio
+import html
+import re
+
+import pytest
+from starlette.testclient import TestClient
+
+from papayya import Case, CaseReport, Report, Run, Trace, db
+from papayya._ledger.open_databases import Database
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._statuses import ItemStatus
+from papayya.dashboard.app import create_dashboard
+from papayya.evals import report_store
+from papayya.models.interface import Usage
+
+ODD = "<img src=x>\u202e\0\ud83d"
+
+
+@pytest.fixture
+def http(each_project, monkeypatch):
+    each_project.set_env(monkeypatch)
+    with TestClient(create_dashboard(None), "http://localhost") as http:
+        yield http
+
+
+def write(operation, *arguments):
+    Database().opening().result().write(operation, *arguments).result()
+
+
+def add_run(connection, id, *items):
+    """Each item is given as its final status and its other fields."""
+    run_rows.create(connection, run_rows.RunRow(id=id, agent="job", name=ODD, exhausted=True))
+    for n, (status, fields) in enumerate(items):
+        row = item_rows.ItemRow(id=f"{id}-{n}", run_id=id, agent="job", item_id=f"{id}-key-{n}", **fields)
+        item_rows.create(connection, row, '"input"')
+        item_rows.change_status(connection, row, status, ODD if status == ItemStatus.FAILED else None)
+
+
+def text(response):
+    assert response.status_code == 200, response.url
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def links(response):
+    return [html.unescape(link) for link in re.findall(r'<a [^>]*href="(/[^"#]*)', response.text)]
+
+
+def next_page(http, response):
+    [link] = [link for link in links(response) if "before=" in link]
+    return http.get(link)
+
+
+def test_an_empty_ledger_has_every_page_and_refuses_bad_addresses(http):
+    for path in ("", "inbox", "agents", "sessions", "traces", "evals", "cluster?id=", "search?q="):
+        assert 'class="card empty"' in http.get(f"/{path}").text
+    for path in ("run", "item", "session", "trace", "eval"):
+        assert http.get(f"/{path}?id=none%00").status_code == 404
+        assert http.get(f"/{path}").status_code == 400
+    for path in ("?before=x", "inbox?before=x", "traces?before=nan", "traces?status=x", "search?q=%ff", "x"):
+        assert http.get(f"/{path}").status_code < 500
+
+
+def test_a_runs_figures_filters_and_pages(http):
+    acme, bolt = ({"partition_key": name, "cost_nanos": 10**7} for name in ("acme", "bolt"))
+    worked = [(ItemStatus.COMPLETED, acme)] * 25 + [(ItemStatus.COMPLETED, bolt)] * 2
+    degraded = ItemStatus.COMPLETED, {**acme, "degraded_steps": 1}
+    write(add_run, "march", *worked, degraded, (ItemStatus.FAILED, {}))
+
+    run = http.get("/run?id=march")
+    for page in (run, http.get("/")):
+        assert "27 ok, 1 degraded, 1 failed" in text(page)
+        assert "acme 26 96% $0.2600 bolt 2 100% $0.0200 (none) 1 0%" in text(page)
+        assert sum(map(int, re.findall(r": (\d+) ok, ", page.text))) == 27  # The bars of the chart.
+        assert page.text.partition("Dearest items")[2].partition("</table>")[0].count("march-key-") == 8
+
+    def listed(response):
+        return [int(n) for n in re.findall(r"march-key-(\d+)", response.text.partition('id="items"')[2])]
+
+    assert listed(run) + listed(next_page(http, run)) == list(range(29))[::-1]
+    assert [listed(http.get(f"/run?id=march&show={name}")) for name in ("degraded", "failed")] == [[27], [28]]
+    assert http.get("/run?id=march&show=other").status_code == 400
+    assert "job none 27 ok, 1 degraded, 1 failed 29 93%" in text(http.get("/agents"))
+    assert re.search(r'id="waiting">(\d+)', run.text)[1] == "2"
+
+
+def test_every_link_leads_to_a_page_that_shows_odd_text_as_text(http):
+    write(add_run, "odd", (ItemStatus.FAILED, {"partition_key": ODD, "cost_nanos": 1}))
+    messages = [{"role": "user", "content": f"{ODD} message {n}."} for n in range(101)]
+    asyncio.run(db.session(ODD).add_items(messages))
+    asyncio.run(db.traces().save(trace := Trace("trace-1", ODD, 1.0, session_id=ODD)))
+    case = CaseReport(0, Case(ODD), Run(ODD, trace, Usage(), "completed", run_id="odd-0"), [])
+    write(report_store.save, Report(ODD, [case], run_id="odd", created_at="2026-01-01T00:00:00+00:00"))
+
+    found, showing = ["/", "/search?q=odd"], set()
+    for path in found:
+        response = http.get(path)
+        assert "<img src=x" not in response.text and "\u202e" not in response.text
+        showing |= {path.partition("?")[0]} if "<img src=x>" in text(response) else set()
+        found += [link for link in dict.fromkeys(links(response)) if link not in found]
+    pages = "/ /run /item /search /inbox /cluster /sessions /session /traces /trace /evals /eval"
+    assert showing == set(pages.split())
+
+    latest = http.get(next(link for link in found if link.startswith("/session?")))
+    shown = [re.findall(r"message (\d+)\.", page.text) for page in (next_page(http, latest), latest)]
+    assert shown == [["0"], [str(n) for n in range(1, 101)]]
