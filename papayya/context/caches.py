@@ -1,4 +1,4 @@
-"""Caches for your own code. No agent uses one by itself."""
+"""Key-value caches for users' own code, such as tools. An agent never uses one by itself."""
 
 import json
 import math
@@ -19,24 +19,29 @@ from papayya.context._storage import json_text
 
 
 class Cache(Protocol):
+    """A key-value cache whose entries can expire, such as `MemoryCache`, `SQLiteCache` or `db.cache()`."""
+
     async def get(self, key: str) -> Any:
-        """`None` if it is absent or has expired."""
+        """Return the key's value, or `None` if it is absent or has expired."""
 
     async def set(self, key: str, value: Any, ttl: float | None = None) -> None:
-        """`ttl` is in seconds. `None` never expires."""
+        """Store a value for `ttl` seconds, or for ever if `ttl` is `None`."""
 
-    async def delete(self, key: str) -> None: ...
+    async def delete(self, key: str) -> None:
+        """Remove the key, if it is there."""
 
-    async def clear(self) -> None: ...
+    async def clear(self) -> None:
+        """Remove every key."""
 
 
 class MemoryCache:
-    """Holds any object, within the process."""
+    """A `Cache` in this process's memory. It can hold any object, and has no limit on its size."""
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Any, float]] = {}
 
     async def get(self, key: str) -> Any:
+        """Return the key's value, or `None` if it is absent or has expired."""
         value, expires_at = self._entries.get(key, (None, math.inf))
         if expires_at > time.time():
             return value
@@ -44,20 +49,26 @@ class MemoryCache:
         return None
 
     async def set(self, key: str, value: Any, ttl: float | None = None) -> None:
+        """Store a value for `ttl` seconds, or for ever if `ttl` is `None`."""
         self._entries[key] = value, time.time() + _seconds(ttl)
 
     async def delete(self, key: str) -> None:
+        """Remove the key, if it is there."""
         self._entries.pop(key, None)
 
     async def clear(self) -> None:
+        """Remove every key."""
         self._entries.clear()
 
 
 class _StoredCache:
+    """A cache in a table that is created on first use. An expired entry is deleted when it is next read."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def get(self, key: str) -> Any:
+        """Return the key's value, or `None` if it is absent or has expired."""
         ledger = await self._open()
         text, has_expired = await result_of(ledger.read(_look_up, _digest(key)))
         if has_expired:
@@ -65,13 +76,21 @@ class _StoredCache:
         return None if text is None or has_expired else json.loads(text)
 
     async def set(self, key: str, value: Any, ttl: float | None = None) -> None:
+        """Store a value for `ttl` seconds, or for ever if `ttl` is `None`.
+
+        Raises:
+            TypeError: The key is not a string, or the value is not JSON data.
+            ValueError: `ttl` is not a number.
+        """
         row = {"digest": _digest(key), "key": key, "value": json_text.dumps(value, "A stored cache")}
         await result_of((await self._open()).write(_store, row, _seconds(ttl)))
 
     async def delete(self, key: str) -> None:
+        """Remove the key, if it is there."""
         await result_of((await self._open()).write(_remove, digest=_digest(key)))
 
     async def clear(self) -> None:
+        """Remove every key."""
         await result_of((await self._open()).write(_remove))
 
     async def _open(self) -> Ledger:
@@ -82,14 +101,18 @@ class _StoredCache:
 
 
 class SQLiteCache(_StoredCache):
-    """Holds JSON values in a SQLite file: `db.sqlite_path()` by default."""
+    """A `Cache` of JSON values in a SQLite file, which outlives the process.
+
+    Args:
+        db_path: The file, by default `db.sqlite_path()`. A relative path starts from the project's root.
+    """
 
     def __init__(self, db_path: str | os.PathLike[str] | None = None) -> None:
         super().__init__(Database(db_path, sqlite=True))
 
 
 def cache() -> Cache:
-    """Holds JSON values in the configured database."""
+    """Return a `Cache` of JSON values in the configured database, shared by every process that uses it."""
     return _StoredCache(Database())
 
 
@@ -100,7 +123,7 @@ def _seconds(ttl: float | None) -> float:
 
 
 def _digest(key: str) -> str:
-    """An index cannot hold a key of any length."""
+    """The primary key for a cache key, since an index cannot hold very long text."""
     if not isinstance(key, str):
         raise TypeError(f"A cache's key must be a string, not a {type(key).__name__}.")
     return digests.digest(key)
@@ -127,18 +150,16 @@ def _create(db: sa.Connection) -> None:
 
 
 def _look_up(db: sa.Connection, digest: str) -> tuple[str | None, bool]:
+    """The entry's JSON text, or `None`, and whether the entry has expired."""
     row = db.execute(_TABLES[db.dialect.name].select().filter_by(digest=digest)).first()
-    return (
-        (row.value, row.expires_at is not None and row.expires_at <= hosts.now(db)) if row else (None, False)
-    )
+    if row is None:
+        return None, False
+    return row.value, row.expires_at is not None and row.expires_at <= hosts.now(db)
 
 
 def _store(db: sa.Connection, row: dict[str, str], seconds: float) -> None:
-    upsert_row(
-        db,
-        _TABLES[db.dialect.name],
-        {**row, "expires_at": None if seconds == math.inf else hosts.now(db) + seconds},
-    )
+    expires_at = None if seconds == math.inf else hosts.now(db) + seconds
+    upsert_row(db, _TABLES[db.dialect.name], {**row, "expires_at": expires_at})
 
 
 def _evict(db: sa.Connection, digest: str) -> None:

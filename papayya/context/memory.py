@@ -1,4 +1,4 @@
-"""Lasting facts about users, found by meaning."""
+"""`Memory`: lasting facts about users that can be searched by meaning."""
 
 import contextlib
 import json
@@ -7,12 +7,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import sqlalchemy as sa
 
 from papayya._ledger.open_databases import Database
 from papayya._ledger.store_tables import spaces, vectors
+from papayya._util.options import MustBe, check_value
 from papayya._util.threads import result_of
 from papayya.context._storage import json_text, locks
 from papayya.context._vectors.collection import VectorCollection, check_search, check_store, record_change
@@ -24,11 +25,13 @@ from papayya.models.interface import Model, ModelRequest
 from papayya.models.reply_reader import field
 
 NEAR_DUPLICATE = 0.1
-"""The L2 distance within which a text is already remembered."""
+"""A text within this L2 distance of a stored memory counts as that memory."""
 MAX_FACTS = 50
-"""From one conversation."""
+"""The most facts that are kept from one conversation."""
 
 logger = logging.getLogger("papayya")
+
+_MemoryId = Annotated[int, MustBe("the whole number that `remember` returned")]
 
 _EXTRACTION = (
     "You keep an assistant's long-term notes on one user. Read the conversation, and list the facts about "
@@ -41,40 +44,69 @@ _EXTRACTION = (
 
 @dataclass(frozen=True)
 class MemoryMatch:
+    """A memory that a search has found."""
+
     id: int
+    """The id that `Memory.forget` takes."""
     text: str
+    """The remembered fact."""
     metadata: dict[str, Any] | None
+    """What was given to `Memory.remember` with the fact."""
     distance: float
+    """The L2 distance between the memory's embedding and the query's. Smaller is nearer."""
 
 
 class MemoryLike(Protocol):
-    """What an agent's `memory` needs."""
+    """The interface of an agent's `memory`. Implement it to use a memory system of your own."""
 
     async def search(self, query: str, *, user_id: str | None = None, k: int = 5) -> Sequence[Any]:
-        """Each result has a `text`."""
+        """Return up to `k` of the user's memories, best first. Each has a `text` attribute."""
 
     async def remember_from_conversation(
         self, conversation: str, *, user_id: str | None, model: Any
-    ) -> list[str]: ...
+    ) -> list[str]:
+        """Store what is worth keeping from a run's text, and return it. `model` is the agent's model."""
 
 
 class MemoryStore(Protocol):
-    """Keeps a `Memory`'s vectors elsewhere. `None` is a user of its own."""
+    """A vector store of your own, to pass as `Memory(store=...)`.
+
+    It must keep users' memories apart. A `user_id` of `None` is one more user, and does not mean all of them.
+    """
 
     async def add(
         self, *, user_id: str | None, text: str, embedding: list[float], metadata: dict[str, Any] | None
-    ) -> int: ...
+    ) -> int:
+        """Store a memory for the user, and return its id."""
 
     async def search(self, *, user_id: str | None, embedding: list[float], k: int) -> list[MemoryMatch]:
-        """Nearest first, by L2 distance."""
+        """Return the user's `k` memories that are nearest to the embedding by L2 distance, nearest first."""
 
-    async def delete(self, *, user_id: str | None, memory_id: int) -> None: ...
+    async def delete(self, *, user_id: str | None, memory_id: int) -> None:
+        """Delete the memory, if it exists and belongs to the user."""
 
 
 class Memory:
-    """Each `user_id`, `None` included, has memories that no other can find.
+    """Lasting facts about users, searchable by meaning.
 
-    They are in the configured database, or the SQLite file `db_path`, or a `store` of your own.
+    Each `user_id`, including `None`, has its own memories, which no other can find.
+
+    Example:
+        ```python
+        memory = Memory()
+        await memory.remember("Ann wears size 38.", user_id="ann")
+        matches = await memory.search("What size does Ann wear?", user_id="ann")
+        ```
+
+    Args:
+        model: The embedding model, which is called through an OpenAI-style endpoint.
+        dimensions: The size of the vectors. It is required, except for `text-embedding-3-small` and
+            `text-embedding-3-large`.
+        store: A vector store of your own. By default the memories are in the configured database.
+        db_path: A SQLite file to keep the memories in. It cannot be combined with `store`.
+
+    Raises:
+        UserError: An argument is not valid.
     """
 
     def __init__(
@@ -92,56 +124,62 @@ class Memory:
     async def remember(
         self, text: str, *, user_id: str | None = None, metadata: dict[str, Any] | None = None
     ) -> int:
-        """The new memory's id, or that of one that already says nearly the same."""
+        """Store a fact, and return its id. If a memory says nearly the same, return that one's id instead.
+
+        Raises:
+            UserError: The text is blank, or `user_id` is neither a string nor `None`.
+            TypeError: `metadata` is not JSON data.
+        """
         if not (isinstance(text, str) and text.strip()):
             raise UserError(f"A memory must be a string that is not blank, not {text!r}.")
-        whose = _whose(user_id)
-        written = (
-            None if metadata is None or self._store is not None else json_text.dumps(metadata, "metadata")
-        )
+        owner = _owner(user_id)
+        needs_json = metadata is not None and self._store is None
+        as_json = json_text.dumps(metadata, "metadata") if needs_json else None
         vector = await self._embedder.embed(text)
         if (store := self._store) is not None:
             near = await store.search(user_id=user_id, embedding=floats_of(vector), k=1)
             if near and near[0].distance <= NEAR_DUPLICATE:
                 return near[0].id
             return await store.add(user_id=user_id, text=text, embedding=floats_of(vector), metadata=metadata)
-        space = VectorCollection.of(await self._database.open(), whose, self._embedder)
-        async with locks.acquire(space.ledger, space.id, "another write to this user's memory"):
-            if (hits := await space.nearest(vector, 1)) and hits[0].distance <= NEAR_DUPLICATE:
+        collection = VectorCollection.of(await self._database.open(), owner, self._embedder)
+        async with locks.acquire(collection.ledger, collection.id, "another write to this user's memory"):
+            if (hits := await collection.nearest(vector, 1)) and hits[0].distance <= NEAR_DUPLICATE:
                 return hits[0].id
-            row = {"text": text, "metadata": written, "embedding": vector}
-            return await result_of(space.ledger.write(_add, space, row))
+            row = {"text": text, "metadata": as_json, "embedding": vector}
+            return await result_of(collection.ledger.write(_add, collection, row))
 
     async def search(self, query: str, *, user_id: str | None = None, k: int = 5) -> list[MemoryMatch]:
-        """Nearest first."""
-        whose = _whose(user_id)
+        """Return the user's `k` memories that are nearest to the query, nearest first.
+
+        `k` is at most 1,000. Only memories that were stored with the same model and dimensions are found.
+        """
+        owner = _owner(user_id)
         if not check_search(query, k):
             return []
         vector = await self._embedder.embed(query)
         if self._store is not None:
             return list(await self._store.search(user_id=user_id, embedding=floats_of(vector), k=k))
-        hits = await VectorCollection.of(await self._database.open(), whose, self._embedder).nearest(
-            vector, k
-        )
-        return [
-            MemoryMatch(hit.id, hit.text, json.loads(hit.metadata or "null"), hit.distance) for hit in hits
-        ]
+        collection = VectorCollection.of(await self._database.open(), owner, self._embedder)
+        hits = await collection.nearest(vector, k)
+        return [MemoryMatch(h.id, h.text, json.loads(h.metadata or "null"), h.distance) for h in hits]
 
     async def forget(self, memory_id: int, *, user_id: str | None = None) -> None:
-        """An id that is missing, or another user's, has no effect."""
+        """Delete a memory. An id that does not exist, or that is another user's, has no effect."""
         if self._store is not None:
             return await self._store.delete(user_id=user_id, memory_id=memory_id)
-        if type(memory_id) is not int:
-            raise UserError(f"forget takes a memory's id, which is a whole number, not {memory_id!r}.")
-        space = VectorCollection.of(await self._database.open(), _whose(user_id), self._embedder)
+        check_value("memory_id", memory_id, _MemoryId, UserError)
+        collection = VectorCollection.of(await self._database.open(), _owner(user_id), self._embedder)
         if 0 < memory_id < 2**63:
-            await result_of(space.ledger.write(_delete, space.owner, memory_id))
+            await result_of(collection.ledger.write(_delete, collection.owner, memory_id))
         return None
 
     async def remember_from_conversation(
         self, conversation: str, *, user_id: str | None, model: str | Model
     ) -> list[str]:
-        """Have the model pick out the lasting facts, and store them. An unreadable reply gives none."""
+        """Have `model` pick out up to 50 lasting facts from the conversation, store them, and return them.
+
+        If the model's reply cannot be read, a warning is logged and nothing is stored.
+        """
         request = ModelRequest([{"role": "user", "content": conversation}], _EXTRACTION)
         response = await MeteredModel(model, "extract").get_response(request)
         facts = _facts_in(request_cleanup.text_of(field(response, "output", 0, "content")))
@@ -150,14 +188,15 @@ class Memory:
         return facts
 
 
-def _whose(user_id: object) -> list[str | None]:
+def _owner(user_id: object) -> list[str | None]:
+    """The name of a user's collection of vectors."""
     if user_id is not None and not isinstance(user_id, str):
         raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")
     return ["memory", user_id]
 
 
 def _facts_in(reply: str) -> list[str]:
-    """The array may come in a code fence, in an object, or after reasoning."""
+    """The strings in a reply's JSON array, which may be in a code fence or an object, or after reasoning."""
     found = re.search(r"\[.*\]", reply.rpartition("</think>")[2][:100_000], re.S)
     with contextlib.suppress(ValueError, RecursionError):
         facts = (fact.strip() for fact in json.loads(found[0] if found else "") if isinstance(fact, str))
@@ -166,13 +205,13 @@ def _facts_in(reply: str) -> list[str]:
     return []
 
 
-def _add(db: sa.Connection, space: VectorCollection, row: dict[str, Any]) -> int:
-    space.create(db)
-    record_change(db, space.id, 1)
-    return space.insert(db, [row])[0]
+def _add(db: sa.Connection, collection: VectorCollection, row: dict[str, Any]) -> int:
+    collection.create(db)
+    record_change(db, collection.id, 1)
+    return collection.insert(db, [row])[0]
 
 
 def _delete(db: sa.Connection, owner: str, id: int) -> None:
     own = vectors.c.space.in_(sa.select(spaces.c.id).filter_by(owner=owner))
-    if space := db.scalar(vectors.delete().where(vectors.c.id == id, own).returning(vectors.c.space)):
-        record_change(db, space, -1)
+    if collection := db.scalar(vectors.delete().where(vectors.c.id == id, own).returning(vectors.c.space)):
+        record_change(db, collection, -1)

@@ -9,24 +9,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from papayya._util.threads import in_thread, result_of
 from papayya.context._knowledge import chunker
 from papayya.errors import message_of
 
 logger = logging.getLogger("papayya")
 
 _QUICK_SECONDS, _SLOW_SHARE = 0.01, 0.05
-"""A walk that takes longer than the first is repeated for at most the second's share of the time."""
+"""If a scan takes longer than `_QUICK_SECONDS`, scans may use only `_SLOW_SHARE` of the time."""
 _CLOCK_TICK_NANOS = 2 * 10**9
-"""A file that changed this lately may change again without its times showing it."""
+"""The coarsest clock of a file system. A file newer than this can change without its times changing."""
 
 FileDigests = dict[str, str]
-"""The digest of each file's content, by its path. It is empty for a file that cannot be opened."""
+"""The digest of each file's content, by its path. The digest is empty if the file cannot be opened."""
 
 _folders: dict[tuple[int, Path, str | None], "FolderWatcher"] = {}
 
 
 class FolderWatcher:
-    """Its methods block."""
+    """Finds and reads the documents in a directory. `scan` and `read` block."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self._encoding = path, encoding
@@ -45,11 +46,11 @@ class FolderWatcher:
 
     @property
     def recent_scan(self) -> FileDigests | None:
-        """The last look, if the folder is too large to be walked again so soon."""
+        """The last scan's result, if the directory is too large to be scanned again so soon."""
         return self._files if time.monotonic() < self._good_until else None
 
     def scan(self) -> FileDigests:
-        """The same object, for as long as nothing has changed."""
+        """List the documents. While nothing changes, each call returns the same object."""
         with self._lock:
             started = time.thread_time()
             found = dict(self._walk(str(self.path), set()))
@@ -58,22 +59,19 @@ class FolderWatcher:
             files = {path: digest for path, (_, digest) in sorted(self._known.items())}
             if self._files is None or files != self._files:
                 self._files = files
-                self.problems = {
-                    path: why
-                    for path, why in self.problems.items()
-                    if files.get(path) == "" or Path(path).is_dir()
-                }
+                unopened = {path for path in self.problems if files.get(path) == "" or Path(path).is_dir()}
+                self.problems = {path: why for path, why in self.problems.items() if path in unopened}
                 if not files:
-                    logger.warning(
-                        "There is no knowledge in %s. Put %s files there.",
-                        self.path,
-                        ", ".join(chunker.SUFFIXES),
-                    )
+                    suffixes = ", ".join(chunker.SUFFIXES)
+                    logger.warning("There is no knowledge in %s. Put %s files there.", self.path, suffixes)
             self._good_until = time.monotonic() + (took / _SLOW_SHARE if took > _QUICK_SECONDS else 0)
             return self._files
 
+    async def scan_in_thread(self) -> FileDigests:
+        return await result_of(in_thread(self.scan, name="papayya-read"))
+
     def read(self, path: str) -> tuple[str, list[str]] | None:
-        """The digest of what the file holds now, and its chunks. `None` if it cannot be read."""
+        """The file's current digest and its chunks, or `None` if it cannot be read."""
         try:
             data = _content(path)
             chunks = chunker.chunks_of(Path(path), data, self._encoding)
@@ -87,17 +85,15 @@ class FolderWatcher:
         try:
             own = Path(folder).stat()
             with os.scandir(folder) as listing:
-                entries = sorted(
-                    (each for each in listing if not each.name.startswith(".")), key=lambda each: each.name
-                )
+                entries = [entry for entry in listing if not entry.name.startswith(".")]
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 self._record_problem(folder, error)
             return
-        if (own.st_dev, own.st_ino) in seen:  # A link has led here again.
+        if (own.st_dev, own.st_ino) in seen:  # A symbolic link has led back to this folder.
             return
         seen.add((own.st_dev, own.st_ino))
-        for entry in entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
             try:
                 status = entry.stat()
             except OSError:
@@ -108,12 +104,13 @@ class FolderWatcher:
                 yield entry.path, status
 
     def _identify(self, path: str, status: os.stat_result | None) -> tuple[object, str]:
+        """The file's metadata, if that can be trusted to show the next change, and its digest."""
         mark = status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if mark and (known := self._known.get(path)) and known[0] == mark:
             return known
-        is_settled = status and abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NANOS
+        is_old = status and abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NANOS
         try:
-            return mark if is_settled else None, self._digest(path, _content(path))
+            return mark if is_old else None, self._digest(path, _content(path))
         except (OSError, ValueError) as error:
             self._record_problem(path, error)
             return None, ""
@@ -125,6 +122,7 @@ class FolderWatcher:
         return f"{hashlib.blake2b(data, digest_size=16).hexdigest()}{suffix}{encoding}"
 
     def _record_problem(self, path: str, error: Exception) -> None:
+        """Remember why a file is left out, and log it unless the same reason was logged before."""
         why = getattr(error, "strerror", None) or message_of(error)
         if self.problems.get(path) != why:
             self.problems[path] = why

@@ -1,4 +1,4 @@
-"""Embeds the chunks of files in batches, and keeps count."""
+"""Embeds the chunks of files in batches, and counts what that costs."""
 
 import contextlib
 import logging
@@ -22,43 +22,51 @@ logger = logging.getLogger("papayya")
 
 @dataclass(kw_only=True)
 class Ingestion:
-    """What one ingest did."""
+    """What one ingestion of a `Knowledge` did and cost. Read it from `knowledge.last_ingestion`."""
 
     chunks: int = 0
-    """Those that it wrote."""
+    """The number of chunks that were written."""
     usage: Usage = field(default_factory=Usage)
+    """The embedding model's requests and tokens."""
     cost_usd: float | None = 0.0
-    """`None` if the model has no price."""
+    """The cost in dollars, or `None` if the model has no price."""
     unreadable: dict[str, str] = field(default_factory=dict)
-    """The files that are left out, and why."""
+    """The reason why each file was left out, by its path."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """A piece of the file at `source`. `document` is the caller's own id for that version of the file."""
+
     source: str
     document: Any
     position: int
     text: str
 
 
-Keep = Callable[[Sequence[tuple[Chunk, Vector]]], Awaitable[None]]
-
-
+@dataclass
 class ChunkBatcher:
-    """Chunks go in, and `keep` gets each batch of them with its vectors, in order."""
+    """Reads files, and embeds their chunks in batches. It adds the usage and the cost to `ingestion`."""
 
-    def __init__(self, folder: FolderWatcher, embedder: Embedder, keep: Keep, done: Ingestion) -> None:
-        self._folder, self._embedder, self._keep, self._done = folder, embedder, keep, done
-        self._batch: list[Chunk] = []
-        self._bytes = self._files_read = self._files = 0
-        self._draw: Callable[[str], object] = partial(logger.info, "%s")
+    folder: FolderWatcher
+    embedder: Embedder
+    ingestion: Ingestion
+    file_count: int
+    save: Callable[[Sequence[tuple[Chunk, Vector]]], Awaitable[None]]
+    """Receives each batch of chunks with their vectors, in order."""
+    show_progress: Callable[[str], object]
+    _batch: list[Chunk] = field(default_factory=list)
+    _bytes: int = 0
+    _files_read: int = 0
 
     async def read(self, path: str) -> tuple[str, list[str]] | None:
-        read = await result_of(in_thread(partial(self._folder.read, path), name="papayya-read"))
+        """The file's digest and chunks, or `None` if it cannot be read."""
+        read = await result_of(in_thread(partial(self.folder.read, path), name="papayya-read"))
         self._files_read += 1
         return read
 
     async def add(self, chunk: Chunk) -> None:
+        """Add a chunk to the batch. If the batch is full, it is embedded first."""
         size = len(chunk.text.encode(errors="replace")) + 2
         if len(self._batch) == BATCH_TEXTS or self._bytes + size > BATCH_BYTES:
             await self.flush()
@@ -66,40 +74,40 @@ class ChunkBatcher:
         self._bytes += size
 
     async def flush(self) -> None:
-        batch, self._batch, self._bytes, done = self._batch, [], 0, self._done
+        """Embed and save the chunks that are waiting."""
+        batch, self._batch, self._bytes, total = self._batch, [], 0, self.ingestion
         if not batch:
             return
-        request = EmbeddingRequest(self._embedder, [chunk.text for chunk in batch], may_skip=True)
-        # The vectors are kept by the store, and only the usage by the step.
-        paid = await metered_calls.call_metered("embed", self._embedder, None, request.send)
+        request = EmbeddingRequest(self.embedder, [chunk.text for chunk in batch], may_skip=True)
+        # The step records only the usage. The vectors go to the store.
+        result = await metered_calls.call_metered("embed", self.embedder, None, request.send)
+        embedded = []
         for chunk, vector in zip(batch, request.vectors, strict=True):
-            if not vector:
-                logger.warning(
-                    "Chunk %d of %r is left out: the embedding model refuses it.",
-                    chunk.position + 1,
-                    chunk.source,
-                )
-        if kept := [(chunk, vector) for chunk, vector in zip(batch, request.vectors, strict=True) if vector]:
-            await self._keep(kept)
-        done.chunks += len(kept)
-        done.usage.add(usage_in(paid))
-        cost = cost_of(read_reply(paid))
-        done.cost_usd = None if cost is None or done.cost_usd is None else done.cost_usd + cost
-        price = "unpriced" if done.cost_usd is None else f"${done.cost_usd:.4f}"
-        self._draw(
-            f"Embedding {self._folder.path.name}: file {self._files_read:,} of {self._files:,}, "
-            f"{done.chunks:,} chunks, {done.usage.total_tokens:,} tokens, {price}"
+            if vector:
+                embedded.append((chunk, vector))
+            else:
+                message = "Chunk %d of %r is left out: the embedding model refuses it."
+                logger.warning(message, chunk.position + 1, chunk.source)
+        if embedded:
+            await self.save(embedded)
+        total.chunks += len(embedded)
+        total.usage.add(usage_in(result))
+        cost = cost_of(read_reply(result))
+        total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
+        price = "unpriced" if total.cost_usd is None else f"${total.cost_usd:.4f}"
+        self.show_progress(
+            f"Embedding {self.folder.path.name}: file {self._files_read:,} of {self.file_count:,}, "
+            f"{total.chunks:,} chunks, {total.usage.total_tokens:,} tokens, {price}"
         )
 
-    @contextlib.contextmanager
-    def progress(self, files: int) -> Iterator[None]:
-        """One line that updates on a terminal, and otherwise a log record for each batch."""
-        self._files = files
-        if sys.stderr is None or not sys.stderr.isatty():
-            yield
-            return
-        from rich import console, live, text  # Only a terminal pays for the import.
 
-        with live.Live(console=console.Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as line:
-            self._draw = lambda shown: line.update(text.Text(shown))
-            yield
+@contextlib.contextmanager
+def progress_line() -> Iterator[Callable[[str], object]]:
+    """Give a function that shows progress: as one updating line on a terminal, and otherwise in the log."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield partial(logger.info, "%s")
+        return
+    from rich import console, live, text  # Only a terminal pays for the import.
+
+    with live.Live(console=console.Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as line:
+        yield lambda shown: line.update(text.Text(shown))

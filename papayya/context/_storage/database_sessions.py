@@ -21,10 +21,12 @@ from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem
 from papayya.models.reply_reader import field
 
-_MESSAGES = tables.messages.c
+_MESSAGES, _EXCHANGES = tables.messages.c, tables.saved_turns
 
 
 class StoredSession(Session):
+    """A session in a SQLite or Postgres database. Each method is one transaction."""
+
     def __init__(self, session_id: str, database: Database, user_id: str | None) -> None:
         try:
             check_id("A session's id", session_id)
@@ -33,21 +35,26 @@ class StoredSession(Session):
         self.session_id, self.user_id, self._database = session_id, user_id, database
 
     async def get_items(self, limit: int | None = None) -> list[ConversationItem]:
+        """Return the messages, oldest first. With `limit`, return only that many of the newest."""
         check_count("limit", limit, 0)
         return (await result_of((await self._database.open()).read(load, self.session_id, limit)))[1]
 
     async def add_items(self, items: list[ConversationItem]) -> None:
+        """Append messages. Raises `TypeError` unless they are a list of dicts of JSON data."""
         if written := encode_messages(items):
             await result_of((await self._database.open()).write(_append, self.session_id, written))
 
     async def set_items(self, items: list[ConversationItem]) -> None:
+        """Replace all the messages, atomically."""
         written = encode_messages(items)
         await result_of((await self._database.open()).write(_replace, self.session_id, written))
 
     async def pop_item(self) -> ConversationItem | None:
+        """Remove the newest message and return it, or return `None` if there is none."""
         return await result_of((await self._database.open()).write(_pop, self.session_id))
 
     async def clear_session(self) -> None:
+        """Delete the session and its messages."""
         await result_of((await self._database.open()).write(_clear, self.session_id))
 
     def __repr__(self) -> str:
@@ -55,7 +62,21 @@ class StoredSession(Session):
 
 
 class SQLiteSession(StoredSession):
-    """A session in a SQLite file: `db.sqlite_path()` by default."""
+    """A session in a SQLite file, even when the configured database is Postgres.
+
+    Example:
+        ```python
+        agent.run_sync("Hello", session=SQLiteSession("ann-1", "chats.db"))
+        ```
+
+    Args:
+        session_id: The conversation's id. Its first message creates it.
+        db_path: The file, by default `db.sqlite_path()`. A relative path starts from the project's root.
+        user_id: The user whose memories the session's runs use.
+
+    Raises:
+        UserError: `session_id` is not a valid id.
+    """
 
     def __init__(
         self, session_id: str, db_path: str | os.PathLike[str] | None = None, *, user_id: str | None = None
@@ -64,17 +85,20 @@ class SQLiteSession(StoredSession):
 
 
 def session(session_id: str, *, user_id: str | None = None) -> Session:
-    """The session with this id in the configured database. Its first message creates it."""
+    """Return the session with this id in the configured database. Its first message creates it.
+
+    `user_id` is the user whose memories the session's runs use. Raises `UserError` if the id is not valid.
+    """
     return StoredSession(session_id, Database(), user_id)
 
 
 def is_in_configured_database(session: object) -> bool:
-    """Whether any process finds this session from its id alone."""
+    """Whether any process can find this session from its id alone."""
     return type(session) is StoredSession
 
 
 def sessions() -> SessionStore:
-    """Reads the configured database's sessions."""
+    """Return a `SessionStore` that lists and reads the sessions in the configured database."""
     return _Sessions()
 
 
@@ -87,31 +111,35 @@ class _Sessions:
 
 
 def encode_messages(items: Sequence[ConversationItem]) -> list[str]:
+    """The messages as they are stored. Raises `TypeError` unless they are dicts of JSON data."""
     if not (isinstance(items, list | tuple) and all(isinstance(item, dict) for item in items)):
         raise TypeError('A session takes a list of messages, each like {"role": "user", "content": "Hi"}.')
     return [json_text.dumps(item, "A session's message") for item in items]
 
 
 def load(db: sa.Connection, id: str, limit: int | None = None) -> tuple[int, list[ConversationItem]]:
-    """Its revision, and its messages as of that or later."""
+    """The session's revision and its messages. The messages are never older than the revision."""
     revision = _revision(db, id)
     query = sa.select(_MESSAGES.item).where(_MESSAGES.session == id).order_by(_MESSAGES.position.desc())
     return revision, [json.loads(text) for text in db.scalars(query.limit(limit)).all()[::-1]]
 
 
 def save_exchange(
-    db: sa.Connection, id: str, turn: str, agent: str, new: list[str], compacted: tuple[int, list[str]] | None
+    db: sa.Connection, id: str, key: str, agent: str, new: list[str], compacted: tuple[int, list[str]] | None
 ) -> None:
-    """Once for each `turn`. `compacted` takes the whole session's place, if that still has its revision."""
+    """Append the messages of one run. A second call with the same `key` does nothing.
+
+    `compacted` is a revision and a whole compacted conversation. If the session is still at that revision,
+    the conversation replaces it, and `new` is not used.
+    """
     lock_name(db, f"session {id}")
-    turns = tables.saved_turns
-    if db.scalar(sa.select(turns.c.id).filter_by(session=id, id=turn)):
+    if db.scalar(sa.select(_EXCHANGES.c.id).filter_by(session=id, id=key)):
         return
     if compacted is not None and compacted[0] == _revision(db, id):
         _replace(db, id, compacted[1])
     else:
         _append(db, id, new)
-    db.execute(insert_new(db, turns), {"session": id, "id": turn, "agent": agent})
+    db.execute(insert_new(db, _EXCHANGES), {"session": id, "id": key, "agent": agent})
 
 
 def _revision(db: sa.Connection, id: str) -> int:
@@ -119,6 +147,7 @@ def _revision(db: sa.Connection, id: str) -> int:
 
 
 def _append(db: sa.Connection, id: str, items: Sequence[str], times: Sequence[str | None] = ()) -> None:
+    """Add messages and raise the revision, even if there are none. `times` overrides their creation times."""
     lock_name(db, f"session {id}")
     last, now = _revision(db, id), timestamp()
     upsert_row(db, tables.sessions, {"id": id, "revision": last + max(len(items), 1), "updated_at": now})
@@ -131,7 +160,7 @@ def _append(db: sa.Connection, id: str, items: Sequence[str], times: Sequence[st
 
 
 def _replace(db: sa.Connection, id: str, items: Sequence[str]) -> None:
-    """A message that stays keeps its time."""
+    """Replace all the messages. One that was already there keeps its creation time."""
     lock_name(db, f"session {id}")
     removal = tables.messages.delete().filter_by(session=id).returning(_MESSAGES.item, _MESSAGES.created_at)
     earlier = collections.defaultdict(list)
@@ -156,23 +185,23 @@ def _clear(db: sa.Connection, id: str) -> None:
 
 
 def _listing(db: sa.Connection, agent: str | None) -> list[SessionSummary]:
-    columns, turns = tables.sessions.c, tables.saved_turns.c
+    columns, saved = tables.sessions.c, _EXCHANGES.c
     query = sa.select(columns.id, columns.updated_at).order_by(columns.updated_at.desc())
     if agent is not None:
-        query = query.where(sa.exists().where(turns.session == columns.id, turns.agent == agent))
+        query = query.where(sa.exists().where(saved.session == columns.id, saved.agent == agent))
     return [SessionSummary(*row) for row in db.execute(query)]
 
 
 def _transcript(db: sa.Connection, id: str) -> list[SessionMessage]:
     if not _revision(db, id):
-        raise SessionNotFound(
-            f"There is no session {id!r}. `db.sessions().listing()` gives those that exist."
-        )
+        remedy = "`db.sessions().listing()` gives those that exist."
+        raise SessionNotFound(f"There is no session {id!r}. {remedy}")
     query = sa.select(_MESSAGES.created_at, _MESSAGES.item).filter_by(session=id).order_by(_MESSAGES.position)
     return [readable_message(*row) for row in db.execute(query)]
 
 
 def readable_message(created_at: str, stored: str) -> SessionMessage:
+    """A stored message in the form that is shown to people."""
     item = json.loads(stored)
     calls = (field(call, "function") for call in item.get("tool_calls") or ())
     shown = [f"{field(call, 'name')}({field(call, 'arguments')})" for call in calls]

@@ -7,32 +7,35 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from papayya._redaction import credentials
+from papayya._util.options import MustBe, check_value
 from papayya._util.threads import io_loop
 from papayya.durable._steps import metered_calls
 from papayya.errors import ModelBehaviorError, UserError, message_of
 from papayya.models import providers
-from papayya.models._wire import request_cleanup
+from papayya.models._wire.request_cleanup import without_surrogates
 from papayya.models._wire.stream_assembly import BrokenReply
 from papayya.models.provider_errors import classify_provider_error, status_of
 from papayya.models.reply_reader import field
 
 DEFAULT_MODEL = "text-embedding-3-small"
-MAX_DIMENSIONS = 16_000
 MAX_TEXT_BYTES = 8000
-"""No token is shorter than a byte, so this keeps a text within OpenAI's 8,192."""
+"""No token is shorter than a byte, so this keeps a text within OpenAI's limit of 8,192 tokens."""
 BATCH_TEXTS, BATCH_BYTES = 256, 250_000
-"""Likewise for its 2,048 inputs and 300,000 tokens a request."""
+"""These keep a request within OpenAI's limits of 2,048 inputs and 300,000 tokens."""
 
 Vector = bytes
-"""Little-endian float32."""
+"""An embedding, packed as little-endian float32."""
+
+_ModelName = Annotated[str, MustBe("the name of an embedding model", pattern=r"\S")]
+_Dimensions = Annotated[int, MustBe("a whole number from 1 to 16,000", ge=1, le=16_000)]
 
 _SHORTEST = 100
 _SIZES = {"text-embedding-3-small": 1536, "text-embedding-3-large": 3072}
 _batch_limits: dict[tuple[str, str], int] = {}
-"""By address and model, for servers that have refused more."""
+"""The most texts that a request may have, by address and model, as learnt from refusals."""
 
 
 def floats_of(vector: Vector) -> list[float]:
@@ -46,43 +49,40 @@ def _little_endian(numbers: "array.array[float]") -> "array.array[float]":
 
 
 class Embedder:
+    """An embedding model's name and the size of its vectors. Raises `UserError` if either is wrong."""
+
     def __init__(self, model: str, dimensions: int | None) -> None:
-        if not (isinstance(model, str) and model.strip()):
-            raise UserError(f"model takes the name of an embedding model, not {model!r}.")
+        check_value("model", model, _ModelName, UserError)
         if dimensions is None and model not in _SIZES:
             raise UserError(f"The size of {model}'s vectors is not known. Give it as dimensions=.")
-        size = _SIZES[model] if dimensions is None else dimensions
-        if type(size) is not int or not 0 < size <= MAX_DIMENSIONS:
-            raise UserError(f"dimensions must be a whole number from 1 to {MAX_DIMENSIONS:,}, not {size!r}.")
-        self.model, self.dimensions = model, size
+        self.model, self.dimensions = model, _SIZES[model] if dimensions is None else dimensions
+        check_value("dimensions", self.dimensions, _Dimensions, UserError)
 
     async def embed(self, text: str) -> Vector:
+        """Embed one text. Inside an item, the call is a step."""
         request = EmbeddingRequest(self, [text])
 
         async def call() -> dict[str, Any]:
             return {**await request.send(), "vector": request.vectors[0]}
 
-        return bytes(
-            (await metered_calls.call_metered("embed", self, [self.dimensions, text], call))["vector"]
-        )
+        result = await metered_calls.call_metered("embed", self, [self.dimensions, text], call)
+        return bytes(result["vector"])
 
 
 class EmbeddingRequest:
-    """One batch. It is split if the server finds it too large, and a retry asks only for what is missing."""
+    """A batch of texts to embed. It is split if the server refuses it, and a retry sends only the rest."""
 
     def __init__(self, embedder: Embedder, texts: Sequence[str], *, may_skip: bool = False) -> None:
-        """With `may_skip`, a text that the server refuses, while it takes others, gets an empty vector."""
-        self._may_skip, self._had_to_cope = may_skip, False
+        """With `may_skip`, a text that the server refuses, though it accepts others, gets an empty vector."""
+        self._may_skip, self._had_bad_text = may_skip, False
         self._model, self._dimensions = embedder.model, embedder.dimensions
-        self._texts = [
-            request_cleanup.without_surrogates(text).encode()[:MAX_TEXT_BYTES].decode(errors="ignore")
-            for text in texts
-        ]
+        encoded = (without_surrogates(text).encode() for text in texts)
+        self._texts = [data[:MAX_TEXT_BYTES].decode(errors="ignore") for data in encoded]
         self._tokens = self._requests = 0
         self.vectors: list[Vector] = []
 
     async def send(self) -> dict[str, Any]:
-        """Fill `vectors`, and give the usage."""
+        """Fill `vectors`, and return the usage in the form of a chat completion's."""
         await io_loop().call(self._send())
         usage = {"prompt_tokens": self._tokens, "completion_tokens": 0, "total_tokens": self._tokens}
         return {"model": self._model, "requests": self._requests, "usage": usage}
@@ -92,40 +92,39 @@ class EmbeddingRequest:
         server = str(client.base_url), self._model
         size = usual = _batch_limits.get(server, BATCH_TEXTS)
         while texts := self._texts[len(self.vectors) :][:size]:
-            if (refusal := await self._refusal_of(client, texts)) is None:
+            if (refusal := await self._try_embedding(client, texts)) is None:
                 continue
             if len(texts) > 1:
                 size = len(texts) // 2
             else:
-                await self._cope(client, texts[0], refusal)
+                await self._shorten_or_skip(client, texts[0], refusal)
                 size = usual
-        _batch_limits[server] = min(size, usual) if not self._had_to_cope else usual
+        _batch_limits[server] = min(size, usual) if not self._had_bad_text else usual
 
-    async def _cope(self, client: Any, text: str, refusal: Exception) -> None:
-        """A small model may refuse a text for its length, so its start is tried."""
-        self._had_to_cope = True
+    async def _shorten_or_skip(self, client: Any, text: str, refusal: Exception) -> None:
+        """Embed ever shorter starts of a refused text, since a small model may find it too long."""
+        self._had_bad_text = True
         for share in (2, 4, 8, 16):
-            if len(text) // share >= _SHORTEST and not await self._refusal_of(
-                client, [text[: len(text) // share]]
-            ):
+            start = text[: len(text) // share]
+            if len(start) >= _SHORTEST and not await self._try_embedding(client, [start]):
                 return
-        if not self._may_skip or await self._refusal_of(client, ["A test."]):
+        if not self._may_skip or await self._try_embedding(client, ["A test."]):
             raise refusal
-        self.vectors[-1] = b""
+        self.vectors[-1] = b""  # The test text's vector holds the place of the skipped text's.
 
-    async def _refusal_of(self, client: Any, texts: list[str]) -> Exception | None:
+    async def _try_embedding(self, client: Any, texts: list[str]) -> Exception | None:
+        """Embed the texts, or return the error if the server refuses their size or content."""
         try:
-            await self._ask(client, texts)
+            await self._embed(client, texts)
         except Exception as error:
-            status, is_credit = status_of(error), classify_provider_error(error) == "credit"
-            if is_credit or not (
-                status in (400, 413, 422) or (status == 500 and "batch" in message_of(error))
-            ):
+            status = status_of(error)
+            is_refusal = status in (400, 413, 422) or (status == 500 and "batch" in message_of(error))
+            if not is_refusal or classify_provider_error(error) == "credit":
                 raise
             return error
         return None
 
-    async def _ask(self, client: Any, texts: list[str]) -> None:
+    async def _embed(self, client: Any, texts: list[str]) -> None:
         import httpx2
 
         body: dict[str, Any] = {"model": self._model, "input": texts}
@@ -138,9 +137,8 @@ class EmbeddingRequest:
             rows = sorted(reply["data"], key=lambda row: row.get("index") or 0)
             vectors = [_read(row["embedding"]) for row in rows]
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
-            raise BrokenReply(
-                f"the reply holds no embeddings, so check the base URL: {response.text[:200]!r}"
-            ) from None
+            shown = response.text[:200]
+            raise BrokenReply(f"the reply holds no embeddings, so check the base URL: {shown!r}") from None
         if len(vectors) != len(texts):
             raise BrokenReply(f"it gave {len(vectors)} embeddings for {len(texts)} texts")
         for numbers in vectors:
@@ -151,8 +149,8 @@ class EmbeddingRequest:
                 )
             if not math.isfinite(sum(numbers)):
                 raise ModelBehaviorError(f"{self._model} gave a vector that holds NaN or infinity.")
-        told = field(reply, "usage", "prompt_tokens") or field(reply, "usage", "total_tokens")
-        self._tokens += told if type(told) is int else math.ceil(sum(map(len, texts)) / 4)
+        reported = field(reply, "usage", "prompt_tokens") or field(reply, "usage", "total_tokens")
+        self._tokens += reported if type(reported) is int else math.ceil(sum(map(len, texts)) / 4)
         self._requests += 1
         self.vectors += [_little_endian(numbers).tobytes() for numbers in vectors]
 
@@ -164,6 +162,7 @@ def _read(embedding: Any) -> "array.array[float]":
 
 
 def client_for(model: str) -> Any:
+    """The OpenAI client for embeddings, from the environment. Raises `UserError` if there is no key."""
     (own_url, own_key), (url, key) = map(providers.read_endpoint, ("PAPAYYA_EMBEDDINGS", "OPENAI"))
     if not (own_key or key or own_url):
         raise UserError(

@@ -1,10 +1,11 @@
-"""Keeps and searches vectors on Postgres, with pgvector."""
+"""Stores and searches vectors on Postgres. Import it only for a Postgres ledger, as it needs that extra."""
 
+import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql
 
 from papayya._ledger import store_tables
 from papayya._ledger.ledger import Ledger
@@ -14,37 +15,46 @@ from papayya._util.threads import result_of
 from papayya.context._vectors.embedder import Vector, floats_of
 from papayya.errors import SetupError
 
+try:
+    from pgvector.sqlalchemy import HALFVEC, VECTOR
+except ModuleNotFoundError:
+    raise SetupError("Memory and knowledge on Postgres need a package. Run `pip install pgvector`.") from None
+
 SCANNED_UP_TO = 2000
-"""A space this small is searched exactly. In the index it would be lost among the others."""
+"""The largest collection that is searched exactly. The shared index would miss a small one's vectors."""
 CANDIDATES = 200
-"""HNSW's `ef_search`."""
+"""The least `hnsw.ef_search`: how many candidates a search of the index considers."""
 
-_OLDEST = (0, 8)
+_OLDEST_EXTENSION = (0, 8)
 
 
-class _Floats(sa.TypeDecorator[list[float]]):
-    """asyncpg sends an array in binary with no codec to register, and Postgres casts it on assignment."""
+class _PackedVector(sa.TypeDecorator[Vector]):
+    """pgvector's type, for the packed floats that the rest of papayya passes around."""
 
-    impl = postgresql.ARRAY(sa.REAL, dimensions=1)
+    impl = VECTOR
     cache_ok = True
 
+    def process_bind_param(self, value: Vector | None, dialect: sa.Dialect) -> list[float] | None:
+        return None if value is None else floats_of(value)
 
+
+_SHARED = [column for column in store_tables.vectors.c if column.name != "embedding"]
 vectors = sa.Table(
     store_tables.vectors.name,
     sa.MetaData(),
-    *(sa.Column(each.name, each.type, primary_key=each.primary_key) for each in store_tables.vectors.c),
-    sa.Column("vector", _Floats),
+    *(sa.Column(column.name, column.type, primary_key=column.primary_key) for column in _SHARED),
+    sa.Column("vector", _PackedVector, key="embedding"),
 )
+"""The table of vectors, whose `embedding` is here the column `vector`."""
 
 _prepared: weakref.WeakKeyDictionary[Ledger, set[int]] = weakref.WeakKeyDictionary()
 
 
-def row_for(row: dict[str, Any]) -> dict[str, Any]:
-    return {**row, "embedding": None, "vector": floats_of(row["embedding"])}
-
-
 async def prepare(ledger: Ledger, dimensions: int) -> None:
-    """It is no part of a migration, so that a ledger alone needs no extension."""
+    """Create the extension, the column and the index for vectors of this size, where they are missing.
+
+    No migration does this, so that a ledger without memory or knowledge needs no extension.
+    """
     if dimensions not in _prepared.setdefault(ledger, set()):
         await result_of(ledger.write(_prepare, dimensions, ledger.location))
         _prepared[ledger].add(dimensions)
@@ -53,7 +63,8 @@ async def prepare(ledger: Ledger, dimensions: int) -> None:
 def _prepare(db: sa.Connection, dimensions: int, location: str) -> None:
     lock_name(db, "pgvector")
     installed = sa.text("SELECT extversion FROM pg_extension WHERE extname = 'vector'")
-    needs = f"Memory and knowledge at {location} need pgvector {'.'.join(map(str, _OLDEST))} or newer."
+    oldest = ".".join(map(str, _OLDEST_EXTENSION))
+    needs = f"Memory and knowledge at {location} need pgvector {oldest} or newer."
     if db.scalar(installed) is None:
         try:
             db.exec_driver_sql("CREATE EXTENSION vector")
@@ -61,54 +72,59 @@ def _prepare(db: sa.Connection, dimensions: int, location: str) -> None:
             if error.connection_invalidated:
                 raise
             raise SetupError(f"{needs} Install it, and as a superuser run: CREATE EXTENSION vector") from None
-    if tuple(map(int, db.scalar(installed).split(".")[:2])) < _OLDEST:
+    if tuple(map(int, db.scalar(installed).split(".")[:2])) < _OLDEST_EXTENSION:
         raise SetupError(f"{needs} Upgrade it, and run: ALTER EXTENSION vector UPDATE")
     # `IF NOT EXISTS` would wait for the table's lock even when there is nothing to do.
-    has_column = (
-        "SELECT 1 FROM pg_attribute WHERE attrelid = 'papayya_vectors'::regclass AND attname = 'vector'"
-    )
-    if not db.scalar(sa.text(has_column)):
+    if all(column["name"] != "vector" for column in sa.inspect(db).get_columns(vectors.name)):
         db.exec_driver_sql("ALTER TABLE papayya_vectors ADD COLUMN vector vector")
-    index, kind = f"papayya_vectors_hnsw_{dimensions}", _indexed_as(dimensions)
-    if kind and db.scalar(sa.text(f"SELECT to_regclass('{index}') IS NULL")):
-        db.exec_driver_sql(
-            f"CREATE INDEX {index} ON papayya_vectors USING hnsw "
-            f"((vector::{kind}({dimensions})) {kind}_l2_ops) WHERE dimensions = {dimensions}"
-        )
+    if kind := _indexed_type(dimensions):
+        sa.Index(
+            f"papayya_vectors_hnsw_{dimensions}",
+            sa.cast(vectors.c.embedding, kind).label("indexed"),
+            postgresql_using="hnsw",
+            postgresql_ops={"indexed": "vector_l2_ops" if isinstance(kind, VECTOR) else "halfvec_l2_ops"},
+            postgresql_where=vectors.c.dimensions == dimensions,
+        ).create(db, checkfirst=True)
 
 
-def _indexed_as(dimensions: int) -> str | None:
-    return "vector" if dimensions <= 2000 else "halfvec" if dimensions <= 4000 else None
+def _indexed_type(dimensions: int) -> VECTOR | HALFVEC | None:
+    """The most precise type that HNSW can index at this size, if there is one."""
+    return VECTOR(dimensions) if dimensions <= 2000 else HALFVEC(dimensions) if dimensions <= 4000 else None
 
 
-def nearest(db: sa.Connection, space: str, vector: Vector, k: int) -> Any:
-    """It needs a transaction, for its settings."""
-    floats, size = floats_of(vector), db.scalar(sa.select(spaces.c.size).filter_by(id=space)) or 0
-    given, dimensions = {"space": space, "floats": floats, "k": k}, len(floats)
-    if size > SCANNED_UP_TO and (kind := _indexed_as(dimensions)):
-        settings = {
-            "hnsw.ef_search": min(max(CANDIDATES, 2 * k), 1000),
-            "hnsw.iterative_scan": "relaxed_order",
-            "enable_sort": "off",
-            "jit": "off",
-        }
-        _set(db, settings)
-        indexed = f"vector::{kind}({dimensions}) <-> CAST(:floats AS real[])::{kind}({dimensions})"
-        if len(found := db.execute(_search(indexed, dimensions), given).all()) >= k:
+def nearest(db: sa.Connection, collection: str, vector: Vector, k: int) -> Sequence[Any]:
+    """The `k` nearest rows, in the form of `Hit`. It needs a transaction, for its planner settings."""
+    size = db.scalar(sa.select(spaces.c.size).filter_by(id=collection)) or 0
+    floats = floats_of(vector)
+    given, dimensions = {"collection": collection, "query": floats, "k": k}, len(floats)
+    if size > SCANNED_UP_TO and _indexed_type(dimensions):
+        candidates = min(max(CANDIDATES, 2 * k), 1000)
+        hnsw = {"hnsw.ef_search": candidates, "hnsw.iterative_scan": "relaxed_order"}
+        _set(db, {**hnsw, "enable_sort": "off", "jit": "off"})
+        if len(found := db.execute(_search(dimensions, use_index=True), given).all()) >= k:
             return found
         _set(db, {"enable_sort": "on"})
-    return db.execute(_search("distance", dimensions), given).all()
+    return db.execute(_search(dimensions, use_index=False), given).all()
 
 
 def _set(db: sa.Connection, settings: dict[str, Any]) -> None:
     db.execute(sa.select(*(sa.func.set_config(name, str(value), True) for name, value in settings.items())))
 
 
-def _search(order: str, dimensions: int) -> Any:
-    document = "FROM papayya_documents d WHERE d.id = document"
-    return sa.text(
-        f"SELECT id, text, metadata, (SELECT source {document}), "
-        "vector <-> CAST(:floats AS real[])::vector AS distance "
-        f"FROM papayya_vectors WHERE dimensions = {dimensions} AND space = :space "
-        f"AND (document IS NULL OR (SELECT live {document})) ORDER BY {order} LIMIT :k"
-    ).columns(vectors.c.id, vectors.c.text, vectors.c.metadata, documents.c.source, sa.column("distance"))
+@functools.cache
+def _search(dimensions: int, *, use_index: bool) -> sa.Select[Any]:
+    row, kind = vectors.c, _indexed_type(dimensions)
+    query = sa.cast(sa.bindparam("query", type_=VECTOR()), VECTOR())
+    order = distance = row.embedding.l2_distance(query).label("distance")
+    if use_index and kind:
+        order = sa.cast(row.embedding, kind).l2_distance(sa.cast(query, kind))
+    source = sa.select(documents.c.source).filter_by(id=row.document).scalar_subquery()
+    is_live = sa.select(documents.c.live).filter_by(id=row.document).scalar_subquery()
+    # Postgres uses a partial index only if the size is a constant in the statement.
+    has_size = row.dimensions == sa.literal_column(str(dimensions))
+    return (
+        sa.select(row.id, row.text, row["metadata"], source, distance)
+        .where(has_size, row.space == sa.bindparam("collection"), row.document.is_(None) | is_live)
+        .order_by(order)
+        .limit(sa.bindparam("k"))
+    )

@@ -1,4 +1,4 @@
-"""Searches SQLite's vectors exactly, in a copy that this process keeps in memory."""
+"""Searches SQLite's vectors exactly, using a copy of each collection that this process keeps in memory."""
 
 import collections
 import contextlib
@@ -16,24 +16,27 @@ from papayya._ledger.tables import unescaped
 from papayya._util.threads import in_thread, result_of
 
 KEPT_BYTES = 2 * 2**30
-"""The copies that were searched longest ago are dropped beyond this. The latest always stays."""
+"""Above this total, the least recently searched copies are dropped. The newest copy always stays."""
 
 _KEPT_COPIES = 10_000
 _SCANNED_IN_PLACE = 2**22
-"""So few numbers take about a millisecond, and a thread would cost a good part of that."""
+"""Scanning this many numbers takes about a millisecond, which is too short to be worth a thread."""
 _PAGE = 1000
 _SPARE = 3
-"""The quick form of the distance rounds badly, so a few more are measured exactly."""
+"""How many extra candidates are measured exactly, because the fast ranking has rounding errors."""
 
 
 @dataclass(frozen=True)
 class _Copy:
+    """A collection's visible vectors at one revision. `half_squares` is half of each row's squared length."""
+
     revision: str | None
     ids: np.ndarray
     matrix: np.ndarray
     half_squares: np.ndarray
 
     def closest(self, query: np.ndarray, k: int) -> dict[int, float]:
+        """The exact distance, by id, of the `k` nearest vectors and a few more."""
         if len(self.ids) > k + _SPARE:
             ranks = self.matrix @ query
             rows = np.argpartition(np.subtract(self.half_squares, ranks, out=ranks), k + _SPARE)[: k + _SPARE]
@@ -47,49 +50,48 @@ _copies: collections.OrderedDict[tuple[str, str], _Copy] = collections.OrderedDi
 _loading = threading.Lock()
 
 
-async def nearest(ledger: Ledger, space: str, vector: bytes, k: int) -> list[tuple[Any, ...]]:
-    """The one read that fetches the winners' texts also tells whether the copy was stale."""
-    query, key = np.frombuffer(vector, "<f4"), (ledger.id, space)
+async def nearest(ledger: Ledger, collection: str, vector: bytes, k: int) -> list[tuple[Any, ...]]:
+    """The nearest rows, in the form of `Hit`, unsorted. There may be a few more than `k`.
+
+    The query that fetches their texts also returns the collection's revision. If that shows the copy to be
+    stale, the copy is reloaded and the search repeated.
+    """
+    query, key = np.frombuffer(vector, "<f4"), (ledger.id, collection)
     copy, is_fresh = _copies.get(key), False
     while True:
         if copy is not None:
             scan = functools.partial(copy.closest, query, k)
             is_small = copy.matrix.size <= _SCANNED_IN_PLACE
             distances = scan() if is_small else await result_of(in_thread(scan, name="papayya-scan"))
-            found = await result_of(
-                ledger.read_inline(_FETCH.format(",".join("?" * len(distances))), [*distances, space])
-            )
-            revision, rows = (
-                found[0][0] if found else None,
-                [row[1:5] for row in found if row[1] and row[5] != 0],
-            )
+            fetch = _FETCH.format(",".join("?" * len(distances)))
+            found = await result_of(ledger.read_inline(fetch, [*distances, collection]))
+            revision = found[0][0] if found else None
+            rows = [(id, *texts) for _, id, *texts, is_live in found if id and is_live != 0]
             if revision == copy.revision or (is_fresh and len(rows) == len(distances)):
                 with contextlib.suppress(KeyError):
                     _copies.move_to_end(key)
                 return [(id, *map(unescaped, texts), distances[id]) for id, *texts in rows]
-        load = functools.partial(_load, ledger, space, len(query))
+        load = functools.partial(_load, ledger, collection, len(query))
         copy, is_fresh = await result_of(in_thread(load, name="papayya-scan")), True
 
 
-def _load(ledger: Ledger, space: str, dimensions: int) -> _Copy:
-    """Only vectors that the last copy lacks are read, a page at a time so that other reads get a turn."""
+def _load(ledger: Ledger, collection: str, dimensions: int) -> _Copy:
+    """Bring the copy up to date. Only new vectors are read, in pages, so that other reads are not blocked."""
     with _loading:
-        old = _copies.get(key := (ledger.id, space))
-        if old is not None and old.revision == ledger.read(_revision, space).result():
+        old = _copies.get(key := (ledger.id, collection))
+        if old is not None and old.revision == ledger.read(_revision, collection).result():
             return old
         while True:
-            revision, listed = ledger.read(_visible, space).result()
+            revision, listed = ledger.read(_visible, collection).result()
             ids = np.sort(np.array(listed, np.int64))
-            matrix, is_known = (
-                np.empty((len(ids), dimensions), np.float32),
-                np.isin(ids, old.ids if old else []),
-            )
+            matrix = np.empty((len(ids), dimensions), np.float32)
+            is_known = np.isin(ids, old.ids if old else [])
             if old is not None:
                 matrix[is_known] = old.matrix[np.searchsorted(old.ids, ids[is_known])]
             missing = np.flatnonzero(~is_known)
             for rows in (missing[start : start + _PAGE] for start in range(0, len(missing), _PAGE)):
                 page = ledger.read(_embeddings, ids[rows].tolist()).result()
-                if len(page) < len(rows):  # Some have gone since they were listed.
+                if len(page) < len(rows):  # Some were deleted after they were listed, so start again.
                     break
                 matrix[rows] = np.frombuffer(b"".join(page), "<f4").reshape(len(rows), dimensions)
             else:
@@ -113,14 +115,14 @@ _FETCH = (
 )
 
 
-def _revision(db: sa.Connection, space: str) -> str | None:
-    revision: str | None = db.scalar(_REVISION, {"space": space})
+def _revision(db: sa.Connection, collection: str) -> str | None:
+    revision: str | None = db.scalar(_REVISION, {"space": collection})
     return revision
 
 
-def _visible(db: sa.Connection, space: str) -> tuple[str | None, Any]:
-    query = sa.select(vectors.c.id).select_from(_JOINED).where(vectors.c.space == space, _IS_VISIBLE)
-    return _revision(db, space), db.scalars(query).all()
+def _visible(db: sa.Connection, collection: str) -> tuple[str | None, Any]:
+    query = sa.select(vectors.c.id).select_from(_JOINED).where(vectors.c.space == collection, _IS_VISIBLE)
+    return _revision(db, collection), db.scalars(query).all()
 
 
 def _embeddings(db: sa.Connection, ids: list[int]) -> list[bytes]:
