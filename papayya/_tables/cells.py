@@ -1,4 +1,4 @@
-"""Rewrites numbers and dates, as spreadsheets spell them, for the fields that are declared as such."""
+"""Rewrites numbers and dates from a spreadsheet's spelling to one that Pydantic accepts."""
 
 import collections
 import re
@@ -20,7 +20,11 @@ _MAX_CHARACTERS = 100
 
 
 class Cells:
-    """Shown every row first, it learns how the file writes what one cell alone may leave ambiguous."""
+    """Rewrites the cells of the columns that an agent declares as numbers, dates or choices.
+
+    A cell such as `1,234` or `03/04/2026` is ambiguous alone. So pass every row to `learn` first, which
+    collects how the file writes decimal marks and dates, and only then pass each to `rewrite`.
+    """
 
     def __init__(
         self, columns: dict[str, Column], *, decimal: str | None, dates: str | None, delimiter: str | None
@@ -39,17 +43,18 @@ class Cells:
                 self._orders[name].add(order)
 
     def rewrite(self, row: Any) -> Any:
-        """What it cannot read is left as it is, for the agent's validation to name."""
+        """The row with its cells rewritten. Raises `InputError` for a cell that is ambiguous.
+
+        A cell that cannot be read at all is left as it is, for the agent's own validation to report.
+        """
         typed = self._typed(row)
         return {**row, **{name: self._rewrite(name, text) for name, text in typed.items()}} if typed else row
 
     def _typed(self, row: Any) -> dict[str, str]:
+        """The row's text cells that are in typed columns, and short enough to be numbers or dates."""
         cells = ((name, row.get(name)) for name in self._columns) if isinstance(row, dict) else ()
-        return {
-            name: cell.strip()
-            for name, cell in cells
-            if isinstance(cell, str) and len(cell) < _MAX_CHARACTERS
-        }
+        texts = ((name, cell) for name, cell in cells if isinstance(cell, str))
+        return {name: text.strip() for name, text in texts if len(text) < _MAX_CHARACTERS}
 
     def _rewrite(self, name: str, text: str) -> str:
         column = self._columns[name]
@@ -83,7 +88,7 @@ class Cells:
     def _date(self, name: str, text: str) -> str:
         if re.fullmatch(r"[0-9]+([.,][0-9]+)?", text) and not re.fullmatch(r"[12][0-9]{7}", text):
             if len(text) >= 9 and text.isdigit():
-                return text  # Seconds since 1970.
+                return text  # This is a Unix time.
             raise InputError(f"{name} is {text!r}, a number and not a date. Format the column as dates.")
         order = None
         if parts := _DAY_AND_MONTH.match(text):
@@ -94,16 +99,13 @@ class Cells:
                 )
             if int(parts[3] if order == "dmy" else parts[1]) > 12:
                 raise InputError(f"{name} is {text!r}, which is no date in the order {order}. Correct it.")
-        moment = _parse_date(text, day_first=order == "dmy")
-        return (
-            text
-            if moment is None
-            else moment.isoformat().removesuffix("T00:00:00" if self._columns[name].kind == "date" else "")
-        )
+        if (moment := _parse_date(text, day_first=order == "dmy")) is None:
+            return text
+        return moment.isoformat().removesuffix("T00:00:00" if self._columns[name].kind == "date" else "")
 
 
 def _learnt(evidence: dict[str, set[str]], name: str) -> str | None:
-    """What the column shows, else what the others do, unless that is both ways."""
+    """The convention that the column shows, or else that the other columns show. `None` if they conflict."""
     shown = evidence.get(name) or set().union(*evidence.values())
     return next(iter(shown)) if len(shown) == 1 else None
 
@@ -136,11 +138,11 @@ def _parse_date(text: str, *, day_first: bool) -> datetime | None:
     from dateutil import parser
 
     try:
-        with warnings.catch_warnings(action="error"):  # It only warns of a time zone that it does not know.
+        with warnings.catch_warnings(action="error"):  # dateutil only warns of an unknown time zone.
             one, other = (
                 parser.parse(text, dayfirst=day_first, default=filler)
                 for filler in (datetime(2000, 1, 1), datetime(2004, 3, 2))
             )
     except (ValueError, OverflowError, Warning):
         return None
-    return one if one == other else None  # Otherwise a part of it was made up.
+    return one if one == other else None  # If they differ, part of the date came from the filler.

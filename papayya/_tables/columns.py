@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -13,19 +13,23 @@ from papayya.errors import InputError
 
 @dataclass(frozen=True)
 class Column:
-    kind: str
-    """`integer`, `number`, `date`, `date-time`, `boolean`, `choice` or `text`."""
+    """The type that an agent declares for a column."""
+
+    kind: Literal["integer", "number", "date", "date-time", "boolean", "choice", "text"]
     choices: tuple[str, ...] = ()
 
 
 class Columns:
+    """Matches a file's column names to an agent's, ignoring case, spaces and punctuation."""
+
     def __init__(self, agent: AgentSpec | None, others: Iterable[str | None] = ()) -> None:
-        """`others` are the names of more columns that the file should have."""
+        """`others` names further columns that the file is expected to have, such as its id column."""
         self.typed = _declared(agent) if agent else {}
         self._by_plain_name = {plain_name(name): name for name in self.typed}
         self.known = self._by_plain_name.keys() | {plain_name(name) for name in others if name}
 
     def names_for(self, header: Sequence[str], place: str) -> list[str]:
+        """The agent's name for each cell of a header. Raises `InputError` if two have the same name."""
         given = [cell.strip() for cell in header]
         names = [self._name_for(name, given) for name in given]
         if twice := next((name for name in names if name and names.count(name) > 1), None):
@@ -33,6 +37,7 @@ class Columns:
         return names
 
     def renamed(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A JSON object with the agent's names as its keys, unless that would merge two of them."""
         renamed = {self._name_for(name, row): value for name, value in row.items()}
         return renamed if len(renamed) == len(row) else row
 
@@ -42,19 +47,16 @@ class Columns:
 
 
 def _declared(agent: AgentSpec) -> dict[str, Column]:
-    """The fields of the agent's one structured parameter, else its parameters."""
-    parameters = [
-        p for p in agent.signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    """The agent's columns: the fields of its one structured parameter, or else its parameters."""
+    declared = agent.signature.parameters.values()
+    parameters = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     schemas = {p.name: _schema(agent.hints.get(p.name, Any)) for p in parameters}
     if parameters and all(p.default is not p.empty for p in parameters[1:]):
         whole = schemas[parameters[0].name]
         options = _options(whole, whole)
         if not whole or any(option.get("type") == "object" for option in options):
-            fields = {
-                name: field for option in options for name, field in option.get("properties", {}).items()
-            }
-            return {name: _column(field, whole) for name, field in fields.items()}
+            fields = (field for option in options for field in option.get("properties", {}).items())
+            return {name: _column(field, whole) for name, field in fields}
     return {name: _column(schema, schema) for name, schema in schemas.items()}
 
 
@@ -66,7 +68,7 @@ def _schema(hint: Any) -> dict[str, Any]:
 
 
 def _options(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
-    """What a value may be, other than null."""
+    """The schemas of the types that a value may have, apart from null."""
     options = [
         root.get("$defs", {}).get(each.get("$ref", "").rpartition("/")[2], each)
         for each in schema.get("anyOf", [schema])
@@ -79,7 +81,11 @@ def _column(schema: dict[str, Any], root: dict[str, Any]) -> Column:
     kinds = [option.get("format") or option.get("type") for option in options]
     if len(options) == 1 and options[0].get("type") == "string" and "enum" in options[0]:
         return Column("choice", tuple(options[0]["enum"]))
-    if kinds in (["number", "string"], ["number", "integer"], ["integer", "number"]):  # The first is Decimal.
+    if kinds in (
+        ["number", "string"],
+        ["number", "integer"],
+        ["integer", "number"],
+    ):  # A Decimal is the first.
         return Column("number")
-    typed = len(kinds) == 1 and kinds[0] in ("integer", "number", "date", "date-time", "boolean")
-    return Column(str(kinds[0]) if typed else "text")
+    kind: Any = kinds[0] if len(kinds) == 1 else None
+    return Column(kind if kind in ("integer", "number", "date", "date-time", "boolean") else "text")

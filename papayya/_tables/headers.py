@@ -9,16 +9,17 @@ _WITHIN_ROWS = 30
 
 
 def plain_name(name: str) -> str:
-    """`Customer Name` and `customer_name` are the same column."""
+    """The form in which names are compared, so that `Customer Name` matches `customer_name`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
 def find_header(lines: Sequence[str], delimiters: str, known: Set[str]) -> tuple[str, int]:
-    """The delimiter, and the line that the header is on.
+    """Return the table's delimiter, and the number of the header's line, counting from 1.
 
-    That is the row that names the most `known` columns, else the start of a regular table, else the first.
+    The header is the row that names the most `known` columns. Failing that, it is the row that starts a
+    regular table, or else the first row.
     """
-    if lines and (declared := re.fullmatch(r"sep=([^\w\"\r\n])\s*", lines[0], re.I)):  # As Excel reads it.
+    if lines and (declared := re.fullmatch(r"sep=([^\w\"\r\n])\s*", lines[0], re.I)):  # Excel's convention.
         lines, delimiters = ["\n", *lines[1:]], declared[1]
     candidates = []
     for delimiter in delimiters:
@@ -30,6 +31,7 @@ def find_header(lines: Sequence[str], delimiters: str, known: Set[str]) -> tuple
             fits = max(below, default=0) <= len(cells)
             full = filled > 1 and filled * 2 > len(cells) and above * 2 <= len(cells)
             above = max(above, filled)
+            # A regular table starts at a mostly filled row that is far wider than any title above it.
             regular = full and fits and below.count(len(cells)) >= max(0.8 * len(below), 1)
             if named or regular or index == 0:
                 candidates.append(((named, regular, -line, filled, fits), delimiter, line))
@@ -45,5 +47,5 @@ def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, li
             if any(cell.strip() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error:  # The real reading reports it.
+    except csv.Error:  # The error is reported when the rows are read.
         return

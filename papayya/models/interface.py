@@ -1,97 +1,114 @@
-"""What is sent to a model, and what comes back, whoever provides it."""
+"""The types that are sent to a model and returned by it, whoever provides the model."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Annotated, Any, Protocol, runtime_checkable
 
+from papayya._util.options import MustBe, check_value
 from papayya.errors import UserError
 
 ConversationItem = dict[str, Any]
-"""One message, as JSON data in the form of chat completions."""
+"""One message in the form of OpenAI's chat completions, such as `{"role": "user", "content": "Hi"}`."""
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_Number = Annotated[float | None, MustBe("a number", allow_inf_nan=False)]
+_EFFORTS = "^(none|minimal|low|medium|high|xhigh|max)$"
 
 
 @dataclass
 class InputTokensDetails:
+    """The parts of `Usage.input_tokens` that involve the provider's prompt cache."""
+
     cached_tokens: int = 0
+    """The tokens that were read from the cache."""
     cache_write_tokens: int = 0
+    """The tokens that were written to the cache."""
 
 
 @dataclass
 class OutputTokensDetails:
+    """The parts of `Usage.output_tokens` that are not visible text."""
+
     reasoning_tokens: int = 0
+    """The tokens that the model spent on reasoning."""
 
 
 @dataclass
 class Usage:
-    """The tokens of one or more model calls. The details are parts of the counts, not additions to them."""
+    """The requests and tokens of one or more model calls."""
 
     requests: int = 0
+    """The number of calls."""
     input_tokens: int = 0
+    """The tokens that were sent, cached ones included."""
     output_tokens: int = 0
+    """The tokens that were generated, reasoning included."""
     total_tokens: int = 0
+    """The input and output tokens together."""
     input_tokens_details: InputTokensDetails = field(default_factory=InputTokensDetails)
+    """How many of the input tokens involved the prompt cache."""
     output_tokens_details: OutputTokensDetails = field(default_factory=OutputTokensDetails)
+    """How many of the output tokens were reasoning."""
 
     def add(self, other: "Usage") -> None:
-        """Sum every field, in place."""
+        """Add each of `other`'s counts to this usage, in place."""
         sums = [own + more for own, more in zip(counts_of(self), counts_of(other), strict=True)]
         vars(self).update(vars(usage_of(sums)))
 
 
 def counts_of(usage: Usage) -> list[int]:
-    """As usage is stored."""
+    """The usage as a flat list, which is how it is stored. The order must never change."""
     read, written = usage.input_tokens_details.cached_tokens, usage.input_tokens_details.cache_write_tokens
     totals = [usage.requests, usage.input_tokens, usage.output_tokens, usage.total_tokens]
     return [*totals, read, written, usage.output_tokens_details.reasoning_tokens]
 
 
 def usage_of(counts: Sequence[int]) -> Usage:
+    """The inverse of `counts_of`."""
     requests, input, output, total, read, written, reasoning = counts
-    return Usage(
-        requests, input, output, total, InputTokensDetails(read, written), OutputTokensDetails(reasoning)
-    )
+    details = InputTokensDetails(read, written), OutputTokensDetails(reasoning)
+    return Usage(requests, input, output, total, *details)
 
 
 def usage_since(usage: Usage, earlier: Usage) -> Usage:
-    return usage_of(
-        [max(now - then, 0) for now, then in zip(counts_of(usage), counts_of(earlier), strict=True)]
-    )
+    """What `usage` has gained since it was `earlier`."""
+    pairs = zip(counts_of(usage), counts_of(earlier), strict=True)
+    return usage_of([max(now - then, 0) for now, then in pairs])
 
 
 @dataclass
 class ModelSettings:
-    """`None` leaves a setting to the provider. One that the provider refuses ends the run with its error."""
+    """The settings for an agent's model calls. A setting that is `None` is left to the provider.
 
-    temperature: float | None = None
-    top_p: float | None = None
-    max_tokens: int | None = None
-    """The length of one response. Anthropic needs one, and gets 4096 by default."""
-    tool_choice: str | None = None
-    """`auto`, `required`, `none` or a tool's name. A forced choice holds until the agent calls a tool."""
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    max_retries: int | None = None
-    """Extra attempts after a connection error, 408, 409, 429 or 5xx; 2 by default."""
+    If the provider refuses a setting, the run ends with the provider's error.
+
+    Example:
+        ```python
+        Support(model_settings=ModelSettings(temperature=0, max_tokens=500))
+        ```
+
+    Raises:
+        UserError: A setting has the wrong type, or is out of range.
+    """
+
+    temperature: _Number = None
+    """How random the sampling is. Lower values give more repeatable responses."""
+    top_p: _Number = None
+    """Sample only from the most likely tokens that together have this probability."""
+    max_tokens: Annotated[int | None, MustBe("a whole number, 1 or more", ge=1)] = None
+    """The most tokens in one response. Anthropic requires a limit, and is sent 4,096 by default."""
+    tool_choice: Annotated[str | None, MustBe("'auto', 'required', 'none' or a tool's name")] = None
+    """`auto`, `required`, `none` or a tool's name. A forced choice lasts until the agent calls a tool."""
+    parallel_tool_calls: Annotated[bool | None, MustBe("True or False")] = None
+    """Whether one response may call several tools, which then run at the same time."""
+    reasoning_effort: Annotated[str | None, MustBe("'low', 'medium' or 'high'", pattern=_EFFORTS)] = None
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Not every model takes each."""
+    max_retries: Annotated[int | None, MustBe("a whole number, 0 or more", ge=0)] = None
+    """How often a call is retried after a connection error, 408, 409, 429 or 5xx. The default is 2."""
 
     def __post_init__(self) -> None:
-        for name in ("temperature", "top_p"):
-            self._check(name, "a number", lambda value: type(value) in (int, float) and math.isfinite(value))
-        self._check("max_tokens", "a whole number, 1 or more", lambda value: type(value) is int and value > 0)
-        self._check(
-            "max_retries", "a whole number, 0 or more", lambda value: type(value) is int and value >= 0
-        )
-        self._check(
-            "tool_choice", "'auto', 'required', 'none' or a tool's name", lambda v: isinstance(v, str)
-        )
-        self._check("parallel_tool_calls", "True or False", lambda value: isinstance(value, bool))
-        self._check("reasoning_effort", "'low', 'medium' or 'high'", lambda value: value in _EFFORTS)
-
-    def _check(self, name: str, wanted: str, fits: Any) -> None:
-        if (value := getattr(self, name)) is not None and not fits(value):
-            raise UserError(f"ModelSettings.{name} must be {wanted}, not {value!r}.")
+        for setting in fields(ModelSettings):
+            if (value := getattr(self, setting.name)) is not None:
+                check_value(f"ModelSettings.{setting.name}", value, setting.type, UserError)
 
 
 def forced_tool(settings: ModelSettings) -> str | None:
@@ -101,62 +118,93 @@ def forced_tool(settings: ModelSettings) -> str | None:
 
 @dataclass
 class ToolSchema:
+    """A tool, as it is described to a model."""
+
     name: str
+    """The name that the model calls the tool by."""
     description: str
+    """What the tool does, and when to use it."""
     parameters: dict[str, Any]
+    """The JSON schema of the tool's arguments."""
 
 
 @dataclass
 class ModelRequest:
+    """Everything that a `Model` is given for one call."""
+
     input: list[ConversationItem]
+    """The conversation, oldest message first, without the system prompt."""
     system_instructions: str | None = None
+    """The system prompt."""
     model_settings: ModelSettings = field(default_factory=ModelSettings)
+    """The settings for this call."""
     tools: list[ToolSchema] = field(default_factory=list)
+    """The tools that the model may call."""
     output_schema: dict[str, Any] | None = None
-    """The JSON schema that the final text must fit."""
+    """The JSON schema that the final text must fit, if the agent has an `output_type`."""
 
     @property
     def messages(self) -> list[ConversationItem]:
-        """The input, after the system prompt."""
+        """A new list of the system prompt, if there is one, followed by `input`."""
         system = [{"role": "system", "content": self.system_instructions}] if self.system_instructions else []
         return [*system, *self.input]
 
 
 @dataclass
 class ModelResponse:
+    """What a `Model` returns for one call."""
+
     output: list[ConversationItem]
-    """The assistant's message comes first."""
+    """The new messages. The first is the assistant's, with its `content` and `tool_calls`."""
     usage: Usage
+    """The call's tokens."""
     response_id: str | None = None
+    """The provider's id for the response."""
     _: KW_ONLY
     model: str | None = None
-    """As the provider names it, for its price."""
+    """The model that answered, as the provider names it. The price is looked up by this name."""
     stop_reason: str | None = None
-    """In the provider's words. One such as `length` makes the step degraded, and its tool calls never run."""
+    """Why the model stopped, in the provider's words.
+
+    A reason that shows an unfinished response, such as `length`, makes the step degraded, and the response's
+    tool calls are not run.
+    """
 
 
 @dataclass
 class StreamDelta:
-    """A piece of a response. Text concatenates, and so do arguments for each index. The last usage counts."""
+    """One piece of a streamed response. A piece sets only the fields that it has news of."""
 
     text: str | None = None
+    """Text to append to the response."""
     tool_call_index: int | None = None
+    """Which of the response's tool calls the other `tool_call_` fields are about, counting from 0."""
     tool_call_id: str | None = None
+    """That call's id."""
     tool_call_name: str | None = None
+    """The name of the tool that it calls."""
     tool_call_arguments: str | None = None
+    """JSON text to append to that call's arguments."""
     usage: Usage | None = None
+    """The usage so far. It replaces any earlier piece's."""
     provider_blocks: list[dict[str, Any]] | None = None
+    """Data that the provider needs back with this message in later requests, such as signed reasoning."""
     _: KW_ONLY
     response_id: str | None = None
+    """The provider's id for the response."""
     model: str | None = None
+    """The model that answers, as the provider names it."""
     stop_reason: str | None = None
+    """Why the model stopped, in the provider's words."""
 
 
 @runtime_checkable
 class Model(Protocol):
-    """Answers requests. To stream, it also has `stream_response(request) -> AsyncIterator[StreamDelta]`.
+    """The interface of a language model. Implement it to use a provider that papayya does not know.
 
-    An attribute `model`, if it has one, names it in traces and in `set_price`.
+    To stream, also define `stream_response(request) -> AsyncIterator[StreamDelta]`. An optional `model`
+    attribute names the model in traces and for `set_price`.
     """
 
-    async def get_response(self, request: ModelRequest) -> ModelResponse: ...
+    async def get_response(self, request: ModelRequest) -> ModelResponse:
+        """Make one call, and return the whole response. Raise on failure: papayya does the retrying."""

@@ -1,4 +1,4 @@
-"""Sorts providers' exceptions into classes and error codes."""
+"""Classifies providers' exceptions, to decide on retries and to give a failed item its error code."""
 
 import email.utils
 import json
@@ -7,15 +7,8 @@ import re
 import time
 from typing import Literal
 
-from papayya.errors import (
-    CreditExhausted,
-    MaxTokensExceeded,
-    MaxTurnsExceeded,
-    ServiceUnavailable,
-    StepLimitExceeded,
-    UserError,
-    message_of,
-)
+from papayya import errors
+from papayya.errors import CreditExhausted, UserError, message_of
 from papayya.models.reply_reader import field
 
 _CREDIT_CODES = re.compile(
@@ -61,7 +54,7 @@ _CODE_BY_STATUS = {
 _STATUS_BY_TYPE = {"overloaded_error": 529, "rate_limit_error": 429, "api_error": 500}
 _NOT_CONNECTED = ("ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror")
 _TRANSPORT_ERRORS = {"APIError", "BrokenReply", "TransportError", "SSLError"}
-"""By name, so that no SDK has to be imported to tell."""
+"""Exception classes, given by name so that no SDK has to be imported to recognise them."""
 _SCANNED_CHARACTERS = 4000
 
 PROGRAMMING_ERRORS = (
@@ -78,10 +71,16 @@ PROGRAMMING_ERRORS = (
     RecursionError,
     StopIteration,
 )
+"""The exceptions that show a bug in the code that raised them, and not a fault in a service."""
 
 
 def classify_provider_error(exc: BaseException) -> Literal["credit", "transient", "permanent"]:
-    """Say whether a model provider's error means no credit, a passing fault, or anything else."""
+    """Classify an exception from a model provider's SDK, or from an HTTP library.
+
+    Returns:
+        `"credit"` if the account is out of credit. `"transient"` if another try may work, as after a timeout,
+            a lost connection, or status 408, 409, 429 or 5xx. Otherwise `"permanent"`.
+    """
     message = message_of(exc)[:_SCANNED_CHARACTERS]
     if reports_no_credit(exc) or _CREDIT_CODES.search(message) or _CREDIT_WORDS.search(message):
         return "credit"
@@ -93,8 +92,8 @@ def classify_provider_error(exc: BaseException) -> Literal["credit", "transient"
 def reports_no_credit(exc: BaseException) -> bool:
     """Whether the error's type, status or structured code, not its wording, says the credit is gone."""
     body = field(exc, "body")
-    holders = (exc, body, field(body, "error"), field(body, "error", "details"))
-    codes = (field(holder, name) for holder in holders for name in ("code", "type", "error_code"))
+    sources = (exc, body, field(body, "error"), field(body, "error", "details"))
+    codes = (field(source, name) for source in sources for name in ("code", "type", "error_code"))
     return (
         isinstance(exc, CreditExhausted)
         or status_of(exc) == 402
@@ -112,7 +111,7 @@ def status_of(exc: BaseException) -> int | None:
 
 
 def was_free(exc: BaseException) -> bool:
-    """Whether a call that failed so cannot have been billed: it was refused, or never got through."""
+    """Whether a call that failed with this error cannot have been billed: it was refused, or never sent."""
     cause: BaseException | None = exc
     for _ in range(10):
         if cause is None:
@@ -125,6 +124,7 @@ def was_free(exc: BaseException) -> bool:
 
 
 def is_transport_error(exc: BaseException) -> bool:
+    """Whether the error came from the connection or from an SDK, and not from the caller's code."""
     return isinstance(exc, ConnectionError | TimeoutError) or any(
         cls.__name__ in _TRANSPORT_ERRORS for cls in type(exc).__mro__
     )
@@ -165,16 +165,17 @@ def error_code_of(exc: BaseException | str) -> str:
 
 
 def _code_from_type(exc: BaseException, message: str) -> str | None:
+    """The error code that the exception's type or status shows, or `None` if its wording must decide."""
     if reports_no_credit(exc):
         return "provider_credit"
     if status := status_of(exc):
         if status < 500 and status != 429 and _CODE_WORDS["provider_context"].search(message):
             return "provider_context"
         return _CODE_BY_STATUS.get(status, "provider_server" if status >= 500 else "provider_bad_request")
-    # Both providers' SDKs call it that.
-    if type(exc).__name__ == "APIConnectionError" or isinstance(exc, ServiceUnavailable):
+    # OpenAI's SDK and Anthropic's both use this class name.
+    if type(exc).__name__ == "APIConnectionError" or isinstance(exc, errors.ServiceUnavailable):
         return "provider_server"
-    if isinstance(exc, StepLimitExceeded | MaxTurnsExceeded | MaxTokensExceeded):
+    if isinstance(exc, errors.StepLimitExceeded | errors.MaxTurnsExceeded | errors.MaxTokensExceeded):
         return "budget_exceeded"
     if isinstance(exc, TimeoutError):
         return "timeout"

@@ -1,4 +1,4 @@
-"""Finds the provider behind a model's name."""
+"""Finds the provider of a model from its name, and connects to that provider."""
 
 import contextlib
 import functools
@@ -18,15 +18,17 @@ from papayya.models.prices import cost_of
 from papayya.models.reply_reader import Reply
 
 _PROVIDERS_OWN_TOKENS = 1000
-"""Room for what a provider adds to a prompt, such as its instructions on tools."""
+"""A margin for what a provider adds to a prompt, such as its instructions about tools."""
 
 
 @dataclass(frozen=True)
 class Provider:
+    """A company that serves models. A model whose name starts with one of `prefixes` is taken to be its."""
+
     name: str
     prefixes: tuple[str, ...]
     variables: str
-    """The start of the names of its `_API_KEY` and `_BASE_URL` variables."""
+    """The prefix of its `_API_KEY` and `_BASE_URL` environment variables."""
     base_url: str
 
 
@@ -41,7 +43,7 @@ PROVIDERS = (
 
 
 def resolve(name: str) -> tuple[Provider, str]:
-    """The provider, and its own name for the model. Raises `ValueError` if there is none."""
+    """The model's provider, and that provider's name for it. Raises `ValueError` if there is none."""
     named, _, rest = name.partition(":")
     for provider in PROVIDERS:
         if rest and named.lower() == provider.name:
@@ -56,7 +58,14 @@ def resolve(name: str) -> tuple[Provider, str]:
 
 
 def check_model_name(name: str) -> None:
-    """Raise `UserError` unless the name tells which provider has the model."""
+    """Check that papayya can tell from a model's name which provider serves it.
+
+    The name must start with a known prefix, as `gpt-4o` and `claude-haiku-4-5` do, or have the form
+    `provider:model`. No request is made.
+
+    Raises:
+        UserError: The name identifies no provider.
+    """
     try:
         resolve(name)
     except ValueError as error:
@@ -64,31 +73,36 @@ def check_model_name(name: str) -> None:
 
 
 def name_of(model: object) -> str:
-    """What spans and prices call the model."""
+    """The name that spans and prices use for a model, which may be a string or a `Model`."""
     name = model if isinstance(model, str) else getattr(model, "model", None)
     return name if isinstance(name, str) else type(model).__name__
 
 
 def accepts_attachments(model: Model) -> bool:
-    """Whether a tool's result may hold images and PDF files. In chat completions it holds only text.
+    """Whether the model can be sent images and PDF files in a tool's result.
 
-    Other servers that speak Anthropic's protocol may skip them in silence, so they get the markers.
+    Only Claude can. Chat completions allow only text there, and other servers that speak Anthropic's protocol
+    may ignore such files silently.
     """
-    is_named = isinstance(model, NamedModel) and model.provider.name == "anthropic"
-    return (is_named or isinstance(model, AnthropicModel)) and "claude" in name_of(model).lower()
+    return _speaks_anthropic(model) and "claude" in name_of(model).lower()
+
+
+def _speaks_anthropic(model: object) -> bool:
+    return isinstance(model, NamedModel) and model.provider.name == "anthropic"
 
 
 def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
-    """The most dollars that the call can cost, for a built-in model that has a price and a reply limit."""
+    """The most that the call can cost, in dollars.
+
+    It is `None` unless the model is built in, has a price and a limit on its response, and is sent only text.
+    """
     if not isinstance(model, NamedModel | OpenAICompatibleModel):
         return None
-    limit = request.model_settings.max_tokens
-    if limit is None and isinstance(model, NamedModel) and model.provider.name == "anthropic":
-        limit = DEFAULT_MAX_TOKENS
+    limit = request.model_settings.max_tokens or (DEFAULT_MAX_TOKENS if _speaks_anthropic(model) else None)
     lists = [item["content"] for item in request.input if isinstance(item.get("content"), list)]
     has_media = any(part.get("type") != "text" for parts in lists for part in parts)
     if limit is None or has_media or attachments.any_in(request.input):
-        return None  # What an image costs does not follow from its size.
+        return None  # The cost of an image or a file does not follow from its size.
     sent = [request.messages, [vars(tool) for tool in request.tools], request.output_schema]
     # No token is shorter than a byte.
     tokens = len(json.dumps(sent, ensure_ascii=False).encode(errors="replace")) + _PROVIDERS_OWN_TOKENS
@@ -96,7 +110,7 @@ def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
 
 
 class NamedModel:
-    """A provider's model. Its calls are made on one loop, and so share that provider's connections."""
+    """A model that was given by name. All its calls are made on one event loop, to share connections."""
 
     def __init__(self, name: str) -> None:
         self.provider, self.model = resolve(name)
@@ -117,21 +131,21 @@ class NamedModel:
         return io_loop().relay(ask())
 
     async def connect(self) -> OpenAICompatibleModel | AnthropicModel:
-        """Read the key and load the SDK. It runs on the loop that the calls are made on."""
+        """Read the key and load the SDK. Await it only on the loop that the calls are made on."""
         variables = self.provider.variables
         base_url, key = read_endpoint(variables)
         # A local server, which is always named as provider:model, rarely wants a key.
         if not key and not (base_url and self.model != self._name):
-            is_open = self.provider.name in ("meta", "deepseek", "dashscope")
+            is_open = self.provider.name in ("meta", "deepseek", "dashscope")  # Their weights are public.
             local = f" For a local server, use 'openai:{self.model}' with OPENAI_BASE_URL." if is_open else ""
             raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.{local}")
-        is_anthropic = self.provider.name == "anthropic"
+        is_anthropic = _speaks_anthropic(self)
         client = client_for(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
         return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)
 
 
 def read_endpoint(variables: str) -> tuple[str, str]:
-    """The base URL and the key in the variables whose names start so. Either may be empty."""
+    """The base URL and the key in the environment variables with this prefix. Either may be empty."""
     base_url, key = (os.environ.get(f"{variables}_{part}", "").strip() for part in ("BASE_URL", "API_KEY"))
     if not (key.isascii() and key.isprintable()):
         raise UserError(f"{variables}_API_KEY holds a character that no key has. Copy the key again.")
@@ -142,6 +156,7 @@ def read_endpoint(variables: str) -> tuple[str, str]:
 
 @functools.cache
 def client_for(pid: int, is_anthropic: bool, base_url: str, key: str) -> Any:
+    """The shared SDK client for an address and a key. `pid` gives a forked child its own."""
     if not is_anthropic:
         import openai
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 _UNFINISHED = {
     *("length", "max_tokens", "max_output_tokens", "model_length", "token_limit", "incomplete"),
@@ -16,11 +16,18 @@ _UNFINISHED = {
 }
 
 
+Shape = Literal[
+    "unknown", "openai", "openai-responses", "anthropic", "gemini", "dict-openai", "dict-anthropic"
+]
+"""The API that a response has the form of. `dict-` marks a plain dict, as opposed to an SDK's object."""
+_AS_DICT: dict[Shape, Shape] = {"openai": "dict-openai", "anthropic": "dict-anthropic"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """What an LLM step's response says about itself. Absent values are `None`."""
+    """What a model's response reports about itself, in the same form for every provider."""
 
-    shape: str = "unknown"
+    shape: Shape = "unknown"
     model: str | None = None
     stop_reason: str | None = None
     prompt_tokens: int | None = None
@@ -35,13 +42,15 @@ class Reply:
     text: str = ""
     refused: bool = False
     empty: bool = False
-    """The response has a place for content, and holds neither text nor a tool call."""
+    """Whether the response has a field for content, but neither text nor a tool call in it."""
 
 
 def field(value: Any, *path: str | int) -> Any:
     """Follow attributes, keys and indexes, giving `None` wherever the path ends early."""
     for part in path:
-        if hasattr(type(value), "__array__"):  # A DataFrame's columns are attributes, but it is no reply.
+        if hasattr(
+            type(value), "__array__"
+        ):  # A DataFrame has its columns as attributes, but is not a reply.
             return None
         try:
             if isinstance(part, int):
@@ -56,33 +65,35 @@ def field(value: Any, *path: str | int) -> Any:
 def is_unfinished(stop_reason: object) -> bool:
     """Whether a reply that stopped for this reason was cut off, filtered, refused or withdrawn."""
     # Gemini's chat endpoint joins two reasons, as in "function_call_filter: MALFORMED_FUNCTION_CALL".
-    return any(part.strip() in _UNFINISHED for part in (_word(stop_reason) or "").lower().split(":"))
+    return any(part.strip() in _UNFINISHED for part in (_label(stop_reason) or "").lower().split(":"))
 
 
 def read_reply(response: Any) -> Reply:
-    """Recognise a response by its shape. Never raises."""
+    """Read a response from any provider, recognising it by its shape. This never raises."""
     if type(response) in (str, int, float, bool, type(None)):
         return Reply()
-    if field(response, "usage_metadata", "prompt_token_count") is not None or _has(response, "candidates"):
+    if field(response, "usage_metadata", "prompt_token_count") is not None or _has_list(
+        response, "candidates"
+    ):
         reply = _gemini(response)
-    elif field(response, "object") == "response" or (_has(response, "output") and _uses(response, "input")):
+    elif field(response, "object") == "response" or (
+        _has_list(response, "output") and _has_tokens(response, "input")
+    ):
         reply = _responses(response)
-    elif _has(response, "choices") or _uses(response, "prompt"):
+    elif _has_list(response, "choices") or _has_tokens(response, "prompt"):
         reply = _chat(response)
-    elif _uses(response, "input") or (_has(response, "content") and field(response, "stop_reason")):
+    elif _has_tokens(response, "input") or (
+        _has_list(response, "content") and field(response, "stop_reason")
+    ):
         reply = _anthropic(response)
     else:
         return Reply()
     total = reply.total_tokens
     if total is None and (reply.prompt_tokens, reply.completion_tokens) != (None, None):
         total = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
-    keyed = isinstance(response, Mapping) and reply.shape in ("openai", "anthropic")
-    return replace(
-        reply,
-        shape=f"dict-{reply.shape}" if keyed else reply.shape,
-        model=reply.model or _word(field(response, "model")),
-        total_tokens=total,
-    )
+    shape = _AS_DICT.get(reply.shape, reply.shape) if isinstance(response, Mapping) else reply.shape
+    model = reply.model or _label(field(response, "model"))
+    return replace(reply, shape=shape, model=model, total_tokens=total)
 
 
 def _chat(response: Any) -> Reply:
@@ -90,19 +101,19 @@ def _chat(response: Any) -> Reply:
     message = field(choice, "message")
     content = field(message, "content") or field(choice, "text")
     text = content if isinstance(content, str) else _join(_list(content))
-    acted = any(field(message, name) for name in ("tool_calls", "function_call", "audio", "images"))
+    has_action = any(field(message, name) for name in ("tool_calls", "function_call", "audio", "images"))
     has_place = message is not None or field(response, "choices") == [] or field(choice, "text") is not None
     return Reply(
         shape="openai",
-        stop_reason=_word(field(choice, "finish_reason")) or _word(field(response, "stop_reason")),
+        stop_reason=_label(field(choice, "finish_reason")) or _label(field(response, "stop_reason")),
         prompt_tokens=_count(usage, "prompt_tokens"),
         completion_tokens=_count(usage, "completion_tokens"),
         total_tokens=_count(usage, "total_tokens"),
         cache_read_tokens=_count(usage, "prompt_tokens_details", "cached_tokens") or 0,
         cache_write_tokens=_count(usage, "prompt_tokens_details", "cache_write_tokens") or 0,
         text=text,
-        refused=bool(_word(field(message, "refusal"))),
-        empty=has_place and not acted and not text.strip(),
+        refused=bool(_label(field(message, "refusal"))),
+        empty=has_place and not has_action and not text.strip(),
     )
 
 
@@ -110,10 +121,10 @@ def _responses(response: Any) -> Reply:
     usage, output = field(response, "usage"), _list(field(response, "output"))
     parts = [part for item in output if _kind(item) == "message" for part in _list(field(item, "content"))]
     text = _join(parts)
-    acted = any(_kind(item) not in ("message", "reasoning") for item in output)
+    has_action = any(_kind(item) not in ("message", "reasoning") for item in output)
     return Reply(
         shape="openai-responses",
-        stop_reason=_word(field(response, "incomplete_details", "reason") or field(response, "status")),
+        stop_reason=_label(field(response, "incomplete_details", "reason") or field(response, "status")),
         prompt_tokens=_count(usage, "input_tokens"),
         completion_tokens=_count(usage, "output_tokens"),
         total_tokens=_count(usage, "total_tokens"),
@@ -121,19 +132,21 @@ def _responses(response: Any) -> Reply:
         cache_write_tokens=_count(usage, "input_tokens_details", "cache_write_tokens") or 0,
         text=text,
         refused=any(_kind(part) == "refusal" for part in parts),
-        empty=not acted and not text.strip(),
+        empty=not has_action and not text.strip(),
     )
 
 
 def _anthropic(response: Any) -> Reply:
     usage, blocks = field(response, "usage"), _list(field(response, "content"))
     text = _join(blocks)
-    acted = any(_kind(block) not in (None, "text", "thinking", "redacted_thinking") for block in blocks)
+    has_action = any(
+        _kind(block) not in (None, "text", "thinking", "redhas_action_thinking") for block in blocks
+    )
     read = _count(usage, "cache_read_input_tokens") or 0
     written = _count(usage, "cache_creation_input_tokens") or 0
     return Reply(
         shape="anthropic",
-        stop_reason=_word(field(response, "stop_reason")),
+        stop_reason=_label(field(response, "stop_reason")),
         prompt_tokens=_count(usage, "input_tokens"),
         completion_tokens=_count(usage, "output_tokens"),
         total_tokens=_count(usage, "total_tokens"),
@@ -142,7 +155,7 @@ def _anthropic(response: Any) -> Reply:
         extra_input_tokens=read + written,
         text=text,
         refused=any(_kind(block) == "refusal" for block in blocks),
-        empty=_has(response, "content") and not acted and not text.strip(),
+        empty=_has_list(response, "content") and not has_action and not text.strip(),
     )
 
 
@@ -151,12 +164,14 @@ def _gemini(response: Any) -> Reply:
     content = field(candidate, "content")
     parts = [part for part in _list(field(content, "parts")) if not field(part, "thought")]
     text = _join(parts)
-    acted = any(field(p, name) for p in parts for name in ("function_call", "inline_data", "executable_code"))
+    has_action = any(
+        field(p, name) for p in parts for name in ("function_call", "inline_data", "executable_code")
+    )
     blocked = field(response, "prompt_feedback", "block_reason")
     return Reply(
         shape="gemini",
-        model=_word(field(response, "model_version")),
-        stop_reason=_word(field(candidate, "finish_reason") or blocked),
+        model=_label(field(response, "model_version")),
+        stop_reason=_label(field(candidate, "finish_reason") or blocked),
         prompt_tokens=_count(usage, "prompt_token_count"),
         completion_tokens=_count(usage, "candidates_token_count"),
         total_tokens=_count(usage, "total_token_count"),
@@ -164,15 +179,17 @@ def _gemini(response: Any) -> Reply:
         extra_input_tokens=_count(usage, "tool_use_prompt_token_count") or 0,
         extra_output_tokens=_count(usage, "thoughts_token_count") or 0,
         text=text,
-        empty=(content is not None or field(response, "candidates") == []) and not acted and not text.strip(),
+        empty=(content is not None or field(response, "candidates") == [])
+        and not has_action
+        and not text.strip(),
     )
 
 
-def _has(response: Any, name: str) -> bool:
+def _has_list(response: Any, name: str) -> bool:
     return isinstance(field(response, name), list | tuple)
 
 
-def _uses(response: Any, prefix: str) -> bool:
+def _has_tokens(response: Any, prefix: str) -> bool:
     return _count(response, "usage", f"{prefix}_tokens") is not None
 
 
@@ -181,7 +198,7 @@ def _list(value: Any) -> list[Any]:
 
 
 def _kind(block: Any) -> str | None:
-    return _word(field(block, "type"))
+    return _label(field(block, "type"))
 
 
 def _join(parts: list[Any]) -> str:
@@ -193,7 +210,8 @@ def _count(value: Any, *path: str) -> int | None:
     return number if type(number) is int and 0 <= number < 2**40 else None
 
 
-def _word(value: Any) -> str | None:
+def _label(value: Any) -> str | None:
+    """A non-empty string, or the text of an SDK's enum member. Anything else gives `None`."""
     if isinstance(value, Enum):
         return str(value.value) if isinstance(value.value, str) else value.name
     return value if isinstance(value, str) and value else None

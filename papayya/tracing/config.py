@@ -1,36 +1,60 @@
-"""`observe`."""
+"""`observe`: the options that say what traces may show, and where they go."""
 
 import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NoReturn, TypedDict, Unpack
+from typing import Annotated, Any, NoReturn, TypedDict, Unpack
 
 from papayya import _runtime
 from papayya._redaction import active_policy
-from papayya._util.options import refuse_unknown
+from papayya._util.options import MustBe, check_value, refuse_unknown
 from papayya.errors import UserError
 from papayya.tracing.exporters import TraceExporter
 
+_Flag = Annotated[bool | None, MustBe("True or False")]
+_Bytes = Annotated[int | None, MustBe("a whole number of bytes", ge=0)]
+
 
 class ObserveOptions(TypedDict, total=False):
-    capture_inputs: bool | None
-    capture_outputs: bool | None
+    """The keyword options of `observe` and `observe.scoped`."""
+
+    capture_inputs: _Flag
+    capture_outputs: _Flag
     redact: Collection[str] | None
-    """Keys whose values are withheld, in any letter case and at any depth."""
     redactor: Callable[[Any], Any] | None
-    """It gets each value as JSON data, before `redact` does, and gives what to show."""
-    max_input_bytes: int | None
-    max_output_bytes: int | None
-    max_tool_result_bytes: int | None
+    max_input_bytes: _Bytes
+    max_output_bytes: _Bytes
+    max_tool_result_bytes: _Bytes
     exporter: TraceExporter | Sequence[TraceExporter] | None
-    """It replaces the current ones, the database included."""
 
 
 class observe:
-    """Set, for the whole process, what traces, logs and Temporal's history show, and where traces go.
+    """Set what traces, logs and Temporal's history may show, and where traces go, for the whole process.
 
-    An option that is left out, or `None`, keeps its value.
+    An option that is left out, or is `None`, keeps its current value. The ledger's records of steps are not
+    affected, since resuming needs them whole.
+
+    Example:
+        ```python
+        papayya.observe(redact=["ssn", "password"], max_output_bytes=2000)
+        ```
+
+    Args:
+        capture_inputs: Whether inputs are shown. At first they are.
+        capture_outputs: Whether outputs are shown. At first they are.
+        redact: Keys whose values are withheld, in any letter case and at any depth.
+        redactor: A sync function that takes each value as JSON data, and returns what to show. It runs before
+            `redact` is applied.
+        max_input_bytes: The size at which a span's input is truncated. At first it is 32,000.
+        max_output_bytes: The same for a span's output or error.
+        max_tool_result_bytes: The same for a tool's result.
+        exporter: A `TraceExporter`, or a list of them. They replace the current ones, including the default
+            that saves traces in the database.
+
+    Raises:
+        TypeError: An option is unknown.
+        UserError: An option's value is not valid.
     """
 
     def __init__(self, **options: Unpack[ObserveOptions]) -> None:
@@ -39,14 +63,17 @@ class observe:
 
     @staticmethod
     def scoped(**options: Unpack[ObserveOptions]) -> contextlib.AbstractContextManager[None]:
-        """The same, for this task and those that it starts, within a `with` block."""
+        """Apply the same options as `observe`, but only inside a `with` block.
+
+        They affect the current task, and the tasks that it starts.
+        """
         return _overriding(_checked(options))
 
     def __enter__(self) -> NoReturn:
         raise TypeError("observe(...) sets the whole process's policy. For a block, use observe.scoped(...).")
 
     def __exit__(self, *details: object) -> None:
-        """Without it, `with` would fail before `__enter__` could explain."""
+        """Never called. Without it, `with` would fail before `__enter__` could explain the mistake."""
 
 
 @contextlib.contextmanager
@@ -59,32 +86,20 @@ def _overriding(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _checked(options: ObserveOptions) -> dict[str, Any]:
+    """The options that are set, checked and in the form that `Policy` holds them."""
     refuse_unknown("observe", options, ObserveOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
-        if name == "exporter":
-            given[name] = listed = tuple(value) if type(value) in (list, tuple) else (value,)
-            fits = all(
-                callable(getattr(each, "export", None)) and not isinstance(each, type) for each in listed
-            )
-            wanted = "objects that have export(trace)"
-        elif name == "redact":
-            fits = isinstance(value, list | tuple | set | frozenset) and all(
-                isinstance(k, str) and k for k in value
-            )
-            given[name], wanted = (
-                fits and frozenset(key.casefold() for key in value),
-                'a list of keys, such as ["ssn"]',
-            )
-        elif name == "redactor":
-            fits, wanted = (
-                callable(value) and not inspect.iscoroutinefunction(value),
-                "a sync function of one value",
-            )
-        elif name.startswith("capture"):
-            fits, wanted = isinstance(value, bool), "True or False"
-        else:
-            fits, wanted = type(value) is int and value >= 0, "a whole number of bytes"
-        if not fits:
-            raise UserError(f"observe: {name} takes {wanted}, not {value!r}.")
+        check_value(f"observe: {name}", value, ObserveOptions.__annotations__[name], UserError)
+    if (keys := given.get("redact")) is not None:
+        is_list = isinstance(keys, list | tuple | set | frozenset)
+        if not (is_list and all(isinstance(key, str) and key for key in keys)):
+            raise UserError(f'observe: redact takes a list of keys, such as ["ssn"], not {keys!r}.')
+        given["redact"] = frozenset(key.casefold() for key in keys)
+    if "redactor" in given and (not callable(fn := given["redactor"]) or inspect.iscoroutinefunction(fn)):
+        raise UserError(f"observe: redactor takes a sync function of one value, not {fn!r}.")
+    if (value := given.get("exporter")) is not None:
+        given["exporter"] = listed = tuple(value) if type(value) in (list, tuple) else (value,)
+        if any(isinstance(each, type) or not callable(getattr(each, "export", None)) for each in listed):
+            raise UserError(f"observe: exporter takes objects that have export(trace), not {value!r}.")
     return given

@@ -1,14 +1,14 @@
-"""Hands traces to OpenTelemetry, under its conventions for generative AI."""
+"""Sends traces to OpenTelemetry, following its conventions for generative AI."""
 
 import json
 from typing import Any
 
 from papayya.errors import UserError
-from papayya.models._wire import request_cleanup
-from papayya.tracing.spans import Span, SpanRow, Trace
+from papayya.models._wire.request_cleanup import without_surrogates
+from papayya.tracing.spans import Span, SpanRow, SpanType, Trace
 
-_OPERATIONS = {"agent": "invoke_agent", "llm": "chat", "retrieval": "retrieval"}
-_OPERATIONS |= dict.fromkeys(("tool", "delegate", "handoff"), "execute_tool")
+_OPERATIONS: dict[SpanType, str] = {"agent": "invoke_agent", "llm": "chat", "retrieval": "retrieval"}
+_OPERATIONS |= {"tool": "execute_tool", "delegate": "execute_tool", "handoff": "execute_tool"}
 _NAMED_BY = {
     "invoke_agent": "gen_ai.agent.name",
     "chat": "gen_ai.request.model",
@@ -26,26 +26,36 @@ _RENAMED = {
 
 
 class OpenTelemetryExporter:
-    """Makes spans on a `TracerProvider`, by default the global one, under whichever span is current.
+    """A `TraceExporter` that turns each trace into OpenTelemetry spans, under the current span.
 
-    A span cannot be changed once it is sent, so a run that pauses is sent when it has ended.
+    Example:
+        ```python
+        papayya.observe(exporter=[DatabaseExporter(), OpenTelemetryExporter()])
+        ```
+
+    Args:
+        tracer_provider: The `TracerProvider` to make the spans with. The default is the global one.
+
+    Raises:
+        UserError: OpenTelemetry is not installed, or `tracer_provider` is not a provider.
     """
 
     def __init__(self, tracer_provider: Any = None) -> None:
         try:
             from opentelemetry import trace
         except ModuleNotFoundError:
-            raise UserError(
-                "OpenTelemetryExporter needs its SDK. Run `pip install opentelemetry-sdk`."
-            ) from None
+            remedy = "Run `pip install opentelemetry-sdk`."
+            raise UserError(f"OpenTelemetryExporter needs its SDK. {remedy}") from None
         if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
             raise UserError(f"OpenTelemetryExporter takes a TracerProvider, not {tracer_provider!r}.")
         self._api, self._tracer = trace, trace.get_tracer("papayya", tracer_provider=tracer_provider)
 
     def export(self, trace: Trace) -> None:
+        """Send the trace's spans. A paused run is sent only when it ends, as sent spans cannot change."""
         if trace.metadata.get("status") != "paused":
             first = None
-            for row in trace.walk():  # After a handoff there are several roots, and a trace has one.
+            # A handoff gives several roots, but OpenTelemetry allows one. The rest go under the first.
+            for row in trace.walk():
                 sent = self._send(trace, row, first, until=None if first else trace.end_time)
                 first = first or sent
 
@@ -53,7 +63,7 @@ class OpenTelemetryExporter:
         span, api = row.span, self._api
         operation = span.attributes.get("operation") or _OPERATIONS.get(span.type)
         sent = self._tracer.start_span(
-            request_cleanup.without_surrogates(f"{operation or span.type} {span.name}"),
+            without_surrogates(f"{operation or span.type} {span.name}"),
             parent and api.set_span_in_context(parent),
             api.SpanKind.CLIENT if span.type == "llm" else api.SpanKind.INTERNAL,
             _attributes(trace, span, operation),
@@ -62,17 +72,14 @@ class OpenTelemetryExporter:
         for child in row.children:
             self._send(trace, child, sent)
         if span.status == "error":
-            sent.set_status(api.StatusCode.ERROR, request_cleanup.without_surrogates(span.error))
+            sent.set_status(api.StatusCode.ERROR, without_surrogates(span.error))
         sent.end(round((until or span.end_time or span.start_time) * 1e9))
         return sent
 
 
 def _attributes(trace: Trace, span: Span, operation: str | None) -> dict[str, Any]:
-    found = {
-        _RENAMED.get(name, f"papayya.{name}"): value
-        for name, value in span.attributes.items()
-        if name != "operation"
-    }
+    own = {name: value for name, value in span.attributes.items() if name != "operation"}
+    found = {_RENAMED.get(name, f"papayya.{name}"): value for name, value in own.items()}
     found |= {
         "gen_ai.operation.name": operation,
         "gen_ai.conversation.id": trace.session_id,
@@ -85,18 +92,14 @@ def _attributes(trace: Trace, span: Span, operation: str | None) -> dict[str, An
     if reason := found.pop("papayya.stop_reason", None):
         found["gen_ai.response.finish_reasons"] = [reason]
     if operation == "execute_tool":
-        found |= {
-            "gen_ai.tool.call.arguments": _text(span.input),
-            "gen_ai.tool.call.result": _text(span.output),
-        }
+        found["gen_ai.tool.call.arguments"] = _text(span.input)
+        found["gen_ai.tool.call.result"] = _text(span.output)
     elif operation == "invoke_agent":
         found["gen_ai.input.messages"] = _messages(span.input, role="user")
         found["gen_ai.output.messages"] = _messages(span.output, role="assistant", finish_reason="stop")
     elif span.type != "llm":
         found |= {"papayya.input": _text(span.input), "papayya.output": _text(span.output)}
-    return {
-        name: request_cleanup.without_surrogates(value) for name, value in found.items() if value is not None
-    }
+    return {name: without_surrogates(value) for name, value in found.items() if value is not None}
 
 
 def _text(value: Any) -> str | None:

@@ -1,8 +1,8 @@
-"""Traces in papayya's own tables."""
+"""Saves traces in papayya's own tables, and finds them again."""
 
 import builtins
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import sqlalchemy as sa
 
@@ -10,16 +10,19 @@ from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
 from papayya._util.options import check_count
 from papayya._util.threads import result_of
-from papayya.tracing.spans import Span, Trace
+from papayya.tracing.spans import Span, SpanStatus, Trace
 
 _COLUMNS = store_tables.traces.c
 
 
 class TraceStore(Protocol):
-    async def save(self, trace: Trace) -> None:
-        """It replaces a trace that has the same id."""
+    """Saves and reads traces. `db.traces()` returns the one for the configured database."""
 
-    async def get(self, trace_id: str) -> Trace | None: ...
+    async def save(self, trace: Trace) -> None:
+        """Save a trace, in place of any that has the same id."""
+
+    async def get(self, trace_id: str) -> Trace | None:
+        """Return the trace with this id, or `None` if there is none."""
 
     async def list(
         self,
@@ -29,11 +32,21 @@ class TraceStore(Protocol):
         status: str | None = None,
         session_id: str | None = None,
     ) -> builtins.list[Trace]:
-        """Latest first. `agent` is an agent's name or its class's."""
+        """Return the traces that match every filter, newest first.
+
+        Args:
+            limit: The most traces to return.
+            agent: An agent's name, or the name of its class.
+            status: `ok` or `error`, as `Trace.status` gives it.
+            session_id: A session's id.
+
+        Raises:
+            ValueError: `limit` or `status` is not valid.
+        """
 
 
 def traces() -> TraceStore:
-    """The configured database's traces."""
+    """Return a `TraceStore` for the traces in the configured database."""
     return _Traces()
 
 
@@ -42,9 +55,8 @@ class _Traces:
         await result_of((await Database().open()).write(save, row_for(trace)))
 
     async def get(self, trace_id: str) -> Trace | None:
-        return next(
-            iter(await result_of((await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id))), None
-        )
+        found = await result_of((await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id))
+        return found[0] if found else None
 
     async def list(
         self,
@@ -93,7 +105,8 @@ def search(
     session: str | None,
     before: float | None = None,
 ) -> list[Trace]:
-    if status not in (None, "ok", "error"):
+    """The newest traces that match every filter. `before` is a start time, for paging."""
+    if status not in (None, *get_args(SpanStatus)):
         raise ValueError(f"A trace's status is 'ok' or 'error', not {status!r}.")
     wanted = [(_COLUMNS.status, status), (_COLUMNS.session, session)]
     conditions = [column == value for column, value in wanted if value is not None]
@@ -105,9 +118,9 @@ def search(
 
 
 def ids_of_item(db: sa.Connection, item: str) -> list[str]:
-    return list(
-        db.scalars(sa.select(_COLUMNS.id).filter_by(item=item).order_by(_COLUMNS.start_time).limit(20))
-    )
+    """The ids of an item's first 20 traces, oldest first."""
+    query = sa.select(_COLUMNS.id).filter_by(item=item).order_by(_COLUMNS.start_time)
+    return list(db.scalars(query.limit(20)))
 
 
 def with_id_prefix(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
@@ -115,6 +128,7 @@ def with_id_prefix(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:
 
 
 def of_item(db: sa.Connection, item: str) -> list[Trace]:
+    """An item's traces, oldest first."""
     return _latest(db, None, _COLUMNS.item == item)[::-1]
 
 

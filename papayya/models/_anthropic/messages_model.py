@@ -7,16 +7,10 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from papayya.errors import UserError
+from papayya.models import interface
 from papayya.models._wire import attachments, request_cleanup
 from papayya.models._wire.stream_assembly import BrokenReply, check_size, collect
-from papayya.models.interface import (
-    ConversationItem,
-    ModelRequest,
-    ModelResponse,
-    StreamDelta,
-    forced_tool,
-    usage_of,
-)
+from papayya.models.interface import ConversationItem, ModelRequest, ModelResponse, StreamDelta
 from papayya.models.provider_errors import status_of
 from papayya.models.reply_reader import field
 
@@ -32,6 +26,8 @@ _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_cr
 
 
 class AnthropicModel:
+    """A `Model` that calls Anthropic's Messages API through Anthropic's SDK."""
+
     def __init__(self, model: str, client: "anthropic.AsyncAnthropic") -> None:
         self.model, self._client = model, client
 
@@ -71,7 +67,7 @@ class AnthropicModel:
         except Exception as error:
             if status_of(error) not in (400, 413) or not attachments.any_in(request.input):
                 raise
-        # A tool's file may be damaged, too large or one too many. The model then gets the markers.
+        # Anthropic refuses a file that is damaged or too large, or too many files. Send only their markers.
         marked = dataclasses.replace(request, input=attachments.with_markers_only(request.input))
         return await self._send(marked, stream)
 
@@ -80,15 +76,14 @@ def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
     import anthropic
 
     settings = request.model_settings
-    system = [
-        request_cleanup.text_of(item["content"]) for item in request.messages if item["role"] == "system"
-    ]
+    prompts = (item["content"] for item in request.messages if item["role"] == "system")
+    system = list(map(request_cleanup.text_of, prompts))
     config: dict[str, Any] = {"effort": settings.reasoning_effort} if settings.reasoning_effort else {}
     if request.output_schema is not None:
         schema = request_cleanup.as_object(request.output_schema)
         if request_cleanup.is_closed(schema) and "$defs" not in schema:
             config["format"] = {"type": "json_schema", "schema": anthropic.transform_schema(schema)}
-        # Other servers that speak this protocol, such as llama.cpp's, ignore the format in silence.
+        # Other servers that speak this protocol, such as llama.cpp's, ignore the format silently.
         if "format" not in config or "claude" not in model.lower():
             system.append(request_cleanup.schema_instruction(schema))
     body = {
@@ -104,17 +99,16 @@ def _write_body(request: ModelRequest, model: str) -> dict[str, Any]:
             for tool in request.tools
         ]
         kind = {"required": "any", None: "auto"}.get(settings.tool_choice, settings.tool_choice)
-        choice: dict[str, Any] = {"type": "tool", "name": kind} if forced_tool(settings) else {"type": kind}
+        is_named = interface.forced_tool(settings)
+        choice: dict[str, Any] = {"type": "tool", "name": kind} if is_named else {"type": kind}
         if settings.parallel_tool_calls is not None and kind != "none":
             choice["disable_parallel_tool_use"] = not settings.parallel_tool_calls
         body["tool_choice"] = None if choice == {"type": "auto"} and not settings.tool_choice else choice
-    return dict(
-        request_cleanup.without_surrogates({name: value for name, value in body.items() if value is not None})
-    )
+    return request_cleanup.sendable_body(body)
 
 
 def _messages(items: list[ConversationItem]) -> list[dict[str, Any]]:
-    """Roles alternate, so the results of one reply's calls go in a single user message."""
+    """The conversation in Anthropic's form. Roles must alternate, so neighbours with one role are merged."""
     messages: list[dict[str, Any]] = []
     for item in request_cleanup.with_valid_call_ids(items, _ID.fullmatch):
         role = "assistant" if item["role"] == "assistant" else "user"
@@ -166,6 +160,8 @@ def _image(url: str) -> dict[str, Any]:
 
 
 class _Reader:
+    """Turns one response, whole or as events, into deltas."""
+
     def __init__(self) -> None:
         self._last = StreamDelta()
         self._counts = dict.fromkeys((*_COUNTS, "thinking"), 0)
@@ -214,7 +210,7 @@ class _Reader:
         self._counts.update({name: n for name, n in given.items() if type(n) is int and 0 < n < 2**40})
         fresh, output, read, written, thinking = self._counts.values()
         if (input := fresh + read + written) or output:
-            counted = usage_of([1, input, output, input + output, read, written, thinking])
+            counted = interface.usage_of([1, input, output, input + output, read, written, thinking])
             yield StreamDelta(usage=counted, model=self._last.model)
 
     def _open(self, index: int, block: Any) -> Iterator[StreamDelta]:

@@ -14,16 +14,34 @@ from papayya.models.interface import ModelRequest, ModelResponse, StreamDelta
 from papayya.models.provider_errors import status_of
 
 if TYPE_CHECKING:
-    import openai
+    from openai import AsyncOpenAI
+else:
+    AsyncOpenAI = Any  # The SDK is slow to import, and the annotation must still be resolvable.
 
 _quirks: dict[tuple[str, str], set[Quirk]] = collections.defaultdict(set)
-"""What each server has refused, by address and model, so that it is asked wrongly only once."""
+"""The quirks that each server has shown, by address and model, so that each causes only one refusal."""
+
+_EVENT_STARTS = (b"data:", b"event:", b":")
 
 
 class OpenAICompatibleModel:
-    """The model of that name at the client's address. papayya does the retrying, so the client's is off."""
+    """A model on any server that speaks OpenAI's chat-completions protocol, through your own client.
 
-    def __init__(self, model: str, client: "openai.AsyncOpenAI") -> None:
+    Example:
+        ```python
+        client = openai.AsyncOpenAI(base_url="http://localhost:11434/v1", api_key="none")
+        agent = Support(model=OpenAICompatibleModel("qwen3:8b", client))
+        ```
+
+    Args:
+        model: The server's name for the model.
+        client: An `openai.AsyncOpenAI`. Its own retries are not used, since papayya does the retrying.
+
+    Raises:
+        UserError: An argument has the wrong type.
+    """
+
+    def __init__(self, model: str, client: AsyncOpenAI) -> None:
         import openai
 
         if not isinstance(model, str) or not isinstance(client, openai.AsyncOpenAI):
@@ -33,9 +51,11 @@ class OpenAICompatibleModel:
         self._server = client.base_url.host
 
     async def get_response(self, request: ModelRequest) -> ModelResponse:
+        """Make one call, and return the whole response."""
         return await collect(self._deltas(request, stream=False))
 
     def stream_response(self, request: ModelRequest) -> AsyncGenerator[StreamDelta, None]:
+        """Make one call, and yield the response's text as it arrives. Tool calls are yielded at the end."""
         return self._deltas(request, stream=True)
 
     async def _deltas(self, request: ModelRequest, *, stream: bool) -> AsyncGenerator[StreamDelta, None]:
@@ -46,12 +66,8 @@ class OpenAICompatibleModel:
         async with contextlib.aclosing(raw.http_response) as response:
             try:
                 # A server may ignore `stream`, and a proxy may mislabel what it passes on.
-                if not stream or "json" in response.headers.get("content-type", ""):
-                    body = await response.aread()
-                    is_whole = not body.lstrip().startswith((b"data:", b"event:", b":"))
-                else:
-                    is_whole = False
-                if is_whole:
+                may_be_whole = not stream or "json" in response.headers.get("content-type", "")
+                if may_be_whole and not (body := await response.aread()).lstrip().startswith(_EVENT_STARTS):
                     for delta in reader.read(json.loads(body.decode("utf-8-sig", "replace")), whole=True):
                         yield delta
                 else:
@@ -67,26 +83,25 @@ class OpenAICompatibleModel:
             yield delta
 
     async def _send(self, request: ModelRequest, stream: bool) -> Any:
-        """A refusal that shows a known quirk costs nothing, and a request that suits follows at once."""
+        """Send the request. If a refusal shows a known quirk, adapt the request and send it again at once."""
         known = _quirks[str(self._client.base_url), self.model]
         quirks = set(known)
         body = write_body(request, self.model, self._server, quirks, stream)
         while True:
             try:
-                # In `extra_body` it skips the SDK's walk over every message, which is slow.
+                # Passing the body as `extra_body` skips the SDK's slow walk over every message.
                 raw = await self._client.chat.completions.with_raw_response.create(
                     model=self.model, messages=[], stream=stream, extra_body=body
                 )
             except Exception as error:
                 shown = quirks_shown_by(message_of(error)) if status_of(error) in (400, 422, 500) else []
                 for quirk in shown:
-                    if (
-                        other := write_body(request, self.model, self._server, quirks | {quirk}, stream)
-                    ) != body:
+                    adapted = write_body(request, self.model, self._server, quirks | {quirk}, stream)
+                    if adapted != body:
                         break
                 else:
                     raise
-                quirks, body = quirks | {quirk}, other
+                quirks, body = quirks | {quirk}, adapted
             else:
                 known |= quirks
                 return raw

@@ -1,4 +1,4 @@
-"""Reads a chat completion, whole or in chunks, however its server bends the protocol."""
+"""Reads a chat completion, whole or in chunks, allowing for the ways that servers bend the protocol."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from papayya.models._wire.stream_assembly import BrokenReply, check_size
 from papayya.models.interface import StreamDelta, Usage, usage_of
 from papayya.models.reply_reader import field, is_unfinished
 
-_THINK, _THOUGHT = "<think>", "</think>"
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 @dataclass
@@ -23,7 +23,10 @@ class _Call:
 
 
 class ChatReader:
-    """Text is passed on as it comes. Tool calls wait for the end, since only then can they be told apart."""
+    """Turns the chunks of one response into deltas.
+
+    Text is passed on as it arrives. Tool calls wait for the end, since only then can they be told apart.
+    """
 
     def __init__(self, server: str) -> None:
         self._server = server
@@ -31,27 +34,26 @@ class ChatReader:
         self._by_index: dict[object, _Call] = {}
         self._reasoning: list[str] = []
         self._details: list[Any] = []
-        self._held = ""
-        self._begun = self._thought = self._refused = False
+        self._buffer = ""
+        self._begun = self._skipped_thinking = self._refused = False
         self._characters = 0
         self._last = StreamDelta()
 
     def read(self, chunk: Any, *, whole: bool) -> Iterator[StreamDelta]:
+        """Yield the deltas in a chunk. With `whole`, the chunk is the entire response."""
         if isinstance(chunk, list) and len(chunk) == 1:  # Gemini wraps an error in a list.
             chunk = chunk[0]
         choice = field(chunk, "choices", 0)
-        if usage := _usage(
-            field(chunk, "usage") or field(chunk, "x_groq", "usage") or field(choice, "usage")
-        ):
+        reported = field(chunk, "usage") or field(chunk, "x_groq", "usage") or field(choice, "usage")
+        if usage := _usage(reported):
             yield StreamDelta(usage=usage, model=_text(field(chunk, "model")) or self._last.model)
         _raise_if_error(chunk, choice, whole)
         last = self._last
         last.response_id = last.response_id or _text(field(chunk, "id")) or None
         last.model = last.model or _text(field(chunk, "model")) or None
         if not is_unfinished(last.stop_reason):  # A gateway may follow `length` with a `stop` of its own.
-            last.stop_reason = (
-                _text(field(choice, "finish_reason")) or last.stop_reason or ("stop" if whole else None)
-            )
+            reason = _text(field(choice, "finish_reason"))
+            last.stop_reason = reason or last.stop_reason or ("stop" if whole else None)
         message = field(choice, "delta")
         # Some servers end a stream with the whole message again, and some send only that.
         if whole or not (message or self._characters):
@@ -72,10 +74,11 @@ class ChatReader:
             yield StreamDelta(text=text)
 
     def finish(self) -> Iterator[StreamDelta]:
+        """Yield the tool calls and the stop reason. Raises `BrokenReply` if the response had not ended."""
         if self._last.stop_reason is None:
             raise BrokenReply("the stream ended before the response did")
-        if self._held.strip() and not self._held.lstrip().startswith(_THINK):
-            yield StreamDelta(text=self._held)
+        if self._buffer.strip() and not self._buffer.lstrip().startswith(_THINK):
+            yield StreamDelta(text=self._buffer)
         calls = [(call, text) for call in self._calls for text in _arguments(call.pieces)]
         for index, (call, text) in enumerate(calls):
             yield StreamDelta(None, index, call.id or None, call.name, text)
@@ -89,6 +92,7 @@ class ChatReader:
         yield self._last
 
     def _read_call(self, given: Any, whole: bool) -> None:
+        """Add a piece of a tool call to the call that it continues, or start a new call with it."""
         function = field(given, "function") or given
         id, name, index = field(given, "id"), _text(field(function, "name")), field(given, "index")
         id, index = str(id) if isinstance(id, str | int) else "", index if isinstance(index, int) else None
@@ -113,33 +117,34 @@ class ChatReader:
             call.extras["extra_content"] = signature
 
     def _visible(self, text: str) -> str:
-        """Without a leading `<think>` block, and without half a character whose other half is to come."""
-        text, self._held = self._held + text, ""
+        """The text to pass on now. A leading `<think>` block is dropped, and half a character is buffered."""
+        text, self._buffer = self._buffer + text, ""
         if not self._begun:
             start = text.lstrip()
-            if start.startswith(_THINK) and not self._thought:
-                if _THOUGHT not in start:
-                    self._held = _THINK + start[len(_THINK) :][-len(_THOUGHT) :]
+            if start.startswith(_THINK) and not self._skipped_thinking:
+                if _END_THINK not in start:
+                    self._buffer = _THINK + start[len(_THINK) :][-len(_END_THINK) :]
                     return ""
-                self._thought, start = True, start.partition(_THOUGHT)[2].lstrip()
-            text = start if self._thought else text
+                self._skipped_thinking, start = True, start.partition(_END_THINK)[2].lstrip()
+            text = start if self._skipped_thinking else text
             if _THINK.startswith(start):
-                self._held = text
+                self._buffer = text
                 return ""
             self._begun = True
         if "\ud800" <= text[-1:] <= "\udbff":
-            text, self._held = text[:-1], text[-1]
-        return _paired(text)
+            text, self._buffer = text[:-1], text[-1]
+        return _join_surrogates(text)
 
 
-def _paired(text: str) -> str:
-    return (
-        text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-    )
+def _join_surrogates(text: str) -> str:
+    """Join surrogate pairs whose halves arrived in different chunks."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _raise_if_error(chunk: Any, choice: Any, whole: bool) -> None:
-    """Gateways report an upstream fault inside a 200."""
+    """Raise `BrokenReply` for an error in the body, which is how gateways report one under status 200."""
     error = field(chunk, "error") or field(choice, "error")
     if error or field(chunk, "object") == "error" or field(choice, "finish_reason") == "error":
         error = error or chunk
@@ -151,26 +156,25 @@ def _raise_if_error(chunk: Any, choice: Any, whole: bool) -> None:
 
 
 def _arguments(pieces: list[str]) -> list[str]:
-    """One call's arguments, or several calls' where a server has run them together."""
-    joined = _paired("".join(pieces)).strip()
+    """The JSON text of one call's arguments, or of several calls' if the server has run them together."""
+    joined = _join_surrogates("".join(pieces)).strip()
     if joined in ("", "null"):
         return ["{}"]
     values = _json_values(joined)
-    if not values:  # Each piece may have held all before it, or the last may repeat the whole.
+    if not values:  # Each piece may repeat all the earlier ones, or only the last piece may.
         last = next(piece for piece in reversed(pieces) if piece.strip())
         before = "".join(pieces).removesuffix(last)
         repeats = len(pieces) > 1 and (last.startswith(before) or all(map(last.startswith, pieces)))
         return [last if repeats else joined]
-    if len(values) == 1 and isinstance(values[0][1], str):  # Encoded twice.
+    if len(values) == 1 and isinstance(values[0][1], str):  # The arguments were encoded twice.
         values = _json_values(values[0][1].strip()) or values
-    distinct = {
-        json.dumps(value, sort_keys=True): text for text, value in values if value or len(values) == 1
-    }
+    is_single = len(values) == 1
+    distinct = {json.dumps(value, sort_keys=True): text for text, value in values if value or is_single}
     return list(distinct.values()) or ["{}"]
 
 
 def _json_values(text: str) -> list[tuple[str, Any]]:
-    """Each of the JSON values that make up the text, with its own text; none if anything is left over."""
+    """Split text into consecutive JSON values, each with its own text. Gives none if any is invalid."""
     found, at = [], 0
     while at < len(text):
         try:

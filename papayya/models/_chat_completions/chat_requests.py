@@ -8,31 +8,35 @@ from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem, ModelRequest, forced_tool
 
 EXTRAS = "chat_extras"
-"""The type of the provider block that holds what a server wants back with its own message."""
+"""The type of the provider block that holds fields which a server needs back with its own message."""
 
 _OPENAI_MODEL = re.compile(r"(openai/)?(gpt-(?!oss)|o\d|chatgpt|codex)", re.I)
 _MAX_ID_CHARACTERS = 40
-_REFUSED = (
-    r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed|extra_forbidden|unexpected"
-)
+_REFUSED = r"un(supported|known|recognized|expected)|not (supported|permitted|allowed)|extra_forbidden"
 _FORMAT = r"response_format|json_schema|json mode|json_object|response mime type|invalid schema for response"
 
 
 class Quirk(enum.Enum):
-    """A way in which a server differs, with the words of the error that shows it."""
+    """A way in which a server departs from OpenAI's protocol. The value matches the error that shows it."""
 
     NO_STREAM_OPTIONS = r"stream_options|include_usage"
     OTHER_LENGTH_NAME = rf"^(?=.*max_(completion_)?tokens)(?=.*({_REFUSED}))"
+    """It needs `max_tokens` where `max_completion_tokens` was sent, or the reverse."""
     NO_PARALLEL_FLAG = r"parallel_tool_calls"
     SHORT_IDS = r"with a length of 9"
+    """Tool call ids must be nine letters or digits."""
     NEEDS_REASONING = r"missing .?reasoning_content|reasoning_content.* (must be passed back|is missing)"
+    """Every assistant message must have `reasoning_content`."""
     NO_REASONING = rf"^(?=.*(reasoning_content|reasoning_details|extra_content))(?=.*({_REFUSED}))"
     NO_NULL_CONTENT = r"content.{0,60}(<nil>|\bnull\b|\bnone\b|nonetype|must be a string|is required)"
     NO_NAMED_CHOICE = r"invalid tool_choice|tool_choice.{0,60}(must be|expected) (a )?string"
+    """`tool_choice` cannot name a tool."""
     ONE_SYSTEM_MESSAGE = r"system message must be at the beginning|one system message"
     BARE_SCHEMAS = r"unknown name .{0,2}(additionalproperties|\$schema|title|exclusive)"
+    """Schemas cannot have keywords such as `additionalProperties` and `title`."""
     NO_JSON_SCHEMA = _FORMAT
     NO_RESPONSE_FORMAT = f"({_FORMAT})"
+    """It refuses even `json_object`. The brackets keep this from being an alias of `NO_JSON_SCHEMA`."""
 
 
 def quirks_shown_by(error: str) -> list[Quirk]:
@@ -42,8 +46,9 @@ def quirks_shown_by(error: str) -> list[Quirk]:
 def write_body(
     request: ModelRequest, model: str, server: str, quirks: set[Quirk], stream: bool
 ) -> dict[str, Any]:
+    """The JSON body of a request to `server`, a host name, that avoids the given quirks."""
     settings, is_openai = request.model_settings, bool(_OPENAI_MODEL.match(model))
-    # Servers that do not know the newer name ignore it in silence, so only OpenAI's models start with it.
+    # Servers that do not know the newer name ignore it silently, so only OpenAI's models get it first.
     newer = is_openai != (Quirk.OTHER_LENGTH_NAME in quirks)
     messages = request.messages
     body = {
@@ -57,7 +62,7 @@ def write_body(
         body["stream_options"] = {"include_usage": True}
     if request.output_schema is not None:
         schema = request_cleanup.as_object(request.output_schema)
-        # Under a response format vLLM and Ollama never call a tool, and do not say so.
+        # Given a response format, vLLM and Ollama silently stop calling tools.
         formats = Quirk.NO_RESPONSE_FORMAT not in quirks and (is_openai or not request.tools)
         if formats and Quirk.NO_JSON_SCHEMA not in quirks:
             body["response_format"] = {"type": "json_schema", "json_schema": _json_schema(schema, quirks)}
@@ -66,9 +71,7 @@ def write_body(
             at = int(bool(request.system_instructions))
             messages.insert(at, {"role": "system", "content": request_cleanup.schema_instruction(schema)})
     body["messages"] = _messages(messages, server, quirks)
-    return dict(
-        request_cleanup.without_surrogates({name: value for name, value in body.items() if value is not None})
-    )
+    return request_cleanup.sendable_body(body)
 
 
 def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
@@ -92,12 +95,11 @@ def _schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
     if Quirk.BARE_SCHEMAS not in quirks:
         return schema
     refused = ("additionalProperties", "$schema", "title", "exclusiveMinimum", "exclusiveMaximum")
-    return request_cleanup.rewrite(
-        schema, lambda part: {key: v for key, v in part.items() if key not in refused}
-    )
+    return request_cleanup.rewrite(schema, lambda part: {k: v for k, v in part.items() if k not in refused})
 
 
 def _json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str, Any]:
+    """The `json_schema` of a response format, which is strict if the schema allows that."""
     strict = request_cleanup.is_closed(schema) and all(
         set(part.get("required", ())) == set(part.get("properties", ()))
         and not part.keys() & {"oneOf", "allOf", "uniqueItems"}
@@ -111,6 +113,8 @@ def _json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str
 
 
 def _messages(messages: list[ConversationItem], server: str, quirks: set[Quirk]) -> list[ConversationItem]:
+    """The messages as the server takes them, with valid call ids and one leading system message."""
+
     def fits(id: str) -> object:
         if Quirk.SHORT_IDS in quirks:
             return re.fullmatch("[a-zA-Z0-9]{9}", id)

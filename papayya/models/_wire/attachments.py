@@ -23,14 +23,14 @@ _DATA_URI = re.compile(
 
 
 class Attachments:
-    """Collects the binary parts of one result."""
+    """Collects the images and files in one tool result."""
 
     def __init__(self, earlier: Sequence[Attachment] = ()) -> None:
         self.sendable = list(earlier)
-        """Those that some model can take."""
+        """The attachments whose type and size let them be sent to a model that accepts any."""
 
     def mark(self, media_type: str | None, data: str, name: str | None = None) -> str:
-        """The marker for this base64 data."""
+        """Collect this base64 data, and return the marker that stands for it in the text."""
         media_type = (media_type or "unknown type").partition(";")[0].strip().lower()
         kind = media_type.partition("/")[0] if media_type.startswith(("image/", "audio/")) else "file"
         size = len(data.rstrip("=")) * 3 // 4
@@ -60,11 +60,12 @@ def with_markers_only(messages: Sequence[ConversationItem]) -> list[Conversation
 
 
 def any_in(messages: Sequence[ConversationItem]) -> bool:
+    """Whether any of the messages has an attachment."""
     return any(map(_attached_to, messages))
 
 
 def interleaved(message: ConversationItem) -> list[str | Attachment]:
-    """A result's text and attachments, in order. If a compactor has cut a marker, its attachment goes too."""
+    """A result's text and attachments, in order. An attachment whose marker was cut out is dropped."""
     parts: list[str | Attachment] = [message["content"]]
     for attachment in _attached_to(message):
         for at, part in enumerate(parts):

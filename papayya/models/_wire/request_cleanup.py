@@ -1,4 +1,4 @@
-"""What both protocols do to a request before it is sent."""
+"""Prepares messages and JSON schemas for sending, in the ways that both protocols need."""
 
 import hashlib
 import json
@@ -26,10 +26,15 @@ def without_surrogates(value: Any) -> Any:
     return [without_surrogates(part) for part in value] if isinstance(value, list | tuple) else value
 
 
+def sendable_body(body: dict[str, Any]) -> dict[str, Any]:
+    """A request's body without its `None` fields or any lone surrogates."""
+    return {name: without_surrogates(value) for name, value in body.items() if value is not None}
+
+
 def with_valid_call_ids(
     messages: Sequence[ConversationItem], fits: Callable[[str], object]
 ) -> Iterator[ConversationItem]:
-    """Replace each call id that does not fit, or that an earlier run of the conversation has used."""
+    """Replace each tool call id that fails the `fits` test, or that an earlier call has already used."""
     seen: set[str] = set()
     sent_as: dict[str, str] = {}
 
@@ -53,9 +58,8 @@ def with_valid_call_ids(
 def text_of(content: Any) -> str:
     """The text of a message's content, which may be a list of parts."""
     if isinstance(content, list):
-        return "\n".join(
-            str(p.get("text", "")) for p in content if isinstance(p, dict) and p.get("type") == "text"
-        )
+        parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
+        return "\n".join(str(part.get("text", "")) for part in parts)
     return content if isinstance(content, str) else ""
 
 
@@ -75,7 +79,7 @@ def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def inline_refs(schema: Schema) -> Schema:
-    """Without `$ref`, which several servers refuse. A schema that refers to itself is left as it is."""
+    """Expand each `$ref`, since several servers refuse them. A recursive schema is left as it is."""
     definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
 
     def expand(part: Schema, within: tuple[str, ...]) -> Schema:
@@ -96,7 +100,7 @@ def inline_refs(schema: Schema) -> Schema:
 
 
 def as_object(schema: Schema) -> Schema:
-    """An output schema as providers take it."""
+    """An output schema with an object at its top, as providers require. Any other type is wrapped in one."""
     schema = inline_refs(schema)
     rest = {key: part for key, part in schema.items() if key != "$defs"}
     definitions = {key: part for key, part in schema.items() if key == "$defs"}
@@ -111,11 +115,11 @@ def subschemas(schema: Schema) -> list[Schema]:
     """The schema and each one inside it."""
     found: list[Schema] = []
 
-    def note(part: Schema) -> Schema:
+    def collect(part: Schema) -> Schema:
         found.append(part)
         return part
 
-    rewrite(schema, note)
+    rewrite(schema, collect)
     return found
 
 
@@ -130,5 +134,5 @@ def is_closed(schema: Schema) -> bool:
 
 
 def schema_instruction(schema: Schema) -> str:
-    """For the system prompt, where a provider cannot be held to a schema."""
+    """Text for the system prompt that asks for the schema, for a server that cannot enforce it."""
     return f"Give your final answer as JSON that fits this schema, and nothing else:\n{json.dumps(schema)}"

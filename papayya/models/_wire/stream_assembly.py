@@ -1,4 +1,4 @@
-"""Builds a response from its deltas."""
+"""Builds a response from its deltas, and converts responses to and from the form that steps store."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -13,7 +13,7 @@ MAX_REPLY_CHARACTERS = 16 * 2**20
 
 
 class BrokenReply(Exception):
-    """A response that stopped short, or reported a fault after its status. Asking again may help."""
+    """A response that ended early, or that reported an error after a good status. A retry may help."""
 
     def __init__(self, message: str, status_code: int | None = None, body: Any = None) -> None:
         super().__init__(message)
@@ -21,6 +21,7 @@ class BrokenReply(Exception):
 
 
 def check_size(characters: int) -> None:
+    """Raise `ModelBehaviorError` if a response has grown so long that it is unlikely ever to end."""
     if characters > MAX_REPLY_CHARACTERS:
         raise ModelBehaviorError(
             f"The model's response passed {MAX_REPLY_CHARACTERS:,} characters without ending. "
@@ -29,6 +30,8 @@ def check_size(characters: int) -> None:
 
 
 class ResponseBuilder:
+    """Adds up deltas into a `ModelResponse`."""
+
     def __init__(self) -> None:
         self._text: list[str] = []
         self._calls: dict[int, tuple[dict[str, Any], list[str]]] = {}
@@ -54,21 +57,19 @@ class ResponseBuilder:
 
     @property
     def response(self) -> ModelResponse:
-        """As far as it has come."""
-        calls = [
-            tool_call(call["id"], call["name"], "".join(arguments))
-            for _, (call, arguments) in sorted(self._calls.items(), key=lambda pair: pair[0])
-        ]
+        """The response, as far as it has arrived."""
+        in_order = (self._calls[index] for index in sorted(self._calls))
+        calls = [tool_call(call["id"], call["name"], "".join(arguments)) for call, arguments in in_order]
         self._response.output = [assistant_item("".join(self._text), calls, self._blocks)]
         return self._response
 
 
 async def collect(deltas: AsyncGenerator[StreamDelta, None]) -> ModelResponse:
-    assembly = ResponseBuilder()
+    builder = ResponseBuilder()
     async with contextlib.aclosing(deltas):
         async for delta in deltas:
-            assembly.add(delta)
-    return assembly.response
+            builder.add(delta)
+    return builder.response
 
 
 def tool_call(id: str | None, name: str | None, arguments: str) -> dict[str, Any]:
@@ -83,7 +84,7 @@ def assistant_item(text: str | None, calls: list[dict[str, Any]], blocks: Any = 
 def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
     """The response as a chat completion, which is how an LLM step's result is read and priced."""
     usage, model = response.usage, response.model or asked_for
-    # A deployment or a gateway may answer under another name. Whichever has a price is the one to go by.
+    # A deployment or a gateway may answer under another name. Use the name that has a price.
     if model != asked_for and not _has_price(model) and _has_price(asked_for):
         model = asked_for
     choice = {"message": next(iter(response.output), {}), "finish_reason": response.stop_reason}
@@ -99,6 +100,7 @@ def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
 
 
 def as_response(completion: dict[str, Any]) -> ModelResponse:
+    """The inverse of `as_completion`."""
     [choice] = completion["choices"]
     return ModelResponse(
         [choice["message"]],
@@ -110,6 +112,7 @@ def as_response(completion: dict[str, Any]) -> ModelResponse:
 
 
 def usage_in(completion: dict[str, Any]) -> Usage:
+    """The usage that a stored chat completion reports."""
     reply = read_reply(completion)
     counts = [reply.prompt_tokens, reply.completion_tokens, reply.total_tokens]
     cached = [reply.cache_read_tokens, reply.cache_write_tokens]
