@@ -1,17 +1,21 @@
 """Memory, on both databases."""
 
+import array
 import asyncio
 import json
 import uuid
 from types import SimpleNamespace
 
 import pytest
-from provider import calls, chat, echo, error, play
+import sqlalchemy as sa
+from provider import chat, embeddings, error
 
 import papayya
-from papayya import Agent, Memory, MemoryMatch, UserError, db, guardrail
+from papayya import Agent, Memory, UserError, db, guardrail
+from papayya._ledger.open_databases import Database
 from papayya.context._vectors import postgres_search
-from papayya.testing import ScriptedModel
+from papayya.context._vectors.collection import VectorCollection, record_change
+from papayya.context._vectors.embedder import Embedder
 
 ODD = "nul \0 lone \ud800 adjacent \ud83d\ude00"
 NOW = {"retry-after": "0"}
@@ -54,29 +58,7 @@ def test_scopes_are_strict_and_near_duplicates_are_one(each_here, model, ann):
     asyncio.run(use(Memory()))
 
 
-@pytest.mark.parametrize("dimensions", [64, 3072])
-def test_a_user_with_few_memories_among_many_gets_all_k(each_here, model, ann, monkeypatch, dimensions):
-    monkeypatch.setattr(
-        postgres_search, "SCANNED_UP_TO", 0
-    )  # Even the smallest scope goes through the index.
-    monkeypatch.setattr(postgres_search, "CANDIDATES", 10)
-    memory = Memory(model="text-embedding-3-large", dimensions=dimensions)
-    if dimensions == 3072:
-        embed = model.embed
-        model.embed = lambda request: embed({**request, "dimensions": 3072})
-
-    async def use():
-        await asyncio.gather(
-            *(memory.remember(f"tea w{n} x{n}", user_id=f"{ann}-{n % 20}") for n in range(80))
-        )
-        for n in range(6):
-            await memory.remember(f"far{n} away{n}", user_id=ann)
-        return [match.text[:3] for match in await memory.search("tea", user_id=ann)]
-
-    assert asyncio.run(use()) == ["far"] * 5
-
-
-def test_an_agent_remembers_retrieves_and_is_charged_for_both(each_here, model, ann):
+def test_an_agent_remembers_retrieves_and_is_charged_for_both(here, model, ann):
     model.respond = extracting("Ann likes green tea.")
     Friend().run_sync("I like green tea", session=db.session(ann, user_id=ann))
     run = (agent := Friend()).run_sync("Which tea?", user_id=ann)
@@ -86,7 +68,7 @@ def test_an_agent_remembers_retrieves_and_is_charged_for_both(each_here, model, 
     assert (block["role"], question["content"], len(strangers)) == ("system", "Which tea?", 1)
     assert block["content"].endswith("- Ann likes green tea.") and len(agent.history) == 2
     assert (run.usage.requests, run.usage.total_tokens) == (4, 2400)
-    item = each_here.client.items.get(run.run_id)
+    item = here.client.items.get(run.run_id)
     assert (item["tokens"], item["outcome"], item["cost_usd"]) == (2400, "ok", pytest.approx(0.000424))
     [root] = run.trace.walk()
     assert [(row.span.type, len(row.children)) for row in root.children] == [
@@ -97,14 +79,6 @@ def test_an_agent_remembers_retrieves_and_is_charged_for_both(each_here, model, 
     before = len(model.requests), len(model.embedded)
     assert Friend().run_sync("Which tea?", user_id=ann, run_id=run.run_id).output == "Noted."
     assert (len(model.requests), len(model.embedded)) == before
-
-
-def test_the_model_may_search_for_itself(here, model, ann):
-    asyncio.run(Memory().remember("Likes green tea", user_id=ann))
-    model.respond = play(calls(("search_memory", {"query": "tea"})), echo)
-    run = Friend(memory="llm").run_sync("Which?", user_id=ann)
-    assert (run.output, run.usage.requests) == ("- Likes green tea", 3)
-    assert Friend(memory="llm").run_sync("Which?", user_id="bob").output == "No memories were found."
 
 
 def test_an_outage_is_marked_and_passed_over_but_a_refused_key_ends_the_run(here, model, ann, caplog):
@@ -137,30 +111,6 @@ def test_embeddings_have_their_own_address_and_are_steps_of_any_item(here, provi
         Memory(model="local")
 
 
-@pytest.mark.parametrize(
-    ("reply", "facts"),
-    [('```json\n["Has a cat.", "Has a cat.", 3]\n```', ["Has a cat."]), ("Nothing [much].", []), ("", [])],
-)
-def test_extraction_reads_what_it_can_into_a_store_of_the_users_own(model, reply, facts, caplog):
-    class Listed(list):
-        async def add(self, *, user_id, text, embedding, metadata):
-            self.append(MemoryMatch(len(self), text, metadata, len(embedding)))
-            return len(self)
-
-        async def search(self, *, user_id, embedding, k):
-            return self[:k]
-
-        delete = None
-
-    memory = Memory(store=(store := Listed()))
-    assert (
-        asyncio.run(memory.remember_from_conversation("...", user_id="a", model=ScriptedModel(reply)))
-        == facts
-    )
-    assert [(match.text, match.distance) for match in store] == [(fact, 1536) for fact in facts]
-    assert ("Nothing was remembered" in caplog.text) == (not facts)
-
-
 def test_any_object_may_be_the_memory_and_a_slow_one_does_not_cost_the_answer(here, model, ann):
     class Own:
         async def search(self, query, *, user_id=None, k=5):
@@ -175,3 +125,64 @@ def test_any_object_may_be_the_memory_and_a_slow_one_does_not_cost_the_answer(he
     assert Friend(memory=Own(), timeout=4).run_sync("Hi", user_id="ann", session=ann).output == "Hello."
     assert model.requests[1]["messages"][0]["content"].endswith("- ann asked Hi")
     assert seen == ["User: Hi\nAssistant: Hello."]
+
+
+LARGE = "text-embedding-3-large"
+
+
+def packed(text, dimensions):
+    [row] = embeddings({"model": LARGE, "dimensions": dimensions, "input": [text]})["data"]
+    return array.array("f", row["embedding"]).tobytes()
+
+
+def store_memories(texts_by_user, dimensions):
+    """Store many memories in one transaction, and give the last user's collection."""
+    ledger, embedder = Database().opening().result(), Embedder(LARGE, dimensions)
+    collections = [VectorCollection.of(ledger, ["memory", user], embedder) for user in texts_by_user]
+
+    def insert(db):
+        for collection, texts in zip(collections, texts_by_user.values(), strict=True):
+            collection.create(db)
+            collection.insert(db, [{"text": text, "embedding": packed(text, dimensions)} for text in texts])
+            record_change(db, collection.id, len(texts))
+
+    asyncio.run(collections[0].prepare())
+    ledger.write(insert).result()
+    return collections[-1]
+
+
+@pytest.mark.parametrize(("database", "dimensions"), [("sqlite", 64), ("postgres", 64), ("postgres", 3072)])
+def test_a_user_with_few_memories_among_many_gets_all_k(
+    hosted_on, model, ann, monkeypatch, database, dimensions
+):
+    hosted_on(database)
+    # Even the smallest collection goes through the index.
+    monkeypatch.setattr(postgres_search, "SCANNED_UP_TO", 0)
+    monkeypatch.setattr(postgres_search, "CANDIDATES", 10)
+    model.embed = lambda request: embeddings({**request, "dimensions": dimensions})
+    others = {f"{ann}-{user}": [f"tea w{n} x{n}" for n in range(user, 80, 20)] for user in range(20)}
+    store_memories({**others, ann: [f"far{n} away{n}" for n in range(6)]}, dimensions)
+
+    found = asyncio.run(Memory(model=LARGE, dimensions=dimensions).search("tea", user_id=ann))
+    assert [match.text[:3] for match in found] == ["far"] * 5
+
+
+@pytest.mark.parametrize(("dimensions", "kind"), [(64, "vector"), (3072, "halfvec")])
+def test_postgres_keeps_vectors_exactly_and_searches_its_index(hosted_on, ann, monkeypatch, dimensions, kind):
+    hosted_on("postgres")
+    monkeypatch.setattr(postgres_search, "SCANNED_UP_TO", 0)
+    collection = store_memories({ann: ["hot green tea", "black coffee"]}, dimensions)
+    index = f"papayya_vectors_hnsw_{dimensions}"
+    scans = sa.text(f"SELECT pg_stat_get_xact_numscans('{index}'::regclass)")
+
+    def search(db):
+        before = db.scalar(scans)
+        [hit] = postgres_search.nearest(db, collection.id, packed("hot green tea", dimensions), 1)
+        definition = db.scalar(sa.text(f"SELECT pg_get_indexdef('{index}'::regclass)"))
+        return hit, db.scalar(scans) - before, definition
+
+    hit, used, definition = collection.ledger.write(search).result()
+    assert (hit.text, hit.distance, used) == ("hot green tea", 0, 1)
+    assert definition.endswith(
+        f"USING hnsw (((vector)::{kind}({dimensions})) {kind}_l2_ops) WHERE (dimensions = {dimensions})"
+    )

@@ -1,4 +1,4 @@
-"""Files as people save them. Each is submitted with the command, and read back from the ledger."""
+"""An input file, submitted with the command and read back from the ledger."""
 
 import json
 import re
@@ -30,11 +30,6 @@ def typed(order: Order): ...
 
 @papayya.agent("{name}-loose")
 def loose(row: dict): ...
-"""
-CLEAN = """\
-id,customer_name,total,units,day
-007,Zoë Müller,1234.5,2000,2026-03-04
-008,Señor Ávila,0.25,3,2026-03-25
 """
 EXPECTED = [
     {"id": "007", "customer_name": "Zoë Müller", "total": "1234.5", "units": "2000", "day": "2026-03-04"},
@@ -75,98 +70,13 @@ def submit(here, tmp_path, monkeypatch, capsys):
     return run
 
 
-SAME = {
-    "clean": CLEAN,
-    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
-    "cr": CLEAN.replace("\n", "\r"),
-    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
-    "windows": CLEAN.encode("cp1252"),
-    "german": GERMAN.encode("cp1252"),
-    "sep line": "sep=;\n" + GERMAN,
-    "blank rows": "\n,,,,\n" + CLEAN.replace("\n", "\n\n , ,,,\n"),
-    "title": "Orders, March 2026\nExported by the shop,,,,\n\n" + CLEAN,
-    "headers": CLEAN.replace("id,customer_name,total", " ID ,Customer Name, TOTAL"),
-    "spaces": CLEAN.replace(",", ", "),
-    "empty columns": CLEAN.replace("\n", ",,\n"),
-    "kept zeros": CLEAN.replace("007", '="007"'),
-    "american": CLEAN.replace("1234.5,2000,2026-03-04", '"1,234.5","2,000",3/4/26').replace(
-        "2026-03-25", "3/25/26"
-    ),
-    "british": CLEAN.replace("2026-03-04", "04/03/2026").replace("2026-03-25", "25/03/2026"),
-    "named months": CLEAN.replace("2026-03-04", "4-Mar-26").replace("2026-03-25", '"March 25, 2026"'),
-}
+def test_a_spreadsheets_rows_are_submitted_as_the_agent_takes_them(submit):
+    assert submit(GERMAN.encode("cp1252")) == EXPECTED and submit.keys == ["007", "008"]
 
 
-@pytest.mark.parametrize("name", SAME)
-def test_each_gives_what_the_clean_file_does(submit, name):
-    assert submit(SAME[name]) == EXPECTED and submit.keys == ["007", "008"]
-
-
-def test_negatives_as_accountants_write_them_and_choices_in_any_case(submit):
-    rows = submit("id,customer_name,total,size\n1,a,(12.5), Small\n2,b,3-,SMALL\n")
-    assert [(row["total"], row["size"]) for row in rows] == [("-12.5", "small"), ("-3", "small")]
-
-
-def test_a_byte_that_is_not_in_the_named_encoding_is_refused_with_its_row(submit):
-    content = CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252")
-    assert "line 4: this is not utf-8" in submit(content, "--encoding", "utf-8")
-
-
-def test_one_column_is_never_split(submit):
-    rows = submit('text\n"Hello, there"\nsecond, one\nthird; one\n', agent="loose")
-    assert [row["text"] for row in rows] == ["Hello, there", "second, one", "third; one"]
-
-
-def test_a_row_of_one_column_may_equal_its_header(submit):
-    assert submit("word\nnoun\nword\n", agent="loose") == [{"word": "noun"}, {"word": "word"}]
-
-
-def test_an_agent_that_declares_no_columns_gets_them_as_they_are(submit):
-    text = "Report\n\nName;Total\nИван Петров;1,5\nМария Соколова;2\n"  # noqa: RUF001
-    assert submit(text.encode("cp1251"), agent="loose") == [
-        {"Name": "Иван Петров", "Total": "1,5"},
-        {"Name": "Мария Соколова", "Total": "2"},
+def test_a_refusal_submits_nothing_and_the_options_resolve_it(submit):
+    content = 'id,customer_name,total,day\n1,Łoś,"1,234",03/04/2026\n'.encode("cp1250")
+    assert re.search(r"line 2: total is '1,234'.*--decimal", submit(content))
+    assert submit(content, "--dates", "dmy", "--decimal", ",", "--encoding", "cp1250") == [
+        {"id": "1", "customer_name": "Łoś", "total": "1.234", "day": "2026-04-03"}
     ]
-
-
-@pytest.mark.parametrize(
-    ("content", "says", "option", "field", "meant"),
-    [
-        (
-            "1,a,1,03/04/2026",
-            r"line 2: day is '03/04/2026'.*--dates",
-            ["--dates", "dmy"],
-            "day",
-            "2026-04-03",
-        ),
-        ('1,a,"1,234",', r"line 2: total is '1,234'.*--decimal", ["--decimal", ","], "total", "1.234"),
-    ],
-)
-def test_what_is_ambiguous_is_named_and_an_option_settles_it(submit, content, says, option, field, meant):
-    content = f"id,customer_name,total,day\n{content}\n"
-    assert re.search(says, submit(content))
-    assert submit(content, *option)[0][field] == meant
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "says"),
-    [
-        (
-            "rows.csv",
-            CLEAN + "007,a,1,1,\n008,b,1,1,\n",
-            "line 4: The id '007' is also at rows.csv, line 2. Also repeated: '008'",
-        ),
-        ("rows.csv", CLEAN + "9,a,1,1,46085\n", "line 4: day is '46085', a number and not a date"),
-        ("rows.csv", CLEAN + "9,a,1,1,March 2026\n", "line 4: .*order.day"),
-        ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: one cell under 5 column names"),
-        ("rows.csv", CLEAN + "Total,,1234.75,2003,\n", "line 4: the last row is a total"),
-        ("rows.csv", b"PK\x03\x04\x14\0\x06\0", "is a workbook"),
-        ("rows.jsonl", "\n" + "[" * 100_000, "line 2: a row may be nested 100 deep"),
-        ("rows.jsonl", "[" * 101 + "]" * 101, "line 1: .*100"),
-        ("rows.jsonl", lambda: '"' + "x" * 2**26 + '"', "line 1: a row is limited to 64"),
-    ],
-    ids=lambda value: value[:20] if isinstance(value, str) else "",
-)
-def test_what_cannot_be_read_is_refused_with_its_row(submit, file, content, says):
-    assert re.search(says, submit(content() if callable(content) else content, file=file))

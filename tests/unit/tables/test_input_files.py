@@ -1,0 +1,184 @@
+"""Input files as people save them."""
+
+import datetime
+import decimal
+import enum
+import re
+from pathlib import Path
+
+import pydantic
+import pytest
+
+import papayya
+from papayya.cli.input_checks import Inputs
+from papayya.durable.agent_spec import spec_of
+from papayya.errors import InputError
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+
+
+class Order(pydantic.BaseModel):
+    id: str
+    customer_name: str
+    total: decimal.Decimal
+    units: int = 1
+    day: datetime.date | None = None
+    size: Size = Size.SMALL
+
+
+@papayya.agent("orders")
+def typed(order: Order): ...
+
+
+@papayya.agent("orders-loose")
+def loose(row: dict): ...
+
+
+CLEAN = """\
+id,customer_name,total,units,day
+007,Zoë Müller,1234.5,2000,2026-03-04
+008,Señor Ávila,0.25,3,2026-03-25
+"""
+EXPECTED = [
+    {"id": "007", "customer_name": "Zoë Müller", "total": "1234.5", "units": "2000", "day": "2026-03-04"},
+    {"id": "008", "customer_name": "Señor Ávila", "total": "0.25", "units": "3", "day": "2026-03-25"},
+]
+GERMAN = """\
+id;customer_name;total;units;day
+007;Zoë Müller;1.234,5;2.000;04.03.2026
+008;Señor Ávila;0,25;3;25.03.2026
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Gives the file's inputs, or the message of its refusal."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, file="rows.csv", agent=typed, **options):
+        Path(file).write_bytes(content if isinstance(content, bytes) else content.encode())
+        unset = dict.fromkeys(["id_column", "tenant_column", "encoding", "decimal", "dates"])
+        try:
+            inputs = list(Inputs(Path(file), spec_of(agent), **unset | options))
+        except InputError as error:
+            return str(error)
+        run.keys = [each.key for each in inputs]
+        return [each.value for each in inputs]
+
+    return run
+
+
+SAME = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "windows": CLEAN.encode("cp1252"),
+    "german": GERMAN.encode("cp1252"),
+    "sep line": "sep=;\n" + GERMAN,
+    "blank rows": "\n,,,,\n" + CLEAN.replace("\n", "\n\n , ,,,\n"),
+    "title": "Orders, March 2026\nExported by the shop,,,,\n\n" + CLEAN,
+    "headers": CLEAN.replace("id,customer_name,total", " ID ,Customer Name, TOTAL"),
+    "spaces": CLEAN.replace(",", ", "),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "kept zeros": CLEAN.replace("007", '="007"'),
+    "american": CLEAN.replace("1234.5,2000,2026-03-04", '"1,234.5","2,000",3/4/26').replace(
+        "2026-03-25", "3/25/26"
+    ),
+    "british": CLEAN.replace("2026-03-04", "04/03/2026").replace("2026-03-25", "25/03/2026"),
+    "named months": CLEAN.replace("2026-03-04", "4-Mar-26").replace("2026-03-25", '"March 25, 2026"'),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_each_gives_what_the_clean_file_does(read, name):
+    assert read(SAME[name]) == EXPECTED and read.keys == ["007", "008"]
+
+
+def test_negatives_as_accountants_write_them_and_choices_in_any_case(read):
+    rows = read("id,customer_name,total,size\n1,a,(12.5), Small\n2,b,3-,SMALL\n")
+    assert [(row["total"], row["size"]) for row in rows] == [("-12.5", "small"), ("-3", "small")]
+
+
+def test_a_byte_that_is_not_in_the_named_encoding_is_refused_with_its_row(read):
+    content = CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252")
+    assert "line 4: this is not utf-8" in read(content, encoding="utf-8")
+
+
+def test_one_column_is_never_split(read):
+    rows = read('text\n"Hello, there"\nsecond, one\nthird; one\n', agent=loose)
+    assert [row["text"] for row in rows] == ["Hello, there", "second, one", "third; one"]
+
+
+def test_a_row_of_one_column_may_equal_its_header(read):
+    assert read("word\nnoun\nword\n", agent=loose) == [{"word": "noun"}, {"word": "word"}]
+
+
+def test_an_agent_that_declares_no_columns_gets_them_as_they_are(read):
+    text = "Report\n\nName;Total\nИван Петров;1,5\nМария Соколова;2\n"  # noqa: RUF001
+    assert read(text.encode("cp1251"), agent=loose) == [
+        {"Name": "Иван Петров", "Total": "1,5"},
+        {"Name": "Мария Соколова", "Total": "2"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "says", "option", "field", "meant"),
+    [
+        (
+            "1,a,1,03/04/2026",
+            r"line 2: day is '03/04/2026'.*--dates",
+            {"dates": "dmy"},
+            "day",
+            "2026-04-03",
+        ),
+        ('1,a,"1,234",', r"line 2: total is '1,234'.*--decimal", {"decimal": ","}, "total", "1.234"),
+    ],
+)
+def test_what_is_ambiguous_is_named_and_an_option_resolves_it(read, content, says, option, field, meant):
+    content = f"id,customer_name,total,day\n{content}\n"
+    assert re.search(says, read(content))
+    assert read(content, **option)[0][field] == meant
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "says"),
+    [
+        (
+            "rows.csv",
+            CLEAN + "007,a,1,1,\n008,b,1,1,\n",
+            "line 4: The id '007' is also at rows.csv, line 2. Also repeated: '008'",
+        ),
+        ("rows.csv", CLEAN + "9,a,1,1,46085\n", "line 4: day is '46085', a number and not a date"),
+        ("rows.csv", CLEAN + "9,a,1,1,March 2026\n", "line 4: .*order.day"),
+        ("rows.csv", CLEAN + "Total: 2 orders\n", "line 4: one cell under 5 column names"),
+        ("rows.csv", CLEAN + "Total,,1234.75,2003,\n", "line 4: the last row is a total"),
+        ("rows.csv", b"PK\x03\x04\x14\0\x06\0", "is a workbook"),
+        ("rows.jsonl", "\n" + "[" * 100_000, "line 2: a row may be nested 100 deep"),
+        ("rows.jsonl", "[" * 101 + "]" * 101, "line 1: .*100"),
+        ("rows.jsonl", lambda: '"' + "x" * 2**26 + '"', "line 1: a row is limited to 64"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_refused_with_its_row(read, file, content, says):
+    assert re.search(says, read(content() if callable(content) else content, file=file))
+
+
+def test_a_guessed_code_page_is_announced_once_and_can_be_overridden(read, capsys):
+    content = "name\nZwrot jest bezpłatny\n".encode("cp1250")
+    assert read(content, agent=loose, encoding="cp1250") == [{"name": "Zwrot jest bezpłatny"}]
+    read(content, agent=loose)
+    assert capsys.readouterr().err == (
+        "rows.csv is not UTF-8, and is read as cp1252, as in 'bezp³atny'. "
+        "If that is wrong, give --encoding.\n"
+    )
+    assert "no encoding 'hex'" in read(content, encoding="hex")
+    assert "give --encoding" in read(bytes(range(32)))
+
+
+def test_a_stray_byte_far_into_a_utf8_file_is_refused_with_its_row(read):
+    content = ("name\n" + "Zoë Müller\n" * 1000).encode() + "Zoë\n".encode("cp1252")
+    assert "line 1002: this is not utf-8" in read(content, agent=loose)
