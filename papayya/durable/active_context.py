@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps.step_call import Scope
@@ -22,7 +22,7 @@ class ItemHandle(Protocol):
 class Frame:
     """One level of the context: an item's body, or one try of a step in it."""
 
-    item: Any  # TEMP
+    item: ItemHandle | None
     """`None` once the frame has been left from another context, as when a generator is closed there."""
     attempt: ItemAttempt
     scope: Scope
@@ -116,7 +116,3 @@ def in_scope(item: ItemHandle, scope: Scope) -> Iterator[None]:
             _frame.set(frame.outer)
         else:
             frame.item = None
-
-
-def entered(item: Any, attempt: Any, scope: Scope) -> Any:  # TEMP
-    return in_scope(item, scope)

@@ -48,7 +48,7 @@ class ItemAttempt:
     def __init__(
         self,
         checkpoint: RunCheckpoint,
-        opener: Any,  # TEMP
+        opener: Callable[["ItemAttempt"], Future[OpenedItem]],
         *,
         limits: Limits | None = None,
         on_worker: bool = False,
@@ -75,61 +75,11 @@ class ItemAttempt:
         )
         self.released = self.calls.released
         """Resolved with the ending once it is stored, and the item is no longer this attempt's."""
-        self._opener = self._old_opener(opener) if hasattr(opener, "open") else opener  # TEMP
-        self.lock, self.earlier_ms = lock, 0  # TEMP
-        self._reusable: Sequence[TaskEntry] = ()  # TEMP
+        self._opener = opener
         self._opening: Future[OpenedItem] | None = None
         self._opened: OpenedItem | None = None
         self._has_body = on_worker
         self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-
-    def _old_opener(self, backend: Any) -> Any:  # TEMP
-        def opener(attempt: Any) -> Any:
-            out: Future[OpenedItem] = Future()
-
-            def opened(future: Any) -> None:
-                try:
-                    out.set_result(OpenedItem(backend, future.result(), self._reusable, self.earlier_ms))
-                except BaseException as error:
-                    out.set_exception(error)
-
-            backend.open(self, self.checkpoint).add_done_callback(opened)
-            return out
-
-        return opener
-
-    @property
-    def has_body(self) -> bool:  # TEMP
-        return self._has_body
-
-    @has_body.setter
-    def has_body(self, value: bool) -> None:  # TEMP
-        self._has_body = value
-
-    @property
-    def tasks(self) -> Any:  # TEMP
-        return self._tasks
-
-    @property
-    def history(self) -> Any:  # TEMP
-        attempt = self
-
-        class Old:
-            groups = attempt.records._groups
-            order = attempt.matcher.order
-            side_effects = attempt.matcher.side_effects
-            tasks = property(lambda _: attempt.records.ended())
-
-        return Old()
-
-    def asleep(self, until: float) -> Any:  # TEMP
-        return self.clock.paused(until)
-
-    def refuses(self, scope: Scope) -> bool:  # TEMP
-        return self.calls.refuses(scope)
-
-    async def halt(self, scope: Scope, waiter: Waiter) -> None:  # TEMP
-        await self.calls.halt(scope, waiter)
 
     # Opening
 
@@ -166,10 +116,6 @@ class ItemAttempt:
     def reusable(self) -> Sequence[TaskEntry]:
         """For a replay, the entries that it may take over from the item that it replays."""
         return self._opened.reusable if self._opened else ()
-
-    @reusable.setter
-    def reusable(self, value: Any) -> None:  # TEMP
-        self._reusable = value
 
     # What the body is doing
 
@@ -273,10 +219,6 @@ class ItemAttempt:
     @property
     def limits(self) -> Limits:
         return self._fences.limits
-
-    @limits.setter
-    def limits(self, value: Any) -> None:  # TEMP
-        self._fences.limits = value
 
     def override_limits(self, **changes: Any) -> None:
         """Replace some fields of `limits` for the rest of the attempt."""

@@ -1,6 +1,5 @@
 """The interface between an attempt and whatever schedules and stores its steps."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,14 +9,9 @@ from papayya._fences import FenceViolation
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
 from papayya._statuses import PARKED, RAN_TO_END, ItemStatus, Label
-from papayya._util.threads import done, resolve
 from papayya.durable._records.failures import Failure
 from papayya.durable._steps.step_call import Call
-from papayya.durable.stores.custom_store import CustomStore
-from papayya.durable.stores.file_store import FileStore
-from papayya.durable.stores.memory_store import MemoryStore
-from papayya.durable.stores.sqlite_store import SQLiteStore
-from papayya.durable.types import CheckpointStore, RunCheckpoint, TaskEntry
+from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
 
@@ -36,7 +30,7 @@ class AttemptStatus(Label):
 class Ending:
     """How an attempt ends, and what is to be stored with that."""
 
-    status: str  # TEMP
+    status: ItemStatus | AttemptStatus
     reason: str | None = None
     """Why, in words for people."""
     pause_reason: str | None = None
@@ -168,68 +162,3 @@ def encode_input(value: Any) -> str | None:
     except EncodingError:
         return None
     return values.write(tree, "The item's input")
-
-
-# TEMP
-class LocalBackend:
-    """Runs steps at once, against a checkpoint store, without Temporal."""
-
-    accepts_decisions = False
-
-    def __init__(self, store: CheckpointStore) -> None:
-        self._store = store if type(store) in (FileStore, MemoryStore, SQLiteStore) else CustomStore(store)
-        self._encodes = isinstance(store, FileStore | SQLiteStore)
-        self._lock = threading.RLock()  # A custom store need not be thread-safe.
-        self._id = ""
-
-    def open(self, attempt: Any, new: RunCheckpoint) -> Future[RunCheckpoint]:
-        self._id, self._attempt = new.run_id, attempt
-        if (checkpoint := self._store.load(new.run_id)) is not None:
-            return done(checkpoint)
-        if self._encodes:
-            new.input_snapshot = values.loads(encode_input(new.input_snapshot))
-        self._store.create(new)
-        return done(new)
-
-    def admit(self, call: Call, ticket: Future[None], retry: Retry | None) -> None:
-        if retry is None:
-            self._attempt.apply_fences(call)
-            resolve(ticket, None)
-        else:
-            timer = threading.Timer(retry.delay, resolve, (ticket, None))
-            timer.daemon = True
-            timer.start()
-
-    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
-        return done(True)
-
-    def approvals(self) -> Future[list[Approval]]:
-        return done([])
-
-    def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
-        return done(None)
-
-    def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
-        with self._lock:
-            self._store.save_task(self._id, entry)
-        return done(None)
-
-    def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
-        """Nothing watches a local item."""
-
-    def show_waiting(self, reason: str | None) -> None:
-        """Nothing watches a local item."""
-
-    def encode_output(self, output: Any) -> Any:
-        if self._encodes:
-            values.dumps(output, "The item's output")
-        return output
-
-    def close(self, ending: Ending, active_ms: int) -> Future[Ending]:
-        with self._lock:
-            for entry in ending.amended:
-                self._store.save_task(self._id, entry)
-            if ending.status in ("completed", "failed"):
-                stored = ending.failure.error if ending.failure else ending.output
-                self._store.set_status(self._id, ending.status, stored)
-        return done(ending)

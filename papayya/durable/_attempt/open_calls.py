@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from papayya._statuses import ItemStatus
 from papayya._util.threads import resolve
@@ -54,12 +54,6 @@ class OpenCalls:
         """The open calls at this moment."""
         with self._lock:
             return list(self._calls)
-
-    def __iter__(self) -> Any:  # TEMP
-        return iter(self.snapshot())
-
-    def __len__(self) -> int:  # TEMP
-        return len(self._calls)
 
     def refuses(self, scope: Scope) -> bool:
         """Whether a step that is called from this scope may not run, because the attempt has stopped."""

@@ -23,7 +23,7 @@ from papayya.durable._matching.finish_order import FinishOrder
 from papayya.durable._matching.side_effects import SideEffects
 from papayya.durable._records import entries, failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
-from papayya.durable._records.entries import can_serve as can_serve  # TEMP
+from papayya.durable._records.entries import can_serve
 from papayya.durable._records.step_log import StepLog
 from papayya.durable._steps.step_call import AfterFailure, Call, Scope, Step
 from papayya.durable.item_limits import NestedAgent

@@ -8,8 +8,7 @@ from papayya._ledger.limits.run_budget import LOST, UNMADE
 from papayya._statuses import Outcome
 from papayya._util.introspection import is_async, name_of
 from papayya.durable._attempt.backend import Backend
-from papayya.durable._outcomes.inspectors import SEVERITY, CheckVerdict, Verdict
-from papayya.durable._outcomes.inspectors import Check as Check  # TEMP
+from papayya.durable._outcomes.inspectors import SEVERITY, Check, CheckVerdict, Verdict
 from papayya.durable._outcomes.judge import Judge
 from papayya.durable._records.step_usage import FREE, bill_for
 from papayya.durable._steps.step_call import Call

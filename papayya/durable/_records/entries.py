@@ -98,7 +98,3 @@ def decode_entry(tree: dict[str, Any]) -> TaskEntry:
     if "call" in fields:
         fields["call"] = json.loads(fields["call"])
     return TaskEntry(**fields)
-
-
-def noted(entry: TaskEntry, name: str) -> Any:  # TEMP
-    return entry.call.get(name) if entry.call else None

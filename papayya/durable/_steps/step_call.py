@@ -64,13 +64,11 @@ class Step:
     key: Any = None
     internal: bool = False
     """The step is papayya's own. It may have a reserved label, and is not checked or taken for a repeat."""
-    note: bool = False  # TEMP
     any_record: bool = False
     """If no record has its key, a sequential call takes the next unclaimed record with its label."""
     part: AgentRunPart | None = None
 
     def __post_init__(self) -> None:
-        self.internal = self.note = self.internal or self.note  # TEMP
         if not callable(self.fn):
             raise TypeError(
                 f"Step {self.label!r} was given a {type(self.fn).__name__}, not a function. "
@@ -178,10 +176,6 @@ class Scope:
     @property
     def key(self) -> str:
         return self.call.key if self.call else ""
-
-    @property
-    def counts(self) -> Any:  # TEMP
-        return self._counts
 
     def next_number(self, label: str, fingerprint: str) -> int:
         """Number calls that are alike, from 1. The keys of steps, nested agents and agent runs include it."""
