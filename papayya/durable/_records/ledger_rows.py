@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import cast
 
 import sqlalchemy as sa
 
@@ -29,7 +30,7 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
     return step_rows.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
-        outcome=None if call_notes(entry).started else entries.counted_outcome(entry),
+        outcome=None if call_notes(entry).started else cast(Outcome, entries.counted_outcome(entry)),
         reason=entry.outcome_reason and entry.outcome_reason[:REASON_CHARACTERS],
         model=entry.llm_model if entry.cost_priced else call_notes(entry).unpriced,
         tokens=(entry.llm_total_tokens or 0) if entries.was_paid(entry) else 0,
@@ -50,7 +51,7 @@ def item_row(checkpoint: RunCheckpoint) -> ItemRow:
         partition_key=checkpoint.partition_key,
         parent_run_id=checkpoint.parent_run_id,
         metadata=None if metadata is None else values.dumps(metadata, "The item's metadata"),
-        status=checkpoint.status,
+        status=cast(ItemStatus, checkpoint.status),  # A checkpoint store accepts any string.
         created_at=checkpoint.created_at,
         updated_at=checkpoint.updated_at,
     )
