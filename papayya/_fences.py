@@ -40,9 +40,6 @@ class Fence(Label):
     """A host has claimed the item, but delays its body while it retries items after a crash."""
 
 
-BUDGET, CAP, UNPRICED, CREDIT, STREAK, RATE, APPROVAL = list(Fence)[:7]  # TEMPORARY
-
-
 @dataclass(frozen=True)
 class FenceViolation:
     """A fence's refusal to let work go on, with the reason that people are shown."""

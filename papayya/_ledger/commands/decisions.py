@@ -62,16 +62,6 @@ class UnsentDecision:
     call_id: str | None
 
 
-def record(db: sa.Connection, /, id: str, **fields: Any) -> tuple[ItemRow, UnsentDecision | str]:  # TEMPORARY
-    return apply_from_client(db, id, Decision(**fields))
-
-
-def apply_signal(  # TEMPORARY
-    db: sa.Connection, /, id: str, *, request_id: str, malformed: str | None = None, **fields: Any
-) -> tuple[ItemRow, str | None]:
-    return apply_from_signal(db, id, Decision(**fields), request_id, malformed)
-
-
 def apply_from_client(db: sa.Connection, id: str, decision: Decision) -> tuple[ItemRow, UnsentDecision | str]:
     """Apply a client's decision. Returns the item, and either the signal to send or the refusal."""
     request_id = f"{_RECORDED}{uuid.uuid4()}"
@@ -182,7 +172,7 @@ def refusal_of_edit(db: sa.Connection, id: str, request: approval_rows.Approval)
     return db.execute(_select_refusal(id, request.request_id)).scalar()
 
 
-def refusal_of(db: sa.Connection, row: ItemRow, action: str) -> str | None:
+def refusal_of(db: sa.Connection, row: ItemRow, action: Action) -> str | None:
     """Return why the action cannot be taken on the item now, or `None` if it can."""
     if row.status not in _ALLOWED_FROM[action]:
         allowed = " or ".join(_ALLOWED_FROM[action])

@@ -14,8 +14,6 @@ from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
 
-NOT_STORED = CallsNotStored().message  # TEMPORARY
-
 _COPIED = ("agent", "item_id", "partition_key", "parent_run_id", "metadata", "model", "max_steps")
 
 
@@ -66,7 +64,6 @@ def replay(
     *,
     task_queue: str,
     run_id: str | None = None,
-    turn: int | None = None,  # TEMPORARY
     queue_position: int | None = None,
     from_step: str | int | None = None,
     fresh: bool = False,
@@ -100,7 +97,7 @@ def replay(
         direct=direct,
         task_queue=task_queue,
         call_style=source.replay_style,
-        turn=turn or queue_position,
+        queue_position=queue_position,
         budget_nanos=source.budget_nanos,
         replayed_from=source.id,
         replay_root=source.replay_root or source.id,

@@ -88,7 +88,9 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     tenant = sa.func.coalesce(items.c.partition_key, "")
     limited = admitted & items.c.fence.in_((Fence.TENANT_FULL, Fence.TENANT_RATE))
     full = list(db.scalars(sa.select(tenant).where(limited).distinct().limit(_PAGE)))
-    first = sa.select(items).where(waiting, tenant.not_in(full)).order_by(items.c.turn, items.c.number)
+    first = (
+        sa.select(items).where(waiting, tenant.not_in(full)).order_by(items.c.queue_position, items.c.number)
+    )
     rows = item_rows.fetch(db, first.limit(min(wanted, _AT_ONCE)))
     short = sa.select(item_values.c.item, item_values.c.input).where(
         item_values.c.item.in_([row.id for row in rows]),
@@ -101,7 +103,9 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
 def admit(db: sa.Connection, ids: Sequence[str]) -> None:
     """Record that these items' workflows have been started."""
     for id in sorted(ids):
-        db.execute(items.update().where(items.c.id == id), {"turn": None, "updated_at": timestamp()})
+        db.execute(
+            items.update().where(items.c.id == id), {"queue_position": None, "updated_at": timestamp()}
+        )
 
 
 def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:
@@ -112,5 +116,5 @@ def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:
     page = sa.select(items.c.number).where(items.c.run_id == run_id, items.c.status.in_(OPEN), ~ADMITTED)
     cancel = items.update().where(items.c.number.in_(page.limit(10 * _PAGE)), ~ADMITTED)
     cancel = cancel.values(status=ItemStatus.CANCELLED, reason=reason, revision=items.c.revision + 1)
-    cleared = dict.fromkeys(("turn", "cluster", "cause"))
+    cleared = dict.fromkeys(("queue_position", "cluster", "cause"))
     return not db.execute(cancel.values(**cleared, updated_at=timestamp())).rowcount

@@ -12,7 +12,6 @@ from papayya._ledger.rows.item_rows import ItemRow, unindexed
 from papayya._ledger.tables import items, lock_name, starts
 from papayya._util.options import check_count
 
-TENANT_RATE = Fence.TENANT_RATE  # TEMPORARY
 _RECHECK_SECONDS = 10
 _MAX_RECHECK_SECONDS = 600
 

@@ -124,7 +124,7 @@ def for_worker(
         return violation
     run_cap = run.concurrency_cap if run else None
     if full := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
-        waiting = {"fence": full.limit, "wake_at": hosts.now(db) + full.retry_seconds, "turn": None}
+        waiting = {"fence": full.limit, "wake_at": hosts.now(db) + full.retry_seconds, "queue_position": None}
         return Claim(change_status(db, row, ItemStatus.QUEUED, full.reason, **waiting))
     row = _assign(db, row, host_id, agent_version=row.agent_version or version)
     return Claim(row, uses_capacity=run_cap is not None or limits != TenantLimits())
@@ -138,7 +138,7 @@ def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
     rate_fence.lock(db, row.agent)
     if row.status != ItemStatus.QUEUED or (violation := _check_start_fences(db, row)) is None:
         return row
-    parked = {"pause_reason": violation.reason, "fence": violation.fence, "turn": None}
+    parked = {"pause_reason": violation.reason, "fence": violation.fence, "queue_position": None}
     return change_status(db, row, ItemStatus.PAUSED, violation.reason, **parked)
 
 
@@ -159,7 +159,7 @@ def _assign(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> 
             replays.dismiss_replays(db, row.id)
     if row.host_id is not None:
         run_budget.mark_open_calls_lost(db, row)
-    fields.update(host_id=host_id, epoch=row.epoch + 1, turn=None, crashes=row.crashes)
+    fields.update(host_id=host_id, epoch=row.epoch + 1, queue_position=None, crashes=row.crashes)
     reason, fence = (
         (leases.crash_wait_reason(row.crashes), Fence.NOT_STARTED) if row.crashes else (None, None)
     )

@@ -12,7 +12,6 @@ from papayya import _runtime
 from papayya._ledger.tables import hosts
 from papayya._util.processes import is_running, is_suspended, machine, process_mark
 
-LEASE_SECONDS = 8  # TEMPORARY
 _POSTGRES_CLOCK = sa.extract("epoch", sa.func.clock_timestamp())
 
 

@@ -43,7 +43,7 @@ class Lease:
 class Release:
     """How an attempt ended."""
 
-    status: str | None = None  # TEMPORARY
+    status: ItemStatus | None = None
     """The item's next status. With `None`, the item is left for its next host."""
     reason: str | None = None
     pause_reason: str | None = None
@@ -126,7 +126,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     row = change_status(
         db,
         row,
-        ItemStatus(ending.status),
+        ending.status,
         ending.reason,
         host_id=None,
         pause_reason=ending.pause_reason,

@@ -14,9 +14,7 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ADMITTED, DETACHED, HAS_BAD_STEPS, ItemRow, dollars
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items, runs, steps
-from papayya._statuses import OPEN, PARKED, RAN_TO_END, RUN_FINISHED, ItemStatus, Outcome, RunStatus
-
-FINISHED = RUN_FINISHED  # TEMPORARY
+from papayya._statuses import OPEN, PARKED, RAN_TO_END, ItemStatus, Outcome, RunStatus
 
 _SUPERSEDED = "superseded"
 _COMPLETED = {ItemStatus.COMPLETED, Outcome.DEGRADED}

@@ -12,7 +12,7 @@ from papayya._ledger.reports.summaries import Tally
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.tables import items
-from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, ItemStatus, Outcome
+from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, Disposition, ItemStatus, Outcome
 from papayya._util.options import whole_number
 from papayya.errors import BadArgument, WrongState
 
@@ -178,7 +178,7 @@ def _shown_token(size: int, checksum: int) -> str:
     return f"{size}-{checksum % 16**6:06x}"
 
 
-def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:  # TEMPORARY
+def dispose(db: sa.Connection, id: str, disposition: Disposition) -> ItemRow:
     """Take a failed or degraded item out of triage, leaving its status as it is."""
     row = item_rows.lock(db, id)
     if row.dlq_disposition is not None:
@@ -190,7 +190,7 @@ def dispose(db: sa.Connection, id: str, disposition: str) -> ItemRow:  # TEMPORA
     return item_rows.update(db, row, dlq_disposition=disposition, cluster=None, updated_at=row.updated_at)
 
 
-def dispose_all(db: sa.Connection, slice: Slice, disposition: str) -> int:  # TEMPORARY
+def dispose_all(db: sa.Connection, slice: Slice, disposition: Disposition) -> int:
     """Take a slice's items out of triage, and return how many there were."""
     members = items.update().where(*slice.conditions)
     return db.execute(members, {"dlq_disposition": disposition, "cluster": None}).rowcount

@@ -15,8 +15,6 @@ from papayya._ledger.tables import approvals
 from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
 from papayya.errors import BadArgument, NotFound, WrongState
 
-APPROVED, REJECTED, EXPIRED = list(ApprovalVerdict)  # TEMPORARY
-
 _SHOWN = 20
 
 

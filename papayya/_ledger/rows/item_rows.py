@@ -8,12 +8,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya import _statuses
 from papayya._fences import NANOS, Fence
 from papayya._ledger.reports import causes
 from papayya._ledger.tables import insert_new, item_values, items
 from papayya._statuses import (
     ACTIVE,
+    FINISHED,
     ITEM_TRANSITIONS,
     RAN_TO_END,
     Disposition,
@@ -24,10 +24,9 @@ from papayya._statuses import (
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownItem, WrongState
 
-FINISHED, OPEN = _statuses.FINISHED, _statuses.OPEN  # TEMPORARY
 DETACHED = "detached"
 """The stored `pause_reason` of an item whose caller has gone."""
-ADMITTED = items.c.turn.is_(None)
+ADMITTED = items.c.queue_position.is_(None)
 HAS_BAD_STEPS = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
 
 
@@ -57,12 +56,12 @@ class ItemRow:
     submitted: bool = False
     direct: bool = False
     """The item was called by hand or by an evaluation, so the rate fence neither counts nor pauses it."""
-    turn: int | None = None
+    queue_position: int | None = None
     """The item's place among its tenant's items, until its run admits it."""
     call_style: str | None = None
     """How a worker passes the input to the agent, or `None` if no worker can rebuild the call."""
     input_fingerprint: str | None = None
-    status: ItemStatus | Any = ItemStatus.RUNNING  # TEMPORARY
+    status: ItemStatus = ItemStatus.RUNNING
     reason: str | None = None
     pause_reason: str | None = None
     fence: Fence | None = None
@@ -107,12 +106,12 @@ class ItemRow:
     """A short JSON list of the open requests for approval, for the item's workflow to show."""
 
     def at_queue_position(self, position: int) -> "ItemRow":
-        return dataclasses.replace(self, turn=position)
+        return dataclasses.replace(self, queue_position=position)
 
     @property
     def awaits_admission(self) -> bool:
         """Whether the item still waits for its run to admit it. Until then it has no workflow."""
-        return self.turn is not None
+        return self.queue_position is not None
 
     @property
     def error_type(self) -> str | None:
@@ -224,10 +223,6 @@ def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
     return to_row(found) if found else None
 
 
-def unknown(id: str) -> UnknownItem:  # TEMPORARY
-    return UnknownItem(id)
-
-
 def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
     """Store a new item. Returns False if its id is taken."""
     if not db.execute(insert_new(db, items), fields_of(row)).rowcount:
@@ -285,7 +280,7 @@ def overwrite_status(db: sa.Connection, row: ItemRow, status: str, **fields: Any
 
 
 def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemRow:
-    return change_status(db, row, ItemStatus.CANCELLED, reason, turn=None, **fields)
+    return change_status(db, row, ItemStatus.CANCELLED, reason, queue_position=None, **fields)
 
 
 def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:

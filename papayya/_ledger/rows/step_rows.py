@@ -18,7 +18,7 @@ class StepRow:
     label: str
     execution: str
     """It tells the executions of one label apart. Saving the same execution again replaces it."""
-    outcome: str | None
+    outcome: Outcome | None
     """The outcome as it counts for the item, or `None` for a step that has only started."""
     reason: str | None
     model: str | None

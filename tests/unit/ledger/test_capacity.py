@@ -77,7 +77,7 @@ def test_admission_takes_tenants_in_rotation_and_skips_one_that_is_full(ledger):
     ledger.add_run()
     for tenant in "xy":
         for position in range(1, 5):
-            ledger.submit(f"{tenant}{position}", run_id="run", partition_key=tenant, turn=position)
+            ledger.submit(f"{tenant}{position}", run_id="run", partition_key=tenant, queue_position=position)
     assert plan() == []
 
     ledger.renew("host", queues={"queue": 2})

@@ -85,7 +85,7 @@ def test_the_groups_of_statuses():
 def test_cancelling_in_bulk_keeps_to_the_table(ledger):
     ledger.add_run()
     for id in ("waiting", "quarantined", "admitted"):
-        ledger.submit(id, run_id="run", turn=1)
+        ledger.submit(id, run_id="run", queue_position=1)
     ledger.decide("quarantined", "quarantine")
     ledger.run(submissions.admit, ["admitted"])
 
