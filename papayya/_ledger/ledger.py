@@ -56,10 +56,8 @@ class Ledger:
         self.is_sqlite = isinstance(database, SQLite)
         self._has_warned = False
         try:
-            self.id = (
-                self.read(migrator.current_id, self.location).result()
-                or self.write(migrator.upgrade, self.location).result()
-            )
+            existing_id = self.read(migrator.current_id, self.location).result()
+            self.id = existing_id or self.write(migrator.upgrade, self.location).result()
         except BaseException as error:
             # The process may exit next, and a thread that is still closing can upset `weakref`'s exit hook.
             self.close(wait=isinstance(error, Exception))
@@ -105,10 +103,9 @@ class Ledger:
 
     def read_inline(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
         """Read SQLite's raw rows on this thread if possible, for a query quicker than a thread switch."""
-        if (
-            isinstance(self._database, SQLite)
-            and (rows := self._database.read_inline(statement, parameters)) is not None
-        ):
+        database = self._database
+        rows = database.read_inline(statement, parameters) if isinstance(database, SQLite) else None
+        if rows is not None:
             return done(rows)
         return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
@@ -127,9 +124,7 @@ class Ledger:
         self._try(operation, result, access, retry)
         return result
 
-    def _try(
-        self, operation: Callable[[Connection], T], result: Future[T], access: Access, retry: bool
-    ) -> None:
+    def _try(self, work: Callable[[Connection], T], result: Future[T], access: Access, retry: bool) -> None:
         # No closure here refers to itself, so a large argument is freed as soon as it has been written.
         def finish(tried: Future[T]) -> None:
             if (error := tried.exception()) is None:
@@ -138,16 +133,13 @@ class Ledger:
             elif (fault := self._database.fault(error)) is None:
                 result.set_exception(error)
             elif retry:
-                self._retry(lambda: self._try(operation, result, access, retry), fault, access)
+                self._retry(lambda: self._try(work, result, access, retry), fault, access)
             else:
-                result.set_exception(
-                    LedgerUnavailable(
-                        f"Cannot use the ledger at {self.location}: {fault}. "
-                        "Check that database, or correct PAPAYYA_DATABASE_URL."
-                    )
-                )
+                problem = f"Cannot use the ledger at {self.location}: {fault}."
+                remedy = "Check that database, or correct PAPAYYA_DATABASE_URL."
+                result.set_exception(LedgerUnavailable(f"{problem} {remedy}"))
 
-        self._database.run(operation, access).add_done_callback(finish)
+        self._database.run(work, access).add_done_callback(finish)
 
     def _retry(self, again: Callable[[], Any], fault: str, access: Access) -> None:
         if not self._has_warned:

@@ -130,9 +130,7 @@ def _apply_and_record(
     elif refusal is None and (refusal := refusal_of(db, row, decision.action)) is None:
         row = _apply(db, row, decision)
     asked = {"item": row.id, "request_id": request_id, "action": decision.action, "decided_by": decision.by}
-    db.execute(
-        decisions.insert(), {**asked, "refusal": refusal, "call_id": call_id, "created_at": timestamp()}
-    )
+    db.execute(decisions.insert().values(**asked, refusal=refusal, call_id=call_id, created_at=timestamp()))
     return row, refusal
 
 

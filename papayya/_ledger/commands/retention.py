@@ -72,11 +72,8 @@ def old_rows(
         "report": (reports, (reports.c.created_at < timestamp(cutoff)) & has_later),
     }
     if sessions:
-        kept = store_tables.sessions
-        found["session"] = (
-            kept,
-            (kept.c.updated_at < timestamp(cutoff)) & kept.c.id.not_in(_sessions_in_use(db)),
-        )
+        table, in_use = store_tables.sessions, _sessions_in_use(db)
+        found["session"] = table, (table.c.updated_at < timestamp(cutoff)) & table.c.id.not_in(in_use)
     return found
 
 

@@ -88,10 +88,8 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     tenant = sa.func.coalesce(items.c.partition_key, "")
     limited = admitted & items.c.fence.in_((Fence.TENANT_FULL, Fence.TENANT_RATE))
     full = list(db.scalars(sa.select(tenant).where(limited).distinct().limit(_PAGE)))
-    first = (
-        sa.select(items).where(waiting, tenant.not_in(full)).order_by(items.c.queue_position, items.c.number)
-    )
-    rows = item_rows.fetch(db, first.limit(min(wanted, _AT_ONCE)))
+    next_in_queue = sa.select(items).order_by(items.c.queue_position, items.c.number)
+    rows = item_rows.fetch(db, next_in_queue.where(waiting, tenant.not_in(full)).limit(min(wanted, _AT_ONCE)))
     short = sa.select(item_values.c.item, item_values.c.input).where(
         item_values.c.item.in_([row.id for row in rows]),
         sa.func.length(item_values.c.input) <= _SHOWN_CHARACTERS,
@@ -103,9 +101,7 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
 def admit(db: sa.Connection, ids: Sequence[str]) -> None:
     """Record that these items' workflows have been started."""
     for id in sorted(ids):
-        db.execute(
-            items.update().where(items.c.id == id), {"queue_position": None, "updated_at": timestamp()}
-        )
+        db.execute(items.update().filter_by(id=id), {"queue_position": None, "updated_at": timestamp()})
 
 
 def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:

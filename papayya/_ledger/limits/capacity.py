@@ -74,10 +74,9 @@ def wake_next(db: sa.Connection, released: ItemRow) -> list[ItemRow]:
     """Offer to workers again the first item that waits for each limit that the released item used."""
     woken = []
     for limit in (Fence.RUN_FULL, Fence.TENANT_FULL):
-        first = (
-            sa.select(items).where(items.c.fence == limit, _peers(released, limit)).order_by(items.c.number)
-        )
-        for row in item_rows.fetch(db, first.limit(1).with_for_update(key_share=True, skip_locked=True)):
+        waiting = sa.select(items).where(items.c.fence == limit, _peers(released, limit))
+        first = waiting.order_by(items.c.number).limit(1).with_for_update(key_share=True, skip_locked=True)
+        for row in item_rows.fetch(db, first):
             woken.append(item_rows.update(db, row, wake_at=None, fence=None, revision=row.revision + 1))
     return woken
 

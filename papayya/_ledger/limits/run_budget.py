@@ -157,9 +157,8 @@ def charge(db: sa.Connection, run_id: str, label: str, nanos: int) -> None:
     if db.execute(capped.values(spent_nanos=runs.c.spent_nanos + nanos)).rowcount:
         step = {"run_id": run_id, "label": label}
         if not db.execute(insert_new(db, estimates), {**step, "nanos": nanos}).rowcount:
-            db.execute(
-                estimates.update().filter_by(**step).where(estimates.c.nanos < nanos), {"nanos": nanos}
-            )
+            cheaper = estimates.update().filter_by(**step).where(estimates.c.nanos < nanos)
+            db.execute(cheaper, {"nanos": nanos})
 
 
 def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -> None:

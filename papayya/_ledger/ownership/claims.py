@@ -160,7 +160,6 @@ def _assign(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> 
     if row.host_id is not None:
         run_budget.mark_open_calls_lost(db, row)
     fields.update(host_id=host_id, epoch=row.epoch + 1, queue_position=None, crashes=row.crashes)
-    reason, fence = (
-        (leases.crash_wait_reason(row.crashes), Fence.NOT_STARTED) if row.crashes else (None, None)
-    )
-    return change_status(db, row, ItemStatus.RUNNING, reason, fence=fence, **fields)
+    reason = leases.crash_wait_reason(row.crashes) if row.crashes else None
+    fields.update(fence=Fence.NOT_STARTED if row.crashes else None)
+    return change_status(db, row, ItemStatus.RUNNING, reason, **fields)

@@ -76,9 +76,8 @@ def lock_for_lease(db: sa.Connection, lease: Lease) -> ItemRow:
     """
     row = item_rows.lock(db, lease.item)
     if row.epoch == lease.epoch and row.host_id is None and (row.status == ItemStatus.QUEUED or row.detached):
-        return change_status(
-            db, row, ItemStatus.RUNNING, host_id=lease.host_id, crashes=max(row.crashes - 1, 0)
-        )
+        crashes = max(row.crashes - 1, 0)
+        return change_status(db, row, ItemStatus.RUNNING, host_id=lease.host_id, crashes=crashes)
     return row
 
 

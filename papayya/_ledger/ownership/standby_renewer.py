@@ -51,9 +51,8 @@ class Standby:
 
         def deserves_lease() -> bool:
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
-            return (
-                self._silence < settings["limit"] and psutil.Process(settings["pid"]).status() not in stopped
-            )
+            is_within_limit = self._silence < settings["limit"]
+            return is_within_limit and psutil.Process(settings["pid"]).status() not in stopped
 
         async def renew() -> None:
             db = None

@@ -101,9 +101,9 @@ class Cluster:
 
 def kind_of(row: ItemRow) -> str:
     """Return the key of `KINDS` that an item in triage belongs to."""
-    return (
-        "dlq" if row.status in RAN_TO_END else "approval" if row.fence == Fence.APPROVAL else str(row.status)
-    )
+    if row.status in RAN_TO_END:
+        return "dlq"
+    return "approval" if row.fence == Fence.APPROVAL else str(row.status)
 
 
 def total(db: sa.Connection, slice: Slice) -> int:
