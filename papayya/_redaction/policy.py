@@ -17,7 +17,7 @@ Side = Literal["input", "output"]
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The options of `papayya.observe`, which describes them. The ledger itself is never redacted."""
+    """The options of `papayya.observe`, which describes them. Step results are stored whole."""
 
     capture_inputs: bool = True
     capture_outputs: bool = True
