@@ -70,9 +70,7 @@ class ItemAttempt:
         self.matcher = StepMatcher(lock, self.records)
         self.calls = OpenCalls(self.id, lock, finalize=self._with_amendments, release=self._release)
         self.clock = ActiveClock(lock)
-        self._fences = AttemptFences(
-            limits or Limits(), self.policy, lock, self.records, self.clock, self.calls
-        )
+        self._fences = AttemptFences(limits or Limits(), lock, self.records, self.clock, self.calls)
         self.released = self.calls.released
         """Resolved with the ending once it is stored, and the item is no longer this attempt's."""
         self._opener = opener

@@ -10,15 +10,9 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator
 
-from papayya._fences import (
-    Fence,
-    FenceInputs,
-    FenceViolation,
-    find_violation,
-    unpriced_reason,
-)
+from papayya._fences import Fence, FenceInputs, FenceViolation, find_violation, unpriced_reason
+from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
-from papayya._redaction.policy import Policy
 from papayya._settings import streak_limit
 from papayya._statuses import Outcome
 from papayya.durable._attempt.active_clock import ActiveClock
@@ -42,16 +36,11 @@ class AttemptFences:
     """The budget, streak, step count and duration limits of one attempt."""
 
     def __init__(
-        self,
-        limits: Limits,
-        policy: Policy,
-        lock: threading.RLock,
-        log: StepLog,
-        clock: ActiveClock,
-        calls: OpenCalls,
+        self, limits: Limits, lock: threading.RLock, log: StepLog, clock: ActiveClock, calls: OpenCalls
     ) -> None:
         self.limits = limits
-        self._policy, self._lock, self._log, self._clock, self._calls = policy, lock, log, clock, calls
+        self._lock, self._log, self._clock, self._calls = lock, log, clock, calls
+        self._policy = current_policy()
         self._streak_limit = streak_limit(limits.pause_after_degraded)
         self._running_agents: set[NestedAgent] = set()
 

@@ -55,10 +55,8 @@ class Ending:
 
     @classmethod
     def paused_by(cls, violation: FenceViolation, amended: Sequence[TaskEntry] = ()) -> Self:
-        why = violation.reason
-        return cls(
-            status=ItemStatus.PAUSED, reason=why, pause_reason=why, violation=violation, amended=amended
-        )
+        status, why = ItemStatus.PAUSED, violation.reason
+        return cls(status=status, reason=why, pause_reason=why, violation=violation, amended=amended)
 
     @classmethod
     def over_limit(cls, kind: type[Exception], message: str) -> Self:

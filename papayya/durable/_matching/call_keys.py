@@ -56,11 +56,9 @@ class CallKeys:
 
     def choose(self, scope: Scope, label: str, arguments: Arguments) -> tuple[str, CallNotes]:
         """The call's key, and the notes that its entry needs for a later attempt to find it."""
-        key = None
+        key, fingerprint = None, arguments.fingerprint
         while key is None or key in scope.keys:  # A call that is alike may have taken this key's record.
-            key = digest(
-                [scope.key, label, arguments.fingerprint, scope.next_number(label, arguments.fingerprint)]
-            )
+            key = digest([scope.key, label, fingerprint, scope.next_number(label, fingerprint)])
         notes = CallNotes(key_format=KEY_FORMAT)
         if state := arguments.states.digests:
             notes |= CallNotes(shape=digest([scope.key, label, arguments.shape]), state=state)

@@ -10,7 +10,7 @@ from papayya._serialization import values
 from papayya._statuses import Outcome
 from papayya.durable._outcomes.inspectors import worst
 from papayya.durable._records.call_notes import CallNotes, call_notes
-from papayya.durable.types import TaskEntry
+from papayya.durable.types import RunCheckpoint, TaskEntry
 
 MARK, SLEEP = "papayya.mark", "papayya.sleep"
 """The labels of the entries that `mark_outcome` and `sleep` write."""
@@ -78,6 +78,15 @@ def roll_up(tasks: Iterable[TaskEntry]) -> tuple[str, int]:
     """The worst outcome and the number of steps that are not `ok`, by each label's latest execution."""
     outcomes = {entry.label: counted_outcome(entry) for entry in tasks}.values()
     return worst(outcomes), sum(outcome != Outcome.OK for outcome in outcomes)
+
+
+def checkpoint_with(checkpoint: RunCheckpoint, entries: Iterable[TaskEntry]) -> RunCheckpoint:
+    """A copy of the checkpoint that holds these entries, and whose outcome follows from them."""
+    tasks, started = split(entries)
+    loaded = dataclasses.replace(checkpoint, tasks=tasks, started=started)
+    if tasks:
+        loaded.worst_outcome_status, loaded.degraded_count = roll_up(tasks)
+    return loaded
 
 
 def encode_entry(entry: TaskEntry) -> dict[str, Any]:

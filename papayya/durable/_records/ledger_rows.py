@@ -12,17 +12,11 @@ from papayya._ledger.rows import item_rows, step_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items as items_table
 from papayya._serialization import values
-from papayya._statuses import ItemStatus, Outcome
+from papayya._statuses import RAN_TO_END, ItemStatus, Outcome
 from papayya.durable._records import entries, step_usage
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable.types import RunCheckpoint, TaskEntry
-
-_CHECKPOINT_STATUS: dict[str, ItemStatus] = {
-    ItemStatus.COMPLETED: ItemStatus.COMPLETED,
-    ItemStatus.FAILED: ItemStatus.FAILED,
-    ItemStatus.CANCELLED: ItemStatus.FAILED,
-}
 
 
 def step_row(entry: TaskEntry) -> step_rows.StepRow:
@@ -98,11 +92,12 @@ def load_checkpoint(db: sa.Connection, id: str) -> RunCheckpoint | None:
         return None
     stored = item_rows.values_of(db, id)
     tasks, started = entries.split(load_entries(db, id) if row.last_position else ())
+    status = ItemStatus.FAILED if row.status == ItemStatus.CANCELLED else row.status
     return RunCheckpoint(
         run_id=row.id,
         agent=row.agent,
         tasks=tasks,
-        status=str(_CHECKPOINT_STATUS.get(row.status, ItemStatus.RUNNING)),
+        status=str(status if status in RAN_TO_END else ItemStatus.RUNNING),
         created_at=row.created_at,
         updated_at=row.updated_at,
         item_id=row.item_id,

@@ -39,12 +39,9 @@ class FileStore:
         """Return the item's checkpoint, or `None` if there is no such item."""
         if (document := self._read(run_id)) is None:
             return None
-        tasks, started = entries.split(entries.decode_entry(tree) for tree in document["tasks"].values())
+        recorded = map(entries.decode_entry, document["tasks"].values())
         fields = {name: values.decode(tree) for name, tree in document["item"].items()}
-        checkpoint = RunCheckpoint(**fields, tasks=tasks, started=started)
-        if tasks:
-            checkpoint.worst_outcome_status, checkpoint.degraded_count = entries.roll_up(tasks)
-        return checkpoint
+        return entries.checkpoint_with(RunCheckpoint(**fields, tasks=[]), recorded)
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
         """Store a step's entry. Raises `RuntimeError` if the item has not been created."""

@@ -26,11 +26,7 @@ class MemoryStore:
             if run_id not in self._items:
                 return None
             checkpoint, executions = self._items[run_id]
-            tasks, started = entries.split(executions.values())
-        loaded = dataclasses.replace(checkpoint, tasks=tasks, started=started)
-        if tasks:
-            loaded.worst_outcome_status, loaded.degraded_count = entries.roll_up(tasks)
-        return loaded
+            return entries.checkpoint_with(checkpoint, executions.values())
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
         """Store a step's entry. Raises `RuntimeError` if the item has not been created."""
