@@ -13,17 +13,10 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from papayya import errors
 from papayya._util.introspection import is_async
 from papayya._util.threads import in_thread, result_of
-from papayya.errors import (
-    CreditExhausted,
-    ItemCancelled,
-    OperatorError,
-    RunaError,
-    StepLimitExceeded,
-    UnexpectedError,
-    WorkloadPaused,
-)
+from papayya.errors import CreditExhausted, ItemCancelled, OperatorError, StepLimitExceeded, WorkloadPaused
 
 logger = logging.getLogger("papayya")
 
@@ -94,8 +87,8 @@ def wrap_errors() -> Iterator[None]:
     """Log any exception that is not papayya's own, and raise it as an `UnexpectedError`."""
     try:
         yield
-    except (RunaError, *ITEM_ERRORS):
+    except (errors.RunaError, *ITEM_ERRORS):
         raise
     except Exception as error:
         logger.error("An agent's run met an unexpected error", exc_info=error)
-        raise UnexpectedError(error) from error
+        raise errors.UnexpectedError(error) from error

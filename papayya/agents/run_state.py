@@ -1,28 +1,22 @@
 """`RunState`, with which the caller of a paused run decides its tool calls and resumes it."""
 
 import contextlib
-import dataclasses
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pydantic
 
 from papayya._fences import MAX_REJECTION_CHARACTERS
 from papayya._ledger.rows.approval_rows import Ruling
+from papayya.agents import guardrails
 from papayya.agents._run.run_input import RunInput, checked_history, checked_session
 from papayya.agents._run_context import run_context
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.definition import AgentDefinition
-from papayya.agents.guardrails import (
-    GuardrailAudit,
-    GuardrailRecord,
-    GuardrailResults,
-    records_of,
-    results_from,
-)
+from papayya.agents.guardrails import GuardrailAudit, GuardrailRecord, GuardrailResults
 from papayya.agents.subagents import find_agent, reachable_agents, reachable_guardrails
 from papayya.agents.tools.parameters import problems_of
 from papayya.errors import InputError, UserError
@@ -128,9 +122,7 @@ class RunState(GuardrailAudit):
         """Return JSON data that `from_json` reads in any process. It omits live objects in the context."""
         # A call may belong to a run inside a tool, whose agent `from_json` could not find by name.
         known = {agent.name for agent in reachable_agents(self.agent)}
-        pending = [
-            e if e.agent.name in known else dataclasses.replace(e, agent=self.agent) for e in self.pending
-        ]
+        pending = [e if e.agent.name in known else replace(e, agent=self.agent) for e in self.pending]
         data = {
             "schema_version": SCHEMA_VERSION,
             "run_id": self.run_id,
@@ -152,7 +144,7 @@ class RunState(GuardrailAudit):
             "known": self._known,
             "trace_id": self.trace.id,
             "start_time": self.trace.start_time,
-            "guardrails": records_of(self.guardrail_results),
+            "guardrails": guardrails.records_of(self.guardrail_results),
         }
         return dict(json.loads(json.dumps(data)))
 
@@ -194,7 +186,7 @@ class RunState(GuardrailAudit):
             ready_results=stored.ready_results,
             run_context=RunContext(context, stored.user_id, usage_of(stored.usage)),
             trace=Trace(stored.trace_id, type(initial_agent).__name__, stored.start_time),
-            guardrail_results=results_from(stored.guardrails, reachable_guardrails(initial_agent)),
+            guardrail_results=guardrails.results_from(stored.guardrails, reachable_guardrails(initial_agent)),
             _starter=stored.starter,
             _known=stored.known,
             _session_id=stored.session_id,

@@ -3,14 +3,13 @@
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.rows import approval_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import previews, values
-from papayya._statuses import ItemStatus
 from papayya._util.threads import result_of
 from papayya.agents._loop.journal import Journal
 from papayya.agents.approvals import ApprovalPending, Interruption
@@ -88,14 +87,8 @@ class Decisions:
 
         if self._is_unattended:
             raise pending()
-        ending = Ending(
-            status=ItemStatus.PAUSED,
-            reason=reason,
-            pause_reason=Fence.APPROVAL,
-            violation=FenceViolation(Fence.APPROVAL, reason),
-            approvals=requests,
-            raises=pending,
-        )
+        paused = Ending.paused_by(FenceViolation(Fence.APPROVAL, reason))
+        ending = replace(paused, pause_reason=Fence.APPROVAL, approvals=requests, raises=pending)
         # A step on the blocked thread's event loop cannot finish, so the item must not wait for it.
         parked = attempt.stop(ending, now=attempt.has_async_step_on(self._blocked_thread))
         await attempt.unwind(active_context.scope_in(attempt), Waiter(is_async=True))

@@ -22,19 +22,11 @@ from papayya.durable._steps.metered_calls import RETRIES, TRY_SECONDS, as_run_er
 from papayya.durable.decorators import mark_degraded, mark_outcome
 from papayya.durable.types import TaskEntry
 from papayya.errors import MaxTurnsExceeded, ModelBehaviorError, UserError, message_of
+from papayya.models import interface
 from papayya.models._wire.attachments import with_markers_only
 from papayya.models._wire.request_cleanup import text_of
 from papayya.models._wire.stream_assembly import ResponseBuilder, as_completion, assistant_item
-from papayya.models.interface import (
-    Model,
-    ModelRequest,
-    ModelResponse,
-    StreamDelta,
-    ToolSchema,
-    Usage,
-    counts_of,
-    forced_tool,
-)
+from papayya.models.interface import Model, ModelRequest, ModelResponse, StreamDelta, ToolSchema, Usage
 from papayya.models.provider_errors import classify_provider_error, was_free
 from papayya.models.providers import NamedModel, accepts_attachments, cost_ceiling, name_of
 from papayya.models.reply_reader import field, read_reply
@@ -103,7 +95,8 @@ async def _request(conversation: Conversation, model: Model) -> ModelRequest:
             f"The instructions of {agent.name} gave a {type(instructions).__name__}. Return a string."
         )
     settings = agent.model_settings
-    if conversation.has_called_a_tool and (settings.tool_choice == "required" or forced_tool(settings)):
+    is_forced = settings.tool_choice == "required" or interface.forced_tool(settings)
+    if is_forced and conversation.has_called_a_tool:
         settings = dataclasses.replace(settings, tool_choice=None)  # Otherwise the model could never answer.
     empty = {"type": "object", "properties": {}}
     tools = [
@@ -193,7 +186,7 @@ class _ModelCall:
     def _count(self, usage: Usage) -> None:
         total = usage.total_tokens or usage.input_tokens + usage.output_tokens
         self._used.add(dataclasses.replace(usage, requests=usage.requests or 1, total_tokens=total))
-        self.notes |= StepNotes(usage=counts_of(self._used))
+        self.notes |= StepNotes(usage=interface.counts_of(self._used))
 
     def _checked(self, response: ModelResponse) -> ModelResponse:
         """Normalise the reply. One that cannot be used has been paid for, so it is noted and not raised."""

@@ -39,8 +39,5 @@ class ItemSource(Protocol):
 
 def current() -> ItemSource:
     """Return the runtime's item source. The default is imported by name, as its package is above this one."""
-    source: ItemSource = (
-        _runtime.current().services.item_source
-        or importlib.import_module("papayya.client.temporal_item_source").OnTemporal()
-    )
-    return source
+    source: ItemSource | None = _runtime.current().services.item_source
+    return source or importlib.import_module("papayya.client.temporal_item_source").OnTemporal()

@@ -18,7 +18,7 @@ from papayya._util.introspection import hints_of, signature_of
 from papayya.agents._run_context.run_context import RunContext
 from papayya.durable._records.failures import describe
 from papayya.errors import UserError
-from papayya.models._wire import request_cleanup
+from papayya.models._wire.request_cleanup import rewrite
 
 _MAX_PROBLEMS = 10
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -123,9 +123,7 @@ def untitled(schema: dict[str, Any]) -> dict[str, Any]:
     def is_kept(key: str, value: Any) -> bool:
         return key != "title" and not (isinstance(value, float) and not math.isfinite(value))
 
-    return dict(
-        request_cleanup.rewrite(schema, lambda part: {key: v for key, v in part.items() if is_kept(key, v)})
-    )
+    return dict(rewrite(schema, lambda part: {key: v for key, v in part.items() if is_kept(key, v)}))
 
 
 def _documented(func: Callable[..., Any]) -> list[docstring_parser.DocstringParam]:
