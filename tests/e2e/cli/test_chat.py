@@ -1,4 +1,4 @@
-"""`papayya chat`, piped and in a terminal."""
+"""`papayya chat`, in a terminal."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 
-from provider import calls, echo, error, play
+from provider import calls, echo, play
 from servers import until
 
 APP = """
@@ -23,22 +23,6 @@ APP = """
 
     bank = Bank()
 """
-
-
-def test_piped_input_is_one_turn(project, model):
-    project.write(APP)
-    model.respond = play("Two\nlines\x1b[2J")
-    assert project.cli("chat", "app.py", input="Hi\nthere\n").stdout == "Two\nlines\\x1b[2J\n"
-    assert model.requests[0]["messages"] == [{"role": "user", "content": "Hi\nthere"}]
-
-    model.respond = play(calls(("pay", {"amount": 2})))
-    assert "papayya approve" in project.cli("chat", "app.py", input="Pay", expect=3).stderr
-    model.respond = play(error(401))
-    assert "refused the key" in project.refusal("chat", "app.py", input="Hi")
-    model.respond = play(error(429, code="insufficient_quota"))
-    assert "out of credit" in project.cli("chat", "app.py", input="Hi", expect=3).stderr
-    project.write(APP.replace("name, tools,", "name, tool,"))
-    assert "Did you mean 'tools'" in project.refusal("chat", "app.py", input="Hi")
 
 
 def test_in_a_terminal_it_asks_about_approvals_and_keeps_the_conversation(project, model):

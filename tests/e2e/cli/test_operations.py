@@ -1,10 +1,11 @@
-"""doctor, prune, logs and metrics."""
+"""`papayya doctor` and `prune`, and the logs and metrics of a worker."""
 
 import json
 import re
 
 import httpx2
 from batch_app import rows, serve
+from commands import cli, refusal
 from provider import calls, chat
 from servers import free_port, until
 from support_agent import REFUNDING, SUPPORT
@@ -49,7 +50,7 @@ def test_doctor_finds_nothing_wrong_with_a_healthy_project(each_project, model):
     each_project.write(SUPPORT + '    memory = "auto"')
     each_project.worker()
     assert findings(each_project, "app.py", expect=0) == ""
-    assert "support (50 slots)" in each_project.cli("doctor").stdout
+    assert "support (50 slots)" in cli(each_project, "doctor").stdout
     assert model.requests == model.embedded == []
 
 
@@ -76,21 +77,21 @@ def test_prune_deletes_only_what_is_finished_and_old(each_project, model):
     )
     until(lambda: project.open_workflows() == 2)  # The waiting run, and its item.
 
-    assert "Deleted 0 runs" in project.cli("prune", "--older-than", "1d", "--yes").stdout
-    assert "would delete 2 runs with 3 items" in project.cli("prune", "--older-than", "0s").stdout
+    assert "Deleted 0 runs" in cli(project, "prune", "--older-than", "1d", "--yes").stdout
+    assert "would delete 2 runs with 3 items" in cli(project, "prune", "--older-than", "0s").stdout
     assert len(client.items.list()) == 5
-    assert "Deleted 2 runs with 3 items" in project.cli("prune", "--older-than", "0s", "--yes").stdout
+    assert "Deleted 2 runs with 3 items" in cli(project, "prune", "--older-than", "0s", "--yes").stdout
     assert [run["id"] for run in client.runs.list()] == [waiting]
-    assert len(json.loads(project.cli("traces", "list", "--json").stdout)) == 2
-    assert "There is no run" in project.refusal("runs", "get", done)
+    assert len(json.loads(cli(project, "traces", "list", "--json").stdout)) == 2
+    assert "There is no run" in refusal(project, "runs", "get", done)
 
     [paused] = client.items.list(status="paused")
-    project.cli("approve", paused["id"])
+    cli(project, "approve", paused["id"])
     assert project.wait_until(paused["id"], status="completed")["output"] == "refunded 7"
-    assert "1 session" in project.cli("prune", "--older-than", "0s", "--sessions", "--yes").stdout
+    assert "1 session" in cli(project, "prune", "--older-than", "0s", "--sessions", "--yes").stdout
     project.cli("chat", "app.py", "--session", "talk", input="Again")
     assert [each["content"] for each in model.requests[-1]["messages"][1:]] == ["Again"]
-    assert "such as 30d" in project.cli("prune", "--older-than", "30", expect=2).stderr
+    assert "such as 30d" in cli(project, "prune", "--older-than", "30", expect=2).stderr
 
 
 def test_a_workers_log_says_where_each_line_is_from(project):
@@ -142,6 +143,9 @@ def test_a_restored_ledger_carries_on_beside_an_empty_temporal(
     make_project, temporal, own_temporal, postgres, model
 ):
     project = make_project(temporal, postgres.new_database())
+    project.settings.update(
+        PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2", PAPAYYA_SWEEP_SECONDS="1"
+    )
     project.write(
         SUPPORT
         + """
@@ -162,7 +166,7 @@ def job(text: str):
     project.settings.update(PAPAYYA_DATABASE_URL=restored, TEMPORAL_ADDRESS=own_temporal.address)
     project.open("go")
     project.worker()
-    project.cli("approve", parked)
+    cli(project, "approve", parked)
     project.wait_until(parked, status="completed")
     until(lambda: project.client.runs.get(run)["status"] == "completed")
     assert sorted(project.effects) == ["first row 0", "first row 1", "first row 2", "refunded 7"]
@@ -190,7 +194,7 @@ if __name__ == "__main__":
     )
     model.script = [chat(), calls(("refund", {"order": 7}))]
     project.python(expect=1)
-    said = project.cli("prune", "--older-than", "0s", "--sessions", "--yes").stdout
+    said = cli(project, "prune", "--older-than", "0s", "--sessions", "--yes").stdout
     assert said.startswith("Deleted 1 run with 1 item, last changed")
     assert len(project.client.items.list(agent="child")) == 2
     assert findings(project, expect=0) == ""

@@ -4,6 +4,8 @@ import datetime
 import sqlite3
 
 import pytest
+from commands import cli
+from databases import postgres_project
 from provider import calls, echo, play
 from servers import until
 from temporalio.client import WorkflowExecutionStatus
@@ -41,6 +43,7 @@ def closed(project, id):
     return until(status, f"the workflow of {id} to close")
 
 
+@postgres_project
 def test_signals_hold_only_ids_and_a_quarantine_blocks_approval(each_project, model):
     project, items = each_project, each_project.client.items
     model.respond = play(calls(("pay", {"amount": 401})), lambda request: echo(request)[-6:])
@@ -53,9 +56,9 @@ def test_signals_hold_only_ids_and_a_quarantine_blocks_approval(each_project, mo
     items.quarantine(held, "suspected fraud, card=4111-secret")
     with pytest.raises(PapayyaAPIError, match=r"in quarantine \(suspected fraud.*Release it first"):
         items.approve(held)
-    shown = project.cli("status", held).stdout
+    shown = cli(project, "status", held).stdout
     assert "suspected fraud" in shown and '{"amount": 401}' in shown and "papayya approve" not in shown
-    until(lambda: project.query(held)["state"] == "quarantine", "the workflow to hear of the quarantine")
+    until(lambda: project.query(held)["state"] == "quarantine", "the workflow to learn of the quarantine")
     items.release(held)
     project.wait_until(held, reason="waiting for approval")
     items.approve(held)
@@ -70,6 +73,9 @@ def test_signals_hold_only_ids_and_a_quarantine_blocks_approval(each_project, mo
 
 def test_a_decision_is_signalled_if_and_only_if_it_was_written(make_project, own_temporal, caplog):
     project = make_project(own_temporal)
+    project.settings.update(
+        PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2", PAPAYYA_SWEEP_SECONDS="1"
+    )
     items, path = project.client.items, project.folder / ".papayya" / "papayya.db"
     project.write(APP)
     worker = project.worker()

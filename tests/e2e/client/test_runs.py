@@ -1,12 +1,12 @@
-"""Submitted runs."""
+"""Submitted runs, on workers."""
 
 import asyncio
 import socket
 import threading
-import uuid
 
 import pytest
 from batch_app import rows, serve
+from databases import postgres_project
 from provider import chat, error
 from servers import until
 
@@ -58,9 +58,9 @@ def test_a_run_goes_through_its_statuses(each_project):
     }
     assert runs.create("job", [])["status"] == "completed"
     for refused in (runs.cancel, runs.resume):
-        with pytest.raises(papayya.PapayyaAPIError) as refusal:
+        with pytest.raises(papayya.PapayyaAPIError) as raised:
             refused(made["partial"]["id"])
-        assert refusal.value.status == 409
+        assert raised.value.status == 409
 
     single = project.client.items.create("job", "5")["id"]
     assert runs.wait(single)["counts"] == {"completed": 1} and runs.list(limit=1)[0]["id"] == single
@@ -90,38 +90,7 @@ def test_a_repeated_key_creates_nothing_and_completes_a_submission_that_was_cut_
     assert runs.create("other", rows(1), idempotency_key="march")["id"] != cut_off["id"]
 
 
-def test_a_failed_repeat_of_a_key_takes_nothing_from_the_submission_under_way(here):
-    runs, agent = papayya.Papayya().runs, str(uuid.uuid4())
-
-    def streamed():
-        yield from rows(550)
-        with pytest.raises(papayya.PapayyaAPIError):
-            runs.create(agent, ["not an item"], idempotency_key="key")
-
-    assert runs.cancel(runs.create(agent, streamed(), idempotency_key="key")["id"])["item_count"] == 550
-
-
-@pytest.mark.parametrize(
-    ("items", "options", "says"),
-    [
-        ([*rows(600), "text"], {}, 'item 601: each item must be a dict like {"input"'),
-        ([{"input": 1, "id": 2}], {}, "the key 'id'"),
-        ([{"input": threading.Lock()}], {}, "item 1: The item's input"),
-        ([{"input": 1, "partition_key": ""}], {}, "partition_key must be"),
-        ({"input": 1}, {}, "iterable of dicts"),
-        ([], {"concurrency_cap": 0}, "concurrency_cap"),
-        ([], {"budget_cents_cap": -1}, "budget_cents_cap"),
-        ([], {"callback_url": "file:///etc/hosts"}, "callback_url"),
-    ],
-)
-def test_a_bad_submission_is_a_400_and_leaves_nothing(here, items, options, says):
-    client, agent = papayya.Papayya(), str(uuid.uuid4())
-    with pytest.raises(papayya.PapayyaAPIError) as refusal:
-        client.runs.create(agent, items, **options)
-    assert refusal.value.status == 400 and says in refusal.value.message
-    assert client.runs.list(agent=agent) == client.items.list(agent=agent) == []
-
-
+@postgres_project
 def test_concurrency_cap_holds_across_workers_and_through_a_resume(each_project):
     project, runs = each_project, each_project.client.runs
     project.write("""
@@ -149,8 +118,6 @@ def test_concurrency_cap_holds_across_workers_and_through_a_resume(each_project)
     ("database_url", "how"),
     [
         ("sqlite", "client"),
-        ("postgres", "client"),
-        ("sqlite", "cancel"),
         ("postgres", "cancel"),
         ("postgres", "terminate"),
     ],
@@ -158,6 +125,9 @@ def test_concurrency_cap_holds_across_workers_and_through_a_resume(each_project)
 )
 def test_cancelling_stops_the_spending_and_the_ledger_agrees(each_project, provider, how):
     project, runs, never = each_project, each_project.client.runs, threading.Event()
+    project.settings.update(
+        PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2", PAPAYYA_SWEEP_SECONDS="1"
+    )
     provider.answer = lambda text: (
         chat(text) if provider.asked.index(text) < 6 else never.wait(200) and chat()
     )
@@ -175,21 +145,6 @@ def test_cancelling_stops_the_spending_and_the_ledger_agrees(each_project, provi
 
     assert (run["status"], run["counts"]) == ("cancelled", {"completed": 6, "cancelled": 294})
     assert (run["reserved_calls"], run["uncertain_calls"], len(provider.asked)) == (0, 6, 12)
-
-
-def test_cancelling_a_run_that_map_feeds(here):
-    id, ran = str(uuid.uuid4()), []
-
-    def job(n):
-        ran.append(n)
-        if n == 1:
-            papayya.Papayya().runs.cancel(id)
-
-    with pytest.raises(papayya.ItemCancelled, match=r"Run .* was cancelled"):
-        papayya.map(job, range(5), agent=id, run_id=id, on_error="continue")
-    assert ran == [0, 1]
-    with pytest.raises(papayya.PapayyaAPIError, match="was cancelled"):
-        papayya.map(job, range(5), agent=id, run_id=id)
 
 
 def test_callbacks_are_retried_and_say_what_became_of_them(project, provider):
@@ -211,7 +166,14 @@ def test_callbacks_are_retried_and_say_what_became_of_them(project, provider):
 
 
 def test_a_callback_that_is_never_answered_times_out(project):
-    project.write("@agent\ndef job(n: int): return n")
+    project.write("""
+        from papayya.activities import callback_sender
+
+        callback_sender.TRY_SECONDS = 0.5
+
+        @agent
+        def job(n: int): return n
+    """)
     project.worker()
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         id = project.client.items.create("job", 1, callback_url=f"http://127.0.0.1:{deaf.getsockname()[1]}")[

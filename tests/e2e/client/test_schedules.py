@@ -1,4 +1,7 @@
+"""`client.schedules`, and the schedules that code declares."""
+
 import pytest
+from commands import cli
 from servers import until
 
 import papayya
@@ -35,16 +38,16 @@ def test_each_fire_is_one_run_and_a_schedule_can_be_changed(project):
         (400, lambda: schedules.create("job", "61 * * * *")),
         (404, lambda: schedules.delete(made["id"]) and schedules.get(made["id"])),
     ):
-        with pytest.raises(papayya.PapayyaAPIError) as refusal:
+        with pytest.raises(papayya.PapayyaAPIError) as raised:
             refused()
-        assert refusal.value.status == status
+        assert raised.value.status == status
 
 
 def test_a_workers_start_replaces_only_the_schedules_that_code_declares(project):
     app = '@papayya.schedule("0 0 1 1 *")\n@papayya.schedule("{}")\n@agent\ndef job(): did("fired")'
     schedules = project.client.schedules
     project.write(app.format("0 0 13 * FRI"))
-    project.cli("schedules", "create", "app.py", "0 0 2 2 *")
+    cli(project, "schedules", "create", "app.py", "0 0 2 2 *")
     first = project.worker()
 
     def listed():
@@ -53,26 +56,10 @@ def test_a_workers_start_replaces_only_the_schedules_that_code_declares(project)
     until(lambda: len(listed()) == 3)
     fire(project, listed()["0 0 13 * FRI"]["id"])
     project.wait_for("fired")
-    assert "disabled" in project.cli("schedules", "disable", listed()["0 0 1 1 *"]["id"][9:15]).stdout
+    assert "disabled" in cli(project, "schedules", "disable", listed()["0 0 1 1 *"]["id"][9:15]).stdout
     first.stop()
     project.write(app.format("0 0 3 3 *"))
     project.worker()
 
     until(lambda: listed().keys() == {"0 0 1 1 *", "0 0 2 2 *", "0 0 3 3 *"})
     assert not listed()["0 0 1 1 *"]["enabled"]
-
-
-@pytest.mark.parametrize(
-    ("make", "says"),
-    [
-        (lambda: papayya.schedule("every day"), "not a cron expression"),
-        (lambda: papayya.schedule("0 0 31 2 *"), "not a cron expression"),
-        (lambda: papayya.schedule("0 0 L * *"), "not a cron expression"),
-        (lambda: papayya.schedule("* * * * *", timezone="Mars/Base"), "no time zone"),
-        (lambda: papayya.schedule("* * * * *")(lambda: None), "needs an agent"),
-        (lambda: papayya.schedule("* * * * *")(papayya.agent("job")(lambda a, b: None)), "no input"),
-    ],
-)
-def test_a_bad_schedule_is_refused_at_definition(make, says):
-    with pytest.raises((TypeError, ValueError), match=says):
-        make()
