@@ -109,9 +109,8 @@ class Papayya:
         attempts = [item._attempt for item in self._opened]
         for attempt in attempts:
             attempt.detach()
-        concurrent.futures.wait(
-            [each.released for each in attempts if each.ending and not each.has_open_calls]
-        )
+        idle = (each for each in attempts if each.ending and not each.has_open_calls)
+        concurrent.futures.wait([each.released for each in idle])
 
     def __enter__(self) -> Self:
         return self

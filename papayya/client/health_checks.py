@@ -1,10 +1,10 @@
 """The checks of `papayya doctor`: Temporal, the ledger, the workers, and what some agents need."""
 
-import importlib.util
 import os
 import shutil
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +34,7 @@ SETUP_ERRORS = (PapayyaError, RunaError, RPCError)
 """The errors that become findings. Any other is a bug, and is raised."""
 
 _LOW_DISK_BYTES = 2**30
-_START_A_WORKER = "papayya worker APP"
+_WORKER = "papayya worker APP"
 
 
 class Finding(NamedTuple):
@@ -101,10 +101,8 @@ def _check_temporal(connections: Connections) -> Iterator[Finding]:
     workflows, embedded = connections.run(connections.workflows()), " (embedded)" * connections.embedded
     yield ok("temporal", f"{connections.address}{embedded}, namespace {connections.namespace}")
     if not workflows.indexed:
-        keys = ", ".join(key.name for key in messages.SEARCH_ATTRIBUTES)
-        yield warning(
-            "temporal", f"items cannot be filtered there. Add the Keyword search attributes {keys}."
-        )
+        remedy = f"Add the Keyword search attributes {', '.join(k.name for k in messages.SEARCH_ATTRIBUTES)}."
+        yield warning("temporal", f"items cannot be filtered there. {remedy}")
     found = connections.run(audit(workflows))
     if found.foreign:
         yield problem(
@@ -138,18 +136,17 @@ def _check_workers(connections: Connections, specs: Sequence[AgentSpec]) -> Iter
     slots = messages.slots_by_agent(queue, read(hosts.served_queues))
     served = ", ".join(f"{name} ({counted(count, 'slot')})" for name, count in sorted(slots.items()))
     yield ok("workers", served or "none is up, and code that calls an agent itself needs none")
-    for left_by_callers, finding, state in (
-        (False, problem, f"queued. Start one: {_START_A_WORKER}"),
-        (True, warning, f"left by callers. Call again, or start one: {_START_A_WORKER}"),
-    ):
+    for left_by_callers in (False, True):
         counts = read(waiting_work.count_by_agent, queue, left_by_callers=left_by_callers)
         for name in sorted(counts.keys() - slots.keys()):
-            yield finding(
-                "workers", f"no worker has {name}, which has {counted(counts[name], 'item')} {state}"
-            )
+            text = f"no worker has {name}, which has {counted(counts[name], 'item')}"
+            if left_by_callers:
+                yield warning("workers", f"{text} left by callers. Call again, or start one: {_WORKER}")
+            else:
+                yield problem("workers", f"{text} queued. Start one: {_WORKER}")
     for spec in specs:
         if (spec.schedules or spec.triggers) and spec.name not in slots:
-            text = f"{spec.name} has a schedule or a trigger, and no worker. Start one: {_START_A_WORKER}"
+            text = f"{spec.name} has a schedule or a trigger, and no worker. Start one: {_WORKER}"
             yield warning("workers", text)
     for name, reason in read(rate_fence.paused_agents).items():
         yield warning("fences", f"{name} is paused ({reason}). See the cause: papayya triage --agent {name}")
@@ -192,12 +189,8 @@ def _check_searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
         if isinstance(used, Memory | Knowledge):
             setup_checks.check_embeddings(used, ledger)
         if isinstance(used, Knowledge):
-            folder, files = setup_checks.knowledge_files(used)
+            path, files = setup_checks.knowledge_files(used)
             if not files:
-                yield warning(
-                    "knowledge", f"{folder} has no files. Put them there, or correct the directory."
-                )
-            elif any(path.lower().endswith(".pdf") for path in files) and not importlib.util.find_spec(
-                "pypdf"
-            ):
+                yield warning("knowledge", f"{path} has no files. Put them there, or correct the directory.")
+            elif any(name.lower().endswith(".pdf") for name in files) and not find_spec("pypdf"):
                 yield problem("knowledge", "its PDFs cannot be read. Run `pip install pypdf`.")

@@ -46,6 +46,5 @@ def host_item(
     else:
         connections = connections or Connections.of(Settings.load())
         opener = connections.item_opener(agent, call_style, direct=direct, identity=identity)
-    return Item._on(
-        ItemAttempt(checkpoint, opener, limits=agent.limits if agent else None, resuming=resuming)
-    )
+    limits = agent.limits if agent else None
+    return Item._on(ItemAttempt(checkpoint, opener, limits=limits, resuming=resuming))

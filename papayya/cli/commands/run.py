@@ -100,10 +100,8 @@ def _describe_choice(run: CommandRun) -> str | None:
         return f"Continuing run {run.id}{origin}.{kept if choice.kept_results else ''} {afresh}"
     if choice.finished:
         return f"Running every row again. To add to the last run: --run-id {choice.finished.id}"
-    if similar := choice.similar:
-        return (
-            f"Some of these rows are also in a run of {similar.source}. To add to it: --run-id {similar.id}"
-        )
+    if other := choice.similar:
+        return f"Some of these rows are also in a run of {other.source}. To add to it: --run-id {other.id}"
     return None
 
 

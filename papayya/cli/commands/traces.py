@@ -45,9 +45,8 @@ def show(
 ) -> None:
     """Draw a trace's spans. The JSON has their inputs and outputs."""
     client = OperatorClient.existing()
-    if not (
-        found := client.displays.traces(id) or client.displays.traces_of_item(client.ids.identify(id)[1])
-    ):
+    found = client.displays.traces(id) or client.displays.traces_of_item(client.ids.identify(id)[1])
+    if not found:
         raise NotFound(f"There is no trace {id!r}. `papayya traces list` shows them.")
     for trace in found:
         print(as_json(trace_store.as_data(trace), indent=2) if json else readable(str(trace)))

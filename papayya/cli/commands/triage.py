@@ -77,9 +77,8 @@ def _blocked_work(
     found = []
     for summary in client.displays.paused_runs(run_id=run_id, agent=agent):
         if (run := summary.run).id not in advised:
-            found.append(
-                (f"Run {run.id} of {run.agent} is paused: {run.pause_reason}", resume_advice(summary))
-            )
+            heading = f"Run {run.id} of {run.agent} is paused: {run.pause_reason}"
+            found.append((heading, resume_advice(summary)))
     for each in client.displays.blocked(run_id=run_id, agent=agent):
         example = f"   Example: papayya status {short(each.example)}" if each.example else ""
         found.append((each.heading, f"{each.advice} {each.command or ''}".rstrip() + example))

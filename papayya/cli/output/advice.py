@@ -94,9 +94,8 @@ def remedy(problem: Problem, only_run: str | None, tenant: str | None) -> str:
     row, cluster, run = problem.cluster.example, problem.cluster, problem.run
     target = f"{row.cluster}" + (f" --run {short(only_run)}" if only_run else "")
     target += f" --tenant {shlex.quote(tenant)}" if tenant else ""
-    retry, dismiss = (
-        f"papayya triage {verb} {target} --shown {cluster.shown}" for verb in ("retry", "dismiss")
-    )
+    members = f"{target} --shown {cluster.shown}"
+    retry, dismiss = f"papayya triage retry {members}", f"papayya triage dismiss {members}"
     if row.detached:
         # For an item outside a run, the same code would start another item unless it is given the id.
         return "Run the same command or code again to continue." if run else f"{who_continues(row.offered)}."
@@ -109,9 +108,8 @@ def remedy(problem: Problem, only_run: str | None, tenant: str | None) -> str:
         if problem.paused_run is not None:
             return resume_advice(problem.paused_run)
         if row.fence in (Fence.BUDGET, Fence.CAP):
-            return (
-                f"To allow each {'run' if row.fence == Fence.CAP else 'item'} more: {retry} --budget DOLLARS"
-            )
+            whose = "item" if row.fence == Fence.BUDGET else "run"
+            return f"To allow each {whose} more: {retry} --budget DOLLARS"
         return f"{_to_go_on(row.fence)}: {retry}"
     if row.replay_style is None or row.error_type == InputError.__name__:
         return f"Correct it and run it again, then: {dismiss}"

@@ -143,7 +143,5 @@ def print_decision(client: OperatorClient, verb: str, record: ItemRecord, json: 
 
 def print_link(client: OperatorClient, url: str | None, *, stderr: bool = False) -> None:
     if url is not None:
-        say(
-            f"Web UI: {url}" + ("  (up while `papayya dev` runs)" if client.is_embedded else ""),
-            stderr=stderr,
-        )
+        note = "  (up while `papayya dev` runs)" if client.is_embedded else ""
+        say(f"Web UI: {url}{note}", stderr=stderr)

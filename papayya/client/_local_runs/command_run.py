@@ -10,11 +10,13 @@ from typing import Any
 from papayya._ledger.commands import replays
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
-from papayya._serialization import digests, values
+from papayya._serialization import values
+from papayya._serialization.digests import fingerprint
 from papayya._settings import Settings
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.client._local_runs.run_choice import RunChoice, choose_run
 from papayya.client._queries import item_results
+from papayya.client._queries.run_facts import find_run
 from papayya.durable._records.client_records import ItemRecord, item_record
 from papayya.durable.agent_spec import AgentSpec
 from papayya.worker.connections import Connections
@@ -49,50 +51,41 @@ class CommandRun(LocalRun):
         budget_usd: float | None,
     ) -> None:
         connections, inputs = Connections.of(Settings.load()), [row.value for row in rows]
-        self.source = (
-            str(file.resolve()) if file else f"input {digests.fingerprint(values.encode(inputs[0]))}"
-        )
+        is_file = file is not None
+        self.source = str(file.resolve()) if file else f"input {fingerprint(values.encode(inputs[0]))}"
         run = new_run(agent, run_id=run_id, budget_usd=budget_usd, source=self.source, planned=len(rows))
-        host_id = connections.run(connections.host()).id
-        run = dataclasses.replace(run, name=file.name if file else None, app=app, host_id=host_id)
+        host = connections.run(connections.host())
+        run = dataclasses.replace(run, name=file.name if file else None, app=app, host_id=host.id)
         self.choice = choose_run(connections, run, inputs) if run_id is None else RunChoice()
         run = dataclasses.replace(run, id=(self.choice.continued or run).id)
-        super().__init__(
-            agent, run, call_style="input", direct=file is None, skips_dismissed=file is not None
-        )
-        self.elements = self.plan(
-            (row.value, row.key, row.tenant, str(number) if file else None)
-            for number, row in enumerate(rows, 1)
-        )
+        super().__init__(agent, run, call_style="input", direct=not is_file, skips_dismissed=is_file)
+        self._read, self._write = connections.read, host.workflows.ledger.write
+        numbered = enumerate(rows, 1)
+        self.elements = self.plan((r.value, r.key, r.tenant, str(n) if file else None) for n, r in numbered)
 
     def wait_for_other_callers(self) -> Iterator[str]:
         """Become the run's only caller. Yield the id of each other caller that has to stop first."""
-        read, ledger = self._connections.read, self._connections.run(self._connections.ledger())
         awaited = None
-        while other := ledger.write(run_rows.claim_for_caller, self._run).result():
+        while other := self._write(run_rows.claim_for_caller, self._run).result():
             if other != awaited:
                 yield (awaited := other)
-            while (
-                (now := read(run_rows.get, self.id)) and now.host_id == other and read(hosts.is_alive, other)
-            ):
+            while self._read(find_run, self.id).host_id == other and self._read(hosts.is_alive, other):
                 time.sleep(_POLL_SECONDS)
 
     def results(self) -> Iterator[dict[str, Any]]:
         """Yield a result for each row, in order, even for a row that has not been started."""
         for start in range(0, len(self.elements), item_results.PAGE):
             page = self.elements[start : start + item_results.PAGE]
-            found = self._connections.read(item_results.read, [element.id for element in page])
+            found = self._read(item_results.read, [element.id for element in page])
             yield from ({**found.get(each.id, _NOT_STARTED), "item_id": each.item_id} for each in page)
 
     def first_item(self) -> tuple[item_rows.ItemRow, ItemRecord] | None:
         """Return the first row's item, or the replay that stands in for it. `None` if it has not started."""
-        read = self._connections.read
-        if (row := read(item_rows.get, self.elements[0].id)) is None:
+        if (row := self._read(item_rows.get, self.elements[0].id)) is None:
             return None
-        [(row, stored)] = read(item_rows.with_values, [read(replays.current_version, row).id])
-        return row, item_record(row, stored, None, read(approval_rows.pending, row.id))
+        [(row, stored)] = self._read(item_rows.with_values, [self._read(replays.current_version, row).id])
+        return row, item_record(row, stored, None, self._read(approval_rows.pending, row.id))
 
     def mark_delivered(self) -> None:
         """Record that the user has every result, so that the same command next starts a new run."""
-        ledger = self._connections.run(self._connections.ledger())
-        ledger.write(run_rows.update, self.id, delivered=True).result()
+        self._write(run_rows.update, self.id, delivered=True).result()

@@ -159,9 +159,8 @@ class LocalRun:
     def interrupt(self, *, keep_from_workers: bool = True) -> None:
         """Start no more items, and release each open item once its steps in flight are recorded."""
         resolve(self.interrupted, None)
-        ending = Ending(
-            status=AttemptStatus.RELEASED, reason="interrupted", keep_from_workers=keep_from_workers
-        )
+        released = AttemptStatus.RELEASED
+        ending = Ending(status=released, reason="interrupted", keep_from_workers=keep_from_workers)
         for attempt in list(self._attempts):
             attempt.stop(ending)
 

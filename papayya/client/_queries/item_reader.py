@@ -87,9 +87,8 @@ async def refresh(connections: Connections, rows: Sequence[ItemRow]) -> list[Ite
                 checks = (reconcile(workflows, row) for row in open_rows[start : start + _AT_ONCE])
                 for row, workflow in await asyncio.gather(*checks):
                     pending = workflow.raw_description.pending_activities if workflow else ()
-                    readings[row.id] = ItemReading(
-                        row, _waiting(row, pending, served), _is_served(row, served)
-                    )
+                    waiting = _waiting(row, pending, served)
+                    readings[row.id] = ItemReading(row, waiting, _is_served(row, served))
         except (SetupError, RPCError) as error:
             logger.warning("Open items are shown as the ledger last saw them. %s", error)
     return list(readings.values())

@@ -253,9 +253,8 @@ class AsyncRuns(base.Resource):
             PapayyaAPIError: 409 if items match, but none has a stored call that a worker could repeat.
         """
         base.check_choice("outcome", outcome, triage.OUTCOMES)
-        asked = ReplayRequest(
-            run_id=str(run_id), tenant=tenant, outcome=outcome, cluster=cluster, fresh=fresh
-        )
+        id = str(run_id)
+        asked = ReplayRequest(run_id=id, tenant=tenant, outcome=outcome, cluster=cluster, fresh=fresh)
         new_id, _ = await self._sibling(RunSubmitter).replay(asked)
         return await self._record(new_id)
 

@@ -1,4 +1,4 @@
-"""The dicts that the client returns."""
+"""The dicts that the client returns and that callbacks are sent. Their statuses are plain strings."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict
@@ -9,6 +9,7 @@ from papayya._ledger.reports.triage import Cluster, kind_of
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import values
+from papayya._statuses import ItemStatus, Outcome
 from papayya._util.clock import timestamp
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
@@ -19,23 +20,27 @@ class InterruptionRecord(TypedDict):
 
     name: str
     arguments: str
-    """As JSON, in full."""
+    """The call's arguments as JSON, in full."""
     call_id: str
     agent: str
     expires_at: str | None
 
 
 class DecisionRecord(TypedDict):
+    """A decision or a signal that reached an item."""
+
     request_id: str
     action: str
     call_id: str | None
     by: str | None
     refusal: str | None
-    """Why it had no effect, if it had none."""
+    """Why the decision had no effect, or `None` if it was applied."""
     created_at: str
 
 
 class ItemRecord(TypedDict):
+    """An item, with its input, its result and its cost."""
+
     id: str
     run_id: str
     """The same as `id`."""
@@ -51,14 +56,14 @@ class ItemRecord(TypedDict):
     status: str
     outcome: str
     reason: str | None
-    """What it is waiting for, else why it failed or is degraded."""
+    """What the item is waiting for, or else why it failed or is degraded."""
     pause_reason: str | None
     quarantine_disposition: str | None
     dlq_disposition: str | None
     replayed_from: str | None
     replayed_by: str | None
     superseded: bool
-    """Its row has since been edited or removed, so its run no longer counts it."""
+    """Whether the item's input row has since been edited or removed, so that its run leaves it out."""
     callback_status: str | None
     input: Any
     output: Any
@@ -69,7 +74,7 @@ class ItemRecord(TypedDict):
     degraded_count: int
     tokens: int
     cost_usd: float | None
-    """The priced part of its cost; `None` if all of it is unpriced."""
+    """The cost of the steps that could be priced, or `None` if no paid step could be."""
     cost_priced: bool
     interruptions: list[InterruptionRecord]
     created_at: str
@@ -77,7 +82,7 @@ class ItemRecord(TypedDict):
 
 
 class StepRecord(TypedDict):
-    """A `TaskEntry`'s fields."""
+    """One execution of a step, with the fields of a `TaskEntry`."""
 
     label: str
     result: Any
@@ -110,6 +115,8 @@ class StepRecord(TypedDict):
 
 
 class TenantRecord(TypedDict):
+    """One tenant's share of a run."""
+
     partition_key: str | None
     item_count: int
     degraded_count: int
@@ -119,6 +126,8 @@ class TenantRecord(TypedDict):
 
 
 class RunRecord(TypedDict):
+    """A run, with the totals of its items."""
+
     id: str
     group_id: str
     """The same as `id`."""
@@ -128,12 +137,12 @@ class RunRecord(TypedDict):
     name: str | None
     status: str
     reason: str | None
-    """What it is waiting for."""
+    """What the run is waiting for."""
     item_count: int
     total_items: int
     """The same as `item_count`."""
     not_started_count: int
-    """Rows that its caller has yet to reach, where their number is known. They are not in `item_count`."""
+    """How many rows the run's caller has yet to reach, if that is known. They are not in `item_count`."""
     counts: dict[str, int]
     """Items by status, with `degraded` taken out of `completed`, and `detached` out of `paused`."""
     failed_count: int
@@ -144,9 +153,9 @@ class RunRecord(TypedDict):
     cost_usd: float | None
     cost_priced: bool
     tenants: list[TenantRecord]
-    """The dearest first."""
+    """The most expensive tenant comes first."""
     budget_usd: float | None
-    """Its cap."""
+    """The run's cap."""
     reserved_calls: int
     reserved_usd: float
     uncertain_calls: int
@@ -160,11 +169,13 @@ class RunRecord(TypedDict):
     newly_broken: int | None
     still_ok: int | None
     source_cost_usd: float | None
-    """What the items that it replays had cost."""
+    """For a replay, what the original items cost."""
     created_at: str
 
 
 class TriageRow(TypedDict):
+    """An item that needs a person."""
+
     kind: str
     run_id: str
     """The item's id."""
@@ -179,11 +190,13 @@ class TriageRow(TypedDict):
     cluster: str | None
     cost_usd: float | None
     available_actions: list[str]
-    """Methods of `client.items`."""
+    """The names of the methods of `client.items` that apply to the item now."""
     occurred_at: str
 
 
 class ClusterRecord(TypedDict):
+    """The items that need a person for the same cause."""
+
     id: str
     kind: str
     agent: str
@@ -214,8 +227,8 @@ def item_record(
         partition_key=row.partition_key,
         parent_run_id=row.parent_run_id,
         metadata=values.loads(row.metadata),
-        status=row.status,
-        outcome=row.outcome,
+        status=str(row.status),
+        outcome=str(row.outcome),
         reason=waiting or row.reason or row.outcome_reason,
         pause_reason=row.pause_reason,
         quarantine_disposition=row.quarantine_disposition,
@@ -263,7 +276,7 @@ def step_record(entry: TaskEntry) -> StepRecord:
 
 
 def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
-    run, total, held, replay = summary.run, summary.total, summary.reserved, summary.replay
+    run, total, reserved, replay = summary.run, summary.total, summary.reserved, summary.replay
     tenants = [
         TenantRecord(
             partition_key=tenant,
@@ -281,24 +294,24 @@ def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
         agent=run.agent,
         agent_id=run.agent,
         name=run.name,
-        status=summary.status,
+        status=str(summary.status),
         reason=summary.reason or waiting,
         item_count=total.items,
         total_items=total.items,
         not_started_count=summary.unstarted,
-        counts=summary.counts,
-        failed_count=summary.counts.get("failed", 0),
+        counts={str(status): count for status, count in summary.counts.items()},
+        failed_count=summary.counts.get(ItemStatus.FAILED, 0),
         degraded_count=total.not_ok,
-        worst_outcome_status=summary.worst_outcome,
+        worst_outcome_status=str(summary.worst_outcome),
         tokens=total.tokens,
         cost_usd=total.cost_usd,
         cost_priced=not total.unpriced_steps,
         tenants=tenants,
         budget_usd=run.cap_nanos and run.cap_nanos / NANOS,
-        reserved_calls=held.open_calls,
-        reserved_usd=held.open_nanos / NANOS,
-        uncertain_calls=held.lost_calls,
-        uncertain_usd=held.lost_nanos / NANOS,
+        reserved_calls=reserved.open_calls,
+        reserved_usd=reserved.open_nanos / NANOS,
+        uncertain_calls=reserved.lost_calls,
+        uncertain_usd=reserved.lost_nanos / NANOS,
         concurrency_cap=run.concurrency_cap,
         callback_status=run.callback_status,
         replayed_from=run.replayed_from,
@@ -312,7 +325,7 @@ def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
 
 
 def triage_row(row: ItemRow) -> TriageRow:
-    kind = kind_of(row)
+    kind = str(kind_of(row))
     actions = {
         "dlq": ["replay", "dismiss", "acknowledge"],
         "quarantine": ["release", "discard", "replay"],
@@ -327,8 +340,8 @@ def triage_row(row: ItemRow) -> TriageRow:
         item_id=row.item_id,
         agent=row.agent,
         partition_key=row.partition_key,
-        status=row.status,
-        outcome=row.outcome,
+        status=str(row.status),
+        outcome=str(row.outcome),
         reason=row.reason or row.outcome_reason,
         step=row.blamed_step,
         cluster=row.cluster,
@@ -344,7 +357,7 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         id=row.cluster or "",
         kind=example["kind"],
         agent=row.agent,
-        status="degraded" if row.status == "completed" else row.status,
+        status=str(Outcome.DEGRADED if row.status == ItemStatus.COMPLETED else row.status),
         step=row.blamed_step,
         cause=row.cause,
         error_code=row.error_code,

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 from batch_app import CALL_USD
+from databases import sqlite_client
 from provider import chat
 
 import papayya
@@ -35,6 +36,18 @@ def troubled(client, monkeypatch):
     held.init()
     client.items.quarantine(held.id, "looks odd")
     return name
+
+
+@sqlite_client
+def test_records_hold_only_plain_values(client, troubled):
+    def types_in(value):
+        parts = [*value, *value.values()] if type(value) is dict else value if type(value) is list else []
+        return {type(value)}.union(*map(types_in, parts))
+
+    id = client.triage.clusters(agent=troubled)[0]["example"]["run_id"]
+    records = [client.triage.clusters(agent=troubled), client.runs.get(troubled), client.items.get(id)]
+    records += [*client.items.stream(id), *client.runs.results(troubled), client.items.replay(id)]
+    assert types_in(records) <= {dict, list, str, int, float, bool, type(None)}
 
 
 def test_clusters_fold_ids_and_numbers(client, troubled):
