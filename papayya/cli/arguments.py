@@ -15,6 +15,7 @@ AgentApp = Annotated[str, Argument(help="A Python file or module, with :name to 
 Json = Annotated[bool, Option("--json", help="Print JSON, with every value in full.")]
 Wait = Annotated[bool, Option("--wait", help="Wait until nothing more can happen without a person.")]
 RunId = Annotated[str | None, Option(help="Start or continue the run with this id.")]
+Encoding = Annotated[str | None, Option(help="The file's encoding, if it is not recognised.")]
 
 # Filters.
 Agent = Annotated[str | None, Option(help="Only this agent's.")]

@@ -38,7 +38,6 @@ class DateOrder(enum.StrEnum):
 FILE_HELP = "Inputs, one a row: .csv, .tsv, .json or .jsonl."
 IdColumn = Annotated[str | None, Option(help="Each row's key. Default: item_id or id.")]
 TenantColumn = Annotated[str | None, Option(help="Each row's tenant.")]
-Encoding = Annotated[str | None, Option(help="The file's encoding, if it is not recognised.")]
 Decimal = Annotated[DecimalMark | None, Option(help="The decimal mark, if the file does not show it.")]
 Dates = Annotated[DateOrder | None, Option(help="The order of day and month, if the file does not show it.")]
 

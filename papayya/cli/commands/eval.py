@@ -26,6 +26,7 @@ def command(
     budget: Budget = None,
     concurrency: Annotated[int, Option(min=1, help="How many cases run at once.")] = 8,
     run_id: arguments.RunId = None,
+    encoding: arguments.Encoding = None,
     json: arguments.Json = False,
 ) -> None:
     """Grade an Agent on a dataset. It exits 1 if any case fails.
@@ -34,7 +35,7 @@ def command(
     """
     from papayya.evals import Dataset  # It is slow to import, and `papayya --help` loads this module.
 
-    if not (dataset := Dataset.from_jsonl(file)):
+    if not (dataset := Dataset.from_jsonl(file, encoding=encoding)):
         raise InputError(f'{file} has no cases. Put one on each line, such as {{"input": "Hi"}}.')
     work = app_loader.build_agent(app, "eval").evaluate(
         dataset, judge=judge, threshold=threshold, concurrency=concurrency, budget_usd=budget, run_id=run_id

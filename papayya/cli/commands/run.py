@@ -37,7 +37,7 @@ def command(
     budget: Annotated[float | None, arguments.budget_option(_BUDGET_HELP)] = None,
     concurrency: Annotated[int, Option(min=1, help="How many items run at once.")] = 10,
     run_id: arguments.RunId = None,
-    encoding: input_checks.Encoding = None,
+    encoding: arguments.Encoding = None,
     decimal: input_checks.Decimal = None,
     dates: input_checks.Dates = None,
 ) -> None:

@@ -31,7 +31,7 @@ def submit(
     name: Annotated[str | None, Option(help="Default: the file's name.")] = None,
     callback_url: Annotated[str | None, Option(help="Where to POST the run's final record.")] = None,
     idempotency_key: Key = None,
-    encoding: input_checks.Encoding = None,
+    encoding: arguments.Encoding = None,
     decimal: input_checks.Decimal = None,
     dates: input_checks.Dates = None,
     wait: arguments.Wait = False,

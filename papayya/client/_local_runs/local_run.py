@@ -76,15 +76,13 @@ class LocalRun:
     def __init__(
         self,
         agent: AgentSpec,
-        run: RunRow | None = None,  # TEMP
+        run: RunRow,
         *,
         store: CheckpointStore | None = None,
         call_style: CallStyle | None = None,
         direct: bool = False,
         skips_dismissed: bool = False,
-        **fields: Any,  # TEMP
     ) -> None:
-        run = run or new_run(agent, **fields)  # TEMP
         if run.cap_nanos is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
         self.id = run.id

@@ -22,7 +22,9 @@ from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore
 
 T = TypeVar("T")
-_Fn = Callable[..., Coroutine[Any, Any, T]] | Callable[..., T]
+_Fn = Callable[..., T]
+_AsyncFn = Callable[..., Coroutine[Any, Any, T]]
+_Items = Iterable[Any]
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -41,7 +43,9 @@ class MapOptions(_CommonOptions, total=False):
     on_error: Annotated[Literal["raise", "continue"], MustBe("'raise' or 'continue'")]
 
 
-class _RaisingOptions(_CommonOptions, total=False):
+class _Raising(_CommonOptions, total=False):
+    """The options of a `map` whose list can hold no exception."""
+
     on_error: Literal["raise"]
 
 
@@ -74,26 +78,34 @@ class _Map:
 
     # An `Agent` class gives its runs' outputs, not instances, so a class is typed apart from a function.
     @overload
-    def __call__(self, fn: type, items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]: ...
+    def __call__(self, fn: type, items: _Items, **options: Unpack[MapOptions]) -> list[Any]: ...
     @overload
-    def __call__(self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[_RaisingOptions]) -> list[T]: ...
+    def __call__(self, fn: _AsyncFn[T], items: _Items, **options: Unpack[_Raising]) -> list[T]: ...
     @overload
     def __call__(
-        self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[MapOptions]
+        self, fn: _AsyncFn[T], items: _Items, **options: Unpack[MapOptions]
     ) -> list[T | Exception]: ...
+    @overload
+    def __call__(self, fn: _Fn[T], items: _Items, **options: Unpack[_Raising]) -> list[T]: ...
+    @overload
+    def __call__(self, fn: _Fn[T], items: _Items, **options: Unpack[MapOptions]) -> list[T | Exception]: ...
     def __call__(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
         run, elements, how = _prepare(fn, items, options)
         with run.progress.shown(_length(items)):
             return run.run(elements, **how)
 
     @overload
-    async def aio(self, fn: type, items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]: ...
+    async def aio(self, fn: type, items: _Items, **options: Unpack[MapOptions]) -> list[Any]: ...
     @overload
-    async def aio(self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[_RaisingOptions]) -> list[T]: ...
+    async def aio(self, fn: _AsyncFn[T], items: _Items, **options: Unpack[_Raising]) -> list[T]: ...
     @overload
     async def aio(
-        self, fn: _Fn[T], items: Iterable[Any], **options: Unpack[MapOptions]
+        self, fn: _AsyncFn[T], items: _Items, **options: Unpack[MapOptions]
     ) -> list[T | Exception]: ...
+    @overload
+    async def aio(self, fn: _Fn[T], items: _Items, **options: Unpack[_Raising]) -> list[T]: ...
+    @overload
+    async def aio(self, fn: _Fn[T], items: _Items, **options: Unpack[MapOptions]) -> list[T | Exception]: ...
     async def aio(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
         """Do as `papayya.map` does, on the running event loop."""
         run, elements, how = _prepare(fn, items, options)

@@ -50,9 +50,3 @@ def _verdict(db: Connection, id: str, call_id: str | None) -> bool | None:
         return request.taken
     has_worker = agent_queue(row.task_queue or "", row.agent) in hosts.served_queues(db)
     return None if row.status == ItemStatus.RUNNING or (row.offered and has_worker) else False
-
-
-async def is_accepted(ledger: object, id: str, call_id: str | None) -> bool:  # TEMP
-    from papayya._settings import Settings
-
-    return await EditCheck(Settings.load()).is_accepted(id, call_id)

@@ -350,8 +350,3 @@ class Runs(base.Blocking):
     cancel = blocking(AsyncRuns.cancel)
     replay = blocking(AsyncRuns.replay)
     prune = blocking(AsyncRuns.prune)
-
-
-async def replay_slice(settings: Any, slice: triage.Slice) -> RunRecord:  # TEMP
-    asked = ReplayRequest(run_id=str(slice.run_id), cluster=slice.cluster, numbers=slice.numbers)
-    return await AsyncRuns(settings).get((await RunSubmitter(settings).replay(asked))[0])

@@ -68,6 +68,7 @@ def test_doctor_does_not_take_a_users_tool_for_a_search(project, model):
 def test_prune_deletes_only_what_is_finished_and_old(each_project, model):
     project, client = each_project, each_project.client
     model.respond = lambda request: REFUNDING(request) if "Refund" in str(request["messages"]) else chat()
+    project.settings.update(PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2")
     project.write(SUPPORT)
     project.worker()
     project.cli("chat", "app.py", "--session", "talk", input="Hi")

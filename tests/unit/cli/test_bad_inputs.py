@@ -42,3 +42,13 @@ def test_a_bad_app_is_one_line(project):
     assert "at app.py, line 7: ZeroDivisionError" in refusal(project, "worker", "app.py")
     assert "no file missing.py" in refusal(project, "worker", "missing.py")
     assert "has no agent" in refusal(project, "worker", "json")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("run", "app.py", "--file"), ("runs", "submit", "app.py", "--file"), ("eval", "app.py")],
+    ids=lambda command: command[0],
+)
+def test_every_command_that_reads_a_file_takes_its_encoding(app, command):
+    (app.folder / "rows.jsonl").write_text('"é"\n', encoding="utf-8")
+    assert "no-such-codec" in refusal(app, *command, "rows.jsonl", "--encoding", "no-such-codec")
