@@ -8,7 +8,7 @@ from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
 from papayya._util.threads import done, resolve
 from papayya.durable._attempt.attempt import ItemAttempt, Opener
-from papayya.durable._attempt.backend import Backend, Ending, OpenedItem, Retry, encode_input
+from papayya.durable._attempt.backend import Ending, OpenedItem, Retry, encode_input
 from papayya.durable._steps.step_call import Call
 from papayya.durable.stores.custom_store import CustomStore
 from papayya.durable.stores.file_store import FileStore
@@ -17,11 +17,8 @@ from papayya.durable.stores.sqlite_store import SQLiteStore
 from papayya.durable.types import CheckpointStore, TaskEntry
 
 
-class LocalBackend(Backend):
-    """Runs each step at once, and writes it to a checkpoint store.
-
-    Nothing displays a local item, so `finish` and `show_waiting` do nothing.
-    """
+class LocalBackend:
+    """Runs each step at once, and writes it to a checkpoint store."""
 
     accepts_decisions = False
 
@@ -67,6 +64,12 @@ class LocalBackend(Backend):
         with self._lock:
             self._store.save_task(self._attempt.id, entry)
         return done(None)
+
+    def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
+        """Nothing displays a local item."""
+
+    def show_waiting(self, reason: str | None) -> None:
+        """Nothing displays a local item."""
 
     def encode_output(self, output: Any) -> Any:
         if self._encodes:
