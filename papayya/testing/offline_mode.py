@@ -125,7 +125,7 @@ class _MemoryItemSource:
                 raise DuplicateToolCallError(call_id, request.tool)
         if self._running.setdefault(attempt.id, attempt) is not attempt:
             raise ItemBusy(f"Item {attempt.id!r} is being run by another caller. Wait until that returns.")
-        return _OfflineBackend(attempt, self._store, requests, self._running).open()  # type: ignore[abstract, unused-ignore]
+        return _OfflineBackend(attempt, self._store, requests, self._running).open()
 
     async def decide(self, id: str, ruling: Ruling) -> None:
         requests = self._requests[id]
