@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from temporalio.service import RPCError
@@ -26,6 +27,7 @@ logger = logging.getLogger("papayya")
 
 T = TypeVar("T")
 
+_RESUME = Decision("resume")
 _AT_ONCE = 20
 _PAGE = 200
 _SENDING_SECONDS = 2
@@ -104,16 +106,14 @@ async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) 
     except CapReached as error:
         raise error.with_remedy("Resume it with a higher one: budget_usd=.") from None
     await wake_run(workflows, id)
-    await _apply_to_all(workflows, Decision("resume"), [ItemStatus.PAUSED], run_id=id)
+    await _apply_to_all(workflows, _RESUME, [ItemStatus.PAUSED], run_id=id)
     await wake_run(workflows, id)
 
 
 async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
     """Lift an agent's rate fence, and resume the items that it paused. Returns how many were resumed."""
     runs = await result_of(workflows.ledger.write(resumes.resume_agent, agent))
-    count = await _apply_to_all(
-        workflows, Decision("resume"), [ItemStatus.PAUSED], agent=agent, fence=Fence.RATE
-    )
+    count = await _apply_to_all(workflows, _RESUME, [ItemStatus.PAUSED], agent=agent, fence=Fence.RATE)
     await for_each(runs, lambda id: wake_run(workflows, id))
     return count
 
@@ -130,7 +130,7 @@ async def cancel_run(workflows: WorkflowClient, id: str) -> None:
 
 
 async def _apply_to_all(
-    workflows: WorkflowClient, decision: Decision, statuses: Sequence[ItemStatus], **equal: str
+    workflows: WorkflowClient, decision: Decision, statuses: Sequence[ItemStatus], **equal: Any
 ) -> int:
     """Apply a decision to every admitted item that matches. Returns how many accepted it."""
     read, count, before = workflows.ledger.read, 0, None
@@ -142,9 +142,8 @@ async def _apply_to_all(
                 await apply_decision(workflows, row.id, decision)
                 count += 1
 
-    while page := await result_of(
-        read(item_rows.search, statuses=statuses, admitted=True, before=before, limit=_PAGE, **equal)
-    ):
+    matching = functools.partial(item_rows.search, statuses=statuses, admitted=True, limit=_PAGE, **equal)
+    while page := await result_of(read(matching, before=before)):
         await for_each(page, act)
         before = page[-1].number
     return count

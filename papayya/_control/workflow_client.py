@@ -29,7 +29,7 @@ from papayya._timings import Timings
 from papayya._util.threads import result_of
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import ItemQueryResult, ItemSnapshot, Report
+from papayya.workflows.messages import ItemQueryResult, ItemSnapshot, Report, RunWorkflowInput
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio.client import Client, WorkflowExecutionDescription
@@ -139,9 +139,7 @@ class WorkflowClient:
 
     async def start_run(self, run: run_rows.RunRow) -> None:
         """Start the workflow of a submitted run, unless it has an open one."""
-        input = messages.RunWorkflowInput(
-            ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds
-        )
+        input = RunWorkflowInput(ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds)
         attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run.id)] if self.indexed else []
         options = self._start_options(run, run.name, attributes)
         with contextlib.suppress(WorkflowAlreadyStartedError):

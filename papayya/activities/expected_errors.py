@@ -2,12 +2,18 @@
 
 import functools
 import logging
+from typing import Any
 
+from temporalio import worker
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 
-from papayya._ledger.ledger import Ledger
+from papayya._ledger.ledger import Ledger, LedgerUnavailable
+from papayya.errors import NotFound
 
 logger = logging.getLogger("papayya")
+
+_UNREACHABLE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 
 expected_error = functools.partial(ApplicationError, category=ApplicationErrorCategory.BENIGN)
 
@@ -30,3 +36,25 @@ def missing_from_ledger(ledger: Ledger, kind: str, id: str) -> ApplicationError:
     )
     logger.warning("%s", message)
     return expected_error(message, type="InputError", non_retryable=True)
+
+
+class OutageInterceptor(worker.Interceptor):
+    """Marks an activity's error as expected if the ledger or Temporal was unreachable. It is still retried.
+
+    It does the same for `NotFound`, because the next try reports an item or a run that the ledger lacks.
+    """
+
+    def intercept_activity(
+        self, next: worker.ActivityInboundInterceptor
+    ) -> worker.ActivityInboundInterceptor:
+        return _Inbound(next)
+
+
+class _Inbound(worker.ActivityInboundInterceptor):
+    async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
+        try:
+            return await self.next.execute_activity(input)
+        except (LedgerUnavailable, RPCError, NotFound) as error:
+            if isinstance(error, RPCError) and error.status not in _UNREACHABLE:
+                raise
+            raise expected_error(str(error), type=type(error).__name__) from None

@@ -1,10 +1,11 @@
 """The activities of the item workflow."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import cast
+from typing import Any, cast
 
 from temporalio import activity
 from temporalio.common import RawValue
@@ -16,6 +17,7 @@ from papayya._ledger.commands import decisions
 from papayya._ledger.ownership import claims, leases
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._serialization import digests, values
@@ -37,6 +39,12 @@ Claimer = Callable[[str, str, bool], Awaitable[FenceViolation | None]]
 
 Its arguments are the item's id, the agent's name, and whether to claim an item that has failed.
 """
+
+
+def submitted_row(id: str, agent: str, task_queue: str, **fields: Any) -> ItemRow:
+    """The row of a new item that belongs to no run, and waits for a worker."""
+    row = ItemRow(id=id, run_id=id, agent=agent, task_queue=task_queue, **fields)
+    return dataclasses.replace(row, status=ItemStatus.QUEUED, submitted=True, call_style="input")
 
 
 class ItemActivities:
@@ -78,10 +86,8 @@ class ItemActivities:
                 report = (await reports.next_report(0)).model_copy(update={"refusal": ended})
                 return StepResult(outcome="refused", reason=ended.reason, workflow_report=report)
             if isinstance(ended, Retry):
-                delay = timedelta(seconds=max(ended.delay, 0.001))
-                raise expected_error(
-                    shorten(ended.message, 500), type=ended.error_type, next_retry_delay=delay
-                )
+                message, delay = shorten(ended.message, 500), timedelta(seconds=max(ended.delay, 0.001))
+                raise expected_error(message, type=ended.error_type, next_retry_delay=delay)
             result = ended.to_result(await reports.report_after_step(input.number))
         if ended.error is None:
             return result
@@ -151,17 +157,8 @@ class ItemActivities:
             check_ledger(ledger, origin.ledger, id)
             if origin.ledger is None:
                 tree = values.encode(origin.input, "The item's input")
-                row = item_rows.ItemRow(
-                    id=id,
-                    run_id=id,
-                    agent=str(info.workflow_type),
-                    partition_key=origin.tenant,
-                    status=ItemStatus.QUEUED,
-                    submitted=True,
-                    call_style="input",
-                    task_queue=origin.task_queue,
-                    input_fingerprint=digests.fingerprint(tree),
-                )
+                fields = {"partition_key": origin.tenant, "input_fingerprint": digests.fingerprint(tree)}
+                row = submitted_row(id, str(info.workflow_type), origin.task_queue, **fields)
                 await result_of(ledger.write(item_rows.get_or_create, row, values.write(tree)))
         except ApplicationError as error:
             if origin.ledger not in self._other_ledgers:  # Warn once for each ledger.

@@ -14,10 +14,11 @@ from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
-from papayya._statuses import RUN_FINISHED, ItemStatus, RunStatus
+from papayya._statuses import RUN_FINISHED, RunStatus
 from papayya._util.threads import result_of, spawn
 from papayya.activities.expected_errors import check_ledger, missing_from_ledger
 from papayya.activities.heartbeat import heartbeating
+from papayya.activities.item_activities import submitted_row
 from papayya.errors import PapayyaAPIError
 from papayya.workflows import messages, web_ui
 from papayya.workflows.messages import RunProgress, RunWorkflowInput
@@ -67,17 +68,9 @@ class RunActivities:
         info = activity.info()
         check_ledger(self._ledger, input.ledger, str(info.workflow_id))
         id = digests.id_for(info.workflow_id, info.workflow_run_id)
-        row = item_rows.ItemRow(
-            id=id,
-            run_id=id,
-            agent=input.agent,
-            metadata=values.dumps({"schedule_id": input.schedule}),
-            status=ItemStatus.QUEUED,
-            submitted=True,
-            call_style="input",
-            task_queue=info.task_queue,
-            budget_nanos=to_nanos("budget_cents", input.budget_cents, per_dollar=100),
-        )
+        metadata = values.dumps({"schedule_id": input.schedule})
+        budget = to_nanos("budget_cents", input.budget_cents, per_dollar=100)
+        row = submitted_row(id, input.agent, info.task_queue, metadata=metadata, budget_nanos=budget)
         await result_of(self._ledger.write(item_rows.create, row, input.input))
         await self._start_item(row, input.input)
         return {"run_id": id}

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -13,11 +14,11 @@ from temporalio.service import RPCError
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.ledger import LedgerUnavailable
-from papayya._ledger.limits import capacity
+from papayya._ledger.limits.capacity import TenantLimits, wake_next
 from papayya._ledger.ownership import claims, leases
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import ItemStatus
-from papayya._util.threads import done, post, result_of, spawn
+from papayya._util.threads import done, result_of, spawn
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending, OpenedItem
@@ -39,22 +40,18 @@ class ClaimedItems:
 
     def __init__(self, workflows: WorkflowClient, host_id: str) -> None:
         self._workflows, self._ledger, self._host_id = workflows, workflows.ledger, host_id
+        self._write = workflows.ledger.write_with_retry
         self.backends: dict[str, TemporalBackend | None] = {}
         """By item id. It is `None` during the claim, which keeps others in this process from the item."""
         self.leaving: Ending | None = None
         """Once the host takes no more items, the ending for any that were still being claimed."""
-        self._attempts: set[ItemAttempt] = set()
-        """Those in `backends`, and those that the ledger has released but that are still reporting it."""
+        self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
+        """Unlike `backends`, it also has the attempts that are still being opened or reporting their end."""
         self._isolator = isolator_of(os.getpid())
         self._limits_logged: set[str] = set()
 
     async def claim_for_caller(
-        self,
-        attempt: ItemAttempt,
-        new: ItemRow,
-        input: str | None,
-        shown: object,
-        limits: capacity.TenantLimits,
+        self, attempt: ItemAttempt, new: ItemRow, input: str | None, shown: object, limits: TenantLimits
     ) -> OpenedItem:
         """Claim an item for code in this process, creating it from `new` and `input` if it does not exist.
 
@@ -62,15 +59,11 @@ class ClaimedItems:
         """
         await self._replace_idle_attempt(new.id)
         self._attempts.add(attempt)
-        try:
-            with self._reserved(new.id):
-                claim = await self._claim_when_free(attempt, new, input, limits)
-                checkpoint = attempt.checkpoint if claim.created else await self._load(claim.row)
-                reusable = await self._load_reusable(claim.row)
-                backend = self._add(attempt, claim)
-        except BaseException:
-            self._attempts.discard(attempt)
-            raise
+        with self._reserved(new.id):
+            claim = await self._claim_when_free(attempt, new, input, limits)
+            checkpoint = attempt.checkpoint if claim.created else await self._load(claim.row)
+            reusable = await self._load_reusable(claim.row)
+            backend = self._add(attempt, claim)
         backend.reports.start_workflow_soon(shown)
         if self.leaving is not None:
             attempt.stop(self.leaving)
@@ -84,10 +77,8 @@ class ClaimedItems:
         if id in self.backends:
             return None
         with self._reserved(id):
-            write, limits = self._ledger.write_with_retry, agent.tenant_limits
-            claim = await result_of(
-                write(claims.for_worker, id, self._host_id, version, limits, again=retry_failed)
-            )
+            terms = id, self._host_id, version, agent.tenant_limits
+            claim = await result_of(self._write(claims.for_worker, *terms, again=retry_failed))
             if isinstance(claim, FenceViolation):
                 return claim
             row = claim.row
@@ -96,9 +87,8 @@ class ClaimedItems:
             checkpoint, reusable = await self._load(row), await self._load_reusable(row)
 
             def opener(attempt: ItemAttempt) -> Future[OpenedItem]:
-                return done(
-                    OpenedItem(self._add(attempt, claim, on_release), checkpoint, reusable, row.active_ms)
-                )
+                backend = self._add(attempt, claim, on_release)
+                return done(OpenedItem(backend, checkpoint, reusable, row.active_ms))
 
             attempt = ItemAttempt(checkpoint, opener, limits=agent.limits, on_worker=True)
             run_sync(attempt.open)
@@ -111,18 +101,18 @@ class ClaimedItems:
 
         The ledger records that the item is only waiting, and does not count a death of the host against it.
         """
-        row, write = backend.row, self._ledger.write_with_retry
+        row = backend.row
         if (permit := self._isolator.add(backend)) is not None:
             if row.crashes >= leases.ALONE_AFTER_CRASHES:
                 logger.warning("Item %s is %s.", row.item_id or row.id, row.reason)
             backend.reports.set_wait_reason(row.reason or leases.WAITING_FOR_CRASH_RETRIES)
             with backend.attempt.clock.paused():  # The wait does not count towards `max_duration_seconds`.
                 if not row.crashes:  # The claim of a suspect has already recorded the wait.
-                    await backend.report_write(write(leases.defer_start, backend.lease))
+                    await backend.report_write(self._write(leases.defer_start, backend.lease))
                 await permit
             backend.reports.set_wait_reason(None)
         if (permit is not None or row.crashes) and not backend.is_stopped:
-            await backend.report_write(write(leases.start_deferred, backend.lease))
+            await backend.report_write(self._write(leases.start_deferred, backend.lease))
 
     def stop_claiming(self, ending: Ending) -> None:
         self.leaving = ending
@@ -130,7 +120,7 @@ class ClaimedItems:
     async def hand_over(self, ending: Ending, *, now: bool, quiet_on_workers: bool) -> None:
         """Stop every attempt, and wait until each has recorded its steps in flight and released its item."""
         self.stop_claiming(self.leaving or ending)
-        attempts = list(self._attempts)
+        attempts = [attempt for attempt in self._attempts if not attempt.released.done()]
         for attempt in attempts:
             is_quiet = quiet_on_workers and attempt.on_worker
             attempt.stop(dataclasses.replace(ending, raises=None) if is_quiet else ending, now=now)
@@ -168,7 +158,7 @@ class ClaimedItems:
             await asyncio.gather(result_of(backend.attempt.released), return_exceptions=True)
 
     async def _claim_when_free(
-        self, attempt: ItemAttempt, new: ItemRow, input: str | None, limits: capacity.TenantLimits
+        self, attempt: ItemAttempt, new: ItemRow, input: str | None, limits: TenantLimits
     ) -> claims.Claim:
         """Ask the ledger for a caller's item, again and again while its run or tenant is at capacity."""
         while not (ending := self.leaving or attempt.ending):
@@ -196,23 +186,20 @@ class ClaimedItems:
                 await result_of(self._ledger.write(ledger_rows.reprice_item, row.id))
             checkpoint = await result_of(self._ledger.read(ledger_rows.load_checkpoint, row.id))
         except BaseException:
-            lease = leases.Lease(row.id, self._host_id, row.epoch)
-            self._ledger.write_with_retry(leases.release, lease, leases.Release())
+            self._write(leases.release, leases.Lease(row.id, self._host_id, row.epoch), leases.Release())
             raise
         assert checkpoint is not None
         return checkpoint
 
     async def _load_reusable(self, row: ItemRow) -> Sequence[TaskEntry]:
         """For a replay, read the steps that it may take over from the item that it replays."""
-        if not row.reuse_before:
-            return ()
-        return await result_of(self._ledger.write_with_retry(ledger_rows.load_reusable, row))
+        return await result_of(self._write(ledger_rows.load_reusable, row)) if row.reuse_before else ()
 
     def _add(
         self, attempt: ItemAttempt, claim: claims.Claim, on_release: Callable[[], None] = lambda: None
     ) -> TemporalBackend:
         """Build the backend of a claimed item, and keep it until the ledger has the attempt's ending."""
-        row, loop = claim.row, asyncio.get_running_loop()
+        row = claim.row
 
         def released() -> None:
             del self.backends[row.id]
@@ -223,14 +210,12 @@ class ClaimedItems:
 
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
-        backend: TemporalBackend = TemporalBackend(self._workflows, attempt, row, released)
-        self.backends[row.id] = backend
+        backend = self.backends[row.id] = TemporalBackend(self._workflows, attempt, row, released)
         self._attempts.add(attempt)
-        attempt.released.add_done_callback(lambda _: post(loop, self._attempts.discard, attempt))
         return backend
 
     async def _wake_next(self, released: ItemRow) -> None:
         """Wake the items that wait for the capacity that was just freed. Each also has a timer."""
         with contextlib.suppress(RPCError, LedgerUnavailable):
-            for row in await result_of(self._ledger.write(capacity.wake_next, released)):
+            for row in await result_of(self._ledger.write(wake_next, released)):
                 await self._workflows.send_snapshot(row)

@@ -8,12 +8,11 @@ suspect runs alone, so that a third death is blamed on the right item. Every wai
 import asyncio
 import functools
 from dataclasses import dataclass
-from typing import Protocol
 
 from papayya import _runtime
 from papayya._ledger.ownership.leases import ALONE_AFTER_CRASHES
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.threads import resolve, spawn
+from papayya.activities._bridge.temporal_backend import TemporalBackend
 
 GROUP_SIZE = 10
 """How many suspects with one crash are retried together."""
@@ -24,16 +23,9 @@ ALONE_SECONDS = 1800
 _CHECK_SECONDS = 0.02
 
 
-class ClaimedItem(Protocol):
-    @property
-    def row(self) -> ItemRow: ...
-    @property
-    def is_stopped(self) -> bool: ...
-
-
 @dataclass(eq=False)
 class _Entry:
-    item: ClaimedItem
+    item: TemporalBackend
     since: float
     """When the item began to wait, and later when it started."""
 
@@ -55,13 +47,13 @@ class CrashIsolator:
 
     def __init__(self, group_seconds: float) -> None:
         self._group_seconds = group_seconds
-        self._running: dict[ClaimedItem, _Entry] = {}
+        self._running: dict[TemporalBackend, _Entry] = {}
         self._suspects: list[_Entry] = []
         """The running items that were still suspects at the last check."""
         self._waiting: dict[_Entry, asyncio.Future[None]] = {}
         self._checker: asyncio.Task[None] | None = None
 
-    def add(self, item: ClaimedItem) -> asyncio.Future[None] | None:
+    def add(self, item: TemporalBackend) -> asyncio.Future[None] | None:
         """Add an item. Returns `None` if it may start now, or else a future that resolves when it may."""
         loop = asyncio.get_running_loop()
         entry = _Entry(item, loop.time())
@@ -74,7 +66,7 @@ class CrashIsolator:
             self._checker = spawn(self._keep_checking())
         return None if permit.done() else permit
 
-    def remove(self, item: ClaimedItem) -> None:
+    def remove(self, item: TemporalBackend) -> None:
         self._running.pop(item, None)
 
     async def _keep_checking(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -20,8 +21,8 @@ from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
 from papayya._util.threads import result_of, spawn
 from papayya.activities.callback_sender import CallbackSender
+from papayya.activities.expected_errors import OutageInterceptor
 from papayya.activities.item_activities import ItemActivities
-from papayya.activities.outage_interceptor import OutageInterceptor
 from papayya.activities.run_activities import RunActivities
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import message_of
@@ -122,9 +123,8 @@ class Host:
 
     async def serve_agents(self, names: Collection[str], slots: int, on_offer: OfferHandler) -> None:
         """Advertise `slots` for each agent in the ledger, and accept offers of the agents' items."""
-        self._renewer.advertise(
-            {messages.agent_queue(self.workflows.task_queue, name): slots for name in names}
-        )
+        queue = self.workflows.task_queue
+        self._renewer.advertise({messages.agent_queue(queue, name): slots for name in names})
         await self._renewer.renew()
         self._offer_handlers |= dict.fromkeys(names, on_offer)
 
@@ -186,9 +186,8 @@ class Host:
             "and keep their recorded steps. Correct the cause and start the process again."
         )
         logger.error("%s", message)
-        ending = Ending(
-            status=AttemptStatus.RELEASED, reason="its host failed", raises=lambda: HostFailed(message)
-        )
+        raises = functools.partial(HostFailed, message)
+        ending = Ending(status=AttemptStatus.RELEASED, reason="its host failed", raises=raises)
         self.stop_claiming(ending)
         spawn(self._stop_after_failure(ending))
 

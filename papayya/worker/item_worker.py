@@ -65,9 +65,8 @@ class ItemWorker:
             queue = messages.agent_queue(workflows.task_queue, name)
             options = {"tuner": slots.tuner(), "activity_task_poller_behavior": polls}
             self._pollers.append(host.poll(queue, activities=[self.claim_item], **options))
-        self._tasks.append(
-            host.supervise(sweep_forever(workflows), "the check of open items against Temporal")
-        )
+        sweep = sweep_forever(workflows)
+        self._tasks.append(host.supervise(sweep, "the check of open items against Temporal"))
 
     async def stop(self) -> None:
         """Take no more items, finish the steps in flight, and hand the items over."""

@@ -78,10 +78,9 @@ def _temporal_runtime() -> tuple[int, Runtime]:
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     address = _runtime.current().metrics_address
     metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
+    telemetry = TelemetryConfig(logging=quiet, metrics=metrics)
     try:
-        return os.getpid(), Runtime(
-            telemetry=TelemetryConfig(logging=quiet, metrics=metrics), worker_heartbeat_interval=None
-        )
+        return os.getpid(), Runtime(telemetry=telemetry, worker_heartbeat_interval=None)
     except (ValueError, RuntimeError) as error:
         raise SetupError(
             f"Cannot serve metrics at {address!r} ({error}). Give a free address, such as 127.0.0.1:9464."
@@ -136,10 +135,8 @@ async def register_search_attributes(client: Client) -> bool:
     problem: object = "they did not appear"
     try:
         for key in SEARCH_ATTRIBUTES:
-            request = AddSearchAttributesRequest(
-                namespace=client.namespace,
-                search_attributes={key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD},
-            )
+            attributes = {key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD}
+            request = AddSearchAttributesRequest(namespace=client.namespace, search_attributes=attributes)
             with ignoring_status(RPCStatusCode.ALREADY_EXISTS):
                 await client.operator_service.add_search_attributes(request, retry=True, timeout=RPC_TIMEOUT)
         deadline = time.monotonic() + _REGISTER_SECONDS

@@ -22,10 +22,9 @@ _CATCH_UP = timedelta(minutes=10)
 
 def definition(workflows: WorkflowClient, input: ScheduleInput, *, enabled: bool) -> client.Schedule:
     crons, queue = Cron(input.cron, input.timezone).for_temporal, workflows.task_queue
+    start = client.ScheduleActionStartWorkflow(SCHEDULE_WORKFLOW, input, id=input.schedule, task_queue=queue)
     return client.Schedule(
-        action=client.ScheduleActionStartWorkflow(
-            SCHEDULE_WORKFLOW, input, id=input.schedule, task_queue=queue
-        ),
+        action=start,
         spec=client.ScheduleSpec(cron_expressions=crons, time_zone_name=input.timezone),
         policy=client.SchedulePolicy(overlap=client.ScheduleOverlapPolicy.SKIP, catchup_window=_CATCH_UP),
         state=client.ScheduleState(paused=not enabled),

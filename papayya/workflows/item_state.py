@@ -102,7 +102,6 @@ class ItemState(messages.Message):
         if refusal is not None:
             self.ignored_signals = [*self.ignored_signals, refusal][-SIGNALS_KEPT:]
         call_id = decision.ruling.call_id if decision.ruling else None
-        result = SignalResult(
-            request_id=decision.request_id, action=decision.action, call_id=call_id, refusal=refusal
-        )
+        request_id, action = decision.request_id, decision.action
+        result = SignalResult(request_id=request_id, action=action, call_id=call_id, refusal=refusal)
         self.signal_results = [*self.signal_results, result][-SIGNALS_KEPT:]

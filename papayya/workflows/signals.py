@@ -76,10 +76,8 @@ def read_signal(
     given = body if isinstance(body, dict) else {}
     # Even a malformed signal is recorded with its id and sender, if it has them.
     texts = {key: value[:_MAX_TEXT_CHARACTERS] for key, value in given.items() if isinstance(value, str)}
-    request_id = texts.get("request_id") or fallback_id
-    decision = Decision(
-        action=name[:100], request_id=request_id, reason=texts.get("reason"), by=texts.get("by")
-    )
+    request_id, reason, by = map(texts.get, ("request_id", "reason", "by"))
+    decision = Decision(action=name[:100], request_id=request_id or fallback_id, reason=reason, by=by)
     try:
         if name not in names:
             raise ValueError(f"there is no such signal; use one of {', '.join(names)}")
@@ -108,10 +106,8 @@ def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
         raise ValueError("arguments must hold only JSON values") from None
     if edit is not None and len(edit) > _MAX_EDIT_CHARACTERS:
         raise ValueError(f"arguments is longer than {_MAX_EDIT_CHARACTERS:,} characters as JSON")
-    message = signal.message or signal.reason
-    return Ruling(
-        approve=action == "approve", call_id=signal.call_id, always=signal.always, message=message, edit=edit
-    )
+    approve, message = action == "approve", signal.message or signal.reason
+    return Ruling(approve=approve, call_id=signal.call_id, always=signal.always, message=message, edit=edit)
 
 
 def _validate(model: type[S], fields: dict[str, Any]) -> S:

@@ -50,10 +50,8 @@ def _reason(state: ItemState, agent: str) -> str | None:
 
 def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
     """Markdown for the current details of an item's workflow."""
-    snapshot = state.snapshot
-    lines = [
-        f"**{snapshot.status}**, outcome **{state.totals.outcome}**: {_escape_dollars(_spending(state))}"
-    ]
+    snapshot, spending = state.snapshot, _escape_dollars(_spending(state))
+    lines = [f"**{snapshot.status}**, outcome **{state.totals.outcome}**: {spending}"]
     if reason := _reason(state, agent):
         lines.append(code(reason))
     if snapshot.approvals:
@@ -137,11 +135,8 @@ def run_memo(progress: RunProgress) -> dict[str, str]:
     at_rest = progress.state not in (RunStatus.QUEUED, RunStatus.RUNNING)
     outcome = progress.state + (f": {progress.reason}" if progress.reason else "")
     cost = _dollars(progress.cost_usd, progress.cost_priced)
-    return {
-        "Outcome": outcome,
-        "Items": _counts(progress) if at_rest else "",
-        "Cost": cost if at_rest else "",
-    }
+    items, cost = (_counts(progress), cost) if at_rest else ("", "")
+    return {"Outcome": outcome, "Items": items, "Cost": cost}
 
 
 def _counts(progress: RunProgress) -> str:

@@ -122,10 +122,8 @@ class OpenSteps:
         if (delay := step.not_before - time.monotonic()) > 0:
             await asyncio.wait([ended], timeout=delay)
         if step.call.kind == "llm" and self._budget.has_run and not ended.done() and not step.permit.done():
-            step.reserving = step.reserving or spawn(
-                self._budget.reserve(step.call, step.call.label, ended.done)
-            )
-            reserving = step.reserving
+            reserving = step.reserving or spawn(self._budget.reserve(step.call, step.call.label, ended.done))
+            step.reserving = reserving
             await asyncio.wait((reserving, ended), return_when=asyncio.FIRST_COMPLETED)
             if not ended.done() and (refusal := reserving.result()):
                 return refusal

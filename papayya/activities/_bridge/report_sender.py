@@ -271,11 +271,11 @@ class ReportSender:
             await workflows.start_workflow(row, self._shown_input, report, eager=True)
             return True
         if await workflows.has_foreign_workflow(row):
-            error = functools.partial(
-                SetupError,
+            message = (
                 f"Temporal already has an open workflow {row.id!r} that is not in this ledger "
-                f"({workflows.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL.",
+                f"({workflows.ledger.location}). Use a new run_id, or correct PAPAYYA_DATABASE_URL."
             )
+            error = functools.partial(SetupError, message)
             self._attempt.stop(Ending(status=AttemptStatus.RELEASED, keep_from_workers=True, raises=error))
             return False
         if not (is_open := await workflows.signal(row.id, REPORT, report)):

@@ -10,6 +10,7 @@ from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.commands import decisions
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import leases
+from papayya._ledger.ownership.leases import LeaseLost, Release
 from papayya._ledger.rows import approval_rows, item_rows, step_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction.active_policy import current_policy
@@ -112,7 +113,7 @@ class TemporalBackend:
                 if self.reports.note_commit(commit.result()):
                     post(self._loop, self.reports.update, commit.result())
                 saved.set_result(None)
-            elif isinstance(error, leases.LeaseLost):
+            elif isinstance(error, LeaseLost):
                 if owed is not None:  # It may have been reserved after the eviction closed the others.
                     self._write(run_budget.close_reservation, owed[0], run_budget.LOST)
                 self.attempt.stop(_LOST, now=True)
@@ -188,19 +189,17 @@ def _step_row(entry: TaskEntry, policy: Policy) -> step_rows.StepRow:
     return dataclasses.replace(row, reason=policy.clean_text(row.reason)) if row.reason else row
 
 
-def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> leases.Release:
+def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
     """What the ledger is to store for an ending."""
     amended = [_step_row(entry, attempt.policy) for entry in ending.amended]
     if ending.from_outside or ending.status in (AttemptStatus.RELEASED, AttemptStatus.LOST):
-        return leases.Release(
-            keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms
-        )
+        return Release(keep_from_workers=ending.keep_from_workers, amended=amended, active_ms=active_ms)
     failure, reason = ending.failure, ending.reason
     result = item_rows.ItemValues(output=ending.output) if ending.status == ItemStatus.COMPLETED else None
     if failure is not None:
         result = item_rows.ItemValues(error=failure.error, traceback=failure.traceback)
         reason = shorten(attempt.policy.clean_text(failure.error), 500)
-    return leases.Release(
+    return Release(
         status=ItemStatus.RUNNING if ending.status == AttemptStatus.SLEEPING else ItemStatus(ending.status),
         reason=reason,
         pause_reason=ending.pause_reason,

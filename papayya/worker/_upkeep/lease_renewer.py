@@ -5,11 +5,11 @@ import contextlib
 import json
 import logging
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.ownership import hosts
@@ -30,7 +30,7 @@ class LeaseRenewer:
     def __init__(self, ledger: Ledger, host_id: str, timings: Timings) -> None:
         self._ledger, self._host_id, self._timings = ledger, host_id, timings
         self._slots: Mapping[str, int] = {}
-        self._standby: subprocess.Popen[bytes] | None = None
+        self._standby: Popen[bytes] | None = None
         self._lock = asyncio.Lock()
 
     async def start(self) -> None:
@@ -95,12 +95,7 @@ async def _warn_of_stalls(lease_seconds: float) -> None:
             )
 
 
-def _start_standby() -> subprocess.Popen[bytes]:
+def _start_standby() -> Popen[bytes]:
     # In a session of its own, the standby gets neither Ctrl-C nor a signal to the host's group.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-S", _STANDBY],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-    )
+    command = [sys.executable, "-P", "-S", str(_STANDBY)]
+    return Popen(command, stdin=PIPE, stdout=DEVNULL, bufsize=0, start_new_session=True)
