@@ -8,10 +8,11 @@ from typing import BinaryIO
 
 logger = logging.getLogger("papayya")
 
-# Unicode, and the code pages that Windows and its spreadsheets save in. cp1250 and cp1257 are left out,
-# because chardet often mistakes a short Western European file for one of them.
+# Unicode, and the code pages that Windows and its spreadsheets save in.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CODE_PAGES = ("gb18030", *(f"cp{page}" for page in (1252, 1251, 1253, 1254, 1255, 1256, 932, 949, 950)))
+# With fewer non-ASCII bytes than this, chardet often mistakes Western European text for these code pages.
+_LOOKALIKES, _LOOKALIKE_MIN_BYTES = ("cp1250", "cp1257"), 30
 _READ_BYTES, _BLOCK_BYTES, _SAMPLE_BYTES = 2**16, 32, 4096
 _OPTION = "--encoding (encoding= in Python)"
 
@@ -29,6 +30,8 @@ def detect(file: BinaryIO) -> tuple[str | None, str | None]:
     import chardet  # Only the commands that read a file pay for the import.
 
     sample, tried = _sample(file), _UNICODE + _CODE_PAGES
+    if sum(byte > 0x7F for byte in sample) >= _LOOKALIKE_MIN_BYTES:
+        tried += _LOOKALIKES
     found = chardet.detect(
         sample, max_bytes=_SAMPLE_BYTES, include_encodings=tried, no_match_encoding=None, compat_names=False
     )

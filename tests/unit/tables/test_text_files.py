@@ -41,6 +41,18 @@ def test_a_short_file_from_excel_is_western_european(cell):
     assert text_files.detect(io.BytesIO(text.encode("cp1252")))[0] == "cp1252"
 
 
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Zwrot jest bezpłatny, jeśli wyślą Państwo przesyłkę w ciągu miesiąca.\n"),
+        ("cp1257", "Prekes galite grąžinti nemokamai per trisdešimt dienų nuo užsakymo.\n"),
+        ("cp1252", "Le café coûte très cher à Genève.\n"),
+    ],
+)
+def test_with_enough_accents_the_lookalikes_of_western_european_are_told_apart(encoding, line):
+    assert text_files.detect(io.BytesIO(line.encode(encoding) * 10))[0] == encoding
+
+
 def test_a_guess_quotes_a_word_and_a_named_encoding_overrides_it(caplog):
     data = "Zwrot jest bezpłatny.\r\n".encode("cp1250")
     assert text_files.decode(data, "windows-1250") == "Zwrot jest bezpłatny.\n" and caplog.text == ""
