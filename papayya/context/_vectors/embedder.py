@@ -5,7 +5,7 @@ import base64
 import json
 import math
 import os
-import sys
+import struct
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -39,13 +39,7 @@ _batch_limits: dict[tuple[str, str], int] = {}
 
 
 def floats_of(vector: Vector) -> list[float]:
-    return _little_endian(array.array("f", vector)).tolist()
-
-
-def _little_endian(numbers: "array.array[float]") -> "array.array[float]":
-    if sys.byteorder == "big":
-        numbers.byteswap()
-    return numbers
+    return list(struct.unpack(f"<{len(vector) // 4}f", vector))
 
 
 class Embedder:
@@ -136,7 +130,7 @@ class EmbeddingRequest:
             reply = json.loads(response.content)
             rows = sorted(reply["data"], key=lambda row: row.get("index") or 0)
             vectors = [_read(row["embedding"]) for row in rows]
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error):
             shown = response.text[:200]
             raise BrokenReply(f"the reply holds no embeddings, so check the base URL: {shown!r}") from None
         if len(vectors) != len(texts):
@@ -152,13 +146,12 @@ class EmbeddingRequest:
         reported = field(reply, "usage", "prompt_tokens") or field(reply, "usage", "total_tokens")
         self._tokens += reported if type(reported) is int else math.ceil(sum(map(len, texts)) / 4)
         self._requests += 1
-        self.vectors += [_little_endian(numbers).tobytes() for numbers in vectors]
+        self.vectors += [struct.pack(f"<{len(numbers)}f", *numbers) for numbers in vectors]
 
 
-def _read(embedding: Any) -> "array.array[float]":
-    if isinstance(embedding, str):
-        return _little_endian(array.array("f", base64.b64decode(embedding)))
-    return array.array("f", embedding)
+def _read(given: Any) -> Sequence[float]:
+    """An embedding's numbers, from base64 or from a list. One too large for float32 becomes infinity."""
+    return floats_of(base64.b64decode(given)) if isinstance(given, str) else array.array("f", given)
 
 
 def client_for(model: str) -> Any:

@@ -106,8 +106,6 @@ def _load(ledger: Ledger, collection: str, dimensions: int) -> _Copy:
 
 _JOINED = vectors.outerjoin(documents, documents.c.id == vectors.c.document)
 _IS_VISIBLE = vectors.c.document.is_(None) | documents.c.live
-_REVISION = sa.select(spaces.c.revision).where(spaces.c.id == sa.bindparam("space"))
-_AMONG = vectors.c.id.in_(sa.bindparam("ids", expanding=True))
 _FETCH = (
     "SELECT s.revision, v.id, v.text, v.metadata, d.source, d.live FROM papayya_spaces s "
     "LEFT JOIN papayya_vectors v ON v.id IN ({}) "
@@ -116,7 +114,7 @@ _FETCH = (
 
 
 def _revision(db: sa.Connection, collection: str) -> str | None:
-    revision: str | None = db.scalar(_REVISION, {"space": collection})
+    revision: str | None = db.scalar(sa.select(spaces.c.revision).filter_by(id=collection))
     return revision
 
 
@@ -126,4 +124,5 @@ def _visible(db: sa.Connection, collection: str) -> tuple[str | None, Any]:
 
 
 def _embeddings(db: sa.Connection, ids: list[int]) -> list[bytes]:
-    return list(db.scalars(sa.select(vectors.c.embedding).where(_AMONG).order_by(vectors.c.id), {"ids": ids}))
+    query = sa.select(vectors.c.embedding).where(vectors.c.id.in_(ids))
+    return list(db.scalars(query.order_by(vectors.c.id)))

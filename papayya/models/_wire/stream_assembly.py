@@ -102,13 +102,8 @@ def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
 def as_response(completion: dict[str, Any]) -> ModelResponse:
     """The inverse of `as_completion`."""
     [choice] = completion["choices"]
-    return ModelResponse(
-        [choice["message"]],
-        usage_in(completion),
-        completion["id"],
-        model=completion["model"],
-        stop_reason=choice["finish_reason"],
-    )
+    usage, model, reason = usage_in(completion), completion["model"], choice["finish_reason"]
+    return ModelResponse([choice["message"]], usage, completion["id"], model=model, stop_reason=reason)
 
 
 def usage_in(completion: dict[str, Any]) -> Usage:

@@ -1,12 +1,14 @@
 """Memory's arguments, extraction and search tool."""
 
 import asyncio
+import base64
+import struct
 import uuid
 
 import pytest
 from provider import calls, echo, play
 
-from papayya import Agent, Memory, MemoryMatch, UserError
+from papayya import Agent, Memory, MemoryMatch, ModelBehaviorError, UserError
 from papayya.testing import ScriptedModel, offline
 
 
@@ -73,3 +75,13 @@ def test_extraction_reads_what_it_can_into_a_store_of_the_users_own(model, reply
 def test_a_wrong_argument_is_refused_by_name(misuse, says):
     with pytest.raises(UserError, match=says):
         misuse()
+
+
+def test_an_embedding_may_come_in_base64_but_must_be_finite(model):
+    def remember(embedding):
+        model.embed = lambda request: {"data": [{"embedding": embedding}]}
+        return asyncio.run(Memory(model="local", dimensions=2).remember("tea"))
+
+    assert remember([0.6, 0.8]) == remember(base64.b64encode(struct.pack("<2f", 0.6, 0.8)).decode())
+    with pytest.raises(ModelBehaviorError, match="infinity"):
+        remember([1e39, 0])
