@@ -17,7 +17,7 @@ from papayya.models import ModelSettings, Usage
 
 # Every class that could be a step's result or exception, by the module that an earlier version had it in.
 STORED = {
-    "agents.approvals": ("ApprovalPending Interruption"),
+    "agents.approvals": ("ApprovalPending ApprovalRule Interruption"),
     "agents.contexts": ("RunContext"),
     "agents.guardrails": ("BoundGuardrail GuardrailResult GuardrailResults GuardrailVerdict Phase"),
     "agents.mcp": ("RemoteError"),
@@ -27,7 +27,7 @@ STORED = {
     "agents.spans": ("ToolCall"),
     "agents.states": ("RunState Transcript"),
     "agents.streams": ("AgentUpdatedStreamEvent RawResponsesStreamEvent RunItemStreamEvent"),
-    "agents.subagents": ("Subagent"),
+    "agents.subagents": ("Subagent Transfer"),
     "agents.tools": ("FunctionTool ToolUnreachable"),
     "client.client": ("RunResult"),
     "context.ingesting": ("Ingestion"),
@@ -53,6 +53,7 @@ STORED = {
         "StreamDelta ToolSchema Usage"
     ),
     "serve.keys": ("MissingAPIKey"),
+    "serve.schemas": "Decision RunRequest",
     "tracing.traces": ("Span SpanRow Trace"),
     "worker.stopping": ("HostFailed"),
 }
