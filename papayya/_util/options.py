@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from papayya.errors import SetupError
 
 _MAX_URL_CHARACTERS = 4000
+_Error = Callable[[str], Exception]
 
 
 class MustBe:
@@ -38,9 +39,7 @@ def refuse_unknown(what: str, given: Mapping[str, object], options: Any) -> None
         raise TypeError(f"{what} has no option {unknown[0]!r}. Its options are {known}.")
 
 
-def check_value(
-    name: str, value: object, annotation: Any, error: Callable[[str], Exception] = ValueError
-) -> None:
+def check_value(name: str, value: object, annotation: Any, error: _Error = ValueError) -> None:
     """Raise `error` if the annotation has a `MustBe` that the value does not fit. Nothing is coerced."""
     for rule in getattr(annotation, "__metadata__", ()):
         if isinstance(rule, MustBe) and not _fits(value, annotation.__origin__, rule):
@@ -64,10 +63,10 @@ def _validator(kind: Any, rule: MustBe) -> Any:
     return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**rule.constraints)], config=config)
 
 
-def check_count(what: str, value: object, lowest: int = 1) -> None:
-    """Raise `ValueError` unless the value is `None`, or a whole number that the ledger can hold."""
+def check_count(what: str, value: object, lowest: int = 1, error: _Error = ValueError) -> None:
+    """Raise `error` unless the value is `None`, or a whole number that the ledger can hold."""
     if value is not None and (type(value) is not int or not lowest <= value < 2**31):
-        raise ValueError(f"{what} must be a whole number, {lowest} or more, not {value!r}.")
+        raise error(f"{what} must be a whole number, {lowest} or more, not {value!r}.")
 
 
 def whole_number(text: str) -> int | None:

@@ -1,12 +1,11 @@
 """Reads a command's inputs, and checks them against their agent before anything runs."""
 
-import enum
 import json
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -24,22 +23,12 @@ from papayya.errors import EncodingError, InputError
 _ID_COLUMNS = ("item_id", "id")
 _REPEATS_NAMED = 10
 
-
-class DecimalMark(enum.StrEnum):
-    POINT = "."
-    COMMA = ","
-
-
-class DateOrder(enum.StrEnum):
-    DMY = "dmy"
-    MDY = "mdy"
-
-
 FILE_HELP = "Inputs, one a row: .csv, .tsv, .json or .jsonl."
 IdColumn = Annotated[str | None, Option(help="Each row's key. Default: item_id or id.")]
 TenantColumn = Annotated[str | None, Option(help="Each row's tenant.")]
-Decimal = Annotated[DecimalMark | None, Option(help="The decimal mark, if the file does not show it.")]
-Dates = Annotated[DateOrder | None, Option(help="The order of day and month, if the file does not show it.")]
+Decimal = Annotated[Literal[".", ","] | None, Option(help="The decimal mark, if the file does not show it.")]
+_DATES_HELP = "The order of day and month, if the file does not show it."
+Dates = Annotated[Literal["dmy", "mdy"] | None, Option(help=_DATES_HELP)]
 
 
 def parse(agent: AgentSpec, text: str | None, missing: str = "an INPUT, or --file") -> InputRow:

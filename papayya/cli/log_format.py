@@ -1,11 +1,10 @@
 """The log of a long-running command. Each record says which run, item and step it is about."""
 
-import enum
 import json
 import logging
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Option
 
 from papayya._redaction import credentials
 from papayya._util.clock import timestamp
@@ -15,15 +14,8 @@ from papayya.durable import active_context
 _FIELDS = ("run", "item", "step")
 _CHATTY = ("alembic", "httpx2", "httpcore2", "mcp", "openai", "anthropic", "uvicorn", "temporalio", "asyncio")
 
-
-class Format(enum.StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-FormatOption = Annotated[
-    Format, typer.Option("--log-format", envvar="PAPAYYA_LOG_FORMAT", help="Of the log.")
-]
+Format = Literal["text", "json"]
+FormatOption = Annotated[Format, Option("--log-format", envvar="PAPAYYA_LOG_FORMAT", help="Of the log.")]
 
 
 def start_logging(format: Format) -> None:
@@ -43,9 +35,8 @@ def start_logging(format: Format) -> None:
     if not (root := logging.getLogger()).handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(_Formatter(format))
-        handler.addFilter(
-            lambda record: not hasattr(record, "from_hooks")
-        )  # One line for each item is enough.
+        # The default hooks log each model call and tool, and a worker needs only one line for each item.
+        handler.addFilter(lambda record: not hasattr(record, "from_hooks"))
         root.addHandler(handler)
         root.setLevel(logging.INFO)
         for name in _CHATTY:
@@ -61,7 +52,7 @@ class _Formatter(logging.Formatter):
         place = {name: value for name in _FIELDS if (value := getattr(record, f"papayya_{name}", None))}
         message = credentials.without_secrets(record.getMessage())
         trace = record.exc_info and credentials.without_secrets(self.formatException(record.exc_info))
-        if self._format == Format.JSON:
+        if self._format == "json":
             fields = {"time": timestamp(record.created), "level": record.levelname, "logger": record.name}
             fields |= {"message": message, **place}
             return json.dumps({**fields, "traceback": trace} if trace else fields)

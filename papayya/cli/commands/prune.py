@@ -12,13 +12,12 @@ from papayya.cli.output.terminal import moment
 from papayya.client.operator_client import OperatorClient
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+Sessions = Annotated[bool, Option("--sessions", help="Also sessions that have been idle so long.")]
 
 
 def command(
     older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d. The units are s, m, h, d and w.")],
-    sessions: Annotated[
-        bool, Option("--sessions", help="Also sessions that have been idle so long.")
-    ] = False,
+    sessions: Sessions = False,
     yes: Annotated[bool, Option("--yes", help="Delete them. Without it they are only counted.")] = False,
 ) -> None:
     """Delete finished runs with their items, steps and traces, and old reports.

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from papayya import _runtime
 from papayya._settings import Settings
 from papayya.cli import app_loader, arguments
-from papayya.cli.log_format import Format, FormatOption, start_logging
+from papayya.cli.log_format import FormatOption, start_logging
 from papayya.cli.output.terminal import print_ready, say
 from papayya.errors import InputError
 from papayya.worker.connections import Connections
@@ -21,7 +21,7 @@ def command(
     port: arguments.Port = 8000,
     no_auth: Annotated[bool, Option("--no-auth", help="Ask for no PAPAYYA_API_KEY.")] = False,
     metrics: arguments.Metrics = None,
-    log_format: FormatOption = Format.TEXT,
+    log_format: FormatOption = "text",
 ) -> None:
     """Serve Agent classes and triggers over HTTP. A triggered item needs a worker."""
     from papayya.serve import create_app, resolve_api_key

@@ -11,7 +11,6 @@ from papayya.cli import arguments
 from papayya.cli.output import terminal
 from papayya.cli.output.terminal import as_json, print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
-from papayya.errors import NotFound
 from papayya.tracing import trace_store
 from papayya.tracing.spans import Trace, display_status
 
@@ -44,10 +43,7 @@ def show(
     json: arguments.Json = False,
 ) -> None:
     """Draw a trace's spans. The JSON has their inputs and outputs."""
-    client = OperatorClient.existing()
-    found = client.displays.traces(id) or client.displays.traces_of_item(client.ids.identify(id)[1])
-    if not found:
-        raise NotFound(f"There is no trace {id!r}. `papayya traces list` shows them.")
+    found = OperatorClient.existing().ids.traces(id)
     for trace in found:
         print(as_json(trace_store.as_data(trace), indent=2) if json else readable(str(trace)))
     if not json and (item := found[0].metadata.get("run_id")):

@@ -1,12 +1,12 @@
 """`papayya ui`."""
 
 from papayya.cli.arguments import Host, Port
-from papayya.cli.log_format import Format, FormatOption, start_logging
+from papayya.cli.log_format import FormatOption, start_logging
 from papayya.cli.output.terminal import print_ready
 from papayya.client.operator_client import OperatorClient
 
 
-def command(host: Host = "127.0.0.1", port: Port = 8765, log_format: FormatOption = Format.TEXT) -> None:
+def command(host: Host = "127.0.0.1", port: Port = 8765, log_format: FormatOption = "text") -> None:
     """Serve the dashboard. Off loopback, it needs PAPAYYA_API_KEY."""
     from papayya.dashboard.app import create_dashboard  # These need the `serve` extra.
     from papayya.serve import resolve_api_key

@@ -6,7 +6,7 @@ from typer import Argument
 
 from papayya.cli.arguments import APPS_HELP, Concurrency, Metrics
 from papayya.cli.hosting.foreground_worker import run_worker
-from papayya.cli.log_format import Format, FormatOption
+from papayya.cli.log_format import FormatOption
 from papayya.worker.item_worker import DEFAULT_CONCURRENCY
 
 
@@ -14,7 +14,7 @@ def command(
     apps: Annotated[list[str], Argument(metavar="APP...", help=APPS_HELP)],
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
     metrics: Metrics = None,
-    log_format: FormatOption = Format.TEXT,
+    log_format: FormatOption = "text",
 ) -> None:
     """Host submitted items until stopped.
 

@@ -253,7 +253,7 @@ class LocalRun:
     def _process_sync(self, element: Element) -> Any:
         """Return `[result]`, or a coroutine for that list if the function turned out to be async.
 
-        The list keeps `run_sync` from raising a `Raised`, and tells a result from the coroutine.
+        The list keeps `run_sync` from raising a `Raised`, and sets a result apart from the coroutine.
         """
 
         async def boxed(waiter: Waiter) -> list[Any]:

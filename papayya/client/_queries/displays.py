@@ -12,9 +12,7 @@ from papayya.client.replay_runs import ReplayRequest
 from papayya.client.resources.base import check_choice
 from papayya.durable._records import entries, ledger_rows
 from papayya.durable.types import TaskEntry
-from papayya.errors import BadArgument, NotFound, UnknownRun
-from papayya.tracing import trace_store
-from papayya.tracing.spans import Trace
+from papayya.errors import NotFound, UnknownRun
 from papayya.worker.connections import Connections
 from papayya.workflows.messages import agent_queue
 
@@ -69,15 +67,6 @@ class Displays:
 
     def steps(self, item: str) -> list[TaskEntry]:
         return entries.split(self._read(ledger_rows.load_entries, item))[0]
-
-    def traces(self, prefix: str) -> list[Trace]:
-        """Return the one trace whose id starts with the prefix, in a list that is empty if there is none."""
-        if len(found := self._read(trace_store.with_id_prefix, prefix, 2)) > 1:
-            raise BadArgument(f"Several traces' ids start with {prefix!r}. Give more of it.")
-        return found
-
-    def traces_of_item(self, item: str) -> list[Trace]:
-        return self._read(trace_store.of_item, item)
 
     def count_replayable(self, request: ReplayRequest) -> int:
         check_choice("outcome", request.outcome, triage.OUTCOMES)

@@ -2,6 +2,8 @@
 
 from papayya._ledger.rows import item_rows, run_rows
 from papayya.errors import BadArgument, NotFound
+from papayya.tracing import trace_store
+from papayya.tracing.spans import Trace
 from papayya.worker.connections import Connections
 
 
@@ -41,3 +43,11 @@ class IdLookup:
         if run and run.planned == len(members) == 1:
             return members[0][1]
         raise BadArgument(f"{id!r} is a run, not an item. See its items: papayya items list --run {id}")
+
+    def traces(self, given: str) -> list[Trace]:
+        """Return the trace that the id stands for, or else all the traces of the item that it stands for."""
+        if len(found := self._read(trace_store.with_id_prefix, given, 2)) > 1:
+            raise BadArgument(f"Several traces' ids start with {given!r}. Give more of it.")
+        if found := found or self._read(trace_store.of_item, self.identify(given)[1]):
+            return found
+        raise NotFound(f"There is no trace {given!r}. `papayya traces list` shows them.")

@@ -18,6 +18,7 @@ from papayya.client._queries.item_reader import ItemReading
 from papayya.client.resources.base import Resource, as_bad_request, check_choice
 from papayya.durable._records import client_records, entries, ledger_rows
 from papayya.durable._records.client_records import DecisionRecord, ItemRecord, StepRecord, TriageRow
+from papayya.errors import BadArgument
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_CHECK = 10
@@ -85,8 +86,7 @@ class AsyncItemReads(Resource):
         """
         if status is not None:
             check_choice("status", status, tuple(ItemStatus))
-        with as_bad_request():
-            check_count("limit", limit, 0)
+        check_count("limit", limit, 0, BadArgument)
         found = await self._read(
             item_rows.search,
             run_id=run_id,
@@ -115,8 +115,7 @@ class AsyncItemReads(Resource):
             run_id: The item's id.
             from_step: How many steps to leave out, such as the `id` of the last event that you saw.
         """
-        with as_bad_request():
-            check_count("from_step", from_step, 0)
+        check_count("from_step", from_step, 0, BadArgument)
         current, position, number, polls = await self._find(run_id), 0, 0, 0
         while True:
             for at, text in await self._read(step_rows.ended_after, current.row.id, position):

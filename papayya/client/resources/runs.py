@@ -134,8 +134,7 @@ class AsyncRuns(base.Resource):
             item_id: Only the runs that have an item with this key.
             limit: The most records to return. By default there is no limit.
         """
-        with as_bad_request():
-            check_count("limit", limit, 0)
+        check_count("limit", limit, 0, BadArgument)
         key = None if item_id is None else str(item_id)
         found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
         served = await self._read(hosts.served_queues)

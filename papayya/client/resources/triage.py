@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from papayya._control.operator_actions import for_each
 from papayya._fences import Fence
@@ -76,7 +76,7 @@ class AsyncTriage(base.Resource):
             run_id: Only the items of this run. Here it is a run's id, not an item's.
             cluster: Only the items of this cluster.
         """
-        slice = _slice(partition_key, tenant, kind, agent, run_id, cluster)
+        slice = _slice(partition_key, tenant, kind, agent=agent, run_id=run_id, cluster=cluster)
         rows, following = await self._page(slice, cursor, limit, lowest=0)
         return TriagePage(items=rows, next_cursor=following, total=await self._read(triage.total, slice))
 
@@ -95,7 +95,7 @@ class AsyncTriage(base.Resource):
 
         You may deal with each item as it comes. Doing so skips none of the others.
         """
-        slice, cursor = _slice(partition_key, tenant, kind, agent, run_id, cluster), None
+        slice, cursor = _slice(partition_key, tenant, kind, agent=agent, run_id=run_id, cluster=cluster), None
         while True:
             rows, cursor = await self._page(slice, cursor, page_size, lowest=1)
             for row in rows:
@@ -117,9 +117,8 @@ class AsyncTriage(base.Resource):
 
         The filters are those of `list`. `limit` is the most clusters to return, or `None` for all.
         """
-        with as_bad_request():
-            check_count("limit", limit, 0)
-        slice = _slice(partition_key, tenant, kind, agent, run_id, None)
+        check_count("limit", limit, 0, BadArgument)
+        slice = _slice(partition_key, tenant, kind, agent=agent, run_id=run_id)
         return [cluster_record(cluster) for cluster in await self._read(triage.clusters, slice, limit)]
 
     async def retry(
@@ -283,19 +282,11 @@ def _result(
     )
 
 
-def _slice(
-    partition_key: str | None,
-    tenant: str | None,
-    kind: str,
-    agent: str | None,
-    run_id: str | None,
-    cluster: str | None,
-) -> Slice:
+def _slice(partition_key: str | None, tenant: str | None, kind: str, **filters: Any) -> Slice:
     base.check_choice("kind", kind, ("all", *triage.KINDS))
     if None not in (partition_key, tenant) and partition_key != tenant:
         raise BadArgument("tenant is another name for partition_key. Give one of them.")
-    tenant = partition_key or tenant
-    return Slice(partition_key=tenant, kind=kind, agent=agent, run_id=run_id, cluster=cluster)
+    return Slice(partition_key=partition_key or tenant, kind=kind, **filters)
 
 
 class Triage(base.Blocking):

@@ -1,6 +1,7 @@
 """A client's decisions are written to the ledger first, and their signals hold only ids."""
 
 import datetime
+import functools
 import sqlite3
 
 import pytest
@@ -8,7 +9,8 @@ from commands import cli
 from databases import postgres_project
 from provider import calls, echo, play
 from servers import until
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RetryConfig
 
 from papayya import PapayyaAPIError
 
@@ -71,7 +73,12 @@ def test_signals_hold_only_ids_and_a_quarantine_blocks_approval(each_project, mo
     assert sorted(project.effects) == ["paid 401", "paid 5"] and items.get(rejected)["output"] == "efused"
 
 
-def test_a_decision_is_signalled_if_and_only_if_it_was_written(make_project, own_temporal, caplog):
+def test_a_decision_is_signalled_if_and_only_if_it_was_written(
+    make_project, own_temporal, caplog, monkeypatch
+):
+    # Each call to the dead server would otherwise be retried for ten seconds.
+    impatient = functools.partial(Client.connect, retry_config=RetryConfig(max_elapsed_time_millis=300))
+    monkeypatch.setattr(Client, "connect", impatient)
     project = make_project(own_temporal)
     project.settings.update(
         PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2", PAPAYYA_SWEEP_SECONDS="1"
