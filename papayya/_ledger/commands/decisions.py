@@ -106,9 +106,8 @@ def apply_from_signal(
     if is_from_client:
         # The ledger was restored from before the decision. Its signal lacks the edit, the message or
         # the budget, so applying the signal would do something that nobody decided.
-        malformed = (
-            f"This ledger has no record of the decision to {decision.action}, so make the decision again."
-        )
+        action = decision.action
+        malformed = f"This ledger has no record of the decision to {action}, so make the decision again."
     return _apply_and_record(db, row, decision, request_id, malformed)
 
 

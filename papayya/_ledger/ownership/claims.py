@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from papayya import errors
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, rate_fence, run_budget
@@ -14,14 +15,6 @@ from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
 from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
-from papayya.errors import (
-    DuplicateToolCallError,
-    ItemBusy,
-    ItemCancelled,
-    NotFound,
-    RunCancelled,
-    WorkloadPaused,
-)
 
 
 @dataclass(frozen=True)
@@ -58,11 +51,10 @@ def for_caller(
     if created:
         return Claim(row, created=True, uses_capacity=limited)
     if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
-        raise ItemBusy(
-            f"Item {row.id!r} is being run by {row.host_id}. Wait for it to finish, or stop that process."
-        )
+        remedy = "Wait for it to finish, or stop that process."
+        raise errors.ItemBusy(f"Item {row.id!r} is being run by {row.host_id}. {remedy}")
     if row.status == ItemStatus.CANCELLED:
-        raise ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
+        raise errors.ItemCancelled(f"Item {row.id!r} was cancelled. Use a new run_id to do its work again.")
     # Whoever opens a single item again means to run it, so its crashes are forgotten. A run counts
     # them, because it has to get past an element that kills its process.
     if row.run_id == row.id or row.direct:
@@ -73,7 +65,7 @@ def for_caller(
             return Claim(row)
     cap_was_raised = row.fence == Fence.CAP and row.run_id == new.run_id  # Otherwise it was refused above.
     if row.status in PARKED and not (row.detached or cap_was_raised or row.fence == Fence.APPROVAL):
-        raise WorkloadPaused(row.reason or str(row.status), row.id)
+        raise errors.WorkloadPaused(row.reason or str(row.status), row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
     row = _assign(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
@@ -85,7 +77,7 @@ def _check_caller_may_start(
 ) -> FenceViolation | AtCapacity | None:
     found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
     if run is not None and run.cancelled:
-        raise RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
+        raise errors.RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
     row = found or new
     unstarted = found is None or found.epoch == 0
     starts_work = unstarted or row.status == ItemStatus.FAILED or row.fence in (Fence.CAP, Fence.RATE)
@@ -98,10 +90,10 @@ def _lock_for_resume(db: sa.Connection, id: str, call_ids: Sequence[str]) -> Ite
     row = leases.evict(db, item_rows.lock(db, id))
     asked = [request for request in approval_rows.of_item(db, id) if request.call_id in call_ids]
     if len(asked) != len(set(call_ids)):
-        raise NotFound(f"Item {id!r} never asked about this state's calls. Use its own state.")
+        raise errors.NotFound(f"Item {id!r} never asked about this state's calls. Use its own state.")
     acted_on = next((request for request in asked if request.taken), None)
     if row.host_id is not None or (acted_on and (row.status in RAN_TO_END or row.fence == Fence.APPROVAL)):
-        raise DuplicateToolCallError((acted_on or asked[0]).call_id, (acted_on or asked[0]).tool)
+        raise errors.DuplicateToolCallError((acted_on or asked[0]).call_id, (acted_on or asked[0]).tool)
     return row
 
 

@@ -124,14 +124,8 @@ def find(db: sa.Connection, id: str) -> RunRow | None:
 
 
 def _run_of_one(row: ItemRow) -> RunRow:
-    return RunRow(
-        id=row.id,
-        agent=row.agent,
-        exhausted=True,
-        callback_status=row.callback_status,
-        replayed_from=row.replayed_from,
-        created_at=row.created_at,
-    )
+    shared = ("id", "agent", "callback_status", "replayed_from", "created_at")
+    return RunRow(exhausted=True, **{name: getattr(row, name) for name in shared})
 
 
 def newest(

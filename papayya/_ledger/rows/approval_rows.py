@@ -170,12 +170,8 @@ def _schema_problem(arguments: dict[str, Any], parameters: str) -> str | None:
 def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
     """Apply a ruling and return its call's id, or raise as `check_ruling` does."""
     request = check_ruling(db, row, ruling)
-    verdict = {
-        "verdict": ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED,
-        "message": ruling.message,
-        "decided_by": by,
-        "request_id": request_id,
-    }
+    answer = ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED
+    verdict = {"verdict": answer, "message": ruling.message, "decided_by": by, "request_id": request_id}
     _change(db, row.id, request.call_id, **verdict, always=ruling.always, edit=ruling.edit)
     if ruling.always:
         alike = approvals.update().filter_by(item=row.id, agent_run=request.agent_run, tool=request.tool)

@@ -8,19 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya import _statuses
 from papayya._fences import NANOS, Fence
 from papayya._ledger.reports import causes
 from papayya._ledger.tables import insert_new, item_values, items
-from papayya._statuses import (
-    ACTIVE,
-    FINISHED,
-    ITEM_TRANSITIONS,
-    RAN_TO_END,
-    Disposition,
-    ItemStatus,
-    Outcome,
-    QuarantineDisposition,
-)
+from papayya._statuses import ACTIVE, FINISHED, ITEM_TRANSITIONS, RAN_TO_END, ItemStatus, Outcome
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownItem, WrongState
 
@@ -70,7 +62,7 @@ class ItemRow:
     cluster: str | None = None
     """An id that is shared by the items that need a person for the same cause."""
     cause: str | None = None
-    dlq_disposition: Disposition | None = None
+    dlq_disposition: _statuses.Disposition | None = None
     replayed_from: str | None = None
     replayed_by: str | None = None
     replay_root: str | None = None
@@ -79,7 +71,7 @@ class ItemRow:
     """A replay may reuse its source's steps before this position."""
     callback_url: str | None = None
     callback_status: str | None = None
-    quarantine_disposition: QuarantineDisposition | None = None
+    quarantine_disposition: _statuses.QuarantineDisposition | None = None
     superseded: bool = False
     """The item's input row was edited or removed, so its run no longer counts the item."""
     wake_at: float | None = None
