@@ -12,6 +12,17 @@ from provider import calls, chat, echo, play
 from support_agent import KEY, REFUNDING, SUPPORT, Api
 
 MARKUP = "</pre></textarea></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"
+# Chromium parses a page much faster than it loads one.
+PARSE_PAGE = """async (path) => {
+    const response = await fetch(path);
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    return [
+        response.status,
+        page.querySelectorAll("main img, main script").length,
+        page.querySelector("main").textContent,
+        [...page.querySelectorAll("a[href^='/']")].map((link) => link.pathname + link.search),
+    ];
+}"""
 
 
 def test_empty_pages_say_what_to_do(project, page):
@@ -167,17 +178,19 @@ def test_every_page_shows_text_as_text(project, model, page):
     project.cli("eval", "app.py:writer", "cases.jsonl", expect=1)
 
     url = dashboard(project)
-    found, showing = ["/", f"/search?{urlencode({'q': MARKUP})}"], set()
+    page.goto(f"{url}/evals")
+    found, showing = ["/", f"/search?{urlencode({'q': MARKUP})}"], {}
     for path in found:
-        assert page.goto(url + path).status == 200, path
-        assert page.locator("main img, main script").count() == 0
-        text = page.locator("main").text_content()
-        assert "\u202e" not in text
-        showing |= {path.partition("?")[0]} if MARKUP[:20] in text else set()
-        links = page.eval_on_selector_all("a[href^='/']", "links => links.map(a => a.pathname + a.search)")
+        status, injected, text, links = page.evaluate(PARSE_PAGE, path)
+        assert (status, injected, "\u202e" in text) == (200, 0, False), path
+        if MARKUP[:20] in text:
+            showing.setdefault(path.partition("?")[0], path)
         found += [link for link in dict.fromkeys(links) if link not in found and "show=" not in link]
+    for path in showing.values():  # The `page` fixture fails the test if any of the markup runs.
+        page.goto(url + path)
+        assert MARKUP[:20] in page.locator("main").text_content()
     pages = "/ /run /item /search /agents /inbox /cluster /sessions /session /traces /trace /eval"
-    assert showing == set(pages.split())
+    assert showing.keys() == set(pages.split())
 
 
 def test_a_report_shows_its_regressions(project, model, page):

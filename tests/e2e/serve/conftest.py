@@ -3,13 +3,14 @@ from projects import Project
 from provider import Provider, chat
 from support_agent import KEY, SUPPORT, Api
 
+# A second agent, whose `refund` needs no approval and whose budget covers only one model call.
 FRUGAL = """
-@tool(name="refund")
-def refund_unasked(order: int) -> str:
+@tool
+def refund(order: int) -> str:
     return did(f"refunded {order}")
 
 class Frugal(Support):
-    name, tools, budget_usd = "frugal", [refund_unasked], 0.0001
+    name, tools, budget_usd = "frugal", [refund], 0.0001
 """
 
 
