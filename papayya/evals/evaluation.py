@@ -73,7 +73,7 @@ class Evaluation:
                 check_id("run_id", run_id)
             except ValueError as error:
                 raise UserError(str(error)) from None
-        # With a name of its own and `direct`, its failures trip neither its own fences nor the agent's.
+        # With a name of its own and `direct`, its failures count toward no fence, not even the agent's.
         limits = Limits(pause_after_degraded=0)
         spec = AgentSpec(name=f"{self._agent.name}.eval", fn=self._grade, limits=limits)
         source = f"evaluation {digests.digest([describe(self._agent), self._judge.model, self._inputs])}"

@@ -1,4 +1,4 @@
-"""What the pages read from each database, without a browser. The rows are written straight to the ledger."""
+"""Pages and buttons on each database, without a browser. The rows are written straight to the ledger."""
 
 import asyncio
 import html
@@ -7,7 +7,7 @@ import re
 import pytest
 from starlette.testclient import TestClient
 
-from papayya import Case, CaseReport, Report, Run, Trace, db
+from papayya import Case, CaseReport, Papayya, Report, Run, Trace, db
 from papayya._ledger.open_databases import Database
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ItemStatus
@@ -105,3 +105,23 @@ def test_every_link_leads_to_a_page_that_shows_odd_text_as_text(http):
     latest = http.get(next(link for link in found if link.startswith("/session?")))
     shown = [re.findall(r"message (\d+)\.", page.text) for page in (next_page(http, latest), latest)]
     assert shown == [["0"], [str(n) for n in range(1, 101)]]
+
+
+def test_a_button_is_refused_unless_the_page_offered_it(http):
+    def press(address, **changes):
+        headers = {"Sec-Fetch-Site": "same-origin", "Accept": "application/json"}
+        return http.post(html.unescape(address), data=changes, headers=headers).json()
+
+    def form(path, action):
+        return re.search(rf'action="(/do/[^"]*action={action})"', http.get(path).text)[1]
+
+    write(add_run, "mixed", (ItemStatus.QUARANTINE, {}), (ItemStatus.FAILED, {}))
+    refused = press(form("/inbox", "discard"), action="dismiss")
+    assert refused == {"text": "None of these items can be dismissed.", "tone": "failed"}
+    assert Papayya().items.get("mixed-0")["status"] == "quarantine"
+
+    dismiss_item, dismiss_cluster = form("/item?id=mixed-1", "dismiss"), form("/inbox", "dismiss")
+    assert press(dismiss_item) == {"text": "Dismissed item mixed-key-1.", "tone": "ok"}
+    assert "It has changed, and is now skipped" in press(dismiss_item)["text"]
+    assert press(dismiss_cluster)["text"] == "No item has that problem any more."
+    assert [http.get(f"/value?id=mixed-1&part={part}").status_code for part in ("input", "x")] == [200, 404]
