@@ -77,15 +77,15 @@ def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(proj
 
     project.open("restored")
     worker = project.worker("--concurrency", "1")
+    for id in (lost["running"], lost_run):  # Before the script starts, as any host may be the one to notice.
+        with pytest.raises(WorkflowFailureError):
+            project.handle(id, lambda handle: handle.result())
+        assert f"{id!r} has a workflow but is not in the ledger" in worker.output
     project.python()
     assert project.effects.count("script last") == 1
     assert [client.items.wait(id, timeout=90)["output"] for id in ids.values()] == [f"{k} last" for k in ids]
     assert client.runs.wait(run, timeout=90)["counts"] == {"completed": 3}
     assert project.handle(ids["parked"], lambda handle: handle.result()) == "parked last"
-    for id in (lost["running"], lost_run):
-        with pytest.raises(WorkflowFailureError):
-            project.handle(id, lambda handle: handle.result())
-        assert f"{id!r} has a workflow but is not in the ledger" in worker.output
     assert "The ledger is older than the workflow" in worker.output and "Traceback" not in worker.output
 
     until(lambda: project.open_workflows() == 1, "only the parked workflow that was lost to stay open")
