@@ -139,9 +139,7 @@ def _responses(response: Any) -> Reply:
 def _anthropic(response: Any) -> Reply:
     usage, blocks = field(response, "usage"), _list(field(response, "content"))
     text = _join(blocks)
-    has_action = any(
-        _kind(block) not in (None, "text", "thinking", "redhas_action_thinking") for block in blocks
-    )
+    has_action = any(_kind(block) not in (None, "text", "thinking", "redacted_thinking") for block in blocks)
     read = _count(usage, "cache_read_input_tokens") or 0
     written = _count(usage, "cache_creation_input_tokens") or 0
     return Reply(
