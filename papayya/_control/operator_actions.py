@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -20,10 +19,8 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 from papayya.errors import CapReached, PapayyaAPIError, WrongState
-
-logger = logging.getLogger("papayya")
 
 T = TypeVar("T")
 
@@ -58,7 +55,7 @@ async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision)
     Raises `WrongState` if the ledger refuses it. Once it is written it stands, so a signal that cannot be
     sent is only logged, and `send_unsent` sends it later.
     """
-    row, signal = await result_of(workflows.ledger.write(decisions.apply_from_client, id, decision))
+    row, signal = await workflows.ledger.write(decisions.apply_from_client, id, decision)
     if isinstance(signal, str):
         raise WrongState(signal)
     try:
@@ -77,7 +74,7 @@ async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision)
 async def send_unsent(workflows: WorkflowClient) -> None:
     """Signal the decisions whose senders could not reach Temporal, or died before they did."""
     before = timestamp(time.time() - _SENDING_SECONDS)
-    found = await result_of(workflows.ledger.read(decisions.unsent, workflows.task_queue, before))
+    found = await workflows.ledger.read(decisions.unsent, workflows.task_queue, before)
     await for_each(found, lambda pair: _send(workflows, *pair))
 
 
@@ -90,7 +87,7 @@ async def _send(workflows: WorkflowClient, row: ItemRow, signal: decisions.Unsen
         is_open = await workflows.signal(row.id, signal.action, {"request_id": signal.request_id, **call})
     if not is_open and row.task_queue and row.host_id is None:
         await workflows.restart_workflow(row.id)
-    await result_of(workflows.ledger.write(decisions.mark_sent, signal))
+    await workflows.ledger.write(decisions.mark_sent, signal)
 
 
 async def wake_run(workflows: WorkflowClient, id: str) -> None:
@@ -102,7 +99,7 @@ async def wake_run(workflows: WorkflowClient, id: str) -> None:
 async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) -> None:
     """Lift the run's pause, and resume its paused items."""
     try:
-        await result_of(workflows.ledger.write(resumes.resume_run, id, cap_nanos))
+        await workflows.ledger.write(resumes.resume_run, id, cap_nanos)
     except CapReached as error:
         raise error.with_remedy("Resume it with a higher one: budget_usd=.") from None
     await wake_run(workflows, id)
@@ -112,7 +109,7 @@ async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) 
 
 async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
     """Lift an agent's rate fence, and resume the items that it paused. Returns how many were resumed."""
-    runs = await result_of(workflows.ledger.write(resumes.resume_agent, agent))
+    runs = await workflows.ledger.write(resumes.resume_agent, agent)
     count = await _apply_to_all(workflows, _RESUME, [ItemStatus.PAUSED], agent=agent, fence=Fence.RATE)
     await for_each(runs, lambda id: wake_run(workflows, id))
     return count
@@ -121,12 +118,12 @@ async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
 async def cancel_run(workflows: WorkflowClient, id: str) -> None:
     """Cancel a run and its items. No model call or item starts after the first write. It can be repeated."""
     write, cancel = workflows.ledger.write, Decision("cancel", RUN_CANCELLED)
-    await result_of(write(run_rows.update, id, cancelled=True))
+    await write(run_rows.update, id, cancelled=True)
     await _apply_to_all(workflows, cancel, OPEN, run_id=id)
-    while not await result_of(write(submissions.cancel_waiting, id, RUN_CANCELLED)):
+    while not await write(submissions.cancel_waiting, id, RUN_CANCELLED):
         pass
     await _apply_to_all(workflows, cancel, OPEN, run_id=id)  # More items may have been admitted meanwhile.
-    await result_of(write(run_rows.update, id, delivered=True))
+    await write(run_rows.update, id, delivered=True)
 
 
 async def _apply_to_all(
@@ -143,7 +140,7 @@ async def _apply_to_all(
                 count += 1
 
     matching = functools.partial(item_rows.search, statuses=statuses, admitted=True, limit=_PAGE, **equal)
-    while page := await result_of(read(matching, before=before)):
+    while page := await read(matching, before=before):
         await for_each(page, act)
         before = page[-1].number
     return count

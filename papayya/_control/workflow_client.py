@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -26,7 +25,7 @@ from papayya._redaction.policy import Policy
 from papayya._serialization import digests, previews
 from papayya._statuses import FINISHED, OPEN, ItemStatus
 from papayya._timings import Timings
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import ItemQueryResult, ItemSnapshot, Report, RunWorkflowInput
@@ -34,7 +33,6 @@ from papayya.workflows.messages import ItemQueryResult, ItemSnapshot, Report, Ru
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio.client import Client, WorkflowExecutionDescription
 
-logger = logging.getLogger("papayya")
 
 IN_THE_LEDGER = "(in the ledger)"
 """What a workflow shows as its input when no preview is at hand."""
@@ -95,7 +93,7 @@ class WorkflowClient:
         """A report on an item that has no attempt in this process."""
         result = None
         if row.status in FINISHED:
-            result = await result_of(self.ledger.read(item_rows.values_of, row.id))
+            result = await self.ledger.read(item_rows.values_of, row.id)
         snapshot = self.snapshot(row, current_policy(), result)
         return Report(epoch=row.epoch, totals=totals_of(row), snapshot=snapshot)
 
@@ -131,7 +129,7 @@ class WorkflowClient:
 
     async def restart_workflow(self, id: str) -> None:
         """Give an open item a workflow: its submitter died before starting one, or Temporal has lost it."""
-        row = await result_of(self.ledger.read(item_rows.get, id))
+        row = await self.ledger.read(item_rows.get, id)
         if row is None or row.status not in OPEN or row.awaits_admission:
             return
         if await self.ensure_workflow(row, IN_THE_LEDGER):
@@ -159,7 +157,7 @@ class WorkflowClient:
 
     async def wake_run(self, id: str) -> None:
         """Have a submitted run look at its items now, rather than when its timer fires."""
-        run = await result_of(self.ledger.read(run_rows.get, id))
+        run = await self.ledger.read(run_rows.get, id)
         if run is not None and run.task_queue and not run.delivered:
             await self.signal(id, messages.WAKE, None)
 

@@ -1,7 +1,6 @@
 """Opens the ledger and runs operations on it."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,7 +11,8 @@ from sqlalchemy import Connection
 
 from papayya._ledger import migrator
 from papayya._ledger.backends.sqlite import SQLite
-from papayya._util.threads import done
+from papayya._util.log import logger
+from papayya._util.threads import AwaitableFuture, done
 from papayya.errors import SetupError
 
 P = ParamSpec("P")
@@ -21,7 +21,6 @@ Operation = Callable[Concatenate[Connection, P], T]
 Access = Literal["read", "write", "lease"]
 """`lease` is a write that should not queue behind other writes."""
 
-logger = logging.getLogger("papayya")
 
 _RETRY_SECONDS = 1.0
 
@@ -83,25 +82,27 @@ class Ledger:
             ) from error
         return cls(Postgres(f"postgresql://{rest}"))
 
-    def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
         """Run an operation that only reads. In an outage, the future fails with `LedgerUnavailable`."""
         return self._run(lambda db: operation(db, *args, **kwargs), "read", retry=False)
 
-    def write(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def write(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
         """Run the operation in a transaction. The future resolves once that is durably committed."""
         return self._run(lambda db: operation(db, *args, **kwargs), "write", retry=False)
 
-    def write_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def write_with_retry(
+        self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> AwaitableFuture[T]:
         """Like `write`, but retries until an outage ends. The operation must be safe to repeat."""
         return self._run(lambda db: operation(db, *args, **kwargs), "write", retry=True)
 
     def write_lease_with_retry(
         self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
-    ) -> Future[T]:
+    ) -> AwaitableFuture[T]:
         """Like `write_with_retry`. With Postgres it has a connection of its own, and no transaction."""
         return self._run(lambda db: operation(db, *args, **kwargs), "lease", retry=True)
 
-    def read_inline(self, statement: str, parameters: Sequence[Any]) -> Future[list[Any]]:
+    def read_inline(self, statement: str, parameters: Sequence[Any]) -> AwaitableFuture[list[Any]]:
         """Read SQLite's raw rows on this thread if possible, for a query quicker than a thread switch."""
         database = self._database
         rows = database.read_inline(statement, parameters) if isinstance(database, SQLite) else None
@@ -109,7 +110,9 @@ class Ledger:
             return done(rows)
         return self.read(lambda db: list(db.exec_driver_sql(statement, tuple(parameters))))
 
-    def read_with_retry(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def read_with_retry(
+        self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> AwaitableFuture[T]:
         """Like `read`, but retries until an outage ends."""
         return self._run(lambda db: operation(db, *args, **kwargs), "read", retry=True)
 
@@ -118,8 +121,10 @@ class Ledger:
         if wait:
             closed.result()
 
-    def _run(self, operation: Callable[[Connection], T], access: Access, *, retry: bool) -> Future[T]:
-        result: Future[T] = Future()
+    def _run(
+        self, operation: Callable[[Connection], T], access: Access, *, retry: bool
+    ) -> AwaitableFuture[T]:
+        result: AwaitableFuture[T] = AwaitableFuture()
         result.set_running_or_notify_cancel()
         self._try(operation, result, access, retry)
         return result

@@ -2,19 +2,18 @@
 
 import os
 import threading
-from concurrent.futures import Future
 from pathlib import Path
 
 from papayya import _runtime, project
 from papayya._ledger.ledger import Ledger
 from papayya._settings import Settings
-from papayya._util.threads import in_thread, result_of
+from papayya._util.threads import AwaitableFuture, in_thread
 
-_opened: dict[tuple[int, str], Future[Ledger]] = {}
+_opened: dict[tuple[int, str], AwaitableFuture[Ledger]] = {}
 _lock = threading.Lock()
 
 
-def opening(url: str, settings: Settings) -> Future[Ledger]:
+def opening(url: str, settings: Settings) -> AwaitableFuture[Ledger]:
     """Open a database in the background, once for each process. After a failure, the next call retries."""
 
     def make() -> Ledger:
@@ -54,7 +53,7 @@ class Database:
     def is_configured(self) -> bool:
         return self._path is None and not self._sqlite
 
-    def opening(self) -> Future[Ledger]:
+    def opening(self) -> AwaitableFuture[Ledger]:
         settings = Settings.load()
         if self.is_configured and _runtime.current().services.database_file is None:
             return opening(settings.database_url, settings)
@@ -62,7 +61,7 @@ class Database:
         return opening(f"sqlite:///{path}", settings)
 
     async def open(self) -> Ledger:
-        return await result_of(self.opening())
+        return await self.opening()
 
 
 def _after_fork() -> None:

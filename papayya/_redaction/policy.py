@@ -2,13 +2,12 @@
 
 import functools
 import json
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-logger = logging.getLogger("papayya")
+from papayya._util.log import logger
 
 REDACTED = "[REDACTED]"
 

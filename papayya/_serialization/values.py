@@ -14,7 +14,6 @@ import enum
 import functools
 import inspect
 import json
-import logging
 import math
 import zoneinfo
 from collections.abc import Callable
@@ -29,9 +28,8 @@ from papayya._serialization import arrays
 from papayya._serialization.class_lookup import find_class, name_of
 from papayya._statuses import Label
 from papayya._util.display_text import SURROGATE
+from papayya._util.log import logger
 from papayya.errors import EncodingError
-
-logger = logging.getLogger("papayya")
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100

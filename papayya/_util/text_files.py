@@ -2,11 +2,10 @@
 
 import codecs
 import io
-import logging
 import re
 from typing import BinaryIO
 
-logger = logging.getLogger("papayya")
+from papayya._util.log import logger
 
 # Unicode, and the code pages that Windows and its spreadsheets save in.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")

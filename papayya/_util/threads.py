@@ -3,18 +3,25 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
+from papayya._util.log import logger
+
 T = TypeVar("T")
 
-logger = logging.getLogger("papayya")
 
 _tasks: set[asyncio.Task[Any]] = set()
+
+
+class AwaitableFuture(Future[T]):
+    """A thread's future that a coroutine can also await. Cancelling the wait leaves the future alone."""
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return result_of(self).__await__()
 
 
 class BackgroundLoop:
@@ -101,9 +108,9 @@ def _reap(task: asyncio.Task[Any]) -> None:
         logger.error("A background task failed", exc_info=error)
 
 
-def done(value: T) -> Future[T]:
+def done(value: T) -> AwaitableFuture[T]:
     """A future that already has this result."""
-    future: Future[T] = Future()
+    future: AwaitableFuture[T] = AwaitableFuture()
     future.set_result(value)
     return future
 
@@ -124,9 +131,9 @@ async def result_of(future: Future[T]) -> T:
     return future.result()
 
 
-def in_thread(fn: Callable[[], T], *, name: str) -> Future[T]:
+def in_thread(fn: Callable[[], T], *, name: str) -> AwaitableFuture[T]:
     """Run `fn` on a new daemon thread, with the caller's context variables."""
-    future: Future[T] = Future()
+    future: AwaitableFuture[T] = AwaitableFuture()
 
     def run() -> None:
         try:

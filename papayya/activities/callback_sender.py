@@ -12,7 +12,7 @@ from papayya._ledger.ledger import Ledger
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._serialization import previews, values
-from papayya._util.threads import in_thread, result_of
+from papayya._util.threads import in_thread
 from papayya.activities.expected_errors import check_ledger, expected_error
 from papayya.durable._records import client_records
 from papayya.models.provider_errors import is_transient_status, retry_after
@@ -32,22 +32,22 @@ class CallbackSender:
         info, ledger = activity.info(), self._ledger
         id, is_run = str(info.workflow_id), info.workflow_type == messages.RUN_WORKFLOW
         check_ledger(ledger, input.ledger, id)
-        url, record = await result_of(ledger.read(_final_record, id, is_run))
+        url, record = await ledger.read(_final_record, id, is_run)
         headers = {"Content-Type": "application/json", "Idempotency-Key": str(info.workflow_run_id)}
         delay, final = None, info.attempt >= MAX_TRIES
         try:
             async with asyncio.timeout(TRY_SECONDS):
                 posted = in_thread(lambda: _post(url, record, headers), name="papayya-post")
-                response = await result_of(posted)
+                response = await posted
         except Exception as error:  # Its message may quote the URL, which may hold a secret.
             problem = f"no answer ({type(error).__name__})"
         else:
             if response.is_success:
-                return await result_of(ledger.write(_store_status, id, is_run, "delivered"))
+                return await ledger.write(_store_status, id, is_run, "delivered")
             problem, delay = f"status {response.status_code}", retry_after(response)
             final = final or not is_transient_status(response.status_code)
         status = f"{'failed' if final else 'retrying'}: {problem}"
-        await result_of(ledger.write(_store_status, id, is_run, status))
+        await ledger.write(_store_status, id, is_run, status)
         wait = timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None
         raise expected_error(f"The callback got {problem}.", non_retryable=final, next_retry_delay=wait)
 

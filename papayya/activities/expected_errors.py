@@ -1,7 +1,6 @@
 """Errors that activities raise in the normal course of things, which Temporal logs without a traceback."""
 
 import functools
-import logging
 from typing import Any
 
 from temporalio import worker
@@ -9,9 +8,8 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
+from papayya._util.log import logger
 from papayya.errors import NotFound
-
-logger = logging.getLogger("papayya")
 
 _UNREACHABLE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 

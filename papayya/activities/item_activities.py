@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -22,7 +21,7 @@ from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._serialization import digests, values
 from papayya._statuses import Action, ItemStatus
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 from papayya.activities._bridge.open_steps import ENDED_EARLIER
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.activities.expected_errors import check_ledger, expected_error, missing_from_ledger
@@ -31,8 +30,6 @@ from papayya.durable._attempt.backend import Retry
 from papayya.errors import EncodingError, PapayyaAPIError
 from papayya.workflows import messages
 from papayya.workflows.messages import AttemptInput, Report, StepInput, StepResult, SyncInput, SyncResult
-
-logger = logging.getLogger("papayya")
 
 Claimer = Callable[[str, str, bool], Awaitable[FenceViolation | None]]
 """Claims an item if it is on offer, and starts its body. Returns the fence that refused it, if one did.
@@ -106,26 +103,26 @@ class ItemActivities:
     async def park_item(self, input: AttemptInput) -> Report:
         """Pause an item that a fence has kept from starting. Any process may run this."""
         id = await self._find_or_create(input.origin)
-        row = await result_of(self._ledger.write(claims.park_if_fenced, id))
+        row = await self._ledger.write(claims.park_if_fenced, id)
         return await self._workflows.report_from_ledger(row)
 
     @activity.defn(name=messages.SYNC_WITH_LEDGER)
     async def sync_with_ledger(self, input: SyncInput) -> SyncResult:
         """Evict the item's host if it is dead, apply a signal, and report. Any process may run this."""
         id, write = await self._find_or_create(input.origin), self._ledger.write
-        row, refusal = await result_of(write(leases.evict_dead_host, id, self._host_id)), None
+        row, refusal = await write(leases.evict_dead_host, id, self._host_id), None
         if (signal := input.decision) is not None:
             ruling = Ruling(**signal.ruling.model_dump()) if signal.ruling else None
             action = cast(Action, signal.action)  # The ledger only records the action of a malformed signal.
             decision = decisions.Decision(action, signal.reason, signal.by, signal.budget_usd, ruling)
             applied = write(decisions.apply_from_signal, id, decision, signal.request_id, signal.malformed)
-            row, refusal = await result_of(applied)
+            row, refusal = await applied
             if refusal is None and row.run_id != row.id and action != "cancel":
                 await self._workflows.wake_run(row.run_id)
         elif row.approvals:
-            row = await result_of(write(decisions.expire_approvals, id))
+            row = await write(decisions.expire_approvals, id)
         if input.known and input.known.is_ahead_of(self._workflows.snapshot(row, current_policy())):
-            row = await result_of(write(item_rows.raise_revision_above, id, input.known.revision))
+            row = await write(item_rows.raise_revision_above, id, input.known.revision)
             logger.warning(
                 "The ledger is older than the workflow of item %s, as after a restore from a backup. "
                 "The item goes on from what the ledger has.",
@@ -142,11 +139,11 @@ class ItemActivities:
     async def _report_from_ledger(self) -> Report:
         id = str(activity.info().workflow_id)
         was_here = id in self._backends
-        row = await result_of(self._ledger.write(item_rows.lock, id))
+        row = await self._ledger.write(item_rows.lock, id)
         if row.host_id == self._host_id and not was_here and id not in self._backends:
             # This host's claim was committed, but the ledger's answer was lost and no body started.
             lease = leases.Lease(id, self._host_id, row.epoch)
-            row = await result_of(self._ledger.write(leases.release, lease, leases.Release()))
+            row = await self._ledger.write(leases.release, lease, leases.Release())
         return await self._workflows.report_from_ledger(row)
 
     async def _find_or_create(self, origin: messages.Origin) -> str:
@@ -159,7 +156,7 @@ class ItemActivities:
                 tree = values.encode(origin.input, "The item's input")
                 fields = {"partition_key": origin.tenant, "input_fingerprint": digests.fingerprint(tree)}
                 row = submitted_row(id, str(info.workflow_type), origin.task_queue, **fields)
-                await result_of(ledger.write(item_rows.get_or_create, row, values.write(tree)))
+                await ledger.write(item_rows.get_or_create, row, values.write(tree))
         except ApplicationError as error:
             if origin.ledger not in self._other_ledgers:  # Warn once for each ledger.
                 self._other_ledgers.add(origin.ledger)
@@ -168,6 +165,6 @@ class ItemActivities:
         except (PapayyaAPIError, EncodingError) as error:
             raise expected_error(str(error), type="InputError", non_retryable=True) from None
         # A missing row fails the activity's first try, so only a retry pays for this read.
-        if origin.ledger and info.attempt > 1 and await result_of(ledger.read(item_rows.get, id)) is None:
+        if origin.ledger and info.attempt > 1 and await ledger.read(item_rows.get, id) is None:
             raise missing_from_ledger(ledger, "item", id)
         return id

@@ -15,7 +15,7 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
 from papayya._statuses import RUN_FINISHED, RunStatus
-from papayya._util.threads import result_of, spawn
+from papayya._util.threads import spawn
 from papayya.activities.expected_errors import check_ledger, missing_from_ledger
 from papayya.activities.heartbeat import heartbeating
 from papayya.activities.item_activities import submitted_row
@@ -71,7 +71,7 @@ class RunActivities:
         metadata = values.dumps({"schedule_id": input.schedule})
         budget = to_nanos("budget_cents", input.budget_cents, per_dollar=100)
         row = submitted_row(id, input.agent, info.task_queue, metadata=metadata, budget_nanos=budget)
-        await result_of(self._ledger.write(item_rows.create, row, input.input))
+        await self._ledger.write(item_rows.create, row, input.input)
         await self._start_item(row, input.input)
         return {"run_id": id}
 
@@ -79,26 +79,26 @@ class RunActivities:
         """Check that the run is in this ledger, and return its id."""
         id = str(activity.info().workflow_id)
         check_ledger(self._ledger, input.ledger, id)
-        if await result_of(self._ledger.read(run_rows.get, id)) is None:
+        if await self._ledger.read(run_rows.get, id) is None:
             raise missing_from_ledger(self._ledger, "run", id)
         return id
 
     async def _admit_items(self, id: str) -> bool:
         """Returns whether the run still had active items when the time was up."""
         ledger, deadline, pause = self._ledger, time.monotonic() + _FEED_SECONDS, _MIN_PAUSE_SECONDS
-        run = await result_of(ledger.write(run_rows.lock, id))
+        run = await ledger.write(run_rows.lock, id)
         queue = messages.agent_queue(run.task_queue or "", run.agent)
         while time.monotonic() < deadline:
-            plan = await result_of(ledger.read(submissions.plan_admissions, id, queue))
+            plan = await ledger.read(submissions.plan_admissions, id, queue)
             if plan.rate_fenced:
-                await result_of(ledger.write(run_rows.check_start_fences, id, run.agent))
+                await ledger.write(run_rows.check_start_fences, id, run.agent)
             elif not plan.active:
                 return False
             pause = _MIN_PAUSE_SECONDS if plan.next else min(pause * 1.1, _MAX_PAUSE_SECONDS)
             if plan.next:
                 # In this order a crash loses nothing, because starting a workflow twice is harmless.
                 await operator_actions.for_each(plan.next, lambda item: self._start_item(*item))
-                await result_of(ledger.write(submissions.admit, [row.id for row, _ in plan.next]))
+                await ledger.write(submissions.admit, [row.id for row, _ in plan.next])
             await asyncio.sleep(pause)
         return True
 
@@ -113,14 +113,14 @@ class RunActivities:
             await operator_actions.cancel_run(self._workflows, id)
 
     async def _progress(self, id: str, *, busy: bool) -> RunProgress:
-        summary = await result_of(self._ledger.read(summaries.summary, id))
+        summary = await self._ledger.read(summaries.summary, id)
         assert summary is not None
         if summary.run.cancelled and not summary.run.delivered:
             # The process that began the cancellation may have died, so finish it.
             await operator_actions.cancel_run(self._workflows, id)
             return await self._progress(id, busy=False)
         if finished := summary.status in RUN_FINISHED:
-            await result_of(self._ledger.write(run_rows.update, id, delivered=True))
+            await self._ledger.write(run_rows.update, id, delivered=True)
         lacks_worker = summary.status == RunStatus.QUEUED and not busy
         waiting = web_ui.no_worker_reason(summary.run.agent) if lacks_worker else None
         return RunProgress(

@@ -8,23 +8,20 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import logging
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from papayya import errors
 from papayya._util.introspection import is_async
-from papayya._util.threads import in_thread, result_of
+from papayya._util.log import logger
+from papayya._util.threads import AwaitableFuture, in_thread
 from papayya.errors import CreditExhausted, ItemCancelled, OperatorError, StepLimitExceeded, WorkloadPaused
-
-logger = logging.getLogger("papayya")
 
 ITEM_ERRORS = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
 """The exceptions that concern the whole item. They are never wrapped, or shown to a model as a result."""
 
 _current_call: contextvars.ContextVar[Hashable] = contextvars.ContextVar("papayya_call", default=None)
-_threads: dict[Future[Any], Hashable] = {}
+_threads: dict[AwaitableFuture[Any], Hashable] = {}
 """The threads that are running, each with the tool call that started it."""
 
 
@@ -33,7 +30,7 @@ async def after_earlier_threads(tool_call: Hashable) -> AsyncIterator[None]:
     """Wait for any thread that this tool call left running, in an earlier try or attempt. Then enter."""
     for thread in [thread for thread, owner in _threads.copy().items() if owner == tool_call]:
         with contextlib.suppress(Exception):
-            await result_of(thread)
+            await thread
     token = _current_call.set(tool_call)
     try:
         yield
@@ -45,14 +42,14 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await an async function, or run a sync one in a thread of its own."""
     if is_async(fn):
         return await fn(*args, **kwargs)
-    return await _awaited(await result_of(_start(functools.partial(fn, *args, **kwargs))))
+    return await _awaited(await _start(functools.partial(fn, *args, **kwargs)))
 
 
 class ToolTries:
     """The tries of one tool call. A sync function that timed out may yet succeed, and must not run again."""
 
     def __init__(self) -> None:
-        self._left_running: dict[Hashable, Future[Any]] = {}
+        self._left_running: dict[Hashable, AwaitableFuture[Any]] = {}
 
     async def call(self, key: Hashable, fn: functools.partial[Any]) -> Any:
         """Call `fn`, unless the thread of an earlier try goes on to return a result.
@@ -63,15 +60,15 @@ class ToolTries:
             return await fn()
         if (thread := self._left_running.get(key)) is not None:
             with contextlib.suppress(Exception):
-                await result_of(thread)
+                await thread
         if thread is None or thread.exception() is not None:
             thread = self._left_running[key] = _start(fn)
-        result = await result_of(thread)
+        result = await thread
         self._left_running.pop(key, None)
         return await _awaited(result)
 
 
-def _start(fn: Callable[[], Any]) -> Future[Any]:
+def _start(fn: Callable[[], Any]) -> AwaitableFuture[Any]:
     thread = in_thread(fn, name="papayya-call")
     _threads[thread] = _current_call.get()
     thread.add_done_callback(_threads.pop)

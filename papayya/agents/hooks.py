@@ -6,14 +6,13 @@ from typing import Any, Generic, Literal, Protocol
 
 from papayya._redaction.policy import Side
 from papayya._serialization import previews, values
+from papayya._util.log import logger
 from papayya.agents._run_context.run_context import RunContext, TContext
 from papayya.agents.guardrails import BoundGuardrail, Phase
 from papayya.agents.tools.function_tool import FunctionTool
 from papayya.context.compaction import Compactor
 from papayya.errors import UserError
 from papayya.models.interface import ConversationItem, Model, ModelResponse, ModelSettings
-
-logger = logging.getLogger("papayya")
 
 HookEvent = (
     Literal["on_agent_start", "on_agent_end", "on_handoff"]

@@ -12,7 +12,6 @@ from papayya._ledger.reports import triage
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._statuses import ItemStatus
-from papayya._util.threads import result_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,15 +63,15 @@ async def add_items(ledger: Ledger, run: RunRow, request: ReplayRequest) -> None
     """Add a replay of each matching item to the new run, a page at a time."""
     per_tenant: collections.Counter[str | None] = collections.Counter()
     after = 0
-    while page := await result_of(ledger.read(triage.page_after, request.slice, after)):
+    while page := await ledger.read(triage.page_after, request.slice, after):
         queue_positions = {}
         for row in page:
             per_tenant[row.partition_key] += 1
             queue_positions[row.id] = per_tenant[row.partition_key]
-        await result_of(ledger.write(replays.replay_all, run, queue_positions, fresh=request.fresh))
+        await ledger.write(replays.replay_all, run, queue_positions, fresh=request.fresh)
         after = page[-1].number
     if after:  # Someone is dealing with the failures, so they should not pause the agent again.
-        await result_of(ledger.write(rate_fence.reset, run.agent))
+        await ledger.write(rate_fence.reset, run.agent)
 
 
 async def close_source(workflows: WorkflowClient, source: ItemRow) -> None:

@@ -13,7 +13,6 @@ from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._serialization import digests, previews, values
-from papayya._util.threads import result_of
 from papayya.agents._loop.step_notes import usage_in
 from papayya.agents._run.record_groups import ROOT_GROUP
 from papayya.client.resources.base import Resource
@@ -47,15 +46,15 @@ class ServedRuns(Resource):
 
     async def agent_of(self, id: str) -> str | None:
         """The name of the agent whose run has this id, if there is such a run."""
-        row = await result_of((await Database().open()).read(item_rows.get, id))
+        row = await (await Database().open()).read(item_rows.get, id)
         return row.agent if row else None
 
     async def find(self, id: str) -> StoredRun | None:
-        return await result_of((await Database().open()).read(_find, id))
+        return await (await Database().open()).read(_find, id)
 
     async def prepare_resume(self, id: str, agent: str) -> ResumableRun | None:
         """Read what a resume needs. If the run's host has died, this frees the run for another."""
-        return await result_of((await Database().open()).write(_prepare_resume, id, agent))
+        return await (await Database().open()).write(_prepare_resume, id, agent)
 
     async def submit_once(self, row: ItemRow, input_text: str, input_tree: Any) -> bool:
         """Submit what `submission.new_item` made, unless its id is taken. Returns whether it was new."""

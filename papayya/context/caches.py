@@ -14,7 +14,6 @@ from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import hosts
 from papayya._ledger.tables import AnyText, lock_name, upsert_row
 from papayya._serialization import digests
-from papayya._util.threads import result_of
 from papayya.context._storage import json_text
 
 
@@ -70,9 +69,9 @@ class _StoredCache:
     async def get(self, key: str) -> Any:
         """Return the key's value, or `None` if it is absent or has expired."""
         ledger = await self._open()
-        text, has_expired = await result_of(ledger.read(_look_up, _digest(key)))
+        text, has_expired = await ledger.read(_look_up, _digest(key))
         if has_expired:
-            await result_of(ledger.write(_evict, _digest(key)))
+            await ledger.write(_evict, _digest(key))
         return None if text is None or has_expired else json.loads(text)
 
     async def set(self, key: str, value: Any, ttl: float | None = None) -> None:
@@ -83,19 +82,19 @@ class _StoredCache:
             ValueError: `ttl` is not a number.
         """
         row = {"digest": _digest(key), "key": key, "value": json_text.dumps(value, "A stored cache")}
-        await result_of((await self._open()).write(_store, row, _seconds(ttl)))
+        await (await self._open()).write(_store, row, _seconds(ttl))
 
     async def delete(self, key: str) -> None:
         """Remove the key, if it is there."""
-        await result_of((await self._open()).write(_remove, digest=_digest(key)))
+        await (await self._open()).write(_remove, digest=_digest(key))
 
     async def clear(self) -> None:
         """Remove every key."""
-        await result_of((await self._open()).write(_remove))
+        await (await self._open()).write(_remove)
 
     async def _open(self) -> Ledger:
         if (ledger := await self._database.open()) not in _ready:
-            await result_of(ledger.write(_create))
+            await ledger.write(_create)
             _ready.add(ledger)
         return ledger
 

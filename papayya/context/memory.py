@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -13,8 +12,8 @@ import sqlalchemy as sa
 
 from papayya._ledger.open_databases import Database
 from papayya._ledger.store_tables import spaces, vectors
+from papayya._util.log import logger
 from papayya._util.options import MustBe, check_value
-from papayya._util.threads import result_of
 from papayya.context._storage import json_text, locks
 from papayya.context._vectors.collection import VectorCollection, check_search, check_store, record_change
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
@@ -29,7 +28,6 @@ NEAR_DUPLICATE = 0.1
 MAX_FACTS = 50
 """The most facts that are kept from one conversation."""
 
-logger = logging.getLogger("papayya")
 
 _MemoryId = Annotated[int, MustBe("the whole number that `remember` returned")]
 
@@ -146,7 +144,7 @@ class Memory:
             if (hits := await collection.nearest(vector, 1)) and hits[0].distance <= NEAR_DUPLICATE:
                 return hits[0].id
             row = {"text": text, "metadata": as_json, "embedding": vector}
-            return await result_of(collection.ledger.write(_add, collection, row))
+            return await collection.ledger.write(_add, collection, row)
 
     async def search(self, query: str, *, user_id: str | None = None, k: int = 5) -> list[MemoryMatch]:
         """Return the user's `k` memories that are nearest to the query, nearest first.
@@ -170,7 +168,7 @@ class Memory:
         check_value("memory_id", memory_id, _MemoryId, UserError)
         collection = VectorCollection.of(await self._database.open(), _owner(user_id), self._embedder)
         if 0 < memory_id < 2**63:
-            await result_of(collection.ledger.write(_delete, collection.owner, memory_id))
+            await collection.ledger.write(_delete, collection.owner, memory_id)
         return None
 
     async def remember_from_conversation(

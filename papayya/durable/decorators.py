@@ -1,7 +1,6 @@
 """`@step` and `@llm`, and the other functions that act on whichever item is active."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, cast, overload
 
 from papayya._util.clock import timestamp
+from papayya._util.log import logger
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._outcomes.inspectors import Verdict, as_outcome
@@ -20,7 +20,6 @@ from papayya.durable.item import Item, LLMStepOptions, StepOptions, make_step
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-logger = logging.getLogger("papayya")
 
 PARK_AFTER_SECONDS = 5
 MAX_SLEEP_SECONDS = 100 * 365 * 86400

@@ -17,7 +17,6 @@ from papayya._serialization import digests
 from papayya._settings import Settings
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
-from papayya._util.threads import result_of
 from papayya.agents._evaluation.cases import Case, Dataset
 from papayya.agents._evaluation.reports import CaseReport, Report
 from papayya.agents._json_data import as_data
@@ -78,12 +77,12 @@ class Evaluation:
         spec = AgentSpec(name=f"{self._agent.name}.eval", fn=self._grade, limits=limits)
         source = f"evaluation {digests.digest([describe(self._agent), self._judge.model, self._inputs])}"
         ledger, is_offline = await Database().open(), not _runtime.current().services.is_durable
-        id = run_id or await result_of(ledger.read(_interrupted_run, spec.name, source))
+        id = run_id or await ledger.read(_interrupted_run, spec.name, source)
         cap, size = None if is_offline else budget_usd, len(self._cases)
         row = new_run(spec, run_id=id, budget_usd=cap, source=source, name="evaluation", planned=size)
         local_run = LocalRun(spec, row, store=MemoryStore() if is_offline else None, direct=True)
         # Evaluating again resumes a run that paused for credit or a price. A cap needs a higher budget.
-        earlier = None if is_offline else await result_of(ledger.read(run_rows.get, local_run.id))
+        earlier = None if is_offline else await ledger.read(run_rows.get, local_run.id)
         if earlier is not None and earlier.fence != Fence.CAP:
             with contextlib.suppress(PapayyaAPIError):
                 await AsyncResources(Settings.load()).runs.resume(earlier.id)
@@ -91,7 +90,7 @@ class Evaluation:
         with local_run.progress.shown(len(elements)):
             outputs = await local_run.run_async(elements, concurrency=concurrency, keep_going=True)
         cases = [await self._case_report(n, each.id, outputs[n]) for n, each in enumerate(elements)]
-        return await result_of(ledger.write(_finish, self._agent.name, cases, local_run.id))
+        return await ledger.write(_finish, self._agent.name, cases, local_run.id)
 
     async def _grade(self, given: dict[str, Any]) -> dict[str, Any]:
         """The body of a case's item: run the agent, and then measure its run."""
@@ -119,13 +118,13 @@ class Evaluation:
         If the item was paused for a reason outside the case, such as a lack of credit, this raises `error`.
         """
         ledger, why = await Database().open(), message_of(error)
-        if (row := await result_of(ledger.read(item_rows.get, id))) and row.status in OPEN:
+        if (row := await ledger.read(item_rows.get, id)) and row.status in OPEN:
             if row.fence not in (Fence.BUDGET, Fence.APPROVAL, Fence.STREAK):
                 raise error
             why = "it reached the agent's budget_usd" if row.fence == Fence.BUDGET else why
             with contextlib.suppress(PapayyaAPIError):  # Nobody would ever resume the item.
                 await AsyncResources(Settings.load()).items.cancel(id)
-        found = await result_of(ledger.read(trace_store.of_item, id))
+        found = await ledger.read(trace_store.of_item, id)
         trace = next(iter(found), Trace(trace_id(id, ROOT_GROUP), type(self._agent).__name__, time.time()))
         return Run(None, trace, Usage(total_tokens=row.tokens if row else 0), "error", why, run_id=id)
 

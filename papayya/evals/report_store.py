@@ -11,7 +11,6 @@ from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
 from papayya._serialization import values
 from papayya._util.options import check_count
-from papayya._util.threads import result_of
 from papayya.agents._evaluation.cases import Case, key_of
 from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.agents._json_data import storable
@@ -62,7 +61,7 @@ class _Reports:
 
     async def _read(self, limit: int, **which: str) -> builtins.list[Report]:
         query = sa.select(_COLUMNS.report).filter_by(**which).order_by(_NEWEST_FIRST).limit(limit)
-        texts = await result_of((await Database().open()).read(lambda db: db.scalars(query).all()))
+        texts = await (await Database().open()).read(lambda db: db.scalars(query).all())
         return [_report_from(values.loads(text)) for text in texts]
 
 

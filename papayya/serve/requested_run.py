@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, Self
 from papayya import errors
 from papayya._settings import Settings
 from papayya._statuses import ItemStatus
+from papayya._util.log import logger
 from papayya._util.threads import spawn
 from papayya.agents import Agent, Run, RunStream
 from papayya.agents._run.run_call import RunCall, RunOptions
@@ -21,8 +21,6 @@ from papayya.client.served_runs import ServedRuns
 from papayya.serve import paused_runs
 from papayya.serve._http.refusals import RunRefusal
 from papayya.serve.schemas import RunRequest
-
-logger = logging.getLogger("papayya")
 
 _KEEP_ALIVE_SECONDS = 15
 _STOPPING = "The server is stopping. A worker that has the agent goes on, or POST the run_id."

@@ -3,17 +3,15 @@
 import asyncio
 import functools
 import inspect
-import logging
 import sys
 from typing import Protocol
 
 from papayya._ledger.open_databases import Database
 from papayya._redaction.policy import Policy
-from papayya._util.threads import in_thread, result_of
+from papayya._util.log import logger
+from papayya._util.threads import in_thread
 from papayya.tracing import trace_store
 from papayya.tracing.spans import Trace
-
-logger = logging.getLogger("papayya")
 
 EXPORT_SECONDS = 30
 
@@ -57,7 +55,7 @@ async def export(trace: Trace, rules: Policy, *, by_default: bool) -> None:
                     await trace_store.traces().save(trace)
                     continue
                 exporting = in_thread(functools.partial(exporter.export, trace), name="papayya-export")
-                if inspect.isawaitable(result := await result_of(exporting)):
+                if inspect.isawaitable(result := await exporting):
                     await result
         except Exception:
             logger.exception("%s could not export trace %s", type(exporter).__name__, trace.id)

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
 from papayya._util.options import check_count
-from papayya._util.threads import result_of
 from papayya.tracing.spans import Span, SpanStatus, Trace
 
 _COLUMNS = store_tables.traces.c
@@ -52,10 +51,10 @@ def traces() -> TraceStore:
 
 class _Traces:
     async def save(self, trace: Trace) -> None:
-        await result_of((await Database().open()).write(save, row_for(trace)))
+        await (await Database().open()).write(save, row_for(trace))
 
     async def get(self, trace_id: str) -> Trace | None:
-        found = await result_of((await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id))
+        found = await (await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id)
         return found[0] if found else None
 
     async def list(
@@ -68,7 +67,7 @@ class _Traces:
     ) -> builtins.list[Trace]:
         check_count("limit", limit, 0)
         found = (await Database().open()).read(search, limit, agent=agent, status=status, session=session_id)
-        return await result_of(found)
+        return await found
 
 
 def as_data(trace: Trace) -> dict[str, Any]:

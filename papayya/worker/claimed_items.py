@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from papayya._ledger.limits.capacity import TenantLimits, wake_next
 from papayya._ledger.ownership import claims, leases
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import ItemStatus
+from papayya._util.log import logger
 from papayya._util.threads import done, result_of, spawn
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -28,8 +28,6 @@ from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import ItemBusy, WorkloadPaused
 from papayya.worker.crash_isolation import isolator_of
-
-logger = logging.getLogger("papayya")
 
 _WATCH_SECONDS = 1
 _CAPACITY_SECONDS = 0.2
@@ -78,7 +76,7 @@ class ClaimedItems:
             return None
         with self._reserved(id):
             terms = id, self._host_id, version, agent.tenant_limits
-            claim = await result_of(self._write(claims.for_worker, *terms, again=retry_failed))
+            claim = await self._write(claims.for_worker, *terms, again=retry_failed)
             if isinstance(claim, FenceViolation):
                 return claim
             row = claim.row
@@ -136,7 +134,7 @@ class ClaimedItems:
                 backend.attempt.check_duration()
                 backend.reports.resend_if_silent()
             with contextlib.suppress(LedgerUnavailable):  # The lease's renewal reports an outage.
-                running = await result_of(self._ledger.read(leases.still_running, self._host_id))
+                running = await self._ledger.read(leases.still_running, self._host_id)
                 changed = (each for each in backends if running.get(each.lease.item) != each.lease.epoch)
                 await asyncio.gather(*(each.check_lease() for each in changed), return_exceptions=True)
 
@@ -163,7 +161,7 @@ class ClaimedItems:
         """Ask the ledger for a caller's item, again and again while its run or tenant is at capacity."""
         while not (ending := self.leaving or attempt.ending):
             asked = self._ledger.write(claims.for_caller, new, input, self._host_id, limits, attempt.resuming)
-            answer = await result_of(asked)
+            answer = await asked
             if isinstance(answer, FenceViolation):
                 raise WorkloadPaused(answer.reason, new.run_id)
             if isinstance(answer, claims.Claim):
@@ -183,8 +181,8 @@ class ClaimedItems:
         """Read the checkpoint of an item that was just claimed. If that fails, the claim is undone."""
         try:
             if row.unpriced_steps:
-                await result_of(self._ledger.write(ledger_rows.reprice_item, row.id))
-            checkpoint = await result_of(self._ledger.read(ledger_rows.load_checkpoint, row.id))
+                await self._ledger.write(ledger_rows.reprice_item, row.id)
+            checkpoint = await self._ledger.read(ledger_rows.load_checkpoint, row.id)
         except BaseException:
             self._write(leases.release, leases.Lease(row.id, self._host_id, row.epoch), leases.Release())
             raise
@@ -193,7 +191,7 @@ class ClaimedItems:
 
     async def _load_reusable(self, row: ItemRow) -> Sequence[TaskEntry]:
         """For a replay, read the steps that it may take over from the item that it replays."""
-        return await result_of(self._write(ledger_rows.load_reusable, row)) if row.reuse_before else ()
+        return await self._write(ledger_rows.load_reusable, row) if row.reuse_before else ()
 
     def _add(
         self, attempt: ItemAttempt, claim: claims.Claim, on_release: Callable[[], None] = lambda: None
@@ -217,5 +215,5 @@ class ClaimedItems:
     async def _wake_next(self, released: ItemRow) -> None:
         """Wake the items that wait for the capacity that was just freed. Each also has a timer."""
         with contextlib.suppress(RPCError, LedgerUnavailable):
-            for row in await result_of(self._ledger.write(wake_next, released)):
+            for row in await self._ledger.write(wake_next, released):
                 await self._workflows.send_snapshot(row)

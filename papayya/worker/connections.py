@@ -25,7 +25,7 @@ from papayya._ledger.open_databases import opening
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews
 from papayya._settings import Settings
-from papayya._util.threads import BackgroundLoop, in_thread, result_of, shared_loop, spawn
+from papayya._util.threads import BackgroundLoop, in_thread, shared_loop, spawn
 from papayya.durable._attempt.attempt import ItemAttempt, Opener
 from papayya.durable._attempt.backend import OpenedItem, encode_input
 from papayya.durable._records import ledger_rows
@@ -165,7 +165,7 @@ class Connections:
     async def _open_ledger(self) -> Ledger:
         url = self.settings.database_url
         credentials.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
-        return await result_of(opening(url, self.settings))
+        return await opening(url, self.settings)
 
     async def _connect(self) -> WorkflowClient:
         temporal_connection.refuse_if_forked()
@@ -177,7 +177,7 @@ class Connections:
             options = {"target_host": (await self._use_embedded_server()).address}
         elif ledger.is_sqlite:
             use = ledger.id, Path(ledger.location), self.address, self.namespace, self.settings.task_queue
-            await result_of(in_thread(lambda: refuse_a_second_copy(*use), name="papayya-open"))
+            await in_thread(lambda: refuse_a_second_copy(*use), name="papayya-open")
         client = await temporal_connection.connect(options, embedded=self.embedded)
         indexed = await temporal_connection.register_search_attributes(client)
         if self.embedded:
@@ -192,7 +192,7 @@ class Connections:
         )
 
     async def _use_embedded_server(self) -> ServerState:
-        return await result_of(in_thread(lambda: use_server(self.settings.home), name="papayya-open"))
+        return await in_thread(lambda: use_server(self.settings.home), name="papayya-open")
 
     async def _keep_embedded_server(self) -> None:
         """Restart the embedded server's supervisor if it dies. The supervisor restarts the server itself."""

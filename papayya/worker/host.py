@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import secrets
 import socket
@@ -19,6 +18,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
+from papayya._util.log import logger
 from papayya._util.threads import result_of, spawn
 from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.expected_errors import OutageInterceptor
@@ -34,8 +34,6 @@ from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
 from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
 from papayya.workflows.signal_menu import MenuInterceptor
-
-logger = logging.getLogger("papayya")
 
 _CACHED_WORKFLOWS = 5000
 _MANY_POLLERS = PollerBehaviorSimpleMaximum(32)

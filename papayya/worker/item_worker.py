@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from papayya._fences import FenceViolation
 from papayya._redaction.credentials import shorten
 from papayya._statuses import ItemStatus, Outcome
 from papayya._util.introspection import is_async
+from papayya._util.log import logger
 from papayya._util.threads import BackgroundLoop, in_thread, result_of, spawn
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.activities.expected_errors import expected_error
@@ -30,8 +30,6 @@ from papayya.worker.host import Host
 from papayya.worker.slots import POLLS, ItemSlots
 from papayya.workflows import messages
 from papayya.workflows.messages import AttemptInput, Report
-
-logger = logging.getLogger("papayya")
 
 DEFAULT_CONCURRENCY = 50
 _RETRY_SECONDS = 1

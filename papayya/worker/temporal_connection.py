@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import sys
 import time
@@ -23,13 +22,13 @@ from papayya import _runtime
 from papayya._control.workflow_client import RPC_TIMEOUT, ignoring_status
 from papayya._redaction import credentials
 from papayya._settings import Settings
+from papayya._util.log import logger
 from papayya.errors import SetupError
 from papayya.workflows.messages import SEARCH_ATTRIBUTES
 
 if TYPE_CHECKING:
     from temporalio.client import Client
 
-logger = logging.getLogger("papayya")
 
 _CONNECT_SECONDS = 8
 _EMBEDDED_SECONDS = 30

@@ -1,7 +1,6 @@
 """Keeps agents' schedules as Temporal Schedules."""
 
 import contextlib
-import logging
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -10,12 +9,11 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, ignoring_status
 from papayya._serialization import digests
+from papayya._util.log import logger
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.cron_schedule import Cron
 from papayya.errors import NotFound
 from papayya.workflows.messages import SCHEDULE_WORKFLOW, ScheduleInput
-
-logger = logging.getLogger("papayya")
 
 _CATCH_UP = timedelta(minutes=10)
 

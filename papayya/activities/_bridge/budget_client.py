@@ -5,7 +5,6 @@ import contextlib
 import uuid
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from papayya._control.operator_actions import record_cancellation
@@ -15,7 +14,7 @@ from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.limits import run_budget
 from papayya._ledger.limits.run_budget import Bill, BudgetAnswer, Reservation
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._util.threads import result_of
+from papayya._util.threads import AwaitableFuture
 from papayya.durable._records import ledger_rows
 from papayya.durable._steps.step_call import Call
 
@@ -43,7 +42,7 @@ class BudgetClient:
         self._ledger, self._write, self._row = ledger, ledger.write_with_retry, row
         self.has_run = row.run_id != row.id
         self._queue = _queues.setdefault((ledger.id, row.run_id), _RunQueue()) if self.has_run else None
-        self._closing: list[Future[None]] = []
+        self._closing: list[AwaitableFuture[None]] = []
 
     async def reserve(self, call: Call, label: str, gave_up: Callable[[], bool]) -> FenceViolation | None:
         """Reserve budget for one model call. Returns the violation if the run is paused.
@@ -55,9 +54,9 @@ class BudgetClient:
             return None
         self.close_reservation(call)
         try:
-            run = await result_of(self._ledger.read(run_rows.get, row.run_id))
+            run = await self._ledger.read(run_rows.get, row.run_id)
         except LedgerUnavailable:
-            run = await result_of(self._write(run_rows.get, row.run_id))
+            run = await self._write(run_rows.get, row.run_id)
         answer = BudgetAnswer.GO if run is None else run_budget.answer_without_cap(run)
         if answer is BudgetAnswer.GO or isinstance(answer, FenceViolation):
             return answer if isinstance(answer, FenceViolation) else None
@@ -73,7 +72,7 @@ class BudgetClient:
         async with contextlib.nullcontext() if call.blocks_loop or _blocked_by(call) else queue.lock:
             while not gave_up():
                 queue.reservation_closed.clear()
-                answer = await result_of(self._write(run_budget.reserve, wanted, _blocked_by(call)))
+                answer = await self._write(run_budget.reserve, wanted, _blocked_by(call))
                 if isinstance(answer, FenceViolation):
                     return answer
                 if answer is BudgetAnswer.GO:
@@ -83,7 +82,7 @@ class BudgetClient:
                     await self._reprice_run()
                     continue
                 if answer is BudgetAnswer.CANCEL:
-                    await result_of(self._write(record_cancellation, row.id, RUN_CANCELLED))
+                    await self._write(record_cancellation, row.id, RUN_CANCELLED)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(queue.reservation_closed.wait(), _RECHECK_SECONDS)
         if gave_up():
@@ -105,13 +104,13 @@ class BudgetClient:
             self._queue.reservation_closed.set()
 
     async def wait_until_closed(self) -> None:
-        await asyncio.gather(*map(result_of, self._closing))
+        await asyncio.gather(*self._closing)
 
     async def _reprice_run(self) -> None:
         """Price the run's unpriced steps again, with the prices that this process has."""
-        for id in await result_of(self._write(ledger_rows.unpriced_items, self._row.run_id)):
-            await result_of(self._write(ledger_rows.reprice_item, id))
-        await result_of(self._write(run_rows.update, self._row.run_id, needs_repricing=False))
+        for id in await self._write(ledger_rows.unpriced_items, self._row.run_id):
+            await self._write(ledger_rows.reprice_item, id)
+        await self._write(run_rows.update, self._row.run_id, needs_repricing=False)
 
 
 def _blocked_by(call: Call) -> list[str]:

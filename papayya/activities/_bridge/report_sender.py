@@ -7,7 +7,6 @@ the *carrier*. It goes by signal only if neither will come soon.
 import asyncio
 import contextlib
 import functools
-import logging
 import math
 import time
 from collections.abc import Iterator
@@ -22,14 +21,13 @@ from papayya._control.workflow_client import WorkflowClient, stopped_from_outsid
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._statuses import FINISHED, ItemStatus
-from papayya._util.threads import resolve, result_of, spawn
+from papayya._util.log import logger
+from papayya._util.threads import resolve, spawn
 from papayya.activities._bridge.report_buffer import ReportBuffer
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import SetupError
 from papayya.workflows.messages import REPORT, Report
-
-logger = logging.getLogger("papayya")
 
 _LINGER_SECONDS = 0.25
 """How long a start, a claim or a finished step waits for the body's next request, to save a message."""
@@ -286,9 +284,9 @@ class ReportSender:
         """Cancel the item if its workflow was terminated. If Temporal lost the workflow, start another."""
         write, id = self._workflows.ledger.write_with_retry, self.row.id
         if reason := stopped_from_outside(await self._workflows.describe(id)):
-            await result_of(write(record_cancellation, id, reason))
+            await write(record_cancellation, id, reason)
             return
-        row = await result_of(write(item_rows.lock, id))
+        row = await write(item_rows.lock, id)
         if row.epoch == self._epoch and row.status == ItemStatus.RUNNING:
             self._needs_start = self._must_send = True
             self._buffer.rewind(0, None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,7 +18,7 @@ from papayya._redaction.credentials import shorten
 from papayya._redaction.policy import Policy
 from papayya._serialization import previews, values
 from papayya._statuses import ACTIVE, ItemStatus, Outcome
-from papayya._util.threads import done, post, resolve, result_of, submit
+from papayya._util.threads import done, post, resolve, submit
 from papayya.activities._bridge.budget_client import BudgetClient
 from papayya.activities._bridge.open_steps import UNFINISHED, EndedStep, OpenSteps
 from papayya.activities._bridge.report_sender import ReportSender
@@ -95,15 +95,15 @@ class TemporalBackend:
                 await self.reports.wait_for_signals()
                 self._has_waited_for_signals = True
             await self.report_write(self._write(decisions.expire_approvals, self.lease.item))
-        return await result_of(self._write(approval_rows.of_item, self.lease.item))
+        return await self._write(approval_rows.of_item, self.lease.item)
 
     def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         write = self._write(decisions.consume_verdict, self.lease.item, call_id, problem)
         return submit(self._loop, self.report_write(write))
 
-    async def report_write(self, write: Future[ItemRow]) -> None:
+    async def report_write(self, write: Awaitable[ItemRow]) -> None:
         """Wait for a write to the item's row, and tell the workflow what it changed."""
-        self.reports.update(await result_of(write))
+        self.reports.update(await write)
 
     def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
         saved: Future[None] = Future()
@@ -147,7 +147,7 @@ class TemporalBackend:
         self.reports.begin_closing()
         release = _release(ending, active_ms, self.attempt)
         try:
-            row = await result_of(self._write(leases.release, self.lease, release))
+            row = await self._write(leases.release, self.lease, release)
         finally:
             self._on_release()
         self.steps.finish_all()
@@ -174,7 +174,7 @@ class TemporalBackend:
 
         if self.reports.closing:
             return
-        row = await result_of(self._write(lock))
+        row = await self._write(lock)
         if not self.lease.covers(row):
             self.attempt.stop(_LOST, now=not self.reports.closing)
         elif row.status != ItemStatus.RUNNING:

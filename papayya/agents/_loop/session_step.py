@@ -12,7 +12,6 @@ from typing import Any
 
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.open_databases import Database
-from papayya._util.threads import result_of
 from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for
@@ -39,7 +38,7 @@ async def lock_and_load(conversation: Conversation) -> AsyncIterator[int]:
     name = ["session", str(id)] if is_stored else [type(session).__qualname__, repr(id)]
     async with locks.acquire(ledger, name, f"another turn on session {id!r}"):
         if _is_built_in(session):
-            revision, history = await result_of(ledger.read_with_retry(database_sessions.load, str(id)))
+            revision, history = await ledger.read_with_retry(database_sessions.load, str(id))
         else:
             revision, history = 0, checked_history(await session.get_items())
         conversation.prepend_history(history)
@@ -61,7 +60,7 @@ async def save(conversation: Conversation, reply: TaskEntry, revision: int) -> N
             whole = None if compacted is None else (revision, encode_messages(compacted))
             exchange = session.session_id, id, name, encode_messages(new), whole
             ledger = await _ledger_of(session)
-            await result_of(ledger.write_with_retry(database_sessions.save_exchange, *exchange))
+            await ledger.write_with_retry(database_sessions.save_exchange, *exchange)
         elif not is_there:
             method, items = (session.add_items, new) if compacted is None else (session.set_items, compacted)
             with _user_code.wrap_errors():

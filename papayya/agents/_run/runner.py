@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import dataclasses
-import logging
 import threading
 import time
 from typing import Any
@@ -12,6 +11,7 @@ from papayya import _runtime, errors
 from papayya._fences import to_nanos
 from papayya._redaction import active_policy
 from papayya._statuses import ItemStatus
+from papayya._util.log import logger
 from papayya._util.threads import in_thread, post, result_of, running_loop, shared_loop
 from papayya.agents._json_data import storable
 from papayya.agents._loop import trace_builder, turn_loop
@@ -48,8 +48,6 @@ from papayya.durable.types import DurableRunConfig
 from papayya.models.interface import Usage, usage_since
 from papayya.models.providers import name_of
 from papayya.tracing.spans import Span, Trace
-
-logger = logging.getLogger("papayya")
 
 _CANCEL_SECONDS = 10
 _CANCELLED = Ending(status=ItemStatus.CANCELLED, reason="cancelled by its caller")

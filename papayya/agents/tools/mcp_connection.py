@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from papayya._redaction import credentials
 from papayya._util.processes import clean_ups
-from papayya._util.threads import in_thread, io_loop, resolve, result_of, spawn
+from papayya._util.threads import in_thread, io_loop, resolve, spawn
 from papayya.agents.tools.function_tool import ToolUnreachable
 from papayya.agents.tools.mcp_results import RemoteError
 from papayya.durable._records import failures
@@ -111,7 +111,7 @@ class Connection:
         """Connect, list the tools, and keep the client open until the session is over."""
         failure: BaseException = ConnectionError("it was closed")
         try:
-            client_class = await result_of(in_thread(_load_sdk, name="papayya-open"))
+            client_class = await in_thread(_load_sdk, name="papayya-open")
             transport = self._watched(session)
             async with asyncio.timeout(CONNECT_SECONDS) as limit, client_class(transport) as client:
                 cursor = None

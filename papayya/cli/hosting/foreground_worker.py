@@ -1,20 +1,18 @@
 """Runs a worker in the foreground until a signal stops it, for `papayya worker` and `papayya dev`."""
 
 import gc
-import logging
 import signal
 import threading
 import time
 
 from papayya import _runtime
 from papayya._settings import Settings
+from papayya._util.log import logger
 from papayya.cli import app_loader
 from papayya.cli.log_format import Format, start_logging
 from papayya.cli.output.terminal import print_ready
 from papayya.worker.connections import Connections
 from papayya.worker.item_worker import ItemWorker
-
-logger = logging.getLogger("papayya")
 
 
 def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_format: Format) -> None:

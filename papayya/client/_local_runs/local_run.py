@@ -21,7 +21,7 @@ from papayya._serialization import values
 from papayya._settings import Settings
 from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
-from papayya._util.threads import in_thread, resolve, result_of, running_loop
+from papayya._util.threads import in_thread, resolve, running_loop
 from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legacy_elements
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.progress_bar import ProgressBar
@@ -199,7 +199,7 @@ class LocalRun:
                 if is_async(self._agent.fn):
                     result = await self._process(element, Waiter(is_async=True))
                 else:
-                    box = await result_of(in_thread(partial(self._process_sync, element), name="papayya-map"))
+                    box = await in_thread(partial(self._process_sync, element), name="papayya-map")
                     [result] = box if isinstance(box, list) else await box
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     fatal.append(result.error)

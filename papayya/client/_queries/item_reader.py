@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,13 +15,11 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import ACTIVE, OPEN, ItemStatus
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 from papayya.errors import NotFound, SetupError
 from papayya.worker._upkeep.reconciler import reconcile
 from papayya.worker.connections import Connections
 from papayya.workflows import messages, web_ui
-
-logger = logging.getLogger("papayya")
 
 MAX_RECONCILED = 200
 """How many open items of one listing are checked against Temporal."""
@@ -52,7 +49,7 @@ class ItemReading:
 async def read_item(connections: Connections, key: str) -> ItemReading:
     """Read the item with this id or `item_id`. Raises `NotFound` if there is none."""
     ledger = await connections.ledger()
-    if row := await result_of(ledger.read(item_rows.find, key)):
+    if row := await ledger.read(item_rows.find, key):
         return (await refresh(connections, [row]))[0]
     if row := await _started_outside(connections, key):
         return ItemReading(row, web_ui.no_worker_reason(row.agent), in_ledger=False)
@@ -82,7 +79,7 @@ async def refresh(connections: Connections, rows: Sequence[ItemRow]) -> list[Ite
     if open_rows:
         try:
             workflows = await connections.workflows()
-            served = await result_of(workflows.ledger.read(hosts.served_queues))
+            served = await workflows.ledger.read(hosts.served_queues)
             for start in range(0, len(open_rows), _AT_ONCE):
                 checks = (reconcile(workflows, row) for row in open_rows[start : start + _AT_ONCE])
                 for row, workflow in await asyncio.gather(*checks):
@@ -97,8 +94,8 @@ async def refresh(connections: Connections, rows: Sequence[ItemRow]) -> list[Ite
 async def _read_unadmitted(connections: Connections, rows: Sequence[ItemRow]) -> dict[str, ItemReading]:
     """These items have no workflows yet, so their runs and the list of workers say why they wait."""
     ledger = await connections.ledger()
-    served = await result_of(ledger.read(hosts.served_queues))
-    runs = {id: await result_of(ledger.read(run_rows.get, id)) for id in {row.run_id for row in rows}}
+    served = await ledger.read(hosts.served_queues)
+    runs = {id: await ledger.read(run_rows.get, id) for id in {row.run_id for row in rows}}
     readings = {}
     for row in rows:
         run, has_worker = runs[row.run_id], _is_served(row, served)
@@ -165,7 +162,7 @@ async def wait_until_at_rest(connections: Connections, key: str, timeout: float 
             logger.warning("Item %s is not running: %s", row.id, reading.waiting)
         await asyncio.sleep(pause if timeout is None else min(pause, timeout - waited))
         pause = min(pause * 1.5, 0.25)
-        now = await result_of(ledger.read(item_rows.get, row.id))
+        now = await ledger.read(item_rows.get, row.id)
         if (now and now.revision != row.revision) or time.monotonic() - checked > _RECONCILE_SECONDS:
             reading, checked = await read_item(connections, row.id), time.monotonic()
     return reading

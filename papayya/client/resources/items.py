@@ -1,7 +1,6 @@
 """`client.items`: submits single items and acts on them. Its reads are in `item_reads`."""
 
 import json
-import logging
 from typing import Any, TypedDict
 
 from temporalio.service import RPCError
@@ -14,8 +13,8 @@ from papayya._ledger.rows import approval_rows, item_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import previews
 from papayya._statuses import Action, Disposition
+from papayya._util.log import logger
 from papayya._util.options import check_callback_url, check_count
-from papayya._util.threads import result_of
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.replay_runs import close_source
 from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
@@ -27,8 +26,6 @@ from papayya.durable._records.client_records import ItemRecord, item_record
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import BadArgument, ItemWorked, SetupError, WrongState
 from papayya.workflows.signals import read_ruling
-
-logger = logging.getLogger("papayya")
 
 
 class Resumed(TypedDict):
@@ -275,13 +272,13 @@ class AsyncItems(AsyncItemReads):
 
     async def _submit(self, row: ItemRow, input: str, preview: Any) -> None:
         workflows = await self._connections.workflows()
-        await result_of(workflows.ledger.write(item_rows.create, row, input))
+        await workflows.ledger.write(item_rows.create, row, input)
         try:
             await workflows.ensure_workflow(row, preview)
         except RPCError:
             # The caller will believe that nothing was submitted, so delete the item. If a worker already
             # has it, the submission worked after all.
-            if await result_of(workflows.ledger.write(item_rows.delete_unstarted, row.id)):
+            if await workflows.ledger.write(item_rows.delete_unstarted, row.id):
                 raise
 
 

@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterable, Iterable
 
 from papayya._ledger.commands import replays, submissions
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import run_rows
 from papayya._ledger.rows.run_rows import RunRow
+from papayya._util.log import logger
 from papayya.client import replay_runs
 from papayya.client._queries.run_facts import find_run
 from papayya.client.resources.base import Resource
 from papayya.client.submission import SubmissionPages
 from papayya.errors import SetupError
-
-logger = logging.getLogger("papayya")
 
 
 class RunSubmitter(Resource):

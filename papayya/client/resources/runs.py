@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import contextlib
-import logging
 import time
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
@@ -23,6 +22,7 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests
 from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
 from papayya._util.clock import timestamp
+from papayya._util.log import logger
 from papayya._util.options import check_callback_url, check_count
 from papayya.client._queries import item_reader, item_results, run_facts
 from papayya.client.item_factory import describe_item
@@ -37,8 +37,6 @@ from papayya.durable.types import DurableRunConfig
 from papayya.errors import BadArgument, SetupError, WrongState
 from papayya.worker._upkeep.reconciler import reconcile_run
 from papayya.workflows import messages
-
-logger = logging.getLogger("papayya")
 
 _RECONCILE_SECONDS = 3
 

@@ -1,7 +1,6 @@
 """Watches a directory of knowledge for what has changed."""
 
 import hashlib
-import logging
 import os
 import stat
 import threading
@@ -9,11 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from papayya._util.threads import in_thread, result_of
+from papayya._util.log import logger
+from papayya._util.threads import in_thread
 from papayya.context._knowledge import chunker
 from papayya.errors import message_of
-
-logger = logging.getLogger("papayya")
 
 _QUICK_SECONDS, _SLOW_SHARE = 0.01, 0.05
 """If a scan takes longer than `_QUICK_SECONDS`, scans may use only `_SLOW_SHARE` of the time."""
@@ -68,7 +66,7 @@ class FolderWatcher:
             return self._files
 
     async def scan_in_thread(self) -> FileDigests:
-        return await result_of(in_thread(self.scan, name="papayya-read"))
+        return await in_thread(self.scan, name="papayya-read")
 
     def read(self, path: str) -> tuple[str, list[str]] | None:
         """The file's current digest and its chunks, or `None` if it cannot be read."""

@@ -4,7 +4,6 @@ A new version of a file is written hidden from searches, so an interrupted inges
 again. One transaction then shows the new versions and hides the old ones.
 """
 
-import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +14,12 @@ from papayya._ledger.ledger import Ledger
 from papayya._ledger.store_tables import documents, spaces, vectors
 from papayya._ledger.tables import insert_new
 from papayya._serialization import digests
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
 from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion, progress_line
 from papayya.context._storage import locks
 from papayya.context._vectors.collection import VectorCollection, record_change
 from papayya.context._vectors.embedder import Embedder, Vector
-
-logger = logging.getLogger("papayya")
 
 _PAGE = 256
 
@@ -55,16 +52,14 @@ class KnowledgeIndex:
         return digests.digest([digest, self._embedder.model, self._embedder.dimensions])
 
     async def _matches(self, files: FileDigests) -> bool:
-        live = await result_of(self._ledger.read(_live, self.collection.id))
+        live = await self._ledger.read(_live, self.collection.id)
         wanted = {path: self._version(digest) for path, digest in files.items() if digest}
         return {row.source: row.digest for row in live} == wanted
 
     async def _replace(self, files: FileDigests, ingestion: Ingestion) -> None:
         ledger, collection = self._ledger, self.collection
         await collection.prepare()
-        live = {
-            (row.source, row.digest): row.id for row in await result_of(ledger.read(_live, collection.id))
-        }
+        live = {(row.source, row.digest): row.id for row in await ledger.read(_live, collection.id)}
         wanted = {path: live.get((path, self._version(digest))) for path, digest in files.items() if digest}
         changed = [path for path, id in wanted.items() if id is None]
         with progress_line() as show:
@@ -73,19 +68,17 @@ class KnowledgeIndex:
                 if (read := await batcher.read(path)) is not None:
                     wanted[path] = await self._stage(path, *read, batcher)
             await batcher.flush()
-        await result_of(
-            ledger.write(_show_only, collection, {id for id in wanted.values() if id is not None})
-        )
-        while await result_of(ledger.write(_sweep, collection.owner)):
+        await ledger.write(_show_only, collection, {id for id in wanted.values() if id is not None})
+        while await ledger.write(_sweep, collection.owner):
             pass
 
     async def _stage(self, path: str, digest: str, chunks: list[str], batcher: ChunkBatcher) -> int:
         """Start a hidden version of a file, and return its id. Its missing chunks go to the batcher."""
         ledger, version = self._ledger, self._version(digest)
-        id, stored = await result_of(ledger.write(_begin, self.collection, path, version, len(chunks)))
+        id, stored = await ledger.write(_begin, self.collection, path, version, len(chunks))
         # The same content may be stored under another name, or for the directory of an earlier deployment.
         while stored < len(chunks):
-            copied, stored = await result_of(ledger.write(_copy, self.collection, id, version, stored))
+            copied, stored = await ledger.write(_copy, self.collection, id, version, stored)
             batcher.ingestion.chunks += copied
             if not copied:
                 break
@@ -98,7 +91,7 @@ class KnowledgeIndex:
             {"document": chunk.document, "position": chunk.position, "text": chunk.text, "embedding": vector}
             for chunk, vector in embedded
         ]
-        await result_of(self._ledger.write(self.collection.insert, rows))
+        await self._ledger.write(self.collection.insert, rows)
 
 
 def _live(db: sa.Connection, collection: str) -> Sequence[Any]:

@@ -1,14 +1,14 @@
 """Embeds the chunks of files in batches, and counts what that costs."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from papayya._util.threads import in_thread, result_of
+from papayya._util.log import logger
+from papayya._util.threads import in_thread
 from papayya.context._knowledge.folder_watcher import FolderWatcher
 from papayya.context._vectors.embedder import BATCH_BYTES, BATCH_TEXTS, Embedder, EmbeddingRequest, Vector
 from papayya.durable._steps import metered_calls
@@ -16,8 +16,6 @@ from papayya.models._wire.stream_assembly import usage_in
 from papayya.models.interface import Usage
 from papayya.models.prices import cost_of
 from papayya.models.reply_reader import read_reply
-
-logger = logging.getLogger("papayya")
 
 
 @dataclass(kw_only=True)
@@ -61,7 +59,7 @@ class ChunkBatcher:
 
     async def read(self, path: str) -> tuple[str, list[str]] | None:
         """The file's digest and chunks, or `None` if it cannot be read."""
-        read = await result_of(in_thread(partial(self.folder.read, path), name="papayya-read"))
+        read = await in_thread(partial(self.folder.read, path), name="papayya-read")
         self._files_read += 1
         return read
 

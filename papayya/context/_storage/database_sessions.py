@@ -12,7 +12,6 @@ from papayya._ledger.open_databases import Database
 from papayya._ledger.tables import insert_new, lock_name, upsert_row
 from papayya._util.clock import timestamp
 from papayya._util.options import check_count
-from papayya._util.threads import result_of
 from papayya.context._storage import json_text
 from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
 from papayya.durable.item_creation import check_id
@@ -37,25 +36,25 @@ class StoredSession(Session):
     async def get_items(self, limit: int | None = None) -> list[ConversationItem]:
         """Return the messages, oldest first. With `limit`, return only that many of the newest."""
         check_count("limit", limit, 0)
-        return (await result_of((await self._database.open()).read(load, self.session_id, limit)))[1]
+        return (await (await self._database.open()).read(load, self.session_id, limit))[1]
 
     async def add_items(self, items: list[ConversationItem]) -> None:
         """Append messages. Raises `TypeError` unless they are a list of dicts of JSON data."""
         if written := encode_messages(items):
-            await result_of((await self._database.open()).write(_append, self.session_id, written))
+            await (await self._database.open()).write(_append, self.session_id, written)
 
     async def set_items(self, items: list[ConversationItem]) -> None:
         """Replace all the messages, atomically."""
         written = encode_messages(items)
-        await result_of((await self._database.open()).write(_replace, self.session_id, written))
+        await (await self._database.open()).write(_replace, self.session_id, written)
 
     async def pop_item(self) -> ConversationItem | None:
         """Remove the newest message and return it, or return `None` if there is none."""
-        return await result_of((await self._database.open()).write(_pop, self.session_id))
+        return await (await self._database.open()).write(_pop, self.session_id)
 
     async def clear_session(self) -> None:
         """Delete the session and its messages."""
-        await result_of((await self._database.open()).write(_clear, self.session_id))
+        await (await self._database.open()).write(_clear, self.session_id)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.session_id!r})"
@@ -104,10 +103,10 @@ def sessions() -> SessionStore:
 
 class _Sessions:
     async def listing(self, *, agent: str | None = None) -> list[SessionSummary]:
-        return await result_of((await Database().open()).read(_listing, agent))
+        return await (await Database().open()).read(_listing, agent)
 
     async def messages(self, session_id: str) -> list[SessionMessage]:
-        return await result_of((await Database().open()).read(_transcript, session_id))
+        return await (await Database().open()).read(_transcript, session_id)
 
 
 def encode_messages(items: Sequence[ConversationItem]) -> list[str]:

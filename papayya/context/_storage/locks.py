@@ -17,7 +17,7 @@ from papayya._ledger.tables import insert_new, lock_name
 from papayya._redaction import credentials
 from papayya._serialization import digests
 from papayya._util.processes import is_running, machine, process_mark
-from papayya._util.threads import io_loop, result_of
+from papayya._util.threads import io_loop
 from papayya.durable import active_context
 from papayya.durable._steps.waiter import Waiter
 from papayya.errors import UserError
@@ -48,12 +48,12 @@ async def acquire(ledger: Ledger, name: object, title: str) -> AsyncIterator[Non
     joining = ledger.write_with_retry(_join, key, token)
     renewing, outer = io_loop().submit(_keep_renewing(ledger, token)), _enclosing.get()
     try:
-        if not await result_of(joining):
+        if not await joining:
             with _shown_as_waiting(f"waiting for {title}"):
                 pause = _FIRST_PAUSE
-                while not (is_first := await result_of(ledger.read_with_retry(_is_first, key, token))):
+                while not (is_first := await ledger.read_with_retry(_is_first, key, token)):
                     if is_first is None:  # This process was frozen until its lease expired.
-                        await result_of(joining := ledger.write_with_retry(_join, key, token))
+                        await (joining := ledger.write_with_retry(_join, key, token))
                     if frame := active_context.current():
                         await frame.attempt.raise_if_stopped(frame.scope, Waiter(is_async=True))
                     await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
@@ -85,7 +85,7 @@ def _lease_seconds() -> int:
 async def _keep_renewing(ledger: Ledger, token: str) -> None:
     while True:
         await asyncio.sleep(_lease_seconds() / 4)
-        await result_of(ledger.write_with_retry(_renew, token))
+        await ledger.write_with_retry(_renew, token)
 
 
 def _join(db: sa.Connection, name: str, token: str) -> bool | None:

@@ -13,7 +13,6 @@ from papayya._ledger.store_tables import spaces, vectors
 from papayya._ledger.tables import insert_new
 from papayya._serialization import digests
 from papayya._util.options import MustBe, check_value
-from papayya._util.threads import result_of
 from papayya.context._vectors.embedder import Embedder, Vector
 from papayya.errors import UserError
 
@@ -68,7 +67,7 @@ class VectorCollection:
             found = await sqlite_search.nearest(self.ledger, self.id, vector, k)
         else:
             await self.prepare()
-            found = await result_of(self.ledger.write(_postgres_search().nearest, self.id, vector, k))
+            found = await self.ledger.write(_postgres_search().nearest, self.id, vector, k)
         return sorted(map(Hit._make, found), key=lambda hit: (hit.distance, hit.id))[:k]
 
     def create(self, db: sa.Connection) -> None:

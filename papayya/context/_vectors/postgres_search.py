@@ -11,7 +11,6 @@ from papayya._ledger import store_tables
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.store_tables import documents, spaces
 from papayya._ledger.tables import lock_name
-from papayya._util.threads import result_of
 from papayya.context._vectors.embedder import Vector, floats_of
 from papayya.errors import SetupError
 
@@ -56,7 +55,7 @@ async def prepare(ledger: Ledger, dimensions: int) -> None:
     No migration does this, so that a ledger without memory or knowledge needs no extension.
     """
     if dimensions not in _prepared.setdefault(ledger, set()):
-        await result_of(ledger.write(_prepare, dimensions, ledger.location))
+        await ledger.write(_prepare, dimensions, ledger.location)
         _prepared[ledger].add(dimensions)
 
 

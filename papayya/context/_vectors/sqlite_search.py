@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.store_tables import documents, spaces, vectors
 from papayya._ledger.tables import unescaped
-from papayya._util.threads import in_thread, result_of
+from papayya._util.threads import in_thread
 
 KEPT_BYTES = 2 * 2**30
 """Above this total, the least recently searched copies are dropped. The newest copy always stays."""
@@ -62,9 +62,9 @@ async def nearest(ledger: Ledger, collection: str, vector: bytes, k: int) -> lis
         if copy is not None:
             scan = functools.partial(copy.closest, query, k)
             is_small = copy.matrix.size <= _SCANNED_IN_PLACE
-            distances = scan() if is_small else await result_of(in_thread(scan, name="papayya-scan"))
+            distances = scan() if is_small else await in_thread(scan, name="papayya-scan")
             fetch = _FETCH.format(",".join("?" * len(distances)))
-            found = await result_of(ledger.read_inline(fetch, [*distances, collection]))
+            found = await ledger.read_inline(fetch, [*distances, collection])
             revision = found[0][0] if found else None
             rows = [(id, *texts) for _, id, *texts, is_live in found if id and is_live != 0]
             if revision == copy.revision or (is_fresh and len(rows) == len(distances)):
@@ -72,7 +72,7 @@ async def nearest(ledger: Ledger, collection: str, vector: bytes, k: int) -> lis
                     _copies.move_to_end(key)
                 return [(id, *map(unescaped, texts), distances[id]) for id, *texts in rows]
         load = functools.partial(_load, ledger, collection, len(query))
-        copy, is_fresh = await result_of(in_thread(load, name="papayya-scan")), True
+        copy, is_fresh = await in_thread(load, name="papayya-scan"), True
 
 
 def _load(ledger: Ledger, collection: str, dimensions: int) -> _Copy:

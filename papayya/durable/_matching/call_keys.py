@@ -1,16 +1,14 @@
 """Chooses the key under which a call finds its record, or stores a new one."""
 
 import collections
-import logging
 from collections.abc import Iterable, Sequence
 
 from papayya._serialization.digests import digest
+from papayya._util.log import logger
 from papayya.durable._matching.call_arguments import Arguments
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._steps.step_call import Scope
 from papayya.durable.types import TaskEntry
-
-logger = logging.getLogger("papayya")
 
 KEY_FORMAT = 2
 """Stored on each entry. An entry without it has a key that was made from `Arguments.legacy_fingerprint`."""

@@ -1,12 +1,12 @@
 """Applies the user's own checks to a step's result, after the built-in inspection."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from papayya._ledger.limits.run_budget import LOST, UNMADE
 from papayya._statuses import Outcome
 from papayya._util.introspection import is_async, name_of
+from papayya._util.log import logger
 from papayya.durable._attempt.backend import Backend
 from papayya.durable._outcomes.inspectors import SEVERITY, Check, CheckVerdict, Verdict
 from papayya.durable._outcomes.judge import Judge
@@ -15,8 +15,6 @@ from papayya.durable._steps.step_call import Call
 from papayya.durable._steps.waiter import Waiter
 from papayya.models.provider_errors import was_free
 from papayya.models.reply_reader import Reply, read_reply
-
-logger = logging.getLogger("papayya")
 
 
 def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:

@@ -16,6 +16,7 @@ from papayya._serialization import previews, values
 from papayya._statuses import Outcome
 from papayya._util.clock import timestamp
 from papayya._util.introspection import is_async, name_of
+from papayya._util.log import logger
 from papayya._util.threads import post, running_loop
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -38,7 +39,6 @@ from papayya.errors import CreditExhausted, EncodingError, WorkloadPaused, messa
 from papayya.models.provider_errors import classify_provider_error, was_free
 from papayya.models.reply_reader import Reply, read_reply
 
-logger = logging.getLogger("papayya")
 retry_log = logging.getLogger("papayya.retries")
 
 _REFUSED = object()

@@ -1,7 +1,6 @@
 """Serves an app until a signal stops it."""
 
 import asyncio
-import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -9,11 +8,10 @@ from typing import Any
 
 import uvicorn
 
+from papayya._util.log import logger
 from papayya._util.threads import in_thread
 from papayya.errors import SetupError
 from papayya.worker.shutdown import hand_over_hosts
-
-logger = logging.getLogger("papayya")
 
 GRACE_SECONDS = 10
 """How long requests may go on once the server is stopping. Their runs then pass to workers."""

@@ -1,16 +1,13 @@
 """Turns an error into the JSON response that refuses a request."""
 
-import logging
-
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from papayya._redaction import credentials
+from papayya._util.log import logger
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http.bodies import Json
-
-logger = logging.getLogger("papayya")
 
 EXPECTED_ERRORS = (PapayyaAPIError, HTTPException, RequestValidationError, SetupError, ClientDisconnect)
 """The errors that `response_for` takes. Any other is a fault of the server's, and a 500."""

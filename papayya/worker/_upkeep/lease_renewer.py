@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import os
 import sys
 import time
@@ -14,9 +13,8 @@ from subprocess import DEVNULL, PIPE, Popen
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.ownership import hosts
 from papayya._timings import Timings
-from papayya._util.threads import result_of, spawn
-
-logger = logging.getLogger("papayya")
+from papayya._util.log import logger
+from papayya._util.threads import spawn
 
 _STANDBY = Path(hosts.__file__).with_name("standby_renewer.py")
 
@@ -34,7 +32,7 @@ class LeaseRenewer:
         self._lock = asyncio.Lock()
 
     async def start(self) -> None:
-        await result_of(self._ledger.write(hosts.renew, self._host_id, {}))
+        await self._ledger.write(hosts.renew, self._host_id, {})
         self._notify_standby()
 
     def advertise(self, slots: Mapping[str, int]) -> None:
@@ -53,7 +51,7 @@ class LeaseRenewer:
 
     async def renew(self) -> None:
         async with self._lock:  # An earlier renewal that is being retried must not overwrite newer slots.
-            await result_of(self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._slots))
+            await self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._slots)
         self._notify_standby()
 
     def stop_standby(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
@@ -21,12 +20,11 @@ from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
-from papayya._util.threads import result_of
+from papayya._util.log import logger
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio.client import WorkflowExecutionDescription as Description
 
-logger = logging.getLogger("papayya")
 
 _SWEEP_PAGE = 100
 _STARTING_SECONDS = 10
@@ -38,25 +36,25 @@ async def reconcile(workflows: WorkflowClient, row: ItemRow) -> tuple[ItemRow, D
     ledger = workflows.ledger
     workflow = await workflows.describe(row.id)
     if reason := stopped_from_outside(workflow):
-        return await result_of(ledger.write(operator_actions.record_cancellation, row.id, reason)), None
-    if row.host_id is not None and not await result_of(ledger.read(hosts.is_alive, row.host_id)):
-        row = await result_of(ledger.write(leases.evict_dead_host, row.id))
+        return await ledger.write(operator_actions.record_cancellation, row.id, reason), None
+    if row.host_id is not None and not await ledger.read(hosts.is_alive, row.host_id):
+        row = await ledger.write(leases.evict_dead_host, row.id)
         await workflows.send_snapshot(row)
     # The workflow's timer also expires approvals, but only while a process is up to run it.
-    if bool(row.approvals) and await result_of(ledger.read(approval_rows.any_overdue, row.id)):
-        row = await result_of(ledger.write(decisions.expire_approvals, row.id))
+    if bool(row.approvals) and await ledger.read(approval_rows.any_overdue, row.id):
+        row = await ledger.write(decisions.expire_approvals, row.id)
     return row, workflow if is_open(workflow) else None
 
 
 async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow) -> None:
     """Cancel a submitted run whose workflow was stopped, and start a workflow for a run that has none."""
-    if run.host_id is not None and await result_of(workflows.ledger.read(hosts.is_alive, run.host_id)):
+    if run.host_id is not None and await workflows.ledger.read(hosts.is_alive, run.host_id):
         return  # A caller is hosting the run, and will start its workflow afterwards.
     workflow = await workflows.describe(run.id)
     if stopped_from_outside(workflow):
         await operator_actions.cancel_run(workflows, run.id)
     elif not is_open(workflow):
-        latest = await result_of(workflows.ledger.read(run_rows.get, run.id))
+        latest = await workflows.ledger.read(run_rows.get, run.id)
         if latest is not None and not latest.delivered:
             await workflows.start_run(latest)
 
@@ -69,12 +67,12 @@ async def sweep_forever(workflows: WorkflowClient) -> None:
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
-            for run in await result_of(read(run_rows.with_workflows, queue)):
+            for run in await read(run_rows.with_workflows, queue):
                 await _log_errors(run.id, reconcile_run(workflows, run))
                 if is_first_round:  # The run may have been waiting for this very worker.
                     await workflows.wake_run(run.id)
             is_first_round = False
-            page = await result_of(read(open_items, before=before, limit=_SWEEP_PAGE))
+            page = await read(open_items, before=before, limit=_SWEEP_PAGE)
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
             repaired = [await _log_errors(row.id, _repair_item(workflows, row)) for row in page]
             if any(repaired) and before is not None:

@@ -11,7 +11,6 @@ from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
-from papayya._util.threads import result_of
 from papayya.workflows import messages
 
 _WORKFLOWS_CHECKED = 1000
@@ -40,7 +39,7 @@ async def audit(workflows: WorkflowClient) -> Audit:
             found.foreign.append(workflow.id)
         elif owner is not None:
             get = run_rows.get if workflow.workflow_type == messages.RUN_WORKFLOW else item_rows.get
-            if await result_of(ledger.read(get, workflow.id)) is None:
+            if await ledger.read(get, workflow.id) is None:
                 found.unknown.append(workflow.id)
 
     async def check(row: ItemRow) -> None:
@@ -48,12 +47,12 @@ async def audit(workflows: WorkflowClient) -> Audit:
         if workflow is None or workflow.raw_info.status not in _FINISHED or workflow.close_time is None:
             return
         # Skip an item that finished just now, or that was opened again after its workflow had closed.
-        latest = await result_of(ledger.read(item_rows.get, row.id))
+        latest = await ledger.read(item_rows.get, row.id)
         if latest == row and row.updated_at < timestamp(workflow.close_time.timestamp()):
             found.finished.append(row.id)
 
     search = ledger.read(
         item_rows.search, statuses=OPEN, task_queue=workflows.task_queue, limit=_ITEMS_CHECKED
     )
-    await operator_actions.for_each(await result_of(search), check)
+    await operator_actions.for_each(await search, check)
     return found
