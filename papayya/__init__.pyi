@@ -28,18 +28,10 @@ from .client._local_runs.map_and_iter import iter as iter
 from .client._local_runs.map_and_iter import map as map
 from .client.agent_decorator import agent, schedule, trigger
 from .client.client import Client, Papayya, RunResult, papayya
-from .context import (
-    Cache,
-    Knowledge,
-    KnowledgeMatch,
-    Memory,
-    MemoryCache,
-    MemoryMatch,
-    Session,
-    SessionNotFound,
-    SQLiteCache,
-    SQLiteSession,
-)
+from .context import Session, SessionNotFound, SQLiteSession
+from .context.caches import Cache, MemoryCache, SQLiteCache
+from .context.knowledge import Knowledge, KnowledgeMatch
+from .context.memory import Memory, MemoryMatch
 from .durable._outcomes.inspectors import CheckVerdict
 from .durable._outcomes.judge import llm_judge
 from .durable.decorators import (

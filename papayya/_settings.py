@@ -30,11 +30,10 @@ class Settings:
             temporal["TEMPORAL_API_KEY"] = api_key
         url = os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}"
         scheme, _, path = url.partition(":///")
+        is_sqlite = path and scheme.partition("+")[0] == "sqlite"
         return cls(
             home=home,
-            database_url=f"sqlite:///{project.locate(path)}"
-            if path and scheme.partition("+")[0] == "sqlite"
-            else url,
+            database_url=f"sqlite:///{project.locate(path)}" if is_sqlite else url,
             task_queue=os.environ.get("PAPAYYA_TASK_QUEUE") or "papayya",
             temporal_env=tuple(sorted((name, value) for name, value in temporal.items() if value)),
         )

@@ -16,7 +16,6 @@ from papayya._ledger.commands import decisions, resumes, submissions
 from papayya._ledger.commands.decisions import RUN_CANCELLED, Decision
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
@@ -44,12 +43,12 @@ async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -
             raise error
 
 
-def record_cancellation(db: sa.Connection, id: str, reason: str) -> ItemRow:
+def record_cancellation(db: sa.Connection, id: str, reason: str) -> item_rows.ItemRow:
     """Cancel an item in the ledger, without signalling. The reason is the request's id, so it can repeat."""
     return decisions.apply_from_signal(db, id, Decision("cancel", reason), reason)[0]
 
 
-async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision) -> ItemRow:
+async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision) -> item_rows.ItemRow:
     """Apply a decision in the ledger, which needs no worker, and then signal the item's workflow.
 
     Raises `WrongState` if the ledger refuses it. Once it is written it stands, so a signal that cannot be
@@ -78,7 +77,7 @@ async def send_unsent(workflows: WorkflowClient) -> None:
     await for_each(found, lambda pair: _send(workflows, *pair))
 
 
-async def _send(workflows: WorkflowClient, row: ItemRow, signal: decisions.UnsentDecision) -> None:
+async def _send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision) -> None:
     """Signal only the decision's ids. What a person typed stays in the ledger, out of Temporal's history."""
     if signal.action == "cancel":
         is_open = await workflows.cancel(row.id)
@@ -132,7 +131,7 @@ async def _apply_to_all(
     """Apply a decision to every admitted item that matches. Returns how many accepted it."""
     read, count, before = workflows.ledger.read, 0, None
 
-    async def act(row: ItemRow) -> None:
+    async def act(row: item_rows.ItemRow) -> None:
         nonlocal count
         if decision.action == "cancel" or not row.detached:  # Only its caller can resume a detached item.
             with contextlib.suppress(PapayyaAPIError):  # The item's status has changed meanwhile.

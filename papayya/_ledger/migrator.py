@@ -1,4 +1,4 @@
-"""Brings a ledger's tables up to this version's schema."""
+"""Brings a ledger's tables up to this version's schema, and checks that they can be written to."""
 
 import uuid
 from pathlib import Path
@@ -43,3 +43,8 @@ def upgrade(db: sa.Connection, location: str) -> str:
         ledger_id = str(uuid.uuid4())
         db.execute(identity.insert(), {"id": ledger_id})
     return ledger_id
+
+
+def probe_write(db: sa.Connection) -> None:
+    """Make a write that changes nothing, to find out whether the ledger can be written to."""
+    db.execute(identity.update().values(id=identity.c.id))

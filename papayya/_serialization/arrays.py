@@ -265,7 +265,6 @@ def _is_numbered(index: Any) -> bool:
 
 def _labelled(labels: list[Any], cells: list[Any]) -> Any:
     """A dict, or a list of pairs if a dict would lose the cells whose labels repeat."""
-    by_label = {str(label): cell for label, cell in zip(labels, cells, strict=True)}
-    return (
-        by_label if len(by_label) == len(cells) else [list(pair) for pair in zip(labels, cells, strict=True)]
-    )
+    pairs = list(zip(labels, cells, strict=True))
+    by_label = {str(label): cell for label, cell in pairs}
+    return by_label if len(by_label) == len(cells) else [list(pair) for pair in pairs]

@@ -1,10 +1,9 @@
 """Finds the class that a stored value names, among those already imported. Nothing is imported by name."""
 
 import sys
-import typing
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from papayya._serialization.moved_classes import current_name
 
@@ -41,7 +40,7 @@ def find_class(name: str, declared: Any = None) -> type | None:
 def _classes_in(annotation: Any) -> Iterator[type]:
     if isinstance(annotation, type):
         yield annotation
-    for argument in typing.get_args(annotation):
+    for argument in get_args(annotation):
         yield from _classes_in(argument)
 
 

@@ -10,7 +10,6 @@ A description is an encoded value (see `values`). A part that is not plain data 
 | `a` | For an object of the user's own class, a digest of each attribute |
 """
 
-import collections.abc
 import contextlib
 import copyreg
 import hashlib
@@ -18,7 +17,7 @@ import inspect
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -178,9 +177,9 @@ def _primary_key(value: Any) -> Any:
 
 def _state_of(value: Any) -> Any:
     """The state that `copy` would use. Every class can give it, unless it holds a live resource."""
-    if isinstance(value, collections.abc.Mapping):
+    if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, collections.abc.Sequence):
+    if isinstance(value, Sequence):
         return list(value)
     reduced = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))(value)
     if isinstance(reduced, str):

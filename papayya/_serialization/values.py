@@ -371,18 +371,14 @@ def _rebuild_model(cls: type[pydantic.BaseModel], content: dict[str, Any], tree:
             fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
     extra = {name: part for name, part in content.items() if name not in fields}
     private = {name: attribute.get_default() for name, attribute in cls.__private_attributes__.items()}
+    defaults = {name: part for name, part in private.items() if part is not PydanticUndefined}
     model = cls.__new__(cls)
     model.__setstate__(
         {
             "__dict__": fields,
             "__pydantic_fields_set__": set(content) - set(tree.get("u", ())),
             "__pydantic_extra__": extra if cls.model_config.get("extra") == "allow" else None,
-            "__pydantic_private__": {
-                **{name: part for name, part in private.items() if part is not PydanticUndefined},
-                **decode(tree.get("p", {})),
-            }
-            if private
-            else None,
+            "__pydantic_private__": defaults | decode(tree.get("p", {})) if private else None,
         }
     )
     return model
@@ -407,10 +403,8 @@ def restore_classes(value: Any, declared: Any) -> Any:
         return value
     value = decode(encode(value), declared)
     if declared is not None and _has_stand_in(value):
-        try:
+        with contextlib.suppress(pydantic.ValidationError, pydantic.PydanticUserError):
             return pydantic.TypeAdapter(declared).validate_python(value)
-        except (pydantic.ValidationError, pydantic.PydanticUserError):
-            pass
     return value
 
 

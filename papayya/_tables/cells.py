@@ -139,10 +139,8 @@ def _parse_date(text: str, *, day_first: bool) -> datetime | None:
 
     try:
         with warnings.catch_warnings(action="error"):  # dateutil only warns of an unknown time zone.
-            one, other = (
-                parser.parse(text, dayfirst=day_first, default=filler)
-                for filler in (datetime(2000, 1, 1), datetime(2004, 3, 2))
-            )
+            fillers = datetime(2000, 1, 1), datetime(2004, 3, 2)
+            one, other = (parser.parse(text, dayfirst=day_first, default=filler) for filler in fillers)
     except (ValueError, OverflowError, Warning):
         return None
     return one if one == other else None  # If they differ, part of the date came from the filler.

@@ -69,10 +69,8 @@ def _schema(hint: Any) -> dict[str, Any]:
 
 def _options(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schemas of the types that a value may have, apart from null."""
-    options = [
-        root.get("$defs", {}).get(each.get("$ref", "").rpartition("/")[2], each)
-        for each in schema.get("anyOf", [schema])
-    ]
+    definitions, choices = root.get("$defs", {}), schema.get("anyOf", [schema])
+    options = [definitions.get(each.get("$ref", "").rpartition("/")[2], each) for each in choices]
     return [option for option in options if option.get("type") != "null"]
 
 
@@ -81,11 +79,8 @@ def _column(schema: dict[str, Any], root: dict[str, Any]) -> Column:
     kinds = [option.get("format") or option.get("type") for option in options]
     if len(options) == 1 and options[0].get("type") == "string" and "enum" in options[0]:
         return Column("choice", tuple(options[0]["enum"]))
-    if kinds in (
-        ["number", "string"],
-        ["number", "integer"],
-        ["integer", "number"],
-    ):  # A Decimal is the first.
+    # A Decimal is described as a number or a string.
+    if kinds in (["number", "string"], ["number", "integer"], ["integer", "number"]):
         return Column("number")
     kind: Any = kinds[0] if len(kinds) == 1 else None
     return Column(kind if kind in ("integer", "number", "date", "date-time", "boolean") else "text")

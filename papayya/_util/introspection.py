@@ -3,9 +3,8 @@
 import functools
 import inspect
 import sys
-import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 from typing_extensions import Format, get_annotations
 
@@ -48,7 +47,7 @@ def hints_of(fn: Callable[..., Any]) -> dict[str, Any]:
         holder = type("Holder", (), {"__annotations__": {name: annotation}})
         try:
             scope = getattr(inspect.unwrap(fn), "__globals__", {})
-            hints.update(typing.get_type_hints(holder, scope, {}, include_extras=True))
+            hints.update(get_type_hints(holder, scope, {}, include_extras=True))
         except Exception:  # An annotation is an expression, and may raise anything.
             continue
     return hints

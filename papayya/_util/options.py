@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 from urllib.parse import urlsplit
 
 from papayya.errors import SetupError
@@ -20,6 +20,12 @@ class MustBe:
 
     def __init__(self, description: str, **constraints: Any) -> None:
         self.description, self.constraints = description, constraints
+
+
+Concurrency = Annotated[int, MustBe("a whole number, 1 or more", ge=1)]
+# The upper bound of these two is the largest number that the ledger can hold.
+Count = Annotated[int | None, MustBe("a whole number, 1 or more", ge=1, lt=2**31)]
+CountOrZero = Annotated[int | None, MustBe("a whole number, 0 or more", ge=0, lt=2**31)]
 
 
 def check_options(what: str, given: Mapping[str, object], options: Any) -> None:
@@ -47,6 +53,8 @@ def check_value(name: str, value: object, annotation: Any, error: _Error = Value
 
 
 def _fits(value: object, kind: Any, rule: MustBe) -> bool:
+    if value is None and type(None) in get_args(kind):  # An omitted option need not wait for a validator.
+        return True
     try:
         checked = _validator(kind, rule).validate_python(value)
     except ValueError:
@@ -61,12 +69,6 @@ def _validator(kind: Any, rule: MustBe) -> Any:
 
     config = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
     return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**rule.constraints)], config=config)
-
-
-def check_count(what: str, value: object, lowest: int = 1, error: _Error = ValueError) -> None:
-    """Raise `error` unless the value is `None`, or a whole number that the ledger can hold."""
-    if value is not None and (type(value) is not int or not lowest <= value < 2**31):
-        raise error(f"{what} must be a whole number, {lowest} or more, not {value!r}.")
 
 
 def whole_number(text: str) -> int | None:

@@ -37,8 +37,7 @@ class CallbackSender:
         delay, final = None, info.attempt >= MAX_TRIES
         try:
             async with asyncio.timeout(TRY_SECONDS):
-                posted = in_thread(lambda: _post(url, record, headers), name="papayya-post")
-                response = await posted
+                response = await in_thread(lambda: _post(url, record, headers), name="papayya-post")
         except Exception as error:  # Its message may quote the URL, which may hold a secret.
             problem = f"no answer ({type(error).__name__})"
         else:

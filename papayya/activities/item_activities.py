@@ -16,7 +16,6 @@ from papayya._ledger.commands import decisions
 from papayya._ledger.ownership import claims, leases
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.approval_rows import Ruling
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._serialization import digests, values
@@ -38,9 +37,9 @@ Its arguments are the item's id, the agent's name, and whether to claim an item 
 """
 
 
-def submitted_row(id: str, agent: str, task_queue: str, **fields: Any) -> ItemRow:
+def submitted_row(id: str, agent: str, task_queue: str, **fields: Any) -> item_rows.ItemRow:
     """The row of a new item that belongs to no run, and waits for a worker."""
-    row = ItemRow(id=id, run_id=id, agent=agent, task_queue=task_queue, **fields)
+    row = item_rows.ItemRow(id=id, run_id=id, agent=agent, task_queue=task_queue, **fields)
     return dataclasses.replace(row, status=ItemStatus.QUEUED, submitted=True, call_style="input")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from papayya import errors
 from papayya._util.introspection import is_async
 from papayya._util.log import logger
-from papayya._util.threads import AwaitableFuture, in_thread
+from papayya._util.threads import AwaitableFuture, in_thread, set_within
 from papayya.errors import CreditExhausted, ItemCancelled, OperatorError, StepLimitExceeded, WorkloadPaused
 
 ITEM_ERRORS = (OperatorError, WorkloadPaused, CreditExhausted, ItemCancelled, StepLimitExceeded)
@@ -31,11 +31,8 @@ async def after_earlier_threads(tool_call: Hashable) -> AsyncIterator[None]:
     for thread in [thread for thread, owner in _threads.copy().items() if owner == tool_call]:
         with contextlib.suppress(Exception):
             await thread
-    token = _current_call.set(tool_call)
-    try:
+    with set_within(_current_call, tool_call):
         yield
-    finally:
-        _current_call.reset(token)
 
 
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +68,7 @@ class ToolTries:
 def _start(fn: Callable[[], Any]) -> AwaitableFuture[Any]:
     thread = in_thread(fn, name="papayya-call")
     _threads[thread] = _current_call.get()
-    thread.add_done_callback(_threads.pop)
+    thread.add_done_callback(lambda _: _threads.pop(thread))
     return thread
 
 

@@ -5,9 +5,8 @@ The turn loop depends on these classes. `Agent` builds on both the loop and `Age
 
 import contextlib
 import copy
-import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from papayya._util.introspection import signature_of
@@ -38,7 +37,7 @@ class Subagent:
 
     def __call__(self, *, tool_name: str | None = None, tool_description: str | None = None) -> "Subagent":
         """Return a copy whose tool has this name and description."""
-        return dataclasses.replace(self, tool_name=tool_name, tool_description=tool_description)
+        return replace(self, tool_name=tool_name, tool_description=tool_description)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from papayya._util.introspection import signature_of
+from papayya._util.threads import set_within
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.definition import AgentDefinition, Subagent, Transfer
 from papayya.agents.guardrails import BoundGuardrail
@@ -29,16 +30,14 @@ def link(agent: AgentDefinition) -> bool:
     built = _under_construction.get() or {}
     if is_root := built.get(type(agent)) is not agent:
         built = {type(agent): agent}
-    token, agent._transfers = _under_construction.set(built), []
-    try:
+    agent._transfers = []
+    with set_within(_under_construction, built):
         for entry in _entries(agent):
             target = built.get(entry.agent) or _build(entry.agent, built)
             if entry.mode == "handoff":
                 agent._transfers.append(_transfer_to(target, entry.tool_name, entry.tool_description))
             else:
                 add_own_tool(agent, delegate_to(target, entry.tool_name, entry.tool_description))
-    finally:
-        _under_construction.reset(token)
     agent.handoffs = [transfer.target for transfer in agent._transfers]
     return is_root
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from temporalio.service import RPCError
 
-from papayya._ledger.commands import write_probe
+from papayya._ledger import migrator
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
@@ -82,7 +82,7 @@ def _check_ledger(connections: Connections) -> Generator[Finding, None, Ledger |
     """Yield the findings, and return the ledger if it can be written to."""
     try:
         ledger = connections.run(connections.ledger())
-        ledger.write(write_probe.rewrite_identity).result()
+        ledger.write(migrator.probe_write).result()
     except SETUP_ERRORS as error:
         yield problem("ledger", str(error))
         return None
@@ -160,7 +160,8 @@ def _check_agent(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
             yield problem("keys", f"the trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
     if spec.agent_class is None:
         return
-    from papayya.agents.subagents import reachable_agents  # It is slow to import, and often not needed.
+    from papayya.agents.subagents import reachable_agents  # These are slow to import, and often not needed.
+    from papayya.agents.tools.mcp_servers import missing_program
 
     for agent in reachable_agents(spec.agent_class()):
         model = NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
@@ -174,20 +175,17 @@ def _check_agent(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
         if cost_of(Reply(model=(name := name_of(model)), total_tokens=0)) is None:
             yield warning("prices", f"{name} has none, so a budget would pause it. Call papayya.set_price().")
         for server in agent.mcp_servers:
-            command = getattr(server, "_command", None)
-            if command and not (server._cwd or shutil.which(command[0])):
-                yield problem("mcp", f"there is no program {command[0]!r}. Install it, or correct PATH.")
+            if program := missing_program(server):
+                yield problem("mcp", f"there is no program {program!r}. Install it, or correct PATH.")
 
 
 def _check_searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:
     """Check the memory and the knowledge that the agent searches, by itself or through a tool."""
-    from papayya.context import Knowledge, Memory, setup_checks  # Likewise slow to import.
+    from papayya.agents._loop.retrieval_step import searched_by  # These are slow to import too.
+    from papayya.context import Knowledge, setup_checks
 
-    by_tool = {"search_memory": Memory, "search_knowledge": Knowledge}
-    of_tools = [by_tool[tool.name]() for tool in agent._own_tools if tool.name in by_tool]
-    for used in (agent.memory, agent.knowledge, *of_tools):
-        if isinstance(used, Memory | Knowledge):
-            setup_checks.check_embeddings(used, ledger)
+    for used in searched_by(agent):
+        setup_checks.check_embeddings(used, ledger)
         if isinstance(used, Knowledge):
             path, files = setup_checks.knowledge_files(used)
             if not files:

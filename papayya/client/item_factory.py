@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from papayya._settings import Settings
 from papayya._util.display_text import SURROGATE
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -44,7 +43,7 @@ def host_item(
     if config.store is not None:
         opener = LocalBackend.opener(config.store)
     else:
-        connections = connections or Connections.of(Settings.load())
+        connections = connections or Connections.current()
         opener = connections.item_opener(agent, call_style, direct=direct, identity=identity)
     limits = agent.limits if agent else None
     return Item._on(ItemAttempt(checkpoint, opener, limits=limits, resuming=resuming))

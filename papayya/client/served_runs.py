@@ -11,7 +11,6 @@ from sqlalchemy import Connection
 from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._serialization import digests, previews, values
 from papayya.agents._loop.step_notes import usage_in
 from papayya.agents._run.record_groups import ROOT_GROUP
@@ -23,14 +22,14 @@ from papayya.models.interface import Usage
 
 @dataclass(frozen=True)
 class StoredRun:
-    row: ItemRow
+    row: item_rows.ItemRow
     input: Any
     has_live_host: bool
 
 
 @dataclass(frozen=True)
 class ResumableRun:
-    row: ItemRow
+    row: item_rows.ItemRow
     input: Any
     approvals: list[approval_rows.Approval]
     """Every request for approval that the run has made, decided or not."""
@@ -56,7 +55,7 @@ class ServedRuns(Resource):
         """Read what a resume needs. If the run's host has died, this frees the run for another."""
         return await (await Database().open()).write(_prepare_resume, id, agent)
 
-    async def submit_once(self, row: ItemRow, input_text: str, input_tree: Any) -> bool:
+    async def submit_once(self, row: item_rows.ItemRow, input_text: str, input_tree: Any) -> bool:
         """Submit what `submission.new_item` made, unless its id is taken. Returns whether it was new."""
         workflows = await self._workflows()
         # If Temporal then fails, the item stays stored. The next delivery, or a worker's sweep, starts it.

@@ -66,7 +66,8 @@ class SubmissionPages:
             )
             row, text, _ = new_item(config, given["input"], run.task_queue or "")
         self._per_tenant[row.partition_key] += 1
-        self._page.append((row.at_queue_position(self._per_tenant[row.partition_key]), text))
+        position = self._per_tenant[row.partition_key]
+        self._page.append((dataclasses.replace(row, queue_position=position), text))
         self._characters += len(text)
         return len(self._page) >= _PAGE_ITEMS or self._characters >= _PAGE_CHARACTERS
 

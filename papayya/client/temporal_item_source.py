@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from papayya._control import operator_actions
 from papayya._ledger.commands.decisions import Decision
 from papayya._ledger.rows.approval_rows import Ruling
-from papayya._settings import Settings
 from papayya.client.item_factory import host_item
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, CallStyle
@@ -18,7 +17,7 @@ class OnTemporal:
     """The `ItemSource` that an `Agent` uses, unless a test has replaced it."""
 
     def __init__(self) -> None:
-        self._connections = Connections.of(Settings.load())
+        self._connections = Connections.current()
 
     def item(
         self,

@@ -12,9 +12,8 @@ from starlette.routing import Route
 
 from papayya._settings import Settings
 from papayya._util import display_text
-from papayya.dashboard import access, buttons
+from papayya.dashboard import access, buttons, pages
 from papayya.dashboard.page_request import DashboardClient, PageRequest, parse_fields
-from papayya.dashboard.pages import agents, evals, inbox, items, runs, search, sessions, traces
 from papayya.dashboard.renderer import pretty, templates
 from papayya.errors import NotFound, PapayyaAPIError, SetupError
 from papayya.serve._http import api_keys
@@ -25,19 +24,19 @@ MAX_FORM_BYTES = 4 * 2**20
 
 # Each page's path, with its template and the function that gives the template's variables.
 _PAGES: dict[str, tuple[str, Callable[[PageRequest], Awaitable[dict[str, Any]]]]] = {
-    "/": ("runs", runs.runs),
-    "/run": ("run", runs.run),
-    "/item": ("item", items.item),
-    "/search": ("search", search.search),
-    "/agents": ("agents", agents.agents),
-    "/inbox": ("inbox", inbox.inbox),
-    "/cluster": ("cluster", inbox.cluster),
-    "/sessions": ("sessions", sessions.sessions),
-    "/session": ("session", sessions.session),
-    "/traces": ("traces", traces.traces),
-    "/trace": ("trace", traces.trace),
-    "/evals": ("evals", evals.reports),
-    "/eval": ("eval", evals.report),
+    "/": ("runs", pages.runs),
+    "/run": ("run", pages.run),
+    "/item": ("item", pages.item),
+    "/search": ("search", pages.search),
+    "/agents": ("agents", pages.agents),
+    "/inbox": ("inbox", pages.inbox),
+    "/cluster": ("cluster", pages.cluster),
+    "/sessions": ("sessions", pages.sessions),
+    "/session": ("session", pages.session),
+    "/traces": ("traces", pages.traces),
+    "/trace": ("trace", pages.trace),
+    "/evals": ("evals", pages.reports),
+    "/eval": ("eval", pages.report),
 }
 _BUTTONS = {
     "/do/approve": buttons.approve,
@@ -91,7 +90,7 @@ class _Dashboard:
         if is_press and path in _BUTTONS:
             return await self._press(request, path, parsed)
         if not is_press and path == "/value":
-            return PlainTextResponse(display_text.readable(pretty(await items.value(parsed))))
+            return PlainTextResponse(display_text.readable(pretty(await pages.value(parsed))))
         if is_press or path not in _PAGES:
             raise NotFound("There is no such page.")
         template, page = _PAGES[path]

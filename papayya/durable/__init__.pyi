@@ -6,13 +6,7 @@ from .item import Item, PapayyaRun
 from .stores.file_store import FileStore
 from .stores.memory_store import MemoryStore
 from .stores.sqlite_store import SQLiteStore
-from .types import (
-    CheckpointStore,
-    DurableRunConfig,
-    DurableRunResult,
-    RunCheckpoint,
-    TaskEntry,
-)
+from .types import CheckpointStore, DurableRunConfig, DurableRunResult, RunCheckpoint, TaskEntry
 
 papayya = _client.papayya
 

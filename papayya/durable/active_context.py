@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from papayya._util.threads import set_within
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps.step_call import Scope
 
@@ -70,28 +71,18 @@ def log_location() -> LogLocation:
     return _run_id_of(frame.attempt), frame.attempt.id, frame.scope.call.name if frame.scope.call else None
 
 
-@contextlib.contextmanager
-def logging_about(attempt: ItemAttempt, step: str | None = None) -> Iterator[None]:
+def logging_about(attempt: ItemAttempt, step: str | None = None) -> contextlib.AbstractContextManager[None]:
     """Attribute the log records in this block to an item and a step, whatever item is active."""
-    token = _location.set((_run_id_of(attempt), attempt.id, step))
-    try:
-        yield
-    finally:
-        _location.reset(token)
+    return set_within(_location, (_run_id_of(attempt), attempt.id, step))
 
 
 def _run_id_of(attempt: ItemAttempt) -> str:
     return attempt.checkpoint.invocation_id or attempt.id
 
 
-@contextlib.contextmanager
-def outside() -> Iterator[None]:
+def outside() -> contextlib.AbstractContextManager[None]:
     """Have no item be active in this block, so that a step is a plain call."""
-    token = _frame.set(None)
-    try:
-        yield
-    finally:
-        _frame.reset(token)
+    return set_within(_frame, None)
 
 
 def in_body(item: ItemHandle) -> contextlib.AbstractContextManager[None]:

@@ -36,9 +36,8 @@ def default_version() -> str:
 @functools.cache
 def _git_hash() -> str | None:
     try:
-        git = subprocess.run(
-            ["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True, timeout=5
-        )
+        command = ["git", "rev-parse", "--short", "HEAD"]
+        git = subprocess.run(command, capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return git.stdout.strip() if git.returncode == 0 else None
@@ -137,9 +136,8 @@ class AgentSpec:
                 f"Give it the keys or columns {', '.join(required)}."
             )
         given = [name for name in names if name in input]
-        return {
-            n: self._convert(n, input[n]) for n in given if n in required or not self._is_gap(n, input[n])
-        }
+        kept = (name for name in given if name in required or not self._is_gap(name, input[name]))
+        return {name: self._convert(name, input[name]) for name in kept}
 
     def _is_gap(self, name: str, value: Any) -> bool:
         """Whether the value is a blank cell for a parameter that takes no text, and so means no value."""

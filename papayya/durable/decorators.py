@@ -202,9 +202,8 @@ async def _sleep(seconds: float, waiter: Waiter) -> Any:
             should_park = can_park and left > PARK_AFTER_SECONDS
             # Parking unwinds the whole body, so it waits until nothing else in the body is going on.
             if should_park and attempt.is_idle:
-                attempt.stop(
-                    Ending(status=AttemptStatus.SLEEPING, reason=_sleeping(deadline), wake_at=deadline)
-                )
+                asleep = Ending(status=AttemptStatus.SLEEPING, reason=_sleeping(deadline), wake_at=deadline)
+                attempt.stop(asleep)
             next_state = attempt.released if attempt.calls.stopped.done() else attempt.calls.stopped
             await waiter.sleep(min(left, 1 if should_park else 3600), unless=next_state)
     await attempt.raise_if_stopped(scope, waiter)

@@ -9,12 +9,12 @@ from papayya.durable.types import DurableRunConfig, RunCheckpoint
 MAX_ID_BYTES = 256
 
 
-def check_id(what: str, value: object) -> None:
-    """Raise `ValueError` unless the value can be an id. `what` names it in the message."""
+def check_id(what: str, value: object, error: type[Exception] = ValueError) -> None:
+    """Raise `error` unless the value can be an id. `what` names it in the message."""
     if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{what} must be a non-empty string, not {value!r}.")
+        raise error(f"{what} must be a non-empty string, not {value!r}.")
     if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
-        raise ValueError(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
+        raise error(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
 
 
 def check_agent_name(name: object) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from papayya._util.options import check_count
+from papayya._util.options import CountOrZero, check_value
 from papayya.durable._outcomes.inspectors import Check
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
@@ -22,7 +22,7 @@ class Limits:
         for option in ("max_steps", "max_duration_seconds"):
             if (limit := getattr(self, option)) is not None and not limit > 0:
                 raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
-        check_count("pause_after_degraded", self.pause_after_degraded, 0)
+        check_value("pause_after_degraded", self.pause_after_degraded, CountOrZero)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

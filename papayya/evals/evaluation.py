@@ -1,6 +1,7 @@
 """Carries out `Agent.evaluate`, as a local run with one item for each case."""
 
 import contextlib
+import inspect
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +14,11 @@ from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._serialization import digests
+from papayya._serialization import digests, values
 from papayya._settings import Settings
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
+from papayya._util.options import Concurrency, check_value
 from papayya.agents._evaluation.cases import Case, Dataset
 from papayya.agents._evaluation.reports import CaseReport, Report
 from papayya.agents._json_data import as_data
@@ -28,8 +30,10 @@ from papayya.agents._run.runner import Runner
 from papayya.agents._setup import setting_checks
 from papayya.agents.definition import AgentDefinition
 from papayya.agents.run_result import Run
+from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.client.client import AsyncResources
+from papayya.context import Knowledge, Memory
 from papayya.durable import active_context
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.durable.agent_spec import AgentSpec
@@ -38,8 +42,8 @@ from papayya.durable.item_limits import Limits
 from papayya.durable.stores.memory_store import MemoryStore
 from papayya.errors import OperatorError, PapayyaAPIError, UserError, message_of
 from papayya.evals import metrics, report_store
-from papayya.evals.agent_fingerprint import describe
 from papayya.models.interface import Model, Usage
+from papayya.models.providers import name_of
 from papayya.tracing import Trace, trace_store
 
 
@@ -65,17 +69,13 @@ class Evaluation:
         self._inputs = [_as_input(case) for case in self._cases]
 
     async def run(self, *, concurrency: int, budget_usd: float | None, run_id: str | None) -> Report:
-        if type(concurrency) is not int or concurrency < 1:
-            raise UserError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+        check_value("concurrency", concurrency, Concurrency, UserError)
         if run_id:
-            try:
-                check_id("run_id", run_id)
-            except ValueError as error:
-                raise UserError(str(error)) from None
+            check_id("run_id", run_id, UserError)
         # With a name of its own and `direct`, its failures count toward no fence, not even the agent's.
         limits = Limits(pause_after_degraded=0)
         spec = AgentSpec(name=f"{self._agent.name}.eval", fn=self._grade, limits=limits)
-        source = f"evaluation {digests.digest([describe(self._agent), self._judge.model, self._inputs])}"
+        source = f"evaluation {digests.digest([_describe(self._agent), self._judge.model, self._inputs])}"
         ledger, is_offline = await Database().open(), not _runtime.current().services.is_durable
         id = run_id or await ledger.read(_interrupted_run, spec.name, source)
         cap, size = None if is_offline else budget_usd, len(self._cases)
@@ -150,3 +150,39 @@ def _finish(db: sa.Connection, agent: str, cases: list[CaseReport], run_id: str)
     report_store.save(db, report)
     run_rows.update(db, run_id, delivered=True)
     return report
+
+
+def _describe(root: AgentDefinition) -> Any:
+    """Everything about an agent and its subagents that a grade depends on, as plain data.
+
+    Its digest is stored with the evaluation's run. If its layout changes, interrupted evaluations start over.
+    """
+    guardrails = [[each.phase, _code(each.predicate)] for each in reachable_guardrails(root)]
+    return [[_settings(agent) for agent in reachable_agents(root)], guardrails]
+
+
+def _settings(agent: AgentDefinition) -> Any:
+    instructions, output_type = _code(agent.instructions), _code(agent.output_type)
+    return [
+        [name_of(agent.model), instructions, output_type, vars(agent.model_settings)],
+        [agent.name, agent.max_turns, agent.max_tokens, agent.timeout, agent.budget_usd],
+        [_code(each) for each in (agent.memory, agent.knowledge, agent.compactor)],
+        [[tool.name, tool.description, _code(tool._func), _code(_approval(tool))] for tool in agent.tools],
+        [server._key for server in agent.mcp_servers],
+    ]
+
+
+def _approval(tool: Any) -> Any:
+    return getattr(tool.needs_approval, "_func", tool.needs_approval)
+
+
+def _code(value: Any) -> Any:
+    """A function's or class's source, with the strings that it refers to. Otherwise, a value's digest."""
+    if isinstance(value, Memory | Knowledge):
+        return [value.model, value.dimensions, str(getattr(value, "directory", ""))]
+    with contextlib.suppress(TypeError, OSError, ValueError):
+        used = inspect.getclosurevars(value) if inspect.isfunction(value) else None
+        variables = {**used.globals, **used.nonlocals} if used else {}
+        # A string may be a prompt. Other values may be state, which differs from one start to the next.
+        return [inspect.getsource(value), {name: v for name, v in variables.items() if isinstance(v, str)}]
+    return digests.fingerprint(values.encode_lossy(value))

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
 from papayya._serialization import values
-from papayya._util.options import check_count
+from papayya._util.options import CountOrZero, check_value
 from papayya.agents._evaluation.cases import Case, key_of
 from papayya.agents._evaluation.reports import CaseReport, EvaluationResult, Report, Status
 from papayya.agents._json_data import storable
@@ -56,7 +56,7 @@ class _Reports:
         return next(iter(await self._read(1, id=run_id)), None)
 
     async def list(self, *, limit: int = 20, agent: str | None = None) -> builtins.list[Report]:
-        check_count("limit", limit, 0)
+        check_value("limit", limit, CountOrZero)
         return await self._read(limit, **({} if agent is None else {"agent": agent}))
 
     async def _read(self, limit: int, **which: str) -> builtins.list[Report]:

@@ -125,9 +125,8 @@ def was_free(exc: BaseException) -> bool:
 
 def is_transport_error(exc: BaseException) -> bool:
     """Whether the error came from the connection or from an SDK, and not from the caller's code."""
-    return isinstance(exc, ConnectionError | TimeoutError) or any(
-        cls.__name__ in _TRANSPORT_ERRORS for cls in type(exc).__mro__
-    )
+    has_known_name = any(cls.__name__ in _TRANSPORT_ERRORS for cls in type(exc).__mro__)
+    return has_known_name or isinstance(exc, ConnectionError | TimeoutError)
 
 
 def is_transient_status(status: int) -> bool:

@@ -48,9 +48,8 @@ class Reply:
 def field(value: Any, *path: str | int) -> Any:
     """Follow attributes, keys and indexes, giving `None` wherever the path ends early."""
     for part in path:
-        if hasattr(
-            type(value), "__array__"
-        ):  # A DataFrame has its columns as attributes, but is not a reply.
+        # A DataFrame has its columns as attributes, but is not a reply.
+        if hasattr(type(value), "__array__"):
             return None
         try:
             if isinstance(part, int):
@@ -72,19 +71,15 @@ def read_reply(response: Any) -> Reply:
     """Read a response from any provider, recognising it by its shape. This never raises."""
     if type(response) in (str, int, float, bool, type(None)):
         return Reply()
-    if field(response, "usage_metadata", "prompt_token_count") is not None or _has_list(
-        response, "candidates"
-    ):
+    has_input_tokens = _has_tokens(response, "input")
+    has_gemini_usage = field(response, "usage_metadata", "prompt_token_count") is not None
+    if has_gemini_usage or _has_list(response, "candidates"):
         reply = _gemini(response)
-    elif field(response, "object") == "response" or (
-        _has_list(response, "output") and _has_tokens(response, "input")
-    ):
+    elif field(response, "object") == "response" or (_has_list(response, "output") and has_input_tokens):
         reply = _responses(response)
     elif _has_list(response, "choices") or _has_tokens(response, "prompt"):
         reply = _chat(response)
-    elif _has_tokens(response, "input") or (
-        _has_list(response, "content") and field(response, "stop_reason")
-    ):
+    elif has_input_tokens or (_has_list(response, "content") and field(response, "stop_reason")):
         reply = _anthropic(response)
     else:
         return Reply()
@@ -162,9 +157,9 @@ def _gemini(response: Any) -> Reply:
     content = field(candidate, "content")
     parts = [part for part in _list(field(content, "parts")) if not field(part, "thought")]
     text = _join(parts)
-    has_action = any(
-        field(p, name) for p in parts for name in ("function_call", "inline_data", "executable_code")
-    )
+    actions = ("function_call", "inline_data", "executable_code")
+    has_action = any(field(part, name) for part in parts for name in actions)
+    has_place = content is not None or field(response, "candidates") == []
     blocked = field(response, "prompt_feedback", "block_reason")
     return Reply(
         shape="gemini",
@@ -177,9 +172,7 @@ def _gemini(response: Any) -> Reply:
         extra_input_tokens=_count(usage, "tool_use_prompt_token_count") or 0,
         extra_output_tokens=_count(usage, "thoughts_token_count") or 0,
         text=text,
-        empty=(content is not None or field(response, "candidates") == [])
-        and not has_action
-        and not text.strip(),
+        empty=has_place and not has_action and not text.strip(),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn, TypedDict, Unpack
 from papayya import _runtime
 from papayya._redaction import active_policy
 from papayya._util.options import MustBe, check_value, refuse_unknown
+from papayya._util.threads import set_within
 from papayya.errors import UserError
 from papayya.tracing.exporters import TraceExporter
 
@@ -78,11 +79,8 @@ class observe:
 
 @contextlib.contextmanager
 def _overriding(options: dict[str, Any]) -> Iterator[None]:
-    token = active_policy.overrides.set({**(active_policy.overrides.get() or {}), **options})
-    try:
+    with set_within(active_policy.overrides, {**(active_policy.overrides.get() or {}), **options}):
         yield
-    finally:
-        active_policy.overrides.reset(token)
 
 
 def _checked(options: ObserveOptions) -> dict[str, Any]:

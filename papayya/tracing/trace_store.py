@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
-from papayya._util.options import check_count
+from papayya._util.options import CountOrZero, check_value
 from papayya.tracing.spans import Span, SpanStatus, Trace
 
 _COLUMNS = store_tables.traces.c
@@ -65,7 +65,7 @@ class _Traces:
         status: str | None = None,
         session_id: str | None = None,
     ) -> builtins.list[Trace]:
-        check_count("limit", limit, 0)
+        check_value("limit", limit, CountOrZero)
         found = (await Database().open()).read(search, limit, agent=agent, status=status, session=session_id)
         return await found
 

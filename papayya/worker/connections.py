@@ -63,6 +63,11 @@ class Connections:
         """The one instance that this process has for these settings."""
         return _connections.setdefault((os.getpid(), settings), cls(settings))
 
+    @classmethod
+    def current(cls) -> Connections:
+        """Return the connections for the settings that the environment has now."""
+        return cls.of(Settings.load())
+
     @property
     def background(self) -> BackgroundLoop:
         return shared_loop("papayya")

@@ -19,7 +19,7 @@ from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
 from papayya._util.log import logger
-from papayya._util.threads import result_of, spawn
+from papayya._util.threads import spawn
 from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.expected_errors import OutageInterceptor
 from papayya.activities.item_activities import ItemActivities
@@ -151,7 +151,7 @@ class Host:
     async def _stop(self) -> None:
         await self.hand_over(Ending(status=AttemptStatus.RELEASED), now=True)
         self._stop_tasks()
-        retired = result_of(self.workflows.ledger.write(hosts.retire, self.id))
+        retired = self.workflows.ledger.write(hosts.retire, self.id)
         await asyncio.gather(retired, *(each.shutdown() for each in self._workers), return_exceptions=True)
 
     def _stop_tasks(self) -> None:

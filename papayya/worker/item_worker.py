@@ -29,7 +29,6 @@ from papayya.worker._upkeep.reconciler import sweep_forever
 from papayya.worker.host import Host
 from papayya.worker.slots import POLLS, ItemSlots
 from papayya.workflows import messages
-from papayya.workflows.messages import AttemptInput, Report
 
 DEFAULT_CONCURRENCY = 50
 _RETRY_SECONDS = 1
@@ -80,10 +79,10 @@ class ItemWorker:
             failed.cancel()
 
     @activity.defn(name=messages.CLAIM_ITEM)
-    async def claim_item(self, input: AttemptInput) -> Report:
+    async def claim_item(self, input: messages.AttemptInput) -> messages.Report:
         return await self._host.activities.claim_item(input, self._claim_and_start)
 
-    async def _claim_offered_item(self, input: AttemptInput) -> Report | None:
+    async def _claim_offered_item(self, input: messages.AttemptInput) -> messages.Report | None:
         """Claim a new item without the queue, if a slot is free and no other item is waiting there."""
         slots = self._slots[str(activity.info().workflow_type)]
         if not slots.has_spare:

@@ -9,8 +9,7 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from papayya._settings import Settings
-from papayya._util.options import check_count
+from papayya._util.options import Count, check_value
 from papayya._util.threads import result_of
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, spec_of
@@ -44,7 +43,7 @@ class WorkerPlugin(SimplePlugin):
 
     def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
         super().__init__("papayya", workflow_runner=_passing_through)
-        check_count("concurrency", concurrency)
+        check_value("concurrency", concurrency, Count)
         self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -52,7 +51,7 @@ class WorkerPlugin(SimplePlugin):
 
         Temporal calls this. It raises `SetupError` if a check fails.
         """
-        connections, client = Connections.of(Settings.load()), config["client"]
+        connections, client = Connections.current(), config["client"]
         target = client.service_client.config.target_host
         if config["task_queue"] == connections.settings.task_queue:
             raise SetupError(
@@ -68,7 +67,7 @@ class WorkerPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """Run the agents beside your worker, and hand their items over when it stops. Temporal calls this."""
-        connections, waiter = Connections.of(Settings.load()), Waiter(is_async=True)
+        connections, waiter = Connections.current(), Waiter(is_async=True)
         # The plugin has a host of its own, so that direct calls still work after this one has stopped.
         host = Host(await connections.call(connections.workflows(), waiter))
         item_worker = ItemWorker(host, connections.background, self._agents, self._concurrency)

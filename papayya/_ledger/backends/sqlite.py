@@ -44,9 +44,7 @@ class SQLite:
     def read_inline(self, statement: str, parameters: Sequence[Any]) -> list[Any] | None:
         """Run a quick query on the caller's thread. Returns `None` if the reading connection is not free."""
         thread = self._threads.get(False)
-        return (
-            thread.read_inline(statement, parameters) if thread is not None and thread in _threads else None
-        )
+        return thread.read_inline(statement, parameters) if thread and thread in _threads else None
 
     def fault(self, error: BaseException) -> str | None:
         cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error

@@ -14,7 +14,6 @@ from papayya._fences import Fence, to_nanos
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
-from papayya._ledger.rows.approval_rows import Ruling
 from papayya._ledger.rows.item_rows import ItemRow, change_status
 from papayya._ledger.tables import decisions
 from papayya._statuses import OPEN, QUARANTINABLE, Action, ItemStatus
@@ -48,7 +47,7 @@ class Decision:
     by: str | None = None
     budget_usd: float | None = None
     """A new budget for the item, given with a resume."""
-    ruling: Ruling | None = None
+    ruling: approval_rows.Ruling | None = None
     """The details of an approval or a rejection."""
 
 
@@ -101,7 +100,7 @@ def apply_from_signal(
     if earlier := db.execute(_select_refusal(id, request_id)).first():
         if is_from_client and earlier.refusal:
             # The refusal goes into Temporal's history, and a validator's message may quote the edit.
-            return row, "The tool refused the edit. `papayya status` gives the reason."
+            return row, "The tool refused the edit. The reason is recorded with the item's decisions."
         return row, earlier.refusal
     if is_from_client:
         # The ledger was restored from before the decision. Its signal lacks the edit, the message or

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 
 from papayya._ledger.reports.triage import Slice
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
@@ -34,7 +33,7 @@ def _latest_steps(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[Any
     return sorted(latest.values(), key=lambda step: step.position)
 
 
-def _check_replayable(db: sa.Connection, source: ItemRow, *, force: bool) -> None:
+def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bool) -> None:
     id, root = source.id, item_rows.get(db, source.replay_root) if source.replay_root else None
     if source.superseded or (root and root.superseded):
         raise WrongState(
@@ -69,7 +68,7 @@ def replay(
     fresh: bool = False,
     force: bool = False,
     direct: bool = True,
-) -> tuple[ItemRow, int]:
+) -> tuple[item_rows.ItemRow, int]:
     """Queue a replay of an item. Returns the new item, and how many steps it may reuse.
 
     The replay reuses the steps before `from_step`, which is a label or a number and defaults to the
@@ -89,7 +88,7 @@ def replay(
     if from_step is not None and not fresh:
         before = _position_of(db, id, from_step)
     new_id = str(uuid.uuid4())
-    row = ItemRow(
+    row = item_rows.ItemRow(
         id=new_id,
         run_id=run_id or new_id,
         status=ItemStatus.QUEUED,
@@ -142,9 +141,9 @@ def dismiss_replays(db: sa.Connection, id: str) -> None:
     db.execute(items.update().where(*in_triage), {"cluster": None, "dlq_disposition": "skipped"})
 
 
-def current_version(db: sa.Connection, row: ItemRow) -> ItemRow:
+def current_version(db: sa.Connection, row: item_rows.ItemRow) -> item_rows.ItemRow:
     """Return the item's latest completed replay, else its latest open replay, else the item itself."""
-    best: ItemRow = row
+    best: item_rows.ItemRow = row
     while row.replayed_by is not None and (later := item_rows.get(db, row.replayed_by)):
         row = later
         if row.status == ItemStatus.COMPLETED or (row.status in OPEN and best.status != ItemStatus.COMPLETED):

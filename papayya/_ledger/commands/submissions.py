@@ -14,7 +14,6 @@ from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ADMITTED, ItemRow
-from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import insert_new, item_values, items, runs
 from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
@@ -25,7 +24,7 @@ _AT_ONCE = 100
 _SHOWN_CHARACTERS = 20_000
 
 
-def begin(db: sa.Connection, new: RunRow) -> bool:
+def begin(db: sa.Connection, new: run_rows.RunRow) -> bool:
     """Create the run, or join an earlier submission of it. Returns False if it needs no more items."""
     if run_rows.create(db, new):
         return True
@@ -59,7 +58,7 @@ def withdraw(db: sa.Connection, run_id: str) -> bool:
 class AdmissionPlan:
     """What a submitted run's workflow should do next."""
 
-    run: RunRow
+    run: run_rows.RunRow
     active: bool
     """Some of the run's items are hosted, or are about to be."""
     rate_fenced: bool = False

@@ -10,7 +10,7 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow, unindexed
 from papayya._ledger.tables import items, lock_name, starts
-from papayya._util.options import check_count
+from papayya._util.options import Count, check_value
 
 _RECHECK_SECONDS = 10
 _MAX_RECHECK_SECONDS = 600
@@ -25,7 +25,7 @@ class TenantLimits:
     """How many items may start, as in `"30/min"` or `"2/sec"`."""
 
     def __post_init__(self) -> None:
-        check_count("concurrency_per_key", self.concurrency)
+        check_value("concurrency_per_key", self.concurrency, Count)
         if self.rate is not None and not re.fullmatch(r" *[1-9][0-9]{0,8} */ *(min|sec) *", str(self.rate)):
             raise ValueError(f'rate_limit must look like "30/min" or "2/sec", not {self.rate!r}.')
 

@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from papayya._fences import Fence, FenceViolation, unpriced_reason
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import estimates, insert_new, reservations, runs
 
 _MAX_UNCOUNTED = 3
@@ -76,7 +75,7 @@ class ReservedMoney:
     """Such a call belongs to a step whose cost is not yet known."""
 
 
-def answer_without_cap(run: RunRow) -> BudgetAnswer | FenceViolation | None:
+def answer_without_cap(run: run_rows.RunRow) -> BudgetAnswer | FenceViolation | None:
     """Answer a request for a model call from the run's row alone. Returns `None` if it needs `reserve`."""
     if run.cancelled:
         return BudgetAnswer.CANCEL
@@ -115,12 +114,12 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
     return FenceViolation(Fence.CAP, "budget", shared=True)
 
 
-def is_used_up(db: sa.Connection, run: RunRow) -> bool:
+def is_used_up(db: sa.Connection, run: run_rows.RunRow) -> bool:
     """Whether the cap cannot cover another call as expensive as the run's most expensive so far."""
     return _free_nanos(run, reserved_money(db, run.id)) < (_estimate(db, run.id) or 1)
 
 
-def _free_nanos(run: RunRow, reserved: ReservedMoney) -> int:
+def _free_nanos(run: run_rows.RunRow, reserved: ReservedMoney) -> int:
     return (run.cap_nanos or 0) - run.spent_nanos - reserved.lost_nanos - reserved.open_nanos
 
 

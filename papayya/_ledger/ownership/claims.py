@@ -1,8 +1,7 @@
 """Gives an item to a host, unless a fence has paused it or there is no capacity for it."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
@@ -10,7 +9,6 @@ from papayya import errors
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, rate_fence, run_budget
-from papayya._ledger.limits.capacity import AtCapacity, TenantLimits
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
@@ -32,9 +30,9 @@ def for_caller(
     new: ItemRow,
     input: str | None,
     host_id: str,
-    limits: TenantLimits,
+    limits: capacity.TenantLimits,
     resuming: Sequence[str],
-) -> Claim | FenceViolation | AtCapacity:
+) -> Claim | FenceViolation | capacity.AtCapacity:
     """Create or reopen an item for the process that calls it. An item that may not start is not created.
 
     `resuming` has the ids of the tool calls that an agent's paused state waits on, if that state is
@@ -43,11 +41,11 @@ def for_caller(
     """
     if resuming:
         paused = _lock_for_resume(db, new.id, resuming)
-        new = dataclasses.replace(new, call_style=new.call_style and paused.call_style)
-    limited = limits != TenantLimits()
+        new = replace(new, call_style=new.call_style and paused.call_style)
+    limited = limits != capacity.TenantLimits()
     if (new.run_id != new.id or limited) and (refusal := _check_caller_may_start(db, new, limits)):
         return refusal
-    row, created = item_rows.get_or_create(db, dataclasses.replace(new, host_id=host_id, epoch=1), input)
+    row, created = item_rows.get_or_create(db, replace(new, host_id=host_id, epoch=1), input)
     if created:
         return Claim(row, created=True, uses_capacity=limited)
     if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
@@ -58,7 +56,7 @@ def for_caller(
     # Whoever opens a single item again means to run it, so its crashes are forgotten. A run counts
     # them, because it has to get past an element that kills its process.
     if row.run_id == row.id or row.direct:
-        row = dataclasses.replace(row, crashes=0)
+        row = replace(row, crashes=0)
     elif row.status == ItemStatus.RUNNING and row.host_id != host_id:
         row = leases.evict(db, row)
         if row.status == ItemStatus.QUARANTINE:
@@ -73,8 +71,8 @@ def for_caller(
 
 
 def _check_caller_may_start(
-    db: sa.Connection, new: ItemRow, limits: TenantLimits
-) -> FenceViolation | AtCapacity | None:
+    db: sa.Connection, new: ItemRow, limits: capacity.TenantLimits
+) -> FenceViolation | capacity.AtCapacity | None:
     found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
     if run is not None and run.cancelled:
         raise errors.RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
@@ -98,7 +96,7 @@ def _lock_for_resume(db: sa.Connection, id: str, call_ids: Sequence[str]) -> Ite
 
 
 def for_worker(
-    db: sa.Connection, id: str, host_id: str, version: str, limits: TenantLimits, *, again: bool
+    db: sa.Connection, id: str, host_id: str, version: str, limits: capacity.TenantLimits, *, again: bool
 ) -> Claim | FenceViolation:
     """Claim an item for a worker, if it is on offer or asleep. With `again`, a failed item is claimed too."""
     row = item_rows.lock(db, id)
@@ -119,7 +117,7 @@ def for_worker(
         waiting = {"fence": full.limit, "wake_at": hosts.now(db) + full.retry_seconds, "queue_position": None}
         return Claim(change_status(db, row, ItemStatus.QUEUED, full.reason, **waiting))
     row = _assign(db, row, host_id, agent_version=row.agent_version or version)
-    return Claim(row, uses_capacity=run_cap is not None or limits != TenantLimits())
+    return Claim(row, uses_capacity=run_cap is not None or limits != capacity.TenantLimits())
 
 
 def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:

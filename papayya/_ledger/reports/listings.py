@@ -1,4 +1,6 @@
-"""The lists of items and runs on the dashboard's pages."""
+"""The lists of items, runs and sessions on the dashboard's pages."""
+
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -7,6 +9,7 @@ from papayya._ledger.commands import replays
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
+from papayya._ledger.store_tables import messages, saved_turns, sessions
 from papayya._ledger.tables import items, runs
 from papayya._statuses import PARKED, ItemStatus
 
@@ -26,7 +29,7 @@ def items_of_run(db: sa.Connection, run_id: str, show: str, before: int | None, 
     wanted = items.c.run_id == run_id, item_rows.unindexed(ITEM_FILTERS[show]), ~items.c.superseded
     query = sa.select(items).where(*wanted).order_by(items.c.number.desc()).limit(limit)
     query = query if before is None else query.where(items.c.number < before)
-    return [item_rows.to_row(found) for found in db.execute(query)]
+    return item_rows.fetch(db, query)
 
 
 def replays_of(db: sa.Connection, sources: list[ItemRow]) -> dict[str, ItemRow | None]:
@@ -52,16 +55,35 @@ def search(db: sa.Connection, text: str, limit: int) -> tuple[list[ItemRow], lis
     return list({row.id: row for row in found}.values()), found_runs
 
 
-def paused_run_ids(db: sa.Connection, limit: int | None) -> list[str]:
-    """The runs that a fence has paused, newest first."""
-    query = sa.select(runs.c.id).where(run_rows.PAUSED).order_by(runs.c.created_at.desc())
-    return list(db.scalars(query.limit(limit)))
-
-
 def count_waiting(db: sa.Connection) -> int:
     """How many items wait for approval, plus the number of other clusters and of paused runs."""
     # An item at its run's cap is counted through the run.
     not_counted_yet = [items.c.fence.is_distinct_from(fence) for fence in (Fence.APPROVAL, Fence.CAP)]
     query = sa.select(sa.func.count(items.c.cluster.distinct()))
     clusters = db.scalar(query.where(*triage.Slice(kind="all").conditions, *not_counted_yet)) or 0
-    return triage.total(db, AWAITING_APPROVAL) + clusters + len(paused_run_ids(db, None))
+    return triage.total(db, AWAITING_APPROVAL) + clusters + len(run_rows.paused(db))
+
+
+def newest_sessions(db: sa.Connection, before: str | None, limit: int) -> list[dict[str, Any]]:
+    """The sessions that last changed before a time, each with its size, its agents and its first message."""
+    query = sa.select(sessions.c.id, sessions.c.updated_at).order_by(sessions.c.updated_at.desc())
+    query = query.where(sessions.c.updated_at < before) if before else query
+    first = sa.select(messages.c.item).order_by(messages.c.position).limit(1)
+    return [
+        {
+            "id": id,
+            "updated_at": updated_at,
+            "size": db.scalar(sa.select(sa.func.count()).where(messages.c.session == id)),
+            "agents": db.scalars(sa.select(saved_turns.c.agent).filter_by(session=id).distinct()).all(),
+            "first_message": db.scalar(first.filter_by(session=id)),
+        }
+        for id, updated_at in db.execute(query.limit(limit)).all()
+    ]
+
+
+def newest_messages(db: sa.Connection, id: str, before: int | None, limit: int) -> list[Any] | None:
+    """The rows of a session's messages before a position, or `None` if there is no such session."""
+    if db.scalar(sessions.select().filter_by(id=id)) is None:
+        return None
+    query = messages.select().filter_by(session=id).order_by(messages.c.position.desc()).limit(limit)
+    return list(db.execute(query if before is None else query.where(messages.c.position < before)))

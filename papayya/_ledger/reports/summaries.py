@@ -12,7 +12,6 @@ from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ADMITTED, DETACHED, HAS_BAD_STEPS, ItemRow, dollars
-from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items, runs, steps
 from papayya._statuses import OPEN, PARKED, RAN_TO_END, ItemStatus, Outcome, RunStatus
 
@@ -68,7 +67,7 @@ class Replays:
 class RunSummary:
     """A run, with the status and the totals that follow from its items."""
 
-    run: RunRow
+    run: run_rows.RunRow
     status: RunStatus
     reason: str | None
     groups: dict[str, Tally]
@@ -115,7 +114,7 @@ class RunSummary:
         return sum(self.counts.get(key, 0) for key in (*_COMPLETED, ItemStatus.FAILED))
 
 
-def find(db: sa.Connection, id: str) -> RunRow | None:
+def find(db: sa.Connection, id: str) -> run_rows.RunRow | None:
     """Return the run's row, or a row that stands for it if it is a run of one item."""
     if run := run_rows.get(db, id):
         return run
@@ -123,14 +122,14 @@ def find(db: sa.Connection, id: str) -> RunRow | None:
     return _run_of_one(row) if row and row.run_id == id else None
 
 
-def _run_of_one(row: ItemRow) -> RunRow:
+def _run_of_one(row: ItemRow) -> run_rows.RunRow:
     shared = ("id", "agent", "callback_status", "replayed_from", "created_at")
-    return RunRow(exhausted=True, **{name: getattr(row, name) for name in shared})
+    return run_rows.RunRow(exhausted=True, **{name: getattr(row, name) for name in shared})
 
 
 def newest(
     db: sa.Connection, *, agent: str | None, item_id: str | None, limit: int | None, before: str | None = None
-) -> list[RunRow]:
+) -> list[run_rows.RunRow]:
     """Return the latest runs of both kinds, newest first. `before` is a time of creation."""
     many: list[sa.ColumnElement[bool]] = []
     single = sa.select(items).where(items.c.run_id == items.c.id).order_by(items.c.number.desc()).limit(limit)
@@ -171,7 +170,7 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
     return summarise(db, run) if run else None
 
 
-def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
+def summarise(db: sa.Connection, run: run_rows.RunRow) -> RunSummary:
     keys = [items.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
     flags = [HAS_BAD_STEPS, items.c.failed_steps > _ZERO, items.c.epoch > _ZERO]
     query = sa.select(*keys, *flags, sa.func.count(), *item_rows.SPENDING).where(items.c.run_id == run.id)
@@ -215,7 +214,7 @@ def summarise(db: sa.Connection, run: RunRow) -> RunSummary:
     )
 
 
-def _status(run: RunRow, present: set[str], *, begun: bool, has_live_caller: bool) -> RunStatus:
+def _status(run: run_rows.RunRow, present: set[str], *, begun: bool, has_live_caller: bool) -> RunStatus:
     """Work out a run's status. `present` names its groups, and `begun` says if any item was claimed."""
     if run.cancelled:
         return RunStatus.CANCELLED

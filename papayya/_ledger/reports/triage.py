@@ -1,8 +1,7 @@
 """Finds the items that need a person. Such an item has a `cluster` until it moves on or is dismissed."""
 
-import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -130,6 +129,18 @@ def page_after(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
     return item_rows.fetch(db, query.limit(_PAGE))
 
 
+def members_by_run(db: sa.Connection, cluster: Slice) -> dict[str, dict[str, int]]:
+    """Map each run's id to the ids and numbers of its items in the cluster, oldest first.
+
+    It does not load their rows, since there may be very many.
+    """
+    query = sa.select(items.c.run_id, items.c.id, items.c.number).where(*cluster.conditions)
+    found: dict[str, dict[str, int]] = {}
+    for run_id, id, number in db.execute(query.order_by(items.c.number)):
+        found.setdefault(run_id, {})[id] = number
+    return found
+
+
 def clusters(db: sa.Connection, slice: Slice, limit: int | None) -> list[Cluster]:
     """Return the slice's clusters, largest first."""
     count, first = sa.func.count(), sa.func.min(items.c.number)
@@ -165,7 +176,7 @@ def as_shown(db: sa.Connection, cluster: Slice, shown: str) -> Slice:
             f"The items with that problem have changed: {size:,} were shown, and there are "
             f"{total(db, cluster):,} now. Nothing was done. Look at the problem again.",
         )
-    return dataclasses.replace(cluster, numbers=numbers)
+    return replace(cluster, numbers=numbers)
 
 
 def _scrambled(number: Any) -> Any:

@@ -45,15 +45,11 @@ def unhosted_items(db: sa.Connection, alive: list[str]) -> list[UnhostedItems]:
 
 def runs_without_caller(db: sa.Connection, alive: list[str]) -> list[run_rows.RunRow]:
     """Find the unpaused runs that lack some of their items and have no live caller, newest first."""
-    query = sa.select(runs).where(~runs.c.exhausted, ~runs.c.cancelled, runs.c.fence.is_(None))
-    found = map(run_rows.to_run, db.execute(query.order_by(runs.c.created_at.desc())).all())
+    found = run_rows.newest(db, ~runs.c.exhausted, ~runs.c.cancelled, runs.c.fence.is_(None))
     # A run on a checkpoint store has no host, so only its items show that it is moving.
     on_a_store = (items.c.status == ItemStatus.RUNNING) & items.c.task_queue.is_(None)
-    return [
-        run
-        for run in found
-        if run.host_id not in alive and not item_rows.exist(db, (items.c.run_id == run.id) & on_a_store)
-    ]
+    unhosted = (run for run in found if run.host_id not in alive)
+    return [run for run in unhosted if not item_rows.exist(db, (items.c.run_id == run.id) & on_a_store)]
 
 
 def count_by_agent(db: sa.Connection, task_queue: str, *, left_by_callers: bool) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -18,7 +17,7 @@ from papayya.errors import BadArgument, NotFound, WrongState
 _SHOWN = 20
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Approval:
     """A request to approve one tool call, with its verdict once it has one."""
 
@@ -44,7 +43,7 @@ class Approval:
     """The body has acted on the verdict."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Ruling:
     """A person's answer to a request for approval."""
 

@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,7 +25,7 @@ class IllegalTransition(RuntimeError):
     """Code tried a change of status that `ITEM_TRANSITIONS` does not allow. This is always a bug."""
 
 
-@dataclass(kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class ItemRow:
     """An item without its values and steps. Never change one in place: it is unfrozen only for speed."""
 
@@ -97,9 +96,6 @@ class ItemRow:
     approvals: str | None = None
     """A short JSON list of the open requests for approval, for the item's workflow to show."""
 
-    def at_queue_position(self, position: int) -> "ItemRow":
-        return dataclasses.replace(self, queue_position=position)
-
     @property
     def awaits_admission(self) -> bool:
         """Whether the item still waits for its run to admit it. Until then it has no workflow."""
@@ -155,7 +151,7 @@ class ItemRow:
         return self.status == ItemStatus.QUEUED or partly_decided or left_to_workers
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ItemValues:
     """An item's input and output as encoded text, and its error."""
 

@@ -13,8 +13,6 @@ from papayya._ledger.tables import insert_new, items, runs
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownRun, WrongState
 
-PAUSED = runs.c.fence.is_not(None) & ~runs.c.cancelled & ~runs.c.delivered
-
 
 @dataclass(frozen=True, kw_only=True)
 class RunRow:
@@ -192,8 +190,8 @@ def with_workflows(db: sa.Connection, task_queue: str) -> list[RunRow]:
     return newest(db, runs.c.task_queue == task_queue, runs.c.exhausted, ~runs.c.delivered)[::-1]
 
 
-def paused(db: sa.Connection) -> list[RunRow]:
-    return newest(db, PAUSED)
+def paused(db: sa.Connection, limit: int | None = None) -> list[RunRow]:
+    return newest(db, runs.c.fence.is_not(None), ~runs.c.cancelled, ~runs.c.delivered, limit=limit)
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:

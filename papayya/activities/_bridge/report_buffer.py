@@ -51,11 +51,8 @@ class ReportBuffer:
 
     @property
     def has_news(self) -> bool:
-        return (
-            self.last_request > self._last_sent
-            or self.wait_reason != self._sent_wait_reason
-            or self._has_new_snapshot
-        )
+        has_new_request = self.last_request > self._last_sent
+        return has_new_request or self.wait_reason != self._sent_wait_reason or self._has_new_snapshot
 
     @property
     def is_urgent(self) -> bool:

@@ -19,7 +19,6 @@ from temporalio.service import RPCError
 from papayya._control.operator_actions import record_cancellation
 from papayya._control.workflow_client import WorkflowClient, stopped_from_outside, totals_of
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.log import logger
 from papayya._util.threads import resolve, spawn
@@ -47,7 +46,7 @@ _last_warning = -math.inf
 class ReportSender:
     """Sends the reports of one attempt. It runs on the host's loop, except for `note_commit`."""
 
-    def __init__(self, workflows: WorkflowClient, attempt: ItemAttempt, row: ItemRow) -> None:
+    def __init__(self, workflows: WorkflowClient, attempt: ItemAttempt, row: item_rows.ItemRow) -> None:
         self._workflows, self._attempt, self._loop = workflows, attempt, asyncio.get_running_loop()
         self._epoch = row.epoch
         self._row = self._committed_row = row
@@ -65,7 +64,7 @@ class ReportSender:
         self._silent_since = self._loop.time()
 
     @property
-    def row(self) -> ItemRow:
+    def row(self) -> item_rows.ItemRow:
         """The item's newest row that this process has seen."""
         return max(self._row, self._committed_row, key=_version)
 
@@ -91,7 +90,7 @@ class ReportSender:
         self._buffer.wait_reason = reason
         self._flush()
 
-    def note_commit(self, row: ItemRow) -> bool:
+    def note_commit(self, row: item_rows.ItemRow) -> bool:
         """Keep the row that a step's commit returned. Returns whether `update` must be called with it too.
 
         It is safe on the ledger's thread, which spares the loop a wake-up for each step.
@@ -99,7 +98,7 @@ class ReportSender:
         self._committed_row = max(self._committed_row, row, key=_version)
         return row.revision > self._buffer.snapshot.revision
 
-    def update(self, row: ItemRow) -> None:
+    def update(self, row: item_rows.ItemRow) -> None:
         """Keep a row that the ledger returned, and report it if its revision is new."""
         self._row = max(self._row, row, key=_version)
         if row.revision > self._buffer.snapshot.revision:
@@ -110,7 +109,7 @@ class ReportSender:
         """Have carriers wait for the ending, which is about to be written."""
         self.closing = True
 
-    async def send_ending(self, row: ItemRow, result: ItemValues | None) -> None:
+    async def send_ending(self, row: item_rows.ItemRow, result: item_rows.ItemValues | None) -> None:
         """Report the row that the attempt has left, and wait a limited time for the report to go out."""
         await self._acquire_permit()
         self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
@@ -305,7 +304,7 @@ class ReportSender:
             self._workflows.permits.release()
 
 
-def _version(row: ItemRow) -> tuple[int, int]:
+def _version(row: item_rows.ItemRow) -> tuple[int, int]:
     return row.revision, row.last_position
 
 

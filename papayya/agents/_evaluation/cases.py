@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from papayya.agents.content import MessageContent
 from papayya.errors import UserError
 
 
-@dataclass
+@dataclasses.dataclass
 class Case:
     """One input to evaluate an agent on, with whatever is known about a good run on it.
 

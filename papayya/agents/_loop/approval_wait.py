@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.rows import approval_rows
-from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import previews, values
 from papayya._util.threads import result_of
 from papayya.agents._loop.journal import Journal
@@ -19,7 +18,7 @@ from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._steps.waiter import Waiter
 from papayya.errors import UserError
 
-WaitingCall = tuple[Approval, Interruption]
+WaitingCall = tuple[approval_rows.Approval, Interruption]
 """A call that waits for a person, as the ledger keeps it and as the run's caller sees it."""
 
 
@@ -40,9 +39,9 @@ class Decisions:
         """`blocked_thread` is the id of the thread that waits in `run_sync`, if one does."""
         self._attempt, self._group, self._blocked_thread = journal.attempt, journal.group, blocked_thread
         self._is_unattended = is_unattended
-        self._requests: dict[str, Approval] | None = None
+        self._requests: dict[str, approval_rows.Approval] | None = None
 
-    async def requests(self) -> dict[str, Approval]:
+    async def requests(self) -> dict[str, approval_rows.Approval]:
         """Return this run's requests, by call id."""
         if self._requests is None:
             found = await result_of(self._attempt.backend.approvals())
@@ -50,7 +49,7 @@ class Decisions:
                 self._requests = {each.call_id: each for each in found if each.agent_run == self._group}
         return self._requests
 
-    async def for_all_calls_of(self, tool: str) -> Approval | None:
+    async def for_all_calls_of(self, tool: str) -> approval_rows.Approval | None:
         """Return the decision that was made on this tool with `always`, if there is one."""
         requests = (await self.requests()).values()
         return next((each for each in requests if each.always and each.tool == tool), None)
@@ -59,14 +58,14 @@ class Decisions:
         """Mark a decision as acted on. Given a `problem` with its edited arguments, reopen the request."""
         await result_of(self._attempt.backend.apply_decision(call_id, problem))
 
-    def new_request(self, call: Interruption, tool: FunctionTool) -> Approval:
+    def new_request(self, call: Interruption, tool: FunctionTool) -> approval_rows.Approval:
         """Make the request that `park` stores. Raises `UserError` if nobody could answer it."""
         if not (self._attempt.backend.accepts_decisions or self._is_unattended):
             raise UserError(
                 f"Tool {tool.name} needs approval, and nobody can answer an item on a checkpoint store. "
                 "Leave out store= to run it on Temporal, or in a test use papayya.testing.offline()."
             )
-        return Approval(
+        return approval_rows.Approval(
             call_id=call.call_id,
             agent_run=self._group,
             agent=call.agent.name,

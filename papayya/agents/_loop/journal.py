@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from papayya._serialization import digests
+from papayya._util.threads import set_within
 from papayya.agents._loop.step_notes import Place, StepNotes, notes_of, usage_in
 from papayya.agents._run_context.run_context import ContextTracker, RunContext
 from papayya.durable import active_context
@@ -184,11 +185,8 @@ class Journal:
             return vars(own | notes() | (StepNotes(context=changes) if changes else StepNotes()))
 
         async def run_try(**shown: Any) -> Any:
-            token = metered_calls.meter.set(self._meter(key, place))
-            try:
+            with set_within(metered_calls.meter, self._meter(key, place)):
                 return await fn()
-            finally:
-                metered_calls.meter.reset(token)
 
         part = AgentRunPart(
             group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs

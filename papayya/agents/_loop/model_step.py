@@ -189,7 +189,7 @@ class _ModelCall:
         self.notes |= StepNotes(usage=interface.counts_of(self._used))
 
     def _checked(self, response: ModelResponse) -> ModelResponse:
-        """Normalise the reply. One that cannot be used has been paid for, so it is noted and not raised."""
+        """Normalise the reply. An unusable one was paid for, so its problem is recorded and not raised."""
         conversation, names = self._conversation, [tool.name for tool in self._request.tools]
         try:
             message = reply_validation.checked_message(response, names, conversation.journal.claim_call_id)

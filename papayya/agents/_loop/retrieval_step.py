@@ -15,6 +15,7 @@ from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for
 from papayya.agents._loop.step_notes import StepNotes
 from papayya.agents._run_context.run_context import RunContext
+from papayya.agents.definition import AgentDefinition
 from papayya.agents.tools.function_tool import FunctionTool, tool
 from papayya.context.knowledge import Knowledge
 from papayya.context.memory import Memory
@@ -128,3 +129,10 @@ def search_tool(what: str) -> FunctionTool:
         return "\n\n".join(map(_cited, await Knowledge().search(query, k=k))) or "No passages were found."
 
     return tool(search_memory) if what == "memory" else tool(search_knowledge)
+
+
+def searched_by(agent: AgentDefinition) -> list[Memory | Knowledge]:
+    """Return each built-in memory and knowledge that the agent searches, by itself or through a tool."""
+    by_tool = {"search_memory": Memory, "search_knowledge": Knowledge}
+    of_tools = [by_tool[each.name]() for each in agent._own_tools if each.name in by_tool]
+    return [it for it in (agent.memory, agent.knowledge, *of_tools) if isinstance(it, Memory | Knowledge)]

@@ -8,8 +8,7 @@ import functools
 import inspect
 import json
 import types
-import typing
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Union, get_args, get_origin, get_type_hints
 
 import pydantic
 import typing_extensions
@@ -64,8 +63,8 @@ def restore(hint: Any, data: Any) -> Any:
 
 def alternatives(hint: Any) -> list[Any]:
     """Return a union's members other than `None`. Any other hint is its own only member."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (Annotated, typing.Union, types.UnionType):
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Annotated, Union, types.UnionType):
         members = arguments[:1] if origin is Annotated else arguments
         return [each for member in members for each in alternatives(member)]
     return [] if hint in (None, type(None)) else [hint]
@@ -79,15 +78,14 @@ def field_hints(cls: type) -> dict[str, Any]:
     hints = hints_of(inspect.getattr_static(cls, "__init__"))
     for base in reversed(cls.__mro__):
         for name, annotation in annotations_of(base).items():
-            holder = type(
-                "Holder", (), {"__annotations__": {name: annotation}, "__module__": base.__module__}
-            )
+            namespace = {"__annotations__": {name: annotation}, "__module__": base.__module__}
+            holder = type("Holder", (), namespace)
             with contextlib.suppress(NameError):  # The type may be imported only for the type checker.
-                hints.update(typing.get_type_hints(holder, include_extras=True))
+                hints.update(get_type_hints(holder, include_extras=True))
     return {
         name: hint.type if isinstance(hint, dataclasses.InitVar) else hint
         for name, hint in hints.items()
-        if name != "return" and class_of(hint) not in (typing.ClassVar, dataclasses.KW_ONLY)
+        if name != "return" and class_of(hint) not in (ClassVar, dataclasses.KW_ONLY)
     }
 
 

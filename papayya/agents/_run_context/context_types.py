@@ -6,9 +6,8 @@ object of the same class, or its tools would work in one case and fail in the ot
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 import pydantic
 import typing_extensions
@@ -102,19 +101,19 @@ def _declarations(root: AgentDefinition) -> Iterator[Any]:
         # `Agent[Account]` and `Hooks[Account]` are the two bases whose first parameter is the context.
         for cls in (*type(agent).__mro__, *type(agent.hooks).__mro__):
             for base in vars(cls).get("__orig_bases__", ()):
-                if getattr(typing.get_origin(base), "__parameters__", ())[:1] == (TContext,):
-                    yield typing.get_args(base)[0]
+                if getattr(get_origin(base), "__parameters__", ())[:1] == (TContext,):
+                    yield get_args(base)[0]
         for function in filter(None, functions):
             for hint in hints_of(function).values():
                 for each in alternatives(hint):
-                    yield from typing.get_args(each) if typing.get_origin(each) is RunContext else ()
+                    yield from get_args(each) if get_origin(each) is RunContext else ()
 
 
 def _says_nothing(hint: Any) -> bool:
     """Return whether the hint is too vague to build an object from, as `Any` and protocols are."""
     cls = class_of(hint)
     is_abstract = inspect.isabstract(cls) and not is_library(cls.__module__)
-    is_unknown = hint in (Any, object) or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
+    is_unknown = hint in (Any, object) or isinstance(hint, TypeVar | ForwardRef | str)
     return is_unknown or is_abstract or typing_extensions.is_protocol(cls)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import time
 import types
 import weakref
-from dataclasses import dataclass, field
 from typing import Any, Generic
 
 import pydantic
@@ -24,7 +23,7 @@ _WHOLE = "\0"
 """A list, a set or a dict with keys other than strings is tracked whole, as one field with this name."""
 
 
-@dataclass
+@dataclasses.dataclass
 class RunContext(Generic[TContext]):
     """What a run gives to its tools, hooks, approval rules and instructions. The model sees none of it.
 
@@ -36,7 +35,7 @@ class RunContext(Generic[TContext]):
     """The object that was passed as the run's `context`. What a step changes in it survives a crash."""
     user_id: str | None = None
     """The run's `user_id`, or else that of its session."""
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = dataclasses.field(default_factory=Usage)
     """The tokens and requests of the whole run so far."""
 
 
@@ -69,14 +68,14 @@ def as_fields(data: Any) -> Any:
     return [as_fields(part) for part in data] if isinstance(data, list) else data
 
 
-@dataclass
+@dataclasses.dataclass
 class SharedContext:
     """What the runs of one attempt must know about a context object that they may all be given."""
 
     context: Any
     fingerprint: str
     """A digest of the context as it was when the first run got it."""
-    as_of: dict[str, float] = field(default_factory=dict)
+    as_of: dict[str, float] = dataclasses.field(default_factory=dict)
     """When each field got its current value. An older record, from another run, must not undo that."""
 
 

@@ -1,11 +1,10 @@
 """This process's connections to MCP servers."""
 
 import asyncio
-import contextlib
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -130,7 +129,7 @@ class Connection:
             session.over.set()
             resolve(session.ready, failure)
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def _watched(self, session: _Session) -> AsyncIterator[Any]:
         """Wrap the transport so that the session ends if an idle server dies, which the SDK ignores."""
         import anyio
@@ -139,7 +138,7 @@ class Connection:
             send, receive = anyio.create_memory_object_stream[Any]()
 
             async def pass_on() -> None:
-                with send, contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                with send, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
                     async for message in incoming:
                         await send.send(message)
                 if session.ready.done():
@@ -189,7 +188,7 @@ def _close_all() -> None:
         await asyncio.gather(*(each._close() for each in own))
 
     if own:
-        with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+        with suppress(TimeoutError, KeyboardInterrupt):
             io_loop().submit(close()).result(_CLOSE_SECONDS)
 
 

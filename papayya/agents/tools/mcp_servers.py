@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated, Any
@@ -202,3 +203,13 @@ class MCPServerStreamableHttp(ServerBase):
         client.event_hooks["response"].append(functools.partial(notice_lost_session, client))
         async with client, streamable_http_client(self._url, http_client=client) as streams:
             yield streams
+
+
+def missing_program(server: ServerBase) -> str | None:
+    """Return the program that a subprocess server needs, if it cannot be found.
+
+    A server with its own working directory is not checked, since its program may be relative to that.
+    """
+    if isinstance(server, MCPServerStdio) and not (server._cwd or shutil.which(server._command[0])):
+        return server._command[0]
+    return None

@@ -4,9 +4,8 @@ import functools
 import inspect
 import math
 import types
-import typing
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
 
 import docstring_parser
 import pydantic
@@ -37,13 +36,13 @@ def injected(name: str, hint: Any) -> Literal["ctx", "call_id"] | None:
 
 def class_of(hint: Any) -> Any:
     """Return a hint without its parameters, such as `list` for `list[int]`."""
-    return typing.get_origin(hint) or hint
+    return get_origin(hint) or hint
 
 
 def _is_run_context(hint: Any) -> bool:
     origin = class_of(hint)
-    if origin in (Annotated, typing.Union, types.UnionType):
-        return any(map(_is_run_context, typing.get_args(hint)))
+    if origin in (Annotated, Union, types.UnionType):
+        return any(map(_is_run_context, get_args(hint)))
     return isinstance(origin, type) and issubclass(origin, RunContext)
 
 
@@ -75,7 +74,7 @@ class Parameters:
                 raise UserError(f"Tool {tool}: a model cannot fill {parameter}. Name each parameter.")
             elif name in ("self", "cls") and name not in hints:
                 raise UserError(f"Tool {tool} is a method. Wrap it once it is bound: tool(obj.{tool}).")
-            elif name not in hints and isinstance(parameter.annotation, str | typing.ForwardRef):
+            elif name not in hints and isinstance(parameter.annotation, str | ForwardRef):
                 written = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
                 raise UserError(
                     f"Tool {tool}: cannot resolve the annotation {written!r} of {name}. "

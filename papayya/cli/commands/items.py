@@ -7,7 +7,6 @@ from typer import Option
 from papayya._statuses import FINISHED, RAN_TO_END
 from papayya._util.display_text import dollars, printable
 from papayya.cli import arguments
-from papayya.cli.arguments import Id, Json
 from papayya.cli.output import advice, status_text, terminal
 from papayya.cli.output.terminal import as_json, brief, print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
@@ -26,7 +25,7 @@ def list_items(
     item_id_prefix: Annotated[str | None, Option(help="Only those whose key starts so.")] = None,
     limit: arguments.Limit = 50,
     after: Annotated[str | None, Option(metavar="ID", help="The page that follows this item.")] = None,
-    json: Json = False,
+    json: arguments.Json = False,
 ) -> None:
     """List items, newest first."""
     client = OperatorClient.existing()
@@ -61,7 +60,7 @@ def list_items(
 
 
 @commands.command()
-def get(id: Id, json: Json = False) -> None:
+def get(id: arguments.Id, json: arguments.Json = False) -> None:
     """Show how an item stands."""
     client = OperatorClient.existing()
     status_text.show_item(client, client.ids.item(id), json)
@@ -69,7 +68,7 @@ def get(id: Id, json: Json = False) -> None:
 
 @commands.command()
 def stream(
-    id: Id,
+    id: arguments.Id,
     from_step: Annotated[int, Option(min=0, help="Leave out this many steps.")] = 0,
     json: Annotated[bool, Option("--json", help="Print each event as a line of JSON.")] = False,
 ) -> None:
@@ -89,7 +88,7 @@ def stream(
 
 
 @commands.command()
-def cancel(id: Id, json: Json = False) -> None:
+def cancel(id: arguments.Id, json: arguments.Json = False) -> None:
     """Stop an unfinished item."""
     client = OperatorClient.existing()
     record = client.items.cancel(client.ids.item(id))

@@ -54,11 +54,8 @@ def command(
         rows = [input_checks.parse(agent, input)]
     else:
         rows = list(input_checks.Inputs(file, agent, id_column, tenant_column, encoding, decimal, dates))
-    try:
-        if run_id is not None:
-            check_id("--run-id", run_id)
-    except ValueError as error:
-        raise BadParameter(str(error)) from None
+    if run_id is not None:
+        check_id("--run-id", run_id, BadParameter)
 
     stderr = file is None  # With one input, standard output is kept for the agent's output.
     run = CommandRun(agent, rows, app=app, file=file, run_id=run_id, budget_usd=budget)

@@ -8,9 +8,7 @@ from typer import Argument, Option
 
 from papayya._settings import Settings
 from papayya.cli import app_loader, arguments, input_checks
-from papayya.cli.arguments import Json
 from papayya.cli.output import terminal
-from papayya.cli.output.terminal import print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
 from papayya.client.resources.schedules import ScheduleRecord, Schedules
 from papayya.errors import BadArgument
@@ -27,7 +25,7 @@ def create(
     timezone: Annotated[str, Option(help="Such as Europe/Paris.")] = "UTC",
     input: Annotated[str | None, Option(help="The input of each fire, as JSON or text.")] = None,
     budget: Annotated[float | None, arguments.budget_option("The budget of each fire.")] = None,
-    json: Json = False,
+    json: arguments.Json = False,
 ) -> None:
     """Submit an item at each time that CRON matches. A worker must be up to run it."""
     value: object = input
@@ -42,7 +40,7 @@ def create(
 
 
 @commands.command("list")
-def list_schedules(agent: arguments.Agent = None, json: Json = False) -> None:
+def list_schedules(agent: arguments.Agent = None, json: arguments.Json = False) -> None:
     """List schedules, with when each fires next."""
     found = _schedules().list(agent)
     _print(found, found if json else None)
@@ -53,7 +51,7 @@ def delete(id: Id) -> None:
     """Delete a schedule."""
     record = _schedules().delete(_in_full(id))
     back = " Its @schedule will bring it back when a worker starts." if record["in_code"] else ""
-    say(f"Deleted {record['id']}.{back}")
+    terminal.say(f"Deleted {record['id']}.{back}")
 
 
 @commands.command()
@@ -83,7 +81,7 @@ def _in_full(given: str) -> str:
 
 def _print(records: list[ScheduleRecord], as_data: object) -> None:
     if as_data is not None:
-        print_json(as_data)
+        terminal.print_json(as_data)
         return
     lines = [
         (
@@ -96,4 +94,4 @@ def _print(records: list[ScheduleRecord], as_data: object) -> None:
         )
         for record in records
     ]
-    print_table(lines, ("schedule", "agent", "cron", "zone", "next", ""))
+    terminal.print_table(lines, ("schedule", "agent", "cron", "zone", "next", ""))

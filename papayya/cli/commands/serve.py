@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from papayya import _runtime
-from papayya._settings import Settings
 from papayya.cli import app_loader, arguments
 from papayya.cli.log_format import FormatOption, start_logging
 from papayya.cli.output.terminal import print_ready, say
@@ -40,7 +39,7 @@ def command(
         api.add_middleware(loopback.LoopbackOnly)
     elif no_auth:
         say(f"warning: anyone who can reach {host} can run these agents.", stderr=True)
-    connections = Connections.of(Settings.load())
+    connections = Connections.current()
     item_host = connections.run(connections.host())
 
     def ready(url: str) -> None:

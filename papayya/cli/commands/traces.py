@@ -8,13 +8,12 @@ from typer import Argument, Option
 from papayya._util.clock import timestamp
 from papayya._util.display_text import readable
 from papayya.cli import arguments
-from papayya.cli.output import terminal
-from papayya.cli.output.terminal import as_json, print_json, print_table, say
+from papayya.cli.output.terminal import as_json, group, moment, print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
 from papayya.tracing import trace_store
 from papayya.tracing.spans import Trace, display_status
 
-commands = terminal.group("Look at the traces of agents' runs.")
+commands = group("Look at the traces of agents' runs.")
 
 
 @commands.command("list")
@@ -58,6 +57,6 @@ def _row(trace: Trace) -> list[str]:
         display_status(trace),
         f"{len(trace.spans)}{failed}",
         f"{trace.duration or 0:.2f}",
-        terminal.moment(timestamp(trace.start_time)),
+        moment(timestamp(trace.start_time)),
         trace.session_id or "",
     ]

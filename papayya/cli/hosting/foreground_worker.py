@@ -6,7 +6,6 @@ import threading
 import time
 
 from papayya import _runtime
-from papayya._settings import Settings
 from papayya._util.log import logger
 from papayya.cli import app_loader
 from papayya.cli.log_format import Format, start_logging
@@ -29,7 +28,7 @@ def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_forma
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
 
-    connections = Connections.of(Settings.load())
+    connections = Connections.current()
     host = connections.run(connections.host())
     item_worker = ItemWorker(host, connections.background, agents, concurrency)
     connections.run(item_worker.start())

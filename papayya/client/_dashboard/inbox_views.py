@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from papayya._fences import Fence
 from papayya._ledger.commands import decisions
 from papayya._ledger.reports import listings, summaries, triage
-from papayya._ledger.rows import approval_rows, item_rows
+from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._serialization import values
 from papayya._statuses import RUN_FINISHED
 from papayya.client._dashboard.paging import Page
@@ -49,8 +49,8 @@ class InboxViews(CachingResource):
     async def contents(self, before: int | None) -> Inbox:
         """The inbox. Only its approvals have pages: those of the items numbered below `before`."""
         awaiting = await self._items(listings.AWAITING_APPROVAL, before)
-        run_ids = await self._read(listings.paused_run_ids, _PAGE_SIZE)
-        paused = [await self._read_cached(summaries.summary, id) for id in run_ids]
+        runs = await self._read(run_rows.paused, _PAGE_SIZE)
+        paused = [await self._read_cached(summaries.summary, run.id) for run in runs]
         clusters = []
         for kind in ("quarantine", "paused", "dlq"):
             clusters += await self._read_cached(triage.clusters, triage.Slice(kind=kind), _PAGE_SIZE)

@@ -61,8 +61,7 @@ class RunViews(CachingResource):
 
     async def detail(self, id: str, show: str, before: int | None) -> RunDetail:
         """A run, with a page of its items that pass the filter named `show`."""
-        if (facts := await self._read_cached(run_facts.read, id, self._settings.task_queue)) is None:
-            raise UnknownRun(id)
+        facts = await self._read_cached(run_facts.read, id, self._settings.task_queue)
         if show not in listings.ITEM_FILTERS:
             raise BadArgument(f"There is no filter {show!r}.")
         items = Page(await self._read(listings.items_of_run, id, show, before, _PAGE_SIZE + 1), _PAGE_SIZE)

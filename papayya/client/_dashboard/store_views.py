@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from papayya._ledger.reports import session_listings
+from papayya._ledger.reports import listings
 from papayya.client._dashboard.paging import Page
 from papayya.client.resources.base import Resource, as_bad_request
 from papayya.context._storage.database_sessions import readable_message
@@ -19,14 +19,14 @@ class StoreViews(Resource):
 
     async def sessions(self, before: str | None) -> Page[dict[str, Any]]:
         """Sessions, each with its `id`, `updated_at`, `size`, `agents` and the text of its `opening`."""
-        found = await self._read(session_listings.newest_sessions, before, _PAGE_SIZE + 1)
+        found = await self._read(listings.newest_sessions, before, _PAGE_SIZE + 1)
         for session in found:
             session["opening"] = text_of(json.loads(session.pop("first_message") or "{}").get("content"))
         return Page(found, _PAGE_SIZE)
 
     async def messages(self, id: str, before: int | None) -> Page[tuple[int, Any]]:
         """A session's messages, each as its position and a `SessionMessage`."""
-        rows = await self._read(session_listings.newest_messages, id, before, _MESSAGES_PER_PAGE + 1)
+        rows = await self._read(listings.newest_messages, id, before, _MESSAGES_PER_PAGE + 1)
         if rows is None:
             raise NotFound(f"There is no session {id!r}.")
         found = [(row.position, readable_message(row.created_at, row.item)) for row in rows]

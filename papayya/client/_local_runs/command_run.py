@@ -1,20 +1,19 @@
-"""The run of `papayya run`, which repeating the command continues."""
+"""The run of `papayya run`, which repeating the command continues, so that no row is paid for twice."""
 
-import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from papayya._ledger.commands import replays
+from papayya._ledger.commands import replays, run_passes
 from papayya._ledger.ownership import hosts
+from papayya._ledger.reports import summaries
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
-from papayya._serialization import values
+from papayya._ledger.rows.run_rows import RunRow
+from papayya._serialization import digests, values
 from papayya._serialization.digests import fingerprint
-from papayya._settings import Settings
 from papayya.client._local_runs.local_run import LocalRun, new_run
-from papayya.client._local_runs.run_choice import RunChoice, choose_run
 from papayya.client._queries import item_results
 from papayya.client._queries.run_facts import find_run
 from papayya.durable._records.client_records import ItemRecord, item_record
@@ -34,6 +33,20 @@ class InputRow:
     tenant: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunChoice:
+    """The earlier run that bears on a command's rows, if there is one. At most one of the runs is set."""
+
+    continued: RunRow | None = None
+    """An unfinished run over these rows, which the command continues."""
+    kept_results: int = 0
+    """How many of that run's items have completed."""
+    finished: RunRow | None = None
+    """The last run over this file. It has finished, so the command starts a new run."""
+    similar: RunRow | None = None
+    """An unfinished run of another file that has some of the same rows."""
+
+
 class CommandRun(LocalRun):
     """A run over the rows of a file, or over one input. Every method blocks.
 
@@ -50,14 +63,14 @@ class CommandRun(LocalRun):
         run_id: str | None,
         budget_usd: float | None,
     ) -> None:
-        connections, inputs = Connections.of(Settings.load()), [row.value for row in rows]
+        connections, inputs = Connections.current(), [row.value for row in rows]
         is_file = file is not None
         self.source = str(file.resolve()) if file else f"input {fingerprint(values.encode(inputs[0]))}"
         run = new_run(agent, run_id=run_id, budget_usd=budget_usd, source=self.source, planned=len(rows))
         host = connections.run(connections.host())
-        run = dataclasses.replace(run, name=file.name if file else None, app=app, host_id=host.id)
-        self.choice = choose_run(connections, run, inputs) if run_id is None else RunChoice()
-        run = dataclasses.replace(run, id=(self.choice.continued or run).id)
+        run = replace(run, name=file.name if file else None, app=app, host_id=host.id)
+        self.choice = _choose_run(connections, run, inputs) if run_id is None else RunChoice()
+        run = replace(run, id=(self.choice.continued or run).id)
         super().__init__(agent, run, call_style="input", direct=not is_file, skips_dismissed=is_file)
         self._read, self._write = connections.read, host.workflows.ledger.write
         numbered = enumerate(rows, 1)
@@ -89,3 +102,51 @@ class CommandRun(LocalRun):
     def mark_delivered(self) -> None:
         """Record that the user has every result, so that the same command next starts a new run."""
         self._write(run_rows.update, self.id, delivered=True).result()
+
+
+def _choose_run(connections: Connections, new: RunRow, inputs: Sequence[object]) -> RunChoice:
+    """Look for an unfinished run over these inputs. If there is none, store `new` as the run."""
+    is_file = new.name is not None
+    moved, similar = _runs_elsewhere(connections, new, inputs) if is_file else (None, None)
+    run, last = connections.run(connections.ledger()).write(run_passes.choose_run, new, moved).result()
+    if run.id != new.id:
+        counts = connections.read(summaries.summarise, run).counts
+        return RunChoice(continued=run, kept_results=counts.get("completed", 0) + counts.get("degraded", 0))
+    if is_file and last is not None and not last.cancelled:
+        return RunChoice(finished=last)
+    return RunChoice(similar=similar)
+
+
+def _runs_elsewhere(
+    connections: Connections, new: RunRow, inputs: Sequence[object]
+) -> tuple[RunRow | None, RunRow | None]:
+    """Find an unfinished run of this file under an earlier path, or else one that only shares some rows.
+
+    The file counts as the same if it has most of that run's rows, and the old path is no longer this
+    project's.
+    """
+    candidates = connections.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
+    candidates = [run for run in candidates if run.name is not None]
+    here = {digests.fingerprint(values.encode_lossy(each)) for each in inputs} if candidates else set()
+    similar = None
+    for run in candidates:
+        started = connections.read(run_passes.input_fingerprints, run.id)
+        shared = sum(fingerprint in here for fingerprint in started)
+        if 2 * shared > len(started) and _has_moved(connections, run, new):
+            return run, None
+        similar = similar or (run if shared else None)
+    return None, similar
+
+
+def _has_moved(connections: Connections, old: RunRow, new: RunRow) -> bool:
+    """Whether the old file has gone, or is this file in the folder that the project was copied from."""
+    before, now = Path(old.source or ""), Path(new.source or "")
+    if not before.exists():
+        return True
+    home, ledger = connections.settings.home, connections.run(connections.ledger())
+    root = home.resolve().parent
+    has_own_ledger = ledger.is_sqlite and Path(ledger.location).resolve().is_relative_to(root)
+    if not (has_own_ledger and now.is_relative_to(root)) or before.is_relative_to(root):
+        return False
+    within = now.relative_to(root).parts
+    return before.parts[-len(within) :] == within and (before.parents[len(within) - 1] / home.name).is_dir()

@@ -7,7 +7,6 @@ from collections.abc import Container, Sequence
 from papayya._ledger.commands import run_passes
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import Disposition, ItemStatus
 from papayya.client._local_runs.element_ids import Element
 from papayya.durable._steps.waiter import Waiter
@@ -19,7 +18,7 @@ class EarlierItems:
     An item is superseded once its element has been edited, and counts again if the edit is undone.
     """
 
-    def __init__(self, ledger: Ledger, rows: Sequence[ItemRow] = ()) -> None:
+    def __init__(self, ledger: Ledger, rows: Sequence[item_rows.ItemRow] = ()) -> None:
         self._ledger = ledger
         self._unmatched = {row.id: row for row in rows}
         self._superseded = {row.id for row in rows if row.superseded}
@@ -44,7 +43,7 @@ class EarlierItems:
         await self._set_superseded({row.id: row.id not in now for row in rows}, waiter)
         self._by_key.clear()
 
-    async def match(self, element: Element, waiter: Waiter) -> ItemRow | None:
+    async def match(self, element: Element, waiter: Waiter) -> item_rows.ItemRow | None:
         """Return the element's item, if it has one. Supersede items with its key but other content."""
         row = self._unmatched.pop(element.id, None)
         if row is None or row.id in self._superseded:

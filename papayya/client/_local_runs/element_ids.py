@@ -1,11 +1,10 @@
 """Gives each element of a run the id of its item, so that a later pass finds that item again."""
 
 import collections
-import dataclasses
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from papayya._serialization import arrays, digests
@@ -73,7 +72,7 @@ class ElementIdentifier:
     def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
         """Identify the next element, which is plain data. Without a key, its `item_id` is `label`."""
         element = self._element(value, _Content(value), key, tenant)
-        return element if element.item_id else dataclasses.replace(element, item_id=label)
+        return element if element.item_id else replace(element, item_id=label)
 
     def of_values(
         self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
@@ -88,7 +87,7 @@ class ElementIdentifier:
             key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
             element = self._element(value, content, key, tenant)
             if hidden := content.hidden_parts(previous):
-                element = dataclasses.replace(element, id=str(uuid.uuid4()))
+                element = replace(element, id=str(uuid.uuid4()))
                 if may_continue:
                     self._warn_of(hidden[0])
             previous = content

@@ -6,7 +6,6 @@ from papayya._ledger.commands import replays, submissions
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._serialization import values
-from papayya._settings import Settings
 from papayya.client import replay_runs
 from papayya.client._local_runs.element_ids import Element
 from papayya.client._local_runs.local_run import LocalRun
@@ -27,7 +26,7 @@ class HostedReplay(LocalRun):
     """
 
     def __init__(self, request: replay_runs.ReplayRequest, agents: Mapping[str, AgentSpec], app: str) -> None:
-        connections = Connections.of(Settings.load())
+        connections = Connections.current()
         source = connections.read(find_run, request.run_id)
         if source.agent not in agents:
             raise InputError(f"{app} has no agent {source.agent!r}. Give --app the file that defines it.")

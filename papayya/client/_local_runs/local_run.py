@@ -15,10 +15,8 @@ from papayya._ledger.commands import replays
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
-from papayya._settings import Settings
 from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
 from papayya._util.threads import in_thread, resolve, running_loop
@@ -92,7 +90,7 @@ class LocalRun:
         self.dismissed: list[str] = []
         self._agent, self._run, self._store = agent, run, store
         self._call_style, self._direct, self._skips_dismissed = call_style, direct, skips_dismissed
-        self._connections = Connections.of(Settings.load())
+        self._connections = Connections.current()
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: EarlierItems | None = None
         self._planned: list[Element] | None = None
@@ -277,10 +275,8 @@ class LocalRun:
             if self.interrupted.done():
                 self.interrupt()
             agent, style = self._agent, element.call_style or self._call_style or "element"
-            opened = item
-            result = await run_body(
-                item, lambda: agent.body(opened, *agent.arguments(element.value, style))(), waiter
-            )
+            value = element.value
+            result = await run_body(item, lambda: agent.body(item, *agent.arguments(value, style))(), waiter)
         except (Exception, Suspended, SystemExit) as error:
             result = Raised(error)
             if item is None and not self._is_fatal(result, keep_going=True):
@@ -310,7 +306,7 @@ class LocalRun:
         agent, style = self._agent, self._call_style
         return host_item(config, self._connections, agent=agent, call_style=style, direct=self._direct)
 
-    async def _stored_output(self, element: Element, row: ItemRow | None, waiter: Waiter) -> Any:
+    async def _stored_output(self, element: Element, row: item_rows.ItemRow | None, waiter: Waiter) -> Any:
         """Return the output from an earlier pass, or from a replay of it, or else `_NO_OUTPUT`."""
         if self._ledger is not None:
             if row is not None and row.replayed_by is not None:

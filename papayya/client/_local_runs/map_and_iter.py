@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from papayya._serialization import arrays
 from papayya._util.introspection import name_of
-from papayya._util.options import MustBe, check_options
+from papayya._util.options import Concurrency, MustBe, check_options
 from papayya.client._local_runs.element_ids import Element, KeyOf
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.durable import active_context
@@ -33,7 +33,7 @@ class _CommonOptions(TypedDict, total=False):
     partition_key: KeyOf
     run_id: str | None
     budget_usd: float | None
-    concurrency: Annotated[int, MustBe("a whole number, 1 or more", ge=1)]
+    concurrency: Concurrency
     store: CheckpointStore | None
 
 

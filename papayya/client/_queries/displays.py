@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
-from papayya._ledger.reports.summaries import RunSummary, Tally
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import RUN_FINISHED, ItemStatus
 from papayya.client._queries import blocked_work, run_facts, triage_targets
@@ -12,7 +11,7 @@ from papayya.client.replay_runs import ReplayRequest
 from papayya.client.resources.base import check_choice
 from papayya.durable._records import entries, ledger_rows
 from papayya.durable.types import TaskEntry
-from papayya.errors import NotFound, UnknownRun
+from papayya.errors import NotFound
 from papayya.worker.connections import Connections
 from papayya.workflows.messages import agent_queue
 
@@ -24,7 +23,7 @@ class Problem:
     cluster: triage.Cluster
     run: run_rows.RunRow | None = None
     """The run of the cluster's example, unless that item was created directly."""
-    paused_run: RunSummary | None = None
+    paused_run: summaries.RunSummary | None = None
     """Set if all the items are paused within one run, and that run is paused too."""
     has_worker: bool = False
 
@@ -35,7 +34,7 @@ class TriageSection:
 
     problems: list[Problem]
     problem_count: int
-    total: Tally
+    total: summaries.Tally
 
 
 class Displays:
@@ -45,13 +44,11 @@ class Displays:
     def run(self, id: str) -> run_rows.RunRow:
         return self._read(run_facts.find_run, id)
 
-    def run_summary(self, id: str) -> RunSummary:
+    def run_summary(self, id: str) -> summaries.RunSummary:
         return self._read(summaries.summarise, self.run(id))
 
     def facts(self, id: str) -> run_facts.RunFacts:
-        if (facts := self._read(run_facts.read, id, self._task_queue)) is None:
-            raise UnknownRun(id)
-        return facts
+        return self._read(run_facts.read, id, self._task_queue)
 
     def why_unpriced(self, run_id: str) -> str:
         return self._read(run_facts.why_unpriced, run_id)
@@ -91,7 +88,7 @@ class Displays:
                 sections[kind] = TriageSection(problems, *self._read(triage.size, slice))
         return sections
 
-    def paused_runs(self, *, run_id: str | None, agent: str | None) -> list[RunSummary]:
+    def paused_runs(self, *, run_id: str | None, agent: str | None) -> list[summaries.RunSummary]:
         found = (run for run in self._read(run_rows.paused) if run_id in (None, run.id))
         summed = (self._read(summaries.summarise, run) for run in found if agent in (None, run.agent))
         return [summary for summary in summed if summary.status not in RUN_FINISHED]

@@ -8,12 +8,11 @@ from sqlalchemy import Connection
 from papayya._fences import NANOS
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
-from papayya._ledger.reports.summaries import RunSummary, Tally
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ItemStatus, RunStatus
 from papayya._util.display_text import counted, dollars
 from papayya.client._queries import item_reader
-from papayya.errors import NotFound
+from papayya.errors import NotFound, UnknownRun
 from papayya.workflows import messages
 
 _ALWAYS_LISTED = ("completed", "degraded", "failed")
@@ -22,7 +21,7 @@ _ORDER = (*_ALWAYS_LISTED, "cancelled", "paused", "quarantine", "detached", "run
 
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
-    summary: RunSummary
+    summary: summaries.RunSummary
     reason: str | None
     """Why the run is not moving, if it is not."""
     lines: list[tuple[str, int, str]]
@@ -41,12 +40,12 @@ def find_run(db: Connection, id: str) -> run_rows.RunRow:
     raise NotFound(f"There is no run {id!r} in this ledger. {hint}")
 
 
-def read(db: Connection, id: str, task_queue: str) -> RunFacts | None:
-    """Describe a run, if it exists. `task_queue` is the project's, for a run that has none of its own."""
+def read(db: Connection, id: str, task_queue: str) -> RunFacts:
+    """Describe a run, or raise `UnknownRun`. `task_queue` is used if the run has no queue of its own."""
     if (summary := summaries.summary(db, id)) is None:
-        return None
+        raise UnknownRun(id)
     lines = [
-        (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, Tally())))
+        (key, summary.counts.get(key, 0), _cost(summary.groups.get(key, summaries.Tally())))
         for key in _ORDER
         if key in summary.counts or key in _ALWAYS_LISTED
     ]
@@ -63,7 +62,7 @@ def read(db: Connection, id: str, task_queue: str) -> RunFacts | None:
     )
 
 
-def waiting(summary: RunSummary, task_queue: str, served: Mapping[str, int]) -> str | None:
+def waiting(summary: summaries.RunSummary, task_queue: str, served: Mapping[str, int]) -> str | None:
     """Say what a run is waiting for, other than the end of a pause."""
     run, queue = summary.run, summary.run.task_queue or task_queue
     if summary.status == RunStatus.MATERIALIZING:
@@ -81,11 +80,11 @@ def why_unpriced(db: Connection, run_id: str) -> str:
     return "An LLM step reported no usage. Have it return the provider's whole response, not its text."
 
 
-def _cost(tally: Tally) -> str:
+def _cost(tally: summaries.Tally) -> str:
     return dollars(tally.cost_usd, not tally.unpriced_steps)
 
 
-def _money_notes(db: Connection, summary: RunSummary) -> Iterator[str]:
+def _money_notes(db: Connection, summary: summaries.RunSummary) -> Iterator[str]:
     if (replaced := summary.groups.get("superseded")) and replaced.nanos:
         yield f"The total includes {_cost(replaced)} for rows that have since been edited or removed."
     if cap := summary.run.cap_nanos:
@@ -97,7 +96,7 @@ def _money_notes(db: Connection, summary: RunSummary) -> Iterator[str]:
         yield why_unpriced(db, summary.run.id)
 
 
-def _replay_notes(summary: RunSummary) -> Iterator[str]:
+def _replay_notes(summary: summaries.RunSummary) -> Iterator[str]:
     if report := summary.replay:
         names = ("recovered", "still_not_ok", "newly_broken", "still_ok")
         moves = ", ".join(f"{getattr(report, name):,} {name.replace('_', ' ')}" for name in names)

@@ -7,9 +7,8 @@ from typing import Annotated, TypedDict
 
 from sqlalchemy import Connection
 
-from papayya._ledger.reports import cluster_members, triage
+from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._util.options import MustBe
 from papayya.client.replay_runs import ReplayRequest
 from papayya.errors import NotFound, WrongState
@@ -35,7 +34,7 @@ class Selection(TypedDict, total=False):
 class Targets:
     """One item, or the selected items of a cluster, which all have the same status and fence."""
 
-    example: ItemRow
+    example: item_rows.ItemRow
     by_run: dict[str, dict[str, int]]
     """For each run, the ids of its items and their numbers in the ledger."""
     cluster: str | None = None
@@ -79,7 +78,7 @@ def find(db: Connection, id: str, selection: Selection) -> Targets:
         members = triage.Slice(cluster=id, run_id=selection.get("run_id"), partition_key=tenant, kind="all")
         if (shown := selection.get("shown")) is not None:
             members = triage.as_shown(db, members, shown)
-        if (by_run := cluster_members.by_run(db, members)) and (newest := triage.page(db, members, limit=1)):
+        if (by_run := triage.members_by_run(db, members)) and (newest := triage.page(db, members, limit=1)):
             return Targets(newest[0], by_run, id)
     if row := item_rows.find(db, id):
         if tenant not in (None, row.partition_key):

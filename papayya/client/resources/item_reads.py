@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import contextlib
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NotRequired, TypedDict
@@ -9,12 +10,10 @@ from typing import Any, NotRequired, TypedDict
 from papayya._ledger.commands import decisions
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import approval_rows, item_rows, step_rows
-from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
-from papayya._util.options import check_count
+from papayya._util.options import CountOrZero, check_value
 from papayya.client._queries import item_reader
-from papayya.client._queries.item_reader import ItemReading
 from papayya.client.resources.base import Resource, as_bad_request, check_choice
 from papayya.durable._records import client_records, entries, ledger_rows
 from papayya.durable._records.client_records import DecisionRecord, ItemRecord, StepRecord, TriageRow
@@ -86,7 +85,7 @@ class AsyncItemReads(Resource):
         """
         if status is not None:
             check_choice("status", status, tuple(ItemStatus))
-        check_count("limit", limit, 0, BadArgument)
+        check_value("limit", limit, CountOrZero, BadArgument)
         found = await self._read(
             item_rows.search,
             run_id=run_id,
@@ -115,7 +114,7 @@ class AsyncItemReads(Resource):
             run_id: The item's id.
             from_step: How many steps to leave out, such as the `id` of the last event that you saw.
         """
-        check_count("from_step", from_step, 0, BadArgument)
+        check_value("from_step", from_step, CountOrZero, BadArgument)
         current, position, number, polls = await self._find(run_id), 0, 0, 0
         while True:
             for at, text in await self._read(step_rows.ended_after, current.row.id, position):
@@ -185,7 +184,7 @@ class AsyncItemReads(Resource):
         """
         check_choice("outcome", outcome := outcome or "not_ok", triage.OUTCOMES)
         with as_bad_request():
-            check_count("limit", limit, 0)
+            check_value("limit", limit, CountOrZero)
             slice = triage.Slice(
                 agent=agent,
                 partition_key=tenant,
@@ -199,23 +198,23 @@ class AsyncItemReads(Resource):
         total = await self._read(triage.total, slice)
         return Cohort(members=members, total=total, truncated=total > len(members))
 
-    async def _find(self, key: str) -> ItemReading:
+    async def _find(self, key: str) -> item_reader.ItemReading:
         return await self._call(item_reader.read_item(self._connections, str(key)))
 
-    async def _row(self, key: str) -> ItemRow:
+    async def _row(self, key: str) -> item_rows.ItemRow:
         """Find an item, and ask Temporal only if the ledger does not have it."""
         return await self._read(item_rows.find, str(key)) or (await self._find(key)).row
 
-    async def _record(self, found: ItemReading) -> ItemRecord:
+    async def _record(self, found: item_reader.ItemReading) -> ItemRecord:
         return (await self._records([found]))[0]
 
-    async def _records(self, readings: Sequence[ItemReading]) -> builtins.list[ItemRecord]:
+    async def _records(self, readings: Sequence[item_reader.ItemReading]) -> builtins.list[ItemRecord]:
         stored = await self._read(item_rows.with_values, [each.row.id for each in readings])
         found = {row.id: values for row, values in stored}
         records = []
         for each in readings:
             pending = await self._read(approval_rows.pending, each.row.id) if each.row.approvals else ()
-            values = found.get(each.row.id, ItemValues())
+            values = found.get(each.row.id, item_rows.ItemValues())
             records.append(client_records.item_record(each.row, values, each.waiting, pending))
         return records
 
@@ -223,10 +222,8 @@ class AsyncItemReads(Resource):
 def _as_timestamp(what: str, given: str | datetime | None) -> str | None:
     if given is None:
         return None
-    try:
+    with contextlib.suppress(ValueError, AttributeError, OverflowError):
         moment = given if isinstance(given, datetime) else datetime.fromisoformat(given.upper())
         if moment.tzinfo is not None:
             return timestamp(moment.timestamp())
-    except (ValueError, AttributeError, OverflowError):
-        pass
     raise ValueError(f'{what} must be a time with its zone, like "2026-03-01T00:00:00Z", not {given!r}.')

@@ -10,11 +10,10 @@ from papayya._fences import to_nanos
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import approval_rows, item_rows
-from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._serialization import previews
 from papayya._statuses import Action, Disposition
 from papayya._util.log import logger
-from papayya._util.options import check_callback_url, check_count
+from papayya._util.options import Count, check_callback_url, check_value
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.replay_runs import close_source
 from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
@@ -87,7 +86,7 @@ class AsyncItems(AsyncItemReads):
             print(client.items.wait(item["id"])["output"])
         """
         with as_bad_request():
-            check_count("max_steps", max_steps)
+            check_value("max_steps", max_steps, Count)
             check_callback_url(callback_url)
             config = DurableRunConfig(agent_id, None, metadata, None, item_id, partition_key, parent_run_id)
             row, text, tree = new_item(
@@ -100,7 +99,7 @@ class AsyncItems(AsyncItemReads):
                 callback_url=callback_url,
             )
         await self._call(self._submit(row, text, previews.preview(tree, "input")))
-        return item_record(row, ItemValues(input=text))
+        return item_record(row, item_rows.ItemValues(input=text))
 
     async def cancel(self, run_id: str) -> ItemRecord:
         """Stop an unfinished item.
@@ -263,14 +262,14 @@ class AsyncItems(AsyncItemReads):
             await self._write(item_rows.create, current.row, None)
         return await self._send(current.row, decisions.Decision(action, **fields))
 
-    async def _send(self, row: ItemRow, decision: decisions.Decision) -> ItemReading:
+    async def _send(self, row: item_rows.ItemRow, decision: decisions.Decision) -> ItemReading:
         workflows = await self._workflows()
         row = await self._call(operator_actions.apply_decision(workflows, row.id, decision))
         if row.run_id != row.id:
             await self._call(operator_actions.wake_run(workflows, row.run_id))
         return ItemReading(row)
 
-    async def _submit(self, row: ItemRow, input: str, preview: Any) -> None:
+    async def _submit(self, row: item_rows.ItemRow, input: str, preview: Any) -> None:
         workflows = await self._connections.workflows()
         await workflows.ledger.write(item_rows.create, row, input)
         try:

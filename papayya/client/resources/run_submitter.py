@@ -7,7 +7,6 @@ from collections.abc import AsyncIterable, Iterable
 from papayya._ledger.commands import replays, submissions
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import run_rows
-from papayya._ledger.rows.run_rows import RunRow
 from papayya._util.log import logger
 from papayya.client import replay_runs
 from papayya.client._queries.run_facts import find_run
@@ -17,7 +16,7 @@ from papayya.errors import SetupError
 
 
 class RunSubmitter(Resource):
-    async def submit(self, run: RunRow, items: Iterable[object] | AsyncIterable[object]) -> None:
+    async def submit(self, run: run_rows.RunRow, items: Iterable[object] | AsyncIterable[object]) -> None:
         """Store the items of a run that has been begun, and start it. On any failure, withdraw the run."""
         try:
             await self._store(run, items)
@@ -40,7 +39,7 @@ class RunSubmitter(Resource):
             await self._start(run)  # The sources of the items so far are marked replayed, so these must run.
         return run.id, await self._read(triage.total, triage.Slice(run_id=run.id))
 
-    async def _store(self, run: RunRow, items: Iterable[object] | AsyncIterable[object]) -> None:
+    async def _store(self, run: run_rows.RunRow, items: Iterable[object] | AsyncIterable[object]) -> None:
         pages = SubmissionPages(run)
         if isinstance(items, Iterable):
             for item in items:
@@ -52,7 +51,7 @@ class RunSubmitter(Resource):
                     await self._write(submissions.add, run.id, pages.next_page())
         await self._write(submissions.add, run.id, pages.next_page())
 
-    async def _start(self, run: RunRow) -> None:
+    async def _start(self, run: run_rows.RunRow) -> None:
         await self._write(run_rows.update, run.id, exhausted=True)
         try:
             await self._call((await self._workflows()).start_run(run))

@@ -16,14 +16,12 @@ from papayya._fences import to_nanos
 from papayya._ledger.commands import retention, run_passes, submissions
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
-from papayya._ledger.reports.summaries import RunSummary
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests
 from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
-from papayya._util.options import check_callback_url, check_count
+from papayya._util.options import Count, CountOrZero, check_callback_url, check_value
 from papayya.client._queries import item_reader, item_results, run_facts
 from papayya.client.item_factory import describe_item
 from papayya.client.replay_runs import ReplayRequest
@@ -96,14 +94,14 @@ class AsyncRuns(base.Resource):
             for what, text in (("name", name), ("idempotency_key", idempotency_key)):
                 if text is not None:
                     check_id(what, text)
-            check_count("concurrency_cap", concurrency_cap)
+            check_value("concurrency_cap", concurrency_cap, Count)
             check_callback_url(callback_url)
             cap = to_nanos("budget_cents_cap", budget_cents_cap, per_dollar=100)
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
         keyed = digests.id_for((await self._workflows()).ledger.id, agent_id, idempotency_key)
-        run = RunRow(
+        run = run_rows.RunRow(
             id=str(uuid.uuid4()) if idempotency_key is None else keyed,
             agent=agent_id,
             name=name,
@@ -132,7 +130,7 @@ class AsyncRuns(base.Resource):
             item_id: Only the runs that have an item with this key.
             limit: The most records to return. By default there is no limit.
         """
-        check_count("limit", limit, 0, BadArgument)
+        check_value("limit", limit, CountOrZero, BadArgument)
         key = None if item_id is None else str(item_id)
         found = await self._read(summaries.newest, agent=agent, item_id=key, limit=limit)
         served = await self._read(hosts.served_queues)
@@ -294,14 +292,14 @@ class AsyncRuns(base.Resource):
                     pass
         return pruned
 
-    async def _find(self, id: str) -> RunRow:
+    async def _find(self, id: str) -> run_rows.RunRow:
         return await self._read(run_facts.find_run, str(id))
 
-    async def _is_single(self, run: RunRow) -> bool:
+    async def _is_single(self, run: run_rows.RunRow) -> bool:
         """Whether the run is only an item that was created directly, and so has no row of its own."""
         return await self._read(run_rows.get, run.id) is None
 
-    async def _reconcile(self, run: RunRow, *, with_items: bool = True) -> None:
+    async def _reconcile(self, run: run_rows.RunRow, *, with_items: bool = True) -> None:
         """Bring the ledger up to date with what Temporal knows of the run, and of its open items."""
         if run.task_queue and run.exhausted and not run.delivered:
             try:
@@ -310,21 +308,19 @@ class AsyncRuns(base.Resource):
                 logger.warning("The run is shown as the ledger last saw it. %s", error)
                 return
         if with_items or not run.task_queue:
-            limit = item_reader.MAX_RECONCILED
-            rows = await self._read(
-                item_rows.search, run_id=run.id, statuses=OPEN, admitted=True, limit=limit
-            )
+            most = item_reader.MAX_RECONCILED
+            rows = await self._read(item_rows.search, run_id=run.id, statuses=OPEN, admitted=True, limit=most)
             await self._call(item_reader.refresh(self._connections, rows))
 
     async def _record(self, id: str) -> RunRecord:
         summary = await self._read(summaries.summarise, await self._find(id))
         return self._as_record(summary, await self._read(hosts.served_queues))
 
-    def _as_record(self, summary: RunSummary, served: Mapping[str, int]) -> RunRecord:
+    def _as_record(self, summary: summaries.RunSummary, served: Mapping[str, int]) -> RunRecord:
         return run_record(summary, run_facts.waiting(summary, self._settings.task_queue, served))
 
 
-def _has_lost_caller(summary: RunSummary) -> bool:
+def _has_lost_caller(summary: summaries.RunSummary) -> bool:
     """Whether the run's caller has gone, and left items that the ledger still has as running."""
     has_dead_host = summary.run.host_id is not None and not summary.has_live_caller
     return summary.status == RunStatus.RUNNING and has_dead_host

@@ -8,9 +8,8 @@ from typing import Any, TypedDict, Unpack
 from papayya._control.operator_actions import for_each
 from papayya._fences import Fence
 from papayya._ledger.reports import triage
-from papayya._ledger.reports.triage import Slice
 from papayya._statuses import Disposition
-from papayya._util.options import check_count, check_options, whole_number
+from papayya._util.options import CountOrZero, check_options, check_value, whole_number
 from papayya.client._queries import triage_targets
 from papayya.client._queries.triage_targets import Selection, Targets
 from papayya.client.replay_runs import ReplayRequest
@@ -117,7 +116,7 @@ class AsyncTriage(base.Resource):
 
         The filters are those of `list`. `limit` is the most clusters to return, or `None` for all.
         """
-        check_count("limit", limit, 0, BadArgument)
+        check_value("limit", limit, CountOrZero, BadArgument)
         slice = _slice(partition_key, tenant, kind, agent=agent, run_id=run_id)
         return [cluster_record(cluster) for cluster in await self._read(triage.clusters, slice, limit)]
 
@@ -218,7 +217,7 @@ class AsyncTriage(base.Resource):
             await self._write(triage.dispose, targets.example.id, disposition)
             return _result(action, targets, 1, [targets.example.run_id])
         numbers = tuple(number for own in targets.by_run.values() for number in own.values())
-        members = Slice(cluster=targets.cluster, kind="dlq", numbers=numbers)
+        members = triage.Slice(cluster=targets.cluster, kind="dlq", numbers=numbers)
         count = await self._write(triage.dispose_all, members, disposition)
         return _result(action, targets, count, [*targets.by_run])
 
@@ -244,7 +243,7 @@ class AsyncTriage(base.Resource):
         return _result(action, targets, sum(count for _, count in done), [id for id, _ in done], refusals)
 
     async def _page(
-        self, slice: Slice, cursor: str | None, size: int, *, lowest: int
+        self, slice: triage.Slice, cursor: str | None, size: int, *, lowest: int
     ) -> tuple[builtins.list[TriageRow], str | None]:
         if type(size) is not int or not lowest <= size <= MAX_PAGE:
             raise BadArgument(f"A page holds from {lowest} to {MAX_PAGE} rows, not {size!r}.")
@@ -282,11 +281,11 @@ def _result(
     )
 
 
-def _slice(partition_key: str | None, tenant: str | None, kind: str, **filters: Any) -> Slice:
+def _slice(partition_key: str | None, tenant: str | None, kind: str, **filters: Any) -> triage.Slice:
     base.check_choice("kind", kind, ("all", *triage.KINDS))
     if None not in (partition_key, tenant) and partition_key != tenant:
         raise BadArgument("tenant is another name for partition_key. Give one of them.")
-    return Slice(partition_key=partition_key or tenant, kind=kind, **filters)
+    return triage.Slice(partition_key=partition_key or tenant, kind=kind, **filters)
 
 
 class Triage(base.Blocking):

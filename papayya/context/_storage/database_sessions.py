@@ -11,7 +11,7 @@ from papayya._ledger import store_tables as tables
 from papayya._ledger.open_databases import Database
 from papayya._ledger.tables import insert_new, lock_name, upsert_row
 from papayya._util.clock import timestamp
-from papayya._util.options import check_count
+from papayya._util.options import CountOrZero, check_value
 from papayya.context._storage import json_text
 from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
 from papayya.durable.item_creation import check_id
@@ -27,15 +27,12 @@ class StoredSession(Session):
     """A session in a SQLite or Postgres database. Each method is one transaction."""
 
     def __init__(self, session_id: str, database: Database, user_id: str | None) -> None:
-        try:
-            check_id("A session's id", session_id)
-        except ValueError as error:
-            raise UserError(str(error)) from None
+        check_id("A session's id", session_id, UserError)
         self.session_id, self.user_id, self._database = session_id, user_id, database
 
     async def get_items(self, limit: int | None = None) -> list[ConversationItem]:
         """Return the messages, oldest first. With `limit`, return only that many of the newest."""
-        check_count("limit", limit, 0)
+        check_value("limit", limit, CountOrZero)
         return (await (await self._database.open()).read(load, self.session_id, limit))[1]
 
     async def add_items(self, items: list[ConversationItem]) -> None:

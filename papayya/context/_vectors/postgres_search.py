@@ -9,7 +9,6 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables
 from papayya._ledger.ledger import Ledger
-from papayya._ledger.store_tables import documents, spaces
 from papayya._ledger.tables import lock_name
 from papayya.context._vectors.embedder import Vector, floats_of
 from papayya.errors import SetupError
@@ -93,7 +92,7 @@ def _indexed_type(dimensions: int) -> VECTOR | HALFVEC | None:
 
 def nearest(db: sa.Connection, collection: str, vector: Vector, k: int) -> Sequence[Any]:
     """The `k` nearest rows, in the form of `Hit`. It needs a transaction, for its planner settings."""
-    size = db.scalar(sa.select(spaces.c.size).filter_by(id=collection)) or 0
+    size = db.scalar(sa.select(store_tables.spaces.c.size).filter_by(id=collection)) or 0
     floats = floats_of(vector)
     given, dimensions = {"collection": collection, "query": floats, "k": k}, len(floats)
     if size > SCANNED_UP_TO and _indexed_type(dimensions):
@@ -117,8 +116,8 @@ def _search(dimensions: int, *, use_index: bool) -> sa.Select[Any]:
     order = distance = row.embedding.l2_distance(query).label("distance")
     if use_index and kind:
         order = sa.cast(row.embedding, kind).l2_distance(sa.cast(query, kind))
-    source = sa.select(documents.c.source).filter_by(id=row.document).scalar_subquery()
-    is_live = sa.select(documents.c.live).filter_by(id=row.document).scalar_subquery()
+    source = sa.select(store_tables.documents.c.source).filter_by(id=row.document).scalar_subquery()
+    is_live = sa.select(store_tables.documents.c.live).filter_by(id=row.document).scalar_subquery()
     # Postgres uses a partial index only if the size is a constant in the statement.
     has_size = row.dimensions == sa.literal_column(str(dimensions))
     return (

@@ -174,10 +174,9 @@ class ItemAttempt:
         saved = self.backend.save(entry, self.clock.item_ms)
         with self._lock:
             # The enclosing step may change this result in place. If it is retried, it must get the original.
-            is_nested = call_notes(entry).scope
-            self.matcher.add(
-                dataclasses.replace(entry, result=values.copy(entry.result)) if is_nested else entry
-            )
+            if call_notes(entry).scope:
+                entry = dataclasses.replace(entry, result=values.copy(entry.result))
+            self.matcher.add(entry)
         return saved
 
     async def save_amended(self, amended: list[TaskEntry], waiter: Waiter) -> None:
@@ -283,11 +282,10 @@ class ItemAttempt:
         for entry in amended:
             self.matcher.add(entry)
         if ending.status == ItemStatus.COMPLETED or (self._has_body and ending.status != ItemStatus.FAILED):
-            # The body recovered from these failures, or was stopped first. Then the next attempt will tell.
+            # Either the body recovered from these failures, or it was stopped and the next attempt finds out.
             amended += self.matcher.set_passed(self.root.failures, True)
-        if (
-            ending.violation and ending.violation.fence == Fence.STREAK
-        ):  # Steps in flight may have extended it.
+        # Steps that were in flight may have made the streak longer.
+        if ending.violation and ending.violation.fence == Fence.STREAK:
             amended += self._fences.reject_streak(already_rejected=ending.amended)
         return dataclasses.replace(ending, amended=amended)
 

@@ -167,10 +167,8 @@ class AttemptFences:
 
     def _note_spent_agents(self) -> list[TaskEntry]:
         """Record, on one entry, which nested agents have spent their budgets and the item's budget now."""
-        violations = {agent: find_violation(self._inputs_of(agent)) for agent in self._agents_about_to_step()}
-        spent = [
-            agent for agent, violation in violations.items() if violation and violation.fence == Fence.BUDGET
-        ]
+        found = {agent: find_violation(self._inputs_of(agent)) for agent in self._agents_about_to_step()}
+        spent = [agent for agent, violation in found.items() if violation and violation.fence == Fence.BUDGET]
         latest = next(filter(spent[0].covers, reversed(self._log.ended())), None) if spent else None
         budgets = self._log.budgets_at_pause | {agent.name: self.limits.budget_nanos for agent in spent}
         return [entries.amend(latest, CallNotes(outgrown=budgets))] if latest else []

@@ -1,14 +1,45 @@
-"""The arguments of one call of a step, and the fingerprints by which a later attempt recognises them."""
+"""The arguments of one call of a step, and the fingerprints by which a later attempt recognises them.
 
+An object's counters, caches and start time differ after a restart, and that must not make its recorded calls
+look new. Such an attribute is called *incidental*. The attempt that records a call must see evidence of
+that: the attribute changed while the step ran, or it held a time since the process had started.
+"""
+
+import datetime as dt
 import functools
 import inspect
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from papayya._serialization import digests, previews, values
-from papayya._serialization.identities import Describer, is_user_object
-from papayya.durable._matching.object_states import ObjectStates
+from papayya._serialization.identities import CHANGING, Described, Describer, attributes_of, is_user_object
 from papayya.durable._steps.step_call import AUTO, Scope, Step
+
+_IMPORTED_AT = time.time()
+_START_UP_SECONDS = 60
+
+
+class ObjectStates:
+    """The attributes of the user's objects in one call, as they were before the step ran."""
+
+    def __init__(self, described: Sequence[Described]) -> None:
+        self._objects = [each for each in described if "a" in each.tree]
+        self.digests: list[dict[str, str]] = [_digests(each.tree) for each in self._objects]
+        """For each object, a digest of each attribute, by `Class.attribute`."""
+        before = [pair for each in self._objects for pair in _named(each.tree, attributes_of(each.value))]
+        self._times = {name for name, value in before if _is_recent_time(value)}
+        # A step that rewrites its document's text has not shown that the text is incidental.
+        self._texts = {name for name, value in before if isinstance(value, str | bytes) and value}
+
+    def incidental(self) -> list[str]:
+        """The attributes that later attempts should ignore. Call this once the step has run."""
+        found = set(self._times)
+        for each, before in zip(self._objects, self.digests, strict=True):
+            after = _digests(Describer().describe_object(each.value))
+            changed = {name for name in before | after if before.get(name) != after.get(name)}
+            found |= changed | {name for name, digest in before.items() if digest == CHANGING}
+        return sorted(found - self._texts)
 
 
 class Arguments:
@@ -43,11 +74,8 @@ class Arguments:
         self.fingerprint = self._fingerprint(lambda part: False)
         self.states = ObjectStates(describer.objects)
         self.has_objects = any("d" in each.tree for each in describer.objects)
-        self.anonymous = (
-            step.key is None
-            and not self.has_objects
-            and all(map(_is_opaque, (*by_position, *by_name.values())))
-        )
+        given = (*by_position, *by_name.values())
+        self.anonymous = step.key is None and not self.has_objects and all(map(_is_opaque, given))
         """True if nothing tells this call from another call of the same step."""
         named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
         self.preview = previews.preview({**named, **{name: by_name[name] for name in kwargs}}, "input")
@@ -61,12 +89,9 @@ class Arguments:
         return digests.fingerprint(self._identity, ignore=self._is_issued_key, by_type=by_type)
 
     def _looks_like_key(self, text: str) -> bool:
-        item = self.item_id
-        return (
-            text.startswith(f"{item}:")
-            and text.count(":") > item.count(":") + 1
-            and text.rpartition(":")[2].isdigit()
-        )
+        if not text.startswith(prefix := f"{self.item_id}:"):
+            return False
+        return text.count(":") > prefix.count(":") and text.rpartition(":")[2].isdigit()
 
     def _is_issued_key(self, text: str) -> bool:
         """Whether the text is one of the item's idempotency keys.
@@ -103,3 +128,17 @@ class Arguments:
 
 def _is_opaque(tree: Any) -> bool:
     return isinstance(tree, dict) and tree.get("$") == "opaque"
+
+
+def _named(tree: dict[str, Any], by_attribute: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(f"{tree['v']}.{name}", part) for name, part in by_attribute.items()]
+
+
+def _digests(tree: dict[str, Any]) -> dict[str, str]:
+    return dict(_named(tree, tree.get("a", {})))
+
+
+def _is_recent_time(value: Any) -> bool:
+    if type(value) is dt.datetime and dt.MINYEAR < value.year < dt.MAXYEAR:
+        value = value.timestamp()
+    return type(value) is float and _IMPORTED_AT - _START_UP_SECONDS <= value <= time.time()

@@ -20,7 +20,7 @@ class CallKeys:
     """A key is a digest of the call's scope, label and arguments, and of how many such calls came before.
 
     If no record has that key, the call may take the key of a record that differs only in incidental
-    attributes (see `object_states`), or the key that papayya 0.1.0 made for it. The caller holds the
+    attributes (see `call_arguments`), or the key that papayya 0.1.0 made for it. The caller holds the
     attempt's lock.
     """
 

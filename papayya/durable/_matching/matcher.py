@@ -23,7 +23,6 @@ from papayya.durable._matching.finish_order import FinishOrder
 from papayya.durable._matching.side_effects import SideEffects
 from papayya.durable._records import entries, failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
-from papayya.durable._records.entries import can_serve
 from papayya.durable._records.step_log import StepLog
 from papayya.durable._steps.step_call import AfterFailure, Call, Scope, Step
 from papayya.durable.item_limits import NestedAgent
@@ -67,7 +66,7 @@ class StepMatcher:
         for entry in recorded:
             self.add(entry)
         latest = [entry for entry in log.newest_first() if self._latest[entry.label] is entry][::-1]
-        self.order = FinishOrder(filter(can_serve, latest))
+        self.order = FinishOrder(filter(entries.can_serve, latest))
         self.side_effects = SideEffects(lock, latest)
         self._due_to_rerun = {entry.label for entry in latest if self._is_due_to_rerun(entry)}
         """The names of the failed and rejected calls that this attempt has not yet made again."""
@@ -116,7 +115,7 @@ class StepMatcher:
             blocks_loop=blocking and running_loop() is not None,
             concurrent=concurrent,
         )
-        is_served = can_serve(recorded)
+        is_served = entries.can_serve(recorded)
         self.side_effects.note_call(name, served=is_served)
         if recorded is not None:
             self._has_rerun |= call.generation > 1 or not (is_served or was_cut_off)
@@ -138,7 +137,7 @@ class StepMatcher:
             for name in scope.free_names(label):
                 entry = self._latest.get(name)
                 # Branches arrive in any order, so the next call may be new, and must not get a used key.
-                if not (entry and can_serve(entry) and (in_branch or call_notes(entry).disputed)):
+                if not (entry and entries.can_serve(entry) and (in_branch or call_notes(entry).disputed)):
                     break
             return f"{name}:{_next_generation(entry)}"
 
@@ -155,9 +154,8 @@ class StepMatcher:
                 if blamed is None or not needs_blame:
                     names.add(name)
             # A model's reply that its agent could not use was recorded as a result, and not as a failure.
-            results = [
-                n for n in sorted(names) if n in self._latest and not call_notes(self._latest[n]).error
-            ]
+            recorded = sorted(names & self._latest.keys())
+            results = [name for name in recorded if not call_notes(self._latest[name]).error]
             rejected = self._amend(results, CallNotes(objected=True))
             return [*self.set_passed(sorted(names), False), *rejected]
 
@@ -236,7 +234,7 @@ class StepMatcher:
             return True
         # A step inside one that is served from its record is never reached.
         enclosing: TaskEntry | None = entry
-        while enclosing is not None and not can_serve(enclosing):
+        while enclosing is not None and not entries.can_serve(enclosing):
             enclosing = self._latest.get(self._name_of.get(call_notes(enclosing).scope, ""))
         return enclosing is None
 

@@ -79,9 +79,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(each.name, field(value, each.name)) for each in dataclasses.fields(value)]
     if is_instance(value, "pandas", "DataFrame"):
         # A column of plain numbers is no vector, so only a column of objects can hold embeddings.
-        return [
-            (n, cells.to_numpy()) for n, cells in value.items() if _names_a_vector(n) and cells.dtype == "O"
-        ]
+        vectors = ((name, cells) for name, cells in value.items() if _names_a_vector(name))
+        return [(name, cells.to_numpy()) for name, cells in vectors if cells.dtype == "O"]
     if is_instance(value, "pandas", "Series"):
         return value.items() if value.dtype == "O" else ()
     names = field(value, "_fields") if isinstance(value, tuple) else _SDK_FIELDS

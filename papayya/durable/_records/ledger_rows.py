@@ -9,13 +9,11 @@ import sqlalchemy as sa
 from papayya._ledger.commands import replays
 from papayya._ledger.limits import run_budget
 from papayya._ledger.rows import item_rows, step_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items as items_table
 from papayya._serialization import values
 from papayya._statuses import RAN_TO_END, ItemStatus, Outcome
 from papayya.durable._records import entries, step_usage
 from papayya.durable._records.call_notes import call_notes
-from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
 
@@ -25,7 +23,7 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
         label=entry.label,
         execution=entries.execution_of(entry),
         outcome=None if call_notes(entry).started else cast(Outcome, entries.counted_outcome(entry)),
-        reason=entry.outcome_reason and entry.outcome_reason[:REASON_CHARACTERS],
+        reason=entry.outcome_reason and entry.outcome_reason[: entries.REASON_CHARACTERS],
         model=entry.llm_model if entry.cost_priced else call_notes(entry).unpriced,
         tokens=(entry.llm_total_tokens or 0) if entries.was_paid(entry) else 0,
         cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
@@ -34,9 +32,9 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
     )
 
 
-def item_row(checkpoint: RunCheckpoint) -> ItemRow:
+def item_row(checkpoint: RunCheckpoint) -> item_rows.ItemRow:
     metadata = checkpoint.metadata
-    return ItemRow(
+    return item_rows.ItemRow(
         id=checkpoint.run_id,
         run_id=checkpoint.invocation_id or checkpoint.run_id,
         agent=checkpoint.agent,
@@ -59,7 +57,7 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
     return [read_entry(text) for text in step_rows.entries(db, id)]
 
 
-def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
+def load_reusable(db: sa.Connection, row: item_rows.ItemRow) -> list[TaskEntry]:
     """The entries that a replay may take over from the item that it replays."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
     # The ledger's `ok` also covers superseded steps, and replies that their agent could not use.
@@ -67,7 +65,7 @@ def load_reusable(db: sa.Connection, row: ItemRow) -> list[TaskEntry]:
     return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 
-def reprice_item(db: sa.Connection, id: str) -> ItemRow:
+def reprice_item(db: sa.Connection, id: str) -> item_rows.ItemRow:
     """Price those of the item's unpriced steps whose models now have a price, and charge them to its run."""
     row = item_rows.lock(db, id)
     for position, text in step_rows.unpriced(db, id):

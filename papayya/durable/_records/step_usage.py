@@ -40,9 +40,8 @@ FREE = Bill(answered=True, nanos=0)
 def bill_for(reply: Reply) -> Bill:
     """What to charge a run's budget for a reply."""
     cost = cost_of(reply)
-    return Bill(
-        answered=True, nanos=None if cost is None else round(cost * NANOS), model=_model_to_price(reply)
-    )
+    nanos = None if cost is None else round(cost * NANOS)
+    return Bill(answered=True, nanos=nanos, model=_model_to_price(reply))
 
 
 def _model_to_price(reply: Reply) -> str | None:

@@ -5,13 +5,13 @@ Each call becomes a step of the active `Agent` run or item, so it is recorded, p
 
 import asyncio
 import contextvars
-import dataclasses
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+from papayya import errors
 from papayya._redaction import credentials
 from papayya._serialization import digests
 from papayya.durable import active_context
@@ -20,23 +20,9 @@ from papayya.durable._steps import step_runner
 from papayya.durable._steps.retry_policy import retry_delay
 from papayya.durable._steps.step_call import Step
 from papayya.durable._steps.waiter import run_async
-from papayya.errors import (
-    CreditExhausted,
-    ModelBehaviorError,
-    RunaError,
-    ServiceUnavailable,
-    UserError,
-    message_of,
-)
+from papayya.models import provider_errors
 from papayya.models._wire.stream_assembly import as_completion, as_response
 from papayya.models.interface import Model, ModelRequest, ModelResponse
-from papayya.models.provider_errors import (
-    classify_provider_error,
-    is_transient_status,
-    is_transport_error,
-    retry_after,
-    status_of,
-)
 from papayya.models.providers import NamedModel, check_model_name, name_of
 from papayya.models.reply_reader import field
 
@@ -72,8 +58,8 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
             async with asyncio.timeout(TRY_SECONDS):
                 return await call()
         except Exception as error:
-            if classify_provider_error(error) == "credit":
-                raise CreditExhausted(credentials.shorten(message_of(error), 1500)) from None
+            if provider_errors.classify_provider_error(error) == "credit":
+                raise errors.CreditExhausted(credentials.shorten(errors.message_of(error), 1500)) from None
             if (named := as_run_error(error, model)) is None or named is error:
                 raise
             raise named from None  # The original error may quote an API key.
@@ -105,7 +91,7 @@ class MeteredModel:
             check_model_name(model)
             model = NamedModel(model)
         elif isinstance(model, type) or not isinstance(model, Model):
-            raise UserError(f"A model is a name, or an object with get_response, not {model!r}.")
+            raise errors.UserError(f"A model is a name, or an object with get_response, not {model!r}.")
         self._inner: Model = model._inner if isinstance(model, MeteredModel) else model
         self._label, self.model = label, name_of(self._inner)
 
@@ -113,29 +99,32 @@ class MeteredModel:
         async def call() -> dict[str, Any]:
             return as_completion(await self._inner.get_response(request), self.model)
 
-        return as_response(await call_metered(self._label, self._inner, dataclasses.asdict(request), call))
+        return as_response(await call_metered(self._label, self._inner, asdict(request), call))
 
 
-def as_run_error(error: Exception, asked: object) -> RunaError | None:
+def as_run_error(error: Exception, asked: object) -> errors.RunaError | None:
     """Translate a provider's error into the `RunaError` that a run reports, or `None` for any other error."""
-    if isinstance(error, RunaError):
+    if isinstance(error, errors.RunaError):
         return error
     model = name_of(asked)
     credentials.hide(field(asked, "_client", "api_key"))
-    status, text = status_of(error), credentials.shorten(message_of(error), 1500) or type(error).__name__
-    named: RunaError
+    status = provider_errors.status_of(error)
+    text = credentials.shorten(errors.message_of(error), 1500) or type(error).__name__
+    named: errors.RunaError
     if field(error, "code") == "tool_use_failed":  # Groq rejects its model's bad call. A retry may work.
-        return ServiceUnavailable(f"The model {model} wrote a tool call that its provider refused: {text}")
+        return errors.ServiceUnavailable(
+            f"The model {model} wrote a tool call that its provider refused: {text}"
+        )
     if status in (401, 403):
-        named = UserError(
+        named = errors.UserError(
             f"The provider of {model} refused the key ({status}). Check the key and its rights. {text}"
         )
-    elif status is not None and not is_transient_status(status):
-        named = ModelBehaviorError(f"The provider of {model} refused the request ({status}): {text}")
-    elif status is not None or is_transport_error(error):
-        named = ServiceUnavailable(f"The model {model} is unavailable: {text}")
+    elif status is not None and not provider_errors.is_transient_status(status):
+        named = errors.ModelBehaviorError(f"The provider of {model} refused the request ({status}): {text}")
+    elif status is not None or provider_errors.is_transport_error(error):
+        named = errors.ServiceUnavailable(f"The model {model} is unavailable: {text}")
     else:
         return None
-    seconds = retry_after(error)
+    seconds = provider_errors.retry_after(error)
     vars(named).update(status_code=status, headers=None if seconds is None else {"retry-after": str(seconds)})
     return named

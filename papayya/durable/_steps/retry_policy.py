@@ -3,13 +3,7 @@
 import random
 
 from papayya.errors import NonRetriable, PapayyaError, RunaError, ServiceUnavailable
-from papayya.models.provider_errors import (
-    PROGRAMMING_ERRORS,
-    is_transient_status,
-    reports_no_credit,
-    retry_after,
-    status_of,
-)
+from papayya.models import provider_errors
 
 DEFAULT_RETRIES = 4
 MAX_RETRY_AFTER_SECONDS = 3600
@@ -22,15 +16,15 @@ def retry_delay(error: Exception, *, retried: int, retries: int | None) -> float
     """
     if retried >= (DEFAULT_RETRIES if retries is None else retries):
         return None
-    if isinstance(error, NonRetriable | PapayyaError) or reports_no_credit(error):
+    if isinstance(error, NonRetriable | PapayyaError) or provider_errors.reports_no_credit(error):
         return None
     if isinstance(error, RunaError) and not isinstance(error, ServiceUnavailable):
         return None
-    if status := status_of(error):
-        if not is_transient_status(status):
+    if status := provider_errors.status_of(error):
+        if not provider_errors.is_transient_status(status):
             return None
-    elif retries is None and isinstance(error, PROGRAMMING_ERRORS):
+    elif retries is None and isinstance(error, provider_errors.PROGRAMMING_ERRORS):
         return None
-    if (asked := retry_after(error)) is not None:
+    if (asked := provider_errors.retry_after(error)) is not None:
         return min(asked, MAX_RETRY_AFTER_SECONDS)
     return float(2 ** min(retried, 3) * random.uniform(0.8, 1.2))

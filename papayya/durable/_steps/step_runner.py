@@ -33,7 +33,6 @@ from papayya.durable._records.step_usage import FREE, add_usage, bill_for
 from papayya.durable._steps.retry_policy import retry_delay
 from papayya.durable._steps.step_call import Call, Scope, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
-from papayya.durable.active_context import ItemHandle
 from papayya.durable.types import TaskEntry
 from papayya.errors import CreditExhausted, EncodingError, WorkloadPaused, message_of
 from papayya.models.provider_errors import classify_provider_error, was_free
@@ -45,7 +44,7 @@ _REFUSED = object()
 """Takes the place of a result when the attempt stopped before the call could finish."""
 
 
-def wrap(step: Step, find_item: Callable[[], ItemHandle | None]) -> Callable[..., Any]:
+def wrap(step: Step, find_item: Callable[[], active_context.ItemHandle | None]) -> Callable[..., Any]:
     """Wrap the step's function so that each call is a step of the item that `find_item` then returns."""
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -71,7 +70,7 @@ def wrap(step: Step, find_item: Callable[[], ItemHandle | None]) -> Callable[...
 
 
 async def execute(
-    item: ItemHandle, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], waiter: Waiter
+    item: active_context.ItemHandle, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], waiter: Waiter
 ) -> Any:
     """Make one call of a step. Returns its result, or its exception as `Raised`."""
     attempt = item._attempt
@@ -143,7 +142,7 @@ class _Execution:
     """The tries of one call that no record serves."""
 
     def __init__(
-        self, item: ItemHandle, step: Step, call: Call, arguments: Arguments, waiter: Waiter
+        self, item: active_context.ItemHandle, step: Step, call: Call, arguments: Arguments, waiter: Waiter
     ) -> None:
         self._item, self._attempt = item, item._attempt
         self._step, self._call, self._waiter = step, call, waiter

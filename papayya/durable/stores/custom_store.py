@@ -28,9 +28,8 @@ class CustomStore:
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
         notes = call_notes(entry)
         if notes.started or notes.error or notes.fenced or notes.objected:
-            entry = dataclasses.replace(
-                entry, metadata={**(entry.metadata or {}), _KEY: json.dumps(entry.call)}
-            )
+            metadata = {**(entry.metadata or {}), _KEY: json.dumps(entry.call)}
+            entry = dataclasses.replace(entry, metadata=metadata)
         self._store.save_task(run_id, entry)
 
     def set_status(self, run_id: str, status: str, output: object = None) -> None:

@@ -72,10 +72,8 @@ class FileStore:
             for name, value in vars(checkpoint).items()
             if name not in ("tasks", "started")
         }
-        tasks = {
-            digest(entries.execution_of(entry)): entries.encode_entry(entry)
-            for entry in (*checkpoint.tasks, *checkpoint.started)
-        }
+        recorded = (*checkpoint.tasks, *checkpoint.started)
+        tasks = {digest(entries.execution_of(entry)): entries.encode_entry(entry) for entry in recorded}
         with self._lock:
             if not self._path(checkpoint.run_id).exists():
                 self._write(checkpoint.run_id, {"format": FORMAT, "item": item, "tasks": tasks})

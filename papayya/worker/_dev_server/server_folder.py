@@ -1,13 +1,12 @@
 """Finds or starts the embedded Temporal server. Each home folder has one, shared by its processes."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import psutil
@@ -62,7 +61,7 @@ class ServerFolder:
         """The state of this folder's server. A copied folder has none, whatever its files say."""
         try:
             stored = json.loads(self._state.read_text())
-            state = ServerState(*(stored[field.name] for field in dataclasses.fields(ServerState)))
+            state = ServerState(*(stored[field.name] for field in fields(ServerState)))
             is_own = stored.get("folder") in (None, self._identity())
         except (FileNotFoundError, ValueError, KeyError):
             return ServerState()
@@ -70,7 +69,7 @@ class ServerFolder:
 
     def write(self, state: ServerState) -> None:
         draft = self._state.with_suffix(".part")
-        draft.write_text(json.dumps({**dataclasses.asdict(state), "folder": self._identity()}))
+        draft.write_text(json.dumps({**asdict(state), "folder": self._identity()}))
         draft.replace(self._state)
 
     def _identity(self) -> list[int]:

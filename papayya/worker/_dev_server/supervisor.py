@@ -1,5 +1,6 @@
 """The process that keeps the embedded server up for as long as anything uses it."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -110,13 +111,11 @@ def _listens(server: subprocess.Popen[bytes], ports: set[int]) -> bool:
     """Whether this server, and not some other, has come to listen on the ports."""
     deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        try:
+        with contextlib.suppress(psutil.Error):
             process = psutil.Process(server.pid)
             family = [process, *process.children(recursive=True)]  # `temporal` may be a wrapper script.
             if ports <= {c.laddr.port for p in family for c in p.net_connections() if c.status == "LISTEN"}:
                 return True
-        except psutil.Error:
-            pass
         time.sleep(0.03)
     return False
 

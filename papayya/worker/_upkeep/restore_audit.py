@@ -8,7 +8,6 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from papayya._control import operator_actions
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya.workflows import messages
@@ -31,8 +30,8 @@ class Audit:
 
 
 async def audit(workflows: WorkflowClient) -> Audit:
-    found, ledger = Audit(), workflows.ledger
-    query = f"TaskQueue = {json.dumps(workflows.task_queue)} AND ExecutionStatus = 'Running'"
+    found, ledger, queue = Audit(), workflows.ledger, workflows.task_queue
+    query = f"TaskQueue = {json.dumps(queue)} AND ExecutionStatus = 'Running'"
     async for workflow in workflows.temporal.list_workflows(query, limit=_WORKFLOWS_CHECKED):
         owner = await workflow.memo_value("Ledger", None)
         if owner not in (None, ledger.id):
@@ -42,7 +41,7 @@ async def audit(workflows: WorkflowClient) -> Audit:
             if await ledger.read(get, workflow.id) is None:
                 found.unknown.append(workflow.id)
 
-    async def check(row: ItemRow) -> None:
+    async def check(row: item_rows.ItemRow) -> None:
         workflow = await workflows.describe(row.id)
         if workflow is None or workflow.raw_info.status not in _FINISHED or workflow.close_time is None:
             return
@@ -51,8 +50,6 @@ async def audit(workflows: WorkflowClient) -> Audit:
         if latest == row and row.updated_at < timestamp(workflow.close_time.timestamp()):
             found.finished.append(row.id)
 
-    search = ledger.read(
-        item_rows.search, statuses=OPEN, task_queue=workflows.task_queue, limit=_ITEMS_CHECKED
-    )
-    await operator_actions.for_each(await search, check)
+    rows = await ledger.read(item_rows.search, statuses=OPEN, task_queue=queue, limit=_ITEMS_CHECKED)
+    await operator_actions.for_each(rows, check)
     return found

@@ -1,0 +1,113 @@
+"""The dashboard's pages. Each function parses a request, and returns the variables for its template."""
+
+from typing import Any
+
+from papayya.dashboard.page_request import PageRequest
+from papayya.errors import NotFound
+from papayya.evals import report_store
+from papayya.tracing import trace_store
+
+_STEPS_PER_PAGE = 100
+_REPORTS_SHOWN, _CASES_PER_PAGE = 50, 100
+
+
+async def runs(request: PageRequest) -> dict[str, Any]:
+    """The list of runs, at `/`."""
+    agent = request.get("agent")
+    return {"agent": agent, **vars(await request.client.run_views.newest(agent, request.get("before")))}
+
+
+async def run(request: PageRequest) -> dict[str, Any]:
+    """One run, at `/run`."""
+    show = request.get("show") or "all"
+    detail = await request.client.run_views.detail(request["id"], show, request.number("before"))
+    return {"show": show, **vars(detail)}
+
+
+async def item(request: PageRequest) -> dict[str, Any]:
+    """One item, at `/item`."""
+    client = request.client
+    record = await client.items.get(request["id"])
+    detail = await client.item_views.detail(record["id"])
+    steps = await client.item_views.steps(record["id"], request.number("after") or 0, _STEPS_PER_PAGE)
+    decisions = await client.items.decisions(record["id"]) if detail.row else []
+    return {"item": record, "steps": steps, "decisions": decisions, **vars(detail)}
+
+
+async def value(request: PageRequest) -> Any:
+    """The value that the field `part` names, of the item or of one of its steps. It has no template."""
+    id, part = request["id"], request["part"]
+    if (position := request.number("step")) is not None:
+        steps = await request.client.item_views.steps(id, position - 1, 1)
+        parts = {name: getattr(step, name) for step in steps for name in ("input", "output")}
+    else:
+        record: Any = await request.client.items.get(id)
+        parts = {name: record[name] for name in ("input", "output", "traceback")}
+        parts |= {f"call {each['call_id']}": each["arguments"] for each in record["interruptions"]}
+    if part not in parts:
+        raise NotFound(f"Item {id!r} has no such value.")
+    return parts[part]
+
+
+async def search(request: PageRequest) -> dict[str, Any]:
+    """The items and runs that match an id, at `/search`."""
+    items, runs = await request.client.run_views.search(text := request["q"].strip())
+    return {"q": text, "items": items, "runs": runs}
+
+
+async def agents(request: PageRequest) -> dict[str, Any]:
+    """The list of agents, at `/agents`."""
+    return vars(await request.client.run_views.agents())
+
+
+async def inbox(request: PageRequest) -> dict[str, Any]:
+    """Everything that waits for a person, at `/inbox`."""
+    return vars(await request.client.inbox_views.contents(request.number("before")))
+
+
+async def cluster(request: PageRequest) -> dict[str, Any]:
+    """The items with one cause, at `/cluster`."""
+    id, reads = request["id"], request.client.inbox_views
+    items = await reads.cluster_items(id, request.number("before"))
+    return {"id": id, "items": items, "cluster": await reads.cluster(id)}
+
+
+async def sessions(request: PageRequest) -> dict[str, Any]:
+    """The list of sessions, at `/sessions`."""
+    return {"sessions": await request.client.store_views.sessions(request.get("before"))}
+
+
+async def session(request: PageRequest) -> dict[str, Any]:
+    """One session's messages, at `/session`."""
+    id = request["id"]
+    return {"id": id, "messages": await request.client.store_views.messages(id, request.number("before"))}
+
+
+async def traces(request: PageRequest) -> dict[str, Any]:
+    """The list of traces, at `/traces`."""
+    filters = {name: request.get(name) for name in ("agent", "status", "session")}
+    found = await request.client.store_views.traces(request.get("before"), filters)
+    return {"traces": found, "filters": filters}
+
+
+async def trace(request: PageRequest) -> dict[str, Any]:
+    """One trace, at `/trace`."""
+    if (found := await trace_store.traces().get(request["id"])) is None:
+        raise NotFound(f"There is no trace {request['id']!r}.")
+    return {"trace": found}
+
+
+async def reports(request: PageRequest) -> dict[str, Any]:
+    """The list of evaluation reports, at `/evals`."""
+    return {"reports": await report_store.evals().list(limit=_REPORTS_SHOWN, agent=request.get("agent"))}
+
+
+async def report(request: PageRequest) -> dict[str, Any]:
+    """One evaluation report, at `/eval`."""
+    if (found := await report_store.evals().get(request["id"])) is None:
+        raise NotFound(f"There is no report {request['id']!r}.")
+    regressed, start = {each.index for each in found.regressions}, request.number("from") or 0
+    ordered = sorted(found.cases, key=lambda each: (each.index not in regressed, each.passed))
+    end = start + _CASES_PER_PAGE
+    following = end if end < len(ordered) else None
+    return {"report": found, "regressed": regressed, "cases": ordered[start:end], "following": following}

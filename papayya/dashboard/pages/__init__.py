@@ -1,1 +1,0 @@
-"""The dashboard's pages. Each function parses a request, and returns the variables for its template."""
