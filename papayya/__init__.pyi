@@ -33,7 +33,7 @@ from .context.caches import Cache, MemoryCache, SQLiteCache
 from .context.knowledge import Knowledge, KnowledgeMatch
 from .context.memory import Memory, MemoryMatch
 from .durable._outcomes.inspectors import CheckVerdict
-from .durable._outcomes.judge import llm_judge
+from .durable._outcomes.llm_judge import llm_judge
 from .durable.decorators import (
     active_item,
     active_run_id,

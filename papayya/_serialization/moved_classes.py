@@ -16,7 +16,7 @@ _MODULES = {
     "agents.tools": "agents.tools.function_tool",
     "context.ingesting": "context._knowledge.ingestion",
     "db.ledger": "_ledger.ledger",
-    "durable.judge": "durable._outcomes.judge",
+    "durable.judge": "durable._outcomes.llm_judge",
     "durable.outcomes": "durable._outcomes.inspectors",
     "evals.cases": "agents._evaluation.cases",
     "evals.reports": "agents._evaluation.reports",

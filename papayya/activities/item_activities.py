@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
-from papayya._ledger.ownership import claims, leases
+from papayya._ledger.ownership import claims, eviction, leases
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.approval_rows import Ruling
 from papayya._redaction.active_policy import current_policy
@@ -109,7 +109,7 @@ class ItemActivities:
     async def sync_with_ledger(self, input: SyncInput) -> SyncResult:
         """Evict the item's host if it is dead, apply a signal, and report. Any process may run this."""
         id, write = await self._find_or_create(input.origin), self._ledger.write
-        row, refusal = await write(leases.evict_dead_host, id, self._host_id), None
+        row, refusal = await write(eviction.evict_dead_host, id, self._host_id), None
         if (signal := input.decision) is not None:
             ruling = Ruling(**signal.ruling.model_dump()) if signal.ruling else None
             action = cast(Action, signal.action)  # The ledger only records the action of a malformed signal.

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from papayya._input_files.cells import Cells
+from papayya._input_files.columns import Columns
+from papayya._input_files.headers import plain_name
+from papayya._input_files.input_file import SUFFIXES, InputFile, Row
 from papayya._serialization import values
-from papayya._tables.cells import Cells
-from papayya._tables.columns import Columns
-from papayya._tables.headers import plain_name
-from papayya._tables.input_file import SUFFIXES, InputFile, Row
 from papayya.cli.output.terminal import say
 from papayya.client._local_runs.command_run import InputRow
 from papayya.durable.agent_spec import AgentSpec

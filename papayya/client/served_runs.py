@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from papayya._ledger.open_databases import Database
-from papayya._ledger.ownership import hosts, leases
+from papayya._ledger.ownership import eviction, hosts
 from papayya._ledger.rows import approval_rows, item_rows
 from papayya._serialization import digests, previews, values
 from papayya.agents._loop.step_notes import usage_in
@@ -81,4 +81,4 @@ def _prepare_resume(db: Connection, id: str, agent: str) -> ResumableRun | None:
         if call_notes(entry).group == ROOT_GROUP:
             usage.add(usage_in(entry))
     input = values.loads(item_rows.values_of(db, id).input)
-    return ResumableRun(leases.evict(db, row), input, approval_rows.of_item(db, id), usage)
+    return ResumableRun(eviction.evict(db, row), input, approval_rows.of_item(db, id), usage)

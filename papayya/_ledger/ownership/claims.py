@@ -9,7 +9,7 @@ from papayya import errors
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, rate_fence, run_budget
-from papayya._ledger.ownership import hosts, leases
+from papayya._ledger.ownership import eviction, hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
 from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
@@ -58,7 +58,7 @@ def for_caller(
     if row.run_id == row.id or row.direct:
         row = replace(row, crashes=0)
     elif row.status == ItemStatus.RUNNING and row.host_id != host_id:
-        row = leases.evict(db, row)
+        row = eviction.evict(db, row)
         if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
     cap_was_raised = row.fence == Fence.CAP and row.run_id == new.run_id  # Otherwise it was refused above.
@@ -85,7 +85,7 @@ def _check_caller_may_start(
 
 def _lock_for_resume(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
     """Lock the item, and refuse a second resume of the same state, unless the first was cut off."""
-    row = leases.evict(db, item_rows.lock(db, id))
+    row = eviction.evict(db, item_rows.lock(db, id))
     asked = [request for request in approval_rows.of_item(db, id) if request.call_id in call_ids]
     if len(asked) != len(set(call_ids)):
         raise errors.NotFound(f"Item {id!r} never asked about this state's calls. Use its own state.")
@@ -103,7 +103,7 @@ def for_worker(
     if row.host_id == host_id and row.status == ItemStatus.RUNNING:
         # An earlier claim was committed, but its answer was lost.
         return Claim(_assign(db, row, host_id), uses_capacity=True)
-    row = leases.evict(db, row)
+    row = eviction.evict(db, row)
     is_available = row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
     if row.host_id or not is_available:
         return Claim(row)

@@ -1,4 +1,4 @@
-"""What the host of an item may write, and what happens to the item when that host releases it or dies.
+"""What the host of an item may write, and what happens to the item when that host releases it.
 
 Each claim raises the item's epoch. A host's `Lease` names that epoch, and every write checks it under
 the item's lock, so a host that has been replaced can write nothing.
@@ -114,7 +114,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     if row.run_id != row.id:
         run_budget.mark_open_calls_lost(db, row)
     if row.status != ItemStatus.RUNNING:
-        return _clear_host(db, row)
+        return clear_host(db, row)
     violation = ending.violation
     resumed_meanwhile = violation and violation.shared and run_rows.lock(db, row.run_id).fence is None
     if ending.status is None or resumed_meanwhile:
@@ -145,35 +145,8 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     return row
 
 
-def evict_dead_host(db: sa.Connection, id: str, asking_host: str | None = None) -> ItemRow:
-    """Lock the item and `evict` its host, unless that is the host that asks."""
-    row = item_rows.lock(db, id)
-    return row if row.host_id == asking_host else evict(db, row)
-
-
-def evict(db: sa.Connection, row: ItemRow) -> ItemRow:
-    """Free a locked item from its host if that host is dead, and return the item.
-
-    The death counts as a crash of the item if its body had started. Too many in a row quarantine it.
-    """
-    if row.host_id is None or hosts.is_alive(db, row.host_id):
-        return row
-    run_budget.mark_open_calls_lost(db, row)
-    if row.status != ItemStatus.RUNNING:
-        return _clear_host(db, row)
-    if row.fence != Fence.NOT_STARTED:
-        row = item_rows.update(db, row, crashes=row.crashes + 1)
-        # People often kill their own commands, so a caller's item is given a second try alone.
-        if row.crashes > ALONE_AFTER_CRASHES + (0 if row.submitted else 1):
-            reason = (
-                f"its host died {row.crashes} times in a row before another step was recorded, even when "
-                "the item was run alone; it may use too much memory, or crash the interpreter"
-            )
-            return change_status(db, row, ItemStatus.QUARANTINE, reason, host_id=None)
-    return requeue(db, row)
-
-
-def _clear_host(db: sa.Connection, row: ItemRow) -> ItemRow:
+def clear_host(db: sa.Connection, row: ItemRow) -> ItemRow:
+    """Free an item from its host, and keep the status that an operator gave it."""
     return item_rows.update(db, row, host_id=None, revision=row.revision + 1)
 
 

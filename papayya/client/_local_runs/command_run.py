@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from papayya._ledger.commands import replays, run_passes
+from papayya._ledger.commands import caller_runs, replays
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
@@ -108,7 +108,7 @@ def _choose_run(connections: Connections, new: RunRow, inputs: Sequence[object])
     """Look for an unfinished run over these inputs. If there is none, store `new` as the run."""
     is_file = new.name is not None
     moved, similar = _runs_elsewhere(connections, new, inputs) if is_file else (None, None)
-    run, last = connections.run(connections.ledger()).write(run_passes.choose_run, new, moved).result()
+    run, last = connections.run(connections.ledger()).write(caller_runs.choose_run, new, moved).result()
     if run.id != new.id:
         counts = connections.read(summaries.summarise, run).counts
         return RunChoice(continued=run, kept_results=counts.get("completed", 0) + counts.get("degraded", 0))
@@ -125,12 +125,12 @@ def _runs_elsewhere(
     The file counts as the same if it has most of that run's rows, and the old path is no longer this
     project's.
     """
-    candidates = connections.read(run_passes.unfinished_elsewhere, new.agent, new.source or "")
+    candidates = connections.read(caller_runs.unfinished_elsewhere, new.agent, new.source or "")
     candidates = [run for run in candidates if run.name is not None]
     here = {digests.fingerprint(values.encode_lossy(each)) for each in inputs} if candidates else set()
     similar = None
     for run in candidates:
-        started = connections.read(run_passes.input_fingerprints, run.id)
+        started = connections.read(caller_runs.input_fingerprints, run.id)
         shared = sum(fingerprint in here for fingerprint in started)
         if 2 * shared > len(started) and _has_moved(connections, run, new):
             return run, None

@@ -4,7 +4,7 @@ import collections
 import warnings
 from collections.abc import Container, Sequence
 
-from papayya._ledger.commands import run_passes
+from papayya._ledger.commands import caller_runs
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows
 from papayya._statuses import Disposition, ItemStatus
@@ -39,7 +39,7 @@ class EarlierItems:
         rows, now = self._unmatched.values(), {element.id: element.item_id for element in elements}
         labels = ((row, now.get(row.id, None if are_numbered else row.item_id)) for row in rows)
         if changed := {row.id: label for row, label in labels if label != row.item_id}:
-            await waiter.result(self._ledger.write(run_passes.relabel, changed))
+            await waiter.result(self._ledger.write(caller_runs.relabel, changed))
         await self._set_superseded({row.id: row.id not in now for row in rows}, waiter)
         self._by_key.clear()
 
@@ -65,13 +65,13 @@ class EarlierItems:
         row = self._unmatched.get(element.id)
         if row is None or row.status != ItemStatus.FAILED or row.dlq_disposition is None:
             return None
-        return await waiter.result(self._ledger.read(run_passes.dismissal_of, row))
+        return await waiter.result(self._ledger.read(caller_runs.dismissal_of, row))
 
     async def _set_superseded(self, wanted: dict[str, bool], waiter: Waiter) -> None:
         if changed := {id: flag for id, flag in wanted.items() if flag != (id in self._superseded)}:
             for id, flag in changed.items():
                 (self._superseded.add if flag else self._superseded.discard)(id)
-            await waiter.result(self._ledger.write(run_passes.set_superseded, changed))
+            await waiter.result(self._ledger.write(caller_runs.set_superseded, changed))
 
 
 def warn_of_legacy_elements() -> None:

@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 
 from papayya._control import operator_actions
 from papayya._fences import to_nanos
-from papayya._ledger.commands import retention, run_passes, submissions
+from papayya._ledger.commands import caller_runs, retention, submissions
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
 from papayya._ledger.rows import item_rows, run_rows
@@ -177,7 +177,7 @@ class AsyncRuns(base.Resource):
         Each result is a dict of `item_id`, `status`, `outcome`, `reason`, `output`, `error` and `cost_usd`.
         An item that was replayed gives the result of its replay, unless that failed or was cancelled.
         """
-        ids = await self._read(run_passes.in_row_order, (await self._find(run_id)).id)
+        ids = await self._read(caller_runs.in_row_order, (await self._find(run_id)).id)
         for start in range(0, len(ids), item_results.PAGE):
             page = await self._read(item_results.read, ids[start : start + item_results.PAGE])
             for result in page.values():

@@ -5,7 +5,7 @@ import io
 import itertools
 from pathlib import Path
 
-from papayya._tables.headers import find_header
+from papayya._input_files.headers import find_header
 from papayya._util import text_files
 
 SUFFIXES = (".md", ".markdown", ".txt", ".csv", ".pdf")

@@ -9,7 +9,7 @@ from papayya._util.introspection import is_async, name_of
 from papayya._util.log import logger
 from papayya.durable._attempt.backend import Backend
 from papayya.durable._outcomes.inspectors import SEVERITY, Check, CheckVerdict, Verdict
-from papayya.durable._outcomes.judge import Judge
+from papayya.durable._outcomes.llm_judge import Judge
 from papayya.durable._records.step_usage import FREE, bill_for
 from papayya.durable._steps.step_call import Call
 from papayya.durable._steps.waiter import Waiter

@@ -15,7 +15,7 @@ from papayya._control import operator_actions
 from papayya._control.workflow_client import WorkflowClient, is_open, stopped_from_outside
 from papayya._ledger.commands import decisions
 from papayya._ledger.ledger import LedgerUnavailable
-from papayya._ledger.ownership import hosts, leases
+from papayya._ledger.ownership import eviction, hosts
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
@@ -38,7 +38,7 @@ async def reconcile(workflows: WorkflowClient, row: ItemRow) -> tuple[ItemRow, D
     if reason := stopped_from_outside(workflow):
         return await ledger.write(operator_actions.record_cancellation, row.id, reason), None
     if row.host_id is not None and not await ledger.read(hosts.is_alive, row.host_id):
-        row = await ledger.write(leases.evict_dead_host, row.id)
+        row = await ledger.write(eviction.evict_dead_host, row.id)
         await workflows.send_snapshot(row)
     # The workflow's timer also expires approvals, but only while a process is up to run it.
     if bool(row.approvals) and await ledger.read(approval_rows.any_overdue, row.id):

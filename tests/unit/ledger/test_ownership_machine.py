@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from memory_ledger import LEASE_SECONDS, MemoryLedger, lease_of
 
 from papayya._ledger.commands import decisions
-from papayya._ledger.ownership import hosts, leases
+from papayya._ledger.ownership import eviction, hosts, leases
 from papayya._ledger.rows import item_rows, step_rows
 from papayya._statuses import ITEM_TRANSITIONS, ItemStatus, Outcome
 from papayya.errors import ItemBusy, ItemCancelled, WorkloadPaused
@@ -176,7 +176,7 @@ class Ownership(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def evict(self):
-        self.ledger.run(leases.evict_dead_host, "item")
+        self.ledger.run(eviction.evict_dead_host, "item")
         self.expect_eviction()
 
     @stateful.rule(action=st.sampled_from(["resume", "quarantine", "release"]))
@@ -244,7 +244,7 @@ def evict_live_hosts(patch):
 
 
 def keep_the_revision(patch):
-    patch.setattr(leases, "_clear_host", lambda db, row: item_rows.update(db, row, host_id=None))
+    patch.setattr(leases, "clear_host", lambda db, row: item_rows.update(db, row, host_id=None))
 
 
 def count_a_repeated_commit(patch):

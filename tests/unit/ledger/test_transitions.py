@@ -9,7 +9,7 @@ from papayya import _statuses
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import submissions
 from papayya._ledger.limits.capacity import TenantLimits
-from papayya._ledger.ownership import claims, leases
+from papayya._ledger.ownership import claims, eviction, leases
 from papayya._ledger.reports import causes
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ITEM_TRANSITIONS, ItemStatus
@@ -122,7 +122,7 @@ def test_an_item_that_keeps_killing_its_host_is_quarantined(ledger, submitted, d
         ledger.renew(host := f"host {number}")
         ledger.run(leases.start_deferred, lease_of(ledger.claim("item", host)))
         ledger.now += LEASE_SECONDS
-        row = ledger.run(leases.evict_dead_host, "item")
+        row = ledger.run(eviction.evict_dead_host, "item")
         assert (row.status == "quarantine") == (number == deaths - 1)
 
 

@@ -6,7 +6,7 @@ import warnings
 from datetime import datetime
 from typing import Any
 
-from papayya._tables.columns import Column
+from papayya._input_files.columns import Column
 from papayya.errors import InputError
 
 _NUMBER = re.compile(r"([+-]?)([0-9.,]*[0-9])[.,]?([eE][+-]?[0-9]+)?")

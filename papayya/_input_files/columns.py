@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from papayya._tables.headers import plain_name
+from papayya._input_files.headers import plain_name
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import InputError
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from papayya._input_files.columns import Columns
+from papayya._input_files.headers import find_header
 from papayya._serialization.values import MAX_DEPTH
-from papayya._tables.columns import Columns
-from papayya._tables.headers import find_header
 from papayya._util import text_files
 from papayya.errors import InputError
 
