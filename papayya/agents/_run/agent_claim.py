@@ -15,12 +15,20 @@ _MAX_RUNS_KEPT = 1000
 _lock = threading.Lock()
 
 
+class Running:
+    """Stands for one run in an agent's `_in_flight`.
+
+    Never rename this class. When an agent is a step's argument, this name is part of the key of the step's
+    record. With another name, steps that are already recorded would run, and be paid for, again.
+    """
+
+
 class AgentClaim:
     """Once it is released, the run no longer changes the instance, whatever the run still does."""
 
     def __init__(self, agent: AgentDefinition, *, uses_history: bool) -> None:
         """Raises `UserError` if the run would use the instance's history while another run is in flight."""
-        self._agent = agent
+        self._agent, self._running = agent, Running()
         with _lock:
             if uses_history and agent._in_flight:
                 name = type(agent).__name__
@@ -28,10 +36,10 @@ class AgentClaim:
                     f"This {name} already has a run in flight, and they would share its history. "
                     f"Give each run a session, or an instance of its own: {name}().run(...)."
                 )
-            agent._in_flight.add(self)
+            agent._in_flight.add(self._running)
 
     def release(self) -> None:
-        self._agent._in_flight.discard(self)
+        self._agent._in_flight.discard(self._running)
 
     def add_usage(self, run: RunKey, before: Usage, total: Usage | None) -> None:
         """Count each of the run's tokens once, however many calls the run takes.
@@ -41,7 +49,7 @@ class AgentClaim:
         """
         agent = self._agent
         with _lock:
-            if self in agent._in_flight:
+            if self._running in agent._in_flight:
                 agent.last_usage = usage_since(total or before, before)
                 if total is not None:
                     agent.usage.add(usage_since(total, agent._counted.get(run, before)))
@@ -50,7 +58,7 @@ class AgentClaim:
     def set_history(self, run: RunKey, history: list[ConversationItem]) -> None:
         """Set the history that a completed run leaves, unless the run is already part of the history."""
         agent = self._agent
-        if self in agent._in_flight and (run not in agent._remembered or not agent.history):
+        if self._running in agent._in_flight and (run not in agent._remembered or not agent.history):
             agent.history = history
             _keep(agent._remembered, run, None)
 

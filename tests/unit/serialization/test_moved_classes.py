@@ -14,6 +14,7 @@ from papayya.durable import DurableRunConfig, FileStore, Item
 from papayya.durable._records.failures import decode_exception
 from papayya.evals import Case
 from papayya.models import ModelSettings, Usage
+from papayya.testing import ScriptedModel, offline
 
 # Every class that could be a step's result or exception, by the module that an earlier version had it in.
 STORED = {
@@ -187,6 +188,15 @@ def key_of_a_call_with(argument):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_call_that_is_given_one_of_our_objects_keeps_its_key(name):
     assert key_of_a_call_with(ARGUMENTS[name]()) == KEYS[name]
+
+
+def test_a_call_that_is_given_an_agent_during_its_run_keeps_its_key():
+    class Busy(Agent):
+        name, model = "busy", "gpt-4o-mini"
+
+    with offline(ScriptedModel(lambda request: key_of_a_call_with(agent))):
+        agent = Busy()
+        assert agent.run_sync("Hi").output == "f95209a9cc1937c5d164251b885bc99e"
 
 
 def test_statuses_are_stored_and_matched_as_plain_strings(tmp_path):
