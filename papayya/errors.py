@@ -99,8 +99,12 @@ class UnknownRun(NotFound):
         self.run_id = run_id
 
 
-class ItemBusy(WrongState):
+class ItemBusy(PapayyaAPIError):
     """Another host is running the item."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(409, message)
+        self.args = (message,)
 
 
 class CapReached(WrongState):

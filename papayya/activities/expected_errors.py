@@ -9,7 +9,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._util.log import logger
-from papayya.errors import NotFound
+from papayya.errors import NotFound, PapayyaAPIError
 
 _UNREACHABLE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
 
@@ -55,4 +55,6 @@ class _Inbound(worker.ActivityInboundInterceptor):
         except (LedgerUnavailable, RPCError, NotFound) as error:
             if isinstance(error, RPCError) and error.status not in _UNREACHABLE:
                 raise
-            raise expected_error(str(error), type=type(error).__name__) from None
+            # Temporal's history names the public class, not its subclasses.
+            kind = PapayyaAPIError if isinstance(error, NotFound) else type(error)
+            raise expected_error(str(error), type=kind.__name__) from None

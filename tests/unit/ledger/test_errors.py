@@ -57,3 +57,7 @@ def test_a_failed_item_gives_the_type_of_its_error(ledger):
     assert ledger.get("a").error_type is None
     row = ledger.release(lease_of(ledger.claim("a")), ItemStatus.FAILED, reason="InputError: field: missing")
     assert row.error_type == "InputError"
+
+
+def test_a_busy_item_has_only_its_message_as_its_argument():
+    assert errors.ItemBusy("No.").args == ("No.",)
