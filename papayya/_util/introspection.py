@@ -3,10 +3,24 @@
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from typing_extensions import Format, get_annotations
+
+if TYPE_CHECKING:
+    from typing import Generic as Generic
+else:
+
+    class Generic:
+        """Is `typing.Generic` for type checkers, and at run time only allows a subscript.
+
+        Users may write `class Mine(typing.Generic[T], Agent)`. Python would refuse that order of bases if
+        `Agent` really derived from `typing.Generic`.
+        """
+
+        __class_getitem__ = classmethod(types.GenericAlias)
 
 
 def name_of(fn: Callable[..., Any]) -> str | None:

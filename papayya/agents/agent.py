@@ -5,10 +5,11 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypedDict, Unpack, cast, overload
+from typing import Any, ClassVar, Protocol, TypedDict, Unpack, cast, overload
 
 from typing_extensions import TypeVar
 
+from papayya._util.introspection import Generic
 from papayya.agents import graph, subagents
 from papayya.agents._evaluation.cases import Case
 from papayya.agents._evaluation.reports import Report

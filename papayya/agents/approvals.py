@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from papayya.agents.definition import AgentDefinition
 from papayya.errors import WorkloadPaused
 
 
@@ -17,8 +17,8 @@ class Interruption:
     """The arguments that the model gave, as a JSON object."""
     call_id: str
     """Identifies the call within its item, as in `papayya approve ITEM CALL_ID`."""
-    agent: AgentDefinition
-    """The agent whose model made the call, which may be a subagent."""
+    agent: Any
+    """The `Agent` whose model made the call, which may be a subagent."""
 
 
 def interruption_data(interruption: Interruption) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """`Run`, which says how a call of `Agent.run` ended."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, Literal
+from typing import Any, Literal
 
 from typing_extensions import TypeVar
 
+from papayya._util.introspection import Generic
 from papayya.agents._json_data import as_data
 from papayya.agents.approvals import Interruption, interruption_data
 from papayya.agents.guardrails import GuardrailAudit, GuardrailResults
@@ -37,7 +38,7 @@ class ToolCall:
 class Run(GuardrailAudit, Generic[TOutput]):
     """How one call of `Agent.run` ended. Check `status` first, since a run that fails does not raise."""
 
-    output: TOutput | None
+    output: TOutput
     """The final answer, as text or as the agent's `output_type`. It is `None` unless the run completed.
 
     After a handoff it has the `output_type` of the agent that answered, which a type checker cannot know.

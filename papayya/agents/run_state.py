@@ -51,8 +51,8 @@ class RunState(GuardrailAudit):
 
     run_id: str
     """The id of the run's item."""
-    agent: AgentDefinition
-    """The agent that had the conversation when the run paused. Resume on the run's first agent."""
+    agent: Any
+    """The `Agent` that had the conversation when the run paused. Resume on the run's first agent."""
     pending: list[Interruption]
     """The tool calls that wait for a decision."""
     transcript: Transcript = field(repr=False)

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Generic
+from typing import Any
 
+from papayya._util.introspection import Generic
 from papayya._util.threads import post, resolve
 from papayya.agents._run.runner import Runner
 from papayya.agents.run_result import Run, TOutput

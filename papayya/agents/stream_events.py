@@ -2,9 +2,8 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from papayya.agents.definition import AgentDefinition
 from papayya.models.interface import ConversationItem, StreamDelta
 
 
@@ -37,8 +36,8 @@ class RunItemStreamEvent:
 class AgentUpdatedStreamEvent:
     """A handoff has switched the agent."""
 
-    new_agent: AgentDefinition
-    """The agent that now has the conversation."""
+    new_agent: Any
+    """The `Agent` that now has the conversation."""
     type: Literal["agent_updated_stream_event"] = "agent_updated_stream_event"
     """Tells this kind of event from the others."""
 

@@ -8,7 +8,17 @@ from typing import Any, Literal, TypedDict, TypeVar, assert_type
 
 import pydantic
 
-from papayya import Agent, Hooks, Run, RunContext, RunStream, approval, guardrail, tool
+from papayya import (
+    Agent,
+    AgentUpdatedStreamEvent,
+    Hooks,
+    Run,
+    RunContext,
+    RunStream,
+    approval,
+    guardrail,
+    tool,
+)
 from papayya.agents import AgentLike, FunctionTool
 
 T = TypeVar("T")
@@ -80,22 +90,24 @@ class Cautious(Agent):
 
 
 async def the_output_follows_the_class_attribute() -> None:
-    assert_type(Support().run_sync("Hi").output, str | None)
+    assert_type(Support().run_sync("Hi").output, str)
     assert_type(Moderator().run_sync("Hi"), Run[Verdict])
-    assert_type((await Moderator().run("Hi")).output, Verdict | None)
+    assert_type((await Moderator().run("Hi")).output, Verdict)
     assert_type(Moderator().run_streamed("Hi"), RunStream[Verdict])
     assert_type(Moderator().run_streamed("Hi").run, Run[Verdict] | None)
-    assert_type(Extractor().run_sync("Hi").output, list[Row] | None)
+    assert_type(Extractor().run_sync("Hi").output, list[Row])
     # A union or a `Literal` is not a class, so mypy cannot read it from a value.
     assert_type(Classifier().run_sync("Hi"), Run[Any])
     assert_type(Cautious().run_sync("Hi"), Run[Any])
 
 
-def a_paused_or_failed_run_has_no_output() -> None:
+def a_run_is_read_and_resumed_without_casts(event: AgentUpdatedStreamEvent) -> None:
     run = Moderator().run_sync("Hi")
-    print(run.output.is_spam)  # type: ignore[union-attr]
-    if run.output is not None:
-        assert_type(run.output.is_spam, bool)
+    assert_type(run.output.is_spam, bool)
+    state = run.to_state()
+    state.agent.run_sync(state)
+    run.interruptions[0].agent.run_sync("Hi")
+    event.new_agent.run_sync("Hi")
     assert_type(Moderator().run_sync(run.to_state()), Run[Verdict])
 
 
@@ -104,9 +116,9 @@ class Helper(Agent[Any, T]):
 
 
 def the_output_follows_the_argument_of_a_generic_subclass() -> None:
-    assert_type(Helper(output_type=Verdict, max_turns=3).run_sync("Hi").output, Verdict | None)
-    assert_type(Helper(output_type=list[Row]).run_sync("Hi").output, list[Row] | None)
-    assert_type(Helper[Verdict | int](output_type=Verdict | int).run_sync("Hi").output, Verdict | int | None)
+    assert_type(Helper(output_type=Verdict, max_turns=3).run_sync("Hi").output, Verdict)
+    assert_type(Helper(output_type=list[Row]).run_sync("Hi").output, list[Row])
+    assert_type(Helper[Verdict | int](output_type=Verdict | int).run_sync("Hi").output, Verdict | int)
     Helper(output_type=Verdict, max_turns="3")  # type: ignore[call-overload]
     Support(max_turn=3)  # type: ignore[call-overload]
 

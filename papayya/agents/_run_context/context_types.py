@@ -16,7 +16,7 @@ from papayya._redaction.credentials import shorten
 from papayya._serialization.class_lookup import is_library
 from papayya._util.introspection import hints_of, signature_of
 from papayya.agents._run_context.context_objects import alternatives, build, field_hints, restore
-from papayya.agents._run_context.run_context import RunContext, TContext
+from papayya.agents._run_context.run_context import RunContext
 from papayya.agents.definition import AgentDefinition, takes_agent
 from papayya.agents.hooks import Hooks
 from papayya.agents.subagents import reachable_agents
@@ -101,7 +101,8 @@ def _declarations(root: AgentDefinition) -> Iterator[Any]:
         # `Agent[Account]` and `Hooks[Account]` are the two bases whose first parameter is the context.
         for cls in (*type(agent).__mro__, *type(agent.hooks).__mro__):
             for base in vars(cls).get("__orig_bases__", ()):
-                if getattr(get_origin(base), "__parameters__", ())[:1] == (TContext,):
+                # `Agent` cannot be imported here, so it is recognised by its own base.
+                if get_origin(base) is Hooks or AgentDefinition in getattr(get_origin(base), "__bases__", ()):
                     yield get_args(base)[0]
         for function in filter(None, functions):
             for hint in hints_of(function).values():

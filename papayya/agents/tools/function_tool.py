@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, Generic, ParamSpec, TypedDict, Unpack, overload
+from typing import Annotated, Any, ParamSpec, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from papayya._util.introspection import hints_of, name_of
+from papayya._util.introspection import Generic, hints_of, name_of
 from papayya._util.options import MustBe, check_value, refuse_unknown
 from papayya.agents._run_context.run_context import RunContext
 from papayya.agents._user_code import ToolTries

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 
 from papayya import Agent, Hooks, MCPServer, ModelSettings, Phase, UserError, approval, guardrail, tool
+from papayya.agents import FunctionTool, Run, RunStream
 from papayya.agents import agent as agent_module
 
 
@@ -139,3 +140,14 @@ def test_type_checkers_see_the_constructors_real_arguments():
 
     assert typing.get_type_hints(agent_module._OtherSettings) == real
     assert {*real, "output_type"} == set(inspect.signature(Agent).parameters)
+
+
+@pytest.mark.parametrize("base", [Agent, Run, RunStream, FunctionTool])
+def test_a_subclass_may_list_generic_before_or_after_its_base(base):
+    T = typing.TypeVar("T")
+
+    class First(typing.Generic[T], base): ...
+
+    class Last(base[T], typing.Generic[T]): ...
+
+    assert [typing.get_origin(cls[int]) for cls in (First, Last)] == [First, Last]
