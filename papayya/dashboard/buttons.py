@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from papayya._fences import Fence
+from papayya._statuses import RAN_TO_END
 from papayya._util.display_text import counted, cut
 from papayya.client._queries.edit_check import UNCHECKED
 from papayya.client.ledger_values import Approval, ItemRow, RunRow
@@ -105,11 +107,16 @@ async def act_on_cluster(request: PageRequest) -> Notice:
     if (cluster := await request.client.inbox_views.cluster(id)) is None:
         raise WrongState("No item has that problem any more.")
     # The triage methods choose by the cluster's kind. Without this check, Dismiss could discard items.
-    if action not in actions_for(cluster.example):
+    if action not in actions_for(row := cluster.example):
         raise WrongState(f"None of these items can be {_PAST_TENSE[action].lower()}.")
+    if action == "resume" and row.fence == Fence.CAP:
+        raise WrongState("Their run's cap holds these items. Raise the cap on the run's page.")
+    # Dismissing items, or replaying those of a run, is quick however many there are.
+    is_of_run = row.status in RAN_TO_END and row.run_id != row.id
+    limit = None if action == "dismiss" or (action == "replay" and is_of_run) else _MAX_PER_PRESS
     options = {"budget_usd": _budget(request)} if action == "resume" else {}
     method = getattr(request.client.triage, _TRIAGE_METHODS.get(action, action))
-    result = await method(id, shown=request["shown"], limit=_MAX_PER_PRESS, **options)
+    result = await method(id, shown=request["shown"], limit=limit, **options)
     agent, cause = cut(result["agent"], 60), cut(result["cause"] or "", 80)
     text = f"{_PAST_TENSE[action]} {counted(result['count'], 'item')} of {agent} ({cause})."
     text += " A worker runs replays." if action == "replay" else ""

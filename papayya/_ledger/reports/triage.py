@@ -129,14 +129,14 @@ def page_after(db: sa.Connection, slice: Slice, after: int) -> list[ItemRow]:
     return item_rows.fetch(db, query.limit(_PAGE))
 
 
-def members_by_run(db: sa.Connection, cluster: Slice) -> dict[str, dict[str, int]]:
+def members_by_run(db: sa.Connection, cluster: Slice, limit: int | None) -> dict[str, dict[str, int]]:
     """Map each run's id to the ids and numbers of its items in the cluster, oldest first.
 
-    It does not load their rows, since there may be very many.
+    `limit` is the most items in all. Their rows are not loaded, since there may be very many.
     """
     query = sa.select(items.c.run_id, items.c.id, items.c.number).where(*cluster.conditions)
     found: dict[str, dict[str, int]] = {}
-    for run_id, id, number in db.execute(query.order_by(items.c.number)):
+    for run_id, id, number in db.execute(query.order_by(items.c.number).limit(limit)):
         found.setdefault(run_id, {})[id] = number
     return found
 

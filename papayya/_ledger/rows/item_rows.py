@@ -349,12 +349,15 @@ def with_values(db: sa.Connection, ids: Sequence[str]) -> list[tuple[ItemRow, It
     return [found[id] for id in ids if id in found]
 
 
-def find(db: sa.Connection, key: str) -> ItemRow | None:
-    """Find an item by its id, else the newest by `item_id`, preferring one that is not superseded."""
+def find(db: sa.Connection, key: str, run_id: str | None = None) -> ItemRow | None:
+    """Find an item by its id, else the newest by `item_id`, preferring one that is not superseded.
+
+    With `run_id`, an `item_id` is looked for only in that run.
+    """
     if row := get(db, key):
         return row
-    found = search(db, item_id=key, superseded=False, limit=1) or search(db, item_id=key, limit=1)
-    return next(iter(found), None)
+    current = search(db, item_id=key, run_id=run_id, superseded=False, limit=1)
+    return next(iter(current or search(db, item_id=key, run_id=run_id, limit=1)), None)
 
 
 def ids_starting(db: sa.Connection, prefix: str, limit: int) -> list[str]:

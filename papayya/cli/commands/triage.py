@@ -144,7 +144,8 @@ def retry(
             return
         result = client.triage.replay(id, fresh=True, **selection)
     else:
-        result = client.triage.retry(id, budget_usd=budget, **selection)
+        is_for_paused = budget is not None and client.displays.targets(id, selection).kind == "paused"
+        result = client.triage.retry(id, budget_usd=budget if is_for_paused else None, **selection)
     _print_refusals(result)
     if result["action"] == "replayed":
         run_follower.report_replays(client, [*map(client.runs.get, result["run_ids"])], wait=wait, json=False)

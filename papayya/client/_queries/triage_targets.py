@@ -11,7 +11,7 @@ from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows
 from papayya._util.options import MustBe
 from papayya.client.replay_runs import ReplayRequest
-from papayya.errors import NotFound, WrongState
+from papayya.errors import BadArgument, NotFound, WrongState
 
 # An empty filter would match every item, which is the opposite of what its caller can have meant.
 _Filter = Annotated[str | None, MustBe("a text that is not empty", min_length=1)]
@@ -27,7 +27,7 @@ class Selection(TypedDict, total=False):
     tenant: _Filter
     """Only the items with this `partition_key`."""
     limit: Annotated[int | None, MustBe("a whole number, 1 or more", ge=1)]
-    """The most items to handle one at a time. A run whose items are handled together counts as one."""
+    """The most items to act on. The oldest come first."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,15 @@ class Targets:
 
     example: item_rows.ItemRow
     by_run: dict[str, dict[str, int]]
-    """For each run, the ids of its items and their numbers in the ledger."""
+    """For each run, the ids of the items to act on, and their numbers in the ledger."""
+    size: int = 1
+    """How many items were selected, including those beyond the `limit`."""
     cluster: str | None = None
     """`None` if a single item was named."""
 
     @property
     def kind(self) -> str:
         return triage.kind_of(self.example)
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.by_run.values()))
 
     def refuse_approvals(self) -> None:
         """A tool call has to be approved or rejected. Retrying its item would not answer it."""
@@ -73,14 +71,19 @@ def is_cluster_id(id: str) -> bool:
 
 def find(db: Connection, id: str, selection: Selection) -> Targets:
     """Find the selected items of the cluster with this id, or else the item with this id or key."""
-    tenant = selection.get("tenant")
+    tenant, run_id, shown = selection.get("tenant"), selection.get("run_id"), selection.get("shown")
     if is_cluster_id(id):
-        members = triage.Slice(cluster=id, run_id=selection.get("run_id"), partition_key=tenant, kind="all")
-        if (shown := selection.get("shown")) is not None:
+        members = triage.Slice(cluster=id, run_id=run_id, partition_key=tenant, kind="all")
+        if shown is not None:
             members = triage.as_shown(db, members, shown)
-        if (by_run := triage.members_by_run(db, members)) and (newest := triage.page(db, members, limit=1)):
-            return Targets(newest[0], by_run, id)
-    if row := item_rows.find(db, id):
+        by_run = triage.members_by_run(db, members, selection.get("limit"))
+        if by_run and (newest := triage.page(db, members, limit=1)):
+            return Targets(newest[0], by_run, triage.total(db, members), id)
+    if row := item_rows.find(db, id, run_id):
+        if shown is not None:
+            raise BadArgument(f"shown is for a cluster, and {id!r} is one item. Leave it out.")
+        if run_id not in (None, row.run_id):
+            raise NotFound(f"Item {row.id!r} does not belong to run {run_id!r}.")
         if tenant not in (None, row.partition_key):
             raise NotFound(f"Item {row.id!r} does not belong to tenant {tenant!r}.")
         return Targets(row, {row.run_id: {row.id: row.number}})

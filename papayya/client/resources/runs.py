@@ -253,7 +253,7 @@ class AsyncRuns(base.Resource):
         new_id, _ = await self._sibling(RunSubmitter).replay(asked)
         return await self._record(new_id)
 
-    async def prune(self, *, older_than: timedelta, sessions: bool = False, dry_run: bool = False) -> Pruned:
+    async def prune(self, *, older_than: timedelta, dry_run: bool, sessions: bool = False) -> Pruned:
         """Delete old finished runs with their items, steps and traces, and old evaluation reports.
 
         Unfinished work, memories, knowledge and each agent's last report are always kept. So is a run that
@@ -261,8 +261,8 @@ class AsyncRuns(base.Resource):
 
         Args:
             older_than: How long ago something must have last changed.
+            dry_run: `True` only counts, and `False` deletes. It has no default, as deleting is final.
             sessions: Also delete the sessions that have been idle for that long.
-            dry_run: Delete nothing, and only count.
 
         Returns:
             How much was old enough to delete. A run that is continued meanwhile is counted, but kept.

@@ -126,20 +126,21 @@ class AsyncTriage(base.Resource):
         """Try a cluster's items again: release the quarantined, resume the paused, and replay the rest.
 
         If one item is refused, the others are still dealt with, and the result lists the refusals. Items
-        that a run's cap has paused go on by resuming that whole run.
+        that a run's cap has paused go on by resuming that whole run, so a `limit` cannot leave any out.
 
         Args:
             id: A cluster's id from `clusters`, or one item's id.
             budget_usd: In dollars, the new budget of each paused item, or the new cap of each paused run.
             shown: The cluster record's `shown`, to act on exactly the items that the record counted. Give
                 the same `run_id` and `tenant` as you gave to `clusters`.
-            run_id: Only the cluster's items in this run.
+            run_id: Only the items of this run.
             tenant: Only the items with this `partition_key`.
-            limit: The most items to handle one at a time. A run that is handled whole counts as one.
+            limit: The most items to act on. The oldest come first.
 
         Raises:
             PapayyaAPIError: 404 if there is no such cluster or item. 409 if nothing could be done, if the
                 items wait for an approval, or if some of those that were `shown` have left the cluster.
+                400 for `shown` with one item, or for `budget_usd` with items that are not paused.
 
         Example:
             for cluster in client.triage.clusters(kind="dlq"):
@@ -148,20 +149,24 @@ class AsyncTriage(base.Resource):
         """
         targets, items = await self._targets(id, selection), self._sibling(AsyncItems)
         targets.refuse_approvals()
+        if budget_usd is not None and targets.kind != "paused":
+            raise BadArgument("budget_usd is for paused items, and these are not paused. Leave it out.")
         if targets.kind == "quarantine":
-            return await self._run("released", targets, _item_jobs(targets, items.release), selection)
+            return await self._run("released", targets, _item_jobs(targets, items.release))
         if targets.kind != "paused":
-            return await self._replay(targets, selection, fresh=False)
+            return await self._replay(targets, fresh=False)
 
         async def resume_run(run_id: str) -> tuple[str, int]:
             await self._sibling(AsyncRuns).resume(run_id, budget_usd=budget_usd)
             return run_id, len(targets.by_run[run_id])
 
         if targets.example.fence == Fence.CAP:
+            if targets.size > (selection.get("limit") or targets.size):
+                raise BadArgument("These items go on only when their whole run does. Leave out limit.")
             jobs: Sequence[_Job] = [partial(resume_run, run_id) for run_id in targets.by_run]
         else:
             jobs = _item_jobs(targets, partial(items.resume, budget_usd=budget_usd))
-        return await self._run("resumed", targets, jobs, selection)
+        return await self._run("resumed", targets, jobs)
 
     async def replay(self, id: str, *, fresh: bool = False, **selection: Unpack[Selection]) -> TriageResult:
         """Replay a cluster's failed, degraded or quarantined items, on workers.
@@ -169,7 +174,7 @@ class AsyncTriage(base.Resource):
         A run's finished items are replayed as one new run, under the same cap. Replaying a quarantined item
         discards it. `fresh` reuses no recorded step. The other arguments and the errors are as for `retry`.
         """
-        return await self._replay(await self._targets(id, selection), selection, fresh=fresh)
+        return await self._replay(await self._targets(id, selection), fresh=fresh)
 
     async def dismiss(self, id: str, **selection: Unpack[Selection]) -> TriageResult:
         """Give up on a cluster's items: discard the quarantined, and mark the failed or degraded `skipped`.
@@ -180,7 +185,7 @@ class AsyncTriage(base.Resource):
         if targets.kind != "quarantine":
             return await self._dispose("dismissed", targets, "skipped")
         jobs = _item_jobs(targets, self._sibling(AsyncItems).discard)
-        return await self._run("discarded", targets, jobs, selection)
+        return await self._run("discarded", targets, jobs)
 
     async def acknowledge(self, id: str, **selection: Unpack[Selection]) -> TriageResult:
         """Take a cluster's failed or degraded items out of triage, as `acknowledged`.
@@ -193,14 +198,14 @@ class AsyncTriage(base.Resource):
         """Cancel a cluster's unfinished items. The arguments and errors are as for `retry`."""
         targets = await self._targets(id, selection)
         jobs = _item_jobs(targets, self._sibling(AsyncItems).cancel)
-        return await self._run("cancelled", targets, jobs, selection)
+        return await self._run("cancelled", targets, jobs)
 
     async def _targets(self, id: str, selection: Selection) -> Targets:
         with as_bad_request():
             check_options("A triage action", selection, Selection)
         return await self._read(triage_targets.find, str(id), selection)
 
-    async def _replay(self, targets: Targets, selection: Selection, *, fresh: bool) -> TriageResult:
+    async def _replay(self, targets: Targets, *, fresh: bool) -> TriageResult:
         async def submit(request: ReplayRequest) -> tuple[str, int]:
             if request.item is not None:
                 return (await self._sibling(AsyncItems).replay(request.item, fresh=fresh))["run_id"], 1
@@ -210,7 +215,7 @@ class AsyncTriage(base.Resource):
             return run_id, size
 
         jobs = [partial(submit, request) for request in targets.replay_requests(fresh=fresh)]
-        return await self._run("replayed", targets, jobs, selection)
+        return await self._run("replayed", targets, jobs)
 
     async def _dispose(self, action: str, targets: Targets, disposition: Disposition) -> TriageResult:
         if targets.cluster is None or targets.kind != "dlq":  # The ledger then says why it refuses one.
@@ -221,9 +226,7 @@ class AsyncTriage(base.Resource):
         count = await self._write(triage.dispose_all, members, disposition)
         return _result(action, targets, count, [*targets.by_run])
 
-    async def _run(
-        self, action: str, targets: Targets, jobs: Sequence[_Job], selection: Selection
-    ) -> TriageResult:
+    async def _run(self, action: str, targets: Targets, jobs: Sequence[_Job]) -> TriageResult:
         """Run the jobs, and go on past any that is refused."""
         done: builtins.list[tuple[str, int]] = []
         refusals: builtins.list[PapayyaAPIError] = []
@@ -234,7 +237,6 @@ class AsyncTriage(base.Resource):
             except PapayyaAPIError as error:
                 refusals.append(error)
 
-        jobs = jobs[: selection.get("limit")]
         if self._blocks:  # There is no event loop to run several on.
             for job in jobs:
                 await run(job)

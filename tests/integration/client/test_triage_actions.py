@@ -150,3 +150,29 @@ def test_one_item_can_be_named_and_each_layer_names_its_own_way_to_force_a_repla
     with pytest.raises(papayya.PapayyaAPIError, match=r"worked\..*force=True\.$"):
         client.items.replay(f"{name}-1")
     assert refusal(here, "replay", f"{name}-1").endswith("use --force.")
+
+
+def test_a_limit_bounds_the_actions_that_are_done_in_bulk(client, name):
+    fail(name, *range(6), run_id=name)
+    id = only_cluster(client, name)["id"]
+
+    acts = (client.triage.dismiss, client.triage.acknowledge, client.triage.replay)
+    results = [act(id, limit=limit) for act, limit in zip(acts, (1, 2, 2), strict=True)]
+    assert [(each["count"], each["remaining"]) for each in results] == [(1, 5), (2, 3), (2, 1)]
+    assert client.runs.get(results[2]["run_ids"][0])["item_count"] == 2
+    assert only_cluster(client, name)["count"] == 1
+
+
+def test_an_option_that_cannot_apply_is_refused_and_a_key_is_found_within_its_run(here, name):
+    client = papayya.Papayya()
+    for run in "ab":
+        fail(name, 1, run_id=f"{name}-{run}", item_id=lambda n: name)
+    [newer, older] = [item["id"] for item in client.items.list(agent=name)]
+
+    assert status_of(client.triage.dismiss, older, run_id=f"{name}-b") == 404
+    assert status_of(client.triage.dismiss, older, shown="1-abcdef") == 400
+    assert status_of(client.triage.retry, older, budget_usd=1) == 400
+    assert client.triage.dismiss(name, run_id=f"{name}-a")["run_ids"] == [f"{name}-a"]
+    # The command ignores all three.
+    options = ("--budget", "1", "--run", f"{name}-a", "--shown", "1-abcdef")
+    assert "Replaying 1 item" in cli(here, "triage", "retry", newer, *options).stdout

@@ -7,10 +7,13 @@ import re
 import pytest
 from starlette.testclient import TestClient
 
-from papayya import Case, CaseReport, Papayya, Report, Run, Trace, db
+from papayya import Case, CaseReport, Papayya, PapayyaAPIError, Report, Run, Trace, db
+from papayya._fences import Fence
 from papayya._ledger.open_databases import Database
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ItemStatus
+from papayya.client.resources.triage import AsyncTriage
+from papayya.dashboard import buttons
 from papayya.dashboard.app import create_dashboard
 from papayya.evals import report_store
 from papayya.models.interface import Usage
@@ -125,3 +128,34 @@ def test_a_button_is_refused_unless_the_page_offered_it(http):
     assert "It has changed, and is now skipped" in press(dismiss_item)["text"]
     assert press(dismiss_cluster)["text"] == "No item has that problem any more."
     assert [http.get(f"/value?id=mixed-1&part={part}").status_code for part in ("input", "x")] == [200, 404]
+
+
+def test_a_cluster_at_its_runs_cap_is_not_resumed_or_cut_by_a_limit(http):
+    def add_capped_run(connection):
+        add_run(connection, "capped", *[(ItemStatus.RUNNING, {})] * 2)
+        run_rows.pause(connection, "capped", Fence.CAP, "budget")
+        for row in item_rows.search(connection, run_id="capped"):
+            item_rows.change_status(connection, row, ItemStatus.PAUSED, "budget", fence=Fence.CAP)
+
+    write(add_capped_run)
+    [cluster] = Papayya().triage.clusters()
+    fields = {"id": cluster["id"], "shown": cluster["shown"], "action": "resume", "budget": "5"}
+    headers = {"Sec-Fetch-Site": "same-origin", "Accept": "application/json"}
+    assert http.post("/do/cluster", data=fields, headers=headers).json()["text"].endswith("the run's page.")
+    with pytest.raises(PapayyaAPIError, match="Leave out limit"):
+        Papayya().triage.retry(cluster["id"], budget_usd=5, limit=1)
+    assert Papayya().runs.get("capped")["budget_usd"] is None
+
+
+@pytest.mark.parametrize(("action", "count"), [("dismiss", 3), ("replay", 3), ("cancel", 2)])
+def test_one_press_is_limited_only_where_it_handles_items_one_by_one(http, monkeypatch, action, count):
+    async def act(self, id, *, shown, limit):
+        return {"count": limit or 3, "remaining": 0, "agent": "job", "cause": None}
+
+    monkeypatch.setattr(buttons, "_MAX_PER_PRESS", 2)
+    monkeypatch.setattr(AsyncTriage, action, act)
+    write(add_run, "many", *[(ItemStatus.PAUSED if action == "cancel" else ItemStatus.FAILED, {})] * 3)
+    [cluster] = Papayya().triage.clusters()
+    fields = {"id": cluster["id"], "shown": cluster["shown"], "action": action}
+    headers = {"Sec-Fetch-Site": "same-origin", "Accept": "application/json"}
+    assert f" {count} items" in http.post("/do/cluster", data=fields, headers=headers).json()["text"]

@@ -17,7 +17,9 @@ def runs(tmp_path, monkeypatch):
 
 
 def test_a_dry_run_counts_what_would_be_deleted(runs):
-    assert runs.prune(older_than=timedelta(days=1))["runs"] == 0
+    assert runs.prune(older_than=timedelta(days=1), dry_run=False)["runs"] == 0
+    with pytest.raises(TypeError, match="dry_run"):
+        runs.prune(older_than=timedelta(0))
     for dry_run in (True, False):
         found = runs.prune(older_than=timedelta(0), dry_run=dry_run)
         assert (found["runs"], found["items"], found["items_in_triage"]) == (1, 2, 1)
@@ -27,5 +29,5 @@ def test_a_dry_run_counts_what_would_be_deleted(runs):
 @pytest.mark.parametrize("age", [30, "30d", timedelta(days=-1)])
 def test_an_age_must_be_a_timedelta_that_is_not_negative(runs, age):
     with pytest.raises(papayya.PapayyaAPIError, match="older_than must be a timedelta"):
-        runs.prune(older_than=age)
+        runs.prune(older_than=age, dry_run=False)
     assert len(runs.list()) == 1
