@@ -1,4 +1,6 @@
-"""Describes a value by its content, so that a step's call or a run's element can be recognised again.
+"""Describes a value by its content, so that papayya can recognise the same value after a restart.
+
+That is how a call of a step finds its record, and how an element of `map` finds its item.
 
 A description is an encoded value (see `values`). A part that is not plain data is written as
 `{"$": "opaque", "v": its type's name}`, with these keys added where its content can be read:
@@ -33,16 +35,16 @@ _UNREADABLE = object()
 
 @dataclass
 class Described:
-    """An outermost object that is not plain data, with its description."""
+    """An object that is not plain data, with its description. Objects inside it get none of their own."""
 
     value: Any
     tree: dict[str, Any] = field(default_factory=dict)
     unreadable: list[Any] = field(default_factory=list)
-    """The things in it that count only by their type, such as clients, locks and generators."""
+    """The parts whose content cannot be read, such as clients and locks. Only their types are described."""
 
 
 class Describer:
-    """Describes the values of one call or element."""
+    """Describes the arguments of one call, or one element of `map`, and lists the objects that it met."""
 
     def __init__(self, known: Mapping[int, Described] | None = None) -> None:
         """The objects in `known`, by their `id`, are not read again."""

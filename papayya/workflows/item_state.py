@@ -39,7 +39,11 @@ class ItemState(messages.Message):
     decisions: list[Decision] = Field(default_factory=list)
     """The signals that the ledger has yet to apply, oldest first."""
     needs_lease_check: Annotated[bool, Field(alias="doubts_host")] = False
-    """Whether the host may have died, or a report was older than `snapshot`."""
+    """Whether to ask the ledger about the item.
+
+    It is set when the host may have died. It is also set when a report is older than `snapshot`, since the
+    ledger may then have been restored from a backup.
+    """
     approval_overdue: Annotated[bool, Field(alias="overdue")] = False
 
     # These are only for the `status` query.

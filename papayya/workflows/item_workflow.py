@@ -4,7 +4,12 @@ The user's function, the *body*, never runs here. It runs in a *host*: a worker,
 called it. The *ledger*, a database, stores the steps' results and is the authority on the item's status.
 This workflow keeps only a copy of that status, in `ItemState`, and updates the copy from *reports*. A
 report arrives with the workflow's start, as an activity's result, or as a signal. It may be lost, late
-or doubled without harm.
+or doubled without harm. The ledger raises the item's *revision* at each change of status or host, so the
+workflow can recognise a report that is out of date.
+
+A *fence* is a limit that pauses the item when it is reached. `FenceInterceptor` decides the fences of one
+item, such as its budget. The ledger decides those that span items, such as a run's cap, and its refusal
+comes back here as an activity's result.
 
 An item's life:
 
@@ -13,7 +18,7 @@ An item's life:
    to its own process. Each claim begins a new *epoch*: one attempt of the body, from the top.
 2. The body calls a step and waits. Its host reports a request for the step.
 3. The workflow schedules an activity for the step on the host's own task queue. `FenceInterceptor`
-   replaces it with `papayya.park` if a limit, such as the budget, has been reached.
+   replaces it with `papayya.park` if a fence has been reached.
 4. The activity lets the body run the step. It returns a summary and the next report, which usually has
    the next request. If no step is pending, the workflow schedules `poll_item`, which waits for a report.
 5. The body returns, raises, or *parks* to wait for a person or a timer. The host writes that to the
@@ -27,6 +32,10 @@ the activities are scheduled again, and they attach to the steps that are still 
 
 Operators' signals, cancellation and the expiry of approvals also go through `sync_with_ledger`. The
 workflow never changes the item's status itself: the ledger does, and the workflow follows its report.
+
+An approval arrives as an `approve` or `reject` signal. A client first records its decision in the ledger,
+whereas a signal that was sent from Temporal's Web UI is recorded by `sync_with_ledger`. Either way, the
+ledger's report then shows that the item needs a host again, and the item goes back to 1.
 """
 
 import asyncio
@@ -142,7 +151,8 @@ class ItemWorkflow:
             return
         if snapshot.host is not None:
             self._schedule_steps()
-        # An item that waits for a person or for its caller has none of these, so it waits for a signal.
+        # `offered` means that any worker with the agent may claim the item, and `wake_at` that a timer is
+        # due. An item that waits for a person or for its caller has neither, so it waits for a signal.
         has_or_needs_host = snapshot.host or snapshot.offered or snapshot.wake_at
         if has_or_needs_host and self._host_task is None and not self._step_tasks:
             self._host_task = self._start_task(self._find_or_poll_host())
@@ -150,10 +160,12 @@ class ItemWorkflow:
     def _apply_report(self, report: Report) -> None:
         """Update the state, and cancel the activities that the report has made obsolete."""
         state = self.state
-        # An old report either came late, or shows that the ledger was restored from a backup.
+        # An old report either came late, or shows that the ledger was restored from a backup. Despite
+        # its name, `needs_lease_check` covers this too: it runs `sync_with_ledger`, which finds out which.
+        # "settle-old-reports" is a Temporal patch id. Histories from before this check replay without it.
         is_old = report.snapshot is not None and state.snapshot.is_ahead_of(report.snapshot)
         if is_old and not state.finished and workflow.patched("settle-old-reports"):
-            state.needs_lease_check = True  # `sync_with_ledger` finds out which.
+            state.needs_lease_check = True
         activities_are_obsolete = state.apply_report(report)
         if activities_are_obsolete:
             for task in (*self._step_tasks.values(), self._host_task):
@@ -166,7 +178,7 @@ class ItemWorkflow:
     async def _find_or_poll_host(self) -> None:
         """Wait for one report: from the item's host, or else from a worker that claims the item."""
         state, snapshot = self.state, self.state.snapshot
-        # A paused item is on offer once one of its approvals is decided, and then it is due at once.
+        # Once one of its approvals is decided, a paused item is offered to workers without any wait.
         if snapshot.wake_at is not None and not (snapshot.offered and snapshot.status == ItemStatus.PAUSED):
             await workflow.sleep(max(snapshot.wake_at - workflow.time(), 0.001), summary=snapshot.reason)
         input = AttemptInput(
@@ -252,7 +264,8 @@ class ItemWorkflow:
             if not (isinstance(error.cause, ApplicationError) and error.cause.details):
                 self._suspect_host_if_timed_out(error)
                 return
-            # The step failed for good. The body deals with that, and the error carries the usual result.
+            # The step failed for good, and the body handles its exception. The activity fails so that the
+            # Web UI shows a failure, and it puts its `StepResult` in the error's details.
             answer = error.cause.details[0]
         try:
             result = messages.StepResult.model_validate(answer)
@@ -308,7 +321,9 @@ class ItemWorkflow:
             return
         if decision is not None:
             state.record_signal_result(decision, result.refusal)
-        if checks_lease:  # Otherwise, a timeout that came during this activity still needs its check.
+        # Clear the flag only if it was set when this activity began. If it was set later, the ledger may
+        # have been read before the host timed out, so another check must follow.
+        if checks_lease:
             state.needs_lease_check = False
         state.approval_overdue = False
         self._apply_report(result.report)

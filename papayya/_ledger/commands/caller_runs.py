@@ -1,4 +1,4 @@
-"""Updates a run that its caller feeds, when the caller comes back for another pass over the inputs."""
+"""Finds and updates the run of a `map`, an `iter` or a `papayya run` that is repeated over its inputs."""
 
 from collections.abc import Mapping
 
@@ -41,13 +41,13 @@ def input_fingerprints(db: sa.Connection, run_id: str) -> list[str]:
 
 
 def set_superseded(db: sa.Connection, flags: Mapping[str, bool]) -> None:
-    """Set, for each of these item ids, whether its run has stopped counting it."""
+    """Set whether each item is superseded, which means that its input row was edited or removed."""
     if changes := [{"key": id, "superseded": flag} for id, flag in sorted(flags.items())]:
         db.execute(items.update().where(items.c.id == sa.bindparam("key")), changes)
 
 
 def relabel(db: sa.Connection, labels: Mapping[str, str | None]) -> None:
-    """Give items, and their replays, the `item_id` that their input rows have now."""
+    """Change the `item_id` of items and of their replays, as when rows are renumbered in the input file."""
     changes = [{"key": id, "item_id": label} for id, label in sorted(labels.items())]
     for column in (items.c.id, items.c.replay_root) if changes else ():
         db.execute(items.update().where(column == sa.bindparam("key")), changes)

@@ -108,13 +108,14 @@ class OpenSteps:
     ) -> EndedStep | Retry | FenceViolation:
         """Let the body make the step's next try, and wait for it. Given a `violation`, park the item instead.
 
-        If the try is already running, this only waits. A returned violation is the refusal of the item's
-        run to pay for a model call.
+        If the try is already running, this only waits. It returns the ended step, or a `Retry` if the try
+        failed and another is due. It returns a `FenceViolation` if the step is a model call and the item's
+        run is paused or has reached its cap. The call has then not been made.
         """
         if (step := self._by_number.get(number)) is None:
             return self._ended.get(number, ENDED_EARLIER)
         ended = step.try_ended
-        # The item's own fences do not stop a step's retries. Those that the whole run shares do.
+        # A step that has started may be retried past the item's own fences, but not past its run's.
         if violation is not None and (violation.shared or not step.has_started) and not step.permit.done():
             self._attempt.park(violation)
             return await asyncio.shield(ended)

@@ -1,7 +1,8 @@
 """The steps of one agent run, as the turn loop writes and finds them.
 
-The loop looks for a step's record, by a key of its own, before it consults today's code. So a later
-attempt follows the recorded path, even if the prompts and tools have changed since.
+The turn loop makes each step's key from the step's place in the conversation, not from its arguments. It
+looks for a record under that key before it reads the agent's prompts or tools. So a later attempt reuses
+the recorded steps, even if the agent's code has changed since.
 """
 
 import collections
@@ -66,7 +67,8 @@ class Journal:
             item: The item that holds the run. It must be open.
             group: Identifies the run within the item.
             run_context: It gets the recorded changes and usage.
-            known: How many of the records the context already shows the changes of.
+            known: How many of the run's first records have already had their changes made to the context,
+                as when the context comes from a `RunState`.
         """
         self._item, self.attempt, self.group = item, item._attempt, group
         self._run_context, self._context_tracker = run_context, ContextTracker(run_context, self.attempt)
@@ -93,7 +95,11 @@ class Journal:
 
     @contextlib.asynccontextmanager
     async def as_nested_agent(self, agent: str, limits: Limits) -> AsyncIterator[None]:
-        """Hold a run inside another item to its own limits. On a resume, it ends in its recorded order."""
+        """Apply the agent's own limits to a run that is part of another item.
+
+        When the item resumes, the block also waits before it ends, so that concurrent runs finish in the
+        same order as they first did.
+        """
         order, scope = self.attempt.finish_order, active_context.scope_in(self.attempt).key
         try:
             with self.attempt.nested_agent(self.group, agent, limits):
@@ -128,7 +134,11 @@ class Journal:
         return self._executions.get(key)
 
     async def find_or_reuse(self, key: str, variant: str | None = None) -> TaskEntry | None:
-        """Like `find`, but a replay also copies the replayed item's record if its `variant` is the same."""
+        """Like `find`, but if this item is a replay, also look among the records of the original item.
+
+        `variant` is a digest of the step's request, such as its prompt. The original's record is copied
+        only if it has the same digest.
+        """
         source = self._reusable.get(key)
         if (entry := self.find(key)) or source is None or call_notes(source).variant != variant:
             return entry

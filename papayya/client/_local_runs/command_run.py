@@ -35,7 +35,10 @@ class InputRow:
 
 @dataclass(frozen=True, kw_only=True)
 class RunChoice:
-    """The earlier run that bears on a command's rows, if there is one. At most one of the runs is set."""
+    """What `papayya run` found when it looked for an earlier run over the same rows.
+
+    At most one of `continued`, `finished` and `similar` is set.
+    """
 
     continued: RunRow | None = None
     """An unfinished run over these rows, which the command continues."""
@@ -139,7 +142,11 @@ def _runs_elsewhere(
 
 
 def _has_moved(connections: Connections, old: RunRow, new: RunRow) -> bool:
-    """Whether the old file has gone, or is this file in the folder that the project was copied from."""
+    """Whether the new run's file is the old run's file at a new path.
+
+    That is so if nothing is at the old path now. It is also so if the whole project was copied, with its
+    ledger, and the two files have the same path within their projects.
+    """
     before, now = Path(old.source or ""), Path(new.source or "")
     if not before.exists():
         return True

@@ -24,7 +24,7 @@ from papayya.context._vectors.embedder import Embedder, Vector
 _PAGE = 256
 
 _current: weakref.WeakKeyDictionary[Ledger, dict[str, FileDigests]] = weakref.WeakKeyDictionary()
-"""For each collection, the scan of its directory that it was last found to match."""
+"""For each collection's id, the files that it last held. If they are unchanged, a search skips the update."""
 
 
 class KnowledgeIndex:

@@ -45,10 +45,14 @@ _Queue = collections.OrderedDict[str, _Place]
 
 
 class FinishOrder:
-    """Keeps a queue of results for each scope. A result is a step's, by name, or an agent run's, by group."""
+    """Makes each recorded result wait until those that first finished before it have been returned.
+
+    The body has a queue of results, and so does each step that calls other steps. A step has one place in
+    a queue, under its name. All the steps of one agent run share one place, under the run's group id.
+    """
 
     def __init__(self, recorded: Iterable[TaskEntry]) -> None:
-        """`recorded` holds the entries that can be served, in the order that they ended."""
+        """`recorded` holds the steps whose results will be reused, in the order that they ended."""
         self._lock = threading.Lock()
         self._queues: dict[str, _Queue] = {}
         self._delayed: collections.Counter[str] = collections.Counter()

@@ -1,4 +1,4 @@
-"""Prepares messages and JSON schemas for sending, in the ways that both protocols need."""
+"""Prepares messages and JSON schemas for OpenAI's Chat Completions and Anthropic's Messages protocols."""
 
 import hashlib
 import json

@@ -1,7 +1,9 @@
 """Keeps two copies of one SQLite ledger from using the same task queue at once.
 
-A copy has its original's id, so Temporal's tasks cannot tell them apart, and each would be given the
-other's workflows. It must keep that id, since a ledger that was moved or restored looks just the same.
+A copied file has the same ledger id as its original, so each would be given the other's workflows. papayya
+cannot give the copy a new id, because a file that was moved or restored looks exactly like a copy, and that
+file needs its old id to continue its workflows.
+
 Each process leaves a link to its ledger in a temporary folder, and checks the others' links. That covers
 only this machine, which is enough for SQLite.
 """
