@@ -28,17 +28,27 @@ def detect(file: BinaryIO) -> tuple[str | None, str | None]:
     """
     import chardet  # Only the commands that read a file pay for the import.
 
-    sample, tried = _sample(file), _UNICODE + _CODE_PAGES
-    if sum(byte > 0x7F for byte in sample) >= _LOOKALIKE_MIN_BYTES:
-        tried += _LOOKALIKES
+    tried = _candidates(sample := _sample(file))
     found = chardet.detect(
-        sample, max_bytes=_SAMPLE_BYTES, include_encodings=tried, no_match_encoding=None, compat_names=False
+        sample,
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=tried,
+        no_match_encoding="utf-8",
+        compat_names=False,
     )
     if (name := found["encoding"]) is None or name in _UNICODE:
         return name, None
     name = name.replace("big5hkscs", "cp950")  # chardet has one name for both, and Windows writes cp950.
     word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(name, "ignore"))
     return name, word and f"is not UTF-8, and is read as {name}, as in {word[0]!r}"
+
+
+def _candidates(sample: bytes) -> tuple[str, ...]:
+    """The encodings that chardet may choose from. It is not offered those that it would choose wrongly."""
+    high_bytes, as_utf8 = sum(byte > 0x7F for byte in sample), sample.decode(errors="replace")
+    if as_utf8.count("\ufffd") * 3 <= sum(character > "\x7f" for character in as_utf8):
+        return _UNICODE  # One stray byte in UTF-8 would otherwise have every other character misread.
+    return _UNICODE + _CODE_PAGES + (_LOOKALIKES if high_bytes >= _LOOKALIKE_MIN_BYTES else ())
 
 
 def _sample(file: BinaryIO) -> bytes:

@@ -64,6 +64,7 @@ def test_it_reads_files_as_people_save_them_and_names_the_rest(make, folder, cap
         "bare.txt": (french.encode("utf-16-be"), french),
         "west.markdown": (french.encode("cp1252"), french),
         "deep/er/east.txt": (russian.encode("cp1251"), russian),
+        "stray.txt": (russian.encode() + b"\x92", f"{russian}\ufffd"),
         "bare.csv": (b"Boots,49\nHat,10", "Boots,49\nHat,10"),
         "nul.txt": (b"one\0 and all the rest of it", "one\0 and all the rest of it"),
         "excel.csv": (
@@ -105,13 +106,13 @@ def test_it_reads_files_as_people_save_them_and_names_the_rest(make, folder, cap
 
 
 def test_a_named_encoding_overrides_the_guess_and_has_the_files_read_again(make, folder, caplog):
-    russian = "Возврат товара возможен в течение тридцати дней."
-    (folder / "stray.txt").write_bytes(russian.encode() + b"\x92")
+    polish = "Zwrot jest bezpłatny."
+    (folder / "short.txt").write_bytes(polish.encode("cp1250"))
     (folder / "nul.txt").write_bytes(b"one\0 and the rest")
 
-    assert russian not in found(make())["stray.txt"]
-    assert "stray.txt is not UTF-8, and is read as" in caplog.text and caplog.text.count("encoding=") == 2
-    assert found(make(encoding="UTF8")) == {"stray.txt": f"{russian}\ufffd", "nul.txt": "one\0 and the rest"}
+    assert polish not in found(make())["short.txt"]
+    assert "short.txt is not UTF-8, and is read as" in caplog.text and caplog.text.count("encoding=") == 2
+    assert found(make(encoding="cp1250")) == {"short.txt": polish, "nul.txt": "one\0 and the rest"}
     with pytest.raises(UserError, match="no encoding 'hex'"):
         make(encoding="hex")
 

@@ -103,9 +103,10 @@ def test_negatives_as_accountants_write_them_and_choices_in_any_case(read):
     assert [(row["total"], row["size"]) for row in rows] == [("-12.5", "small"), ("-3", "small")]
 
 
-def test_a_byte_that_is_not_in_the_named_encoding_is_refused_with_its_row(read):
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_a_stray_byte_in_utf8_is_refused_with_its_row(read, encoding):
     content = CLEAN.encode() + "9,Zoë,1,1,\n".encode("cp1252")
-    assert "line 4: this is not utf-8" in read(content, encoding="utf-8")
+    assert "line 4: this is not utf-8" in read(content, encoding=encoding)
 
 
 def test_one_column_is_never_split(read):

@@ -115,6 +115,7 @@ TOOL_CALL = [{"id": "1", "type": "function", "function": {"name": "f", "argument
         (message("No.", "refusal"), "refusal"),
         (message("Hel", "max_tokens"), "llm_stop_reason:max_tokens"),
         (message(""), "llm_empty_content"),
+        ({**message(""), "content": [{"type": "redacted_thinking", "data": "x"}]}, "llm_empty_content"),
     ],
 )
 def test_replies_that_ran_but_did_not_work(provider, ask, ask_claude, reply, reason):
