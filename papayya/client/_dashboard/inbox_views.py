@@ -11,7 +11,7 @@ from papayya._ledger.reports import listings, summaries, triage
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._serialization import values
 from papayya._statuses import RUN_FINISHED
-from papayya.client._dashboard.paging import Page
+from papayya.client._dashboard.pagination import Page
 from papayya.client._dashboard.query_cache import CachingResource
 from papayya.client._queries import blocked_work
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from papayya._ledger.rows import approval_rows, item_rows, step_rows
 from papayya._statuses import Outcome
 from papayya.client._dashboard.inbox_views import OpenCall, open_calls
-from papayya.client._dashboard.paging import Page
+from papayya.client._dashboard.pagination import Page
 from papayya.client.resources.base import Resource
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.call_notes import call_notes

@@ -6,7 +6,7 @@ from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import figures, listings, summaries
 from papayya._ledger.reports.figures import RECENT_DAYS, Figures, Totals
-from papayya.client._dashboard.paging import Page
+from papayya.client._dashboard.pagination import Page
 from papayya.client._dashboard.query_cache import CachingResource
 from papayya.client._queries import run_facts
 from papayya.client.ledger_values import ItemRow, RunRow

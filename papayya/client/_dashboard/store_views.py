@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from papayya._ledger.reports import listings
-from papayya.client._dashboard.paging import Page
+from papayya.client._dashboard.pagination import Page
 from papayya.client.resources.base import Resource, as_bad_request
 from papayya.context._storage.database_sessions import readable_message
 from papayya.errors import NotFound
