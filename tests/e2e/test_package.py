@@ -87,5 +87,13 @@ def test_the_installed_wheel_runs_and_keeps_its_promises_to_earlier_releases(mak
     python = [environment / "bin" / "python", "-P"]
     found = subprocess.check_output([*python, "-c", "import papayya; print(papayya)"], **options)
     assert str(packages) in found
-    tests = [ROOT / "tests/upgrades", "-k", "not postgres", "--basetemp", tmp_path / "upgrades"]
+    moved_classes = ROOT / "tests/unit/serialization/test_moved_classes.py"
+    tests = [
+        ROOT / "tests/upgrades",
+        moved_classes,
+        "-k",
+        "not postgres",
+        "--basetemp",
+        tmp_path / "upgrades",
+    ]
     subprocess.run([*python, "-m", "pytest", "-p", "no:cacheprovider", *tests], cwd=tmp_path, check=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -15,7 +15,9 @@ from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, Dispo
 from papayya._util.options import whole_number
 from papayya.errors import BadArgument, WrongState
 
-KINDS = {
+Kind = Literal["dlq", "quarantine", "paused", "approval"]
+"""Why an item is in triage. `dlq` means that it failed, or completed with a step that is not ok."""
+KINDS: dict[str, sa.ColumnElement[bool]] = {
     "dlq": items.c.status.in_(RAN_TO_END),
     "quarantine": items.c.status == ItemStatus.QUARANTINE,
     "paused": (items.c.status == ItemStatus.PAUSED) & items.c.fence.is_distinct_from(Fence.APPROVAL),
@@ -98,11 +100,15 @@ class Cluster:
     """A token for exactly the items that were counted. `as_shown` finds them again from it."""
 
 
-def kind_of(row: ItemRow) -> str:
-    """Return the key of `KINDS` that an item in triage belongs to."""
+def kind_of(row: ItemRow) -> Kind | None:
+    """Return an item's kind, or `None` if it is queued, running or cancelled."""
     if row.status in RAN_TO_END:
         return "dlq"
-    return "approval" if row.fence == Fence.APPROVAL else str(row.status)
+    if row.fence == Fence.APPROVAL:
+        return "approval"
+    if row.status == ItemStatus.QUARANTINE:
+        return "quarantine"
+    return "paused" if row.status == ItemStatus.PAUSED else None
 
 
 def total(db: sa.Connection, slice: Slice) -> int:

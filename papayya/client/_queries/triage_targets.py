@@ -43,7 +43,7 @@ class Targets:
     """`None` if a single item was named."""
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> triage.Kind | None:
         return triage.kind_of(self.example)
 
     def refuse_approvals(self) -> None:

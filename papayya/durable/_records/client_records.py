@@ -325,7 +325,7 @@ def run_record(summary: RunSummary, waiting: str | None = None) -> RunRecord:
 
 
 def triage_row(row: ItemRow) -> TriageRow:
-    kind = str(kind_of(row))
+    kind = str(kind_of(row) or row.status)
     actions = {
         "dlq": ["replay", "dismiss", "acknowledge"],
         "quarantine": ["release", "discard", "replay"],

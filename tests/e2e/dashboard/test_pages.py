@@ -65,7 +65,7 @@ def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(project, provide
     expect(tenants).to_have_text(
         [re.compile(r"acme\s*6\s*83%\s*\$0\.0013"), re.compile(r"bolt\s*2\s*100%"), re.compile("none")]
     )
-    expect(page.locator(".card", has_text="Dearest items").locator("tbody tr")).to_have_count(8)
+    expect(page.locator(".card", has_text="Most expensive items").locator("tbody tr")).to_have_count(8)
     drawn = page.get_by_label("Outcomes over time").locator("title").all_text_contents()
     assert sum(int(re.search(r"(\d+) ok", text)[1]) for text in drawn) == 7
 

@@ -76,7 +76,9 @@ def test_a_runs_figures_filters_and_pages(http):
         assert "27 ok, 1 degraded, 1 failed" in text(page)
         assert "acme 26 96% $0.2600 bolt 2 100% $0.0200 (none) 1 0%" in text(page)
         assert sum(map(int, re.findall(r": (\d+) ok, ", page.text))) == 27  # The bars of the chart.
-        assert page.text.partition("Dearest items")[2].partition("</table>")[0].count("march-key-") == 8
+        assert (
+            page.text.partition("Most expensive items")[2].partition("</table>")[0].count("march-key-") == 8
+        )
 
     def listed(response):
         return [int(n) for n in re.findall(r"march-key-(\d+)", response.text.partition('id="items"')[2])]

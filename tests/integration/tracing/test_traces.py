@@ -6,37 +6,15 @@ import logging
 import uuid
 
 import pytest
+from filing_agent import SSN, Clerk
 from provider import calls, echo, play
 
-from papayya import Agent, Span, Trace, db, observe, tool
+from papayya import Span, Trace, db, observe
 from papayya.tracing import ConsoleExporter, DatabaseExporter
-
-SSN = "078-05-1120"
 
 
 class Kept(list):
     export = list.append
-
-
-@tool
-def file(person: dict):
-    return {"saved": [person]}
-
-
-@tool(retries=1)
-def fail(person: dict):
-    error = RuntimeError(f"cannot save {person}, ssn={SSN}")
-    error.headers = {"retry-after": "0"}
-    raise error
-
-
-@tool(needs_approval=True)
-def pay(person: dict | None = None):
-    return "paid"
-
-
-class Clerk(Agent):
-    name, model, tools = "clerk", "gpt-4o-mini", [file, fail, pay]
 
 
 @pytest.mark.parametrize(

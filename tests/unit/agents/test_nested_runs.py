@@ -4,31 +4,11 @@ import asyncio
 import uuid
 
 import pytest
+from counting_agent import Clerk
 from provider import calls, chat, echo, play
 
 import papayya
-from papayya import Agent, tool
 from papayya.durable import MemoryStore
-
-
-@tool
-def whose(ctx) -> str:
-    return ctx.context["name"]
-
-
-@tool
-def count(ctx) -> int:
-    ctx.context["n"] += 1
-    return ctx.context["n"]
-
-
-@tool(needs_approval=True)
-def pay() -> str:
-    return "paid"
-
-
-class Clerk(Agent):
-    name, model, tools = "clerk", "gpt-4o-mini", [whose, count, pay]
 
 
 @pytest.fixture

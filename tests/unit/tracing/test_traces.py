@@ -4,37 +4,15 @@ import asyncio
 import uuid
 
 import pytest
+from filing_agent import Clerk
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from provider import calls, play
 
-from papayya import Agent, UserError, _runtime, observe, tool
+from papayya import Agent, UserError, _runtime, observe
 from papayya.testing import ScriptedModel, offline
 from papayya.tracing import ConsoleExporter, OpenTelemetryExporter
-
-SSN = "078-05-1120"
-
-
-@tool
-def file(person: dict):
-    return {"saved": [person]}
-
-
-@tool(retries=1)
-def fail(person: dict):
-    error = RuntimeError(f"cannot save {person}, ssn={SSN}")
-    error.headers = {"retry-after": "0"}
-    raise error
-
-
-@tool(needs_approval=True)
-def pay(person: dict | None = None):
-    return "paid"
-
-
-class Clerk(Agent):
-    name, model, tools = "clerk", "gpt-4o-mini", [file, fail, pay]
 
 
 @offline()
