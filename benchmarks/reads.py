@@ -27,11 +27,11 @@ ERRORS = ("KeyError: 'topic'", "TimeoutError: order {} timed out", "ValueError: 
 
 
 def finish(db: sa.Connection, run_id: str, first: int) -> None:
-    page = table.c.number.between(first, first + 4999)
-    db.execute(
-        table.update().where(page), {"status": "completed", "turn": None, "epoch": 1, "cost_nanos": 210_000}
-    )
-    for found in db.execute(sa.select(table).where(page, table.c.number % 10 == 0)).all():
+    page, fails = table.c.number.between(first, first + 4999), table.c.number % 10 == 0
+    started = {"status": "running", "queue_position": None, "epoch": 1, "cost_nanos": 210_000}
+    db.execute(table.update().where(page), started)
+    db.execute(table.update().where(page, ~fails), {"status": "completed"})
+    for found in db.execute(sa.select(table).where(page, fails)).all():
         item_rows.change_status(
             db, item_rows.to_row(found), "failed", ERRORS[found.number % 3].format(found.number)
         )
