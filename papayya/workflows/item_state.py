@@ -38,7 +38,7 @@ class ItemState(messages.Message):
     # Each of these is a reason to run `sync_with_ledger`.
     decisions: list[Decision] = Field(default_factory=list)
     """The signals that the ledger has yet to apply, oldest first."""
-    needs_lease_check: Annotated[bool, Field(alias="doubts_host")] = False
+    needs_ledger_check: Annotated[bool, Field(alias="doubts_host")] = False
     """Whether to ask the ledger about the item.
 
     It is set when the host may have died. It is also set when a report is older than `snapshot`, since the

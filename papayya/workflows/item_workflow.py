@@ -144,10 +144,12 @@ class ItemWorkflow:
     def _start_due_tasks(self) -> None:
         """Start each task that the state calls for, unless it is already running."""
         state, snapshot = self.state, self.state.snapshot
-        if self._sync_task is None and (state.decisions or state.needs_lease_check or state.approval_overdue):
+        if self._sync_task is None and (
+            state.decisions or state.needs_ledger_check or state.approval_overdue
+        ):
             self._sync_task = self._start_task(self._sync_with_ledger())
         self._update_expiry_timer()
-        if state.needs_lease_check or state.finished or self._cancel_requested:
+        if state.needs_ledger_check or state.finished or self._cancel_requested:
             return
         if snapshot.host is not None:
             self._schedule_steps()
@@ -160,12 +162,12 @@ class ItemWorkflow:
     def _apply_report(self, report: Report) -> None:
         """Update the state, and cancel the activities that the report has made obsolete."""
         state = self.state
-        # An old report either came late, or shows that the ledger was restored from a backup. Despite
-        # its name, `needs_lease_check` covers this too: it runs `sync_with_ledger`, which finds out which.
+        # An old report either came late, or shows that the ledger was restored from a backup.
+        # `sync_with_ledger` finds out which.
         # "settle-old-reports" is a Temporal patch id. Histories from before this check replay without it.
         is_old = report.snapshot is not None and state.snapshot.is_ahead_of(report.snapshot)
         if is_old and not state.finished and workflow.patched("settle-old-reports"):
-            state.needs_lease_check = True
+            state.needs_ledger_check = True
         activities_are_obsolete = state.apply_report(report)
         if activities_are_obsolete:
             for task in (*self._step_tasks.values(), self._host_task):
@@ -295,7 +297,7 @@ class ItemWorkflow:
 
     def _suspect_host_if_timed_out(self, error: ActivityError) -> None:
         if isinstance(error.cause, TimeoutError):
-            self.state.needs_lease_check = True
+            self.state.needs_ledger_check = True
             if error.cause.type == TimeoutType.SCHEDULE_TO_START:
                 self._missed_pickups += 1
 
@@ -304,7 +306,7 @@ class ItemWorkflow:
     async def _sync_with_ledger(self) -> None:
         """Have the ledger apply the oldest signal, expire overdue approvals, and evict a dead host."""
         state, snapshot = self.state, self.state.snapshot
-        decision, checks_lease = next(iter(state.decisions), None), state.needs_lease_check
+        decision, checks_lease = next(iter(state.decisions), None), state.needs_ledger_check
         known = messages.ItemSnapshot(**snapshot.model_dump(include={"revision", "epoch", "status", "host"}))
         summary = "check the host's lease" if checks_lease else "expire"
         try:
@@ -324,7 +326,7 @@ class ItemWorkflow:
         # Clear the flag only if it was set when this activity began. If it was set later, the ledger may
         # have been read before the host timed out, so another check must follow.
         if checks_lease:
-            state.needs_lease_check = False
+            state.needs_ledger_check = False
         state.approval_overdue = False
         self._apply_report(result.report)
 

@@ -77,7 +77,7 @@ def test_renamed_fields_keep_their_names_on_the_wire():
         wait_reason="a lock",
         fence_inputs=FenceInputs(streak=1),
         decisions=[decision],
-        needs_lease_check=True,
+        needs_ledger_check=True,
         approval_overdue=True,
     )
     state.record_signal_result(decision, "no")
