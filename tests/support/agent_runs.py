@@ -91,3 +91,13 @@ def read_stream(agent, message="Go"):
         return stream.run, seen, text
 
     return asyncio.run(main())
+
+
+def streamed(agent):
+    """Stream a run to its end, and return the run."""
+
+    async def read():
+        stream = agent.run_streamed("Go")
+        return [event async for event in stream] and stream.run
+
+    return asyncio.run(read())

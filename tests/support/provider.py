@@ -76,6 +76,16 @@ class Events(list):
     """A streamed reply. It may end with `BREAK` or `HANG`."""
 
 
+def events_of(block, *deltas):
+    """Anthropic's stream of a message that has one block."""
+    yield {"type": "message_start", "message": {**message(None, None), "usage": {"input_tokens": 1000}}}
+    yield {"type": "content_block_start", "index": 0, "content_block": block}
+    yield from ({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas)
+    yield {"type": "content_block_stop", "index": 0}
+    yield {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 100}}
+    yield {"type": "message_stop"}
+
+
 BREAK, HANG = object(), object()
 """The connection is cut; or it is held until the client closes it, which `Provider.closed` counts."""
 

@@ -7,22 +7,9 @@ import subprocess
 import sys
 import threading
 
+from bank_app import APP
 from provider import calls, echo, play
 from servers import until
-
-APP = """
-    @tool(needs_approval=True)
-    def pay(amount: int):
-        return did(f"paid {amount}")
-
-    class Clerk(Agent):
-        name = "clerk"
-
-    class Bank(Agent):
-        name, tools, subagents = "bank", [pay], [Clerk]
-
-    bank = Bank()
-"""
 
 
 def test_in_a_terminal_it_asks_about_approvals_and_keeps_the_conversation(project, model):

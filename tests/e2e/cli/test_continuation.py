@@ -2,24 +2,8 @@
 
 import shutil
 
+from continuation_app import APP
 from servers import until
-
-APP = """
-    from provider import chat
-
-    @llm
-    def ask(text):
-        did(text)
-        if text == "wait":
-            wait_for("model")
-        if text == "break":
-            raise ValueError("bad row")
-        return chat(text)
-
-    @agent
-    def echo(text: str): return ask(text)["choices"][0]["message"]["content"]
-"""
-
 
 COMMAND = ("run", "app.py", "--file", "rows.csv", "--out", "out.jsonl")
 

@@ -11,31 +11,9 @@ from commands import cli, refusal
 from databases import postgres_project
 from provider import chat
 from servers import until
+from triage_app import APP
 
 import papayya
-
-APP = """
-    from provider import chat
-
-    @step
-    def fetch(text):
-        did(f"fetch {text}")
-        if "missing" in text and not os.path.exists("mended.open"):
-            raise LookupError(f"no account {int(time.time() * 1e6)} for '{text}'")
-        return text
-
-    @llm
-    def ask(text):
-        did(f"ask {text}")
-        return chat(text, "length" if "long" in text and not os.path.exists("mended.open") else "stop")
-
-    @agent
-    def job(text: str):
-        reply = ask(fetch(text))["choices"][0]["message"]["content"]
-        if "odd" in text:
-            raise KeyError("topic")
-        return reply
-"""
 
 
 @postgres_project

@@ -1,22 +1,9 @@
 """`papayya chat`, with piped input."""
 
 import pytest
+from bank_app import APP
 from commands import cli, refusal, sharing
 from provider import calls, error, play
-
-APP = """
-    @tool(needs_approval=True)
-    def pay(amount: int):
-        return did(f"paid {amount}")
-
-    class Clerk(Agent):
-        name = "clerk"
-
-    class Bank(Agent):
-        name, tools, subagents = "bank", [pay], [Clerk]
-
-    bank = Bank()
-"""
 
 
 @pytest.fixture

@@ -6,25 +6,9 @@ import shutil
 
 import pytest
 from commands import cli, sharing
+from continuation_app import OWN_APP
 
 import papayya
-
-APP = """
-    from provider import chat
-
-    @llm
-    def ask(text):
-        did(text)
-        if text == "wait":
-            wait_for("model")
-        if text == "break":
-            raise ValueError("bad row")
-        return chat(text)
-
-    @agent(ID)
-    def echo(text: str): return ask(text)["choices"][0]["message"]["content"]
-"""
-
 
 COMMAND = ("run", "app.py", "--file", "rows.csv", "--out", "out.jsonl")
 
@@ -35,7 +19,7 @@ def project(here, make_project):
 
 
 def write_rows(project, *texts):
-    project.write(APP)
+    project.write(OWN_APP)
     (project.folder / "rows.csv").write_text("\n".join(("text", *texts, "")))
 
 

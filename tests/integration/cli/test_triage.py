@@ -7,29 +7,7 @@ import shlex
 import pytest
 from batch_app import rows
 from commands import cli, refusal, sharing
-
-APP = """
-    from provider import chat
-
-    @step
-    def fetch(text):
-        did(f"fetch {text}")
-        if "missing" in text and not os.path.exists("mended.open"):
-            raise LookupError(f"no account {int(time.time() * 1e6)} for '{text}'")
-        return text
-
-    @llm
-    def ask(text):
-        did(f"ask {text}")
-        return chat(text, "length" if "long" in text and not os.path.exists("mended.open") else "stop")
-
-    @agent(ID)
-    def job(text: str):
-        reply = ask(fetch(text))["choices"][0]["message"]["content"]
-        if "odd" in text:
-            raise KeyError("topic")
-        return reply
-"""
+from triage_app import OWN_APP
 
 
 @pytest.fixture
@@ -38,7 +16,7 @@ def project(here, make_project):
 
 
 def test_triage_shows_the_problems_and_its_commands_deal_with_them(project):
-    project.write(APP)
+    project.write(OWN_APP)
     texts = [
         f"{kind} {n}" for n in range(4) for kind in ("long", "fine", "good", "missing", "well", "nice")
     ] + ["odd"]
@@ -70,7 +48,7 @@ def test_triage_shows_the_problems_and_its_commands_deal_with_them(project):
 
 
 def test_a_replay_with_app_runs_only_its_own_items_and_only_on_that_code(project):
-    project.write(APP)
+    project.write(OWN_APP)
     (project.folder / "rows.csv").write_text("text\nodd 1\nodd 2\nodd 3\nfine\n")
     command = ("run", "app.py", "--file", "rows.csv", "--run-id", project.id)
     assert "add --fresh" in cli(project, *command, expect=1).stdout
@@ -79,7 +57,7 @@ def test_a_replay_with_app_runs_only_its_own_items_and_only_on_that_code(project
     assert project.client.triage.list(agent=project.id)["total"] == 3
 
     stale = project.worker()
-    project.write(APP.replace('"odd" in', '"none" in'))
+    project.write(OWN_APP.replace('"odd" in', '"none" in'))
     assert "1 recovered" in cli(project, "replay", "1", "--app", "app.py").stdout
     assert "2 recovered" in cli(project, "replay", project.id, "--app", "app.py").stdout
     assert "Now ok: 3" in cli(project, *command).stdout and len(project.effects) == 8

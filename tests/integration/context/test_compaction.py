@@ -3,21 +3,11 @@
 import asyncio
 import uuid
 
+from finder_agent import THREE, Finder, look
 from provider import calls, chat, play
 
-from papayya import Agent, db, tool
+from papayya import db, tool
 from papayya.context import DEFAULT_COMPACTION_TOKENS
-
-THREE = calls(*[("look", {"n": n}) for n in range(3)], text="Looking.")
-
-
-@tool
-def look(n: int):
-    return f"found {n}"
-
-
-class Finder(Agent):
-    name, model, tools = "finder", "gpt-4o-mini", [look]
 
 
 def test_the_default_goes_by_the_newest_call_and_replaces_the_session(each_here, model):

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import shutil
 import uuid
-from pathlib import Path
 
 import pytest
+from knowledge_search import found
 from provider import embeddings, error
 
 from papayya import Agent, Knowledge, ServiceUnavailable
@@ -25,10 +25,6 @@ def make(folder, model):
     return lambda directory=folder, **options: Knowledge(
         directory, **{"model": name, "dimensions": 64, **options}
     )
-
-
-def found(knowledge, query="anything", k=1000):
-    return {Path(match.source).name: match.text for match in asyncio.run(knowledge.search(query, k=k))[::-1]}
 
 
 def test_only_what_has_changed_is_embedded_again(each_here, make, folder, model, tmp_path):

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from call_log import Calls
 
 import papayya
 
@@ -16,12 +17,6 @@ WITHOUT_POSTGRES = pytest.mark.parametrize(
     "any_store", ["memory", "file", "sqlite-store", "custom", "sqlite"], indirect=True
 )
 """For tests that use the ledger only in ways that the unmarked tests check on both databases."""
-
-
-class Calls(list):
-    def __call__(self, value=None):
-        self.append(value)
-        return value
 
 
 @pytest.fixture

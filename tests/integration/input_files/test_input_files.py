@@ -6,39 +6,17 @@ import sys
 import uuid
 
 import pytest
+from orders import EXPECTED, GERMAN
 
 import papayya
 from papayya.cli import main
 
 APP = """
-import datetime, decimal, enum
-import pydantic, papayya
-
-class Size(enum.Enum):
-    SMALL = "small"
-
-class Order(pydantic.BaseModel):
-    id: str
-    customer_name: str
-    total: decimal.Decimal
-    units: int = 1
-    day: datetime.date | None = None
-    size: Size = Size.SMALL
+import papayya
+from orders import Order
 
 @papayya.agent("{name}")
 def typed(order: Order): ...
-
-@papayya.agent("{name}-loose")
-def loose(row: dict): ...
-"""
-EXPECTED = [
-    {"id": "007", "customer_name": "Zoë Müller", "total": "1234.5", "units": "2000", "day": "2026-03-04"},
-    {"id": "008", "customer_name": "Señor Ávila", "total": "0.25", "units": "3", "day": "2026-03-25"},
-]
-GERMAN = """\
-id;customer_name;total;units;day
-007;Zoë Müller;1.234,5;2.000;04.03.2026
-008;Señor Ávila;0,25;3;25.03.2026
 """
 
 
@@ -50,9 +28,9 @@ def submit(here, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(content, *options, file="rows.csv", agent="typed"):
-        (tmp_path / file).write_bytes(content if isinstance(content, bytes) else content.encode())
-        command = ["papayya", "runs", "submit", f"{name}.py:{agent}", "--file", file, "--json", *options]
+    def run(content, *options):
+        (tmp_path / "rows.csv").write_bytes(content)
+        command = ["papayya", "runs", "submit", f"{name}.py:typed", "--file", "rows.csv", "--json", *options]
         monkeypatch.setattr(sys, "argv", command)
         with pytest.raises(SystemExit) as exit:
             main()

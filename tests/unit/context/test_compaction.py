@@ -1,24 +1,14 @@
 """Compaction never leaves a call or a result unpaired."""
 
 import pytest
+from finder_agent import THREE, Finder
 from hypothesis import given
 from hypothesis import strategies as st
 from provider import calls, chat, error
 
-from papayya import Agent, ModelResponse, Usage, tool
+from papayya import ModelResponse, Usage
 from papayya.context.compaction import repair_tool_pairs
 from papayya.testing import offline
-
-THREE = calls(*[("look", {"n": n}) for n in range(3)], text="Looking.")
-
-
-@tool
-def look(n: int):
-    return f"found {n}"
-
-
-class Finder(Agent):
-    name, model, tools = "finder", "gpt-4o-mini", [look]
 
 
 def problem_with(messages):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pypdf
 import pytest
+from knowledge_search import found
 from provider import embeddings, error
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
@@ -34,10 +35,6 @@ def make(folder, model):
     return lambda directory=folder, **options: Knowledge(
         directory, **{"model": "local", "dimensions": 64, **options}
     )
-
-
-def found(knowledge, query="anything", k=1000):
-    return {Path(match.source).name: match.text for match in asyncio.run(knowledge.search(query, k=k))[::-1]}
 
 
 def pdf(text, password=None):

@@ -4,15 +4,10 @@ import asyncio
 import uuid
 
 import pytest
+from call_log import Calls
 
 import papayya
 from papayya.durable import DurableRunConfig, Item, MemoryStore
-
-
-class Calls(list):
-    def __call__(self, value=None):
-        self.append(value)
-        return value
 
 
 @pytest.fixture

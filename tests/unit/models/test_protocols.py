@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import openai
 import pytest
-from provider import BREAK, Events, calls, chat, chunk, error, message
+from agent_runs import streamed
+from provider import BREAK, Events, calls, chat, chunk, error, events_of, message
 
 from papayya import Agent, ModelRequest, ModelSettings, OpenAICompatibleModel, UserError, tool
 from papayya.models import ToolSchema
@@ -35,14 +36,6 @@ class Helper(Agent):
 @dataclass
 class Sum:
     total: int
-
-
-def streamed(agent):
-    async def read():
-        stream = agent.run_streamed("Go")
-        return [event async for event in stream] and stream.run
-
-    return asyncio.run(read())
 
 
 def test_every_setting_reaches_chat_completions(model):
@@ -111,15 +104,6 @@ def test_anthropic_gets_every_setting_its_own_reasoning_and_one_message_of_resul
     )
     (other := Helper()).history = agent.history
     assert other.run_sync("And now?").output == "Hello." and "signed" not in json.dumps(model.requests[-1])
-
-
-def events_of(block, *deltas):
-    yield {"type": "message_start", "message": {**message(None, None), "usage": {"input_tokens": 1000}}}
-    yield {"type": "content_block_start", "index": 0, "content_block": block}
-    yield from ({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas)
-    yield {"type": "content_block_stop", "index": 0}
-    yield {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 100}}
-    yield {"type": "message_stop"}
 
 
 @pytest.mark.parametrize("ending", [[], [BREAK], [{"type": "error", "error": {"type": "overloaded_error"}}]])
