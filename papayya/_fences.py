@@ -82,7 +82,7 @@ def unpriced_reason(step: str, model: str | None) -> str:
     if model is None:
         return (
             f"unpriced: step {step!r} reported no usage, so the budget cannot count it; "
-            "have it return the provider's whole response, then resume"
+            "have it return the provider's whole response, or read its stream to the end, then resume"
         )
     return (
         f"unpriced: no price is known for model {model!r}, so the budget cannot count it; "

@@ -44,8 +44,8 @@ class Runtime:
 
     root: Path | None = None
     """The folder that relative paths start from, or `None` for the working directory."""
-    prices: dict[str, Price] = field(default_factory=dict)
-    """The prices that override the bundled list, by model name."""
+    prices: dict[str, dict[str | None, Price]] = field(default_factory=dict)
+    """The prices that override the bundled list, by model name and then by service tier."""
     policy: Policy = field(default_factory=Policy)
     """What traces, logs and Temporal's history may show, unless a task overrides it."""
     metrics_address: str | None = None

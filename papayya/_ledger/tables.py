@@ -103,6 +103,9 @@ runs = sa.Table(
     sa.Column("callback_url", AnyText),
     sa.Column("callback_status", AnyText),
     sa.Column("created_at", sa.Text, nullable=False),
+    sa.Column("refused_nanos", sa.BigInteger),
+    sa.Column("inexact_reason", AnyText),
+    sa.Column("exceeds_ceilings", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("papayya_runs_by_agent", "agent", "created_at"),
     sa.Index("papayya_runs_by_age", "created_at"),
 )

@@ -24,6 +24,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from papayya._serialization import arrays, digests, previews, values
+from papayya._serialization.added_fields import without_added_defaults
 from papayya._serialization.class_lookup import is_library
 
 CHANGING = "changing"
@@ -83,7 +84,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     """The object's instance attributes, its slots included."""
     state = object.__getstate__(value)  # It is a pair of dicts if the class has slots.
     parts: Any = state if isinstance(state, tuple) else (state,)
-    return {name: attribute for part in parts for name, attribute in dict(part or {}).items()}
+    found = {name: attribute for part in parts for name, attribute in dict(part or {}).items()}
+    return without_added_defaults(type(value), found)
 
 
 class _Reader:

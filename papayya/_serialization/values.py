@@ -25,6 +25,7 @@ import pydantic
 from pydantic_core import PydanticUndefined
 
 from papayya._serialization import arrays
+from papayya._serialization.added_fields import without_added_defaults
 from papayya._serialization.class_lookup import find_class, name_of
 from papayya._statuses import Label
 from papayya._util.display_text import SURROGATE
@@ -235,7 +236,7 @@ def _encode(value: Any, depth: int, rules: _Rules) -> Any:
         names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
         attributes = getattr(value, "__dict__", {}) if depth < _ATTRIBUTE_DEPTH else {}
         others = encodable_parts({name: part for name, part in attributes.items() if name not in names})
-        fields = inner({name: getattr(value, name) for name in names})
+        fields = inner(without_added_defaults(cls, {name: getattr(value, name) for name in names}))
         return _tag("dataclass", fields, cls, **({"p": others} if others else {}))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return _tag("namedtuple", inner(value._asdict()), cls)

@@ -41,3 +41,11 @@ def visible_json(data: Any, indent: int | None) -> str:
     """Write JSON in which every control character inside a string is escaped."""
     text = json.dumps(data, ensure_ascii=False, indent=indent)
     return _CONTROL.sub(lambda match: "\n" if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)
+
+
+def cut_bytes(text: str, limit: int) -> str:
+    """The text, cut to `limit` bytes of UTF-8 with a note of its size, if it is longer than that."""
+    encoded = text.encode(errors="replace")
+    if len(encoded) <= limit:
+        return text
+    return f"{encoded[:limit].decode(errors='ignore')}… [truncated from {len(encoded):,} bytes]"

@@ -25,7 +25,7 @@ class AwaitableFuture(Future[T]):
 
 
 class BackgroundLoop:
-    """An event loop on a daemon thread. Work given to it sees none of the caller's context variables."""
+    """An event loop on a daemon thread. By default, its work sees none of the caller's context variables."""
 
     def __init__(self, name: str) -> None:
         self.loop = asyncio.new_event_loop()
@@ -37,19 +37,19 @@ class BackgroundLoop:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return submit(self.loop, work)
+    def submit(self, work: Coroutine[Any, Any, T], *, with_context: bool = False) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop) if with_context else submit(self.loop, work)
 
-    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+    async def call(self, work: Coroutine[Any, Any, T], *, with_context: bool = False) -> T:
         """Await the work from any loop. Cancelling the wait cancels it."""
-        future = self.submit(work)
+        future = self.submit(work, with_context=with_context)
         try:
             return await result_of(future)
         finally:
             future.cancel()
 
     async def relay(self, source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-        """Run the generator on this loop, and yield its values to a reader on any other."""
+        """Run the generator on this loop, in the caller's context, and yield its values on any loop."""
         reader = asyncio.get_running_loop()
         queue: asyncio.Queue[list[T]] = asyncio.Queue()
 
@@ -58,7 +58,7 @@ class BackgroundLoop:
                 async for value in source:
                     post(reader, queue.put_nowait, [value])
 
-        pumping = self.submit(pump())
+        pumping = self.submit(pump(), with_context=True)
         pumping.add_done_callback(lambda _: post(reader, queue.put_nowait, []))
         try:
             while taken := await queue.get():

@@ -69,12 +69,13 @@ class _OtherSettings(TypedDict, total=False):
 
     name: str
     instructions: str | Callable[..., Any] | None
-    model: str | Model
+    model: str | Model | Sequence[str | Model]
     model_settings: ModelSettings | None
     tools: Sequence[FunctionTool] | None
     subagents: Sequence[type[AgentDefinition] | Subagent] | None
     guardrails: Sequence[Guardrail | BoundGuardrail] | None
     mcp: Sequence[Any] | None
+    output_retries: int
     hooks: Hooks[Any] | None
     memory: Any
     knowledge: Any
@@ -120,13 +121,14 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
         *,
         name: str = UNSET,
         instructions: str | Callable[..., Any] | None = UNSET,
-        model: str | Model = UNSET,
+        model: str | Model | Sequence[str | Model] = UNSET,
         model_settings: ModelSettings | None = UNSET,
         tools: Sequence[FunctionTool] | None = UNSET,
         subagents: Sequence[type[AgentDefinition] | Subagent] | None = UNSET,
         guardrails: Sequence[Guardrail | BoundGuardrail] | None = UNSET,
         mcp: Sequence[Any] | None = UNSET,
         output_type: Any = UNSET,
+        output_retries: int = UNSET,
         hooks: Hooks[Any] | None = UNSET,
         memory: Any = UNSET,
         knowledge: Any = UNSET,

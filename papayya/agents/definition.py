@@ -74,8 +74,11 @@ class AgentDefinition:
 
     The function takes `(context)` or `(run_context, agent)`. A method takes `self` first.
     """
-    model: str | Model = "gpt-5.4-nano"
-    """A model's name, such as `"claude-haiku-4-5"` or `"openai:llama3"`, or a `Model` of your own."""
+    model: str | Model | Sequence[str | Model] = "gpt-6-luna"
+    """A model's name, such as `"claude-haiku-5-5"` or `"openai:llama3"`, or a `Model` of your own.
+
+    With a list, each call goes to the first model, and moves on to the next if that is down or refuses.
+    """
     model_settings: ModelSettings = None  # type: ignore[assignment]
     """Temperature, tool choice, retries and other options of each model call. `None` means the defaults."""
     tools: list[FunctionTool] = None  # type: ignore[assignment]
@@ -91,6 +94,8 @@ class AgentDefinition:
     """MCP servers whose tools the model may call, from `MCPServer().stdio(...)` or `.http(...)`."""
     output_type: Any | None = None
     """The type that the final answer is parsed into: any that Pydantic validates. `None` means text."""
+    output_retries: Annotated[int, MustBe("a whole number, 0 or more", ge=0)] = 0
+    """How often the model is shown the problem, and asked again, if its answer does not fit `output_type`."""
     hooks: Hooks[Any] | None = None
     """Callbacks for this agent's own events. Hooks that are passed to `run` see every agent's events."""
     memory: Any = None

@@ -58,3 +58,6 @@ CallId = Annotated[str | None, Argument(help="Needed once the item has asked mor
 Always = Annotated[bool, Option("--always", help="The same for the tool's other calls in this run.")]
 _BY_HELP = "Who decides, for the record. Default: your login name."
 By = Annotated[str | None, Option(callback=_or_login_name, help=_BY_HELP)]
+
+Full = Annotated[bool, Option("--full", help="Do not shorten the long messages of model calls.")]
+MESSAGE_CHARACTERS = 1000

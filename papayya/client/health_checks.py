@@ -1,5 +1,8 @@
 """The checks of `papayya doctor`: Temporal, the ledger, the workers, and what some agents need."""
 
+import ast
+import datetime
+import inspect
 import os
 import shutil
 from collections.abc import Generator, Iterator, Sequence
@@ -21,9 +24,10 @@ from papayya._util.threads import io_loop
 from papayya.client.operator_client import OperatorClient
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import PapayyaError, RunaError
-from papayya.models.prices import cost_of
-from papayya.models.providers import PROVIDERS, NamedModel, name_of
-from papayya.models.reply_reader import Reply
+from papayya.models.interface import Model
+from papayya.models.prices import has_price
+from papayya.models.providers import PROVIDERS, NamedModel, models_in, name_of, read_endpoint
+from papayya.models.shutdowns import shutdown_date
 from papayya.worker import temporal_connection
 from papayya.worker._dev_server.binary import temporal_binary
 from papayya.worker._upkeep.restore_audit import audit
@@ -68,8 +72,7 @@ def examine(specs: Sequence[AgentSpec]) -> Iterator[Finding]:
         yield problem("temporal", str(error))
     if ledger is not None:
         yield from _check_workers(connections, specs)
-    for spec in specs:
-        yield from _check_agent(spec, ledger)
+    yield from dict.fromkeys(finding for spec in specs for finding in _check_agent(spec, ledger))
 
 
 def provider_keys() -> Finding:
@@ -159,24 +162,53 @@ def _check_agent(spec: AgentSpec, ledger: Ledger | None) -> Iterator[Finding]:
         else:
             yield problem("keys", f"the trigger {trigger.name} needs its secret. Set {trigger.secret_env}.")
     if spec.agent_class is None:
+        for name in sorted(_named_in_source(spec)):
+            yield from _check_shutdown(name)
         return
     from papayya.agents.subagents import reachable_agents  # These are slow to import, and often not needed.
     from papayya.agents.tools.mcp_servers import missing_program
 
     for agent in reachable_agents(spec.agent_class()):
-        model = NamedModel(agent.model) if isinstance(agent.model, str) else agent.model
+        for model in models_in(agent.model):
+            yield from _check_model(model)
         try:
-            if isinstance(model, NamedModel):
-                io_loop().submit(model.connect()).result()
-                yield ok("keys", f"{agent.model} has what it needs")
             yield from _check_searches(agent, ledger)
         except SETUP_ERRORS as error:
             yield problem("keys" if isinstance(error, RunaError) else "ledger", str(error))
-        if cost_of(Reply(model=(name := name_of(model)), total_tokens=0)) is None:
-            yield warning("prices", f"{name} has none, so a budget would pause it. Call papayya.set_price().")
         for server in agent.mcp_servers:
             if program := missing_program(server):
                 yield problem("mcp", f"there is no program {program!r}. Install it, or correct PATH.")
+
+
+def _check_model(given: str | Model) -> Iterator[Finding]:
+    model, address = NamedModel(given) if isinstance(given, str) else given, ""
+    if isinstance(model, NamedModel):
+        try:
+            io_loop().submit(model.connect()).result()
+            address = read_endpoint(model.provider.variables)[0] or model.provider.base_url
+            yield ok("keys", f"{given} has what it needs")
+        except SETUP_ERRORS as error:
+            yield problem("keys", str(error))
+    if not has_price(name := name_of(model)):
+        yield warning("prices", f"{name} has none, so a budget would pause it. Call papayya.set_price().")
+    yield from _check_shutdown(name, address)
+
+
+def _check_shutdown(model: str, address: str = "") -> Iterator[Finding]:
+    if day := shutdown_date(model, address):
+        when = "shuts down" if day > datetime.date.today() else "was shut down"
+        yield warning("models", f"{model} {when} on {day}. Move to a current model, such as gpt-6-luna.")
+
+
+def _named_in_source(spec: AgentSpec) -> set[str]:
+    """The strings in the module of an agent's function. Any model that its own code calls is among them."""
+    try:
+        tree = ast.parse(inspect.getsource(inspect.getmodule(spec.fn) or spec.fn))
+    except (OSError, TypeError, SyntaxError):
+        return {spec.model}
+    texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    # A name without a dash, such as "o1", may as well be an order's number.
+    return {spec.model, *(text.rpartition(":")[2] for text in texts if isinstance(text, str) and "-" in text)}
 
 
 def _check_searches(agent: Any, ledger: Ledger | None) -> Iterator[Finding]:

@@ -20,7 +20,8 @@ It takes the messages and the total tokens of the latest model call. It returns 
 def default_compactor(items: list[ConversationItem], usage_tokens: int) -> list[ConversationItem] | None:
     """Drop everything before the latest user message, once a call exceeds `DEFAULT_COMPACTION_TOKENS`.
 
-    This is the compactor that `compact=True` selects.
+    This is the compactor that `compact=True` selects. An agent also applies it sooner, once a call fills
+    three quarters of its model's context window.
 
     Args:
         items: The conversation, oldest message first.

@@ -19,9 +19,9 @@ from papayya.context._vectors.collection import VectorCollection, check_search, 
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.errors import UserError
+from papayya.models._protocols.fields import field
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import Model, ModelRequest
-from papayya.models.reply_reader import field
 
 NEAR_DUPLICATE = 0.1
 """A text within this L2 distance of a stored memory counts as that memory."""

@@ -39,7 +39,7 @@ async def value(request: PageRequest) -> Any:
     id, part = request["id"], request["part"]
     if (position := request.number("step")) is not None:
         steps = await request.client.item_views.steps(id, position - 1, 1)
-        parts = {name: getattr(step, name) for step in steps for name in ("input", "output")}
+        parts = {name: getattr(step, name) for step in steps for name in ("input", "output", "conversation")}
     else:
         record: Any = await request.client.items.get(id)
         parts = {name: record[name] for name in ("input", "output", "traceback")}

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from papayya._util.threads import set_within
 from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._steps.step_call import Scope
 
 
@@ -28,6 +29,8 @@ class Frame:
     attempt: ItemAttempt
     scope: Scope
     outer: "Frame | None"
+    meter: CallMeter | None
+    """The meter of the step's call, or `None` for the body."""
 
 
 LogLocation = tuple[str | None, str | None, str | None]
@@ -35,6 +38,7 @@ LogLocation = tuple[str | None, str | None, str | None]
 
 _frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("papayya_frame", default=None)
 _location: contextvars.ContextVar[LogLocation | None] = contextvars.ContextVar("papayya_log", default=None)
+_checked: contextvars.ContextVar[CallMeter | None] = contextvars.ContextVar("papayya_check", default=None)
 _entered: set[Frame] = set()
 
 
@@ -44,6 +48,12 @@ def current(attempt: ItemAttempt | None = None) -> Frame | None:
     while frame is not None and (frame.item is None or attempt not in (None, frame.attempt)):
         frame = frame.outer
     return frame if frame is not None and frame.attempt.pid == os.getpid() else None
+
+
+def meter() -> CallMeter | None:
+    """The meter of the step that the running code is part of, or is checking."""
+    found = frame.meter if (frame := current()) else _checked.get()
+    return None if found is None or found.is_closed else found
 
 
 def scope_in(attempt: ItemAttempt) -> Scope:
@@ -85,6 +95,14 @@ def outside() -> contextlib.AbstractContextManager[None]:
     return set_within(_frame, None)
 
 
+@contextlib.contextmanager
+def checking(meter: CallMeter) -> Iterator[None]:
+    """Like `outside`, but count the model requests of this block towards the cost of the meter's step."""
+    meter.is_checking = True
+    with outside(), set_within(_checked, meter):
+        yield
+
+
 def in_body(item: ItemHandle) -> contextlib.AbstractContextManager[None]:
     """Make the item active, with the block as its body."""
     item._attempt.begin_body()
@@ -92,9 +110,9 @@ def in_body(item: ItemHandle) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def in_scope(item: ItemHandle, scope: Scope) -> Iterator[None]:
+def in_scope(item: ItemHandle, scope: Scope, meter: CallMeter | None = None) -> Iterator[None]:
     """Make the item active, and have the steps that the block calls belong to this scope."""
-    frame = Frame(item, item._attempt, scope, current())
+    frame = Frame(item, item._attempt, scope, current(), meter)
     _frame.set(frame)
     scope.own()
     _entered.add(frame)

@@ -92,17 +92,21 @@ def llm(
     fn: str | None = None, *, label: str | None = None, **options: Unpack[LLMStepOptions]
 ) -> Callable[[F], F]: ...
 def llm(fn: Any = None, *, label: str | None = None, **options: Unpack[LLMStepOptions]) -> Any:
-    """Like `step`, for a function that returns a model provider's whole response.
+    """Like `step`, for a function that calls a model.
 
-    The step records the response's usage and cost, which count towards budgets. It is degraded if the
-    reply was cut off, refused or empty. It takes the options of `step`, but cannot be inline.
+    The step records the usage and cost of its requests, which count towards budgets. It is degraded if the
+    reply was cut off, refused or empty. If papayya cannot see the requests, as with boto3, the function must
+    return the provider's whole response.
+
+    It takes the options of `step`, but cannot be inline. It also takes `fallback`: a function, or a list of
+    them, to call with the same arguments if the model is down or refuses.
 
     Example:
         ```python
         @papayya.llm
         def ask(prompt: str):
             messages = [{"role": "user", "content": prompt}]
-            return client.chat.completions.create(model="gpt-4o-mini", messages=messages)
+            return client.chat.completions.create(model="gpt-6-luna", messages=messages)
         ```
     """
     return step(fn, label=label, kind="llm", **options)

@@ -1,24 +1,26 @@
 """`Item`, the handle on one unit of work, and the options of its steps."""
 
 import contextlib
+import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from papayya._statuses import ItemStatus
-from papayya._util.introspection import name_of
+from papayya._util.introspection import is_async, name_of
 from papayya._util.options import refuse_unknown
 from papayya.durable import active_context
 from papayya.durable._attempt import body_runner
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.local_backend import LocalBackend
+from papayya.durable._capture import http_hook
 from papayya.durable._outcomes.custom_checks import as_checks
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps import step_runner
-from papayya.durable._steps.step_call import Step
+from papayya.durable._steps.step_call import STEP_MARK, Step
 from papayya.durable._steps.waiter import Waiter, run_async, run_sync
 from papayya.durable.agent_spec import default_version
 from papayya.durable.item_creation import new_checkpoint
@@ -48,6 +50,8 @@ class LLMStepOptions(TypedDict, total=False):
     """If true, the step is recorded without a Temporal activity. For cheap steps, and not for model calls."""
     key: Any
     """A value that identifies the call after a restart, in place of its arguments."""
+    fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
+    """For a model call, the functions to call in turn, with the same arguments, if it is down or refused."""
 
 
 class StepOptions(LLMStepOptions, total=False):
@@ -65,7 +69,27 @@ def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
     if not isinstance(label, str):
         given = type(fn if label is None else label).__name__
         raise TypeError(f"A step takes a label or a function first, not {given}.")
-    return Step(label=label, fn=fn, **options)
+    rest: dict[str, Any] = dict(options)
+    fallback = rest.pop("fallback", None)
+    step = Step(label=label, fn=fn, **rest)
+    step.fallbacks = () if fallback is None else _fallbacks(step, fallback)
+    return step
+
+
+def _fallbacks(step: Step, given: Any) -> list[Callable[..., Any]]:
+    """Check the `fallback` option. A function that is itself a step is unwrapped, to run in this one."""
+    if step.kind != "llm":
+        raise TypeError(f"Step {step.label!r} has a fallback, which only an LLM step can have. Use @llm.")
+    fns: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    for fn in fns:
+        if not callable(fn):
+            raise TypeError(
+                f"The fallback of step {step.label!r} must be a function that takes the step's arguments, "
+                f"such as functools.partial(ask, model=...), or a list of them, not {fn!r}."
+            )
+        if is_async(inspect.unwrap(fn)) != step.wraps_async and name_of(fn) and name_of(step.fn):
+            raise TypeError(f"Step {step.label!r} and its fallback must both be async, or both be sync.")
+    return [vars(fn)["__wrapped__"] if getattr(fn, STEP_MARK, None) is fn else fn for fn in fns]
 
 
 class Item:
@@ -89,12 +113,14 @@ class Item:
         limits = Limits(pause_after_degraded=config.pause_after_degraded, checks=as_checks(config.checks))
         self._attempt = ItemAttempt(new_checkpoint(config, default_version()), opener, limits=limits)
         self._frames = contextlib.ExitStack()
+        http_hook.install()
 
     @classmethod
     def _on(cls, attempt: ItemAttempt) -> Self:
         """A handle on an existing attempt. The item is released if the handle is garbage collected."""
         item = cls.__new__(cls)
         item._attempt, item._frames = attempt, contextlib.ExitStack()
+        http_hook.install()
         weakref.finalize(item, attempt.detach).atexit = False
         return item
 
@@ -165,11 +191,7 @@ class Item:
     task = step
 
     def llm_step(self, label: str, fn: F, **options: Unpack[LLMStepOptions]) -> F:
-        """Like `step`, for a function that returns a model provider's whole response.
-
-        The step records the response's usage and cost, and is degraded if the reply was cut off, refused
-        or empty.
-        """
+        """Like `step`, for a function that calls a model. See `papayya.llm`."""
         return self.step(label, fn, kind="llm", **options)
 
     def idempotency_key(self, label: str) -> str:
@@ -223,6 +245,8 @@ class Item:
             await body_runner.body_returned(self._attempt, None, waiter)
         else:
             await body_runner.body_raised(self._attempt, error, waiter)
+            if (stop := body_runner.undisguised(self._attempt, error)) is not error:
+                raise stop
 
     def __repr__(self) -> str:
         return f"Item(agent={self.agent!r}, run_id={self.run_id!r})"

@@ -63,7 +63,7 @@ class TaskEntry:
     reused_from: str | None = None
     """In a replay, the id of the item whose result this step took over without running."""
     cost_usd: float | None = None
-    """The cost in dollars, its judges included. `None` if it called no model, or one that has no price."""
+    """The known cost in dollars, its judges included. `None` if it made no call that has a known cost."""
     check_errors: int = field(default=0, kw_only=True)
     """How many checks raised an exception instead of giving a verdict."""
     call: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)
@@ -71,8 +71,11 @@ class TaskEntry:
 
     @property
     def cost_priced(self) -> bool:
-        """False if a model answered the step but the cost is unknown."""
-        return self.cost_usd is not None or not (self.llm_provider_shape or call_notes(self).usage)
+        """False if the step made a model call whose cost is unknown, and so is not in `cost_usd`."""
+        notes = call_notes(self)
+        return not (notes.usage or notes.uncertain) and (
+            self.cost_usd is not None or not self.llm_provider_shape
+        )
 
 
 @dataclass

@@ -42,8 +42,8 @@ from papayya.durable.item_limits import Limits
 from papayya.durable.stores.memory_store import MemoryStore
 from papayya.errors import OperatorError, PapayyaAPIError, UserError, message_of
 from papayya.evals import metrics, report_store
-from papayya.models.interface import Model, Usage
-from papayya.models.providers import name_of
+from papayya.models.interface import Model, Usage, settings_identity
+from papayya.models.providers import models_in, name_of
 from papayya.tracing import Trace, trace_store
 
 
@@ -61,9 +61,10 @@ class Evaluation:
     ) -> None:
         setting_checks.refresh(agent)
         judge = judge or _runtime.current().services.model
-        if judge is None and not isinstance(agent.model, str):
+        first, *_ = models_in(agent.model)
+        if judge is None and not isinstance(first, str):
             raise UserError(f"The model of {agent.name} is an object, so name a model to grade it: judge=...")
-        self._agent, self._judge = agent, MeteredModel(judge or agent.model, "judge")
+        self._agent, self._judge = agent, MeteredModel(judge or first, "judge")
         self._cases = list(Dataset(dataset))
         self._thresholds = metrics.checked_thresholds(threshold, thresholds or {})
         self._inputs = [_as_input(case) for case in self._cases]
@@ -164,7 +165,12 @@ def _describe(root: AgentDefinition) -> Any:
 def _settings(agent: AgentDefinition) -> Any:
     instructions, output_type = _code(agent.instructions), _code(agent.output_type)
     return [
-        [name_of(agent.model), instructions, output_type, vars(agent.model_settings)],
+        [
+            name_of(models_in(agent.model)[0]),
+            instructions,
+            output_type,
+            settings_identity(agent.model_settings),
+        ],
         [agent.name, agent.max_turns, agent.max_tokens, agent.timeout, agent.budget_usd],
         [_code(each) for each in (agent.memory, agent.knowledge, agent.compactor)],
         [[tool.name, tool.description, _code(tool._func), _code(_approval(tool))] for tool in agent.tools],

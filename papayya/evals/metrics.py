@@ -17,9 +17,9 @@ from papayya.agents.run_result import Run, ToolCall
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.durable.decorators import mark_degraded
 from papayya.errors import ModelBehaviorError, UserError, message_of
+from papayya.models._protocols.fields import field
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import Model, ModelRequest
-from papayya.models.reply_reader import field
 
 DEFAULT_THRESHOLDS = {
     "task_completion": 0.90,

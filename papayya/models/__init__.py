@@ -1,6 +1,6 @@
 """Models: how they are asked, and their usage, prices and errors."""
 
-from papayya.models._chat_completions.chat_model import OpenAICompatibleModel
+from papayya.models._openai.compatible_model import OpenAICompatibleModel
 from papayya.models.interface import (
     ConversationItem,
     InputTokensDetails,

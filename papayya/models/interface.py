@@ -1,5 +1,6 @@
 """The types that are sent to a model and returned by it, whoever provides the model."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Annotated, Any, Protocol, runtime_checkable
@@ -9,6 +10,9 @@ from papayya.errors import UserError
 
 ConversationItem = dict[str, Any]
 """One message in the form of OpenAI's chat completions, such as `{"role": "user", "content": "Hi"}`."""
+
+TRY_SECONDS = 1800
+"""The limit on one try of a model call that papayya makes."""
 
 _Number = Annotated[float | None, MustBe("a number", allow_inf_nan=False)]
 _EFFORTS = "^(none|minimal|low|medium|high|xhigh|max)$"
@@ -104,11 +108,41 @@ class ModelSettings:
     """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Not every model takes each."""
     max_retries: Annotated[int | None, MustBe("a whole number, 0 or more", ge=0)] = None
     """How often a call is retried after a connection error, 408, 409, 429 or 5xx. The default is 2."""
+    _: KW_ONLY
+    extra_body: Annotated[dict[str, Any] | None, MustBe("a dict")] = None
+    """More fields for the request's JSON, in the provider's own terms, such as `{"service_tier": "flex"}`.
+
+    A field replaces papayya's field of the same name, except that objects are merged and `tools` are added
+    to the agent's own. That is how to give a model a hosted tool: `{"tools": [{"type": "web_search"}]}`.
+    """
+    extra_headers: dict[str, str] | None = field(default=None, repr=False)
+    """More HTTP headers for the request. No record of the request has them."""
 
     def __post_init__(self) -> None:
         for setting in fields(ModelSettings):
             if (value := getattr(self, setting.name)) is not None:
                 check_value(f"ModelSettings.{setting.name}", value, setting.type, UserError)
+        try:
+            json.dumps(self.extra_body, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"ModelSettings.extra_body must be JSON data: {error}.") from None
+        if taken := [
+            name for name in ("model", "messages", "input", "stream") if name in (self.extra_body or ())
+        ]:
+            raise UserError(
+                f"ModelSettings.extra_body cannot set {taken[0]!r}, which papayya writes. Remove it."
+            )
+        headers = {} if self.extra_headers is None else self.extra_headers
+        texts = [*headers, *headers.values()] if isinstance(headers, dict) else [None]
+        if not all(isinstance(text, str) and text.isascii() and text.isprintable() for text in texts):
+            # The value is not shown, since it may hold a key.
+            raise UserError("ModelSettings.extra_headers must be a dict of names and values, in ASCII text.")
+
+
+def settings_identity(settings: ModelSettings) -> dict[str, Any]:
+    """The settings that decide what a model answers. Stored digests are made from this, so keep it stable."""
+    unused = ("extra_headers",) if settings.extra_body else ("extra_headers", "extra_body")
+    return {name: value for name, value in vars(settings).items() if name not in unused}
 
 
 def forced_tool(settings: ModelSettings) -> str | None:
@@ -166,8 +200,8 @@ class ModelResponse:
     stop_reason: str | None = None
     """Why the model stopped, in the provider's words.
 
-    A reason that shows an unfinished response, such as `length`, makes the step degraded, and the response's
-    tool calls are not run.
+    Leave it out, or give a reason such as `stop` or `tool_calls`, if the response is whole. Any other reason
+    makes the step degraded, and the response's tool calls are not run.
     """
 
 

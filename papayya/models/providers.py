@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -10,15 +9,12 @@ from typing import Any
 
 from papayya._util.threads import io_loop
 from papayya.errors import UserError
-from papayya.models._anthropic.messages_model import DEFAULT_MAX_TOKENS, AnthropicModel
-from papayya.models._chat_completions.chat_model import OpenAICompatibleModel
-from papayya.models._wire import attachments
-from papayya.models.interface import Model, ModelRequest, ModelResponse, StreamDelta
-from papayya.models.prices import cost_of
-from papayya.models.reply_reader import Reply
+from papayya.models._anthropic.messages_model import AnthropicModel
+from papayya.models._openai.compatible_model import Api, OpenAICompatibleModel
+from papayya.models.interface import TRY_SECONDS, Model, ModelRequest, ModelResponse, StreamDelta
 
-_PROVIDERS_OWN_TOKENS = 1000
-"""A margin for what a provider adds to a prompt, such as its instructions about tools."""
+_APIS: dict[str, Api] = {"openai-chat": "chat", "openai-responses": "responses"}
+"""The prefixes that name one of OpenAI's protocols as well as the provider."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ def resolve(name: str) -> tuple[Provider, str]:
     """The model's provider, and that provider's name for it. Raises `ValueError` if there is none."""
     named, _, rest = name.partition(":")
     for provider in PROVIDERS:
-        if rest and named.lower() == provider.name:
+        if rest and ("openai" if named.lower() in _APIS else named.lower()) == provider.name:
             return provider, rest
     for provider in PROVIDERS:
         if name.lower().startswith(provider.prefixes):
@@ -60,7 +56,7 @@ def resolve(name: str) -> tuple[Provider, str]:
 def check_model_name(name: str) -> None:
     """Check that papayya can tell from a model's name which provider serves it.
 
-    The name must start with a known prefix, as `gpt-4o` and `claude-haiku-4-5` do, or have the form
+    The name must start with a known prefix, as `gpt-6-luna` and `claude-haiku-5-5` do, or have the form
     `provider:model`. No request is made.
 
     Raises:
@@ -91,22 +87,13 @@ def _speaks_anthropic(model: object) -> bool:
     return isinstance(model, NamedModel) and model.provider.name == "anthropic"
 
 
-def cost_ceiling(model: Model, request: ModelRequest) -> float | None:
-    """The most that the call can cost, in dollars.
+def is_built_in(model: object) -> bool:
+    return isinstance(model, NamedModel | OpenAICompatibleModel)
 
-    It is `None` unless the model is built in, has a price and a limit on its response, and is sent only text.
-    """
-    if not isinstance(model, NamedModel | OpenAICompatibleModel):
-        return None
-    limit = request.model_settings.max_tokens or (DEFAULT_MAX_TOKENS if _speaks_anthropic(model) else None)
-    lists = [item["content"] for item in request.input if isinstance(item.get("content"), list)]
-    has_media = any(part.get("type") != "text" for parts in lists for part in parts)
-    if limit is None or has_media or attachments.any_in(request.input):
-        return None  # The cost of an image or a file does not follow from its size.
-    sent = [request.messages, [vars(tool) for tool in request.tools], request.output_schema]
-    # No token is shorter than a byte.
-    tokens = len(json.dumps(sent, ensure_ascii=False).encode(errors="replace")) + _PROVIDERS_OWN_TOKENS
-    return cost_of(Reply(model=model.model, prompt_tokens=tokens, completion_tokens=limit, total_tokens=0))
+
+def models_in(setting: Any) -> list[Any]:
+    """The entries of an agent's `model`: its first choice, and then its fallbacks."""
+    return list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
 class NamedModel:
@@ -120,7 +107,7 @@ class NamedModel:
         async def ask() -> ModelResponse:
             return await (await self.connect()).get_response(request)
 
-        return await io_loop().call(ask())
+        return await io_loop().call(ask(), with_context=True)
 
     def stream_response(self, request: ModelRequest) -> AsyncGenerator[StreamDelta, None]:
         async def ask() -> AsyncGenerator[StreamDelta, None]:
@@ -139,9 +126,12 @@ class NamedModel:
             is_open = self.provider.name in ("meta", "deepseek", "dashscope")  # Their weights are public.
             local = f" For a local server, use 'openai:{self.model}' with OPENAI_BASE_URL." if is_open else ""
             raise UserError(f"The model {self._name!r} needs a key. Set {variables}_API_KEY.{local}")
-        is_anthropic = _speaks_anthropic(self)
-        client = client_for(os.getpid(), is_anthropic, base_url or self.provider.base_url, key or "none")
-        return (AnthropicModel if is_anthropic else OpenAICompatibleModel)(self.model, client)
+        client = client_for(
+            os.getpid(), self.provider.name, base_url or self.provider.base_url, key or "none"
+        )
+        if _speaks_anthropic(self):
+            return AnthropicModel(self.model, client)
+        return OpenAICompatibleModel(self.model, client, api=_APIS.get(self._name.partition(":")[0].lower()))
 
 
 def read_endpoint(variables: str) -> tuple[str, str]:
@@ -155,14 +145,24 @@ def read_endpoint(variables: str) -> tuple[str, str]:
 
 
 @functools.cache
-def client_for(pid: int, is_anthropic: bool, base_url: str, key: str) -> Any:
-    """The shared SDK client for an address and a key. `pid` gives a forked child its own."""
-    if not is_anthropic:
-        import openai
+def client_for(pid: int, provider: str, base_url: str, key: str) -> Any:
+    """The shared SDK client for a provider's address and key. `pid` gives a forked child its own."""
+    import httpx2
 
-        return openai.AsyncOpenAI(base_url=base_url, api_key=key, max_retries=0)
-    try:
-        import anthropic
-    except ModuleNotFoundError:
-        raise UserError("Claude's models need the anthropic package. Run `pip install anthropic`.") from None
-    return anthropic.AsyncAnthropic(base_url=base_url, api_key=key, max_retries=0)
+    timeout = httpx2.Timeout(TRY_SECONDS, connect=5)
+    options: dict[str, Any] = {"base_url": base_url, "api_key": key, "max_retries": 0, "timeout": timeout}
+    if provider == "anthropic":
+        try:
+            import anthropic
+        except ModuleNotFoundError:
+            remedy = "Run `pip install anthropic`."
+            raise UserError(f"Claude's models need the anthropic package. {remedy}") from None
+        return anthropic.AsyncAnthropic(**options)
+    import openai
+
+    client = openai.AsyncOpenAI(**options)
+    if provider != "openai":
+        # The SDK fills these from `OPENAI_*` variables, which are meant for OpenAI alone.
+        client.organization = client.project = client.admin_api_key = None
+        client._custom_headers = {}
+    return client

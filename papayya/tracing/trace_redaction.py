@@ -6,6 +6,7 @@ from typing import Any
 
 from papayya._redaction import credentials
 from papayya._redaction.policy import Policy
+from papayya._util.display_text import cut_bytes
 from papayya.tracing.spans import Span, Trace
 
 
@@ -23,11 +24,13 @@ def _span(span: Span, rules: Policy) -> Span:
 
     reason = span.attributes.get("outcome_reason")
     output = span.output if rules.capture_outputs else None
-    if span.type not in ("llm", "guardrail"):  # Their outputs are counts and verdicts, never a user's text.
+    # A guardrail's output is a verdict. A model call's messages were redacted when they were recorded.
+    if span.type not in ("llm", "guardrail"):
         output = shown(output, rules.max_tool_result_bytes if span.type == "tool" else rules.max_output_bytes)
+    input = span.input if rules.capture_inputs else None
     return dataclasses.replace(
         span,
-        input=shown(span.input, rules.max_input_bytes) if rules.capture_inputs else None,
+        input=input if span.type == "llm" else shown(input, rules.max_input_bytes),
         output=output,
         error=shown_text(span.error),
         attributes={**span.attributes, "outcome_reason": shown_text(reason)} if reason else span.attributes,
@@ -44,7 +47,5 @@ def _without_secrets(data: Any) -> Any:
 
 def _truncated(data: Any, limit: int) -> Any:
     text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
-    encoded = text.encode(errors="replace")
-    if data is None or len(encoded) <= limit:
-        return data
-    return f"{encoded[:limit].decode(errors='ignore')}… [truncated from {len(encoded):,} bytes]"
+    shortened = cut_bytes(text, limit)
+    return data if data is None or shortened is text else shortened

@@ -8,7 +8,7 @@ import types
 import pytest
 
 from papayya.cli import main
-from papayya.durable._steps.step_runner import retry_log
+from papayya.durable._steps.execution import retry_log
 
 
 def cli(project, *arguments, expect=0, input="", terminal=None):

@@ -102,7 +102,7 @@ class MemoryLedger(contextlib.ExitStack):
             entry="{}",
             item_id=None,
         )
-        return self.run(leases.commit_step, lease, step, 0, None)
+        return self.run(leases.commit_step, lease, step, 0, ())
 
     def release(self, lease, status=None, **fields):
         return self.run(leases.release, lease, leases.Release(status=status, **fields))

@@ -143,6 +143,8 @@ class Provider(ThreadingHTTPServer):
         self.embed, self.embedded = embeddings, []
         """What answers for embeddings, and each batch of texts that it was asked for."""
         self.closed = 0
+        self.has_responses = False
+        """Whether it serves the Responses API. Like many gateways, by default it does not."""
         self.requests, self.asked = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -155,6 +157,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path.endswith("/responses") and not server.has_responses:
+            return self.send_error(404)
         is_embedding = self.path.endswith("/embeddings")
         (server.embedded if is_embedding else server.requests).append(
             request["input"] if is_embedding else request

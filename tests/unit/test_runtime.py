@@ -16,7 +16,7 @@ def test_what_is_configured_under_another_runtime_ends_with_it(tmp_path):
         papayya.set_price("house-model", input=1, output=2)
         papayya.observe(capture_inputs=False)
         papayya.project.use(tmp_path)
-        assert runtime.prices == {"house-model": _runtime.Price(1, 2, 1)}
+        assert runtime.prices == {"house-model": {None: _runtime.Price(1, 2, 1)}}
         assert not current_policy().capture_inputs
         assert papayya.project.locate("notes") == tmp_path.resolve() / "notes"
     assert _runtime.current() is default and "house-model" not in default.prices

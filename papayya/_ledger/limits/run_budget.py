@@ -31,6 +31,10 @@ class Reservation:
     label: str
     ceiling_nanos: int | None = None
     """The most that the call can cost, if that is known in advance."""
+    unbounded: str | None = None
+    """Why it has no ceiling, in words that follow "the request"."""
+    is_held: bool = True
+    """If false, the call was made without money being set aside, so closing only charges for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,14 +107,18 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
     reserved, known = reserved_money(db, run.id), wanted.ceiling_nanos
     if known is None:
         known = _estimate(db, run.id, wanted.label)
+    elif run.exceeds_ceilings:
+        known = max(known, _estimate(db, run.id, wanted.label) or 0)
     cost = _estimate(db, run.id) or 0 if known is None else known
     # Calls of unknown cost are made one at a time, so that the first gives an estimate for the rest.
     if max(cost, 1) <= _free_nanos(run, reserved) and not (known is None and reserved.has_unestimated_call):
-        db.execute(reservations.insert(), {**vars(wanted), "stalled": False, "lost": False})
+        row = {name: value for name, value in vars(wanted).items() if name in reservations.c}
+        row |= {"ceiling_nanos": wanted.ceiling_nanos and known, "stalled": False, "lost": False}
+        db.execute(reservations.insert(), row)
         return BudgetAnswer.GO
     if reserved.may_free_up:
         return BudgetAnswer.WAIT
-    run_rows.update(db, run.id, fence=Fence.CAP, pause_reason="budget")
+    run_rows.update(db, run.id, fence=Fence.CAP, pause_reason="budget", refused_nanos=cost)
     return FenceViolation(Fence.CAP, "budget", shared=True)
 
 
@@ -166,7 +174,7 @@ def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -
     The run pauses if the call has no price, or if too many calls are lost before any reports a cost.
     """
     run_id, label, own = reservation.run_id, reservation.label, reservations.c.id == reservation.id
-    run_rows.lock(db, run_id)
+    run = run_rows.lock(db, run_id)
     if bill.lost:
         db.execute(reservations.update().where(own), {"lost": True})
         has_no_worth = reservation.ceiling_nanos is None and _estimate(db, run_id) is None
@@ -176,11 +184,28 @@ def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -
                 "reported a cost, so the budget cannot count them; fix what makes them fail, then resume"
             )
             run_rows.pause(db, run_id, Fence.UNPRICED, reason)
-    elif db.execute(reservations.delete().where(own)).rowcount and bill.answered:
+    elif (db.execute(reservations.delete().where(own)).rowcount or not reservation.is_held) and bill.answered:
         if bill.nanos is None:
             run_rows.pause(db, run_id, Fence.UNPRICED, unpriced_reason(label, bill.model))
         else:
             charge(db, run_id, label, bill.nanos)
+            _note_if_inexact(db, run, reservation, bill.nanos)
+
+
+def _note_if_inexact(db: sa.Connection, run: run_rows.RunRow, reservation: Reservation, nanos: int) -> None:
+    if nanos > (reservation.ceiling_nanos or nanos) and not run.exceeds_ceilings:
+        why = inexact_reason(reservation.label, "was billed for more than its reply limit allows")
+        run_rows.update(db, run.id, exceeds_ceilings=True, inexact_reason=why)
+    elif reservation.unbounded and run.inexact_reason is None:
+        run_rows.update(db, run.id, inexact_reason=inexact_reason(reservation.label, reservation.unbounded))
+
+
+def inexact_reason(label: str, unbounded: str) -> str:
+    """Explain why a run may exceed its cap."""
+    return (
+        f"A request of step {label!r} {unbounded}, so its cost has no upper bound. Such calls are estimated "
+        "from the most expensive so far, and the last ones in flight may overshoot the cap."
+    )
 
 
 def mark_open_calls_lost(db: sa.Connection, row: item_rows.ItemRow) -> None:

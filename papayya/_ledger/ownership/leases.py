@@ -6,6 +6,7 @@ the item's lock, so a host that has been replaced can write nothing.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -50,6 +51,8 @@ class Release:
     violation: FenceViolation | None = None
     """The fence that pauses the item, if one does."""
     error_code: str | None = None
+    root_cause: tuple[str, str] | None = None
+    """For a failure that a model's bad reply led to, that step's numbered label and what was wrong."""
     wake_at: float | None = None
     """When a sleeping item is to be claimed again."""
     result: ItemValues | None = None
@@ -86,17 +89,17 @@ def commit_step(
     lease: Lease,
     step: step_rows.StepRow,
     active_ms: int,
-    owed: tuple[run_budget.Reservation, run_budget.Bill] | None,
+    owed: Sequence[tuple[run_budget.Reservation, run_budget.Bill]],
 ) -> ItemRow:
-    """Record a step, and close its reservation against the run's cap if it has one.
+    """Record a step, and close the reservations of the model calls that have ended.
 
     Raises `LeaseLost` if the item no longer belongs to this attempt.
     """
     row = lock_for_lease(db, lease)
     if not lease.covers(row):
         raise LeaseLost
-    if owed is not None:
-        run_budget.close_reservation(db, *owed)
+    for reservation, bill in owed:
+        run_budget.close_reservation(db, reservation, bill)
     return step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
 
 
@@ -122,6 +125,8 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         return requeue(db, item_rows.update(db, row, active_ms=ending.active_ms, call_style=call_style))
     if ending.result is not None:
         item_rows.set_result(db, row.id, ending.result)
+    label, cause = ending.root_cause or (None, None)
+    blame: dict[str, Any] = {"outcome_step": label, "outcome_reason": cause, "cause": cause} if cause else {}
     row = change_status(
         db,
         row,
@@ -134,6 +139,7 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         wake_at=ending.wake_at,
         active_ms=ending.active_ms,
         crashes=0,
+        **blame,
     )
     if ending.requests:
         # One of the requests may have been decided since the body last looked.

@@ -131,7 +131,19 @@ class ItemRow:
         if self.outcome_step is None or self.status not in RAN_TO_END:
             return None
         from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
-        return causes.unnumbered(self.outcome_step) if from_step else None
+        return causes.unnumbered(self.outcome_step) if from_step or self._has_root_cause else None
+
+    @property
+    def full_reason(self) -> str | None:
+        """Why the item needs a person. A bad reply comes before the exception that it led to."""
+        if self._has_root_cause and self.reason not in (None, self.outcome_reason):
+            return f"{self.outcome_reason}, and then {self.reason}"
+        return self.reason or self.outcome_reason
+
+    @property
+    def _has_root_cause(self) -> bool:
+        is_failed = self.status == ItemStatus.FAILED and self.outcome_reason is not None
+        return is_failed and self.cause == causes.fold(self.outcome_reason or "", self.item_id)
 
     @property
     def replay_style(self) -> str | None:
@@ -281,8 +293,12 @@ def _cluster_fields(row: ItemRow) -> dict[str, str]:
     """Work out the cause and cluster of an item, if it needs a person."""
     if row.dlq_disposition or (row.worked):
         return {}
-    cause = causes.fold(row.reason or row.outcome_reason or row.outcome, row.item_id)
-    traits = (row.agent, row.status, row.fence, row.error_code, row.blamed_step, cause)
+    cause = causes.fold(row.cause or row.reason or row.outcome_reason or row.outcome, row.item_id)
+    # Whatever exceptions a root cause leads to, the items belong together.
+    code, step = (
+        (None, causes.unnumbered(row.outcome_step or "")) if row.cause else (row.error_code, row.blamed_step)
+    )
+    traits = (row.agent, row.status, row.fence, code, step, cause)
     return {"cause": cause, "cluster": causes.cluster_id(*traits)}
 
 

@@ -49,6 +49,12 @@ class RunRow:
     """What the run has spent. It is kept up to date only while the run has a cap."""
     needs_repricing: bool = False
     """Unpriced steps must be priced again before more money is reserved."""
+    refused_nanos: int | None = None
+    """What the call that the cap last refused could have cost."""
+    inexact_reason: str | None = None
+    """Why the cap can be exceeded, if a call of the run had no upper bound."""
+    exceeds_ceilings: bool = False
+    """A call has cost more than its ceiling, so no ceiling is trusted to be above the estimate."""
     concurrency_cap: int | None = None
     replayed_from: str | None = None
     callback_url: str | None = None

@@ -24,10 +24,16 @@ class StepRow:
     model: str | None
     tokens: int
     cost_nanos: int | None
-    """The cost, or `None` if the step could not be priced."""
+    """The cost, or `None` if any of it is unknown."""
     entry: str
     """The whole `TaskEntry`, encoded."""
     item_id: str | None
+    known_nanos: int = 0
+    """The part of the cost that is known, if `cost_nanos` is `None`."""
+    is_receipt: bool = False
+    """The row has the cost of one model request of a step that has not ended. It is no step itself."""
+    replaces: str | None = None
+    """The label of the receipts whose costs this step includes."""
 
 
 _COUNTERS = {Outcome.FAILED: "failed_steps", Outcome.DEGRADED: "degraded_steps"}
@@ -37,6 +43,9 @@ _SAME_LABEL = (
     .where(steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("name"))
     .order_by(steps.c.position)
 )
+_OF_LABEL = steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("name")
+_SAME_RECEIPT = sa.select(steps.c.position).where(*_OF_LABEL, steps.c.execution == sa.bindparam("id"))
+_DELETE_RECEIPTS = steps.delete().where(*_OF_LABEL).returning(steps.c.tokens, steps.c.cost_nanos)
 _INSERT = steps.insert()
 _UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.position == sa.bindparam("at"))
 
@@ -44,6 +53,8 @@ _UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.posi
 def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> ItemRow:
     """Store a step of a locked item, and return the item with its new totals."""
     fields = {name: value for name, value in vars(step).items() if name in steps.c}
+    if step.is_receipt:
+        return _save_receipt(db, row, step, fields, changes)
     earlier = db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
     same = next((found for found in earlier if found.execution == step.execution), None)
     if same is not None and same.outcome is not None:
@@ -60,17 +71,39 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         replaced = next((found.outcome for found in reversed(earlier) if found.outcome), None)
         for outcome, counter in _COUNTERS.items():
             changes[counter] = getattr(row, counter) + (step.outcome == outcome) - (replaced == outcome)
-        changes.update(
-            step_count=row.step_count + 1,
-            tokens=row.tokens + step.tokens,
-            cost_nanos=row.cost_nanos + (step.cost_nanos or 0),
-            unpriced_steps=row.unpriced_steps + (step.cost_nanos is None),
+        receipts = (
+            db.execute(_DELETE_RECEIPTS, {"key": row.id, "name": step.replaces}) if step.replaces else ()
         )
+        changes.update(_totals(row, step, [tuple(each) for each in receipts]), step_count=row.step_count + 1)
         if replaced not in (None, Outcome.OK):
             changes.update(_worst(db, row.id))
         elif step.outcome not in (Outcome.OK, row.step_outcome) and not row.failed_steps:
             changes.update(outcome_reason=step.reason, outcome_step=step.label)
     return item_rows.update(db, row, last_position=position, **changes)
+
+
+def _save_receipt(
+    db: sa.Connection, row: ItemRow, step: StepRow, fields: dict[str, Any], changes: dict[str, Any]
+) -> ItemRow:
+    if (
+        position := db.scalar(_SAME_RECEIPT, {"key": row.id, "name": step.label, "id": step.execution})
+    ) is not None:
+        db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry})
+        return row
+    db.execute(_INSERT, {"item": row.id, "position": row.last_position + 1, **fields})
+    return item_rows.update(db, row, last_position=row.last_position + 1, **changes, **_totals(row, step, []))
+
+
+def _totals(row: ItemRow, step: StepRow, receipts: list[tuple[Any, ...]]) -> dict[str, int]:
+    """The item's totals with this step, and without the tokens and costs of the receipts that it replaces."""
+    nanos = step.known_nanos if step.cost_nanos is None else step.cost_nanos
+    return {
+        "tokens": row.tokens + step.tokens - sum(tokens for tokens, _ in receipts),
+        "cost_nanos": row.cost_nanos + nanos - sum(cost or 0 for _, cost in receipts),
+        "unpriced_steps": row.unpriced_steps
+        + (step.cost_nanos is None)
+        - sum(c is None for _, c in receipts),
+    }
 
 
 def _amend(db: sa.Connection, row: ItemRow, step: StepRow, position: int, outcome_before: Outcome) -> ItemRow:
@@ -109,8 +142,8 @@ def unpriced(db: sa.Connection, id: str) -> list[tuple[int, str]]:
     return [(position, entry) for position, entry in db.execute(query)]
 
 
-def price(db: sa.Connection, row: ItemRow, position: int, step: StepRow) -> ItemRow:
-    """Record the cost of a locked item's step that could not be priced before."""
+def price(db: sa.Connection, row: ItemRow, position: int, step: StepRow, added_nanos: int) -> ItemRow:
+    """Record the cost of those calls of a locked item's step that could not be priced before."""
     db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "cost_nanos": step.cost_nanos})
-    cost = row.cost_nanos + (step.cost_nanos or 0)
-    return item_rows.update(db, row, cost_nanos=cost, unpriced_steps=row.unpriced_steps - 1)
+    unpriced = row.unpriced_steps - (step.cost_nanos is not None)
+    return item_rows.update(db, row, cost_nanos=row.cost_nanos + added_nanos, unpriced_steps=unpriced)

@@ -1,24 +1,31 @@
 """Reserves money against a run's cap before each model call, and closes the reservation afterwards."""
 
 import asyncio
+import collections
 import contextlib
+import time
 import uuid
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from papayya._control.operator_actions import record_cancellation
-from papayya._fences import FenceViolation
+from papayya._fences import NANOS, FenceViolation
 from papayya._ledger.commands.decisions import RUN_CANCELLED
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.limits import run_budget
 from papayya._ledger.limits.run_budget import Bill, BudgetAnswer, Reservation
 from papayya._ledger.rows import item_rows, run_rows
-from papayya._util.threads import AwaitableFuture
+from papayya._util.log import logger
+from papayya._util.threads import AwaitableFuture, post
 from papayya.durable._records import ledger_rows
-from papayya.durable._steps.step_call import Call
+from papayya.durable._steps.step_call import Call, Hold
+from papayya.models.prices import cost_ceiling
 
 _RECHECK_SECONDS = 0.2
+_PATIENCE_SECONDS = 30
+"""How long a request waits for steps that have shown no request. It may hold a lock that they wait for."""
+_UNSEEN = "is made through a library that papayya cannot see"
 
 
 @dataclass
@@ -27,79 +34,165 @@ class _RunQueue:
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     reservation_closed: asyncio.Event = field(default_factory=asyncio.Event)
+    is_visible: dict[str, bool] = field(default_factory=dict)
+    """By label, whether every model call so far has shown its request. Such a step needs no estimate."""
 
 
 _queues: weakref.WeakValueDictionary[tuple[str, str], _RunQueue] = weakref.WeakValueDictionary()
 """By the ids of the ledger and the run."""
-_reservations: dict[str, tuple[Call, Reservation]] = {}
-"""This process's open reservations, by `Call.execution`. A call has at most one at a time."""
+_reservations: dict[Hold, Reservation] = {}
+"""This process's open reservations."""
+_inexact_runs: set[str] = set()
 
 
 class BudgetClient:
-    """Handles the reservations of one attempt. It runs on the host's loop, except for `pop_reservation`."""
+    """Handles the reservations of one attempt. Its coroutines, and closing, need the host's loop."""
 
     def __init__(self, ledger: Ledger, row: item_rows.ItemRow) -> None:
         self._ledger, self._write, self._row = ledger, ledger.write_with_retry, row
+        self._loop = asyncio.get_running_loop()
         self.has_run = row.run_id != row.id
+        self.is_capped = False
+        """Whether the run had a cap when it was last read."""
         self._queue = _queues.setdefault((ledger.id, row.run_id), _RunQueue()) if self.has_run else None
+        self._waiting: collections.Counter[Call] = collections.Counter()
+        self._settled: collections.deque[tuple[Reservation, Bill]] = collections.deque()
         self._closing: list[AwaitableFuture[None]] = []
 
-    async def reserve(self, call: Call, label: str, gave_up: Callable[[], bool]) -> FenceViolation | None:
+    def lets_through(self, hold: Hold) -> bool:
+        """Whether the call may be made without asking the ledger."""
+        return not self.has_run or (hold.follows_admission and not self.is_capped)
+
+    def is_waiting(self, call: Call) -> bool:
+        return self._waiting[call] > 0
+
+    async def has_cap(self) -> bool:
+        await self._read_run()
+        return self.is_capped
+
+    async def reserve(self, hold: Hold, gave_up: Callable[[], bool]) -> FenceViolation | None:
         """Reserve budget for one model call. Returns the violation if the run is paused.
 
-        Returns `None` once the money is reserved, if the run has no cap, or if `gave_up()` becomes true.
+        Returns `None` once the money is reserved, if none has to be, or if `gave_up()` becomes true.
         """
-        row, queue = self._row, self._queue
-        if queue is None:
+        if (queue := self._queue) is None:
             return None
-        self.close_reservation(call)
-        try:
-            run = await self._ledger.read(run_rows.get, row.run_id)
-        except LedgerUnavailable:
-            run = await self._write(run_rows.get, row.run_id)
-        answer = BudgetAnswer.GO if run is None else run_budget.answer_without_cap(run)
+        self.close_settled()
+        if hold.request is not None:
+            queue.is_visible.setdefault(hold.label, True)
+        answer = None if hold.follows_admission else await self._read_run()
         if answer is BudgetAnswer.GO or isinstance(answer, FenceViolation):
             return answer if isinstance(answer, FenceViolation) else None
-        wanted = Reservation(
+
+        def is_needed() -> bool:
+            will_be_seen = not hold.is_needed or queue.is_visible.get(hold.label)
+            is_cancelled = answer is BudgetAnswer.CANCEL
+            return not (gave_up() or hold.is_settled) and bool(
+                hold.request or not will_be_seen or is_cancelled
+            )
+
+        if not is_needed():
+            return None
+        self._waiting[hold.call] += 1
+        try:
+            # Skip the queue if this call blocks others that hold reservations. Waiting would deadlock.
+            skips_queue = _blocks_loop(hold) or _blocked_by(hold, is_impatient=False)
+            async with contextlib.nullcontext() if skips_queue else queue.lock:
+                return await self._ask_until_answered(hold, queue, is_needed)
+        finally:
+            self._waiting -= collections.Counter([hold.call])
+
+    async def _ask_until_answered(
+        self, hold: Hold, queue: _RunQueue, is_needed: Callable[[], bool]
+    ) -> FenceViolation | None:
+        wanted, began = self._reservation_for(hold), time.monotonic()
+        while is_needed():
+            queue.reservation_closed.clear()
+            is_impatient = hold.request is not None and time.monotonic() - began > _PATIENCE_SECONDS
+            answer = await self._write(
+                run_budget.reserve, wanted, _blocked_by(hold, is_impatient=is_impatient)
+            )
+            if isinstance(answer, FenceViolation):
+                return answer
+            if answer is BudgetAnswer.GO:
+                _reservations[hold] = wanted
+                if not is_needed():
+                    self._close_unmade(hold)
+                break
+            if answer is BudgetAnswer.REPRICE:
+                await self._reprice_run()
+                continue
+            if answer is BudgetAnswer.CANCEL:
+                await self._write(record_cancellation, self._row.id, RUN_CANCELLED)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(queue.reservation_closed.wait(), _RECHECK_SECONDS)
+        return None
+
+    async def _read_run(self) -> BudgetAnswer | FenceViolation | None:
+        try:
+            run = await self._ledger.read(run_rows.get, self._row.run_id)
+        except LedgerUnavailable:
+            run = await self._write(run_rows.get, self._row.run_id)
+        self.is_capped = run is not None and run.cap_nanos is not None
+        return BudgetAnswer.GO if run is None else run_budget.answer_without_cap(run)
+
+    def _reservation_for(self, hold: Hold, *, is_held: bool = True) -> Reservation:
+        row = self._row
+        dollars, unbounded = cost_ceiling(hold.request) if hold.request else (None, _UNSEEN)
+        return Reservation(
             id=uuid.uuid4().hex,
             run_id=row.run_id,
             item=row.id,
             host_id=row.host_id or "",
-            label=label,
-            ceiling_nanos=call.part.ceiling_nanos if call.part and label == call.label else None,
+            label=hold.label,
+            ceiling_nanos=None if dollars is None else round(dollars * NANOS) + 1,
+            unbounded=unbounded,
+            is_held=is_held,
         )
-        # Skip the queue if this call blocks others that hold reservations. Waiting for them would deadlock.
-        async with contextlib.nullcontext() if call.blocks_loop or _blocked_by(call) else queue.lock:
-            while not gave_up():
-                queue.reservation_closed.clear()
-                answer = await self._write(run_budget.reserve, wanted, _blocked_by(call))
-                if isinstance(answer, FenceViolation):
-                    return answer
-                if answer is BudgetAnswer.GO:
-                    _reservations[call.execution] = call, wanted
-                    break
-                if answer is BudgetAnswer.REPRICE:
-                    await self._reprice_run()
-                    continue
-                if answer is BudgetAnswer.CANCEL:
-                    await self._write(record_cancellation, row.id, RUN_CANCELLED)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(queue.reservation_closed.wait(), _RECHECK_SECONDS)
-        if gave_up():
-            self.close_reservation(call)
-        return None
 
-    def pop_reservation(self, execution: str) -> tuple[Reservation, Bill] | None:
-        """Take a call's reservation and its cost, for a caller that will close it. It is thread-safe."""
-        call, reservation = _reservations.pop(execution, (None, None))
-        return (reservation, call.bill) if call and reservation else None
+    def settle(self, hold: Hold, bill: Bill) -> bool:
+        """Note how a call ended. Returns whether that has to be written. Any thread may call this."""
+        hold.is_settled = True
+        reservation = _reservations.pop(hold, None)
+        if bill.answered and self._queue is not None and self.is_capped:
+            if hold.request is None:
+                self._queue.is_visible[hold.label] = False
+            reservation = reservation or self._reservation_for(hold, is_held=False)
+            if reservation.unbounded and bill.nanos is not None and reservation.run_id not in _inexact_runs:
+                _inexact_runs.add(reservation.run_id)
+                why = run_budget.inexact_reason(hold.label, reservation.unbounded)
+                logger.warning("The cap of run %s is not exact. %s", reservation.run_id, why)
+        if reservation is not None:
+            self._settled.append((reservation, bill))
+        return reservation is not None
 
-    def close_reservation(self, call: Call) -> None:
-        """Close the reservation of a model call that is over, unless its step's commit has done so."""
-        if owed := self.pop_reservation(call.execution):
+    def take_settled(self) -> list[tuple[Reservation, Bill]]:
+        """Take the calls that have ended, for a caller that will close them. Any thread may call this."""
+        taken = []
+        with contextlib.suppress(IndexError):
+            while True:
+                taken.append(self._settled.popleft())
+        return taken
+
+    def close_settled(self) -> None:
+        """Close the reservations of the calls that have ended, unless a commit has done so."""
+        for owed in self.take_settled():
             self._closing = [each for each in self._closing if not each.done()]
-            self._closing.append(self._write(run_budget.close_reservation, *owed))
-        call.bill = run_budget.UNMADE
+            self._closing.append(write := self._write(run_budget.close_reservation, *owed))
+            write.add_done_callback(lambda _: post(self._loop, self.wake_queue))
+
+    def close_call(self, call: Call) -> None:
+        """Close what a finished call still holds. If it was cut off while it ran, it may have been billed."""
+        for hold in [hold for hold in list(_reservations) if hold.call is call] if self.is_capped else ():
+            self.settle(hold, run_budget.LOST if call.running else run_budget.UNMADE)
+        self.close_settled()
+
+    def _close_unmade(self, hold: Hold) -> None:
+        if reservation := _reservations.pop(hold, None):
+            self._settled.append((reservation, run_budget.UNMADE))
+        self.close_settled()
+
+    def wake_queue(self) -> None:
         if self._queue is not None:
             self._queue.reservation_closed.set()
 
@@ -113,12 +206,23 @@ class BudgetClient:
         await self._write(run_rows.update, self._row.run_id, needs_repricing=False)
 
 
-def _blocked_by(call: Call) -> list[str]:
-    """The ids of the reservations that cannot close while this call waits.
+def _blocks_loop(hold: Hold) -> bool:
+    return hold.blocks_loop or hold.call.blocks_loop
+
+
+def _blocked_by(hold: Hold, *, is_impatient: bool) -> list[str]:
+    """The ids of the reservations that cannot close, or may not, while this call waits.
 
     They belong to the steps that enclose the call and, if it blocks an event loop, to that loop's steps.
     """
-    if call.blocks_loop:
-        held = list(_reservations.values())
-        return [each.id for owner, each in held if owner.thread == call.thread or owner in call.lineage]
-    return [pair[1].id for outer in call.lineage if (pair := _reservations.get(outer.execution))]
+    outer = hold.call.lineage[1:]
+    thread = (hold.thread or hold.call.thread) if _blocks_loop(hold) else 0
+    if not (outer or thread or is_impatient):
+        return []
+    return [
+        reservation.id
+        for other, reservation in list(_reservations.items())
+        if other.call in outer
+        or thread in (other.thread, other.call.thread)
+        or (is_impatient and not other.request)
+    ]

@@ -75,14 +75,14 @@ class OpenSteps:
     def retry(self, call: Call, permit: Future[None], retry: Retry) -> None:
         """Fail the step's activity, so that Temporal runs it again after the delay."""
         step = self._by_call[call]
-        self._budget.close_reservation(call)
+        self._budget.close_settled()
         step.permit, step.not_before, step.reserving = permit, time.monotonic() + retry.delay, None
         failed_try, step.try_ended = step.try_ended, asyncio.Future()
         failed_try.set_result(retry)
 
     def finish(self, call: Call, ended: EndedStep) -> None:
         """Let the step's activity return."""
-        self._budget.close_reservation(call)
+        self._budget.close_call(call)
         step = self._by_call.pop(call, None)
         if step is None or step.number is None:
             return
@@ -99,7 +99,7 @@ class OpenSteps:
             self.finish(call, UNFINISHED)
 
     def wait_reason(self, number: int) -> str | None:
-        if (step := self._by_number.get(number)) and step.reserving and not step.reserving.done():
+        if (step := self._by_number.get(number)) and self._budget.is_waiting(step.call):
             return "waiting for its run's other calls to settle, to see if the cap covers it"
         return None
 
@@ -122,8 +122,8 @@ class OpenSteps:
         # An activity that was scheduled afresh, as after a continue-as-new, has not waited out the delay.
         if (delay := step.not_before - time.monotonic()) > 0:
             await asyncio.wait([ended], timeout=delay)
-        if step.call.kind == "llm" and self._budget.has_run and not ended.done() and not step.permit.done():
-            reserving = step.reserving or spawn(self._budget.reserve(step.call, step.call.label, ended.done))
+        if (hold := step.call.hold) and self._budget.has_run and not ended.done() and not step.permit.done():
+            reserving = step.reserving or spawn(self._budget.reserve(hold, ended.done))
             step.reserving = reserving
             await asyncio.wait((reserving, ended), return_when=asyncio.FIRST_COMPLETED)
             if not ended.done() and (refusal := reserving.result()):

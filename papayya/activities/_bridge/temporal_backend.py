@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from papayya._control.workflow_client import WorkflowClient
+from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import leases
@@ -25,7 +26,7 @@ from papayya.activities._bridge.report_sender import ReportSender
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending, Retry
 from papayya.durable._records import call_notes, ledger_rows
-from papayya.durable._steps.step_call import Call
+from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.types import TaskEntry
 from papayya.workflows.messages import StepSummary
 
@@ -74,15 +75,23 @@ class TemporalBackend:
             retry = dataclasses.replace(retry, message=current_policy().clean_text(retry.message))
             post(self._loop, self.steps.retry, call, permit, retry)
 
-    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
+    def reserve_budget(self, hold: Hold) -> Future[FenceViolation | bool]:
         def gave_up() -> bool:
             ending = self.attempt.ending
-            return self.reports.closing or (ending is not None and ending.from_outside)
+            is_stopped = ending is not None and (ending.from_outside or ending.status == ItemStatus.CANCELLED)
+            return self.reports.closing or (is_stopped and self._budget.is_capped)
 
-        async def reserve() -> bool:
-            return await self._budget.reserve(call, label, gave_up) is None and not gave_up()
+        async def reserve() -> FenceViolation | bool:
+            return await self._budget.reserve(hold, gave_up) or not gave_up()
 
-        return submit(self._loop, reserve())
+        return done(True) if self._budget.lets_through(hold) else submit(self._loop, reserve())
+
+    def settle(self, hold: Hold, bill: run_budget.Bill, *, now: bool) -> None:
+        if self._budget.settle(hold, bill) and now:
+            post(self._loop, self._budget.close_settled)
+
+    def has_cap(self) -> Future[bool]:
+        return submit(self._loop, self._budget.has_cap()) if self._budget.has_run else done(False)
 
     def approvals(self) -> Future[list[approval_rows.Approval]]:
         # An item asks for approval by parking, so its first attempt can have no requests.
@@ -112,17 +121,19 @@ class TemporalBackend:
             if (error := commit.exception()) is None:
                 if self.reports.note_commit(commit.result()):
                     post(self._loop, self.reports.update, commit.result())
+                if owed:
+                    post(self._loop, self._budget.wake_queue)
                 saved.set_result(None)
             elif isinstance(error, LeaseLost):
-                if owed is not None:  # It may have been reserved after the eviction closed the others.
-                    self._write(run_budget.close_reservation, owed[0], run_budget.LOST)
+                for reservation, _ in owed:  # It may have been made after the eviction closed the others.
+                    self._write(run_budget.close_reservation, reservation, run_budget.LOST)
                 self.attempt.stop(_LOST, now=True)
                 saved.set_exception(_LOST.error(self.lease.item))
             else:
                 saved.set_exception(error)
 
         step = _step_row(entry, current_policy())
-        owed = self._budget.pop_reservation(step.execution) if step.outcome else None
+        owed = self._budget.take_settled()
         self._write(leases.commit_step, self.lease, step, active_ms, owed).add_done_callback(committed)
         return saved
 
@@ -132,7 +143,7 @@ class TemporalBackend:
         if not call.inline:
             post(self._loop, self.steps.finish, call, _summarise(entry, shown) if entry else UNFINISHED)
         elif entry is None:
-            post(self._loop, self._budget.close_reservation, call)
+            post(self._loop, self._budget.close_settled)
 
     def show_waiting(self, reason: str | None) -> None:
         post(self._loop, self.reports.set_wait_reason, reason)
@@ -206,6 +217,7 @@ def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
         violation=ending.violation,
         rate_rule=attempt.rate_rule,
         error_code=failure.code if failure else None,
+        root_cause=failure.root_cause if failure else None,
         wake_at=ending.wake_at,
         result=result,
         amended=amended,

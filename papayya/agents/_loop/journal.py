@@ -11,7 +11,7 @@ import functools
 import time
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from papayya._serialization import digests
@@ -175,14 +175,14 @@ class Journal:
         shown: dict[str, Any] | None = None,
         notes: Callable[[], StepNotes] = StepNotes,
         variant: str | None = None,
-        ceiling_nanos: int | None = None,
+        fallbacks: Sequence[Callable[[], Awaitable[Any]]] = (),
         absorbs: Callable[[Exception], bool] | None = None,
         **options: Any,
     ) -> TaskEntry:
         """Run `fn` as a step, and return its record.
 
         `shown` is recorded as the step's arguments, and `notes` is called when the step has ended.
-        `AgentRunPart` describes the next three arguments, and `options` are those of `Step`.
+        `AgentRunPart` describes `variant` and `absorbs`, and `Step` the rest.
         """
         start, began = round(time.time(), 6), round(self.seconds_in(None), 6)
 
@@ -194,14 +194,16 @@ class Journal:
             changes = self._context_tracker.changes()
             return vars(own | notes() | (StepNotes(context=changes) if changes else StepNotes()))
 
-        async def run_try(**shown: Any) -> Any:
-            with set_within(metered_calls.meter, self._meter(key, place)):
-                return await fn()
+        def metered(fn: Callable[[], Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+            async def run_try(**shown: Any) -> Any:
+                with set_within(metered_calls.meter, self._meter(key, place)):
+                    return await fn()
 
-        part = AgentRunPart(
-            group=self.group, notes=all_notes, variant=variant, ceiling_nanos=ceiling_nanos, absorbs=absorbs
-        )
-        step = Step(label=label, fn=run_try, key=key, snapshot=shown or False, part=part, **options)
+            return run_try
+
+        part = AgentRunPart(group=self.group, notes=all_notes, variant=variant, absorbs=absorbs)
+        options.update(fn=metered(fn), fallbacks=list(map(metered, fallbacks)))
+        step = Step(label=label, key=key, snapshot=shown or False, part=part, **options)
         try:
             await run_async(functools.partial(step_runner.execute, self._item, step, (), shown or {}))
         except Exception as error:
@@ -247,6 +249,7 @@ class Journal:
                 variant=self.attempt.id,
                 kind="llm",
                 internal=True,
+                returns_reply=True,
                 retries=metered_calls.RETRIES,
             )
             return dict(self.result(entry))

@@ -1,25 +1,27 @@
 """Checks a model's reply, and puts it in the one form that the turn loop relies on."""
 
+import contextlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from papayya._redaction.credentials import shorten
 from papayya.errors import ModelBehaviorError
+from papayya.models._protocols.fields import field, items, label
+from papayya.models._protocols.readings import is_unfinished
 from papayya.models._wire import request_cleanup
 from papayya.models._wire.stream_assembly import assistant_item, tool_call
-from papayya.models.interface import ConversationItem, ModelResponse
-from papayya.models.reply_reader import field, is_unfinished
+from papayya.models.interface import ConversationItem, ModelResponse, ToolSchema
 
 MAX_CALLS = 1000
 _MAX_DEPTH = 50
 
 
 def checked_message(
-    response: ModelResponse, tools: Collection[str], claim: Callable[[object], str]
+    response: ModelResponse, schemas: Sequence[ToolSchema], claim: Callable[[object], str]
 ) -> ConversationItem:
     """Return the reply's message, with call ids from `claim`. Raises `ModelBehaviorError` if unusable."""
-    given = field(response, "output", 0)
+    given, tools = field(response, "output", 0), {tool.name: tool.parameters for tool in schemas}
     text, calls = request_cleanup.text_of(field(given, "content")), field(given, "tool_calls") or []
     stopped = f" It stopped for {shorten(str(response.stop_reason), 50)!r}." if response.stop_reason else ""
     if response.stop_reason == "refusal":
@@ -43,7 +45,9 @@ def checked_message(
                 f"The model called an unknown tool, {shorten(str(name), 100)!r}. It has: {has}."
             )
         try:
-            checked.append((field(call, "id"), name, _one_object(arguments)))
+            checked.append(
+                (field(call, "id"), name, _with_decoded_values(_one_object(arguments), tools[name]))
+            )
         except (ValueError, TypeError, RecursionError):
             raise ModelBehaviorError(
                 f"The model's arguments for {name} are not a JSON object: "
@@ -72,6 +76,44 @@ def _one_object(arguments: Any) -> str:
     again = json.dumps(parsed, ensure_ascii=False, allow_nan=False)
     clean = request_cleanup.without_surrogates(again)
     return str(clean) if repeats or clean != again else text
+
+
+def _with_decoded_values(arguments: str, schema: request_cleanup.Schema) -> str:
+    """Decode each list or object that the model wrote as a string of JSON, where the tool takes no string."""
+    parsed = json.loads(arguments)
+    decoded = _decoded(parsed, schema, schema.get("$defs", {}))
+    return arguments if decoded == parsed else _one_object(decoded)
+
+
+def _decoded(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
+    options = _options(schema, definitions, _MAX_DEPTH)
+    types = {kind for each in options for kind in items(each, "type") or [each.get("type")]}
+    if isinstance(value, str) and types & {"array", "object"} and not types & {"string", None}:
+        with contextlib.suppress(ValueError, RecursionError):
+            inner = json.loads(value)
+            kind = "array" if isinstance(inner, list) else "object" if isinstance(inner, dict) else ""
+            value = inner if kind in types else value
+    if isinstance(value, list):
+        elements = {"anyOf": [each["items"] for each in options if "items" in each]}
+        return [_decoded(part, elements, definitions) for part in value]
+    if not isinstance(value, dict):
+        return value
+
+    def schema_of(name: str) -> Any:
+        found = (field(each, "properties", name) or each.get("additionalProperties") for each in options)
+        return {"anyOf": list(filter(None, found))}
+
+    return {name: _decoded(part, schema_of(name), definitions) for name, part in value.items()}
+
+
+def _options(schema: Any, definitions: dict[str, Any], depth: int) -> list[dict[str, Any]]:
+    """The schemas that a value may fit, with references followed and unions taken apart."""
+    if not isinstance(schema, dict) or not depth:
+        return [{}]
+    if reference := label(schema, "$ref"):
+        return _options(definitions.get(reference.rpartition("/")[2]), definitions, depth - 1)
+    members = [*items(schema, "anyOf"), *items(schema, "oneOf")]
+    return [each for member in members for each in _options(member, definitions, depth - 1)] or [schema]
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

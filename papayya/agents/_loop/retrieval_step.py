@@ -22,6 +22,7 @@ from papayya.context.memory import Memory
 from papayya.durable._steps.metered_calls import MeteredModel, as_run_error
 from papayya.errors import ServiceUnavailable, message_of
 from papayya.models._wire import request_cleanup
+from papayya.models.providers import models_in
 from papayya.tracing.spans import SpanType
 
 _HEADINGS = {
@@ -59,7 +60,8 @@ async def remember(conversation: Conversation, reply_id: str) -> None:
     exchange = "User: {}\nAssistant: {}".format(*(text[:_EXCHANGE_CHARACTERS] for text in said))
 
     async def extract() -> list[str]:
-        model, user_id = MeteredModel(shared.model or agent.model, "extract"), shared.context.user_id
+        model = MeteredModel(shared.model or models_in(agent.model)[0], "extract")
+        user_id = shared.context.user_id
         facts = await agent.memory.remember_from_conversation(exchange, user_id=user_id, model=model)
         return [str(fact) for fact in facts or ()]
 

@@ -1,7 +1,7 @@
 """What the turn loop records on its steps, besides their results. The field names are the stored keys."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from papayya._statuses import ApprovalVerdict
 from papayya.agents._run_context.run_context import Changes
@@ -59,6 +59,10 @@ class StepNotes(Notes):
     """The stored form of `reply_id`."""
     usage: list[int] | None = None
     """What all the step's tries used, as `counts_of` lists it."""
+    last_tokens: int | None = None
+    """If it made several requests, the total tokens of the last, which say how full the window is."""
+    compacted: list[Any] | None = None
+    """What was kept of a conversation that did not fit the window: positions in it, or new messages."""
     provider: str | None = None
     operation: str | None = None
     """`"embeddings"` for an embedding."""

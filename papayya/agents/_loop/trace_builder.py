@@ -18,6 +18,7 @@ from papayya.agents._loop.tool_step import error_text
 from papayya.agents.guardrails import GuardrailRecord
 from papayya.agents.run_result import RunStatus, ToolCall
 from papayya.durable._records.call_notes import call_notes
+from papayya.durable._records.transcript import conversation_of, requests_of
 from papayya.durable.types import TaskEntry
 from papayya.tracing import exporters
 from papayya.tracing.spans import Span, Trace
@@ -94,6 +95,9 @@ def _describe(span: Span, entry: TaskEntry) -> None:
         span.attributes["outcome_reason"] = entry.outcome_reason
     if span.type == "llm":
         span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
+        if messages := conversation_of(requests_of(entry)):
+            span.output |= {"reply": messages.pop()["text"]} if messages[-1]["role"] == "assistant" else {}
+            span.input = messages
         span.attributes.update(_given(operation=notes.operation, provider=notes.provider))
         span.attributes["response_model"] = entry.llm_model
         span.attributes.update(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)

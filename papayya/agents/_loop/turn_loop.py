@@ -27,7 +27,7 @@ from papayya.agents.stream_events import AgentUpdatedStreamEvent
 from papayya.agents.subagents import find_agent
 from papayya.durable._records import failures
 from papayya.durable.types import TaskEntry
-from papayya.models.reply_reader import is_unfinished
+from papayya.models._protocols.readings import is_unfinished
 
 _GRACE_SECONDS = 5
 """The least time that a run with a `timeout` gets for its last steps, after it has added to its memory."""
@@ -102,6 +102,7 @@ async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
         choice, notes = journal.result(reply)["choices"][0], notes_of(reply)
         if notes.problem:
             raise journal.blamed(errors.ModelBehaviorError(notes.problem), reply)
+        compaction_step.keep_overflow_compaction(conversation, reply)
         conversation.items.append(message := dict(choice["message"]))
         conversation.turns += 1
         requested = message["tool_calls"] or ()

@@ -46,7 +46,7 @@ from papayya.durable.item import Item
 from papayya.durable.item_limits import Limits
 from papayya.durable.types import DurableRunConfig
 from papayya.models.interface import Usage, usage_since
-from papayya.models.providers import name_of
+from papayya.models.providers import models_in, name_of
 from papayya.tracing.spans import Span, Trace
 
 _CANCEL_SECONDS = 10
@@ -72,7 +72,7 @@ def spec_for(agent: AgentDefinition) -> AgentSpec:
         context_type=ContextType(agent),
         name=agent.name,
         fn=body,
-        model=agent.model if isinstance(agent.model, str) else name_of(agent.model),
+        model=name_of(models_in(agent.model)[0]),
         limits=_limits_of(agent),
         agent_class=type(agent),
         subagents=[each.name for each in reachable_agents(agent)][1:],

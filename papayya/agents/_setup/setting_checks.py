@@ -22,7 +22,7 @@ from papayya.context import Compactor, Knowledge, Memory, default_compactor
 from papayya.durable.item_creation import check_agent_name
 from papayya.errors import UserError
 from papayya.models.interface import ModelSettings, forced_tool
-from papayya.models.providers import check_model_name
+from papayya.models.providers import check_model_name, models_in
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "<the class attribute>"})()
 """The default of each constructor argument, since `None` is a value that overrides the class attribute."""
@@ -162,17 +162,20 @@ def _check_scalars(agent: AgentDefinition, owner: str) -> None:
             raise ValueError(
                 "instructions takes a string, or a function of (context) or (run_context, agent)."
             ) from None
-    if isinstance(agent.model, str):
-        check_model_name(agent.model)
-    elif isinstance(agent.model, type) or not callable(getattr(agent.model, "get_response", None)):
-        raise ValueError(f"model takes a name, or an object with get_response, not {agent.model!r}.")
+    for model in models_in(agent.model) or [agent.model]:
+        if isinstance(model, str):
+            check_model_name(model)
+        elif isinstance(model, type) or not callable(getattr(model, "get_response", None)):
+            raise ValueError(
+                f"model takes a name, an object with get_response, or a list of those, not {model!r}."
+            )
     if agent.model_settings is None:
         agent.model_settings = ModelSettings()
     if not isinstance(agent.model_settings, ModelSettings):
         raise ValueError("model_settings takes a ModelSettings, as in ModelSettings(temperature=0).")
     output_type_of(agent.output_type)
     check_hooks(agent.hooks, owner)
-    for name in ("max_turns", "max_tokens", "timeout"):
+    for name in ("max_turns", "max_tokens", "timeout", "output_retries"):
         check_value(name, getattr(agent, name), AgentDefinition.__annotations__[name])
     to_nanos("budget_usd", agent.budget_usd)
 

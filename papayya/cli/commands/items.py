@@ -10,7 +10,7 @@ from papayya.cli import arguments
 from papayya.cli.output import advice, status_text, terminal
 from papayya.cli.output.terminal import as_json, brief, print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
-from papayya.models.reply_reader import read_reply
+from papayya.models._protocols.recognition import read_reply
 
 commands = terminal.group("List, follow or stop single items.")
 

@@ -2,17 +2,26 @@
 
 from papayya._statuses import ItemStatus
 from papayya._util.display_text import dollars, printable
-from papayya.cli.arguments import Id, Json
-from papayya.cli.output.terminal import as_json, brief, print_heading, print_json, print_table, say
+from papayya.cli.arguments import MESSAGE_CHARACTERS, Full, Id, Json
+from papayya.cli.output.terminal import (
+    as_json,
+    brief,
+    print_conversation,
+    print_heading,
+    print_json,
+    print_table,
+    say,
+)
 from papayya.client.operator_client import OperatorClient
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.entries import was_paid
+from papayya.durable._records.transcript import conversation_of, requests_of
 from papayya.durable.types import TaskEntry
-from papayya.models.reply_reader import field, read_reply
+from papayya.models._protocols.recognition import read_reply
 
 
-def command(id: Id, json: Json = False) -> None:
-    """Show the steps of an item, or of every item of a run."""
+def command(id: Id, json: Json = False, full: Full = False) -> None:
+    """Show the steps and model calls of an item, or of every item of a run."""
     client = OperatorClient.existing()
     is_run, id = client.ids.identify(id)
     members = client.displays.item_ids(id) if is_run else [id]
@@ -24,6 +33,12 @@ def command(id: Id, json: Json = False) -> None:
         print_heading(f"Item {record['id']}{key} of {record['agent']}: {record['status']}")
         if steps := client.displays.steps(record["id"]):
             print_table(map(_step_line, steps), ("step", "outcome", "time", "cost", "input", "result"))
+        for entry in steps:
+            if requests := requests_of(entry):
+                heading = f"{entry.label}, to {requests[0]['model'] or 'its model'}"
+                print_conversation(
+                    heading, conversation_of(requests), limit=None if full else MESSAGE_CHARACTERS
+                )
         if record["status"] != ItemStatus.COMPLETED:
             for line in (record["traceback"] or record["reason"] or "").splitlines():
                 say(line, limit=500)
@@ -40,7 +55,7 @@ def _step_line(entry: TaskEntry) -> tuple[str, ...]:
         entry.check_errors and f"({entry.check_errors} of its checks raised)",
         not call_notes(entry).error and brief(result, 120),
     ]
-    cost = dollars(entry.cost_usd) if was_paid(entry) else ""
+    cost = dollars(entry.cost_usd, entry.cost_priced) if was_paid(entry) else ""
     input = printable(as_json(call_notes(entry).arguments or {}), 80)
     seconds = f"{entry.duration_ms / 1000:.2f}s"
     return entry.label, entry.outcome_status, seconds, cost, input, " ".join(str(n) for n in notes if n)
@@ -48,6 +63,6 @@ def _step_line(entry: TaskEntry) -> tuple[str, ...]:
 
 def _reply_summary(response: object) -> str | None:
     """Name the tools that a model's reply calls, or else return its text."""
-    calls = field(response, "choices", 0, "message", "tool_calls")
-    names = [str(field(call, "function", "name")) for call in calls] if isinstance(calls, list) else []
-    return f"calls {', '.join(names)}" if names else read_reply(response).text
+    reply = read_reply(response)
+    names = [call.removeprefix("calls ").partition("(")[0] for call in reply.calls]
+    return f"calls {', '.join(names)}" if names else reply.text

@@ -20,7 +20,7 @@ from papayya.client._local_runs.command_run import CommandRun
 from papayya.client.ledger_values import ItemRow, RunSummary
 from papayya.client.operator_client import OperatorClient
 from papayya.durable._records.client_records import ItemRecord
-from papayya.durable._steps.step_runner import retry_log
+from papayya.durable._steps.execution import retry_log
 from papayya.durable.item_creation import check_id
 from papayya.errors import SetupError
 

@@ -8,8 +8,17 @@ from typer import Argument, Option
 from papayya._util.clock import timestamp
 from papayya._util.display_text import readable
 from papayya.cli import arguments
-from papayya.cli.output.terminal import as_json, group, moment, print_json, print_table, say
+from papayya.cli.output.terminal import (
+    as_json,
+    group,
+    moment,
+    print_conversation,
+    print_json,
+    print_table,
+    say,
+)
 from papayya.client.operator_client import OperatorClient
+from papayya.models._protocols.fields import field
 from papayya.tracing import trace_store
 from papayya.tracing.spans import Trace, display_status
 
@@ -40,11 +49,21 @@ def list_traces(
 def show(
     id: Annotated[str, Argument(metavar="ID", help="A trace's id or an item's, or the start of one.")],
     json: arguments.Json = False,
+    full: arguments.Full = False,
 ) -> None:
-    """Draw a trace's spans. The JSON has their inputs and outputs."""
+    """Draw a trace's spans, and show its model calls. The JSON has every span's input and output."""
     found = OperatorClient.existing().ids.traces(id)
     for trace in found:
         print(as_json(trace_store.as_data(trace), indent=2) if json else readable(str(trace)))
+        for span in () if json else trace.spans:
+            reply = field(span.output, "reply")
+            if span.type == "llm" and (span.input or reply):
+                messages = [*(span.input or ()), *([{"role": "assistant", "text": reply}] if reply else ())]
+                heading, limit = (
+                    f"{span.attributes.get('step')}, to {span.name}",
+                    None if full else arguments.MESSAGE_CHARACTERS,
+                )
+                print_conversation(heading, messages, limit=limit)
     if not json and (item := found[0].metadata.get("run_id")):
         say(f"Item {item}")
 

@@ -36,7 +36,7 @@ def print_problems(problems: Sequence[Problem], run: str | None, tenant: str | N
         row, tally = problem.cluster.example, problem.cluster.tally
         status = Outcome.DEGRADED if row.status == ItemStatus.COMPLETED else row.status
         where = " in ".join(filter(None, [row.blamed_step, None if run else row.agent]))
-        reason = row.reason or row.outcome_reason or ""
+        reason = row.full_reason or ""
         cause = (reason if tally.items == 1 or row.fence else row.cause) or status
         heading = Text.assemble(
             (f"{tally.items:>{width},} {status}", COLOURS.get(status, "")),

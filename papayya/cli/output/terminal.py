@@ -48,6 +48,20 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, st
     out.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
+def print_conversation(heading: str, messages: Iterable[Mapping[str, Any]], *, limit: int | None) -> None:
+    """Print a model call's messages under their roles. Each is cut to `limit` characters, if that is given."""
+    say()
+    print_heading(heading)
+    for message in messages:
+        text = message["text"]
+        if limit is not None and len(text) > limit:
+            text = f"{text[:limit]}… ({len(text):,} characters; --full shows them all)"
+        role, text = ("", f"({text})") if message["role"] == "note" else (f"{message['role'][:9]}:", text)
+        for line in text.splitlines() or [""]:
+            say(f"  {role:<11}{line}".rstrip())
+            role = ""
+
+
 def print_heading(text: str, *, stderr: bool = False) -> None:
     console(stderr=stderr).print(printable(text), style="bold")
 

@@ -14,9 +14,10 @@ from papayya.client.resources.base import Resource
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.client_records import StepRecord, step_record
+from papayya.durable._records.transcript import RequestMessage, conversation_of
 from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.errors import NotFound, UnknownItem
-from papayya.models.reply_reader import field
+from papayya.models._protocols.fields import field
 from papayya.tracing import trace_store
 
 
@@ -32,6 +33,10 @@ class TimelineStep:
     """When the step ended, in seconds since the epoch, as `start` is."""
     is_internal: bool
     """Whether the step is papayya's own bookkeeping, and worked."""
+
+    @property
+    def conversation(self) -> list[RequestMessage]:
+        return conversation_of(self.record["requests"])
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from papayya._fences import NANOS
+from papayya._fences import NANOS, Fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
@@ -77,7 +77,10 @@ def why_unpriced(db: Connection, run_id: str) -> str:
     """Say why part of a run's cost is unknown, and how to fix that."""
     if models := ", ".join(summaries.unpriced_models(db, run_id)):
         return f"No price is known for {models}. Give one with papayya.set_price()."
-    return "An LLM step reported no usage. Have it return the provider's whole response, not its text."
+    return (
+        "Some model calls reported no usage. A request may have broken off, or an LLM step may return only "
+        "text from a library that papayya cannot see. Have such a step return the provider's whole response."
+    )
 
 
 def _cost(tally: summaries.Tally) -> str:
@@ -92,6 +95,10 @@ def _money_notes(db: Connection, summary: summaries.RunSummary) -> Iterator[str]
         calls = f"{dollars(reserved.lost_nanos / NANOS)} for {counted(reserved.lost_calls, 'call')}"
         lost = f" It also counts {calls} that may have been billed, but reported no cost."
         yield f"The cap is {dollars(cap / NANOS)}.{lost if reserved.lost_calls else ''}"
+        if summary.run.fence == Fence.CAP and (refused := summary.run.refused_nanos):
+            yield f"The next call could cost {dollars(refused / NANOS)}, which is more than the cap has left."
+        if summary.run.inexact_reason:
+            yield summary.run.inexact_reason
     if summary.total.unpriced_steps:
         yield why_unpriced(db, summary.run.id)
 

@@ -12,10 +12,10 @@ from papayya._util.threads import in_thread
 from papayya.context._knowledge.folder_watcher import FolderWatcher
 from papayya.context._vectors.embedder import BATCH_BYTES, BATCH_TEXTS, Embedder, EmbeddingRequest, Vector
 from papayya.durable._steps import metered_calls
+from papayya.models._protocols.recognition import read_reply
 from papayya.models._wire.stream_assembly import usage_in
 from papayya.models.interface import Usage
 from papayya.models.prices import cost_of
-from papayya.models.reply_reader import read_reply
 
 
 @dataclass(kw_only=True)

@@ -16,9 +16,9 @@ from papayya.context._storage import json_text
 from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
 from papayya.durable.item_creation import check_id
 from papayya.errors import SessionNotFound, UserError
+from papayya.models._protocols.fields import field
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem
-from papayya.models.reply_reader import field
 
 _MESSAGES, _EXCHANGES = tables.messages.c, tables.saved_turns
 

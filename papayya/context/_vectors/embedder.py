@@ -15,10 +15,10 @@ from papayya._util.threads import io_loop
 from papayya.durable._steps import metered_calls
 from papayya.errors import ModelBehaviorError, UserError, message_of
 from papayya.models import providers
+from papayya.models._protocols.fields import field
 from papayya.models._wire.request_cleanup import without_surrogates
 from papayya.models._wire.stream_assembly import BrokenReply
 from papayya.models.provider_errors import classify_provider_error, status_of
-from papayya.models.reply_reader import field
 
 DEFAULT_MODEL = "text-embedding-3-small"
 MAX_TEXT_BYTES = 8000
@@ -77,7 +77,7 @@ class EmbeddingRequest:
 
     async def send(self) -> dict[str, Any]:
         """Fill `vectors`, and return the usage in the form of a chat completion's."""
-        await io_loop().call(self._send())
+        await io_loop().call(self._send(), with_context=True)
         usage = {"prompt_tokens": self._tokens, "completion_tokens": 0, "total_tokens": self._tokens}
         return {"model": self._model, "requests": self._requests, "usage": usage}
 
@@ -163,5 +163,7 @@ def client_for(model: str) -> Any:
             "PAPAYYA_EMBEDDINGS_BASE_URL."
         )
     credentials.hide(own_key, key)
-    address = own_url or url or providers.resolve("gpt")[0].base_url
-    return providers.client_for(os.getpid(), False, address, own_key or key or "none")
+    address = url or providers.resolve("gpt")[0].base_url
+    if own_url.rstrip("/") not in ("", address.rstrip("/")):  # It is never sent what is meant for OpenAI.
+        return providers.client_for(os.getpid(), "other", own_url, own_key or "none")
+    return providers.client_for(os.getpid(), "openai", address, own_key or key or "none")

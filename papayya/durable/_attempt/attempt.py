@@ -16,6 +16,7 @@ from papayya._serialization import values
 from papayya._settings import rate_rule
 from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
+from papayya._util.threads import done
 from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._attempt.attempt_fences import AttemptFences
 from papayya.durable._attempt.backend import AttemptStatus, Backend, Ending, OpenedItem
@@ -25,6 +26,7 @@ from papayya.durable._matching.finish_order import FinishOrder
 from papayya.durable._matching.matcher import Match, StepMatcher
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.step_log import StepLog
+from papayya.durable._records.transcript import Transcript
 from papayya.durable._steps.step_call import RESERVED_PREFIX, AfterFailure, Call, Scope, Step
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.item_limits import Limits
@@ -73,6 +75,9 @@ class ItemAttempt:
         self._fences = AttemptFences(limits or Limits(), lock, self.records, self.clock, self.calls)
         self.released = self.calls.released
         """Resolved with the ending once it is stored, and the item is no longer this attempt's."""
+        self.transcript = Transcript()
+        self.refused_request: Exception | None = None
+        """What a model request raised because the attempt had stopped. Libraries wrap such an exception."""
         self._opener = opener
         self._opening: Future[OpenedItem] | None = None
         self._opened: OpenedItem | None = None
@@ -100,6 +105,7 @@ class ItemAttempt:
             if not self._opened:
                 recorded = [*opened.checkpoint.started, *opened.checkpoint.tasks]
                 self.matcher = StepMatcher(self._lock, self.records, recorded, opened.reusable)
+                self.transcript = Transcript(recorded)
                 self.checkpoint = dataclasses.replace(opened.checkpoint, tasks=[], started=[])
                 self.clock.start(opened.earlier_ms)
                 self._opened = opened
@@ -159,7 +165,7 @@ class ItemAttempt:
         """Match a call to its record. If no record serves it, the call is open until `calls.leave`."""
         with self._lock:
             agents = self._fences.enclosing_agents()
-            match = self.matcher.match(scope, step, arguments, agents, blocking=not waiter.is_async)
+            match = self.matcher.match(scope, step, arguments, agents, waiter)
             if self.checkpoint.item_id is None:
                 self.checkpoint.item_id = step.item_id
             if match.served is None:
@@ -178,6 +184,16 @@ class ItemAttempt:
                 entry = dataclasses.replace(entry, result=values.copy(entry.result))
             self.matcher.add(entry)
         return saved
+
+    def save_unless_releasing(self, entry: TaskEntry) -> Future[None]:
+        """Commit an entry, unless it is too late for that."""
+        with self._lock:
+            return done(None) if self.calls.is_releasing else self.save(entry)
+
+    def make_good(self, names: Iterable[str]) -> list[TaskEntry]:
+        """See `StepMatcher.make_good`. The entries that it returns must be saved."""
+        with self._lock:
+            return [] if self.calls.is_releasing else self.matcher.make_good(names)
 
     async def save_amended(self, amended: list[TaskEntry], waiter: Waiter) -> None:
         """Commit entries that have changed, one after another."""
@@ -238,9 +254,16 @@ class ItemAttempt:
         if not call.label.startswith(RESERVED_PREFIX) and (violation := find_violation(self.fence_inputs())):
             self.park(violation)
 
-    def park(self, violation: FenceViolation) -> None:
-        """Pause the item at a fence, and amend the entries to blame so that a resume can get past it."""
-        self._fences.park(violation)
+    def spending_violation(self, call: Call) -> FenceViolation | None:
+        """The budget, of the item or of an agent around this running call, that forbids another request."""
+        return self._fences.spending_violation(call)
+
+    def park(self, violation: FenceViolation, *, during: Call | None = None) -> None:
+        """Pause the item at a fence, and amend the entries to blame so that a resume can get past it.
+
+        `during` is the running call whose request was refused, if it is not a step that was.
+        """
+        self._fences.park(violation, during)
 
     # Stopping
 

@@ -6,6 +6,7 @@ and stops the attempt when a limit is reached.
 
 import contextlib
 import contextvars
+import dataclasses
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
@@ -96,7 +97,14 @@ class AttemptFences:
                     return inputs
             return self._inputs_of(None)
 
-    def park(self, violation: FenceViolation) -> None:
+    def spending_violation(self, call: Call) -> FenceViolation | None:
+        """See `ItemAttempt.spending_violation`."""
+        with self._lock:
+            inputs = (self._inputs_of(agent) for agent in (*call.nested_agents, None))
+            found = (find_violation(dataclasses.replace(each, streak_limit=0)) for each in inputs)
+            return next(filter(None, found), None)
+
+    def park(self, violation: FenceViolation, during: Call | None) -> None:
         """See `ItemAttempt.park`."""
         with self._lock:
             amended = []
@@ -106,7 +114,7 @@ class AttemptFences:
                 conceded = CallNotes(conceded=True)
                 amended = [entries.amend(entry, conceded) for entry in self._log.unpriced.values()]
             elif violation.fence == Fence.BUDGET:
-                amended = self._note_spent_agents()
+                amended = self._note_spent_agents(during)
             has_finished = self._calls.ending is not None and self._calls.ending.is_final
         self._calls.stop(Ending.paused_by(violation, amended), now=has_finished)
 
@@ -155,7 +163,8 @@ class AttemptFences:
         reason = streak[0].outcome_reason or streak[0].outcome_status if streak else None
         unpriced = None
         if budget is not None and (first := next(filter(covers, self._log.unpriced.values()), None)):
-            unpriced = shorten(unpriced_reason(first.label, call_notes(first).unpriced), 1000)
+            notes = call_notes(first)
+            unpriced = shorten(unpriced_reason(notes.receipt_step or first.label, notes.unpriced), 1000)
         return FenceInputs(
             cost_nanos=0 if budget is None else self._log.totals[agent.id if agent else None].cost_nanos,
             budget_nanos=budget,
@@ -165,10 +174,12 @@ class AttemptFences:
             streak_reason=shorten(self._policy.clean_text(reason)) if reason else None,
         )
 
-    def _note_spent_agents(self) -> list[TaskEntry]:
+    def _note_spent_agents(self, during: Call | None) -> list[TaskEntry]:
         """Record, on one entry, which nested agents have spent their budgets and the item's budget now."""
-        found = {agent: find_violation(self._inputs_of(agent)) for agent in self._agents_about_to_step()}
+        agents = during.nested_agents if during else self._agents_about_to_step()
+        found = {agent: find_violation(self._inputs_of(agent)) for agent in agents}
         spent = [agent for agent, violation in found.items() if violation and violation.fence == Fence.BUDGET]
-        latest = next(filter(spent[0].covers, reversed(self._log.ended())), None) if spent else None
+        recorded = [*self._log.receipts(), *self._log.ended()]
+        latest = next(filter(spent[0].covers, reversed(recorded)), None) if spent else None
         budgets = self._log.budgets_at_pause | {agent.name: self.limits.budget_nanos for agent in spent}
         return [entries.amend(latest, CallNotes(outgrown=budgets))] if latest else []

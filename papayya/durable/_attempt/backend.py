@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from papayya._fences import FenceViolation
+from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
 from papayya._statuses import PARKED, RAN_TO_END, ItemStatus, Label
 from papayya.durable._records.failures import Failure
-from papayya.durable._steps.step_call import Call
+from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
@@ -116,8 +117,14 @@ class Backend(Protocol):
     def admit(self, call: Call, permit: Future[None], retry: Retry | None) -> None:
         """Resolve `permit` when the call's next try may run. `retry` is `None` for the first try."""
 
-    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
-        """Reserve money for a judge's model call in a running step. `False` means that it may not be made."""
+    def reserve_budget(self, hold: Hold) -> Future[FenceViolation | bool]:
+        """Reserve money for a model call in a running step. `False` means that the attempt has stopped."""
+
+    def settle(self, hold: Hold, bill: Bill, *, now: bool) -> None:
+        """Replace a reservation with what its call cost: at once, or else in the next `save`."""
+
+    def has_cap(self) -> Future[bool]:
+        """Whether the item belongs to a run that has a spending cap."""
 
     def approvals(self) -> Future[list[Approval]]:
         """The item's requests for approval, with the decisions made so far."""

@@ -1,6 +1,7 @@
 """Runs an item's body, and ends the attempt when the body returns or raises."""
 
 import asyncio
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,17 @@ from papayya._fences import Fence, FenceViolation, find_violation
 from papayya._statuses import ItemStatus
 from papayya._util.threads import running_loop
 from papayya.durable import active_context
+from papayya.durable._attempt import budget_notice
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._records import failures
+from papayya.durable._records.call_notes import call_notes
+from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.durable._steps.waiter import Raised, Waiter
 from papayya.durable.active_context import ItemHandle
-from papayya.errors import CreditExhausted, Suspended, WorkloadPaused
+from papayya.durable.types import TaskEntry
+from papayya.errors import CreditExhausted, PapayyaError, Suspended, WorkloadPaused
+from papayya.models import provider_errors
 
 
 async def run_body(
@@ -50,9 +56,15 @@ async def run_body(
     except BaseException as error:
         notice_cancellation(error)
         await body_raised(attempt, error, waiter)
-        return Raised(error)
+        return Raised(undisguised(attempt, error))
     await body_returned(attempt, output, waiter)
     return output
+
+
+def undisguised(attempt: ItemAttempt, error: BaseException) -> BaseException:
+    """The exception that stopped a model request, if a library has since made this error of it."""
+    stop = attempt.refused_request
+    return error if stop is None or not isinstance(error, Exception) or type(error) is type(stop) else stop
 
 
 async def body_returned(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
@@ -96,6 +108,7 @@ async def complete(attempt: ItemAttempt, output: Any, waiter: Waiter) -> None:
     await attempt.open(waiter)
     attempt.check_duration()
     encoded = None if attempt.ending else attempt.backend.encode_output(output)
+    await budget_notice.warn_if_nothing_was_seen(attempt, waiter)
     amended = attempt.amend_unless_stopped(attempt.matcher.supersede)
     violation = find_violation(attempt.fence_inputs())
     pause_reason = violation.reason if violation else None
@@ -111,9 +124,30 @@ async def fail(attempt: ItemAttempt, error: object, cause: BaseException | None,
     if attempt.ending is None:
         await attempt.open(waiter)
     blamed = None if cause is None else failures.blamed_steps(cause, attempt.id)
+    failure = failures.Failure.of(error)
+    if blamed is not None and cause is not None and (bad := _bad_reply_behind(attempt, cause)):
+        failure = dataclasses.replace(failure, root_cause=(bad.label, call_notes(bad).bad_reply or ""))
+        if call_notes(bad).captured:  # The library raised over this reply, and would do so on every resume.
+            blamed.add(bad.label)
     amended = attempt.amend_unless_stopped(lambda: attempt.matcher.reopen(attempt.root, blamed))
-    ending = Ending(status=ItemStatus.FAILED, failure=failures.Failure.of(error), amended=amended)
-    await _end(attempt, ending, waiter)
+    await _end(attempt, Ending(status=ItemStatus.FAILED, failure=failure, amended=amended), waiter)
+
+
+def _bad_reply_behind(attempt: ItemAttempt, error: BaseException) -> TaskEntry | None:
+    """The step whose bad reply led to this error. Nothing but failures may have come after it."""
+    if (
+        provider_errors.status_of(error)
+        or provider_errors.is_transport_error(error)
+        or isinstance(error, PapayyaError)
+    ):
+        return None
+    for entry in reversed(attempt.records.ended()):
+        notes = call_notes(entry)
+        if notes.bad_reply and not (notes.objected or notes.superseded):
+            return entry
+        if not (notes.error or notes.label.startswith(RESERVED_PREFIX) or entry.kind == "guardrail"):
+            break
+    return None
 
 
 async def _end(attempt: ItemAttempt, ending: Ending, waiter: Waiter) -> bool:

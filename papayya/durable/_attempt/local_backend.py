@@ -4,12 +4,14 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from papayya._fences import FenceViolation
+from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._serialization import values
 from papayya._util.threads import done, resolve
 from papayya.durable._attempt.attempt import ItemAttempt, Opener
 from papayya.durable._attempt.backend import Ending, OpenedItem, Retry, encode_input
-from papayya.durable._steps.step_call import Call
+from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.stores.custom_store import CustomStore
 from papayya.durable.stores.file_store import FileStore
 from papayya.durable.stores.memory_store import MemoryStore
@@ -51,8 +53,14 @@ class LocalBackend:
             timer.daemon = True
             timer.start()
 
-    def reserve_budget(self, call: Call, label: str) -> Future[bool]:
+    def reserve_budget(self, hold: Hold) -> Future[FenceViolation | bool]:
         return done(True)
+
+    def settle(self, hold: Hold, bill: Bill, *, now: bool) -> None:
+        """Without a ledger there is no cap."""
+
+    def has_cap(self) -> Future[bool]:
+        return done(False)
 
     def approvals(self) -> Future[list[Approval]]:
         return done([])

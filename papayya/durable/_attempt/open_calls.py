@@ -42,7 +42,7 @@ class OpenCalls:
         self._item_id, self._lock, self._finalize, self._release = item_id, lock, finalize, release
         self._pid = os.getpid()
         self._calls: set[Call] = set()
-        self._is_releasing = False
+        self.is_releasing = False
         self._stopped_at = math.inf
         self.ending: Ending | None = None
         self.stopped: Future[None] = Future()
@@ -60,10 +60,10 @@ class OpenCalls:
         if self.ending is None:
             return False
         inside_step = scope.call is not None and scope.call.running
-        return self._is_releasing or not (inside_step and self.ending.lets_steps_finish)
+        return self.is_releasing or not (inside_step and self.ending.lets_steps_finish)
 
     def raise_if_releasing(self) -> None:
-        if self._is_releasing and self.ending is not None:
+        if self.is_releasing and self.ending is not None:
             raise self.ending.error(self._item_id)
 
     def enter(self, call: Call) -> None:
@@ -78,7 +78,7 @@ class OpenCalls:
             call.running = False
             call.scope.open.discard(call)
             self._calls.discard(call)
-        self._release_if_idle()
+        self.release_if_idle()
 
     async def admit(self, call: Call, retry: Retry | None, backend: Backend, waiter: Waiter) -> bool:
         """Wait until the backend permits the call's next try. Returns `False` if the attempt has stopped."""
@@ -100,7 +100,7 @@ class OpenCalls:
         with self._lock:
             first = self.ending is None
             self._stopped_at = min(self._stopped_at, time.monotonic())
-            if self.ending is None or (ending.overrides(self.ending) and not self._is_releasing):
+            if self.ending is None or (ending.overrides(self.ending) and not self.is_releasing):
                 self.ending = ending
             calls = list(self._calls)
         resolve(self.stopped, None)
@@ -110,7 +110,7 @@ class OpenCalls:
             if (interrupt := call.interrupt) and (now or ending.status == ItemStatus.CANCELLED):
                 call.blocked = True
                 interrupt()
-        self._release_if_idle(now=now)
+        self.release_if_idle(now=now)
         return first
 
     async def unwind(self, scope: Scope, waiter: Waiter) -> None:
@@ -118,19 +118,19 @@ class OpenCalls:
         enclosing = scope.call.lineage if scope.call else []
         for call in enclosing:
             call.blocked = True
-        self._release_if_idle()
+        self.release_if_idle()
         # Raising early could make a task group cancel the sibling steps that are in flight, so async code
         # waits for them. But this code may hold a lock that another step needs. So it waits only for steps
         # under the same top-level step and, unless the item is being handed over, for a limited time.
         is_handover = self.ending is not None and self.ending.status == AttemptStatus.RELEASED
         patience = math.inf if is_handover else _UNWIND_SECONDS
-        while waiter.is_async and not self._is_releasing and time.monotonic() < self._stopped_at + patience:
+        while waiter.is_async and not self.is_releasing and time.monotonic() < self._stopped_at + patience:
             with self._lock:
                 busy = self._busy()
             if enclosing and not any(enclosing[-1] in call.lineage for call in busy):
                 break
             await waiter.sleep(0.05, unless=self.released)
-        if self._is_releasing:
+        if self.is_releasing:
             await waiter.result(self.released)
 
     async def halt(self, scope: Scope, waiter: Waiter) -> NoReturn:
@@ -148,12 +148,13 @@ class OpenCalls:
             self.released.set_result(self.ending)
 
     def _busy(self) -> list[Call]:
-        return [call for call in self._calls if call.running and not call.blocked]
+        return [call for call in self._calls if call.open_requests or (call.running and not call.blocked)]
 
-    def _release_if_idle(self, *, now: bool = False) -> None:
+    def release_if_idle(self, *, now: bool = False) -> None:
+        """Begin to store the ending, if there is one and nothing that must be recorded first is running."""
         with self._lock:
-            if self.ending is None or self._is_releasing or (not now and self._busy()):
+            if self.ending is None or self.is_releasing or (not now and self._busy()):
                 return
-            self._is_releasing = True
+            self.is_releasing = True
             ending = self._finalize(self.ending)
         self._release(ending)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from papayya._statuses import Outcome
 from papayya._util.clock import timestamp
-from papayya._util.threads import running_loop
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._matching import mismatch_check
 from papayya.durable._matching.call_arguments import Arguments
@@ -25,8 +24,11 @@ from papayya.durable._records import entries, failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.step_log import StepLog
 from papayya.durable._steps.step_call import AfterFailure, Call, Scope, Step
+from papayya.durable._steps.waiter import Waiter
 from papayya.durable.item_limits import NestedAgent
 from papayya.durable.types import TaskEntry
+
+_REUSED_NOTES = ("awaited", "part", "requests", "captured", "raw_reply")
 
 
 class Match(NamedTuple):
@@ -86,8 +88,7 @@ class StepMatcher:
         step: Step,
         arguments: Arguments,
         agents: tuple[NestedAgent, ...],
-        *,
-        blocking: bool,
+        waiter: Waiter,
     ) -> Match:
         """Identify a call, and find the record that serves it or the reason that it may not run."""
         key, key_notes = self._keys.choose(scope, step.label, arguments)
@@ -111,8 +112,9 @@ class StepMatcher:
             execution=entries.execution_of(recorded) if recorded and was_cut_off else uuid.uuid4().hex,
             generation=_next_generation(recorded),
             made_at=self.order.seconds,
-            blocking=blocking,
-            blocks_loop=blocking and running_loop() is not None,
+            blocking=not waiter.is_async,
+            blocks_loop=waiter.blocks_loop,
+            thread=waiter.thread,
             concurrent=concurrent,
         )
         is_served = entries.can_serve(recorded)
@@ -159,6 +161,10 @@ class StepMatcher:
             rejected = self._amend(results, CallNotes(objected=True))
             return [*self.set_passed(sorted(names), False), *rejected]
 
+    def make_good(self, names: Iterable[str]) -> list[TaskEntry]:
+        """Stop counting the outcomes of LLM steps whose question has been answered since."""
+        return self._amend([name for name in names if name in self._log.setbacks], CallNotes(superseded=True))
+
     def supersede(self) -> list[TaskEntry]:
         """When the item completes, stop counting the failed and rejected calls that it did not make again."""
         return self._amend(sorted(self._due_to_rerun), CallNotes(superseded=True))
@@ -203,7 +209,7 @@ class StepMatcher:
             completed_at=timestamp(),
             attempt=1,
             cost_usd=None if entry.cost_priced and entry.cost_usd is None else 0.0,
-            call=call.notes(CallNotes(awaited=notes.awaited, part=notes.part)),
+            call=call.notes(CallNotes.view({name: getattr(notes, name) for name in _REUSED_NOTES})),
         )
 
     def _refusal(self, call: Call, step: Step) -> Ending | None:

@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from papayya._ledger.limits.run_budget import LOST, UNMADE
 from papayya._statuses import Outcome
 from papayya._util.introspection import is_async, name_of
 from papayya._util.log import logger
-from papayya.durable._attempt.backend import Backend
+from papayya.durable import active_context
+from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._outcomes.inspectors import SEVERITY, Check, CheckVerdict, Verdict
 from papayya.durable._outcomes.llm_judge import Judge
-from papayya.durable._records.step_usage import FREE, bill_for
-from papayya.durable._steps.step_call import Call
 from papayya.durable._steps.waiter import Waiter
-from papayya.models.provider_errors import was_free
-from papayya.models.reply_reader import Reply, read_reply
 
 
 def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
@@ -28,19 +24,18 @@ def as_checks(checks: Sequence[Check] | None) -> tuple[Check, ...]:
 
 
 class CheckRunner:
-    """Runs the checks of one call, and keeps count of their errors and of what their judges used."""
+    """Runs the checks of one call, and counts their errors. Their model requests go on the call's meter."""
 
-    def __init__(self, backend: Backend, item: str, call: Call, waiter: Waiter) -> None:
-        self._backend, self._item, self._call, self._waiter = backend, item, call, waiter
+    def __init__(self, meter: CallMeter, waiter: Waiter) -> None:
+        self._meter, self._item, self._waiter = meter, meter.attempt.id, waiter
         self.errors = 0
-        self.replies: list[Reply] = []
-        """The replies of the judges' models, for pricing."""
 
     async def apply(self, checks: Sequence[Check], result: Any, verdict: Verdict) -> Verdict:
         """The worst of `verdict` and the checks' verdicts. A check that raises is logged and skipped."""
         for check in checks:
             try:
-                said = await self._judge(check, result) if isinstance(check, Judge) else check(result)
+                with active_context.checking(self._meter):
+                    said = await self._judge(check, result) if isinstance(check, Judge) else check(result)
                 if said is not None and not isinstance(said, CheckVerdict):
                     raise TypeError(f"a check returns None or a CheckVerdict, not {type(said).__name__}")
             except Exception as error:
@@ -56,19 +51,13 @@ class CheckRunner:
         """Ask a judge, if it samples this item. Its call is reserved and billed like a step's own."""
         if not judge.samples(self._item):
             return None
-        call, waiter = self._call, self._waiter
+        meter, waiter = self._meter, self._waiter
         ask = await judge.prepare(waiter)
-        if not await waiter.result(self._backend.reserve_budget(call, f"judge:{judge.name}")):
-            raise RuntimeError("the item's run has stopped, and makes no more model calls")
-        call.bill = LOST
+        await meter.ask_again(waiter, f"judge:{judge.name}")
         try:
             response = await judge.consult(ask, result, waiter)
         except Exception as error:
-            call.bill = UNMADE if was_free(error) else LOST
+            meter.note_error(error)
             raise
-        if isinstance(response, str):
-            call.bill = FREE
-        else:
-            self.replies.append(read_reply(response))
-            call.bill = bill_for(self.replies[-1])
+        meter.note_result(response, is_free=isinstance(response, str))
         return judge.verdict(response)

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 
 from papayya._serialization.arrays import is_instance, is_table
-from papayya.models.reply_reader import field
+from papayya.models._protocols.fields import field
 
 _MAX_DEPTH = 8
 _EMBEDDING_NAME = re.compile(r"(embeddings?|(^|_)(emb|embed)s?)(_?(vectors?|values|\d+))?$", re.I)

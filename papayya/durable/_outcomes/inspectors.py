@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from papayya._statuses import Outcome
 from papayya.durable._outcomes.embedding_check import has_degenerate_embedding, is_empty_array
-from papayya.models.reply_reader import Reply, is_unfinished
+from papayya.models._protocols.readings import Reply, is_unfinished
 
 SEVERITY: dict[str, int] = {Outcome.OK: 0, Outcome.DEGRADED: 1, Outcome.FAILED: 2}
 EMPTY_NONE = "empty_none"
@@ -56,9 +56,9 @@ def worst(statuses: Iterable[str]) -> str:
     return max(statuses, key=lambda status: SEVERITY.get(status, 0), default=Outcome.OK.value)
 
 
-def inspect_result(result: Any, reply: Reply, *, allow_empty: bool, allow_none: bool) -> Verdict:
+def inspect_result(result: Any, bad_reply: str | None, *, allow_empty: bool, allow_none: bool) -> Verdict:
     """Degraded if the model's reply is unusable, the result is empty, or an embedding in it is all zeros."""
-    reason = _reply_problem(reply, allow_empty)
+    reason = bad_reply
     if not (reason or allow_empty or (allow_none and result is None)):
         reason = _emptiness(result)
     if not reason and has_degenerate_embedding(result):
@@ -66,7 +66,8 @@ def inspect_result(result: Any, reply: Reply, *, allow_empty: bool, allow_none: 
     return Verdict(Outcome.DEGRADED, reason) if reason else OK
 
 
-def _reply_problem(reply: Reply, allow_empty: bool) -> str | None:
+def reply_problem(reply: Reply, *, allow_empty: bool) -> str | None:
+    """The reason that a model's reply is unusable, if it is."""
     if reply.refused or (reply.stop_reason or "").lower() == "refusal":
         return "refusal"
     if is_unfinished(reply.stop_reason):

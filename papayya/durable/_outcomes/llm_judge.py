@@ -16,9 +16,9 @@ from papayya._util.threads import in_thread, io_loop
 from papayya.durable._outcomes.inspectors import CheckVerdict
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.models import providers
+from papayya.models._protocols.recognition import read_reply
 from papayya.models._wire.stream_assembly import as_completion
 from papayya.models.interface import Model, ModelRequest
-from papayya.models.reply_reader import read_reply
 
 MAX_JUDGED_CHARACTERS = 50_000
 
@@ -67,7 +67,7 @@ class Judge:
 
     def _ask(self, model: Model, prompt: str) -> Any:
         asked = model.get_response(ModelRequest([{"role": "user", "content": prompt}]))
-        response = io_loop().submit(asyncio.wait_for(asked, self.timeout)).result()
+        response = io_loop().submit(asyncio.wait_for(asked, self.timeout), with_context=True).result()
         return as_completion(response, providers.name_of(model))
 
     async def consult(self, ask: Callable[[str], Any], result: Any, waiter: Waiter) -> Any:
@@ -118,8 +118,7 @@ def llm_judge(
 
     Args:
         name: Names the judge in reasons and logs.
-        model: A model's name, a `Model`, or a function from a prompt to text. If the function returns the
-            provider's whole response instead of text, the judge's cost is counted too.
+        model: A model's name, a `Model`, or a function from a prompt to text or to a provider's response.
         rubric: What a good result is like, in plain words.
         sample_rate: The share of items to judge, from 0 to 1. The item's id decides whether it is sampled.
         timeout: Seconds to wait for the model, up to an hour.
@@ -130,7 +129,7 @@ def llm_judge(
 
     Example:
         ```python
-        polite = papayya.llm_judge(name="tone", model="gpt-4o-mini", rubric="The reply is polite.")
+        polite = papayya.llm_judge(name="tone", model="gpt-6-luna", rubric="The reply is polite.")
 
 
         @papayya.agent(checks=[polite])

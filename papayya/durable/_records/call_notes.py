@@ -74,16 +74,41 @@ class CallNotes(Notes):
     fenced: bool = False
     """The step was part of a streak that paused the item. It counts towards no later streak."""
     superseded: bool = False
-    """The step was due to run again, but the item completed without it. Its outcome no longer counts."""
+    """Its outcome no longer counts. The item completed without running it again, or asked another model."""
     disputed: bool = False
     """The item has already parked over a mismatch with this entry. A resume overrules the mismatch."""
 
     usage: Sequence[dict[str, Any]] | None = None
-    """What each model call used, kept while the step has no price so that it can be priced later."""
+    """What each model call that has no price used, kept so that it can be priced later."""
+    uncertain: int = 0
+    """How many requests broke off, and may have been billed for more than is known."""
     unpriced: str | None = None
     """The model that has no price."""
     conceded: bool = False
-    """The item has already paused because this step has no price. A resume overrules that fence."""
+    """The step's unknown cost does not pause the item. It has done so once, or is due to a passing fault."""
+
+    requests: Sequence[Any] = ()
+    """What each model request said, and what was answered. See `Transcript`."""
+    bad_reply: str | None = None
+    """What was wrong with a model's reply. It is the root cause if the step or its caller then fails."""
+    captured: bool = False
+    """The step is a request that was made between steps. Its result is the provider's response."""
+    raw_reply: Sequence[Any] | None = None
+    """The bytes of a reply, where a resume needs them. See `RawReply`."""
+    replaces: str | None = None
+    """The label of the receipts whose costs this entry includes."""
+
+    # A receipt records one model request of a step that has not ended. It is marked as `started`.
+    receipt_of: str | None = None
+    """The step's key."""
+    receipt_step: str | None = None
+    """The step's numbered label."""
+    charge: dict[str, Any] | None = None
+    """What the request cost. See `Charge`."""
+    fingerprint: str | None = None
+    """A digest of the request's address and body."""
+    try_number: int = 0
+    """Which of the step's tries made the request, counting from 0."""
 
     joins: Sequence[str] = ()
     """The ids of the nested agents that the step was called in. See `NestedAgent`."""

@@ -12,6 +12,7 @@ from papayya._serialization import values
 from papayya._statuses import ItemStatus, Outcome
 from papayya._util.clock import timestamp
 from papayya.durable._records.call_notes import call_notes
+from papayya.durable._records.transcript import ModelRequestRecord, requests_of
 from papayya.durable.types import TaskEntry
 
 
@@ -112,6 +113,8 @@ class StepRecord(TypedDict):
     cost_usd: float | None
     cost_priced: bool
     check_errors: int
+    requests: list[ModelRequestRecord]
+    """What the step sent to models, and what they answered."""
 
 
 class TenantRecord(TypedDict):
@@ -272,6 +275,7 @@ def step_record(entry: TaskEntry) -> StepRecord:
     failure = call_notes(entry).error
     record: Any = {name: getattr(entry, name, None) for name in StepRecord.__annotations__}
     record["error"] = values.decode(failure["message"]) if failure else None
+    record["requests"] = requests_of(entry)
     return record  # type: ignore[no-any-return]
 
 

@@ -65,7 +65,7 @@ def was_paid(entry: TaskEntry) -> bool:
 
 
 def nanos_of(entry: TaskEntry) -> int:
-    """The entry's cost in billionths of a dollar. It is 0 if the cost is unknown."""
+    """The entry's cost in billionths of a dollar. It leaves out any part that is unknown."""
     return round((entry.cost_usd or 0) * NANOS)
 
 

@@ -10,7 +10,7 @@ import pydantic_core
 from papayya._serialization import values
 from papayya._serialization.class_lookup import find_class, name_of
 from papayya.errors import message_of
-from papayya.models.provider_errors import error_code_of
+from papayya.models.provider_errors import error_code_of, explanation_of
 
 _STEPS = "_papayya_steps"
 
@@ -22,6 +22,8 @@ class Failure:
     error: str
     code: str
     traceback: str | None = None
+    root_cause: tuple[str, str] | None = None
+    """If a model's bad reply led to the failure, that step's numbered label and what was wrong."""
 
     @classmethod
     def of(cls, error: object) -> "Failure":
@@ -34,7 +36,7 @@ class Failure:
 
 def describe(error: BaseException) -> str:
     """The exception as `Type: message`."""
-    message = message_of(error)
+    message = explanation_of(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -19,16 +19,21 @@ from papayya.durable.types import RunCheckpoint, TaskEntry
 
 def step_row(entry: TaskEntry) -> step_rows.StepRow:
     """The row for an entry. Raises `EncodingError` if the entry cannot be stored."""
+    notes = call_notes(entry)
+    reason = notes.bad_reply if notes.error and notes.bad_reply else entry.outcome_reason
     return step_rows.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
-        outcome=None if call_notes(entry).started else cast(Outcome, entries.counted_outcome(entry)),
-        reason=entry.outcome_reason and entry.outcome_reason[: entries.REASON_CHARACTERS],
-        model=entry.llm_model if entry.cost_priced else call_notes(entry).unpriced,
+        outcome=None if notes.started else cast(Outcome, entries.counted_outcome(entry)),
+        reason=reason and reason[: entries.REASON_CHARACTERS],
+        model=entry.llm_model if entry.cost_priced else notes.unpriced,
         tokens=(entry.llm_total_tokens or 0) if entries.was_paid(entry) else 0,
         cost_nanos=entries.nanos_of(entry) if entry.cost_priced else None,
         entry=values.write(entries.encode_entry(entry), f"The result of step {entry.label!r}"),
         item_id=entry.item_id,
+        known_nanos=0 if notes.receipt_of else entries.nanos_of(entry),
+        is_receipt=notes.receipt_of is not None,
+        replaces=notes.replaces,
     )
 
 
@@ -69,11 +74,11 @@ def reprice_item(db: sa.Connection, id: str) -> item_rows.ItemRow:
     """Price those of the item's unpriced steps whose models now have a price, and charge them to its run."""
     row = item_rows.lock(db, id)
     for position, text in step_rows.unpriced(db, id):
-        entry = step_usage.repriced(read_entry(text))
-        step = step_row(entry)
-        if step.cost_nanos is not None:
-            row = step_rows.price(db, row, position, step)
-            run_budget.charge(db, row.run_id, call_notes(entry).label, step.cost_nanos)
+        before = read_entry(text)
+        if (entry := step_usage.repriced(before)) is not before:
+            added = entries.nanos_of(entry) - entries.nanos_of(before)
+            row = step_rows.price(db, row, position, step_row(entry), added)
+            run_budget.charge(db, row.run_id, call_notes(entry).label, added)
     return row
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from papayya._statuses import Outcome
 from papayya.durable._records import entries
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
@@ -30,6 +31,10 @@ class StepLog:
         self._lock = lock
         self._executions: dict[str, TaskEntry] = {}
         self._groups: dict[str, dict[str, TaskEntry]] = {}
+        self._receipts: dict[str, dict[str, TaskEntry]] = {}
+        """By the key of their step, and then by execution."""
+        self.setbacks: dict[str, TaskEntry] = {}
+        """The LLM steps that did not work and that no later request has made good, by numbered label."""
         self.latest: dict[str, TaskEntry] = {}
         """The latest entry of each call, by numbered label."""
         self.totals: dict[str | None, Totals] = collections.defaultdict(Totals)
@@ -55,6 +60,11 @@ class StepLog:
         with self._lock:
             return next(filter(fits, reversed(self._groups.get(group, {}).values())), None)
 
+    def receipts_of(self, key: str) -> list[TaskEntry]:
+        """The receipts of the step with this key, which an earlier attempt left unfinished."""
+        with self._lock:
+            return list(self._receipts.get(key, {}).values())
+
     def has_group(self, group: str) -> bool:
         """Whether this `Agent` run has recorded anything."""
         return group in self._groups
@@ -64,22 +74,44 @@ class StepLog:
     def newest_first(self) -> Iterator[TaskEntry]:
         return reversed(self._executions.values())
 
+    def receipts(self) -> list[TaskEntry]:
+        return [entry for of_step in self._receipts.values() for entry in of_step.values()]
+
     def add(self, entry: TaskEntry) -> TaskEntry:
         """Add an entry, or replace that of the same execution. Returns the entry that now counts."""
-        execution = entries.execution_of(entry)
+        execution, notes = entries.execution_of(entry), call_notes(entry)
+        if notes.receipt_of:
+            receipts = self._receipts.setdefault(notes.receipt_of, {})
+            self._count(entry, in_place_of=receipts.get(execution))
+            receipts[execution] = entry
+            return entry
+        for id, receipt in list(self._receipts.get(notes.key or "", {}).items()):
+            if receipt.label == notes.replaces:
+                self._count(None, in_place_of=self._receipts[notes.key or ""].pop(id))
         earlier = self._executions.get(execution)
         entries.add(self._executions, entry)
         entry = self.latest[entry.label] = self._executions[execution]
         notes = call_notes(entry)
-        added_nanos = entries.nanos_of(entry) - (entries.nanos_of(earlier) if earlier else 0)
-        for agent in (None, *notes.joins):
-            self.totals[agent].cost_nanos += added_nanos
-            if entry.kind == "llm":
+        self._count(entry, in_place_of=earlier)
+        if entry.kind == "llm":
+            for agent in (None, *notes.joins):
                 self.totals[agent].llm_steps.add(entry.label)
-        self.unpriced.pop(execution, None)
-        if not (entry.cost_priced or notes.conceded):
-            self.unpriced[execution] = entry
+            self.setbacks.pop(entry.label, None)
+            if notes.requests and not notes.group and entries.counted_outcome(entry) != Outcome.OK:
+                self.setbacks[entry.label] = entry
         if notes.group:
             entries.add(self._groups.setdefault(notes.group, {}), entry)
-        self.budgets_at_pause.update(notes.outgrown or {})
         return entry
+
+    def _count(self, entry: TaskEntry | None, *, in_place_of: TaskEntry | None) -> None:
+        if in_place_of is not None:
+            self.unpriced.pop(entries.execution_of(in_place_of), None)
+            for agent in (None, *call_notes(in_place_of).joins):
+                self.totals[agent].cost_nanos -= entries.nanos_of(in_place_of)
+        if entry is not None:
+            notes = call_notes(entry)
+            for agent in (None, *notes.joins):
+                self.totals[agent].cost_nanos += entries.nanos_of(entry)
+            if not (notes.conceded or entry.cost_priced):
+                self.unpriced[entries.execution_of(entry)] = entry
+            self.budgets_at_pause.update(notes.outgrown or {})

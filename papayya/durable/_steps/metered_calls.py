@@ -21,14 +21,12 @@ from papayya.durable._steps.retry_policy import retry_delay
 from papayya.durable._steps.step_call import Step
 from papayya.durable._steps.waiter import run_async
 from papayya.models import provider_errors
+from papayya.models._protocols.fields import field
 from papayya.models._wire.stream_assembly import as_completion, as_response
-from papayya.models.interface import Model, ModelRequest, ModelResponse
+from papayya.models.interface import TRY_SECONDS, Model, ModelRequest, ModelResponse, settings_identity
 from papayya.models.providers import NamedModel, check_model_name, name_of
-from papayya.models.reply_reader import field
 
 RETRIES = 2
-TRY_SECONDS = 1800
-"""The limit on one try. A server that keeps sending keep-alives would never trigger its client's timeout."""
 
 ModelCall = Callable[[], Awaitable[dict[str, Any]]]
 """One try. Its result has a chat completion's `model` and `usage`, and anything else to be recorded."""
@@ -59,7 +57,9 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
                 return await call()
         except Exception as error:
             if provider_errors.classify_provider_error(error) == "credit":
-                raise errors.CreditExhausted(credentials.shorten(errors.message_of(error), 1500)) from None
+                raise errors.CreditExhausted(
+                    credentials.shorten(provider_errors.explanation_of(error), 1500)
+                ) from None
             if (named := as_run_error(error, model)) is None or named is error:
                 raise
             raise named from None  # The original error may quote an API key.
@@ -69,7 +69,14 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
         return await own.make(label, name_of(model), key, try_once)
     if frame is not None and frame.item is not None:
         step = Step(
-            label=label, fn=try_once, kind="llm", key=key, retries=RETRIES, internal=True, snapshot=False
+            label=label,
+            fn=try_once,
+            kind="llm",
+            key=key,
+            retries=RETRIES,
+            internal=True,
+            snapshot=False,
+            returns_reply=True,
         )
         return dict(await run_async(partial(step_runner.execute, frame.item, step, (), {})))
     retried = 0
@@ -99,7 +106,8 @@ class MeteredModel:
         async def call() -> dict[str, Any]:
             return as_completion(await self._inner.get_response(request), self.model)
 
-        return as_response(await call_metered(self._label, self._inner, asdict(request), call))
+        asked = {**asdict(request), "model_settings": settings_identity(request.model_settings)}
+        return as_response(await call_metered(self._label, self._inner, asked, call))
 
 
 def as_run_error(error: Exception, asked: object) -> errors.RunaError | None:
@@ -109,7 +117,7 @@ def as_run_error(error: Exception, asked: object) -> errors.RunaError | None:
     model = name_of(asked)
     credentials.hide(field(asked, "_client", "api_key"))
     status = provider_errors.status_of(error)
-    text = credentials.shorten(errors.message_of(error), 1500) or type(error).__name__
+    text = credentials.shorten(provider_errors.explanation_of(error), 1500) or type(error).__name__
     named: errors.RunaError
     if field(error, "code") == "tool_use_failed":  # Groq rejects its model's bad call. A retry may work.
         return errors.ServiceUnavailable(

@@ -9,7 +9,7 @@ DEFAULT_RETRIES = 4
 MAX_RETRY_AFTER_SECONDS = 3600
 
 
-def retry_delay(error: Exception, *, retried: int, retries: int | None) -> float | None:
+def retry_delay(error: BaseException, *, retried: int, retries: int | None) -> float | None:
     """Seconds to wait before the next try, or `None` if the step has failed for good.
 
     `retried` counts the retries so far. `retries` is the step's option, where `None` asks for the default.

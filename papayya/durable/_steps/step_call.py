@@ -9,12 +9,11 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from papayya._ledger.limits.run_budget import UNMADE, Bill
 from papayya._serialization import values
 from papayya._util.introspection import hints_of, is_async, signature_of
 from papayya._util.threads import running_loop
@@ -22,10 +21,12 @@ from papayya.durable._outcomes.inspectors import Verdict
 from papayya.durable._records.call_notes import Awaited, CallNotes
 from papayya.durable.item_limits import NestedAgent
 from papayya.durable.types import TaskEntry
-from papayya.models.reply_reader import Reply
+from papayya.models._protocols.readings import Request
 
 RESERVED_PREFIX = "papayya."
 MAX_LABEL_LENGTH = 500
+STEP_MARK = "_papayya_step"
+"""The attribute by which a step's wrapper refers to itself. Other decorators copy it, and so do not."""
 
 AUTO: Any = object()
 """The default of `Step.snapshot`: store the call's arguments."""
@@ -41,8 +42,6 @@ class AgentRunPart:
     """Gives the data for `CallNotes.part`. Its argument is `False` if the step has only started."""
     variant: str | None = None
     """A replay reuses only an entry of the same variant."""
-    ceiling_nanos: int | None = None
-    """The most that the step's model call can cost, where that is known."""
     absorbs: Callable[[Exception], bool] | None = None
     """Whether a failure is the step's permanent result, as a tool's is once the model may have read it."""
 
@@ -62,6 +61,14 @@ class Step:
     repeatable: bool = True
     inline: bool = False
     key: Any = None
+    fallbacks: Sequence[Callable[..., Any]] = ()
+    """The functions to call in turn if the one before finds its model down, or is refused."""
+    captured: bool = False
+    """The step is a model request that was made between steps."""
+    is_visible: bool = False
+    """Its model requests are known to go through a transport that papayya sees, even with capture off."""
+    returns_reply: bool = False
+    """The function returns as soon as it has its last reply, so that reply needs no receipt."""
     internal: bool = False
     """The step is papayya's own. It may have a reserved label, and is not checked or taken for a repeat."""
     any_record: bool = False
@@ -155,6 +162,8 @@ class Scope:
     open: set["Call"] = field(default_factory=set)
     failures: dict[str, AfterFailure] = field(default_factory=dict)
     """The steps that failed here, and that the code may not have recovered from."""
+    failed_requests: dict[str, BaseException] = field(default_factory=dict)
+    """The error of each model request from here that has had all its retries, by its fingerprint."""
     _counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
     _lowest_free: dict[str, int] = field(default_factory=dict)
     _thread: int | None = None
@@ -238,7 +247,7 @@ class Call:
     blocks_loop: bool
     """It waits on a thread whose event loop is running, and so delays that loop's steps."""
     awaited: Awaited | None = None
-    thread: int = field(default_factory=threading.get_ident)
+    thread: int
     start_saved: Future[None] | None = None
     """The write that records that the call has started. See `ItemAttempt.save_start`."""
     permit: Future[None] | None = None
@@ -252,10 +261,10 @@ class Call:
     # What the current try has reported.
     verdict: Verdict | None = None
     """The outcome that the function set for itself."""
-    bill: Bill = UNMADE
-    """What is known of the cost of its latest model call."""
-    broken_reply: Reply | None = None
-    """What the try had used by the time that it failed, if its function can tell."""
+    hold: "Hold | None" = None
+    """An LLM step's claim on its run's cap, for a call that papayya may not see."""
+    open_requests: int = 0
+    """How many of its model requests are in flight."""
     inner_replies: list[Any] = field(default_factory=list)
     """In an LLM step, what the LLM steps inside it have returned."""
 
@@ -282,3 +291,22 @@ class Call:
             part = given.part or self.part.notes(not given.started)
             optional |= CallNotes(group=self.part.group, variant=self.part.variant, part=part)
         return vars(required | self.key_notes) | {name: note for name, note in vars(optional).items() if note}
+
+
+@dataclass(eq=False, kw_only=True)
+class Hold:
+    """A claim on a run's cap for one model call. The backend reserves money for it, and later settles it."""
+
+    call: Call
+    label: str
+    """Calls with one label are taken to cost alike."""
+    request: Request | None = None
+    """It is `None` if no request has been seen yet, so that only an estimate can be reserved."""
+    is_needed: bool = True
+    """If false, the run only has to be open. Money is reserved when the request is seen."""
+    follows_admission: bool = False
+    """The run was found to be open just now, when the call's estimate was admitted."""
+    blocks_loop: bool = False
+    thread: int | None = None
+    """The thread of the code that makes the request, which blocks that thread's loop if `blocks_loop`."""
+    is_settled: bool = False

@@ -7,13 +7,14 @@ the waiter blocks, so the coroutine never suspends and runs to its end in the ca
 import asyncio
 import concurrent.futures
 import contextlib
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from papayya._util.threads import result_of
+from papayya._util.threads import result_of, running_loop
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ class Waiter:
 
     def __init__(self, *, is_async: bool) -> None:
         self.is_async = is_async
+        self.thread = threading.get_ident()
+        self.blocks_loop = not is_async and running_loop() is not None
+        """The caller waits on a thread whose event loop is running, and so delays that loop's steps."""
 
     async def result(self, future: Future[T]) -> T:
         return await result_of(future) if self.is_async else future.result()
@@ -49,7 +53,7 @@ class Waiter:
     async def become_async(self) -> None:
         """Hand the rest of the work to the caller as an awaitable, as when a lambda returns a coroutine."""
         if not self.is_async:
-            self.is_async = True
+            self.is_async, self.blocks_loop = True, False
             await _suspend()
 
 

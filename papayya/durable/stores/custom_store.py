@@ -27,7 +27,16 @@ class CustomStore:
 
     def save_task(self, run_id: str, entry: TaskEntry) -> None:
         notes = call_notes(entry)
-        if notes.started or notes.error or notes.fenced or notes.objected:
+        if notes.receipt_of:  # The store could not remove it later, and would have its cost twice.
+            return
+        if (
+            notes.started
+            or notes.error
+            or notes.fenced
+            or notes.objected
+            or notes.captured
+            or notes.superseded
+        ):
             metadata = {**(entry.metadata or {}), _KEY: json.dumps(entry.call)}
             entry = dataclasses.replace(entry, metadata=metadata)
         self._store.save_task(run_id, entry)

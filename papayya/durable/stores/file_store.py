@@ -53,6 +53,10 @@ class FileStore:
             earlier = document["tasks"].get(execution)
             if earlier and call_notes(entries.decode_entry(earlier)).started:
                 del document["tasks"][execution]
+            if receipts := call_notes(entry).replaces:
+                document["tasks"] = {
+                    id: each for id, each in document["tasks"].items() if each["label"] != receipts
+                }
             document["tasks"][execution] = tree
             if document["item"]["item_id"] is None:
                 document["item"]["item_id"] = tree.get("item_id")

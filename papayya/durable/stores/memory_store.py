@@ -6,6 +6,7 @@ from typing import Any
 
 from papayya._util.clock import timestamp
 from papayya.durable._records import entries
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
 
@@ -34,7 +35,11 @@ class MemoryStore:
             checkpoint = self._touch(run_id)
             if checkpoint.item_id is None:
                 checkpoint.item_id = entry.item_id
-            entries.add(self._items[run_id][1], entry)
+            executions = self._items[run_id][1]
+            if receipts := call_notes(entry).replaces:
+                for id in [id for id, each in executions.items() if each.label == receipts]:
+                    del executions[id]
+            entries.add(executions, entry)
 
     def set_status(self, run_id: str, status: str, output: Any = None) -> None:
         """Store the item's status, with its output or error. Raises `RuntimeError` if it was not created."""

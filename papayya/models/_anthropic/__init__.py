@@ -1,1 +1,1 @@
-"""Anthropic's Messages protocol."""
+"""The built-in model for Anthropic's Messages protocol."""

@@ -1,4 +1,4 @@
-"""Prepares messages and JSON schemas for OpenAI's Chat Completions and Anthropic's Messages protocols."""
+"""Prepares messages and JSON schemas for the built-in models' requests."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ WRAPPER_KEY = "value"
 """Providers take only an object as an output schema, so any other type is asked for under this key."""
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_STRICT_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _DATA = ("const", "default", "enum", "examples")
 
 Schema = dict[str, Any]
@@ -29,6 +30,18 @@ def without_surrogates(value: Any) -> Any:
 def sendable_body(body: dict[str, Any]) -> dict[str, Any]:
     """A request's body without its `None` fields or any lone surrogates."""
     return {name: without_surrogates(value) for name, value in body.items() if value is not None}
+
+
+def with_extra_body(body: dict[str, Any], extra: dict[str, Any] | None) -> dict[str, Any]:
+    """The body with `ModelSettings.extra_body` applied."""
+    merged = dict(body)
+    for name, value in (extra or {}).items():
+        if isinstance(value, dict) and isinstance(body.get(name), dict):
+            value = with_extra_body(body[name], value)
+        elif name in ("tools", "include") and isinstance(value, list):
+            value = [*(body.get(name) or ()), *value]
+        merged[name] = value
+    return merged
 
 
 def with_valid_call_ids(
@@ -131,6 +144,18 @@ def is_closed(schema: Schema) -> bool:
         and (part.get("type") != "object" or ("properties" in part and not part.get("additionalProperties")))
         for part in subschemas({key: part for key, part in schema.items() if key != "discriminator"})
     )
+
+
+def as_strict(schema: Schema) -> Schema | None:
+    """The schema in the form that OpenAI's strict mode takes, or `None` if that mode cannot express it."""
+    fits = is_closed(schema) and all(
+        set(part.get("required", ())) == set(part.get("properties", ()))
+        and not part.keys() & {"oneOf", "allOf", "uniqueItems"}
+        and part.get("format", "date") in _STRICT_FORMATS
+        for part in subschemas(schema)
+    )
+    closed = {"additionalProperties": False}
+    return rewrite(schema, lambda part: part | closed if "properties" in part else part) if fits else None
 
 
 def schema_instruction(schema: Schema) -> str:

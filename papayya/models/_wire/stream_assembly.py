@@ -5,9 +5,10 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from papayya.errors import ModelBehaviorError
+from papayya.models._protocols.readings import Reply, is_unfinished
+from papayya.models._protocols.recognition import read_reply
 from papayya.models.interface import ConversationItem, ModelResponse, StreamDelta, Usage, usage_of
-from papayya.models.prices import cost_of
-from papayya.models.reply_reader import Reply, is_unfinished, read_reply
+from papayya.models.prices import has_price
 
 MAX_REPLY_CHARACTERS = 16 * 2**20
 
@@ -85,7 +86,7 @@ def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
     """The response as a chat completion, which is how an LLM step's result is read and priced."""
     usage, model = response.usage, response.model or asked_for
     # A deployment or a gateway may answer under another name. Use the name that has a price.
-    if model != asked_for and not _has_price(model) and _has_price(asked_for):
+    if model != asked_for and not has_price(model) and has_price(asked_for):
         model = asked_for
     choice = {"message": next(iter(response.output), {}), "finish_reason": response.stop_reason}
     completion: dict[str, Any] = {"id": response.response_id, "model": model, "choices": [choice]}
@@ -108,11 +109,17 @@ def as_response(completion: dict[str, Any]) -> ModelResponse:
 
 def usage_in(completion: dict[str, Any]) -> Usage:
     """The usage that a stored chat completion reports."""
-    reply = read_reply(completion)
-    counts = [reply.prompt_tokens, reply.completion_tokens, reply.total_tokens]
-    cached = [reply.cache_read_tokens, reply.cache_write_tokens]
-    return usage_of([completion.get("requests", 1), *(count or 0 for count in counts), *cached, 0])
+    return usage_from(read_reply(completion), completion.get("requests", 1))
 
 
-def _has_price(model: str) -> bool:
-    return cost_of(Reply(model=model, total_tokens=0)) is not None
+def usage_from(reply: Reply, requests: int = 1) -> Usage:
+    """What a reply used, with cached and reasoning tokens counted in, whatever its provider's habit."""
+    input, output = reply.input_tokens, reply.output_tokens
+    details = reply.cache_read_tokens, reply.cache_write_tokens, reply.reasoning_tokens
+    return usage_of([requests, input, output, max(input + output, reply.total_tokens or 0), *details])
+
+
+def usage_deltas(reply: Reply) -> list[StreamDelta]:
+    """A delta with the reply's usage, if it reports any."""
+    has_usage = reply.input_tokens or reply.output_tokens
+    return [StreamDelta(usage=usage_from(reply), model=reply.model)] if has_usage else []

@@ -167,7 +167,7 @@ class Call:
     """The little that `OpenSteps` reads of a call."""
 
     label = name = "work"
-    kind = arguments = None
+    kind = arguments = hold = None
     depth, blocking = 0, False
 
 
@@ -195,7 +195,7 @@ class World:
             timings=Timings(),
         )
         attempt = SimpleNamespace(policy=Policy(), fence_inputs=FenceInputs, on_worker=True)
-        budget = SimpleNamespace(has_run=False, close_reservation=lambda call: None)
+        budget = SimpleNamespace(has_run=False, close_call=lambda call: None, is_waiting=lambda call: False)
         self.reports = ReportSender(workflows, attempt, self.row)
         self.steps = OpenSteps(attempt, self.reports, budget)
         lease = SimpleNamespace(epoch=1)

@@ -45,7 +45,7 @@ def test_an_argument_wins_even_when_it_is_none():
         def helper(self): ...
 
     declared, overridden = Declared(), Declared(max_turns=None, tools=None, name="renamed")
-    assert (declared.max_turns, declared.tools, declared.model) == (3, [search], "gpt-5.4-nano")
+    assert (declared.max_turns, declared.tools, declared.model) == (3, [search], "gpt-6-luna")
     assert (overridden.max_turns, overridden.tools, overridden.name) == (None, [], "renamed")
     assert {phase: len(bound) for phase, bound in declared.bound_guardrails.items()} == {
         Phase.INPUT: 1,

@@ -13,7 +13,6 @@ import pytest
 import papayya
 from papayya.durable import MemoryStore
 from papayya.durable._outcomes.inspectors import inspect_result
-from papayya.models.reply_reader import Reply
 
 ZEROS, GOOD = [0.0] * 4, [0.0, 0.5, 0.0, 0.1]
 
@@ -28,7 +27,7 @@ class Document(pydantic.BaseModel):
 
 
 def reason(result, allow_empty=False):
-    return inspect_result(result, Reply(), allow_empty=allow_empty, allow_none=False).reason
+    return inspect_result(result, None, allow_empty=allow_empty, allow_none=False).reason
 
 
 SHAPES = {

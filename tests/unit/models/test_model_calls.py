@@ -57,6 +57,7 @@ def test_the_responses_api(provider):
     reply = {"id": "r", "object": "response", "model": "gpt-4o-mini", "status": "incomplete", "output": []}
     reply["incomplete_details"] = {"reason": "max_output_tokens"}
     provider.script = [{**reply, "usage": {"input_tokens": 1000, "output_tokens": 100, "total_tokens": 1100}}]
+    provider.has_responses = True
     create = openai.OpenAI(base_url=provider.url, api_key="test").responses.create
     entry = entry_for(create, kwargs={"model": "any", "input": "Hello?"})
 

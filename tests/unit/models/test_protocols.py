@@ -44,7 +44,7 @@ def test_every_setting_reaches_chat_completions(model):
     assert {
         name: value for name, value in model.requests[0].items() if name not in ("messages", "tools")
     } == {
-        "model": "gpt-5.4-nano",
+        "model": "gpt-6-luna",
         "stream": False,
         "temperature": 0.5,
         "top_p": 0.9,

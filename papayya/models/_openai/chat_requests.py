@@ -1,9 +1,9 @@
 """Writes a chat-completions request in the dialect of the server that it goes to."""
 
-import enum
 import re
 from typing import Any
 
+from papayya.models._openai.quirks import Quirk
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem, ModelRequest, forced_tool
 
@@ -12,35 +12,6 @@ EXTRAS = "chat_extras"
 
 _OPENAI_MODEL = re.compile(r"(openai/)?(gpt-(?!oss)|o\d|chatgpt|codex)", re.I)
 _MAX_ID_CHARACTERS = 40
-_REFUSED = r"un(supported|known|recognized|expected)|not (supported|permitted|allowed)|extra_forbidden"
-_FORMAT = r"response_format|json_schema|json mode|json_object|response mime type|invalid schema for response"
-
-
-class Quirk(enum.Enum):
-    """A way in which a server departs from OpenAI's protocol. The value matches the error that shows it."""
-
-    NO_STREAM_OPTIONS = r"stream_options|include_usage"
-    OTHER_LENGTH_NAME = rf"^(?=.*max_(completion_)?tokens)(?=.*({_REFUSED}))"
-    """It needs `max_tokens` where `max_completion_tokens` was sent, or the reverse."""
-    NO_PARALLEL_FLAG = r"parallel_tool_calls"
-    SHORT_IDS = r"with a length of 9"
-    """Tool call ids must be nine letters or digits."""
-    NEEDS_REASONING = r"missing .?reasoning_content|reasoning_content.* (must be passed back|is missing)"
-    """Every assistant message must have `reasoning_content`."""
-    NO_REASONING = rf"^(?=.*(reasoning_content|reasoning_details|extra_content))(?=.*({_REFUSED}))"
-    NO_NULL_CONTENT = r"content.{0,60}(<nil>|\bnull\b|\bnone\b|nonetype|must be a string|is required)"
-    NO_NAMED_CHOICE = r"invalid tool_choice|tool_choice.{0,60}(must be|expected) (a )?string"
-    """`tool_choice` cannot name a tool."""
-    ONE_SYSTEM_MESSAGE = r"system message must be at the beginning|one system message"
-    BARE_SCHEMAS = r"unknown name .{0,2}(additionalproperties|\$schema|title|exclusive)"
-    """Schemas cannot have keywords such as `additionalProperties` and `title`."""
-    NO_JSON_SCHEMA = _FORMAT
-    NO_RESPONSE_FORMAT = f"({_FORMAT})"
-    """It refuses even `json_object`. The brackets keep this from being an alias of `NO_JSON_SCHEMA`."""
-
-
-def quirks_shown_by(error: str) -> list[Quirk]:
-    return [quirk for quirk in Quirk if re.search(quirk.value, error[:4000], re.I | re.S)]
 
 
 def write_body(
@@ -65,13 +36,13 @@ def write_body(
         # Given a response format, vLLM and Ollama silently stop calling tools.
         formats = Quirk.NO_RESPONSE_FORMAT not in quirks and (is_openai or not request.tools)
         if formats and Quirk.NO_JSON_SCHEMA not in quirks:
-            body["response_format"] = {"type": "json_schema", "json_schema": _json_schema(schema, quirks)}
+            body["response_format"] = {"type": "json_schema", "json_schema": json_schema(schema, quirks)}
         else:
             body["response_format"] = {"type": "json_object"} if formats else None
             at = int(bool(request.system_instructions))
             messages.insert(at, {"role": "system", "content": request_cleanup.schema_instruction(schema)})
     body["messages"] = _messages(messages, server, quirks)
-    return request_cleanup.sendable_body(body)
+    return request_cleanup.sendable_body(request_cleanup.with_extra_body(body, settings.extra_body))
 
 
 def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
@@ -81,7 +52,7 @@ def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
         choice, tools = "required", [tool for tool in tools if tool.name == name]
     elif name:
         choice = {"type": "function", "function": {"name": name}}
-    described = [{**vars(tool), "parameters": _schema(tool.parameters, quirks)} for tool in tools]
+    described = [{**vars(tool), "parameters": sendable_schema(tool.parameters, quirks)} for tool in tools]
     return {
         "tools": [{"type": "function", "function": function} for function in described],
         "tool_choice": choice,
@@ -90,7 +61,7 @@ def _tools(request: ModelRequest, quirks: set[Quirk]) -> dict[str, Any]:
     }
 
 
-def _schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
+def sendable_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
     schema = {"properties": {}, **request_cleanup.inline_refs(schema)}
     if Quirk.BARE_SCHEMAS not in quirks:
         return schema
@@ -98,18 +69,14 @@ def _schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> Any:
     return request_cleanup.rewrite(schema, lambda part: {k: v for k, v in part.items() if k not in refused})
 
 
-def _json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str, Any]:
-    """The `json_schema` of a response format, which is strict if the schema allows that."""
-    strict = request_cleanup.is_closed(schema) and all(
-        set(part.get("required", ())) == set(part.get("properties", ()))
-        and not part.keys() & {"oneOf", "allOf", "uniqueItems"}
-        for part in request_cleanup.subschemas(schema)
-    )
-    if strict:
-        schema = request_cleanup.rewrite(
-            schema, lambda p: {**p, "additionalProperties": False} if "properties" in p else p
-        )
-    return {"name": "output", "strict": strict, "schema": _schema(schema, quirks)}
+def json_schema(schema: request_cleanup.Schema, quirks: set[Quirk]) -> dict[str, Any]:
+    """The fields of a response format, which is strict if the schema allows that."""
+    strict = None if Quirk.NO_STRICT_SCHEMA in quirks else request_cleanup.as_strict(schema)
+    return {
+        "name": "output",
+        "strict": strict is not None,
+        "schema": sendable_schema(strict or schema, quirks),
+    }
 
 
 def _messages(messages: list[ConversationItem], server: str, quirks: set[Quirk]) -> list[ConversationItem]:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from dataclasses import field as dataclass_field
 from typing import Any
 
-from papayya.models._chat_completions.chat_requests import EXTRAS
-from papayya.models._wire.stream_assembly import BrokenReply, check_size
-from papayya.models.interface import StreamDelta, Usage, usage_of
-from papayya.models.reply_reader import field, is_unfinished
+from papayya.models._openai.chat_requests import EXTRAS
+from papayya.models._protocols import chat
+from papayya.models._protocols.fields import field
+from papayya.models._protocols.readings import is_unfinished
+from papayya.models._wire.payloads import raise_if_error
+from papayya.models._wire.stream_assembly import BrokenReply, check_size, usage_deltas
+from papayya.models.interface import StreamDelta
 
 _THINK, _END_THINK = "<think>", "</think>"
 
@@ -36,24 +39,26 @@ class ChatReader:
         self._details: list[Any] = []
         self._buffer = ""
         self._begun = self._skipped_thinking = self._refused = False
+        self._has_ended = False
+        """The response is whole, or its usage came last, so it has ended even if it gave no reason."""
         self._characters = 0
         self._last = StreamDelta()
 
     def read(self, chunk: Any, *, whole: bool) -> Iterator[StreamDelta]:
         """Yield the deltas in a chunk. With `whole`, the chunk is the entire response."""
-        if isinstance(chunk, list) and len(chunk) == 1:  # Gemini wraps an error in a list.
-            chunk = chunk[0]
         choice = field(chunk, "choices", 0)
-        reported = field(chunk, "usage") or field(chunk, "x_groq", "usage") or field(choice, "usage")
-        if usage := _usage(reported):
-            yield StreamDelta(usage=usage, model=_text(field(chunk, "model")) or self._last.model)
-        _raise_if_error(chunk, choice, whole)
+        if whole or field(chunk, "usage") or field(chunk, "x_groq") or field(choice, "usage"):
+            yield from usage_deltas(chat.read_reply(chunk))
+        raise_if_error(chunk, is_error=field(choice, "finish_reason") == "error")
+        if whole and not isinstance(field(chunk, "choices"), list):
+            raise BrokenReply(f"the reply is no chat completion, so check the base URL: {str(chunk)[:200]}")
+        self._has_ended = whole or (self._characters > 0 and chat.has_only_usage(chunk))
         last = self._last
         last.response_id = last.response_id or _text(field(chunk, "id")) or None
         last.model = last.model or _text(field(chunk, "model")) or None
         if not is_unfinished(last.stop_reason):  # A gateway may follow `length` with a `stop` of its own.
             reason = _text(field(choice, "finish_reason"))
-            last.stop_reason = reason or last.stop_reason or ("stop" if whole else None)
+            last.stop_reason = reason or last.stop_reason
         message = field(choice, "delta")
         # Some servers end a stream with the whole message again, and some send only that.
         if whole or not (message or self._characters):
@@ -70,13 +75,14 @@ class ChatReader:
         text = _content(field(message, "content")) + refusal
         self._characters += len(text) + len(reasoning) + len(_text(field(message, "reasoning")))
         check_size(self._characters)
-        if text := self._visible(text):
+        if text := chat.without_thinking(text) if whole else self._visible(text):
             yield StreamDelta(text=text)
 
     def finish(self) -> Iterator[StreamDelta]:
         """Yield the tool calls and the stop reason. Raises `BrokenReply` if the response had not ended."""
-        if self._last.stop_reason is None:
+        if self._last.stop_reason is None and not self._has_ended:
             raise BrokenReply("the stream ended before the response did")
+        self._last.stop_reason = self._last.stop_reason or "stop"
         if self._buffer.strip() and not self._buffer.lstrip().startswith(_THINK):
             yield StreamDelta(text=self._buffer)
         calls = [(call, text) for call in self._calls for text in _arguments(call.pieces)]
@@ -143,18 +149,6 @@ def _join_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
-def _raise_if_error(chunk: Any, choice: Any, whole: bool) -> None:
-    """Raise `BrokenReply` for an error in the body, which is how gateways report one under status 200."""
-    error = field(chunk, "error") or field(choice, "error")
-    if error or field(chunk, "object") == "error" or field(choice, "finish_reason") == "error":
-        error = error or chunk
-        code = str(field(error, "code"))
-        status = int(code) if code.isdecimal() and len(code) == 3 and code >= "400" else None
-        raise BrokenReply(_text(field(error, "message")) or str(error)[:500], status, error)
-    if whole and not isinstance(field(chunk, "choices"), list):
-        raise BrokenReply(f"the reply is no chat completion, so check the base URL: {str(chunk)[:200]}")
-
-
 def _arguments(pieces: list[str]) -> list[str]:
     """The JSON text of one call's arguments, or of several calls' if the server has run them together."""
     joined = _join_surrogates("".join(pieces)).strip()
@@ -184,20 +178,6 @@ def _json_values(text: str) -> list[tuple[str, Any]]:
         found.append((text[at:end], value))
         at = len(text) - len(text[end:].lstrip())
     return found
-
-
-def _usage(given: Any) -> Usage | None:
-    def count(*paths: str) -> int:
-        numbers = (field(given, *path.split(".")) for path in paths)
-        return next((int(n) for n in numbers if type(n) in (int, float) and 0 < n < 2**40), 0)
-
-    input, output = count("prompt_tokens", "input_tokens"), count("completion_tokens", "output_tokens")
-    # xAI and Gemini count reasoning in the total alone, and bill it as output.
-    output = max(output, count("total_tokens") - input)
-    read = count("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens")
-    written = count("prompt_tokens_details.cache_write_tokens")
-    reasoning = count("completion_tokens_details.reasoning_tokens", "reasoning_tokens")
-    return usage_of([1, input, output, input + output, read, written, reasoning]) if input or output else None
 
 
 def _content(content: Any) -> str:

@@ -1,0 +1,296 @@
+"""Tries, retries, inspects and commits one call of a step that no record serves."""
+
+import asyncio
+import functools
+import inspect
+import logging
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from papayya._redaction import credentials
+from papayya._serialization import previews
+from papayya._statuses import Outcome
+from papayya._util.clock import timestamp
+from papayya._util.introspection import is_async
+from papayya._util.log import logger
+from papayya._util.threads import post
+from papayya.durable import active_context
+from papayya.durable._attempt.backend import Retry
+from papayya.durable._attempt.body_runner import pause_for
+from papayya.durable._matching.call_arguments import Arguments
+from papayya.durable._metering import reply_verdicts
+from papayya.durable._metering.call_meter import CallMeter
+from papayya.durable._outcomes.custom_checks import CheckRunner
+from papayya.durable._outcomes.inspectors import OK, Check, Verdict, inspect_result
+from papayya.durable._records import failures
+from papayya.durable._records.call_notes import CallNotes
+from papayya.durable._records.entries import REASON_CHARACTERS
+from papayya.durable._records.step_usage import add_usage
+from papayya.durable._steps.retry_policy import retry_delay
+from papayya.durable._steps.step_call import Call, Scope, Step
+from papayya.durable._steps.waiter import Raised, Waiter
+from papayya.durable.types import TaskEntry
+from papayya.errors import EncodingError, NonRetriable, PapayyaError, RunaError, ServiceUnavailable
+from papayya.models import provider_errors
+from papayya.models._protocols.readings import Reply
+
+retry_log = logging.getLogger("papayya.retries")
+
+REFUSED = object()
+"""Takes the place of a result when the attempt stopped before the call could finish."""
+
+
+class Execution:
+    """The tries of one call."""
+
+    def __init__(
+        self, item: active_context.ItemHandle, step: Step, call: Call, arguments: Arguments, waiter: Waiter
+    ) -> None:
+        self._item, self._attempt = item, item._attempt
+        self._step, self._call, self._waiter = step, call, waiter
+        self._item_id = step.item_id or self._attempt.checkpoint.item_id
+        self._input = arguments.snapshot(step.snapshot) if self._item_id is not None else None
+        self._anonymous, self._states = arguments.anonymous, arguments.states
+        self._retry: Retry | None = None
+        self._retried = self._retried_by_library = 0
+        self._seconds = 0.0
+        self._setbacks = list(self._attempt.records.setbacks.values())
+        self.meter = CallMeter(self._attempt, call, step)
+        self._checker = CheckRunner(self.meter, waiter)
+        self.entry: TaskEntry | None = None
+        """What was committed. Only a result or a final failure leaves an entry."""
+        self.shown: Any = None
+        """The value to display as the result."""
+
+    async def run(self, fns: Sequence[Callable[[], Any]]) -> Any:
+        """Try until the call succeeds or fails for good. Returns a result, `Raised` or `REFUSED`.
+
+        `fns` are the step's function and then its fallbacks, each with the arguments bound.
+        """
+        attempt, call, waiter = self._attempt, self._call, self._waiter
+        self._warn_if_ambiguous()
+        if call.scope.call is not None:
+            await waiter.result(attempt.save_start(call.scope.call))
+        self.meter.begin_try()
+        while await attempt.calls.admit(call, self._retry, attempt.backend, waiter):
+            if not call.repeatable:
+                await waiter.result(attempt.save_start(call))
+            scope = Scope(call)
+            result = await self._try_each(fns, scope)
+            if call.blocked:
+                break
+            if not isinstance(result, Raised):
+                return await self._succeed(result)
+            assert isinstance(result.error, Exception)
+            if ending := pause_for(result.error):
+                self.meter.save()
+                attempt.stop(ending)
+                return result
+            failed_inside = failures.blamed_steps(result.error, attempt.id)
+            await attempt.save_amended(attempt.matcher.reopen(scope, failed_inside), waiter)
+            if (delay := self._retry_delay(result.error, has_failed_inside=bool(failed_inside))) is None:
+                return await self._fail(result.error)
+            await waiter.result(self.meter.save())
+            message = provider_errors.explanation_of(result.error)[:REASON_CHARACTERS]
+            self._retry = Retry(delay, type(result.error).__name__, message)
+            self._retried += 1
+            with active_context.logging_about(attempt, call.name):
+                retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
+            self.meter.begin_try()
+        return REFUSED
+
+    def _retry_delay(self, error: Exception, *, has_failed_inside: bool) -> float | None:
+        meter, retries = self.meter, self._step.retries
+        # An inner step has had its own retries, so by default the outer step does not multiply them.
+        is_spent = has_failed_inside or reply_verdicts.came_from_reply(meter, error)
+        if not meter.may_retry or (retries is None and is_spent):
+            return None
+        self._retried_by_library += reply_verdicts.library_retries(meter)
+        is_ours = isinstance(error, NonRetriable | PapayyaError | RunaError)
+        cause = error if is_ours else reply_verdicts.provider_fault(meter, error)
+        return retry_delay(cause, retried=self._retried + self._retried_by_library, retries=retries)
+
+    async def _try_each(self, fns: Sequence[Callable[[], Any]], scope: Scope) -> Any:
+        """Make one try: call the function, and each fallback in turn while the model is down or refuses."""
+        meter, failed = self.meter, []
+        for number, fn in enumerate(fns, 1):
+            result = await self._try_once(fn, scope, is_fallback=number > 1)
+            if len(fns) == 1 or self._call.blocked:
+                return result
+            if isinstance(result, Raised):
+                if not reply_verdicts.is_providers(meter, result.error):
+                    return result
+                failed.append(result)
+            elif number == len(fns) or not reply_verdicts.was_declined(meter):
+                return result
+        # Another try is worth making if any model may come back, and a pause if any lacks only credit.
+        for kind in ("transient", "credit"):
+            if found := [each for each in failed if _kind_of(each.error) == kind]:
+                return found[0]
+        return failed[-1]
+
+    async def _try_once(self, fn: Callable[[], Any], scope: Scope, *, is_fallback: bool) -> Any:
+        """Call the function once, and work out what that cost. Returns its result, or `Raised`."""
+        call, step, meter = self._call, self._step, self.meter
+        call.verdict, meter.returned = None, None
+        started, waited = time.monotonic(), meter.seconds_waited
+
+        def elapsed() -> float:
+            return time.monotonic() - started - (meter.seconds_waited - waited)
+
+        try:
+            if is_fallback:
+                await meter.ask_again(self._waiter)
+            with active_context.in_scope(self._item, scope, meter):
+                result = fn()
+            if inspect.isawaitable(result):
+                result = await self._await(result, scope, elapsed)
+            meter.note_result(result, is_free=any(result is inner for inner in call.inner_replies))
+            if step.timeout is not None and not call.awaited and elapsed() > step.timeout:
+                message = (
+                    "Step %r of item %s took longer than its timeout. It is sync, so its result is kept."
+                )
+                logger.warning(message, call.name, self._attempt.id)
+        except Exception as error:
+            raised = reply_verdicts.as_credit_error(meter, error) or error
+            meter.note_error(raised)
+            return Raised(raised)
+        finally:
+            call.inner_replies = []
+            self._seconds += elapsed()
+        return result
+
+    async def _await(self, awaitable: Any, scope: Scope, elapsed: Callable[[], float]) -> Any:
+        """Await what the function returned, under the step's timeout. A stop can interrupt the wait."""
+        call, timeout = self._call, self._step.timeout
+        call.awaited = "declared" if is_async(self._step.fn) else "hidden"
+        self._attempt.calls.awaited_steps.add(self._step.code_id)
+        call.blocks_loop = False
+        await self._waiter.become_async()
+        call.thread = threading.get_ident()
+        loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
+
+        timer: asyncio.TimerHandle | None = None
+
+        def expire() -> None:
+            if call.interrupt is not None and not limit.expired():
+                limit.reschedule(loop.time())
+
+        def check_timeout(seconds: float) -> None:
+            nonlocal timer
+            if (left := seconds - elapsed()) > 0:  # The step has spent some of the time waiting for its cap.
+                timer = loop.call_later(max(left, 0.01), check_timeout, seconds)
+            else:
+                expire()
+
+        if timeout is not None:
+            timer = loop.call_later(timeout, check_timeout, timeout)
+        try:
+            async with limit:
+                call.interrupt = functools.partial(post, loop, expire)
+                with active_context.in_scope(self._item, scope, self.meter):
+                    return await awaitable
+        except TimeoutError as error:
+            if limit.expired() and not call.blocked:
+                raise TimeoutError(f"Step {call.name!r} timed out after {timeout:g} seconds.") from error
+            raise
+        finally:
+            call.interrupt = None
+            if timer is not None:
+                timer.cancel()
+
+    async def _succeed(self, result: Any) -> Any:
+        """Inspect, check and commit a result. A result that cannot be stored fails the step."""
+        step, meter = self._step, self.meter
+        reply = meter.returned or Reply()
+        if step.kind != "llm" and reply.total_tokens is None:  # Any dict may have a key called "choices".
+            reply = Reply()
+        problem = None if step.internal else reply_verdicts.bad_reply(meter, reply)
+        verdict = self._call.verdict or (OK if step.internal else None)
+        if verdict is None:
+            allow_none = result is None and step.returns is type(None)
+            verdict = inspect_result(result, problem, allow_empty=step.allow_empty, allow_none=allow_none)
+        made_good = reply_verdicts.made_good(meter, self._setbacks)
+        if not step.internal and step.kind != "guardrail" and (applicable := self._checks()):
+            verdict = await self._checker.apply(applicable, result, verdict)
+        is_ok = verdict.status == Outcome.OK
+        try:
+            await self._commit(result, verdict, CallNotes(bad_reply=None if is_ok else problem))
+        except EncodingError as error:
+            return await self._fail(error)
+        if is_ok and made_good:
+            await self._attempt.save_amended(self._attempt.make_good(made_good), self._waiter)
+        self.shown = reply.text or (step.captured and reply.message.text) or result
+        return result
+
+    def _checks(self) -> list[Check]:
+        """The item's checks, then those of the enclosing nested agents. A shared check runs only once."""
+        applicable = list(self._attempt.limits.checks)
+        for agent in self._call.nested_agents:
+            applicable += [check for check in agent.limits.checks if check not in applicable]
+        return applicable
+
+    async def _fail(self, error: Exception) -> Raised:
+        """Commit a final failure."""
+        call, reason = self._call, failures.describe(error)[:REASON_CHARACTERS]
+        absorbed = bool(call.part and call.part.absorbs and call.part.absorbs(error))
+        # An unrepeatable step may run again only after the whole item has failed, never after a crash.
+        notes = CallNotes(error=failures.encode_exception(error), passed=absorbed or not call.repeatable)
+        if reply_verdicts.came_from_reply(self.meter, error):
+            notes |= CallNotes(bad_reply=reply_verdicts.bad_reply(self.meter))
+        await self._commit(None, Verdict(Outcome.FAILED, reason), notes)
+        if not absorbed:
+            failures.blame(error, self._attempt.id, call.name)
+            self._attempt.keep_failures(call.scope, [call.name])
+        return Raised(error)
+
+    async def _commit(self, result: Any, verdict: Verdict, notes: CallNotes) -> None:
+        call, checkpoint = self._call, self._attempt.checkpoint
+        charges, metered = await self.meter.totals(self._waiter)
+        own = CallNotes(incidental=self._states.incidental(), captured=self._step.captured)
+        entry = TaskEntry(
+            call.name,
+            result,
+            round(self._seconds * 1000),
+            timestamp(),
+            item_id=self._item_id,
+            input_snapshot=self._input,
+            output_snapshot=None if self._item_id is None or own.captured else previews.snapshot(result),
+            kind=call.kind,
+            partition_key=checkpoint.partition_key,
+            metadata=checkpoint.metadata,
+            outcome_status=verdict.status.value,
+            outcome_reason=verdict.reason,
+            agent_version=checkpoint.agent_version,
+            attempt=call.generation,
+            retry_count=self._retried,
+            check_errors=self._checker.errors,
+            call=call.notes(notes | own | metered),
+        )
+        if self._retry is not None:
+            reason = credentials.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
+            entry.retry_reason = reason[:REASON_CHARACTERS]
+        entry = add_usage(entry, charges, self.meter.returned if call.kind == "llm" else None)
+        saved = self._attempt.save(entry)
+        self.entry = entry
+        await self._waiter.result(saved)
+
+    def _warn_if_ambiguous(self) -> None:
+        call = self._call
+        if not self._anonymous or self._step.internal or not call.concurrent:
+            return
+        others = (other for other in self._attempt.calls.snapshot() if other is not call)
+        if any(other.scope is call.scope and other.label == call.label for other in others):
+            warnings.warn(
+                f"Concurrent calls of step {call.label!r} have no arguments to tell them apart, so after a "
+                "restart one could be given another's result. Pass what varies as an argument, or set key=.",
+                stacklevel=1,
+            )
+
+
+def _kind_of(error: BaseException) -> str:
+    is_down = isinstance(error, ServiceUnavailable)
+    return "transient" if is_down else provider_errors.classify_provider_error(error)

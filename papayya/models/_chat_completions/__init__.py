@@ -1,1 +1,0 @@
-"""OpenAI's chat-completions protocol, which most providers speak."""

@@ -1,0 +1,1 @@
+"""The built-in model for OpenAI's two protocols, chat completions and Responses."""
