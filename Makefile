@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+FRAMEWORKS := .venv-frameworks
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo demo-batch test test-unit test-integration test-e2e soak chaos test-live lint format bench api release-files constraints
@@ -20,13 +21,14 @@ demo-batch: $(VENV)/.base
 	@echo "To see what did not work, by cause: $(BIN)/papayya triage"
 	@echo "To open the Web UI, run $(BIN)/papayya dev and follow the link above."
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(FRAMEWORKS)/.ready
 	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit --numprocesses 2 $(ARGS)
 
+test-e2e: $(FRAMEWORKS)/.ready
 test-integration test-e2e: test-%: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest tests/$* --numprocesses 4 --dist worksteal $(ARGS)
@@ -37,7 +39,7 @@ soak: $(VENV)/.dev
 chaos: $(VENV)/.dev
 	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/e2e/chaos -rP --show-capture=stdout $(ARGS)
 
-test-live: $(VENV)/.live
+test-live: $(VENV)/.live $(FRAMEWORKS)/.ready
 	$(BIN)/pytest -m live $(ARGS)
 
 lint: $(VENV)/.dev
@@ -73,6 +75,8 @@ constraints:
 	build/pins/bin/python -m pip install --quiet --upgrade pip
 	build/pins/bin/python -m pip install --quiet --editable '.[all]' --group dev --group live
 	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
+	build/pins/bin/uv pip compile --quiet --upgrade --no-header --no-annotate pyproject.toml --group frameworks \
+		--output-file tests/e2e/frameworks/constraints.txt
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "papayya needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -84,4 +88,11 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev $(VENV)/.live: $(VENV)/.%: $(VENV)/.base
 	@$(INSTALL) --group dev --group $*
+	@touch $@
+
+# The other frameworks are large, and uv installs them in a tenth of pip's time.
+$(FRAMEWORKS)/.ready: $(VENV)/.dev tests/e2e/frameworks/constraints.txt
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(FRAMEWORKS)
+	@$(BIN)/uv pip install --quiet --python $(FRAMEWORKS) --constraint tests/e2e/frameworks/constraints.txt \
+		--editable . --group frameworks
 	@touch $@

@@ -3,6 +3,7 @@ import uuid
 
 import hypothesis
 import pytest
+from billing_provider import BillingProvider
 from projects import Project
 from provider import Provider
 from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
@@ -197,3 +198,14 @@ def model(provider, monkeypatch):
         monkeypatch.setenv(f"{maker}_BASE_URL", provider.url)
         monkeypatch.setenv(f"{maker}_API_KEY", "a-key-for-the-tests")
     return provider
+
+
+@pytest.fixture
+def billing(monkeypatch):
+    """A strict provider that keeps its own bill, behind every model's name."""
+    server = BillingProvider()
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -16,7 +16,7 @@ def refund(order: int) -> str:
 class Support(Agent):
     name = "support"
     instructions = "Help."
-    model = "gpt-4o-mini"
+    model = "gpt-6-luna"
     tools = [refund]
 """
 

@@ -202,10 +202,7 @@ def _note_if_inexact(db: sa.Connection, run: run_rows.RunRow, reservation: Reser
 
 def inexact_reason(label: str, unbounded: str) -> str:
     """Explain why a run may exceed its cap."""
-    return (
-        f"A request of step {label!r} {unbounded}, so its cost has no upper bound. Such calls are estimated "
-        "from the most expensive so far, and the last ones in flight may overshoot the cap."
-    )
+    return f"The last calls may overshoot the cap, because a request of step {label!r} {unbounded}."
 
 
 def mark_open_calls_lost(db: sa.Connection, row: item_rows.ItemRow) -> None:

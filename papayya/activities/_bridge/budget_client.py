@@ -161,7 +161,7 @@ class BudgetClient:
             if reservation.unbounded and bill.nanos is not None and reservation.run_id not in _inexact_runs:
                 _inexact_runs.add(reservation.run_id)
                 why = run_budget.inexact_reason(hold.label, reservation.unbounded)
-                logger.warning("The cap of run %s is not exact. %s", reservation.run_id, why)
+                logger.warning("Run %s: %s", reservation.run_id, why)
         if reservation is not None:
             self._settled.append((reservation, bill))
         return reservation is not None

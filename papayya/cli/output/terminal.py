@@ -49,7 +49,7 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, st
 
 
 def print_conversation(heading: str, messages: Iterable[Mapping[str, Any]], *, limit: int | None) -> None:
-    """Print a model call's messages under their roles. Each is cut to `limit` characters, if that is given."""
+    """Print a model call's messages under their roles. Each is cut to `limit` characters, if given."""
     say()
     print_heading(heading)
     for message in messages:

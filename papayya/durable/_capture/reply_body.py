@@ -35,8 +35,9 @@ class ReplyBody:
         return bytes(self._shown)
 
     @property
-    def is_stream(self) -> bool:
-        return self._splitter is not None
+    def is_object(self) -> bool:
+        """Whether the body is one JSON object, as far as its start shows."""
+        return self._shown[:100].lstrip().startswith(b"{")
 
     def feed(self, chunk: bytes) -> bytes:
         """Take the next chunk, and return what may be passed on now."""

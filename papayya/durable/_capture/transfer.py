@@ -35,7 +35,7 @@ class Transfer:
     @property
     def is_whole_json(self) -> bool:
         """Whether `response` is all that there is to the reply."""
-        return isinstance(self.response, dict) and self._body is not None and not self._body.is_stream
+        return isinstance(self.response, dict) and self._body is not None and self._body.is_object
 
     @property
     def has_ended_stream(self) -> bool:

@@ -133,7 +133,8 @@ def test_each_decision_reaches_its_own_call(each_project, model):
     sent = [json.loads(c["function"]["arguments"]) for c in model.requests[-1]["messages"][2]["tool_calls"]]
     assert sent == [{"amount": 2}, {"amount": 4}, {"amount": 8}, {}]
     logged = project.cli("logs", project.id).stdout
-    assert '{"amount": 8}' in logged and '{"amount": 6}' not in logged.partition("papayya.decision")[2]
+    table = logged.partition("\n\n")[0]
+    assert '{"amount": 8}' in table and '{"amount": 6}' not in table.partition("papayya.decision")[2]
 
 
 def test_a_signal_sent_with_no_process_up_reaches_the_caller_run_again(project, model):
@@ -226,6 +227,9 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             DROP INDEX papayya_decisions_unsent;
             ALTER TABLE papayya_decisions DROP COLUMN unsent;
             ALTER TABLE papayya_reservations DROP COLUMN ceiling_nanos;
+            ALTER TABLE papayya_runs DROP COLUMN refused_nanos;
+            ALTER TABLE papayya_runs DROP COLUMN inexact_reason;
+            ALTER TABLE papayya_runs DROP COLUMN exceeds_ceilings;
             UPDATE papayya_version SET version_num = '0001';
         """)
 

@@ -57,7 +57,7 @@ RECORDED = """
         subagents = [Runner.delegate, Till.handoff]
 
     # Every process dies the moment that it has committed one step.
-    execution = papayya.durable._steps.step_runner._Execution
+    execution = papayya.durable._steps.step_runner.Execution
     commit = execution._commit
 
     async def commit_and_die(*args, **kwargs):

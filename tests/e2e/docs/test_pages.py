@@ -15,7 +15,7 @@ from servers import free_port
 
 from papayya.worker._dev_server.binary import temporal_binary
 
-TESTED_BELOW = ("README", "client", "files", "runs", "server", "testing")
+TESTED_BELOW = ("README", "client", "files", "frameworks", "runs", "server", "testing")
 OTHER_PAGES = [
     page
     for page in PAGES

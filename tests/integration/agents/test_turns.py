@@ -27,7 +27,7 @@ def test_a_run_is_a_priced_item_with_a_trace(model, here):
     assert (run.status, run.output, run.error) == ("completed", "It is 5.", None)
     assert (run.usage.requests, run.usage.input_tokens, run.usage.total_tokens) == (2, 2000, 2200)
     assert [(c.name, c.arguments, c.output) for c in run.tool_calls] == [("add", '{"a": 2, "b": 3}', "5")]
-    llm = ("LLM", "gpt-5.4-nano")
+    llm = ("LLM", "gpt-6-luna")
     assert tree(run.trace.walk()) == [("Agent", "helper", llm, ("Tool", "add"), llm)]
     assert (run.trace.name, run.trace.status) == ("Helper", "ok") and "1100 tokens" in str(run.trace)
     assert json.loads(json.dumps(run.to_payload())) == {

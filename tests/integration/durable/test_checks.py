@@ -24,8 +24,10 @@ def test_a_named_judge_is_priced_and_counts_toward_budgets(here, provider, monke
     async def job(text):
         return await papayya.step(asyncio.sleep, label="echo")(0, text)
 
+    # Claude's request has a reply limit, so the cap must cover the most that the second call can cost.
+    cap = 2 * cost if "gpt" in model else cost + 0.024
     with pytest.raises(papayya.WorkloadPaused, match="budget"):
-        papayya.map(job, "abcdefgh", run_id=id, budget_usd=2 * cost, concurrency=4)
+        papayya.map(job, "abcdefgh", run_id=id, budget_usd=cap, concurrency=4)
 
     run = papayya.Papayya().runs.get(id)
     assert (len(provider.requests), run["degraded_count"], run["cost_usd"]) == (2, 2, pytest.approx(2 * cost))

@@ -77,7 +77,11 @@ def test_iter_stops_at_its_cap_even_if_the_loop_swallows_that(here, provider, as
     assert provider.asked == ["a", "b"]
 
 
-def test_a_refused_attempt_is_free_but_one_that_raised_after_its_answer_stays_charged(here, provider, ask):
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_refused_attempt_is_free_but_one_that_raised_after_its_answer_stays_charged(
+    here, provider, ask, monkeypatch, is_seen
+):
+    monkeypatch.setenv("PAPAYYA_CAPTURE", str(int(is_seen)))
     id, refusals = str(uuid.uuid4()), [error(429, headers={"Retry-After": "0"})] * 3
     provider.answer = lambda text: refusals.pop() if text == "b" and refusals else chat(text)
 
@@ -92,7 +96,9 @@ def test_a_refused_attempt_is_free_but_one_that_raised_after_its_answer_stays_ch
 
     run = papayya.Papayya().runs.get(id)
     assert "".join(provider.asked) == "abbbbcd"
-    assert (run["uncertain_calls"], run["uncertain_usd"]) == (1, pytest.approx(CALL_USD))
+    uncertain = 0 if is_seen else 1
+    assert (run["uncertain_calls"], run["uncertain_usd"]) == (uncertain, pytest.approx(uncertain * CALL_USD))
+    assert run["cost_usd"] == pytest.approx((4 - uncertain) * CALL_USD)
 
 
 @pytest.mark.parametrize(("client", "calls_each"), [("sqlite", 1), ("postgres", 2)], indirect=["client"])
@@ -125,7 +131,8 @@ def test_a_sync_call_in_an_async_body_does_not_wait_for_the_loop_that_it_blocks(
     assert len(provider.asked) == 20
 
 
-def test_calls_that_never_report_a_cost_do_not_go_on_under_a_cap(here, provider, ask):
+def test_calls_that_never_report_a_cost_do_not_go_on_under_a_cap(here, provider, ask, monkeypatch):
+    monkeypatch.setenv("PAPAYYA_CAPTURE", "0")
     parse = papayya.llm(lambda text: int(ask(text).id), label="parse")
     with pytest.raises(papayya.WorkloadPaused, match="3 calls such as 'parse' may have been billed"):
         papayya.map(

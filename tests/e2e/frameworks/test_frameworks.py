@@ -1,0 +1,68 @@
+"""The manual's examples of other frameworks, unchanged, against a provider that keeps its own bill."""
+
+import collections
+import json
+import threading
+from pathlib import Path
+
+import frameworks
+import pytest
+from billing_provider import Refuse, Say
+from manual import save_files
+from servers import until
+
+SCENARIO = Path(__file__).with_name("scenario.py")
+CALLS = 5
+DOLLARS_A_CALL = 0.08
+
+
+@pytest.mark.parametrize("library", ["litellm", "langgraph", "pydantic_ai", "openai_agents", "instructor"])
+def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budget(project, billing, library):
+    save_files("docs/frameworks.md", project.folder)
+    asked, killed = collections.Counter(), threading.Event()
+
+    def brain(turn):
+        way = "streamed" if turn.body.get("stream") else "plain"
+        asked[way] += 1
+        if asked[way] == 3:
+            killed.wait(200)
+            return Refuse(503)
+        tokens = 16_000 if turn.model.startswith("claude") else 160_000
+        if turn.tools and len(turn.results) < CALLS - 1:
+            return Say(calls=[("find_order", {"order": len(turn.results)})], tokens=tokens)
+        return Say('{"order": 7}' if library == "instructor" else "Order 7.", tokens=tokens)
+
+    billing.brain = brain
+    with frameworks.start(project, SCENARIO, library, project.id, **billing.env) as first:
+        until(
+            lambda: list(asked.values()) == [3, 3] or first.poll() is not None,
+            "each item's third request",
+            200,
+        )
+        first.kill()
+        killed.set()
+        assert list(asked.values()) == [3, 3], first.communicate()[1]
+    with frameworks.start(project, SCENARIO, library, project.id, **billing.env) as second:
+        printed, errors = second.communicate()
+
+    assert second.returncode == 0, errors
+    for result in json.loads(printed.splitlines()[-1]):
+        assert (result["paused"], result["answer"]) == ("budget", "Order 7.")
+        assert result["spent"] == pytest.approx(4 * DOLLARS_A_CALL, abs=0.005)
+    assert len({json.dumps(turn.body) for turn in billing.answered}) == len(billing.answered) == 2 * CALLS
+    items = project.client.items.list()
+    assert [(item["outcome"], item["cost_priced"]) for item in items] == [("ok", True)] * 2
+    assert sum(item["cost_usd"] for item in items) == pytest.approx(billing.bill, abs=1e-8)
+    for item in items:
+        labels = collections.Counter(
+            step["label"].partition("#")[0] for step in project.client.items.steps(item["id"])
+        )
+        assert labels == {
+            "llm": CALLS,
+            **({} if library in ("instructor", "litellm") else {"find_order": CALLS - 1}),
+        }
+        history = project.handle(item["id"], lambda handle: handle.fetch_history())
+        scheduled = [
+            event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events
+        ]
+        assert scheduled.count("llm") >= CALLS
