@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from papayya._fences import to_nanos
 from papayya._ledger.commands import replays
@@ -19,9 +19,10 @@ from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
 from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
-from papayya._util.threads import in_thread, resolve, running_loop
+from papayya._util.threads import in_thread, resolve
 from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legacy_elements
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
+from papayya.client._local_runs.event_loops import borrowed_loop
 from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.item_factory import host_item
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -39,8 +40,6 @@ from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.errors import CreditExhausted, ItemBusy, RunCancelled, Suspended, WorkloadPaused, WrongState
 from papayya.worker.connections import Connections
 from papayya.worker.shutdown import HostFailed
-
-T = TypeVar("T")
 
 _BUSY_PAUSE_SECONDS = 0.5
 _NO_OUTPUT = object()
@@ -163,18 +162,16 @@ class LocalRun:
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
         """Make a pass, and return each element's output. With `keep_going`, a failure gives its exception."""
         if concurrency > 1 or is_async(self._agent.fn):
-            work = self.run_async(elements, concurrency=concurrency, keep_going=keep_going)
-            return _off_loop(partial(asyncio.run, work))
+            with borrowed_loop() as run:
+                return list(run(self.run_async(elements, concurrency=concurrency, keep_going=keep_going)))
         run_sync(self.begin)
         results = []
-        # Elements that need an event loop share one, because an async client cannot move between loops.
-        runner = asyncio.Runner()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(run_sync, self.leave)
-            cleanup.callback(_off_loop, runner.close)
+            run = cleanup.enter_context(borrowed_loop())
             for element in self._until_interrupted(elements):
                 box = self._process_sync(element)
-                [result] = box if isinstance(box, list) else _off_loop(partial(runner.run, box))
+                [result] = box if isinstance(box, list) else run(box)
                 if isinstance(result, Raised) and self._is_fatal(result, keep_going):
                     raise result.error
                 results.append(result.error if isinstance(result, Raised) else result)
@@ -333,8 +330,3 @@ class LocalRun:
             self.progress.add(found.status, found.worst_outcome_status, 0)
             output = found.output
         return values.restore_classes(output, self._agent.hints.get("return"))
-
-
-def _off_loop(run: Callable[[], T]) -> T:
-    """Call something that runs an event loop, on another thread if this one already has its own."""
-    return run() if running_loop() is None else in_thread(run, name="papayya-map").result()

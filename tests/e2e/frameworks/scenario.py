@@ -3,15 +3,15 @@
 The test kills the first process. The second continues both items, which their budgets then park.
 """
 
-import concurrent.futures
 import importlib
+import inspect
 import json
 import sys
 
 import papayya
 
 sys.path.insert(0, ".")
-LIBRARY, PREFIX = sys.argv[1:]
+LIBRARY, RUN_ID = sys.argv[1:]
 example = importlib.import_module(f"with_{LIBRARY}")
 ROUNDS = 5
 """How many calls an item makes through a library that has no loop of its own."""
@@ -58,18 +58,33 @@ async def plain_litellm(question):
     return [await example.summarise(f"{question} {number}") for number in range(ROUNDS)][-1]
 
 
-def run(way):
-    fn = globals()[LIBRARY] if way == "streamed" else globals().get(f"plain_{LIBRARY}")
-    agent = papayya.agent(way, budget_usd=0.30)(fn) if fn else example.support
-    run_id, client = f"{PREFIX}-{way}", papayya.Papayya()
-    try:
-        papayya.map(agent, [way], run_id=run_id)
-    except papayya.WorkloadPaused as pause:
-        [item] = client.items.list(run_id=run_id)
+WAYS = {"plain": globals().get(f"plain_{LIBRARY}") or example.support, "streamed": globals()[LIBRARY]}
+
+
+async def call_async(way):
+    return await WAYS[way](way)
+
+
+def call(way):
+    return WAYS[way](way)
+
+
+def run():
+    return papayya.map(agent, list(WAYS), run_id=RUN_ID, concurrency=2)
+
+
+agent = papayya.agent(LIBRARY, budget_usd=0.30)(
+    call_async if inspect.iscoroutinefunction(WAYS["streamed"]) else call
+)
+try:
+    run()
+except papayya.WorkloadPaused:
+    client = papayya.Papayya()
+    parked = client.items.list(run_id=RUN_ID)
+    for item in parked:
         client.items.resume(item["id"], budget_usd=5)
-        [answer] = papayya.map(agent, [way], run_id=run_id)
-        return {"paused": pause.reason, "spent": item["cost_usd"], "answer": answer}
-
-
-with concurrent.futures.ThreadPoolExecutor() as pool:
-    print(json.dumps(list(pool.map(run, ["plain", "streamed"]))))
+    print(
+        json.dumps(
+            [[item["reason"], item["cost_usd"], answer] for item, answer in zip(parked, run(), strict=True)]
+        )
+    )

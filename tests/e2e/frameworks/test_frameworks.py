@@ -46,9 +46,8 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
         printed, errors = second.communicate()
 
     assert second.returncode == 0, errors
-    for result in json.loads(printed.splitlines()[-1]):
-        assert (result["paused"], result["answer"]) == ("budget", "Order 7.")
-        assert result["spent"] == pytest.approx(4 * DOLLARS_A_CALL, abs=0.005)
+    parked = ["budget", pytest.approx(4 * DOLLARS_A_CALL, abs=0.005), "Order 7."]
+    assert json.loads(printed.splitlines()[-1]) == [parked, parked]
     assert len({json.dumps(turn.body) for turn in billing.answered}) == len(billing.answered) == 2 * CALLS
     items = project.client.items.list()
     assert [(item["outcome"], item["cost_priced"]) for item in items] == [("ok", True)] * 2
@@ -66,3 +65,16 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
             event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events
         ]
         assert scheduled.count("llm") >= CALLS
+
+
+def test_beside_opentelemetry_and_through_httpx_gemini_and_instructor(make_project, billing):
+    billing.brain = lambda turn: "" if "response_format" in turn.body else "Hello."
+    with frameworks.start(make_project(), SCENARIO.with_name("neighbours.py"), **billing.env) as process:
+        printed, errors = process.communicate()
+
+    assert process.returncode == 0, errors
+    found = json.loads(printed)
+    labels, costs, retries = zip(*found["steps"], strict=True)
+    assert (found["spans"], found["said"], set(retries)) == (2, ["Hello."] * 2, {0})
+    assert labels == ("llm", "llm#2", "llm#3", "llm#4", "llm#5", "extract")
+    assert costs == pytest.approx([*billing.charges[:3], 0.00055, 0.00055, sum(billing.charges[3:])])

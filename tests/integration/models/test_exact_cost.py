@@ -261,3 +261,14 @@ def test_an_item_under_a_budget_that_shows_no_model_call_is_warned_about_once(
     )
     papayya.map(job, "ab", budget_usd=1 if limit == "cap" else None)
     assert caplog.text.count("saw no model call") == (limit in ("budget", "cap"))
+
+
+@sqlite_client
+def test_an_async_client_is_still_usable_in_the_next_map(client, billing, id):
+    shared = openai.AsyncOpenAI()
+
+    async def job(text):
+        return (await shared.responses.create(model="gpt-5.5", input=text)).output_text
+
+    assert [papayya.map(job, text, agent=id) for text in "ab"] == [["Hello."]] * 2
+    assert len(billing.charges) == 2

@@ -59,10 +59,6 @@ GEMINI_REPLY = {
         "promptTokenCount": 1000,
         "candidatesTokenCount": 100,
         "thoughtsTokenCount": 200,
-        "promptTokensDetails": [
-            {"modality": "AUDIO", "tokenCount": 600},
-            {"modality": "TEXT", "tokenCount": 400},
-        ],
     },
 }
 HOUR = {"cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}}
@@ -100,11 +96,16 @@ CASES = {
     "hosted tools": (RESPONSES, response("web_search_call", "file_search_call"), 8000 + 10_000 + 2500),
     "a hosted tool that has no price": (RESPONSES, response("code_interpreter_call"), None),
     "an image that has no price": (RESPONSES, response("image_generation_call"), None),
-    "audio and thoughts": (f"{GEMINI}:generateContent", GEMINI_REPLY, 600 + 400 * 0.3 + 300 * 2.5),
+    "audio": (
+        OPENAI,
+        chat("gpt-audio", prompt_tokens_details={"audio_tokens": 600}),
+        600 * 32 + 400 * 2.5 + 100 * 10,
+    ),
+    "thoughts": (f"{GEMINI}:generateContent", GEMINI_REPLY, 1000 * 0.3 + 300 * 2.5),
     "Gemini's stream": (
         f"{GEMINI}:streamGenerateContent?alt=sse",
         f"data: {json.dumps(GEMINI_REPLY)}\r\n\r\n".encode(),
-        600 + 400 * 0.3 + 300 * 2.5,
+        1000 * 0.3 + 300 * 2.5,
     ),
 }
 
