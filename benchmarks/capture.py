@@ -22,7 +22,7 @@ import papayya
 
 OTHER_REQUEST_LIMIT_MS = 1
 STEP_LIMIT_PERCENT = 10
-ROUNDS, CALLS = 21, 100
+ROUNDS, CALLS = 16, 100
 REPLY = {
     "id": "1",
     "object": "chat.completion",

@@ -24,9 +24,9 @@ ORDERS = {1042: {"item": "espresso machine", "paid": 240}, 1043: {"item": "paper
 def pick_model():
     """Use the provider whose key is set, or else the offline stand-in."""
     if os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL"):
-        return f"openai:{os.environ.get('MODEL', 'gpt-5.4-nano')}"
+        return f"openai:{os.environ.get('MODEL', 'gpt-6-luna')}"
     if os.environ.get("ANTHROPIC_API_KEY"):
-        return f"anthropic:{os.environ.get('MODEL', 'claude-haiku-4-5')}"
+        return f"anthropic:{os.environ.get('MODEL', 'claude-haiku-5-5')}"
     print("No API key is set, so an offline stand-in plays the model, at a made-up price.", file=sys.stderr)
     papayya.set_price(stand_in.MODEL, input=0.15, output=0.60)
     client = openai.AsyncOpenAI(base_url=stand_in.start(), api_key="none")

@@ -1,4 +1,4 @@
-"""An offline stand-in for a model: a chat-completions server that answers by keyword.
+"""An offline stand-in for a model: a server with OpenAI's protocols that answers by keyword.
 
 The other examples start it themselves when no API key is set. To use it for the tutorials, run it in
 a terminal of its own, and set the two variables that it prints:
@@ -49,17 +49,42 @@ def support(messages: list[dict]) -> dict:
     return {"tool_calls": [{"id": f"call_{len(messages)}", "type": "function", "function": function}]}
 
 
+def complete(request: dict) -> dict:
+    """Answer a request for a chat completion."""
+    prompt, limit = request["messages"][-1]["content"], request.get("max_completion_tokens", 1000)
+    said = support(request["messages"]) if "tools" in request else {"content": answer(prompt)}
+    words = said.get("content", "").split()
+    message = {"role": "assistant", **said, "content": " ".join(words[:limit])}
+    choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
+    usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words[:limit])}
+    return {"object": "chat.completion", "created": 0, "choices": [choice], "usage": usage}
+
+
+def respond(request: dict) -> dict:
+    """Answer a request to the Responses API, which today's models need for tools."""
+    messages = [
+        {"role": item.get("role", "tool"), "content": item.get("content") or item.get("output")}
+        for item in request["input"]
+    ]
+    completion = complete({**request, "messages": messages})
+    message, (tokens_in, tokens_out) = completion["choices"][0]["message"], completion["usage"].values()
+    calls = [
+        {"type": "function_call", "call_id": c["id"], **c["function"]} for c in message.get("tool_calls", ())
+    ]
+    text = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": message["content"]}],
+    }
+    usage = {"input_tokens": tokens_in, "output_tokens": tokens_out}
+    return {"object": "response", "status": "completed", "output": calls or [text], "usage": usage}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt, limit = request["messages"][-1]["content"], request.get("max_completion_tokens", 1000)
-        said = support(request["messages"]) if "tools" in request else {"content": answer(prompt)}
-        words = said.get("content", "").split()
-        message = {"role": "assistant", **said, "content": " ".join(words[:limit])}
-        choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
-        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words[:limit])}
-        reply = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": request["model"]}
-        body = json.dumps({**reply, "choices": [choice], "usage": usage}).encode()
+        reply = respond(request) if self.path.endswith("/responses") else complete(request)
+        body = json.dumps({"id": "stand-in", "model": request["model"], **reply}).encode()
         time.sleep(0.2)  # Imitate a real model's latency.
         self.send_response(200)
         self.send_header("Content-Type", "application/json")

@@ -22,16 +22,15 @@ PLANS = {"Acme Tools": "enterprise", "Birch Bakery": "starter", "Cobalt Labs": "
 USE_OPENAI = bool(os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL"))
 USE_ANTHROPIC = bool(os.environ.get("ANTHROPIC_API_KEY")) and not USE_OPENAI
 
-# Each client gets max_retries=0, because papayya does the retrying.
 if USE_ANTHROPIC:
     import anthropic
 
-    MODEL = os.environ.get("MODEL", "claude-haiku-4-5")
-    create = anthropic.Anthropic(max_retries=0).messages.create
+    MODEL = os.environ.get("MODEL", "claude-haiku-5-5")
+    create = anthropic.Anthropic().messages.create
 else:
     import openai
 
-    MODEL = os.environ.get("MODEL", "gpt-4o-mini") if USE_OPENAI else stand_in.MODEL
+    MODEL = os.environ.get("MODEL", "gpt-6-luna") if USE_OPENAI else stand_in.MODEL
     if not USE_OPENAI:
         print(
             "No API key is set, so an offline stand-in plays the model, at a made-up price.", file=sys.stderr
@@ -40,7 +39,6 @@ else:
     create = openai.OpenAI(
         base_url=None if USE_OPENAI else stand_in.start(),
         api_key=os.environ.get("OPENAI_API_KEY") or "none",
-        max_retries=0,
     ).chat.completions.create
 
 

@@ -10,6 +10,7 @@ from papayya import _runtime
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import digests
 from papayya._statuses import Outcome
+from papayya._util.display_text import cut
 from papayya.agents._json_data import as_data, as_text
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import Journal, key_for
@@ -97,7 +98,8 @@ def _describe(span: Span, entry: TaskEntry) -> None:
         span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
         if messages := conversation_of(requests_of(entry)):
             span.output |= {"reply": messages.pop()["text"]} if messages[-1]["role"] == "assistant" else {}
-            span.input = messages
+            # A tool's own span has its whole result.
+            span.input = [{**m, "text": cut(m["text"], 500)} if m["role"] == "tool" else m for m in messages]
         span.attributes.update(_given(operation=notes.operation, provider=notes.provider))
         span.attributes["response_model"] = entry.llm_model
         span.attributes.update(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)

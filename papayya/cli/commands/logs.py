@@ -31,11 +31,13 @@ def command(id: Id, json: Json = False, full: Full = False) -> None:
     for record in map(client.items.get, members):
         key = f" ({record['item_id']})" if record["item_id"] else ""
         print_heading(f"Item {record['id']}{key} of {record['agent']}: {record['status']}")
-        if steps := client.displays.steps(record["id"]):
+        steps, unfinished = client.displays.steps(record["id"])
+        if steps:
             print_table(map(_step_line, steps), ("step", "outcome", "time", "cost", "input", "result"))
-        for entry in steps:
+        for entry in (*steps, *unfinished):
             if requests := requests_of(entry):
-                heading = f"{entry.label}, to {requests[0]['model'] or 'its model'}"
+                name = f"{step} (not finished)" if (step := call_notes(entry).receipt_step) else entry.label
+                heading = f"{name}, to {requests[0]['model'] or 'its model'}"
                 print_conversation(
                     heading, conversation_of(requests), limit=None if full else MESSAGE_CHARACTERS
                 )

@@ -62,8 +62,9 @@ class Displays:
         row = self._read(item_rows.get, item)
         return bool(row and row.call_style)
 
-    def steps(self, item: str) -> list[TaskEntry]:
-        return entries.split(self._read(ledger_rows.load_entries, item))[0]
+    def steps(self, item: str) -> tuple[list[TaskEntry], list[TaskEntry]]:
+        """Return the entries of the item's steps that have ended, and those of the steps that have not."""
+        return entries.split(self._read(ledger_rows.load_entries, item))
 
     def count_replayable(self, request: ReplayRequest) -> int:
         check_choice("outcome", request.outcome, triage.OUTCOMES)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import frameworks
 import pytest
 from provider import chat, message
 from servers import TOOLS, conda_programs, free_port, until
@@ -118,7 +119,7 @@ class Capital:
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+@pytest.mark.parametrize("protocol", ["openai", "openai-responses", "anthropic"])
 def test_an_agent_on_a_real_model_plain_streamed_and_typed(here, llama_server, monkeypatch, protocol):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{llama_server}/v1")
     monkeypatch.setenv("ANTHROPIC_BASE_URL", llama_server)
@@ -141,9 +142,39 @@ def test_an_agent_on_a_real_model_plain_streamed_and_typed(here, llama_server, m
     assert "Paris" in plain.output and len(pieces) > 1 and "".join(pieces) == streamed.output == plain.output
     assert plain.usage.total_tokens == streamed.usage.total_tokens > 10
     agent = Geographer(output_type=Capital)
-    if protocol == "anthropic":  # There the server enforces no schema, and so small a model needs examples.
+    if protocol != "openai":  # There the server enforces no schema, and so small a model needs examples.
         for country, city in (("Italy", "Rome"), ("Norway", "Oslo")):
             agent.history.append({"role": "user", "content": question.replace("France", country)})
             agent.history.append({"role": "assistant", "content": f'{{"city": "{city}"}}'})
     typed = agent.run_sync(question)
     assert isinstance(typed.output, Capital), typed.error
+
+
+@pytest.mark.live
+def test_pydantic_ai_on_a_real_model_is_killed_and_continues(project, llama_server):
+    project.write("""
+        from pydantic_ai import Agent
+
+        papayya.set_price("smollm2", input=1, output=1)
+        geographer = Agent("openai-chat:smollm2", model_settings={"max_tokens": 100})
+
+        async def capitals(country: str):
+            first = await geographer.run(f"What is the capital of {country}?")
+            async with geographer.run_stream("And that of Italy?", message_history=first.all_messages()) as second:
+                answer = await second.get_output()
+            did(f"{first.output} {answer} {first.usage.total_tokens + second.usage.total_tokens}".replace("\\n", " "))
+            die_once()
+
+        papayya.map(capitals, ["France"], run_id=ID, budget_usd=1)
+    """)
+    for code in (-9, 0):
+        with frameworks.start(
+            project, "app.py", OPENAI_BASE_URL=f"{llama_server}/v1", OPENAI_API_KEY="none"
+        ) as process:
+            errors = process.communicate()[1]
+        assert process.returncode == code, errors
+
+    [before, after], [item] = project.effects, project.client.items.list()
+    assert before == after and "Paris" in before and item["tokens"] == int(before.split()[-1])
+    assert [step["label"] for step in project.client.items.steps(item["id"])] == ["llm", "llm#2"]
+    assert item["cost_usd"] == pytest.approx(item["tokens"] / 1e6)

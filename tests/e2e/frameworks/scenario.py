@@ -45,7 +45,7 @@ def instructor(question):
 async def litellm(question):
     for number in range(ROUNDS):
         messages = [{"role": "user", "content": f"{question} {number}"}]
-        stream = await example.litellm.acompletion("openai/gpt-6-luna", messages, stream=True)
+        stream = await example.litellm.acompletion("anthropic/claude-haiku-4-5", messages, stream=True)
         answer = "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
     return answer
 
