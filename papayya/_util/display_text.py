@@ -29,7 +29,7 @@ def dollars(amount: float | None, priced: bool = True) -> str:
     """Format a cost. `None` is a cost that is unknown, and `priced=False` one that is known in part."""
     if amount is None:
         return "unpriced"
-    digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6
+    digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6 if amount >= 1e-6 else 8
     return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
 
 

@@ -41,7 +41,7 @@ class Chat:
         ):
             return (
                 400,
-                f"Function tools with reasoning_effort are not supported for {body['model']}. Use /v1/responses.",
+                "Function tools with reasoning_effort are not supported here. Use /v1/responses.",
             )
         if "stream_options" in body and not body.get("stream"):
             return 400, "The 'stream_options' parameter is only allowed when 'stream' is enabled."

@@ -160,9 +160,10 @@ def test_pydantic_ai_on_a_real_model_is_killed_and_continues(project, llama_serv
 
         async def capitals(country: str):
             first = await geographer.run(f"What is the capital of {country}?")
-            async with geographer.run_stream("And that of Italy?", message_history=first.all_messages()) as second:
+            history = first.all_messages()
+            async with geographer.run_stream("And that of Italy?", message_history=history) as second:
                 answer = await second.get_output()
-            did(f"{first.output} {answer} {first.usage.total_tokens + second.usage.total_tokens}".replace("\\n", " "))
+            did(f"{[first.output, answer]} {first.usage.total_tokens + second.usage.total_tokens}")
             die_once()
 
         papayya.map(capitals, ["France"], run_id=ID, budget_usd=1)
