@@ -35,7 +35,7 @@ def hide(*secrets: str | None) -> None:
 
 def hide_named(settings: Mapping[str, str]) -> None:
     """Like `hide`, for the headers or environment variables whose names suggest a credential."""
-    hide(*(value.rpartition(" ")[2] for name, value in settings.items() if SECRET_NAME.search(name)))
+    hide(*(value.strip().rpartition(" ")[2] for name, value in settings.items() if SECRET_NAME.search(name)))
 
 
 def without_secrets(text: str) -> str:

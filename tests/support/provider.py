@@ -199,6 +199,8 @@ class _Handler(BaseHTTPRequestHandler):
             if event is HANG:
                 select.select([self.connection], [], [])
                 self.server.closed += 1
+            elif isinstance(event, bytes):
+                self.wfile.write(event)
             elif event is not BREAK:
                 name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
                 data = event if isinstance(event, str) else json.dumps(event)

@@ -83,6 +83,27 @@ def test_its_ledger_opens_whole_and_its_items_go_on(
     assert len(model.requests) == 2 + 2
 
 
+@each_release
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses"])
+def test_its_sessions_go_on_with_either_api(release, api, make_project, billing):
+    project = make_project()
+    (project.folder / ".papayya").mkdir()
+    with contextlib.closing(sqlite3.connect(project.folder / ".papayya/papayya.db")) as db:
+        db.executescript(read(release, "sqlite.sql"))
+    (project.folder / "ask.py").write_text(
+        "import papayya\n"
+        f"class Chat(papayya.Agent): name, model = 'chat', '{api}:gpt-5.5'\n"
+        "print(Chat().run_sync('And then?', session='chat').output)"
+    )
+    billing.brain = lambda turn: "Nothing more."
+
+    assert project.python("ask.py", **billing.env).strip() == "Nothing more."
+    [sent] = [turn.body for turn in billing.received]
+    said = sent["input" if api == "openai-responses" else "messages"]
+    assert [each["role"] for each in said][-3:] == ["user", "assistant", "user"]
+    assert "Hello" in json.dumps(said[-3])
+
+
 def positional(parameters):
     return parameters[: next((n for n, each in enumerate(parameters) if each[0] == "*"), len(parameters))]
 

@@ -33,6 +33,8 @@ class Reservation:
     """The most that the call can cost, if that is known in advance."""
     unbounded: str | None = None
     """Why it has no ceiling, in words that follow "the request"."""
+    beside: str | None = None
+    """The reservation that the call's step made for it before its request was seen. It does not count."""
     is_held: bool = True
     """If false, the call was made without money being set aside, so closing only charges for it."""
 
@@ -104,7 +106,7 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
     if stalled:
         marked = reservations.update().where(reservations.c.id.in_(stalled), ~reservations.c.stalled)
         db.execute(marked, {"stalled": True})
-    reserved, known = reserved_money(db, run.id), wanted.ceiling_nanos
+    reserved, known = reserved_money(db, run.id, without=wanted.beside), wanted.ceiling_nanos
     if known is None:
         known = _estimate(db, run.id, wanted.label)
     elif run.exceeds_ceilings:
@@ -138,12 +140,13 @@ def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int |
     return None if nanos is None else int(nanos)
 
 
-def reserved_money(db: sa.Connection, run_id: str) -> ReservedMoney:
+def reserved_money(db: sa.Connection, run_id: str, *, without: str | None = None) -> ReservedMoney:
     """Add up the run's reservations. Those of a dead host count as lost."""
     same_step = (estimates.c.run_id == reservations.c.run_id) & (estimates.c.label == reservations.c.label)
     each = sa.func.coalesce(reservations.c.ceiling_nanos, estimates.c.nanos)
     groups = reservations.c.lost, reservations.c.stalled, reservations.c.host_id, each
     query = sa.select(*groups, sa.func.count()).select_from(reservations.outerjoin(estimates, same_step))
+    query = query if without is None else query.where(reservations.c.id != without)
     total = ReservedMoney()
     found = db.execute(query.where(reservations.c.run_id == run_id).group_by(*groups)).all()
     alive = hosts.alive(db) if found else []

@@ -78,14 +78,13 @@ class BudgetClient:
         if (queue := self._queue) is None:
             return None
         self.close_settled()
-        if hold.request is not None:
-            queue.is_visible.setdefault(hold.label, True)
         answer = None if hold.follows_admission else await self._read_run()
         if answer is BudgetAnswer.GO or isinstance(answer, FenceViolation):
             return answer if isinstance(answer, FenceViolation) else None
 
         def is_needed() -> bool:
-            will_be_seen = not hold.is_needed or queue.is_visible.get(hold.label)
+            # An unrepeatable step is better refused before it starts than at its request.
+            will_be_seen = hold.call.repeatable and (not hold.is_needed or queue.is_visible.get(hold.label))
             is_cancelled = answer is BudgetAnswer.CANCEL
             return not (gave_up() or hold.is_settled) and bool(
                 hold.request or not will_be_seen or is_cancelled
@@ -96,7 +95,7 @@ class BudgetClient:
         self._waiting[hold.call] += 1
         try:
             # Skip the queue if this call blocks others that hold reservations. Waiting would deadlock.
-            skips_queue = _blocks_loop(hold) or _blocked_by(hold, is_impatient=False)
+            skips_queue = _blocks_loop(hold) or hold.beside in _reservations or _blocked_by(hold, 0)
             async with contextlib.nullcontext() if skips_queue else queue.lock:
                 return await self._ask_until_answered(hold, queue, is_needed)
         finally:
@@ -105,13 +104,12 @@ class BudgetClient:
     async def _ask_until_answered(
         self, hold: Hold, queue: _RunQueue, is_needed: Callable[[], bool]
     ) -> FenceViolation | None:
-        wanted, began = self._reservation_for(hold), time.monotonic()
+        wanted, began = self._reservation_for(hold), None
         while is_needed():
             queue.reservation_closed.clear()
-            is_impatient = hold.request is not None and time.monotonic() - began > _PATIENCE_SECONDS
-            answer = await self._write(
-                run_budget.reserve, wanted, _blocked_by(hold, is_impatient=is_impatient)
-            )
+            stalled = _blocked_by(hold, 0 if began is None else time.monotonic() - began)
+            answer = await self._write(run_budget.reserve, wanted, stalled)
+            began = began or time.monotonic()
             if isinstance(answer, FenceViolation):
                 return answer
             if answer is BudgetAnswer.GO:
@@ -148,12 +146,15 @@ class BudgetClient:
             ceiling_nanos=None if dollars is None else round(dollars * NANOS) + 1,
             unbounded=unbounded,
             is_held=is_held,
+            beside=own.id if hold.beside and (own := _reservations.get(hold.beside)) else None,
         )
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """Note how a call ended. Returns whether that has to be written. Any thread may call this."""
         hold.is_settled = True
         reservation = _reservations.pop(hold, None)
+        if hold.was_seen and self._queue is not None:
+            self._queue.is_visible.setdefault(hold.label, True)
         if bill.answered and self._queue is not None and self.is_capped:
             if hold.request is None:
                 self._queue.is_visible[hold.label] = False
@@ -210,19 +211,22 @@ def _blocks_loop(hold: Hold) -> bool:
     return hold.blocks_loop or hold.call.blocks_loop
 
 
-def _blocked_by(hold: Hold, *, is_impatient: bool) -> list[str]:
+def _blocked_by(hold: Hold, seconds_waited: float) -> list[str]:
     """The ids of the reservations that cannot close, or may not, while this call waits.
 
     They belong to the steps that enclose the call and, if it blocks an event loop, to that loop's steps.
+    Once it has had to wait, its own step's estimate is among them.
     """
     outer = hold.call.lineage[1:]
     thread = (hold.thread or hold.call.thread) if _blocks_loop(hold) else 0
-    if not (outer or thread or is_impatient):
+    if not (outer or thread or seconds_waited):
         return []
-    return [
-        reservation.id
-        for other, reservation in list(_reservations.items())
-        if other.call in outer
-        or thread in (other.thread, other.call.thread)
-        or (is_impatient and not other.request)
-    ]
+    is_impatient = hold.request is not None and seconds_waited > _PATIENCE_SECONDS
+
+    def is_blocked(other: Hold) -> bool:
+        if other is hold.beside:
+            return seconds_waited > 0
+        shares_loop = thread in (other.thread, other.call.thread)
+        return other.call in outer or shares_loop or (is_impatient and other.request is None)
+
+    return [reservation.id for other, reservation in list(_reservations.items()) if is_blocked(other)]

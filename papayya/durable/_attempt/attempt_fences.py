@@ -141,7 +141,8 @@ class AttemptFences:
             if notes.fenced or not entry.call:
                 return
             # Timers, and an agent's steps other than its model calls, neither extend nor end a streak.
-            is_neutral = notes.label == entries.SLEEP or (notes.group and entry.kind != "llm")
+            is_agents = notes.group or notes.as_tool
+            is_neutral = notes.label == entries.SLEEP or (is_agents and entry.kind != "llm")
             if entries.can_serve(entry) and self._log.latest[entry.label] is entry and not is_neutral:
                 if entries.counted_outcome(entry) == Outcome.OK:
                     return
@@ -159,7 +160,7 @@ class AttemptFences:
             budget = None if is_replaced else agent.limits.budget_nanos
             limit = agent.limits.pause_after_degraded or 0
         covers = agent.covers if agent else None
-        streak = list(filter(covers, itertools.islice(self._streak(set()), limit)))
+        streak = list(filter(covers, itertools.islice(_without_repeats(self._streak(set())), limit)))
         reason = streak[0].outcome_reason or streak[0].outcome_status if streak else None
         unpriced = None
         if budget is not None and (first := next(filter(covers, self._log.unpriced.values()), None)):
@@ -183,3 +184,14 @@ class AttemptFences:
         latest = next(filter(spent[0].covers, reversed(recorded)), None) if spent else None
         budgets = self._log.budgets_at_pause | {agent.name: self.limits.budget_nanos for agent in spent}
         return [entries.amend(latest, CallNotes(outgrown=budgets))] if latest else []
+
+
+def _without_repeats(streak: Iterable[TaskEntry]) -> Iterator[TaskEntry]:
+    """Count a failed model request once, however often a library sends it before it tries its fallback."""
+    failed: set[str | None] = set()
+    for entry in streak:
+        notes = call_notes(entry)
+        body = notes.requests[-1].get("body") if notes.captured and notes.error and notes.requests else None
+        if body is None or body not in failed:
+            failed.add(body)
+            yield entry

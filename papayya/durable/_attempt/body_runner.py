@@ -153,9 +153,10 @@ def _bad_reply_behind(attempt: ItemAttempt, error: BaseException) -> TaskEntry |
 async def _end(attempt: ItemAttempt, ending: Ending, waiter: Waiter) -> bool:
     """Stop the attempt and wait for its release. Returns `False` if it had already been stopped."""
     # Steps in flight get time to be recorded, unless waiting here would block them: they need this
-    # thread's event loop, or this code is itself inside a step.
+    # thread's event loop, running or not, or this code is itself inside a step.
     holds_loop = not waiter.is_async and running_loop() is not None
-    blocks_steps = holds_loop and any(call.awaited or not call.blocking for call in attempt.calls.snapshot())
+    on_loops = [call for call in attempt.calls.snapshot() if call.awaited or not call.blocking]
+    blocks_steps = not waiter.is_async and any(holds_loop or c.thread == waiter.thread for c in on_loops)
     first = attempt.stop(ending, now=blocks_steps or active_context.scope_in(attempt).call is not None)
     await waiter.result(attempt.released)
     return first

@@ -104,6 +104,9 @@ class OpenCalls:
                 self.ending = ending
             calls = list(self._calls)
         resolve(self.stopped, None)
+        for call in calls if now else ():
+            if call.open_requests and call.write_off is not None:
+                call.write_off()
         for call in calls:
             if call.permit is not None and (now or self.refuses(call.scope)):
                 resolve(call.permit, None)

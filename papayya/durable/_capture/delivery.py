@@ -28,6 +28,8 @@ class Delivery:
         self.interrupt: Callable[[], None] | None = None
         """Ends the receiver's wait for the next chunk, if it is async."""
         self.receiver: asyncio.Task[None] | None = None
+        self._being_handled = sys.exception()
+        """The exception whose `except` block made the request, if one did."""
         self._lock = threading.Lock()
         self._queue: collections.deque[bytes | Raised | None] = collections.deque()
         self._arrived: Future[None] = Future()
@@ -45,7 +47,10 @@ class Delivery:
 
     def close(self) -> None:
         if not self.is_closed:
-            self.was_interrupted = not isinstance(sys.exception(), GeneratorExit | None)
+            error = sys.exception()
+            self.was_interrupted = error is not self._being_handled and not isinstance(
+                error, GeneratorExit | None
+            )
             self.is_closed = True
             if self.interrupt is not None:
                 self.interrupt()

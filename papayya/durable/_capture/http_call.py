@@ -8,12 +8,14 @@ import contextlib
 import contextvars
 import dataclasses
 import json
+import re
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from papayya._redaction import credentials
 from papayya._serialization import digests
 from papayya._util.threads import set_within
+from papayya.durable._capture.loop_pools import spare_transport
 from papayya.models import provider_errors
 from papayya.models._protocols import chat, error_bodies, event_stream
 from papayya.models._protocols.readings import Request, Unbounded, WireProtocol
@@ -25,6 +27,9 @@ is_sending = contextvars.ContextVar("papayya_sending", default=False)
 
 _DRAIN_SECONDS = 0.1
 _ERROR_CHARACTERS = 20_000
+_ROUTING_HEADER = re.compile(
+    "model|deployment|provider|config|rout(e|ing)|tenant|backend|target|upstream|beta"
+)
 _KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms")
 
 _without_usage: set[str] = set()
@@ -75,11 +80,14 @@ class HttpCall:
         with contextlib.suppress(Exception):  # A request that cannot be read must still be sent.
             asked = asked if body is None else protocol.read_request(url.path.rstrip("/"), body)
         self.request = dataclasses.replace(asked, endpoint=endpoint, size=len(content))
-        self.fingerprint = digests.digest([endpoint, content.hex() if body is None else body])
+        self.fingerprint = digests.digest(
+            [endpoint, _routing(request), content.hex() if body is None else body]
+        )
         self.added_usage = False
         """The request was sent with a request for usage that its caller did not make."""
         self._response: Any = None
         self._chunks: Any = None
+        self._spare: Any = None
 
     @property
     def is_library_retry(self) -> bool:
@@ -120,6 +128,14 @@ class HttpCall:
 
     async def close(self, *, drain: bool = False) -> None:
         """Close the response. With `drain`, first read its end, so that its connection can be used again."""
+        spare, self._spare = self._spare, None
+        try:
+            await self._close_response(drain=drain)
+        finally:
+            if spare is not None:
+                await spare.aclose()
+
+    async def _close_response(self, *, drain: bool) -> None:
         if self._response is None:
             return
         with contextlib.suppress(Exception):
@@ -137,8 +153,7 @@ class HttpCall:
 
         `response` is what the body adds up to, if it came under status 200.
         """
-        credentials.hide_named(self.original.headers)
-        credentials.hide(self.original.url.params.get("key"))
+        self._hide_credentials()
         text = credentials.without_secrets(body[: 4 * _ERROR_CHARACTERS].decode(errors="replace"))
         said = error_bodies.read_error(response or text)
         status = said.status if head.status == 200 else head.status
@@ -152,11 +167,24 @@ class HttpCall:
         )
         return ProviderError(message, status, text[:_ERROR_CHARACTERS], kept, head.status)
 
+    def scrub(self, error: BaseException) -> None:
+        """Remove the request's credentials from a transport's exception, which may quote a bad header."""
+        if isinstance(error, self.library.HTTPError):
+            self._hide_credentials()
+            error.args = tuple(
+                credentials.without_secrets(a) if isinstance(a, str) else a for a in error.args
+            )
+
+    def _hide_credentials(self) -> None:
+        credentials.hide_named(self.original.headers)
+        credentials.hide(self.original.url.params.get("key"))
+
     async def _send(self, request: Any) -> Head:
         await self.close()
         with set_within(is_sending, True):
             if self._is_async:
-                response = await self._transport.handle_async_request(request)
+                self._spare = spare_transport(self.library, self._transport)
+                response = await (self._spare or self._transport).handle_async_request(request)
             else:
                 response = self._transport.handle_request(request)
         self._response, response.request = response, self.original
@@ -178,7 +206,8 @@ class HttpCall:
             or self.request.endpoint in _without_usage
         ):
             return None
-        if (body := chat.asking_for_usage(self._body)) is None:
+        # OpenRouter always reports usage, so its callers expect that chunk.
+        if original.url.host.endswith("openrouter.ai") or (body := chat.asking_for_usage(self._body)) is None:
             return None
         framing = (b"content-length", b"transfer-encoding")
         headers = [pair for pair in original.headers.raw if pair[0].lower() not in framing]
@@ -186,3 +215,10 @@ class HttpCall:
         return self.library.Request(
             "POST", original.url, headers=headers, content=content, extensions=original.extensions
         )
+
+
+def _routing(request: Any) -> list[tuple[str, str]]:
+    """The query, and the headers by which gateways choose a model. Other headers differ after a restart."""
+    headers = [pair for pair in request.headers.items() if _ROUTING_HEADER.search(pair[0])]
+    pairs = [*request.url.params.multi_items(), *headers]
+    return sorted(pair for pair in pairs if pair[0] != "key" and not credentials.SECRET_NAME.search(pair[0]))

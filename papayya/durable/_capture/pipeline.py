@@ -96,9 +96,12 @@ class _CapturedRequest:
     async def _run_as_step(self) -> None:
         call, frame, waiter = self._call, self._frame, self._waiter
         assert frame is not None and frame.item is not None
-        earlier = frame.scope.failed_requests.pop(call.fingerprint, None)
-        result: Any = Raised(earlier) if earlier and call.is_library_retry else None
-        entry = None
+        earlier, entry = frame.scope.failed_requests.pop(call.fingerprint, (None, None))
+        result: Any = None
+        if earlier and call.is_library_retry and not isinstance(earlier, call.library.ReadTimeout):
+            result = Raised(earlier)  # It has had its retries.
+        elif entry and call.is_library_retry:
+            await frame.attempt.save_amended(frame.attempt.make_good([entry.label]), waiter)
         if result is None:
             request = call.request
             step = Step(
@@ -118,6 +121,9 @@ class _CapturedRequest:
             ]
             shown = {"model": request.model, **({"message": asked[0]} if asked else {})}
             result, entry = await step_runner.execute_for_entry(frame.item, step, (), shown, waiter)
+            asked_last = call_notes(entry).requests[-1:] if entry and not request.is_embedding else ()
+            for record in asked_last:
+                frame.scope.awaits_tools = record.get("calls_tools", False)
         if isinstance(result, Raised):
             self._deliver_failure(result.error, entry)
         elif self._transfer is not None:
@@ -136,10 +142,14 @@ class _CapturedRequest:
         self._transfer = transfer = Transfer(self._call, delivery)
         try:
             await transfer.run(meter, self._waiter)
-        finally:
-            meter.may_retry = not delivery.opened.done()  # The caller cannot unread a stream's start.
-        if transfer.error is not None:
-            raise transfer.error
+            if transfer.error is not None:
+                raise transfer.error
+        except Exception as error:
+            # The caller cannot unread a stream's start.
+            meter.may_retry = not delivery.opened.done() and self._may_pass(error)
+            if delivery.opened.done() and (received := transfer.received):
+                meter.notes |= CallNotes(raw_reply=received.to_stored())
+            raise
         if transfer.raw is None or (transfer.raw.is_partial and meter.attempt.ending is not None):
             raise asyncio.CancelledError  # The caller was interrupted, so a resume must ask again.
         if not transfer.is_whole_json:
@@ -148,6 +158,12 @@ class _CapturedRequest:
             meter.notes |= CallNotes(bad_reply="llm_unreadable_reply")
         unread = {"unreadable": transfer.raw.body[:_SHOWN_CHARACTERS].decode(errors="replace")}
         return transfer.response if isinstance(transfer.response, dict) else unread
+
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether another try could help. A timeout is the caller's deadline, and that try may be billed."""
+        library = self._call.library
+        is_final = isinstance(error, library.ReadTimeout | library.LocalProtocolError)
+        return isinstance(error, ProviderError | library.HTTPError | OSError) and not is_final
 
     def _deliver_record(self, result: Any, entry: TaskEntry) -> None:
         stored = call_notes(entry).raw_reply
@@ -171,11 +187,18 @@ class _CapturedRequest:
         frame, transfer = self._frame, self._transfer
         assert frame is not None
         if isinstance(error, ProviderError | self._call.library.HTTPError):
-            frame.scope.failed_requests[self._call.fingerprint] = error
+            frame.scope.failed_requests[self._call.fingerprint] = error, entry
             if entry is not None:  # The SDK's own exception will not show which step it came from.
                 frame.attempt.keep_failures(frame.scope, [entry.label])
         if transfer is not None and (error is transfer.error or isinstance(error, EncodingError)):
             transfer.hand_over(retry=False)
+        elif (
+            transfer is None and entry and (stored := call_notes(entry).raw_reply)
+        ):  # It broke in mid-stream.
+            raw = RawReply.from_stored(stored)
+            self.delivery.put(Head.of(200, {"content-type": raw.content_type}), raw.body)
+            if not isinstance(error, ProviderError):
+                raise error
         elif isinstance(error, ProviderError):
             head = Head(error.http_status, final_headers(list(error.headers.items())), {})
             self.delivery.put(head, error.body.encode(errors="replace"))

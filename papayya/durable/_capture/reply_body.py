@@ -6,7 +6,7 @@ from typing import Any
 
 from papayya.models._protocols import chat, error_bodies, event_stream, readings
 from papayya.models._protocols.readings import Reply, Request, WireProtocol
-from papayya.models._protocols.recognition import with_total
+from papayya.models._protocols.recognition import read_with
 
 _SNIFFED_BYTES = 10
 
@@ -88,7 +88,7 @@ class ReplyBody:
             if isinstance(parsed, list) and parsed and not error_bodies.has_error(parsed):
                 parsed = self._protocol.assemble(parsed)
             if parsed or parsed == {}:
-                response, reply = parsed, with_total(self._protocol.read_reply(parsed))
+                response, reply = parsed, read_with(self._protocol, parsed)
         if self.was_cut_off and response is not None:
             reply = dataclasses.replace(reply, stop_reason=readings.CUT_OFF)
         # Only a tier that was asked for by name tells the price of a reply that does not say.
@@ -96,8 +96,13 @@ class ReplyBody:
         return response, dataclasses.replace(reply, **where, tier=reply.tier or _tier_if_sold(request))
 
     @property
+    def has_ended(self) -> bool:
+        """Whether this is a stream whose reply has come to its end."""
+        return self._has_ended
+
+    @property
     def was_cut_off(self) -> bool:
-        """Whether this is a stream that has not come to its end."""
+        """Whether this is a stream whose reply has begun, and has not come to its end."""
         return bool(self._events) and not self._has_ended
 
 

@@ -26,6 +26,7 @@ class Transfer:
         self._call, self._delivery = call, delivery
         self._head: Head | None = None
         self._body: ReplyBody | None = None
+        self._has_read_all = False
         self.response: Any = None
         """The response as one JSON document, if it could be read."""
         self.error: ProviderError | None = None
@@ -40,6 +41,11 @@ class Transfer:
     @property
     def has_ended_stream(self) -> bool:
         return self._body is not None and self._body.is_done
+
+    @property
+    def received(self) -> RawReply | None:
+        """What has arrived so far."""
+        return RawReply(self._head.content_type, self._body.content) if self._head and self._body else None
 
     async def run(self, meter: CallMeter, waiter: Waiter) -> None:
         """Get the reply: from an earlier attempt's receipt, or else from the provider."""
@@ -56,11 +62,14 @@ class Transfer:
             # papayya's own models ask for usage themselves, unless the server has refused that.
             await self._receive(waiter, ask_for_usage=meter.step.captured or not meter.step.is_visible)
         except BaseException as error:
-            exchange.error = error
-            is_free = was_free(error) if self._head is None else not self._is_ok
-            partial = self._body.finish()[1] if self._body else None
-            meter.end_request(exchange, Charge() if is_free else _lost(partial, is_conceded=True))
-            raise
+            # A caller that has read enough may close its whole client, which breaks the connection.
+            if not (self._delivery.is_closed and self._body and isinstance(error, Exception)):
+                call.scrub(error)
+                exchange.error = error
+                is_free = was_free(error) if self._head is None else not self._is_ok
+                partial = self._body.finish()[1] if self._body else None
+                meter.end_request(exchange, Charge() if is_free else _lost(partial, is_conceded=True))
+                raise
         await waiter.result(meter.end_request(exchange, self._conclude(exchange)))
 
     def hand_over(self, *, retry: bool = True) -> None:
@@ -80,8 +89,9 @@ class Transfer:
             call.protocol, call.request, is_ok=self._is_ok, hides_usage=call.added_usage
         )
         async with self._until_closed() if waiter.is_async else contextlib.nullcontext():
-            while not (body.is_done or delivery.is_closed) and (chunk := await call.read()) is not None:
-                if passed := body.feed(chunk):
+            while not (body.is_done or delivery.is_closed or self._has_read_all):
+                self._has_read_all = (chunk := await call.read()) is None
+                if chunk and (passed := body.feed(chunk)):
                     delivery.put(head, passed)
 
     @contextlib.asynccontextmanager
@@ -115,11 +125,11 @@ class Transfer:
                 return Charge.of(reply)
             has_begun = self._is_ok and (reply.total_tokens or reply.text or reply.calls)
             return _lost(reply, is_conceded=True) if has_begun else Charge()
-        is_abandoned = delivery.is_closed and body.was_cut_off
+        is_abandoned = not (self._has_read_all or body.has_ended)
         if not (is_abandoned and delivery.was_interrupted):
             exchange.raw = self.raw = RawReply(head.content_type, body.content, is_abandoned)
         exchange.reply = None if is_abandoned else reply
-        if not body.was_cut_off:
+        if not (body.was_cut_off or is_abandoned):
             return Charge.of(reply)
         # Code that always stops reading early would otherwise spend without ever reaching its budget.
         return _lost(reply, is_conceded=not is_abandoned or delivery.was_interrupted)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from papayya._serialization import digests, previews, values
+from papayya._serialization.framework_objects import essentials, is_context
 from papayya._serialization.identities import CHANGING, Described, Describer, attributes_of, is_user_object
 from papayya.durable._steps.step_call import AUTO, Scope, Step
 
@@ -51,6 +52,9 @@ class Arguments:
         self.item_id, self._scope = item_id, scope
         if isinstance(step.fn, functools.partial):
             args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
+        self.contexts = list(filter(is_context, (*args, *kwargs.values())))
+        """The arguments that are another framework's context objects."""
+        args, kwargs = tuple(map(essentials, args)), {name: essentials(v) for name, v in kwargs.items()}
         try:
             self._bound = step.signature.bind(*args, **kwargs) if step.signature else None
         except TypeError:

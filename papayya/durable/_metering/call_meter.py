@@ -101,6 +101,11 @@ class CallMeter:
             self._release_estimate()
         elif self._was_seen(reply, result):
             self._prefer(reply)
+            self._release_estimate(was_seen=True)
+        elif self.attempt.transcript.has_reply(reply) or (
+            self.call.inner_replies and reply.total_tokens is None
+        ):
+            self._release_estimate()  # It comes from a request that another step has paid for.
         else:
             self._add_unseen(reply)
 
@@ -145,10 +150,12 @@ class CallMeter:
         with self._lock:
             self._unsaved.append(exchange)
 
-    def _release_estimate(self, *, is_lost: bool = False) -> None:
+    def _release_estimate(self, *, is_lost: bool = False, was_seen: bool = False) -> None:
         hold, self.call.hold = self.call.hold, None
         if hold is not None:
-            self.attempt.backend.settle(hold, LOST if is_lost else UNMADE, now=True)
+            hold.was_seen = was_seen
+            is_counted = any(each.is_generation for each in self.ask)
+            self.attempt.backend.settle(hold, LOST if is_lost and not is_counted else UNMADE, now=True)
 
     # Requests that are seen
 
@@ -160,7 +167,6 @@ class CallMeter:
 
     def note_served(self, request: Request, fingerprint: str, reply: Reply) -> None:
         """Note a request that `recorded_reply` has answered. Its cost is already in a receipt."""
-        self._release_estimate()
         exchange = Exchange(request=request, fingerprint=fingerprint, reply=reply, charge=Charge(reply=reply))
         exchange.conversation = Conversation(request.messages)
         exchange.record = next((each for each in self._records if each.get("body") == fingerprint[:12]), None)
@@ -169,15 +175,18 @@ class CallMeter:
     async def begin_request(self, request: Request, fingerprint: str, waiter: Waiter) -> Exchange:
         """Pass the fences, and reserve the request's cost. Raises as `ask_again` does."""
         call, admitted = self.call, self.call.hold
-        self._release_estimate()
         label = admitted.label if admitted else f"check:{request.model}" if self.is_checking else call.label
-        hold = Hold(call=call, label=label, request=request, follows_admission=admitted is not None)
+        # A cheap embedding must not become the estimate for a call that the step makes unseen.
+        hold = Hold(
+            call=call, label=f"{label}/embeddings" if request.is_embedding else label, request=request
+        )
+        hold.beside, hold.follows_admission = admitted, admitted is not None and not self.ask
         await self._reserve(hold, waiter)
         exchange = Exchange(request=request, fingerprint=fingerprint, hold=hold)
         with self._lock:
             self._open.add(exchange)
             self.ask.append(exchange)
-            call.open_requests += 1
+            call.open_requests, call.write_off = call.open_requests + 1, self.write_off
         return exchange
 
     def end_request(self, exchange: Exchange, charge: Charge) -> Future[None]:
@@ -197,7 +206,8 @@ class CallMeter:
             is_urgent = charge.is_free or self.call.blocked or not can_wait
             saved = self.save() if is_urgent and not self.is_closed else done(None)
             self.call.open_requests -= 1
-        self.attempt.calls.release_if_idle()
+        if not self.is_closed:  # Otherwise the cost is still to be committed, by whoever closed the meter.
+            self.attempt.calls.release_if_idle()
         return saved
 
     @property
@@ -244,13 +254,13 @@ class CallMeter:
         if self.is_checking:
             return
         reply, error = exchange.reply or exchange.charge.reply, exchange.error
-        said = reply.message if reply else None
         problem = None if error is None else failures.describe(error)
         exchange.record = self.attempt.transcript.record(
-            self.call.name, model, exchange.conversation, said, problem
+            self.call.name, model, exchange.conversation, reply, problem
         )
         if exchange.fingerprint:
             exchange.record["body"] = exchange.fingerprint[:12]
+            self.attempt.transcript.note_paid(exchange.record, reply)
         self._records.append(exchange.record)
 
     # Committing
@@ -271,16 +281,21 @@ class CallMeter:
             self._writes = [write for write in self._writes if not write.done() or write.exception()]
             return self._writes[-1] if self._writes else done(None)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Count the requests that are still in flight as lost, and take no more."""
         self.is_closed = True
         for exchange in list(self._open):
             self.end_request(exchange, Charge(is_lost=True))
         self._release_estimate(is_lost=self.call.running)
 
+    def write_off(self) -> None:
+        """Close the meter of a call that will leave no entry, and commit what it has cost."""
+        self._close()
+        self.save()
+
     async def totals(self, waiter: Waiter) -> tuple[list[Charge], CallNotes]:
         """Close the meter. Returns the charges and notes for the step's entry, which must be saved next."""
-        self.close()
+        self._close()
         for write in self._writes:  # A receipt must not land after the entry that replaces it.
             await waiter.result(write)
         for exchange in self._unsaved:

@@ -91,6 +91,8 @@ class CallNotes(Notes):
     """What each model request said, and what was answered. See `Transcript`."""
     bad_reply: str | None = None
     """What was wrong with a model's reply. It is the root cause if the step or its caller then fails."""
+    as_tool: bool = False
+    """The step ran while another framework's model was waiting for its tools."""
     captured: bool = False
     """The step is a request that was made between steps. Its result is the provider's response."""
     raw_reply: Sequence[Any] | None = None

@@ -13,7 +13,7 @@ from papayya.durable.types import TaskEntry
 from papayya.models._protocols.readings import Reply
 from papayya.models.prices import cost_of, missing_price
 
-_UNSTORED = ("text", "calls")
+_UNSTORED = ("id", "text", "calls")
 _NO_REPLY = vars(Reply())
 
 

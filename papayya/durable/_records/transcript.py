@@ -16,7 +16,7 @@ from papayya._serialization.previews import WITHHELD
 from papayya._util.display_text import SURROGATE, counted, cut_bytes
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
-from papayya.models._protocols.readings import Message
+from papayya.models._protocols.readings import Message, Reply
 
 HISTORY_CHARACTERS = 4000
 """How much is kept of the turns that came before the item, such as a session's."""
@@ -56,6 +56,9 @@ class StoredRequest(TypedDict):
     """A digest of those messages and the reply."""
     body: NotRequired[str]
     """The start of the request's fingerprint."""
+    paid: NotRequired[str]
+    """A digest of the reply's id and size."""
+    calls_tools: NotRequired[bool]
     unanswered: NotRequired[bool]
     """It failed, or its reply was empty."""
 
@@ -82,7 +85,7 @@ class Transcript:
                 self._index(request, notes.receipt_step or entry.label)
 
     def record(
-        self, step: str, model: str | None, sent: Conversation, reply: Message | None, error: str | None
+        self, step: str, model: str | None, sent: Conversation, reply: Reply | None, error: str | None
     ) -> StoredRequest:
         """Make the record of a request that this step has sent."""
         policy = current_policy()
@@ -96,13 +99,25 @@ class Transcript:
             asked=sent.prefixes[-1],
         )
         if reply is not None:
-            record["reply"], record["answered"] = _shown(reply, policy), _extended(record["asked"], reply)
+            said = reply.message
+            record["reply"], record["answered"] = _shown(said, policy), _extended(record["asked"], said)
+            if reply.calls:
+                record["calls_tools"] = True
         if error is not None:
             record["error"] = credentials.shorten(policy.clean_text(error), 1000)
-        if error is not None or reply is None or not reply.text.strip():
+        if error is not None or reply is None or not reply.message.text.strip():
             record["unanswered"] = True
         self._index(record, step)
         return record
+
+    def note_paid(self, record: StoredRequest, reply: Reply | None) -> None:
+        """Note that this reply was priced at the transport, so that no step that returns it pays again."""
+        if reply is not None and reply.id:
+            record["paid"] = _identity(reply)
+            self._steps[record["paid"]] = ""
+
+    def has_reply(self, reply: Reply) -> bool:
+        return reply.id is not None and _identity(reply) in self._steps
 
     def _new_messages(self, sent: Conversation) -> list[Message]:
         # The last message is always shown, even if the same request has been sent before.
@@ -124,7 +139,7 @@ class Transcript:
         return [*prompts, *(Message("note", note) for note in notes), *new[dropped:]]
 
     def _index(self, record: Any, step: str) -> None:
-        for name in ("system", "asked", "answered"):
+        for name in ("system", "asked", "answered", "paid"):
             if digest := record.get(name):
                 self._steps[digest] = step
 
@@ -157,6 +172,10 @@ def conversation_of(requests: Sequence[ModelRequestRecord]) -> list[RequestMessa
             shown.append(RequestMessage(role="error", text=request["error"]))
         previous = request
     return shown
+
+
+def _identity(reply: Reply) -> str:
+    return _extended("", Message("reply", f"{reply.id} {reply.total_tokens}"))
 
 
 def _prompt_of(step: str) -> Message:

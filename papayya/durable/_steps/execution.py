@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from papayya._redaction import credentials
-from papayya._serialization import previews
+from papayya._serialization import framework_objects, previews
 from papayya._statuses import Outcome
 from papayya._util.clock import timestamp
 from papayya._util.introspection import is_async
@@ -54,9 +54,11 @@ class Execution:
         self._item_id = step.item_id or self._attempt.checkpoint.item_id
         self._input = arguments.snapshot(step.snapshot) if self._item_id is not None else None
         self._anonymous, self._states = arguments.anonymous, arguments.states
+        self._contexts, self._as_tool = arguments.contexts, call.scope.awaits_tools
         self._retry: Retry | None = None
         self._retried = self._retried_by_library = 0
         self._seconds = 0.0
+        self._context_state: Any = None
         self._setbacks = list(self._attempt.records.setbacks.values())
         self.meter = CallMeter(self._attempt, call, step)
         self._checker = CheckRunner(self.meter, waiter)
@@ -72,6 +74,7 @@ class Execution:
         """
         attempt, call, waiter = self._attempt, self._call, self._waiter
         self._warn_if_ambiguous()
+        self._context_state = framework_objects.state_of(self._contexts)
         if call.scope.call is not None:
             await waiter.result(attempt.save_start(call.scope.call))
         self.meter.begin_try()
@@ -106,7 +109,7 @@ class Execution:
         meter, retries = self.meter, self._step.retries
         # An inner step has had its own retries, so by default the outer step does not multiply them.
         is_spent = has_failed_inside or reply_verdicts.came_from_reply(meter, error)
-        if not meter.may_retry or (retries is None and is_spent):
+        if not meter.may_retry or framework_objects.is_for_model(error) or (retries is None and is_spent):
             return None
         self._retried_by_library += reply_verdicts.library_retries(meter)
         is_ours = isinstance(error, NonRetriable | PapayyaError | RunaError)
@@ -223,6 +226,13 @@ class Execution:
             return await self._fail(error)
         if is_ok and made_good:
             await self._attempt.save_amended(self._attempt.make_good(made_good), self._waiter)
+        if framework_objects.state_of(self._contexts) != self._context_state:
+            warnings.warn(
+                f"The framework's context changed while step {step.label!r} ran. A recorded step does not "
+                "run again, so that change would be missing after a restart. Return what later code needs, "
+                "or make the change outside the step.",
+                stacklevel=1,
+            )
         self.shown = reply.text or (step.captured and reply.message.text) or result
         return result
 
@@ -241,7 +251,8 @@ class Execution:
         notes = CallNotes(error=failures.encode_exception(error), passed=absorbed or not call.repeatable)
         if reply_verdicts.came_from_reply(self.meter, error):
             notes |= CallNotes(bad_reply=reply_verdicts.bad_reply(self.meter))
-        await self._commit(None, Verdict(Outcome.FAILED, reason), notes)
+        verdict = OK if framework_objects.asks_model_again(error) else Verdict(Outcome.FAILED, reason)
+        await self._commit(None, verdict, notes)
         if not absorbed:
             failures.blame(error, self._attempt.id, call.name)
             self._attempt.keep_failures(call.scope, [call.name])
@@ -250,7 +261,9 @@ class Execution:
     async def _commit(self, result: Any, verdict: Verdict, notes: CallNotes) -> None:
         call, checkpoint = self._call, self._attempt.checkpoint
         charges, metered = await self.meter.totals(self._waiter)
-        own = CallNotes(incidental=self._states.incidental(), captured=self._step.captured)
+        own = CallNotes(
+            incidental=self._states.incidental(), captured=self._step.captured, as_tool=self._as_tool
+        )
         entry = TaskEntry(
             call.name,
             result,

@@ -162,8 +162,10 @@ class Scope:
     open: set["Call"] = field(default_factory=set)
     failures: dict[str, AfterFailure] = field(default_factory=dict)
     """The steps that failed here, and that the code may not have recovered from."""
-    failed_requests: dict[str, BaseException] = field(default_factory=dict)
-    """The error of each model request from here that has had all its retries, by its fingerprint."""
+    failed_requests: dict[str, tuple[BaseException, TaskEntry | None]] = field(default_factory=dict)
+    """The error and the entry of each model request from here that has failed, by its fingerprint."""
+    awaits_tools: bool = False
+    """The latest model request from here was answered with tool calls."""
     _counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
     _lowest_free: dict[str, int] = field(default_factory=dict)
     _thread: int | None = None
@@ -263,10 +265,12 @@ class Call:
     """The outcome that the function set for itself."""
     hold: "Hold | None" = None
     """An LLM step's claim on its run's cap, for a call that papayya may not see."""
+    write_off: Callable[[], None] | None = None
+    """Records its model requests in flight as lost, when the attempt will not wait for them."""
     open_requests: int = 0
     """How many of its model requests are in flight."""
     inner_replies: list[Any] = field(default_factory=list)
-    """In an LLM step, what the LLM steps inside it have returned."""
+    """In an LLM step, what the steps inside it that called a model have returned."""
 
     @property
     def depth(self) -> int:
@@ -304,9 +308,13 @@ class Hold:
     """It is `None` if no request has been seen yet, so that only an estimate can be reserved."""
     is_needed: bool = True
     """If false, the run only has to be open. Money is reserved when the request is seen."""
+    beside: "Hold | None" = None
+    """The estimate that the request's own step holds."""
     follows_admission: bool = False
     """The run was found to be open just now, when the call's estimate was admitted."""
     blocks_loop: bool = False
     thread: int | None = None
     """The thread of the code that makes the request, which blocks that thread's loop if `blocks_loop`."""
     is_settled: bool = False
+    was_seen: bool = False
+    """This estimate proved needless, because the step showed the requests that it made."""

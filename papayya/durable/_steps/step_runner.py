@@ -73,7 +73,9 @@ async def execute_for_entry(
         awaited = call_notes(served).awaited
         if awaited == "hidden" or (awaited and name_of(step.fn) is None and running_loop()):
             await waiter.become_async()
-        return await _deliver(recorded_result(attempt, served, step.returns), attempt, call, waiter), served
+        return await _deliver(
+            recorded_result(attempt, served, step.returns), served, attempt, call, waiter
+        ), served
 
     if call.part is not None:  # The agent's run has new work, so it will not finish where it was recorded.
         order.drop(scope.key, call.part.group)
@@ -93,25 +95,27 @@ async def execute_for_entry(
         raise
     finally:
         if execution.entry is None:
-            execution.meter.close()
-            execution.meter.save()
+            execution.meter.write_off()
         attempt.backend.finish(call, execution.entry, execution.shown)
         attempt.calls.leave(call)
     if result is REFUSED:
         await attempt.calls.halt(scope, waiter)
     if isinstance(result, Raised) and execution.entry is None:
         await attempt.unwind(scope, waiter)
-    return await _deliver(result, attempt, call, waiter), execution.entry
+    return await _deliver(result, execution.entry, attempt, call, waiter), execution.entry
 
 
-async def _deliver(result: Any, attempt: ItemAttempt, call: Call, waiter: Waiter) -> Any:
+async def _deliver(
+    result: Any, entry: TaskEntry | None, attempt: ItemAttempt, call: Call, waiter: Waiter
+) -> Any:
     """Return a call's result, once the results that are recorded as finishing before it have returned."""
     if call.part is None:  # An agent's run has one place in the order for all of its steps.
         if call.blocks_loop and not waiter.is_async:  # The earlier results may need the blocked loop.
             attempt.finish_order.drop(call.scope.key, call.name)
         else:
             await attempt.finish_order.wait(call.scope.key, call.name, waiter)
-    if call.kind == "llm":  # An enclosing LLM step that only passes this response on must not be priced too.
+    # An enclosing LLM step that only passes this response on must not be priced too.
+    if call.kind == "llm" or (entry is not None and entry.llm_provider_shape):
         for outer in call.lineage[1:]:
             if outer.kind == "llm":
                 outer.inner_replies.append(result)

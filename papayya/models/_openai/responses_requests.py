@@ -67,7 +67,7 @@ def _items(message: ConversationItem, source: tuple[str, str], keeps_reasoning: 
             return
         # An item's id may not be sent without the reasoning that came with it.
         if text := request_cleanup.text_of(content):
-            yield {"role": "assistant", "content": text}
+            yield {"type": "message", "role": "assistant", "content": text}
         yield from map(_call, message.get("tool_calls") or ())
 
 

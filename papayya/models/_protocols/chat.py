@@ -45,7 +45,12 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
 def asking_for_usage(body: dict[str, Any]) -> dict[str, Any] | None:
     """The body with a request for the stream's usage, or `None` if it needs none."""
     options = body.get("stream_options") or {}
-    if not body.get("stream") or not isinstance(options, dict) or options.get("include_usage"):
+    if (
+        not body.get("stream")
+        or not isinstance(options, dict)
+        or options.get("include_usage")
+        or body.get("usage")
+    ):
         return None
     return {**body, "stream_options": {**options, "include_usage": True}}
 

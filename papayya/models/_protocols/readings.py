@@ -77,6 +77,7 @@ class Reply:
     """What a model's response reports about itself. The ledger stores some fields, so names never change."""
 
     shape: Shape = "unknown"
+    id: str | None = None
     model: str | None = None
     asked_model: str | None = None
     """The model that the request named. A deployment or a gateway may answer under another name."""

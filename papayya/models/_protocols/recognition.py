@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from papayya.models._protocols import chat, embeddings, gemini, messages, responses
+from papayya.models._protocols.fields import label
 from papayya.models._protocols.readings import Reply, Shape, WireProtocol
 
 _PROTOCOLS: tuple[WireProtocol, ...] = (chat, responses, messages, gemini, embeddings)
@@ -32,14 +33,17 @@ def read_reply(response: Any) -> Reply:
     # The order matters, because later shapes are recognised by less.
     for protocol in (gemini, responses, chat, messages):
         if protocol.has_shape(response):
-            reply = with_total(protocol.read_reply(response))
+            reply = read_with(protocol, response)
             is_dict = isinstance(response, Mapping)
             return replace(reply, shape=_AS_DICT.get(reply.shape, reply.shape)) if is_dict else reply
     return Reply()
 
 
-def with_total(reply: Reply) -> Reply:
-    """The reply with its total of tokens, which not every provider reports."""
-    if reply.total_tokens is not None or (reply.prompt_tokens, reply.completion_tokens) == (None, None):
-        return reply
-    return replace(reply, total_tokens=(reply.prompt_tokens or 0) + (reply.completion_tokens or 0))
+def read_with(protocol: WireProtocol, response: Any) -> Reply:
+    """Read a response of this protocol, with its id and its total of tokens, which not every one reports."""
+    reply = protocol.read_reply(response)
+    total = reply.total_tokens
+    if total is None and (reply.prompt_tokens, reply.completion_tokens) != (None, None):
+        total = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
+    id = label(response, "id") or label(response, "responseId") or label(response, "response_id")
+    return replace(reply, id=id, total_tokens=total)

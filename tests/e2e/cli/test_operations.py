@@ -54,6 +54,19 @@ def test_doctor_finds_nothing_wrong_with_a_healthy_project(each_project, model):
     assert model.requests == model.embedded == []
 
 
+def test_doctor_warns_of_models_that_are_shutting_down(project, model):
+    project.write("""
+        class Old(Agent):
+            name, model = "old", ["gpt-6-luna", "gpt-4o-mini"]
+
+        @agent
+        def job(text: str):
+            return {"model": "openai:gpt-5-mini", "fallback": "gpt-6-luna"}
+    """)
+    found = re.findall(r"^warning models: (\S+) .* on (\S+)\.", findings(project, "app.py", expect=0), re.M)
+    assert sorted(found) == [("gpt-4o-mini", "2027-01-14"), ("gpt-5-mini", "2026-12-11")]
+
+
 def test_doctor_does_not_take_a_users_tool_for_a_search(project, model):
     project.write("""
         @tool

@@ -80,6 +80,8 @@ def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(project, provide
     page.locator("summary", has_text="ask").click()
     for text in ("big 1", "Reply to big 1", "$0.0002", "1,100 tokens", "gpt-4o-mini"):
         expect(page.locator("details[open]")).to_contain_text(text)
+    said = re.compile(r"user\s*big 1\s*assistant\s*Reply to big 1")
+    expect(page.locator("details[open] .conversation")).to_have_text(said)
     workflow = f"https://temporal.example/namespaces/default/workflows/{client.items.get('big-1')['id']}"
     expect(page.get_by_role("link", name="Open in Temporal")).to_have_attribute("href", workflow)
 

@@ -78,3 +78,23 @@ def test_beside_opentelemetry_and_through_httpx_gemini_and_instructor(make_proje
     assert (found["spans"], found["said"], set(retries)) == (2, ["Hello."] * 2, {0})
     assert labels == ("llm", "llm#2", "llm#3", "llm#4", "llm#5", "extract")
     assert costs == pytest.approx([*billing.charges[:3], 0.00055, 0.00055, sum(billing.charges[3:])])
+
+
+def test_tools_that_take_a_context_or_speak_to_their_model(make_project, billing):
+    def brain(turn):
+        if turn.tools and len(turn.results) < 2:
+            return Say(calls=[("find_order", {"order": len(turn.results)})])
+        return "Done."
+
+    billing.brain = brain
+    with frameworks.start(make_project(), SCENARIO.with_name("idioms.py"), **billing.env) as process:
+        printed, errors = process.communicate()
+
+    assert process.returncode == 0, errors
+    assert json.loads(printed) == {
+        "pydantic_ai": {"ran": [0, 1], "outcome": "ok", "warned": False},
+        "openai_agents": {"ran": [0, 1], "outcome": "ok", "warned": True},
+        "langchain": {"ran": [0, 1], "outcome": "ok", "warned": False},
+        "graph_node": {"ran": [2], "outcome": "ok", "warned": False},
+    }
+    assert len(billing.received) == 3 * 3 + 1

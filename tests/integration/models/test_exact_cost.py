@@ -11,6 +11,7 @@ import pytest
 from billing_provider import PRICES, Refuse, Say
 from databases import sqlite_client
 from model_clients import PROTOCOLS, ask, ask_async, user
+from provider import chat
 from servers import until
 
 import papayya
@@ -272,3 +273,17 @@ def test_an_async_client_is_still_usable_in_the_next_map(client, billing, id):
 
     assert [papayya.map(job, text, agent=id) for text in "ab"] == [["Hello."]] * 2
     assert len(billing.charges) == 2
+
+
+@sqlite_client
+def test_an_embedding_that_is_seen_does_not_let_an_unseen_call_past_the_cap(client, model, id):
+    paid = []
+
+    @papayya.llm
+    def answer(text):
+        openai.OpenAI().embeddings.create(model="text-embedding-3-small", input=[text])
+        return paid.append(text) or chat(model="gpt-5.5")
+
+    with pytest.raises(papayya.WorkloadPaused, match="budget"):
+        papayya.map(answer, "abcdefghijkl", agent=id, run_id=id, budget_usd=0.03, concurrency=12)
+    assert len(paid) == 3 and "cannot see" in notes_of(id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gzip
 import json
 import threading
@@ -12,7 +13,7 @@ import pydantic
 import pytest
 from billing_provider import Refuse, Say
 from model_clients import PROTOCOLS, WAYS, ask, ask_async, text_of, user
-from provider import Events, chat, chunk, error
+from provider import HANG, Events, chat, chunk, error
 from servers import free_port, until
 
 import papayya
@@ -365,3 +366,142 @@ def test_embeddings_are_a_step_too(model, item, steps):
     assert [(s.label, s.outcome_status, s.cost_usd) for s in steps()] == [
         ("embeddings", "ok", pytest.approx(4e-6))
     ]
+
+
+def test_a_stream_that_broke_is_served_with_its_text_and_its_error(billing, item):
+    def read():
+        pieces = []
+        with contextlib.suppress(openai.APIError):
+            for piece in openai.OpenAI().chat.completions.create(
+                model="gpt-5.5", messages=user("Hi"), stream=True
+            ):
+                pieces.append(text_of(piece))
+            pieces.append("no error")
+        return papayya.step("keep")(list)(pieces)
+
+    billing.brain = lambda turn: Say("One two", breaks=True)
+    with contextlib.suppress(Crash), item():
+        assert read() == ["One "]
+        raise Crash
+    with item():
+        assert read() == ["One "] and len(billing.received) == 1
+
+
+def test_a_stream_that_is_interrupted_before_its_first_event_is_no_reply(model, item, steps):
+    async def interrupted():
+        with contextlib.suppress(Crash):
+            async with item(), openai.AsyncOpenAI() as client:
+                stream = await client.chat.completions.create(model="m", messages=user("Hi"), stream=True)
+                async with stream:
+                    raise Crash
+
+    model.script = [Events([b": still thinking\n\n", HANG]), chat()]
+    asyncio.run(interrupted())
+    with item():
+        assert ask(way="stream", model="m") == "Hello."
+
+
+def test_closing_the_client_of_an_unfinished_stream_is_no_failure(billing, item, steps):
+    billing.brain = lambda turn: Say("One two", gate=threading.Event())
+    with item():
+        try:
+            raise KeyError
+        except KeyError:
+            options = {"model": "gpt-5.5", "messages": user("Hi"), "stream": True}
+            with openai.OpenAI() as client, client.chat.completions.create(**options) as stream:
+                next(stream)
+        until(steps, "the step to end")
+
+    assert [(step.outcome_status, step.cost_priced) for step in steps()] == [("ok", False)]
+
+
+def test_a_stream_on_a_loop_that_has_stopped_does_not_keep_the_item_open(billing, item, store):
+    async def begin():
+        return await openai.AsyncOpenAI().responses.create(model="gpt-5.5", input="Hi", stream=True)
+
+    billing.brain = lambda turn: Say("One two", gate=threading.Event())
+    with asyncio.Runner() as runner:
+        with item():
+            stream = runner.run(begin(), context=contextvars.copy_context())
+        loaded = store.load("id")
+        runner.run(stream.close())
+
+    assert (loaded.status, [entry.cost_priced for entry in loaded.started]) == ("completed", [False])
+
+
+def test_a_timeout_is_retried_only_as_often_as_the_callers_client_says(model, item, store):
+    model.script = [HANG, HANG, HANG, chat()]
+    with item():
+        with pytest.raises(openai.APITimeoutError):
+            ask(timeout=0.2)
+        until(lambda: len(model.requests) == 3, "the requests to be read")
+        assert ask(model="another") == "Hello."
+
+    assert (len(model.requests), store.load("id").worst_outcome_status) == (4, "ok")
+
+
+@pytest.mark.parametrize("option", ["extra_query", "extra_headers"])
+def test_requests_that_a_gateway_routes_apart_have_records_of_their_own(billing, item, option):
+    def routed(name):
+        return ask(**{option: {"x-provider": name}}, user="same")
+
+    billing.brain = lambda turn: f"Answer {len(billing.answered)}"
+    with contextlib.suppress(Crash), item():
+        first = {name: routed(name) for name in "ab"}
+        raise Crash
+    with item():
+        assert {name: routed(name) for name in "ba"} == first
+
+
+def test_a_key_that_is_no_valid_header_is_not_stored_with_that_error(billing, item, tmp_path):
+    with item(), pytest.raises(httpx2.LocalProtocolError):
+        httpx2.post(f"{billing.url}/v1/chat/completions", json={}, headers={"api-key": "read-from-a-file\n"})
+    assert "read-from-a-file" not in (tmp_path / "id.json").read_text()
+
+
+def test_several_event_loops_can_share_one_async_client(billing, store):
+    def ask_from(runner, name):
+        with Item(DurableRunConfig("job", name, store=store)):
+            request = client.responses.create(model="gpt-5.5", input=name)
+            return runner.run(request, context=contextvars.copy_context())
+
+    client = openai.AsyncOpenAI()
+    with asyncio.Runner() as first, asyncio.Runner() as second:
+        said = [ask_from(runner, str(number)) for number, runner in enumerate([first, second] * 6)]
+        first.run(client.close())
+
+    assert len(said) == len(billing.received) == 12
+
+
+def test_an_error_in_the_client_itself_is_not_retried(item):
+    def broken(request):
+        sent.append(request)
+        raise RuntimeError("Event loop is closed")
+
+    sent, client = [], httpx2.Client(transport=httpx2.MockTransport(broken))
+    with item(), pytest.raises(RuntimeError, match="loop is closed"):
+        client.post("http://model.test/v1/chat/completions", json={"model": "m", "messages": user("Hi")})
+
+    assert len(sent) == 1
+
+
+def test_a_librarys_own_retries_do_not_trip_the_streak_before_its_fallback(billing, item, store, no_backoff):
+    billing.brain = lambda turn: Refuse(500) if turn.model == "gpt-5.5" else "Hello."
+    with item():
+        for _ in range(4):
+            with pytest.raises(openai.InternalServerError):
+                ask(model="gpt-5.5")
+        assert ask(model="gpt-5.4-mini") == "Hello."
+
+    assert store.load("id").worst_outcome_status == "ok"
+
+
+@pytest.mark.parametrize(("reply", "searches"), [(Say(calls=[("search", {})]), 4), ("Hi", 3)])
+def test_empty_results_of_a_models_tools_make_no_streak(billing, item, steps, reply, searches):
+    billing.brain = lambda turn: reply
+    with contextlib.suppress(papayya.WorkloadPaused), item():
+        ask()
+        for number in range(4):
+            papayya.step("search")(lambda number: [])(number)
+
+    assert [step.outcome_status for step in steps()] == ["ok", *["degraded"] * searches]

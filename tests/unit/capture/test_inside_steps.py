@@ -217,3 +217,16 @@ def test_a_fallback_for_a_library_that_is_not_seen():
 def test_a_fallback_that_cannot_work_is_refused(decorate, message):
     with pytest.raises(TypeError, match=message):
         decorate(ask)
+
+
+@pytest.mark.parametrize("passes_on", [lambda reply: reply, lambda reply: reply.model_dump()])
+def test_a_response_that_an_llm_step_only_passes_on_is_not_priced_again(billing, passes_on):
+    with Item(DurableRunConfig("job")) as item:
+        between = create()
+        item.llm_step("record", lambda: passes_on(between))()
+        item.llm_step("outer", lambda: passes_on(item.step("inner", create)()))()
+        item.llm_step("text", lambda: item.step("inner", create)().choices[0].message.content)()
+        entries = item.complete().tasks
+
+    assert sum(entry.cost_usd or 0 for entry in entries) == pytest.approx(billing.bill)
+    assert all(entry.cost_priced for entry in entries)
