@@ -35,6 +35,8 @@ class Reservation:
     """Why it has no ceiling, in words that follow "the request"."""
     beside: str | None = None
     """The reservation that the call's step made for it before its request was seen. It does not count."""
+    takes_over: bool = False
+    """This reservation replaces that estimate, because both stand for the same call."""
     is_held: bool = True
     """If false, the call was made without money being set aside, so closing only charges for it."""
 
@@ -117,6 +119,11 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
         row = {name: value for name, value in vars(wanted).items() if name in reservations.c}
         row |= {"ceiling_nanos": wanted.ceiling_nanos and known, "stalled": False, "lost": False}
         db.execute(reservations.insert(), row)
+        if wanted.beside:
+            change = (
+                reservations.delete() if wanted.takes_over else reservations.update().values(stalled=False)
+            )
+            db.execute(change.where(reservations.c.id == wanted.beside))
         return BudgetAnswer.GO
     if reserved.may_free_up:
         return BudgetAnswer.WAIT

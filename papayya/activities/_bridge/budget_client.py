@@ -114,6 +114,8 @@ class BudgetClient:
                 return answer
             if answer is BudgetAnswer.GO:
                 _reservations[hold] = wanted
+                if wanted.takes_over and hold.beside:
+                    _reservations.pop(hold.beside, None)
                 if not is_needed():
                     self._close_unmade(hold)
                 break
@@ -137,6 +139,9 @@ class BudgetClient:
     def _reservation_for(self, hold: Hold, *, is_held: bool = True) -> Reservation:
         row = self._row
         dollars, unbounded = cost_ceiling(hold.request) if hold.request else (None, _UNSEEN)
+        # The estimate stays if the step may go on to a call that it does not show.
+        hides_calls = self._queue is not None and self._queue.is_visible.get(hold.label) is False
+        is_same_call = hold.request is not None and not hold.request.is_embedding and not hides_calls
         return Reservation(
             id=uuid.uuid4().hex,
             run_id=row.run_id,
@@ -147,6 +152,7 @@ class BudgetClient:
             unbounded=unbounded,
             is_held=is_held,
             beside=own.id if hold.beside and (own := _reservations.get(hold.beside)) else None,
+            takes_over=is_same_call,
         )
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
