@@ -39,7 +39,8 @@ def test_a_cap_holds_across_workers_and_a_kill_and_can_be_raised(each_project, p
         runs.resume(id)
 
     before = len(provider.asked)
-    recorded = {item["input"] for item in project.client.items.list(run_id=id) if item["step_count"]}
+    # The kill may fall between the commit of a reply and that of its step. That reply is not bought again.
+    recorded = {item["input"] for item in project.client.items.list(run_id=id) if item["cost_usd"]}
     runs.resume(id, budget_usd=1)
     run = runs.wait(id)
     assert (run["status"], run["counts"], run["reserved_calls"]) == ("completed", {"completed": count}, 0)
