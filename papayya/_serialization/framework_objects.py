@@ -4,10 +4,10 @@ A context object holds the whole run, with its random ids and times, so no later
 call that was given one. What identifies the call is the model's id for it, which comes from a recorded reply.
 """
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
+from papayya._serialization.arrays import is_instance
 from papayya._serialization.identities import describe
 
 _CONTEXTS = {
@@ -44,18 +44,18 @@ def state_of(contexts: Iterable[Any]) -> list[Any]:
 
 def is_for_model(error: BaseException) -> bool:
     """Whether a tool raised this exception for its model to read, so that trying again is not wanted."""
-    return any(_is_a(error, *named) for named in (_RETRY, *_FAILURES))
+    return any(is_instance(error, *named) for named in (_RETRY, *_FAILURES))
 
 
 def asks_model_again(error: BaseException) -> bool:
     """Whether the exception only asks the model for other arguments, and reports no failure."""
-    return _is_a(error, *_RETRY)
+    return is_instance(error, *_RETRY)
 
 
 def _own_data(value: Any) -> dict[str, Any] | None:
     if not _CONTEXT_NAMES.isdisjoint(base.__name__ for base in type(value).__mro__):
         for module, (name, attribute) in _CONTEXTS.items():
-            if _is_a(value, module, name):
+            if is_instance(value, module, name):
                 return {attribute: getattr(value, attribute, None)}
     return None
 
@@ -64,11 +64,7 @@ def _without_message_ids(state: Any) -> Any:
     """LangGraph gives a random id to each message in a graph's state."""
     messages = state.get("messages") if type(state) is dict else None
     if not isinstance(messages, list) or not all(
-        _is_a(m, "langchain_core.messages", "BaseMessage") for m in messages
+        is_instance(m, "langchain_core.messages", "BaseMessage") for m in messages
     ):
         return state
     return {**state, "messages": [message.model_copy(update={"id": None}) for message in messages]}
-
-
-def _is_a(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -34,7 +34,7 @@ class Reservation:
     unbounded: str | None = None
     """Why it has no ceiling, in words that follow "the request"."""
     beside: str | None = None
-    """The reservation that the call's step made for it before its request was seen. It does not count."""
+    """The id of the estimate that the step reserved at its start. It does not count against this request."""
     takes_over: bool = False
     """This reservation replaces that estimate, because both stand for the same call."""
     is_held: bool = True

@@ -141,8 +141,8 @@ class AttemptFences:
             if notes.fenced or not entry.call:
                 return
             # Timers, and an agent's steps other than its model calls, neither extend nor end a streak.
-            is_agents = notes.group or notes.as_tool
-            is_neutral = notes.label == entries.SLEEP or (is_agents and entry.kind != "llm")
+            is_in_agent = notes.group or notes.as_tool
+            is_neutral = notes.label == entries.SLEEP or (is_in_agent and entry.kind != "llm")
             if entries.can_serve(entry) and self._log.latest[entry.label] is entry and not is_neutral:
                 if entries.counted_outcome(entry) == Outcome.OK:
                     return

@@ -121,9 +121,8 @@ class _CapturedRequest:
             ]
             shown = {"model": request.model, **({"message": asked[0]} if asked else {})}
             result, entry = await step_runner.execute_for_entry(frame.item, step, (), shown, waiter)
-            asked_last = call_notes(entry).requests[-1:] if entry and not request.is_embedding else ()
-            for record in asked_last:
-                frame.scope.awaits_tools = record.get("calls_tools", False)
+            if entry and not request.is_embedding and (records := call_notes(entry).requests):
+                frame.scope.awaits_tools = records[-1].get("calls_tools", False)
         if isinstance(result, Raised):
             self._deliver_failure(result.error, entry)
         elif self._transfer is not None:
@@ -146,7 +145,7 @@ class _CapturedRequest:
                 raise transfer.error
         except Exception as error:
             # The caller cannot unread a stream's start.
-            meter.may_retry = not delivery.opened.done() and self._may_pass(error)
+            meter.may_retry = not delivery.opened.done() and self._is_worth_retrying(error)
             if delivery.opened.done() and (received := transfer.received):
                 meter.notes |= CallNotes(raw_reply=received.to_stored())
             raise
@@ -159,7 +158,7 @@ class _CapturedRequest:
         unread = {"unreadable": transfer.raw.body[:_SHOWN_CHARACTERS].decode(errors="replace")}
         return transfer.response if isinstance(transfer.response, dict) else unread
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_worth_retrying(self, error: Exception) -> bool:
         """Whether another try could help. A timeout is the caller's deadline, and that try may be billed."""
         library = self._call.library
         is_final = isinstance(error, library.ReadTimeout | library.LocalProtocolError)
