@@ -41,11 +41,13 @@ from .durable.decorators import (
     llm,
     mark_degraded,
     mark_outcome,
-    sleep,
     step,
 )
+from .durable._waits.events import wait_for
+from .durable._waits.timers import sleep
 from .durable.item import Item, PapayyaRun
 from .errors import (
+    ApprovalRejected,
     CreditExhausted,
     DuplicateToolCallError,
     GuardrailTripwireTriggered,
@@ -83,6 +85,7 @@ from .worker.plugin import WorkerPlugin
 __all__ = [
     "Agent",
     "AgentUpdatedStreamEvent",
+    "ApprovalRejected",
     "Cache",
     "Case",
     "CaseReport",
@@ -169,4 +172,5 @@ __all__ = [
     "step",
     "tool",
     "trigger",
+    "wait_for",
 ]

@@ -9,6 +9,10 @@ NANOS = 10**9
 MAX_DOLLARS = 10**9
 MAX_REJECTION_CHARACTERS = 20_000
 """The longest message that a person may send with the rejection of a tool call."""
+MAX_EVENT_NAME_CHARACTERS = 200
+MAX_QUESTION_CHARACTERS = 20_000
+MAX_JSON_CHARACTERS = 500_000
+"""The longest that the data of an event, or the edited arguments of a call, may be as JSON."""
 
 
 class Fence(Label):
@@ -28,8 +32,14 @@ class Fence(Label):
     """Too many of the agent's latest items failed or were degraded."""
     APPROVAL = "approval"
     """The item has parked itself until a person approves or rejects a tool call."""
+    QUESTION = "question"
+    """The item has parked itself until a person answers its question."""
+    PARENT = "parent"
+    """A limit of its parent, or of a further ancestor, has stopped the item. It goes on when they do."""
 
     # The rest do not pause the item. They clear without a person.
+    WAIT = "wait"
+    """The item has parked itself until a timer fires, an event comes or its children end."""
     RUN_FULL = "run_full"
     """The item's run is at its `concurrency_cap`."""
     TENANT_FULL = "tenant_full"

@@ -36,6 +36,8 @@ class Services:
     """A SQLite file that takes the configured database's place, for sessions, memories and other stores."""
     is_durable: bool = True
     """Whether runs outlive the process. If not, their traces are not stored unless an exporter asks."""
+    events: dict[str, list[str]] | None = None
+    """For items without a ledger, the JSON that `wait_for` has yet to return, by the event's name."""
 
 
 @dataclass(kw_only=True, eq=False)

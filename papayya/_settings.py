@@ -45,6 +45,11 @@ class Settings:
             (self.home / ".gitignore").write_text("*\n")
 
 
+def has_webhook() -> bool:
+    """Whether this process sends notifications."""
+    return bool(os.environ.get("PAPAYYA_WEBHOOK_URL"))
+
+
 def rate_rule() -> RateRule:
     """The rate fence's thresholds, from the `PAPAYYA_WORKLOAD_PAUSE_*` variables."""
     usual = RateRule()

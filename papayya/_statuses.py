@@ -19,7 +19,7 @@ class ItemStatus(Label):
     QUEUED = "queued"
     """It waits for a worker."""
     RUNNING = "running"
-    """A host is running its body, or the item is asleep in `papayya.sleep`."""
+    """A host is running its body, or the item waits for a timer, an event or its children."""
     PAUSED = "paused"
     """It is parked until a person acts, or its caller comes back."""
     QUARANTINE = "quarantine"
@@ -101,7 +101,17 @@ class ApprovalVerdict(Label):
     """Nobody answered in time. The call is treated as rejected."""
 
 
-Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject"]
+class WaitState(Label):
+    """How a wait for an event, or for child items, stands."""
+
+    OPEN = "open"
+    ANSWERED = "answered"
+    RECORDED = "recorded"
+    """It was answered, and a step is known to have recorded the answer."""
+    EXPIRED = "expired"
+
+
+Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject", "event"]
 """What an operator can decide about an item. Each is also the name of a signal."""
 
 Disposition = Literal["replayed", "skipped", "acknowledged"]

@@ -160,6 +160,25 @@ class StepLimitExceeded(PapayyaError):
     """The item asked for more LLM steps than `max_steps` allows."""
 
 
+class TooDeep(PapayyaError):
+    """A call of `map` would nest child items deeper than the limit."""
+
+
+class CannotWait(PapayyaError):
+    """The code waits for an event or an approval where nobody could send one."""
+
+
+class WaitExpired(TimeoutError):
+    """No event came before the deadline of `wait_for`. It does not count against the item's outcome."""
+
+
+class ApprovalRejected(PapayyaError):
+    """A step that needs approval did not run, because a person rejected it or nobody answered in time.
+
+    Its text is the person's message, if they gave one.
+    """
+
+
 class Suspended(BaseException):
     """Unwinds a body whose item will continue later or on another host.
 

@@ -57,27 +57,31 @@ async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision)
     row, signal = await workflows.ledger.write(decisions.apply_from_client, id, decision)
     if isinstance(signal, str):
         raise WrongState(signal)
+    await send_or_leave(workflows, row, signal)
+    return row
+
+
+async def send_or_leave(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision) -> None:
     try:
-        await _send(workflows, row, signal)
+        await send(workflows, row, signal)
     except (RPCError, LedgerUnavailable) as error:
         logger.warning(
-            "The decision to %s item %s is recorded and stands. Its workflow may not have been told (%s), "
+            "The %s item %s is recorded and stands. Its workflow may not have been told (%s), "
             "so a worker will tell it.",
-            decision.action,
-            id,
+            "event for" if signal.action == "event" else f"decision to {signal.action}",
+            row.id,
             error,
         )
-    return row
 
 
 async def send_unsent(workflows: WorkflowClient) -> None:
     """Signal the decisions whose senders could not reach Temporal, or died before they did."""
     before = timestamp(time.time() - _SENDING_SECONDS)
     found = await workflows.ledger.read(decisions.unsent, workflows.task_queue, before)
-    await for_each(found, lambda pair: _send(workflows, *pair))
+    await for_each(found, lambda pair: send(workflows, *pair))
 
 
-async def _send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision) -> None:
+async def send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision) -> None:
     """Signal only the decision's ids. What a person typed stays in the ledger, out of Temporal's history."""
     if signal.action == "cancel":
         is_open = await workflows.cancel(row.id)
@@ -103,14 +107,23 @@ async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) 
         raise error.with_remedy("Resume it with a higher one: budget_usd=.") from None
     await wake_run(workflows, id)
     await _apply_to_all(workflows, _RESUME, [ItemStatus.PAUSED], run_id=id)
+    await _wake_run_or_parent(workflows, id)
+
+
+async def _wake_run_or_parent(workflows: WorkflowClient, id: str) -> None:
+    """A run of children has no workflow. Its parent has paused with it, and so is resumed with it."""
     await wake_run(workflows, id)
+    if (run := await workflows.ledger.read(run_rows.get, id)) and run.parent_id is not None:
+        with contextlib.suppress(PapayyaAPIError):
+            parent = await apply_decision(workflows, run.parent_id, _RESUME)
+            await wake_run(workflows, parent.run_id)
 
 
 async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
     """Lift an agent's rate fence, and resume the items that it paused. Returns how many were resumed."""
     runs = await workflows.ledger.write(resumes.resume_agent, agent)
     count = await _apply_to_all(workflows, _RESUME, [ItemStatus.PAUSED], agent=agent, fence=Fence.RATE)
-    await for_each(runs, lambda id: wake_run(workflows, id))
+    await for_each(runs, lambda id: _wake_run_or_parent(workflows, id))
     return count
 
 

@@ -84,6 +84,10 @@ class WorkflowClient:
             pickup_seconds=self.timings.pickup_seconds,
             has_callback=row.callback_url is not None,
             approvals=json.loads(row.approvals) if row.approvals else [],
+            waits=json.loads(row.waits) if row.waits else [],
+            parent=row.parent_id,
+            child_run=row.child_run,
+            needs_follow_up=_needs_follow_up(row),
             output=_workflow_result(row.id, result.output, policy) if result else None,
             error=_short(result.error and policy.clean_text(result.error), 2000) if result else None,
             error_code=row.error_code,
@@ -97,9 +101,9 @@ class WorkflowClient:
         snapshot = self.snapshot(row, current_policy(), result)
         return Report(epoch=row.epoch, totals=totals_of(row), snapshot=snapshot)
 
-    async def send_snapshot(self, row: ItemRow) -> None:
-        """Tell the item's workflow, if it has an open one, what the ledger says."""
-        await self.signal(row.id, messages.REPORT, await self.report_from_ledger(row))
+    async def send_snapshot(self, row: ItemRow) -> bool:
+        """Tell the item's workflow what the ledger says. Returns false if it has no open one."""
+        return await self.signal(row.id, messages.REPORT, await self.report_from_ledger(row))
 
     async def start_workflow(self, row: ItemRow, input: Any, report: Report, *, eager: bool = False) -> None:
         """Start an item's workflow. Raises `WorkflowAlreadyStartedError` if it has an open one."""
@@ -149,7 +153,7 @@ class WorkflowClient:
         return {
             "id": row.id,
             "task_queue": row.task_queue or self.task_queue,
-            "memo": {"Ledger": self.ledger.id},
+            "memo": {"Ledger": self.ledger.id} | ({"Parent": row.parent_id} if row.parent_id else {}),
             "search_attributes": TypedSearchAttributes(attributes),
             "static_summary": web_ui.code(shorten(" ".join(filter(None, (row.agent, name))), 80)),
             "rpc_timeout": RPC_TIMEOUT,
@@ -187,6 +191,14 @@ class WorkflowClient:
         handle = self.temporal.get_workflow_handle(id)
         while not is_wanted(await handle.query("status", result_type=ItemQueryResult)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+
+
+def _needs_follow_up(row: ItemRow) -> bool:
+    is_at_rest = row.status in FINISHED or (row.host_id is None and row.status != ItemStatus.QUEUED)
+    cancels_children = row.child_run is not None and row.status == ItemStatus.CANCELLED
+    # A parent that runs a child itself waits only for a person to act on it.
+    is_awaited = is_at_rest if row.submitted else row.detached or row.status == ItemStatus.CANCELLED
+    return cancels_children or (row.parent_id is not None and is_awaited)
 
 
 def totals_of(row: ItemRow) -> messages.Totals:

@@ -106,6 +106,8 @@ runs = sa.Table(
     sa.Column("refused_nanos", sa.BigInteger),
     sa.Column("inexact_reason", AnyText),
     sa.Column("exceeds_ceilings", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("parent_id", AnyText),
+    sa.Index("papayya_runs_by_parent", "parent_id"),
     sa.Index("papayya_runs_by_agent", "agent", "created_at"),
     sa.Index("papayya_runs_by_age", "created_at"),
 )
@@ -165,6 +167,13 @@ items = sa.Table(
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("updated_at", sa.Text, nullable=False),
     sa.Column("approvals", sa.Text),
+    sa.Column("waits", sa.Text),
+    sa.Column("parent_id", AnyText),
+    sa.Column("root_id", AnyText),
+    sa.Column("element_key", sa.Text),
+    sa.Column("child_run", sa.Text),
+    sa.Column("child_nanos", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("child_tokens", sa.BigInteger, nullable=False, server_default="0"),
     sa.Index("papayya_items_by_run", "run_id", "number"),
     sa.Index("papayya_items_by_agent", "agent", "number"),
     sa.Index("papayya_items_by_status", "status", "number"),
@@ -186,6 +195,7 @@ item_values = sa.Table(
     sa.Column("output", sa.Text),
     sa.Column("error", AnyText),
     sa.Column("traceback", AnyText),
+    sa.Column("exception", sa.Text),
 )
 
 steps = sa.Table(

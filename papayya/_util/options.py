@@ -85,8 +85,8 @@ def number_setting(name: str, default: int, lowest: int, highest: int) -> int:
     return number
 
 
-def check_callback_url(url: object) -> None:
-    """Raise `ValueError` unless the URL is `None`, or an http or https address."""
+def check_url(name: str, url: object, error: _Error = ValueError) -> None:
+    """Raise `error` unless the URL is `None`, or an http or https address."""
     if url is None:
         return
     try:
@@ -95,6 +95,4 @@ def check_callback_url(url: object) -> None:
     except ValueError:
         fits = False
     if not fits or len(str(url)) > _MAX_URL_CHARACTERS:
-        raise ValueError(
-            f"callback_url must be an http or https address of up to {_MAX_URL_CHARACTERS:,} characters."
-        )
+        raise error(f"{name} must be an http or https address of up to {_MAX_URL_CHARACTERS:,} characters.")

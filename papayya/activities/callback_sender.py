@@ -1,5 +1,7 @@
 """Sends the final record of an item or a run to its `callback_url`."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 import asyncio
 import json
 from datetime import timedelta
@@ -33,28 +35,35 @@ class CallbackSender:
         id, is_run = str(info.workflow_id), info.workflow_type == messages.RUN_WORKFLOW
         check_ledger(ledger, input.ledger, id)
         url, record = await ledger.read(_final_record, id, is_run)
-        headers = {"Content-Type": "application/json", "Idempotency-Key": str(info.workflow_run_id)}
-        delay, final = None, info.attempt >= MAX_TRIES
-        try:
-            async with asyncio.timeout(TRY_SECONDS):
-                response = await in_thread(lambda: _post(url, record, headers), name="papayya-post")
-        except Exception as error:  # Its message may quote the URL, which may hold a secret.
-            problem = f"no answer ({type(error).__name__})"
-        else:
-            if response.is_success:
-                return await ledger.write(_store_status, id, is_run, "delivered")
-            problem, delay = f"status {response.status_code}", retry_after(response)
-            final = final or not is_transient_status(response.status_code)
-        status = f"{'failed' if final else 'retrying'}: {problem}"
-        await ledger.write(_store_status, id, is_run, status)
-        wait = timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None
-        raise expected_error(f"The callback got {problem}.", non_retryable=final, next_retry_delay=wait)
+        body = json.dumps(previews.plain(values.encode_lossy(record))).encode()
+        headers = {"Idempotency-Key": str(info.workflow_run_id)}
+        await post_once("callback", url, body, headers, partial(ledger.write, _store_status, id, is_run))
 
 
-def _post(url: str, record: object, headers: dict[str, str]) -> Any:
+async def post_once(
+    what: str, url: str, body: bytes, headers: dict[str, str], store: Callable[[str], Awaitable[None]]
+) -> None:
+    """Post JSON from an activity, and `store` how that went. It raises to have Temporal try again."""
+    delay, final = None, activity.info().attempt >= MAX_TRIES
+    try:
+        async with asyncio.timeout(TRY_SECONDS):
+            response = await in_thread(lambda: _post(url, body, headers), name="papayya-post")
+    except Exception as error:  # Its message may quote the URL, which may hold a secret.
+        problem = f"no answer ({type(error).__name__})"
+    else:
+        if response.is_success:
+            return await store("delivered")
+        problem, delay = f"status {response.status_code}", retry_after(response)
+        final = final or not is_transient_status(response.status_code)
+    await store(f"{'failed' if final else 'retrying'}: {problem}")
+    wait = timedelta(seconds=min(delay, _MAX_DELAY_SECONDS)) if delay else None
+    raise expected_error(f"The {what} got {problem}.", non_retryable=final, next_retry_delay=wait)
+
+
+def _post(url: str, body: bytes, headers: dict[str, str]) -> Any:
     import httpx2  # Few processes ever need it.
 
-    body = json.dumps(previews.plain(values.encode_lossy(record)))
+    headers = {"Content-Type": "application/json", **headers}
     with httpx2.stream("POST", url, content=body, headers=headers, timeout=TRY_SECONDS) as response:
         return response
 

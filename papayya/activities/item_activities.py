@@ -10,9 +10,11 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from papayya._control import child_workflows
+from papayya._ledger.rows.wait_rows import Event
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import FenceViolation
-from papayya._ledger.commands import decisions
+from papayya._ledger.commands import decisions, waits
 from papayya._ledger.ownership import claims, eviction, leases
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.approval_rows import Ruling
@@ -113,13 +115,15 @@ class ItemActivities:
         if (signal := input.decision) is not None:
             ruling = Ruling(**signal.ruling.model_dump()) if signal.ruling else None
             action = cast(Action, signal.action)  # The ledger only records the action of a malformed signal.
-            decision = decisions.Decision(action, signal.reason, signal.by, signal.budget_usd, ruling)
+            event = Event(**signal.event.model_dump()) if signal.event else None
+            decision = decisions.Decision(action, signal.reason, signal.by, signal.budget_usd, ruling, event)
             applied = write(decisions.apply_from_signal, id, decision, signal.request_id, signal.malformed)
             row, refusal = await applied
             if refusal is None and row.run_id != row.id and action != "cancel":
                 await self._workflows.wake_run(row.run_id)
-        elif row.approvals:
-            row = await write(decisions.expire_approvals, id)
+        else:  # So an event that was signalled while no process was up comes before its wait's deadline.
+            row = await write(decisions.expire_approvals, id) if row.approvals else row
+            row = await write(waits.expire, id) if row.waits else row
         if input.known and input.known.is_ahead_of(self._workflows.snapshot(row, current_policy())):
             row = await write(item_rows.raise_revision_above, id, input.known.revision)
             logger.warning(
@@ -129,6 +133,13 @@ class ItemActivities:
             )
         report = await self._workflows.report_from_ledger(row)
         return SyncResult(report=report, refusal=refusal and shorten(refusal))
+
+    @activity.defn(name=messages.FOLLOW_UP)
+    async def follow_up(self, origin: messages.Origin) -> None:
+        """Start the item's next sibling, wake its parent, or cancel its children. Any process may run this."""
+        if row := await self._ledger.read(item_rows.get, await self._find_or_create(origin)):
+            with heartbeating():
+                await child_workflows.follow_up(self._workflows, row, is_repeat=activity.info().attempt > 1)
 
     def _backend(self, epoch: int) -> TemporalBackend | None:
         """The backend of this activity's item, if this host is running that attempt at it."""

@@ -6,10 +6,11 @@ import time
 
 from temporalio import activity
 
+from papayya._settings import has_webhook
 from papayya._control import operator_actions
 from papayya._control.workflow_client import IN_THE_LEDGER, WorkflowClient, stopped_from_outside
 from papayya._fences import to_nanos
-from papayya._ledger.commands import submissions
+from papayya._ledger.commands import run_notifications, submissions
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._redaction import credentials
@@ -119,6 +120,8 @@ class RunActivities:
             # The process that began the cancellation may have died, so finish it.
             await operator_actions.cancel_run(self._workflows, id)
             return await self._progress(id, busy=False)
+        if has_webhook():
+            await self._ledger.write(run_notifications.note, id)
         if finished := summary.status in RUN_FINISHED:
             await self._ledger.write(run_rows.update, id, delivered=True)
         lacks_worker = summary.status == RunStatus.QUEUED and not busy

@@ -1,5 +1,6 @@
 """Builds the `Item` for work that this process hosts."""
 
+from typing import Any
 import dataclasses
 from collections.abc import Sequence
 
@@ -33,17 +34,19 @@ def host_item(
     direct: bool = True,
     identity: object = None,
     resuming: Sequence[str] = (),
+    **fields: Any,
 ) -> Item:
     """Make an unopened item, on `config.store` if there is one, and otherwise on Temporal.
 
     With a `call_style`, a worker can take the item over. `identity` is the part of its input that must be
     the same when its id is used again. `resuming` has the ids of the tool calls that a paused run resumes.
+    `fields` are more fields of the item's row.
     """
     checkpoint = describe_item(config, agent.version if agent else default_version())
     if config.store is not None:
         opener = LocalBackend.opener(config.store)
     else:
         connections = connections or Connections.current()
-        opener = connections.item_opener(agent, call_style, direct=direct, identity=identity)
+        opener = connections.item_opener(agent, call_style, direct=direct, identity=identity, **fields)
     limits = agent.limits if agent else None
     return Item._on(ItemAttempt(checkpoint, opener, limits=limits, resuming=resuming))

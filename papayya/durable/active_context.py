@@ -62,6 +62,12 @@ def scope_in(attempt: ItemAttempt) -> Scope:
     return frame.scope if frame else attempt.root
 
 
+def scope_seen_by(context: contextvars.Context, attempt: ItemAttempt) -> Scope | None:
+    """The scope of the code that runs in another context, if that code belongs to this attempt."""
+    frame = context.get(_frame)
+    return frame.scope if frame is not None and frame.attempt is attempt else None
+
+
 def spawning_run_id() -> str | None:
     """The id of the active item's run. It is the `parent_run_id` of any item that is created now."""
     frame = current()

@@ -21,8 +21,6 @@ from papayya.durable.item import Item, LLMStepOptions, StepOptions, make_step
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-PARK_AFTER_SECONDS = 5
-MAX_SLEEP_SECONDS = 100 * 365 * 86400
 
 
 def active_item() -> Item | None:
@@ -63,6 +61,9 @@ def step(fn: Any = None, *, label: str | None = None, **options: Unpack[StepOpti
             - `timeout`: Seconds allowed for one try. Only an async function can be interrupted.
             - `repeatable`: If false, a crash in the middle of the step quarantines the item.
             - `key`: A value that identifies the call, in place of its arguments.
+            - `needs_approval`: `True`, or a function of some of the arguments, makes a call wait for a
+              person. A call that is rejected raises `ApprovalRejected`.
+            - `approval_timeout`: Seconds after which a call that nobody has decided is rejected.
             - `allow_empty`: If true, an empty result is not degraded.
             - `inline`: If true, the step is recorded without a Temporal activity. For cheap steps.
             - `item_id`: Your own key for the step's record.
@@ -157,63 +158,4 @@ def mark_degraded(reason: str) -> None:
     mark_outcome("degraded", reason)
 
 
-def _deadline(seconds: float) -> float:
-    return time.time() + seconds
-
-
 _mark = step_runner.wrap(Step(label=entries.MARK, fn=mark_outcome, inline=True, internal=True), active_item)
-_TIMER = Step(label=entries.SLEEP, fn=_deadline, inline=True, internal=True, any_record=True)
-
-
-class _Sleep:
-    """Sleep on a durable timer, which a restart does not reset. In async code, `await sleep.aio(seconds)`.
-
-    On a worker, a sleep of over five seconds parks the item, which then occupies no thread or slot, and the
-    body is resumed when the timer ends. The sleep waits in place instead if it is in a caller's process,
-    inside a step, or beside other work of the same body. Outside an item it is an ordinary sleep.
-
-    Raises:
-        ValueError: `seconds` is not finite, or is more than 100 years.
-    """
-
-    def __call__(self, seconds: float) -> None:
-        run_sync(partial(_sleep, seconds))
-
-    async def aio(self, seconds: float) -> None:
-        """Sleep on a durable timer without blocking the event loop."""
-        await run_async(partial(_sleep, seconds))
-
-
-sleep = _Sleep()
-
-
-async def _sleep(seconds: float, waiter: Waiter) -> Any:
-    if not (math.isfinite(seconds) and seconds <= MAX_SLEEP_SECONDS):
-        raise ValueError(f"sleep() takes a number of seconds, up to 100 years; got {seconds!r}.")
-    frame = active_context.current()
-    if frame is None or frame.item is None:
-        return await asyncio.sleep(seconds) if waiter.is_async else time.sleep(max(seconds, 0))  # noqa: ASYNC251
-    attempt, scope = frame.attempt, frame.scope
-    deadline = await step_runner.execute(frame.item, _TIMER, (seconds,), {}, waiter)
-    if not isinstance(deadline, float):  # The timer's step failed.
-        return deadline
-    if deadline <= time.time():
-        return None
-    can_park = not attempt.in_branch(scope) and attempt.on_worker and scope.call is None
-    with attempt.clock.paused(deadline):
-        attempt.backend.show_waiting(_sleeping(attempt.clock.next_wake))
-        while (left := deadline - time.time()) > 0 and not attempt.calls.refuses(scope):
-            should_park = can_park and left > PARK_AFTER_SECONDS
-            # Parking unwinds the whole body, so it waits until nothing else in the body is going on.
-            if should_park and attempt.is_idle:
-                asleep = Ending(status=AttemptStatus.SLEEPING, reason=_sleeping(deadline), wake_at=deadline)
-                attempt.stop(asleep)
-            next_state = attempt.released if attempt.calls.stopped.done() else attempt.calls.stopped
-            await waiter.sleep(min(left, 1 if should_park else 3600), unless=next_state)
-    await attempt.raise_if_stopped(scope, waiter)
-    attempt.backend.show_waiting(_sleeping(attempt.clock.next_wake))
-    return None
-
-
-def _sleeping(until: float | None) -> str | None:
-    return None if until is None else f"sleeping until {timestamp(until)[:19]}Z"

@@ -9,6 +9,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
+from papayya.durable._waits.step_approvals import checked_rule
 from papayya._statuses import ItemStatus
 from papayya._util.introspection import is_async, name_of
 from papayya._util.options import refuse_unknown
@@ -50,6 +51,10 @@ class LLMStepOptions(TypedDict, total=False):
     """If true, the step is recorded without a Temporal activity. For cheap steps, and not for model calls."""
     key: Any
     """A value that identifies the call after a restart, in place of its arguments."""
+    needs_approval: Any
+    """`True`, or a function of the arguments that it names, makes a call wait for a person before it runs."""
+    approval_timeout: float | None
+    """Seconds after which a call that nobody has decided is rejected. By default it waits for ever."""
     fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
     """For a model call, the functions to call in turn, with the same arguments, if it is down or refused."""
 
@@ -73,6 +78,7 @@ def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
     fallback = rest.pop("fallback", None)
     step = Step(label=label, fn=fn, **rest)
     step.fallbacks = () if fallback is None else _fallbacks(step, fallback)
+    step.needs_approval = checked_rule(step)
     return step
 
 

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Mapping
 
+from papayya._webhooks import read_secret, signature
 from papayya._redaction import credentials
 from papayya._settings import Settings
 from papayya._util.options import whole_number
@@ -27,19 +28,8 @@ class TriggerReceiver:
     """Receives the deliveries to one trigger. Constructing it reads the secret from the environment."""
 
     def __init__(self, trigger: Trigger, agent: AgentSpec) -> None:
-        self._name, self.agent, variable = trigger.name, agent, trigger.secret_env
-        if not (secret := os.environ.get(variable, "").strip()):
-            raise SetupError(f"The trigger {trigger.name} needs its secret. Set {variable}.")
-        credentials.hide(secret)
-        # GitHub signs with the secret as it is. Standard Webhooks decode one that has their prefix.
-        self._github_key = self._standard_key = secret.encode(errors="surrogateescape")
-        if secret.startswith("whsec_"):
-            try:
-                self._standard_key = base64.b64decode(secret.removeprefix("whsec_") + "==")
-            except ValueError:
-                self._standard_key = b""
-            if not self._standard_key:
-                raise SetupError(f"{variable} starts with whsec_, so base64 must follow. Copy it again.")
+        self._name, self.agent = trigger.name, agent
+        self._github_key, self._standard_key = read_secret(trigger.secret_env, f"The trigger {trigger.name}")
 
     async def receive(self, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
         """Submit an item for the event, unless it has one. Returns the item's id, and whether it is new."""
@@ -67,8 +57,7 @@ class TriggerReceiver:
         """
         if signatures := headers.get("webhook-signature"):
             id, moment = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
-            digest = hmac.digest(self._standard_key, f"{id}.{moment}.".encode("latin-1") + body, "sha256")
-            if id.strip() and _is_among(f"v1,{base64.b64encode(digest).decode()}", signatures.split()):
+            if id.strip() and _is_among(signature(self._standard_key, id, moment, body), signatures.split()):
                 if abs(time.time() - (whole_number(moment) or 0)) > _TOLERANCE_SECONDS:
                     raise PapayyaAPIError(401, _STALE)
                 return id

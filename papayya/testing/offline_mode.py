@@ -6,10 +6,12 @@ import dataclasses
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+from pydantic_core import to_json
 
 from papayya import _runtime
 from papayya._ledger import open_databases
@@ -40,6 +42,8 @@ class offline:
 
     Args:
         model: Takes the place of every agent's model, subagents included. By default each keeps its own.
+        events: What `wait_for` returns: for each name, a list of the events' data. When none is left, a wait
+            with a timeout times out at once.
 
     Raises:
         UserError: `model` is not a `Model` instance.
@@ -49,10 +53,12 @@ class offline:
             assert Support().run_sync("Hi").output == "Hello."
     """
 
-    def __init__(self, model: Model | None = None) -> None:
+    def __init__(self, model: Model | None = None, *, events: Mapping[str, list[Any]] | None = None) -> None:
         if isinstance(model, type) or not (model is None or isinstance(model, Model)):
             raise UserError('offline takes a model, such as ScriptedModel("Hello"), or nothing.')
-        self._model = model
+        if not all(isinstance(sent, list) for sent in (events or {}).values()):
+            raise UserError('events takes a list for each name, as in events={"size": ["M"]}.')
+        self._model, self._events = model, events or {}
         self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
@@ -60,8 +66,9 @@ class offline:
         folder = tempfile.TemporaryDirectory(prefix="papayya-offline-", ignore_cleanup_errors=True)
         database = Path(stack.enter_context(folder), "papayya.db")  # It is created if a store is used.
         stack.callback(open_databases.close, database)
+        events = {name: [to_json(data).decode() for data in sent] for name, sent in self._events.items()}
         services = _runtime.Services(
-            item_source=_MemoryItemSource(), model=self._model, database_file=database, is_durable=False
+            item_source=_MemoryItemSource(), model=self._model, database_file=database, is_durable=False, events=events
         )
         stack.enter_context(_runtime.current().using(services))
 
@@ -70,11 +77,11 @@ class offline:
 
     def __call__(self, fn: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with offline(self._model):
+            with offline(self._model, events=self._events):
                 return fn(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with offline(self._model):
+            with offline(self._model, events=self._events):
                 return await fn(*args, **kwargs)
 
         return cast(F, functools.update_wrapper(call_async if is_async(fn) else call, fn))

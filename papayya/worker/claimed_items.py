@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 from temporalio.service import RPCError
 
+from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.ledger import LedgerUnavailable
@@ -30,6 +31,8 @@ from papayya.errors import ItemBusy, WorkloadPaused
 from papayya.worker.crash_isolation import isolator_of
 
 _WATCH_SECONDS = 1
+_WATCH_WAITS_SECONDS = 0.2
+"""How often the host looks while one of its items waits in place for others to act."""
 _CAPACITY_SECONDS = 0.2
 
 
@@ -46,6 +49,7 @@ class ClaimedItems:
         self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
         """Unlike `backends`, it also has the attempts that are still being opened or reporting their end."""
         self._isolator = isolator_of(os.getpid())
+        self._streams = StreamWriter(workflows.ledger)
         self._limits_logged: set[str] = set()
 
     async def claim_for_caller(
@@ -125,9 +129,10 @@ class ClaimedItems:
         await asyncio.gather(*(result_of(attempt.released) for attempt in attempts), return_exceptions=True)
 
     async def watch(self) -> None:
-        """Each second, check time limits, and look for items that were stopped or claimed elsewhere."""
+        """Each second, check time limits, and look for items that were stopped, claimed or answered elsewhere."""
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            is_waiting = any(wait.id for each in self.backends.values() if each for wait in each.attempt.waits.snapshot())
+            await asyncio.sleep(_WATCH_WAITS_SECONDS if is_waiting else _WATCH_SECONDS)
             if not (backends := list(filter(None, self.backends.values()))):
                 continue
             for backend in backends:
@@ -135,7 +140,7 @@ class ClaimedItems:
                 backend.reports.resend_if_silent()
             with contextlib.suppress(LedgerUnavailable):  # The lease's renewal reports an outage.
                 running = await self._ledger.read(leases.still_running, self._host_id)
-                changed = (each for each in backends if running.get(each.lease.item) != each.lease.epoch)
+                changed = (each for each in backends if running.get(each.lease.item) != (each.lease.epoch, each.checked_revision))
                 await asyncio.gather(*(each.check_lease() for each in changed), return_exceptions=True)
 
     @contextlib.contextmanager
@@ -208,7 +213,7 @@ class ClaimedItems:
 
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
-        backend = self.backends[row.id] = TemporalBackend(self._workflows, attempt, row, released)
+        backend = self.backends[row.id] = TemporalBackend(self._workflows, attempt, row, self._streams, released)
         self._attempts.add(attempt)
         return backend
 

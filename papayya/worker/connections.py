@@ -129,12 +129,12 @@ class Connections:
         return await self._once("host", self._start_host)
 
     def item_opener(
-        self, agent: AgentSpec | None, call_style: str | None, *, direct: bool, identity: Any = None
+        self, agent: AgentSpec | None, call_style: str | None, *, identity: Any = None, **fields: Any
     ) -> Opener:
         """The opener for an item that this process calls. With a `call_style`, a worker may take it over.
 
         `identity` is the part of the input that must be the same when the item's id is used again. By
-        default that is all of it.
+        default that is all of it. `fields` are more fields of the item's row.
         """
         hand_over_on_sigterm()
         limits = agent.tenant_limits if agent else TenantLimits()
@@ -146,9 +146,9 @@ class Connections:
                 ledger_rows.item_row(attempt.checkpoint),
                 task_queue=self.settings.task_queue,
                 model=agent.model or None if agent else None,
-                direct=direct,
                 call_style=None if input is None else call_style,
                 input_fingerprint=None if given is None else digests.fingerprint(outline),
+                **fields,
             )
             shown = previews.preview(outline, "input")
 

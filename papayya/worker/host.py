@@ -15,6 +15,9 @@ from typing import Any
 from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from papayya._webhooks import Webhook
+from papayya.activities.notification_sender import NotificationSender
+from papayya.workflows.notification_workflow import NotificationWorkflow
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
@@ -57,6 +60,7 @@ class Host:
         self.failure: Future[None] = Future()
         """Resolved if an essential task ends, once the host has released its items and its lease."""
         self._renewer = LeaseRenewer(workflows.ledger, self.id, workflows.timings)
+        self._notifier = NotificationSender(workflows, webhook) if (webhook := Webhook.load()) else None
         self._offer_handlers: dict[str, OfferHandler] = {}
         self._failure_message: str | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -74,28 +78,41 @@ class Host:
         )
         self._tasks.append(self.supervise(self._renewer.keep_renewing(), "the renewal of its lease"))
         self._tasks.append(self.supervise(self.items.watch(), "the watch over its items"))
+        if (notifier := self._notifier) is not None:
+            self._poll_workflows(notifier.task_queue, [NotificationWorkflow], [notifier.send_notification])
+            self._tasks.append(self.supervise(notifier.keep_starting(), "the sending of notifications"))
 
     def _poll_shared_queue(self) -> None:
         items, runs = self.activities, RunActivities(self.workflows)
-        callbacks, breakpoint_hook = CallbackSender(self.workflows.ledger), sys.breakpointhook
-        self.poll(
+        callbacks = CallbackSender(self.workflows.ledger)
+        self._poll_workflows(
             self.workflows.task_queue,
-            workflows=[ItemWorkflow, RunWorkflow, ScheduleWorkflow],
-            activities=[
-                *(items.sync_with_ledger, items.park_item, self.offer_item, callbacks.send_callback),
+            [ItemWorkflow, RunWorkflow, ScheduleWorkflow],
+            [
+                *(items.sync_with_ledger, items.park_item, items.follow_up, self.offer_item),
                 *(runs.feed_run, runs.resume_run, runs.cancel_run, runs.submit_scheduled_item),
+                callbacks.send_callback,
             ],
             max_concurrent_activities=10_000,
+            max_cached_workflows=_CACHED_WORKFLOWS,
+            workflow_task_poller_behavior=_MANY_POLLERS,
+            nonsticky_to_sticky_poll_ratio=0.05,  # A frozen host's polls swallow tasks that others could do.
+        )
+
+    def _poll_workflows(self, task_queue: str, workflows: list[type], activities: list[Any], **options: Any) -> None:
+        breakpoint_hook = sys.breakpointhook
+        self.poll(
+            task_queue,
+            workflows=workflows,
+            activities=activities,
             workflow_runner=UnsandboxedWorkflowRunner(),
             # This is the SDK's documented way to run workflow tasks on the event loop. Ours are short and
             # run no user code. A thread pool would cost two thread switches for each, and it refuses work
             # once the interpreter is exiting, which is when a caller's unfinished items are parked.
             debug_mode=True,
-            max_cached_workflows=_CACHED_WORKFLOWS,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
-            workflow_task_poller_behavior=_MANY_POLLERS,
-            nonsticky_to_sticky_poll_ratio=0.05,  # A frozen host's polls swallow tasks that others could do.
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            **options,
         )
         sys.breakpointhook = breakpoint_hook  # Debug mode replaces it, which would affect users' code.
 
@@ -150,6 +167,8 @@ class Host:
 
     async def _stop(self) -> None:
         await self.hand_over(Ending(status=AttemptStatus.RELEASED), now=True)
+        if self._notifier is not None:
+            await self._notifier.finish()
         self._stop_tasks()
         retired = self.workflows.ledger.write(hosts.retire, self.id)
         await asyncio.gather(retired, *(each.shutdown() for each in self._workers), return_exceptions=True)

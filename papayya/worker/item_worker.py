@@ -145,7 +145,7 @@ def _tracked_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) ->
     task = asyncio.Task(work, loop=loop, **options)
     # A task that a step starts, such as a connection's keep-alive, is not the body's own work.
     if (frame := active_context.current()) and frame.scope.call is None:
-        frame.attempt.track_task(task)
+        frame.attempt.waits.tasks.add(task)
     return task
 
 

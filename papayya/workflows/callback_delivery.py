@@ -1,4 +1,4 @@
-"""Schedules the activity that posts the final record of an item or a run to its `callback_url`."""
+"""Schedules the activity that posts a notification, or a final record to its `callback_url`."""
 
 import contextlib
 from datetime import timedelta
@@ -14,14 +14,14 @@ MAX_TRIES = 14
 TRY_SECONDS = 10
 
 
-async def deliver_callback(ledger: str | None) -> None:
-    """Wait until the callback is delivered or given up. The activity records which in the ledger.
+async def deliver(activity: str, ledger: str | None) -> None:
+    """Wait until the post is delivered or given up. The activity records which in the ledger.
 
-    The activity also reads the URL from the ledger. A URL may hold a secret, so it is kept out of history.
+    The activity also finds the URL itself. A URL may hold a secret, so it is kept out of history.
     """
     with contextlib.suppress(ActivityError):
         await workflow.execute_activity(
-            messages.CALLBACK,
+            activity,
             messages.RunWorkflowInput(ledger=ledger),
             start_to_close_timeout=timedelta(seconds=2 * TRY_SECONDS),
             retry_policy=RetryPolicy(maximum_attempts=MAX_TRIES, maximum_interval=timedelta(minutes=10)),

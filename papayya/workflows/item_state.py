@@ -44,7 +44,11 @@ class ItemState(messages.Message):
     It is set when the host may have died. It is also set when a report is older than `snapshot`, since the
     ledger may then have been restored from a backup.
     """
-    approval_overdue: Annotated[bool, Field(alias="overdue")] = False
+    is_overdue: Annotated[bool, Field(alias="overdue")] = False
+    """Whether an approval or a wait has reached its deadline."""
+
+    followed_up: int = 0
+    """The latest revision that `follow_up` has run for."""
 
     # These are only for the `status` query.
     signal_results: Annotated[list[SignalResult], Field(alias="settled")] = Field(default_factory=list)
@@ -56,8 +60,13 @@ class ItemState(messages.Message):
 
     @property
     def next_expiry(self) -> float | None:
-        """When the first of the pending approvals expires, as a Unix time."""
-        return min((each.expires_at for each in self.snapshot.approvals if each.expires_at), default=None)
+        """When the first of the pending approvals and waits expires, as a Unix time."""
+        pending = (each.expires_at for kind in (self.snapshot.approvals, self.snapshot.waits) for each in kind)
+        return min(filter(None, pending), default=None)
+
+    @property
+    def needs_follow_up(self) -> bool:
+        return self.snapshot.needs_follow_up and self.followed_up < self.snapshot.revision
 
     def apply_report(self, report: Report) -> bool:
         """Keep whatever is new in a report, and ignore the rest.

@@ -21,21 +21,24 @@ An item's life:
    replaces it with `papayya.park` if a fence has been reached.
 4. The activity lets the body run the step. It returns a summary and the next report, which usually has
    the next request. If no step is pending, the workflow schedules `poll_item`, which waits for a report.
-5. The body returns, raises, or *parks* to wait for a person or a timer. The host writes that to the
-   ledger, releases the item and reports. A finished item ends the workflow. A parked item goes back to
-   1 when it is resumed or its timer fires. Its next attempt reuses the steps that are recorded.
+5. The body returns, raises, or *parks* to wait for a person, a timer, an event or its children. The host
+   writes that to the ledger, releases the item and reports. A finished item ends the workflow. A parked
+   item goes back to 1 when its wait is over. Its next attempt reuses the steps that are recorded.
 
 So while the item has a host, a step or a poll is always outstanding on that host's queue. A timeout of
 that activity is how the workflow learns that the host may have died. It then runs `sync_with_ledger` on
 any process. If the host's lease has expired, the ledger frees the item, which goes back to 1. If not,
 the activities are scheduled again, and they attach to the steps that are still running.
 
-Operators' signals, cancellation and the expiry of approvals also go through `sync_with_ledger`. The
+Operators' signals, cancellation and the deadlines of waits also go through `sync_with_ledger`. The
 workflow never changes the item's status itself: the ledger does, and the workflow follows its report.
 
-An approval arrives as an `approve` or `reject` signal. A client first records its decision in the ledger,
-whereas a signal that was sent from Temporal's Web UI is recorded by `sync_with_ledger`. Either way, the
-ledger's report then shows that the item needs a host again, and the item goes back to 1.
+An approval arrives as an `approve` or `reject` signal, and an event as an `event` signal. A client first
+records either in the ledger, whereas a signal that was sent from Temporal's Web UI is recorded by
+`sync_with_ledger`. The ledger's report then shows that the item needs a host again, and it goes back to 1.
+
+Whenever a child item comes to rest, its workflow runs `follow_up`, which starts the next of its siblings or
+wakes its parent.
 """
 
 import asyncio
@@ -52,7 +55,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError,
 
 from papayya._statuses import ItemStatus
 from papayya.workflows import messages, signals, web_ui
-from papayya.workflows.callback_delivery import deliver_callback
+from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
 from papayya.workflows.fence_interceptor import ItemNotRunning
 from papayya.workflows.item_state import ItemState
@@ -85,6 +88,7 @@ class ItemWorkflow:
         self._step_tasks: dict[int, asyncio.Task[None]] = {}  # By request number.
         self._host_task: asyncio.Task[None] | None = None  # It finds a host, or polls the current one.
         self._sync_task: asyncio.Task[None] | None = None
+        self._follow_up_task: asyncio.Task[None] | None = None
         self._expiry_task: asyncio.Task[None] | None = None
         self._expires_at: float | None = None
         self._missed_pickups = 0
@@ -109,7 +113,7 @@ class ItemWorkflow:
         """The main loop: start the tasks that the state calls for, and wait until the state changes."""
         while self._fatal_error is None:
             self._update_web_ui()
-            if self.state.finished and not self.state.decisions:
+            if self.state.finished and not (self.state.decisions or self.state.needs_follow_up):
                 return await self._finish()
             self._continue_as_new_if_long()
             self._start_due_tasks()
@@ -145,9 +149,11 @@ class ItemWorkflow:
         """Start each task that the state calls for, unless it is already running."""
         state, snapshot = self.state, self.state.snapshot
         if self._sync_task is None and (
-            state.decisions or state.needs_ledger_check or state.approval_overdue
+            state.decisions or state.needs_ledger_check or state.is_overdue
         ):
             self._sync_task = self._start_task(self._sync_with_ledger())
+        if self._follow_up_task is None and state.needs_follow_up:
+            self._follow_up_task = self._start_task(self._follow_up())
         self._update_expiry_timer()
         if state.needs_ledger_check or state.finished or self._cancel_requested:
             return
@@ -304,7 +310,7 @@ class ItemWorkflow:
     # Asking the ledger.
 
     async def _sync_with_ledger(self) -> None:
-        """Have the ledger apply the oldest signal, expire overdue approvals, and evict a dead host."""
+        """Have the ledger apply the oldest signal, end overdue waits, and evict a dead host."""
         state, snapshot = self.state, self.state.snapshot
         decision, checks_lease = next(iter(state.decisions), None), state.needs_ledger_check
         known = messages.ItemSnapshot(**snapshot.model_dump(include={"revision", "epoch", "status", "host"}))
@@ -327,11 +333,23 @@ class ItemWorkflow:
         # have been read before the host timed out, so another check must follow.
         if checks_lease:
             state.needs_ledger_check = False
-        state.approval_overdue = False
+        state.is_overdue = False
         self._apply_report(result.report)
 
+    async def _follow_up(self) -> None:
+        revision = self.state.snapshot.revision
+        with contextlib.suppress(ActivityError):  # It fails only if the item is not in the ledger.
+            await workflow.execute_activity(
+                messages.FOLLOW_UP,
+                self._origin(),
+                start_to_close_timeout=timedelta(hours=1),
+                heartbeat_timeout=timedelta(seconds=self.state.snapshot.heartbeat_seconds),
+                retry_policy=_RETRY_FOREVER,
+            )
+        self.state.followed_up = revision
+
     def _update_expiry_timer(self) -> None:
-        """Keep one timer, for the pending approval that expires first."""
+        """Keep one timer, for the pending approval or wait that expires first."""
         if (due := self.state.next_expiry) == self._expires_at:
             return
         if self._expiry_task is not None:
@@ -342,16 +360,16 @@ class ItemWorkflow:
     async def _await_expiry(self, due: float) -> None:
         # The ledger's clock decides, and may be behind Temporal's. So ask until this task is cancelled.
         while True:
-            await workflow.sleep(max(due - workflow.time(), 1), summary="an approval expires")
-            self.state.approval_overdue = self._state_changed = True
-            await workflow.wait_condition(lambda: not self.state.approval_overdue)
+            await workflow.sleep(max(due - workflow.time(), 1), summary="an approval or a wait expires")
+            self.state.is_overdue = self._state_changed = True
+            await workflow.wait_condition(lambda: not self.state.is_overdue)
 
     # Ending.
 
     async def _finish(self) -> Any:
         """Deliver the callback, if there is one, and end the workflow in the way that the item ended."""
         if self.state.snapshot.has_callback:
-            await deliver_callback(self.state.snapshot.ledger)
+            await deliver(messages.CALLBACK, self.state.snapshot.ledger)
         snapshot = self.state.snapshot
         if snapshot.status == ItemStatus.COMPLETED:
             return snapshot.output
@@ -391,6 +409,8 @@ class ItemWorkflow:
             self._host_task = None
         if self._sync_task is task:
             self._sync_task = None
+        if self._follow_up_task is task:
+            self._follow_up_task = None
         if not task.cancelled():
             task.result()  # This raises if the task had a bug, which would otherwise go unseen.
 
@@ -404,7 +424,7 @@ class ItemWorkflow:
     def _update_web_ui(self) -> None:
         """Update the details. Search attributes and the memo add to history, so they wait for a revision."""
         state = self.state
-        workflow.set_current_details(web_ui.details(state, self._agent, self._recent_steps))
+        workflow.set_current_details(web_ui.details(state, self._agent, self._recent_steps, workflow.info().namespace))
         if self._shown_revision == state.snapshot.revision:
             return
         self._shown_revision = state.snapshot.revision

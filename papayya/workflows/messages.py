@@ -17,6 +17,7 @@ from papayya.workflows import search_attributes
 # Workflow types. The type of an item's workflow is the name of its agent.
 RUN_WORKFLOW = "papayya.run"
 SCHEDULE_WORKFLOW = "papayya.schedule"
+NOTIFICATION_WORKFLOW = "papayya.notification"
 
 # Activity types. The type of a step's activity is the step's label.
 CLAIM_ITEM = POLL_ITEM = "papayya.drive"
@@ -29,6 +30,8 @@ FEED = "papayya.feed"
 RESUME_RUN = "papayya.resume"
 CANCEL_RUN = "papayya.cancel"
 SUBMIT = "papayya.submit"
+FOLLOW_UP = "papayya.follow_up"
+NOTIFY = "papayya.notify"
 
 # Signals that papayya sends to itself. Those of operators are in `signals`.
 REPORT = "papayya.report"
@@ -50,6 +53,11 @@ def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
     """Turn slots by agent queue into slots by agent name, leaving out other task queues' agents."""
     prefix = agent_queue(task_queue, "")
     return {queue.removeprefix(prefix): count for queue, count in slots.items() if queue.startswith(prefix)}
+
+
+def notification_queue(task_queue: str) -> str:
+    """The task queue that only the hosts with a webhook poll."""
+    return f"{task_queue}#notifications"
 
 
 def host_queue(task_queue: str, host_id: str) -> str:
@@ -89,6 +97,16 @@ class ApprovalPreview(Message):
     expires_at: float | None = None
 
 
+class WaitPreview(Message):
+    """An open wait for an event."""
+
+    id: str
+    name: str
+    question: str | None = None
+    """A shortened and redacted copy of the question."""
+    expires_at: float | None = None
+
+
 class ItemSnapshot(Message):
     """A copy of an item's row in the ledger. Of two snapshots, the one with the higher revision is newer."""
 
@@ -116,6 +134,13 @@ class ItemSnapshot(Message):
     """This and `heartbeat_seconds` are the sender's `Timings`. A workflow may not read the environment."""
     has_callback: bool = False
     approvals: list[ApprovalPreview] = Field(default_factory=list)
+    waits: list[WaitPreview] = Field(default_factory=list)
+    parent: str | None = None
+    """For a child, its parent's id."""
+    child_run: str | None = None
+    """The run of the item's latest children."""
+    needs_follow_up: bool = False
+    """Whether this revision may let a sibling start or the parent go on, or cancels the item's children."""
     output: Any = None
     error: str | None = None
     error_code: str | None = None
@@ -219,6 +244,15 @@ class Ruling(Message):
     """New arguments for the call, as JSON."""
 
 
+class Event(Message):
+    """The checked fields of an `event` signal."""
+
+    name: str | None = None
+    data: str
+    """JSON text."""
+    question_id: str | None = None
+
+
 class Decision(Message):
     """An operator's signal or cancellation, on its way from the workflow to the ledger."""
 
@@ -230,6 +264,7 @@ class Decision(Message):
     by: str | None = None
     budget_usd: float | None = None
     ruling: Ruling | None = None
+    event: Event | None = None
     malformed: str | None = None
     """What is wrong with the signal. The ledger records such a signal, and does not apply it."""
 
@@ -319,6 +354,7 @@ class ItemQueryResult(_QueryResult):
     cost_usd: float | None
     cost_priced: bool
     pending_approvals: list[ApprovalPreview]
+    pending_waits: list[WaitPreview] = Field(default_factory=list)
     signals: list[SignalResult]
     unapplied_signals: Annotated[int, Field(alias="unsettled_signals")]
     ignored_signals: list[str]

@@ -16,7 +16,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from papayya.workflows import messages, signals, web_ui
-from papayya.workflows.callback_delivery import deliver_callback
+from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
 from papayya.workflows.item_state import SIGNALS_KEPT
 from papayya.workflows.messages import RunProgress, RunQueryResult, RunWorkflowInput
@@ -46,7 +46,7 @@ class RunWorkflow:
                 raise
             await self._update_progress(messages.CANCEL_RUN)
         if self._progress.has_callback:
-            await deliver_callback(input.ledger)
+            await deliver(messages.CALLBACK, input.ledger)
         if workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError
         return self.status()

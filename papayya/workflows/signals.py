@@ -6,12 +6,13 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from papayya._fences import MAX_DOLLARS, MAX_REJECTION_CHARACTERS
-from papayya.workflows.messages import Decision, Ruling
+from papayya._fences import MAX_DOLLARS, MAX_EVENT_NAME_CHARACTERS, MAX_JSON_CHARACTERS, MAX_REJECTION_CHARACTERS
+from papayya.workflows.messages import Decision, Event, Ruling
 
 ITEM_SIGNALS = {
     "approve": "Let a tool call run. It takes call_id, and optionally arguments or always.",
     "reject": "Refuse a tool call. It takes call_id, and optionally message or always.",
+    "event": "Answer a wait_for. It takes name and data, and optionally question_id.",
     "resume": "Continue a paused item. It optionally takes budget_usd.",
     "quarantine": "Hold the item for a person. It optionally takes reason.",
     "release": "Continue a quarantined item.",
@@ -19,7 +20,6 @@ ITEM_SIGNALS = {
 }
 RUN_SIGNALS = {"resume": "Continue a paused run. It optionally takes budget_usd, the run's new cap."}
 
-_MAX_EDIT_CHARACTERS = 500_000
 _MAX_TEXT_CHARACTERS = 2000
 
 
@@ -62,6 +62,12 @@ class _Approve(_Reject):
         return self
 
 
+class _Event(_Signal):
+    name: str | None = Field(None, description="text")
+    data: Any = None
+    question_id: str | None = Field(None, description="text")
+
+
 S = TypeVar("S", bound=_Signal)
 
 
@@ -85,6 +91,9 @@ def read_signal(
             raise ValueError("its input must be one JSON object, or nothing")
         if name in ("approve", "reject"):
             decision.ruling = read_ruling(name, body)
+        elif name == "event":
+            # A client's signal has only the id under which the ledger has the event.
+            decision.event = None if body.keys() == {"request_id"} else read_event(body)
         elif name == "resume":
             decision.budget_usd = _validate(_Resume, body).budget_usd
         else:
@@ -100,14 +109,28 @@ def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
     """Check the fields of an approval or a rejection. Raises `ValueError` if one is unknown or wrong."""
     signal = _validate(_Approve if action == "approve" else _Reject, fields)
     arguments = signal.arguments if isinstance(signal, _Approve) else None
-    try:
-        edit = None if arguments is None else json.dumps(arguments, allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        raise ValueError("arguments must hold only JSON values") from None
-    if edit is not None and len(edit) > _MAX_EDIT_CHARACTERS:
-        raise ValueError(f"arguments is longer than {_MAX_EDIT_CHARACTERS:,} characters as JSON")
+    edit = None if arguments is None else _as_json("arguments", arguments)
     approve, message = action == "approve", signal.message or signal.reason
     return Ruling(approve=approve, call_id=signal.call_id, always=signal.always, message=message, edit=edit)
+
+
+def read_event(fields: dict[str, Any], *, is_answer: bool = False) -> Event:
+    """Check the fields of an event. An answer may leave out the name. Raises `ValueError`."""
+    signal = _validate(_Event, fields)
+    if signal.name is not None or not (is_answer or signal.question_id):
+        if not (name := signal.name or "").strip() or len(name) > MAX_EVENT_NAME_CHARACTERS:
+            raise ValueError(f"name must be text of 1 to {MAX_EVENT_NAME_CHARACTERS} characters")
+    return Event(name=signal.name, data=_as_json("data", signal.data), question_id=signal.question_id)
+
+
+def _as_json(field: str, value: Any) -> str:
+    try:
+        text = json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"{field} must hold only JSON values") from None
+    if len(text) > MAX_JSON_CHARACTERS:
+        raise ValueError(f"{field} is longer than {MAX_JSON_CHARACTERS:,} characters as JSON")
+    return text
 
 
 def _validate(model: type[S], fields: dict[str, Any]) -> S:

@@ -1,5 +1,6 @@
 """What items and runs show in Temporal's Web UI and CLI."""
 
+from urllib.parse import quote
 import json
 import re
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def status(state: ItemState, agent: str) -> ItemQueryResult:
         cost_usd=totals.cost_usd,
         cost_priced=totals.cost_priced,
         pending_approvals=snapshot.approvals,
+        pending_waits=snapshot.waits,
         signals=state.signal_results,
         unapplied_signals=len(state.decisions),
         ignored_signals=state.ignored_signals,
@@ -48,7 +50,7 @@ def _reason(state: ItemState, agent: str) -> str | None:
     return (snapshot.error or reason or state.totals.outcome_reason) if state.finished else reason
 
 
-def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
+def details(state: ItemState, agent: str, recent_steps: Sequence[str], namespace: str) -> str:
     """Markdown for the current details of an item's workflow."""
     snapshot, spending = state.snapshot, _escape_dollars(_spending(state))
     lines = [f"**{snapshot.status}**, outcome **{state.totals.outcome}**: {spending}"]
@@ -60,9 +62,28 @@ def details(state: ItemState, agent: str, recent_steps: Sequence[str]) -> str:
         else:
             lines.append("Send the signal `approve` or `reject`, with one of these as its input:")
         lines.append("\n".join(map(_approval_line, snapshot.approvals)))
+    if snapshot.waits:
+        lines.append("Send the signal `event`, with one of these as its input, and your own data in it:")
+        lines.append("\n".join(map(_wait_line, snapshot.waits)))
+    lines += _family_links(snapshot, f"/namespaces/{quote(namespace, safe='')}/workflows")
     if recent_steps:
         lines.append("\n".join(recent_steps))
     return "\n\n".join(lines)
+
+
+def _family_links(snapshot: messages.ItemSnapshot, workflows: str) -> list[str]:
+    links = []
+    if snapshot.parent is not None:
+        links.append(f"[Its parent]({workflows}/{quote(snapshot.parent, safe='')})")
+    if snapshot.child_run is not None and snapshot.indexed:
+        query = f'{messages.RUN_ATTRIBUTE.name}="{snapshot.child_run}"'
+        links.append(f"[Its latest children]({workflows}?query={quote(query, safe='')})")
+    return links
+
+
+def _wait_line(wait: messages.WaitPreview) -> str:
+    example = code(json.dumps({"name": wait.name, "data": None}, ensure_ascii=False))
+    return f"- {example}" + (f" to answer {code(wait.question)}" if wait.question else "")
 
 
 def _approval_line(request: ApprovalPreview) -> str:

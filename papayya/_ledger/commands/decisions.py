@@ -10,17 +10,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.commands import waits
 from papayya._fences import Fence, to_nanos
-from papayya._ledger.limits import rate_fence
+from papayya._ledger.limits import parent_limits, rate_fence
 from papayya._ledger.ownership import leases
-from papayya._ledger.rows import approval_rows, item_rows, run_rows
+from papayya._ledger.rows import approval_rows, item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.rows.item_rows import ItemRow, change_status
-from papayya._ledger.tables import decisions
+from papayya._ledger.tables import decisions, items, runs
 from papayya._statuses import OPEN, QUARANTINABLE, Action, ItemStatus
 from papayya._util.clock import timestamp
-from papayya.errors import Refusal
+from papayya.errors import BadArgument, Refusal
 
 RUN_CANCELLED = "its run was cancelled"
+_PARENT_CANCELLED = "its parent was cancelled"
 
 _RECORDED = "recorded-"
 """The prefix of the request id of a decision that was written to the ledger before it was signalled."""
@@ -49,6 +51,7 @@ class Decision:
     """A new budget for the item, given with a resume."""
     ruling: approval_rows.Ruling | None = None
     """The details of an approval or a rejection."""
+    event: wait_rows.Event | None = None
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,38 @@ def apply_from_client(db: sa.Connection, id: str, decision: Decision) -> tuple[I
     return row, UnsentDecision(id, request_id, decision.action, call_id)
 
 
-def unsent(db: sa.Connection, task_queue: str, before: str) -> list[tuple[ItemRow, UnsentDecision]]:
-    """Return the unsent decisions that were made before a time, for the items of one task queue."""
-    due = decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before
+def send_event(
+    db: sa.Connection, id: str, event: wait_rows.Event, by: str | None, key: str | None
+) -> tuple[ItemRow, UnsentDecision, bool]:
+    """Apply a client's event, once for each `key`. Raises a `Refusal`.
+
+    Returns the item, the signal to send, and whether a wait has taken the event.
+    """
+    request_id, row = f"{_RECORDED}{key or uuid.uuid4()}", waits.expire(db, id)
+    if (earlier := db.execute(_select_refusal(id, request_id)).first()) is None:
+        row = _add_event(db, row, event, request_id)
+        sent = {"item": id, "request_id": request_id, "action": "event", "decided_by": by, "unsent": True}
+        db.execute(decisions.insert().values(**sent, call_id=event.question_id, created_at=timestamp()))
+    elif earlier.refusal:
+        raise BadArgument(earlier.refusal)
+    return row, UnsentDecision(id, request_id, "event", None), wait_rows.was_taken(db, id, request_id)
+
+
+def _add_event(db: sa.Connection, row: ItemRow, event: wait_rows.Event, request_id: str) -> ItemRow:
+    is_taken = wait_rows.add_event(db, row, event, request_id)
+    return leases.sync_with_waits(db, row, answered=True) if is_taken else row
+
+
+def unsent(
+    db: sa.Connection, task_queue: str, before: str, parent_id: str | None = None
+) -> list[tuple[ItemRow, UnsentDecision]]:
+    """Return the unsent decisions that were made before a time, for the items of one task queue.
+
+    With a `parent_id`, only those about that item's children are returned.
+    """
+    due = [decisions.c.unsent, decisions.c.refusal.is_(None), decisions.c.created_at < before]
+    if parent_id is not None:
+        due.append(sa.exists().where(items.c.id == decisions.c.item, items.c.parent_id == parent_id))
     return [
         (row, UnsentDecision(each.item, each.request_id, each.action, each.call_id))
         for each in db.execute(sa.select(decisions).where(*due).order_by(decisions.c.created_at)).all()
@@ -100,13 +132,16 @@ def apply_from_signal(
     if earlier := db.execute(_select_refusal(id, request_id)).first():
         if is_from_client and earlier.refusal:
             # The refusal goes into Temporal's history, and a validator's message may quote the edit.
-            return row, "The tool refused the edit. The reason is recorded with the item's decisions."
+            who = "The wait refused the data" if decision.action == "event" else "The tool refused the edit"
+            return row, f"{who}. The reason is recorded with the item's decisions."
         return row, earlier.refusal
     if is_from_client:
         # The ledger was restored from before the decision. Its signal lacks the edit, the message or
         # the budget, so applying the signal would do something that nobody decided.
         action = decision.action
         malformed = f"This ledger has no record of the decision to {action}, so make the decision again."
+    elif decision.action == "event" and decision.event is None:
+        malformed = malformed or "Signal 'event' was ignored: it needs a name."
     return _apply_and_record(db, row, decision, request_id, malformed)
 
 
@@ -123,6 +158,11 @@ def _apply_and_record(
         try:
             call_id = approval_rows.apply_ruling(db, row, decision.ruling, decision.by, request_id)
             row = leases.sync_with_approvals(db, row, answered=True)
+        except Refusal as error:
+            refusal = error.message
+    elif refusal is None and decision.event is not None:
+        try:
+            row = _add_event(db, row, decision.event, request_id)
         except Refusal as error:
             refusal = error.message
     elif refusal is None and (refusal := refusal_of(db, row, decision.action)) is None:
@@ -178,6 +218,10 @@ def refusal_of(db: sa.Connection, row: ItemRow, action: Action) -> str | None:
         return None
     if row.fence == Fence.APPROVAL:
         return f"Item {row.id!r} is {row.reason}. Approve or reject that instead."
+    if row.fence == Fence.QUESTION:
+        return f"Item {row.id!r} waits for the answer to a question. Answer that instead."
+    if row.fence == Fence.PARENT and parent_limits.obstacle(db, row.run_id, starting=True):
+        return f"Item {row.id!r} is {row.reason}. Resume its parent {row.parent_id!r} instead."
     if row.detached and not row.offered:
         return f"Only its caller can continue item {row.id!r}. Run that code again with the same run_id."
     if row.fence == Fence.CAP and (run := run_rows.get(db, row.run_id)) and run.fence == Fence.CAP:
@@ -191,9 +235,9 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
         row = item_rows.update(db, row, budget_nanos=to_nanos("budget_usd", decision.budget_usd))
     match decision.action:
         case "cancel":
-            return item_rows.cancel(db, row, decision.reason or "cancelled by an operator")
+            return cancel(db, row, decision.reason or "cancelled by an operator")
         case "discard":
-            return item_rows.cancel(db, row, "discarded", quarantine_disposition="discarded")
+            return cancel(db, row, "discarded", quarantine_disposition="discarded")
         case "quarantine":
             return change_status(db, row, ItemStatus.QUARANTINE, decision.reason)
         case "release":
@@ -201,6 +245,23 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
     # These fences pause the item's whole run, and would park the item again at once.
     if row.fence in (Fence.CREDIT, Fence.UNPRICED, Fence.RATE):
         run_rows.clear_fence(db, row.run_id, row.fence)
+        for run in run_rows.newest(db, runs.c.parent_id == row.id, runs.c.fence == row.fence):
+            run_rows.clear_fence(db, run.id, row.fence)
+            if row.fence == Fence.RATE:
+                rate_fence.reset(db, run.agent)
     if row.fence == Fence.RATE:
         rate_fence.reset(db, row.agent)
     return change_status(db, row, ItemStatus.RUNNING) if row.host_id else leases.requeue(db, row)
+
+
+def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemRow:
+    """Cancel a locked item and its descendants. Their cancellations are recorded as unsent decisions."""
+    for call in map_rows.of_parent(db, row.id) if row.child_run else ():
+        for child in item_rows.search(db, run_id=call.run_id, statuses=OPEN):
+            if child.awaits_admission:
+                cancel(db, child, _PARENT_CANCELLED)
+            else:
+                apply_from_client(db, child.id, Decision("cancel", _PARENT_CANCELLED))
+        if (run := run_rows.get(db, call.run_id)) and not run.delivered:
+            run_rows.update(db, run.id, cancelled=True, delivered=True)
+    return item_rows.cancel(db, row, reason, **fields)

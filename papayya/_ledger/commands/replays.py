@@ -7,8 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.commands import decisions
 from papayya._ledger.reports.triage import Slice
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import item_rows, map_rows, run_rows
 from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
@@ -33,7 +34,7 @@ def _latest_steps(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[Any
     return sorted(latest.values(), key=lambda step: step.position)
 
 
-def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bool) -> None:
+def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bool, may_have_worked: bool = False) -> None:
     id, root = source.id, item_rows.get(db, source.replay_root) if source.replay_root else None
     if source.superseded or (root and root.superseded):
         raise WrongState(
@@ -43,7 +44,7 @@ def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bo
     if source.status not in (*FINISHED, ItemStatus.QUARANTINE):
         remedy = "Resume it instead." if source.status == ItemStatus.PAUSED else "Wait for it to finish."
         raise WrongState(f"Cannot replay item {id!r}: it is {source.status}. {remedy}")
-    if not force and source.worked:
+    if source.worked and not (force or may_have_worked):
         raise ItemWorked(id)
     if not force and (later := source.replayed_by) is not None:
         raise WrongState(f"Item {id!r} was already replayed as {later!r}. Replay that one instead.")
@@ -51,6 +52,8 @@ def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bo
 
 def check_stored(db: sa.Connection, slice: Slice) -> None:
     """Raise `CallsNotStored` if the slice has items, but no worker could rebuild the call of any."""
+    if slice.run_id and (run := run_rows.get(db, slice.run_id)) and run.parent_id:
+        raise WrongState(f"Run {run.id!r} has the children of item {run.parent_id!r}. Replay that item.")
     one = sa.select(items.c.id).where(*slice.conditions).limit(1)
     stored = sa.exists().where(item_values.c.item == items.c.id, item_values.c.input.is_not(None))
     if db.scalar(one.where(stored, item_rows.HAS_REPLAY_STYLE)) is None and db.scalar(one) is not None:
@@ -73,20 +76,27 @@ def replay(
 
     The replay reuses the steps before `from_step`, which is a label or a number and defaults to the
     first step that did not work. With `fresh` it reuses none. Without a `run_id` it is a run of one.
-    Unless `force` is set, an item that worked or was already replayed is refused.
+    Unless `force` is set, an item that worked or was already replayed is refused. A child is replayed by
+    replaying its furthest ancestor from that child on, and it is that replay which is returned.
     """
     source = item_rows.lock(db, id)
     _check_replayable(db, source, force=force)
+    chosen = {id: _first_to_redo(db, source, from_step=from_step, fresh=fresh)}
+    while source.parent_id is not None:
+        child, source = source, item_rows.lock(db, source.parent_id)
+        call = map_rows.get(db, child.run_id)
+        assert call is not None
+        try:
+            _check_replayable(db, source, force=force, may_have_worked=True)
+        except WrongState as error:
+            raise WrongState(f"Item {id!r} is replayed with its parent. {error.message}") from None
+        chosen[source.id] = min(_first_to_redo(db, source), _end_of(db, source, call))
+    id, before = source.id, chosen[source.id]
     input = item_rows.values_of(db, id).input
     if input is None or source.replay_style is None:
         raise WrongState(
             f"No worker can replay item {id!r}, since its call was not stored whole. Run its code again."
         )
-    recorded = _latest_steps(db, id)
-    first_bad = (step.position for step in recorded if step.outcome != Outcome.OK)
-    before = 0 if fresh else next(first_bad, source.last_position + 1)
-    if from_step is not None and not fresh:
-        before = _position_of(db, id, from_step)
     new_id = str(uuid.uuid4())
     row = item_rows.ItemRow(
         id=new_id,
@@ -104,15 +114,71 @@ def replay(
         **{name: getattr(source, name) for name in _COPIED},
     )
     item_rows.create(db, row, input)
+    _copy_children(db, source, row, chosen)
     if source.status == ItemStatus.QUARANTINE:  # Releasing it later would do its work a second time.
-        source = item_rows.cancel(db, source, "replayed", quarantine_disposition="discarded")
+        source = decisions.cancel(db, source, "replayed", quarantine_disposition="discarded")
     replayed = {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None}
     item_rows.update(db, source, **replayed, updated_at=source.updated_at)
     if source.replay_root is not None:  # The original may have failed again since, and is the same work.
         root = items.update().filter_by(id=source.replay_root, status=ItemStatus.FAILED, replayed_by=None)
         db.execute(root, replayed)
     run_rows.mark_undelivered(db, source.run_id)
-    return row, sum(step.outcome == Outcome.OK and step.position < before for step in recorded)
+    return row, sum(step.outcome == Outcome.OK and step.position < before for step in _latest_steps(db, id))
+
+
+def _first_to_redo(
+    db: sa.Connection, source: item_rows.ItemRow, *, from_step: str | int | None = None, fresh: bool = False
+) -> int:
+    """The position of the first step that a replay does not reuse."""
+    if fresh or from_step is not None:
+        return 0 if fresh or from_step is None else _position_of(db, source.id, from_step)
+    first_bad = (step.position for step in _latest_steps(db, source.id) if step.outcome != Outcome.OK)
+    return int(next(first_bad, source.last_position + 1))
+
+
+def _end_of(db: sa.Connection, parent: item_rows.ItemRow, call: map_rows.MapRow) -> int:
+    """The position at which a call of `map` ended among its parent's steps, or would have."""
+    query = sa.select(sa.func.max(steps.c.position)).filter_by(item=parent.id, label=call.step)
+    return db.scalar(query) or parent.last_position + 1
+
+
+def _copy_children(
+    db: sa.Connection, source: item_rows.ItemRow, replay: item_rows.ItemRow, chosen: dict[str, int]
+) -> None:
+    """Give a replay the children of those calls of `map` that no repeated step comes before.
+
+    A child that worked is copied with its output, at no cost. Any other becomes a replay, and so does each
+    that is `chosen`, which gives the position of its first step to run again.
+    """
+    for call in map_rows.of_parent(db, source.id) if source.child_run else ():
+        run = run_rows.get(db, call.run_id)
+        if run is None or _end_of(db, source, call) > replay.reuse_before:
+            continue
+        run_id = map_rows.run_id_for(replay.id, call.call_key)
+        run_rows.create(db, run_rows.RunRow(id=run_id, agent=run.agent, parent_id=replay.id, exhausted=True))
+        map_rows.save(db, map_rows.MapRow(run_id=run_id, call_key=call.call_key, step=call.step))
+        item_rows.update(db, replay, child_run=run_id)
+        for position, child in enumerate(reversed(item_rows.search(db, run_id=run.id, superseded=False))):
+            is_kept = child.worked and child.id not in chosen
+            copy = item_rows.ItemRow(
+                id=map_rows.child_id_for(run_id, child.element_key or ""),
+                run_id=run_id,
+                parent_id=replay.id,
+                root_id=replay.root_id or replay.id,
+                element_key=child.element_key,
+                status=ItemStatus.COMPLETED if is_kept else ItemStatus.QUEUED,
+                queue_position=None if is_kept else position,
+                task_queue=replay.task_queue,
+                replayed_from=child.id,
+                reuse_before=0 if is_kept else chosen.get(child.id, _first_to_redo(db, child)),
+                **{name: getattr(child, name) for name in _COPIED} | {"parent_run_id": replay.run_id},
+            )
+            stored = item_rows.values_of(db, child.id)
+            item_rows.create(db, copy, stored.input)
+            if is_kept:
+                item_rows.set_result(db, copy.id, stored)
+            else:
+                _copy_children(db, child, copy, chosen)
 
 
 def replay_all(db: sa.Connection, run: run_rows.RunRow, positions: dict[str, int], *, fresh: bool) -> None:

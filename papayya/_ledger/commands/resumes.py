@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from papayya._fences import NANOS, Fence
 from papayya._ledger.limits import rate_fence, run_budget
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import item_rows, notification_rows, run_rows
 from papayya._ledger.tables import items, runs
 from papayya._statuses import OPEN, ItemStatus
 from papayya.errors import CapReached, WrongState
@@ -32,6 +32,7 @@ def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
     if run.fence:
         run_rows.clear_fence(db, id, run.fence)
     rate_fence.reset(db, run.agent)
+    notification_rows.forget_run(db, id)
 
 
 def resume_agent(db: sa.Connection, agent: str) -> list[str]:
@@ -39,5 +40,6 @@ def resume_agent(db: sa.Connection, agent: str) -> list[str]:
     paused = list(db.scalars(sa.select(runs.c.id).filter_by(agent=agent, fence=Fence.RATE)))
     for id in paused:
         run_rows.clear_fence(db, id, Fence.RATE)
+        notification_rows.forget_run(db, id)
     rate_fence.reset(db, agent)
     return paused

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
+from papayya._ledger.wait_tables import notifications
 from papayya._ledger import store_tables
 from papayya._ledger.ownership import hosts
 from papayya._ledger.tables import item_values, items, runs
@@ -71,6 +72,7 @@ def old_rows(
         # An agent's latest report is kept, as the baseline for its next evaluation.
         "report": (reports, (reports.c.created_at < timestamp(cutoff)) & has_later),
     }
+    found["notification"] = notifications, notifications.c.created_at < timestamp(cutoff)
     if sessions:
         table, in_use = store_tables.sessions, _sessions_in_use(db)
         found["session"] = table, (table.c.updated_at < timestamp(cutoff)) & table.c.id.not_in(in_use)

@@ -74,7 +74,8 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     queued = (items.c.run_id == run_id) & (items.c.status == ItemStatus.QUEUED)
     running = (items.c.run_id == run_id) & (items.c.status == ItemStatus.RUNNING)
     waiting, admitted = queued & ~ADMITTED, queued & ADMITTED
-    active = sum(item_rows.count(db, each, items.c.wake_at.is_(None)) for each in (admitted, running))
+    is_due = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
+    active = sum(item_rows.count(db, each, is_due) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
     if run.cancelled or run.fence or not slots:
         return AdmissionPlan(run, active=bool(active and slots))

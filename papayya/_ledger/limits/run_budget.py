@@ -7,11 +7,12 @@ counts against the cap for good.
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
 from papayya._fences import Fence, FenceViolation, unpriced_reason
+from papayya._ledger.limits import parent_limits
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.tables import estimates, insert_new, reservations, runs
@@ -39,6 +40,21 @@ class Reservation:
     """This reservation replaces that estimate, because both stand for the same call."""
     is_held: bool = True
     """If false, the call was made without money being set aside, so closing only charges for it."""
+    outer_runs: tuple[str, ...] = ()
+    """For a child item, the runs of its ancestors, nearest first. The call counts against their caps too."""
+
+    @property
+    def parts(self) -> list["Reservation"]:
+        """The reservation in each of its runs."""
+        return [self, *(self._in(run_id) for run_id in self.outer_runs)]
+
+    def _in(self, run_id: str) -> "Reservation":
+        beside = self.beside and _part_id(self.beside, run_id)
+        return replace(self, id=_part_id(self.id, run_id), run_id=run_id, beside=beside, outer_runs=())
+
+
+def _part_id(id: str, run_id: str) -> str:
+    return f"{id}@{ascii(run_id)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,31 +99,70 @@ class ReservedMoney:
     """Such a call belongs to a step whose cost is not yet known."""
 
 
-def answer_without_cap(run: run_rows.RunRow) -> BudgetAnswer | FenceViolation | None:
-    """Answer a request for a model call from the run's row alone. Returns `None` if it needs `reserve`."""
-    if run.cancelled:
+@dataclass(frozen=True)
+class RunLimits:
+    """What the runs that an item's calls count against say to its next call."""
+
+    answer: BudgetAnswer | FenceViolation | None
+    """It is `None` if the call needs `reserve`."""
+    is_capped: bool = False
+    outer_runs: tuple[str, ...] = ()
+
+
+def read_limits(db: sa.Connection, run_id: str) -> RunLimits:
+    """Answer a request for a model call as far as that can be done without reserving anything."""
+    chain = [run for run, _ in parent_limits.lineage(db, run_id)]
+    is_capped, answer = any(run.cap_nanos is not None for run in chain), _refusal(db, chain)
+    outer_runs = tuple(run.id for run in chain[1:])
+    return RunLimits(answer or (None if is_capped else BudgetAnswer.GO), is_capped, outer_runs)
+
+
+def _refusal(db: sa.Connection, chain: Sequence[run_rows.RunRow]) -> BudgetAnswer | FenceViolation | None:
+    """Why no call may be made. `chain` has the item's run, and then the runs of its ancestors."""
+    if any(run.cancelled for run in chain):
         return BudgetAnswer.CANCEL
-    if run.violation and run.fence != Fence.RATE:
-        return run.violation
-    return BudgetAnswer.GO if run.cap_nanos is None else None
+    if not chain or chain[0].parent_id is None:
+        return next((run.violation for run in chain if run.fence != Fence.RATE), None)
+    violation = parent_limits.obstacle(db, chain[0].id, starting=False)
+    return violation and parent_limits.held(violation)
 
 
 def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> BudgetAnswer | FenceViolation:
-    """Reserve money for one model call. If the cap can never cover it, pause the run. It is safe to repeat.
+    """Reserve money for one model call. If a cap can never cover it, pause that run. It is safe to repeat.
 
     `stalled` has the ids of reservations whose calls cannot end until this call does. From now on no
     request waits for those, because that would deadlock.
     """
-    run = run_rows.lock(db, wanted.run_id)
-    if answer := answer_without_cap(run):
+    chain = [run_rows.lock(db, part.run_id) for part in wanted.parts]
+    if answer := _refusal(db, chain):
         return answer
-    if run.needs_repricing:
+    capped = [(part, run) for part, run in zip(wanted.parts, chain, strict=True) if run.cap_nanos is not None]
+    if any(run.needs_repricing for _, run in capped):
         return BudgetAnswer.REPRICE
-    if item_rows.exist(db, reservations.c.id == wanted.id):
+    if not capped or item_rows.exist(db, reservations.c.id == capped[0][0].id):
         return BudgetAnswer.GO
-    if stalled:
-        marked = reservations.update().where(reservations.c.id.in_(stalled), ~reservations.c.stalled)
+    if (ancestors := [run.parent_id for run in chain if run.parent_id]) or stalled:
+        ids = [*stalled, *(_part_id(id, run_id) for id in stalled for run_id in wanted.outer_runs)]
+        # An ancestor's estimate for a step may enclose the call of `map` that waits for this item.
+        enclosing = reservations.c.item.in_(ancestors) & reservations.c.ceiling_nanos.is_(None)
+        marked = reservations.update().where(reservations.c.id.in_(ids) | enclosing, ~reservations.c.stalled)
         db.execute(marked, {"stalled": True})
+    rows = []
+    for part, run in capped:
+        if not isinstance(found := _row_for(db, part, run), dict):
+            return parent_limits.held(found) if ancestors and isinstance(found, FenceViolation) else found
+        rows.append(found)
+    db.execute(reservations.insert(), rows)
+    if beside := [part.beside for part, _ in capped if part.beside]:
+        change = reservations.delete() if wanted.takes_over else reservations.update().values(stalled=False)
+        db.execute(change.where(reservations.c.id.in_(beside)))
+    return BudgetAnswer.GO
+
+
+def _row_for(
+    db: sa.Connection, wanted: Reservation, run: run_rows.RunRow
+) -> dict[str, object] | BudgetAnswer | FenceViolation:
+    """Return the reservation's row if the run's cap covers it. Otherwise return the answer to give."""
     reserved, known = reserved_money(db, run.id, without=wanted.beside), wanted.ceiling_nanos
     if known is None:
         known = _estimate(db, run.id, wanted.label)
@@ -117,14 +172,7 @@ def reserve(db: sa.Connection, wanted: Reservation, stalled: Sequence[str]) -> B
     # Calls of unknown cost are made one at a time, so that the first gives an estimate for the rest.
     if max(cost, 1) <= _free_nanos(run, reserved) and not (known is None and reserved.has_unestimated_call):
         row = {name: value for name, value in vars(wanted).items() if name in reservations.c}
-        row |= {"ceiling_nanos": wanted.ceiling_nanos and known, "stalled": False, "lost": False}
-        db.execute(reservations.insert(), row)
-        if wanted.beside:
-            change = (
-                reservations.delete() if wanted.takes_over else reservations.update().values(stalled=False)
-            )
-            db.execute(change.where(reservations.c.id == wanted.beside))
-        return BudgetAnswer.GO
+        return row | {"ceiling_nanos": wanted.ceiling_nanos and known, "stalled": False, "lost": False}
     if reserved.may_free_up:
         return BudgetAnswer.WAIT
     run_rows.update(db, run.id, fence=Fence.CAP, pause_reason="budget", refused_nanos=cost)
@@ -183,8 +231,13 @@ def close_reservation(db: sa.Connection, reservation: Reservation, bill: Bill) -
 
     The run pauses if the call has no price, or if too many calls are lost before any reports a cost.
     """
-    run_id, label, own = reservation.run_id, reservation.label, reservations.c.id == reservation.id
-    run = run_rows.lock(db, run_id)
+    for part in reservation.parts:
+        if (run := run_rows.lock(db, part.run_id)).cap_nanos is not None:
+            _close_part(db, run, part, bill)
+
+
+def _close_part(db: sa.Connection, run: run_rows.RunRow, reservation: Reservation, bill: Bill) -> None:
+    run_id, label, own = run.id, reservation.label, reservations.c.id == reservation.id
     if bill.lost:
         db.execute(reservations.update().where(own), {"lost": True})
         has_no_worth = reservation.ceiling_nanos is None and _estimate(db, run_id) is None

@@ -8,11 +8,14 @@ import sqlalchemy as sa
 from papayya import errors
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
-from papayya._ledger.limits import capacity, rate_fence, run_budget
+from papayya._ledger.limits import capacity, parent_limits, rate_fence, run_budget
 from papayya._ledger.ownership import eviction, hosts, leases
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
 from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
+
+_WAITS_FOR_PERSON = (Fence.APPROVAL, Fence.QUESTION)
+"""A caller may open such an item again. It then meets the same wait."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ def for_caller(
     what reopens the item. An item that has crashed too many callers is quarantined and returned
     without a host. Raises `ItemBusy`, `ItemCancelled` or `WorkloadPaused` if the item cannot be reopened.
     """
+    if new.root_id is not None:
+        item_rows.lock(db, new.root_id)
     if resuming:
         paused = _lock_for_resume(db, new.id, resuming)
         new = replace(new, call_style=new.call_style and paused.call_style)
@@ -62,7 +67,7 @@ def for_caller(
         if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
     cap_was_raised = row.fence == Fence.CAP and row.run_id == new.run_id  # Otherwise it was refused above.
-    if row.status in PARKED and not (row.detached or cap_was_raised or row.fence == Fence.APPROVAL):
+    if row.status in PARKED and not (row.detached or cap_was_raised or row.fence in _WAITS_FOR_PERSON):
         raise errors.WorkloadPaused(row.reason or str(row.status), row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
@@ -109,7 +114,7 @@ def for_worker(
         return Claim(row)
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled:
-        return Claim(item_rows.cancel(db, row, decisions.RUN_CANCELLED))
+        return Claim(decisions.cancel(db, row, decisions.RUN_CANCELLED))
     if row.epoch == 0 and (violation := _check_start_fences(db, row)):
         return violation
     run_cap = run.concurrency_cap if run else None
@@ -134,6 +139,10 @@ def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
 
 def _check_start_fences(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
     """Return why the item may not start. The agent's rate fence does not apply to a direct item."""
+    if row.parent_id is not None:
+        violation = parent_limits.obstacle(db, row.run_id, starting=True)
+        violation = violation or run_rows.check_start_fences(db, row.run_id, row.agent)
+        return violation and parent_limits.held(violation)
     if not row.direct:
         return run_rows.check_start_fences(db, row.run_id, row.agent)
     run = run_rows.get(db, row.run_id)
@@ -142,7 +151,7 @@ def _check_start_fences(db: sa.Connection, row: ItemRow) -> FenceViolation | Non
 
 def _assign(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:
     """Give a locked item to a host, under a new epoch."""
-    if row.status in FINISHED:
+    if row.status in FINISHED or (row.parent_id and row.status == ItemStatus.QUEUED and row.epoch):
         item_rows.set_result(db, row.id, ItemValues())
         fields.update(dlq_disposition=None, replayed_by=None)
         if row.replayed_by is not None:

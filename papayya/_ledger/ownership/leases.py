@@ -11,9 +11,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._fences import Fence, FenceViolation, RateRule
-from papayya._ledger.limits import rate_fence, run_budget
+from papayya._ledger.limits import parent_limits, rate_fence, run_budget
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import approval_rows, item_rows, run_rows, step_rows
+from papayya._ledger.rows import approval_rows, item_rows, map_rows, run_rows, step_rows, wait_rows
 from papayya._ledger.rows.item_rows import DETACHED, ItemRow, ItemValues, change_status
 from papayya._ledger.tables import items
 from papayya._statuses import FINISHED, ItemStatus, Outcome
@@ -60,16 +60,19 @@ class Release:
     """Recorded steps whose entries the ending has changed."""
     requests: Sequence[approval_rows.Approval] = ()
     """The requests for approval that the item parks on."""
+    waits: Sequence[str] | None = None
+    """If the item parks to wait, the ids of its waits and of its steps' requests for approval."""
     keep_from_workers: bool = False
     """Only the item's caller may continue it, as after Ctrl-C. A submitted item ignores this."""
     active_ms: int = 0
     rate_rule: RateRule = field(default_factory=RateRule)
 
 
-def still_running(db: sa.Connection, host_id: str) -> dict[str, int]:
-    """Return the epoch of each item that this host holds and that nobody has stopped."""
-    query = sa.select(items.c.id, items.c.epoch).filter_by(host_id=host_id, status=ItemStatus.RUNNING)
-    return dict(db.execute(query).all())
+def still_running(db: sa.Connection, host_id: str) -> dict[str, tuple[int, int]]:
+    """Return the epoch and the revision of each item that this host holds and that nobody has stopped."""
+    query = sa.select(items.c.id, items.c.epoch, items.c.revision)
+    found = db.execute(query.filter_by(host_id=host_id, status=ItemStatus.RUNNING))
+    return {id: (epoch, revision) for id, epoch, revision in found}
 
 
 def lock_for_lease(db: sa.Connection, lease: Lease) -> ItemRow:
@@ -100,6 +103,8 @@ def commit_step(
         raise LeaseLost
     for reservation, bill in owed:
         run_budget.close_reservation(db, reservation, bill)
+    if row.parent_id is not None and step.unpriced_reason is not None:
+        parent_limits.pause_if_budgeted(db, row.run_id, step.unpriced_reason)
     return step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
 
 
@@ -119,12 +124,14 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     if row.status != ItemStatus.RUNNING:
         return clear_host(db, row)
     violation = ending.violation
-    resumed_meanwhile = violation and violation.shared and run_rows.lock(db, row.run_id).fence is None
+    resumed_meanwhile = violation and violation.shared and not _is_fenced(db, row)
     if ending.status is None or resumed_meanwhile:
         call_style = None if ending.keep_from_workers and not row.submitted else row.call_style
         return requeue(db, item_rows.update(db, row, active_ms=ending.active_ms, call_style=call_style))
     if ending.result is not None:
         item_rows.set_result(db, row.id, ending.result)
+        if row.child_run is not None:
+            map_rows.close(db, row.id)
     label, cause = ending.root_cause or (None, None)
     blame: dict[str, Any] = {"outcome_step": label, "outcome_reason": cause, "cause": cause} if cause else {}
     row = change_status(
@@ -143,12 +150,22 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
     )
     if ending.requests:
         # One of the requests may have been decided since the body last looked.
-        row = sync_with_approvals(db, row, answered=approval_rows.add_requests(db, row.id, ending.requests))
+        row = sync_with_approvals(db, row, answered=approval_rows.add_requests(db, row, ending.requests))
+    if ending.waits is not None:  # One of them may have ended since the body last looked.
+        is_decided = approval_rows.any_decided(db, row.id, ending.waits)
+        row = sync_with_waits(db, row, answered=wait_rows.keep_only(db, row.id, ending.waits) or is_decided)
     if row.fence == Fence.CREDIT:
         run_rows.pause(db, row.run_id, Fence.CREDIT, "credit")
     if not row.direct and (row.status in FINISHED or row.fence == Fence.STREAK):
         rate_fence.record_outcome(db, row.agent, ending.rate_rule, worked=row.outcome == Outcome.OK)
     return row
+
+
+def _is_fenced(db: sa.Connection, row: ItemRow) -> bool:
+    """Whether the item's run is paused or, for a child, a limit of its ancestors holds."""
+    if row.parent_id is not None:
+        return parent_limits.obstacle(db, row.run_id, starting=False) is not None
+    return run_rows.lock(db, row.run_id).fence is not None
 
 
 def clear_host(db: sa.Connection, row: ItemRow) -> ItemRow:
@@ -163,6 +180,15 @@ def requeue(db: sa.Connection, row: ItemRow, why: str = "its caller has gone") -
     worker = ", or start a worker" if row.call_style is not None else ""
     reason = f"detached: {why}; run it again with the same run_id{worker}"
     return change_status(db, row, ItemStatus.PAUSED, reason, pause_reason=DETACHED, host_id=None)
+
+
+def sync_with_waits(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:
+    """Update a locked item after its waits have changed. If one was `answered`, a parked item goes on."""
+    summary = wait_rows.summary(wait_rows.pending(db, row.id))
+    row = item_rows.update(db, row, waits=summary, revision=row.revision + 1)
+    if answered and row.fence in (Fence.WAIT, Fence.QUESTION):
+        return requeue(db, row, "its wait is over")
+    return sync_with_approvals(db, row, answered=True) if answered and row.fence == Fence.APPROVAL else row
 
 
 def sync_with_approvals(db: sa.Connection, row: ItemRow, *, answered: bool) -> ItemRow:

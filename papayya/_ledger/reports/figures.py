@@ -24,10 +24,10 @@ _EPOCH = "1970-01-01T00:00:00+00:00"
 _LISTED = 8
 _IS_FINISHED = items.c.status.in_(FINISHED)
 # The arguments of `Totals.of`. An item whose input was since edited is not counted, but its cost is.
-_SUMS = [
+_COUNTS = [
     sa.func.sum(sa.case((ITEM_FILTERS[name] & ~items.c.superseded, 1), else_=0))
     for name in ("worked", "degraded", "failed", "all")
-] + item_rows.SPENDING
+]
 
 
 @dataclass
@@ -81,12 +81,13 @@ def figures(db: sa.Connection, run_id: str | None, agent: str | None) -> Figures
     since = timestamp(time.time() - RECENT_DAYS * 86400)
     scope = [items.c.updated_at >= since if run_id is None else items.c.run_id == run_id]
     scope += [items.c.agent == agent] if agent else []
+    sums = _COUNTS + (item_rows.OWN_SPENDING if run_id is None else item_rows.SPENDING)
     finished_at = sa.case((_IS_FINISHED, items.c.updated_at))
-    by_tenant = sa.select(items.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *_SUMS)
+    by_tenant = sa.select(items.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *sums)
     found: Any = db.execute(by_tenant.where(*scope).group_by(items.c.partition_key)).all()
     tenants = sorted(((row[0], Totals.of(*row[3:])) for row in found), key=lambda pair: -pair[1].tally.nanos)
     moments = [_seconds(text) for row in found for text in row[1:3] if text]
-    start, bar_seconds, bars = _bars(db, scope, min(moments), max(moments)) if moments else (0.0, 1, [])
+    start, bar_seconds, bars = _bars(db, scope, sums, min(moments), max(moments)) if moments else (0.0, 1, [])
     costly = sa.select(items.c.id).where(*scope, items.c.cost_nanos > 0).order_by(items.c.cost_nanos.desc())
     expensive = [row for id in db.scalars(costly.limit(_LISTED)).all() if (row := item_rows.get(db, id))]
     named = tenants[:_LISTED] if any(name for name, _ in tenants) else []
@@ -97,7 +98,7 @@ def figures(db: sa.Connection, run_id: str | None, agent: str | None) -> Figures
 
 def by_agent(db: sa.Connection) -> dict[str, tuple[str, Totals]]:
     """For each agent, when one of its items last changed, and its totals."""
-    query = sa.select(items.c.agent, sa.func.max(items.c.updated_at), *_SUMS)
+    query = sa.select(items.c.agent, sa.func.max(items.c.updated_at), *_COUNTS, *item_rows.OWN_SPENDING)
     found: Any = db.execute(query.group_by(items.c.agent))
     return {name: (latest, Totals.of(*sums)) for name, latest, *sums in found}
 
@@ -110,14 +111,14 @@ def _unstarted(db: sa.Connection, since: str, agent: str | None) -> int:
     return sum(max(left, 0) for left in db.scalars(query.where(runs.c.agent == agent) if agent else query))
 
 
-def _bars(db: sa.Connection, scope: list[Any], first: float, last: float) -> tuple[float, int, list[Totals]]:
+def _bars(db: sa.Connection, scope: list[Any], columns: list[Any], first: float, last: float) -> tuple[float, int, list[Totals]]:
     """Group the finished items by time. Returns when the first bar begins, a bar's seconds, and the bars."""
     least = (last - first) / (_MAX_BARS - 2)
     width = next((each for each in _BAR_SECONDS if each >= least), 86400 * math.ceil(least / 86400))
     # Times are text of a fixed length, so a prefix is the second, minute, hour or day on either database.
     length = 19 if width < 60 else 16 if width < 3600 else 13 if width < 86400 else 10
     moment = sa.func.substr(items.c.updated_at, sa.literal_column("1"), sa.literal_column(str(length)))
-    query = sa.select(moment, *_SUMS).where(*scope, item_rows.unindexed(_IS_FINISHED)).group_by(moment)
+    query = sa.select(moment, *columns).where(*scope, item_rows.unindexed(_IS_FINISHED)).group_by(moment)
     start, bars = first // width * width, [Totals() for _ in range(_MAX_BARS)]
     found: Any = db.execute(query)
     for prefix, *sums in found:

@@ -135,6 +135,8 @@ def newest(
     single = sa.select(items).where(items.c.run_id == items.c.id).order_by(items.c.number.desc()).limit(limit)
     if agent is not None:
         many, single = [*many, runs.c.agent == agent], single.where(items.c.agent == agent)
+    if agent is None and item_id is None:  # A run of children is listed with its parent.
+        many.append(runs.c.parent_id.is_(None))
     if before is not None:
         many, single = [*many, runs.c.created_at < before], single.where(items.c.created_at < before)
     if item_id is not None:

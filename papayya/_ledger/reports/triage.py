@@ -8,20 +8,23 @@ import sqlalchemy as sa
 
 from papayya._fences import Fence
 from papayya._ledger.reports.summaries import Tally
-from papayya._ledger.rows import item_rows
+from papayya._ledger.rows import item_rows, wait_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.tables import items
 from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, Disposition, ItemStatus, Outcome
 from papayya._util.options import whole_number
 from papayya.errors import BadArgument, WrongState
 
-Kind = Literal["dlq", "quarantine", "paused", "approval"]
+Kind = Literal["dlq", "quarantine", "paused", "approval", "question"]
 """Why an item is in triage. `dlq` means that it failed, or completed with a step that is not ok."""
 KINDS: dict[str, sa.ColumnElement[bool]] = {
     "dlq": items.c.status.in_(RAN_TO_END),
     "quarantine": items.c.status == ItemStatus.QUARANTINE,
-    "paused": (items.c.status == ItemStatus.PAUSED) & items.c.fence.is_distinct_from(Fence.APPROVAL),
+    "paused": (items.c.status == ItemStatus.PAUSED)
+    & items.c.fence.is_distinct_from(Fence.APPROVAL)
+    & items.c.fence.is_distinct_from(Fence.QUESTION),
     "approval": items.c.fence == Fence.APPROVAL,
+    "question": items.c.fence == Fence.QUESTION,
 }
 _FAILED = (items.c.status == ItemStatus.FAILED) | (items.c.failed_steps > 0)
 OUTCOMES = {
@@ -51,6 +54,7 @@ class Slice:
     include_triaged: bool = False
     has_open_calls: bool = False
     """Only unquarantined items with a call that waits for approval, even while another call runs."""
+    has_open_questions: bool = False
     finished: bool = False
     """Leave out quarantined items."""
     numbers: tuple[int, ...] | None = None
@@ -83,6 +87,8 @@ class Slice:
             conditions.append(items.c.number.in_(listed))
         if self.has_open_calls:
             conditions += [items.c.status.in_(QUARANTINABLE), items.c.approvals.is_not(None)]
+        if self.has_open_questions:
+            conditions.append(wait_rows.ASKS_QUESTION)
         if self.finished:
             conditions.append(items.c.status != ItemStatus.QUARANTINE)
         return conditions
@@ -106,6 +112,8 @@ def kind_of(row: ItemRow) -> Kind | None:
         return "dlq"
     if row.fence == Fence.APPROVAL:
         return "approval"
+    if row.fence == Fence.QUESTION:
+        return "question"
     if row.status == ItemStatus.QUARANTINE:
         return "quarantine"
     return "paused" if row.status == ItemStatus.PAUSED else None

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from papayya._fences import Fence
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import item_rows, run_rows, wait_rows
 from papayya._ledger.tables import items, runs
 from papayya._statuses import ItemStatus
 
@@ -27,7 +27,8 @@ class UnhostedItems:
 
 def unhosted_items(db: sa.Connection, alive: list[str]) -> list[UnhostedItems]:
     """Group the items that are due to run but have no live host, the oldest group first."""
-    is_due = items.c.wake_at.is_(None) | (items.c.wake_at <= hosts.now(db))
+    has_no_wait = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
+    is_due = has_no_wait | (items.c.wake_at <= hosts.now(db)) | wait_rows.is_overdue(hosts.now(db))
     has_no_host = items.c.host_id.is_(None) | items.c.host_id.not_in(alive)
     states = [
         items.c.status == ItemStatus.QUEUED,
@@ -39,8 +40,16 @@ def unhosted_items(db: sa.Connection, alive: list[str]) -> list[UnhostedItems]:
     query = sa.select(*keys, sa.func.count(), sa.func.min(items.c.id)).where(
         sa.or_(*states), item_rows.unindexed(items.c.task_queue.is_not(None)), ~items.c.superseded
     )
+    # A child that no worker can run goes on when its parent does.
+    query = query.where(items.c.parent_id.is_(None) | items.c.submitted)
     found: Iterable[Any] = db.execute(query.group_by(*keys).order_by(sa.func.min(items.c.number)))
     return [UnhostedItems(*group) for group in found]
+
+
+def is_not_waiting(overdue_at: float) -> sa.ColumnElement[bool]:
+    """Selects all items but those that are parked on waits whose deadlines are not before this time."""
+    is_parked = sa.func.coalesce(items.c.fence, "").in_((Fence.WAIT, Fence.QUESTION))
+    return ~is_parked | (items.c.wake_at < overdue_at) | wait_rows.is_overdue(overdue_at)
 
 
 def runs_without_caller(db: sa.Connection, alive: list[str]) -> list[run_rows.RunRow]:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._util.clock import timestamp
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import item_rows
+from papayya._ledger.rows import item_rows, notification_rows, stream_rows
+from papayya._ledger.rows.schema_check import schema_problem
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import approvals
 from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
@@ -65,22 +67,60 @@ def of_item(db: sa.Connection, id: str, *conditions: sa.ColumnElement[bool]) -> 
     return [Approval(**found) for found in db.execute(query.order_by(approvals.c.position)).mappings()]
 
 
+def get(db: sa.Connection, id: str, call_id: str) -> Approval | None:
+    return next(iter(of_item(db, id, approvals.c.call_id == call_id)), None)
+
+
 def pending(db: sa.Connection, id: str) -> list[Approval]:
     return of_item(db, id, _OPEN)
 
 
-def add_requests(db: sa.Connection, id: str, requests: Sequence[Approval]) -> bool:
+def add_requests(db: sa.Connection, row: ItemRow, requests: Sequence[Approval]) -> bool:
     """Store the requests that are new. Returns True if any of the requests already has a verdict."""
-    known = {each.call_id: each for each in of_item(db, id)}
+    known = {each.call_id: each for each in of_item(db, row.id)}
+    position = db.scalar(sa.select(sa.func.max(approvals.c.position)).filter_by(item=row.id)) or 0
     always = {(each.agent_run, each.tool): each for each in known.values() if each.always}
     for request in requests:
         if request.call_id not in known:
             if earlier := always.get((request.agent_run, request.tool)):
                 shared = {name: getattr(earlier, name) for name in ("verdict", "message", "decided_by")}
                 request = dataclasses.replace(request, **shared)
-            db.execute(approvals.insert(), {**vars(request), "item": id, "position": len(known)})
+            position += 1
+            db.execute(approvals.insert(), {**vars(request), "item": row.id, "position": position})
             known[request.call_id] = request
+            if request.verdict is None:
+                _announce(db, row.id, request)
+                call = {"call_id": request.call_id, "name": request.tool}
+                call["arguments"] = json.loads(request.preview)
+                notification_rows.add_for_item(db, "approval.waiting", row, call, request.expires_at)
     return any(known[request.call_id].verdict for request in requests)
+
+
+def _announce(db: sa.Connection, id: str, request: Approval) -> None:
+    call = {"call_id": request.call_id, "name": request.tool, "arguments": request.arguments}
+    deadline = request.expires_at and timestamp(request.expires_at)
+    stream_rows.append(db, id, {"type": "approval", **call, "agent": request.agent, "expires_at": deadline})
+
+
+def _close(db: sa.Connection, id: str, which: sa.ColumnElement[bool], fields: dict[str, Any]) -> bool:
+    """Give a verdict to the item's open requests that match. Returns False if there are none."""
+    matching = approvals.update().where(approvals.c.item == id, _OPEN, which)
+    call_ids = db.scalars(matching.values(fields).returning(approvals.c.call_id)).all()
+    for call_id in call_ids:
+        stream_rows.append(db, id, {"type": "approval_closed", "call_id": call_id, "state": fields["verdict"]})
+    return bool(call_ids)
+
+
+def withdraw(db: sa.Connection, id: str, call_id: str) -> bool:
+    """Delete an open request whose step will not be called after all. Returns False if there is none."""
+    if not db.execute(approvals.delete().filter_by(item=id, call_id=call_id).where(_OPEN)).rowcount:
+        return False
+    stream_rows.append(db, id, {"type": "approval_closed", "call_id": call_id, "state": "withdrawn"})
+    return True
+
+
+def any_decided(db: sa.Connection, id: str, call_ids: Collection[str]) -> bool:
+    return item_rows.exist(db, (approvals.c.item == id) & approvals.c.call_id.in_(call_ids) & ~_OPEN)
 
 
 def summary(waiting: Sequence[Approval]) -> str | None:
@@ -148,22 +188,11 @@ def edit_refusal(call_id: str, problem: str) -> str:
 
 def _schema_problem(arguments: dict[str, Any], parameters: str) -> str | None:
     """Return how edited arguments break the tool's JSON schema, or `None` if they fit it."""
-    import jsonschema  # Slow to import, and only an edit needs it.
-    import referencing
-
     schema = json.loads(parameters)
     if "properties" in schema:
         schema.setdefault("additionalProperties", False)
-    # An empty registry keeps a server's schema from having a reference fetched.
-    checker = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
-    try:
-        problem = jsonschema.exceptions.best_match(checker.iter_errors(arguments))
-    except Exception as error:  # The schema is someone else's, and may be anything.
-        return f"the tool's schema cannot check an edit ({str(error)[:200]})"
-    if problem is None:
-        return None
-    where = ".".join(map(str, problem.absolute_path))
-    return f"{where}{': ' if where else ''}{problem.message[:300]}. An edit gives all the arguments."
+    problem = schema_problem(arguments, schema)
+    return problem and f"{problem}. An edit gives all the arguments."
 
 
 def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
@@ -171,10 +200,11 @@ def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None
     request = check_ruling(db, row, ruling)
     answer = ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED
     verdict = {"verdict": answer, "message": ruling.message, "decided_by": by, "request_id": request_id}
-    _change(db, row.id, request.call_id, **verdict, always=ruling.always, edit=ruling.edit)
+    own = {**verdict, "always": ruling.always, "edit": ruling.edit}
+    _close(db, row.id, approvals.c.call_id == request.call_id, own)
     if ruling.always:
-        alike = approvals.update().filter_by(item=row.id, agent_run=request.agent_run, tool=request.tool)
-        db.execute(alike.where(_OPEN), {**verdict, "edit": None})
+        alike = (approvals.c.agent_run == request.agent_run) & (approvals.c.tool == request.tool)
+        _close(db, row.id, alike, {**verdict, "edit": None})
     return request.call_id
 
 
@@ -184,8 +214,7 @@ def any_overdue(db: sa.Connection, id: str) -> bool:
 
 def expire(db: sa.Connection, id: str) -> bool:
     """Reject the requests that are overdue. Returns False if there are none."""
-    overdue = approvals.update().where(_overdue(db, id))
-    return db.execute(overdue, {"verdict": ApprovalVerdict.EXPIRED, "edit": None}).rowcount > 0
+    return _close(db, id, _overdue(db, id), {"verdict": ApprovalVerdict.EXPIRED, "edit": None})
 
 
 def _overdue(db: sa.Connection, id: str) -> sa.ColumnElement[bool]:
@@ -201,6 +230,7 @@ def reopen(db: sa.Connection, id: str, call_id: str) -> str | None:
     [request] = of_item(db, id, approvals.c.call_id == call_id)
     cleared = dict.fromkeys(("verdict", "message", "decided_by"))
     _change(db, id, call_id, **cleared, always=False)
+    _announce(db, id, request)
     return request.request_id
 
 

@@ -7,6 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.rows.item_row import DETACHED as DETACHED
+from papayya._ledger.rows.item_row import ItemRow as ItemRow
+from papayya._ledger.rows.item_row import ItemValues as ItemValues
+from papayya._ledger.rows.item_row import dollars as dollars
+from papayya._ledger.rows import notification_rows
 from papayya import _statuses
 from papayya._fences import NANOS, Fence
 from papayya._ledger.reports import causes
@@ -15,8 +20,6 @@ from papayya._statuses import ACTIVE, FINISHED, ITEM_TRANSITIONS, RAN_TO_END, It
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownItem, WrongState
 
-DETACHED = "detached"
-"""The stored `pause_reason` of an item whose caller has gone."""
 ADMITTED = items.c.queue_position.is_(None)
 HAS_BAD_STEPS = items.c.degraded_steps + items.c.failed_steps > sa.literal_column("0")
 
@@ -25,168 +28,22 @@ class IllegalTransition(RuntimeError):
     """Code tried a change of status that `ITEM_TRANSITIONS` does not allow. This is always a bug."""
 
 
-@dataclasses.dataclass(kw_only=True)
-class ItemRow:
-    """An item without its values and steps. Never change one in place: it is unfrozen only for speed."""
-
-    number: int = 0
-    id: str
-    run_id: str
-    agent: str
-    agent_version: str | None = None
-    item_id: str | None = None
-    partition_key: str | None = None
-    parent_run_id: str | None = None
-    metadata: str | None = None
-    model: str | None = None
-    max_steps: int | None = None
-    budget_nanos: int | None = None
-    """The item's own budget, which overrides its agent's."""
-    task_queue: str | None = None
-    """The shared queue of the item's workflow, or `None` for an item that runs without Temporal."""
-    submitted: bool = False
-    direct: bool = False
-    """The item was called by hand or by an evaluation, so the rate fence neither counts nor pauses it."""
-    queue_position: int | None = None
-    """The item's place among its tenant's items, until its run admits it."""
-    call_style: str | None = None
-    """How a worker passes the input to the agent, or `None` if no worker can rebuild the call."""
-    input_fingerprint: str | None = None
-    status: ItemStatus = ItemStatus.RUNNING
-    reason: str | None = None
-    pause_reason: str | None = None
-    fence: Fence | None = None
-    """What paused the item, or what it is waiting for."""
-    error_code: str | None = None
-    cluster: str | None = None
-    """An id that is shared by the items that need a person for the same cause."""
-    cause: str | None = None
-    dlq_disposition: _statuses.Disposition | None = None
-    replayed_from: str | None = None
-    replayed_by: str | None = None
-    replay_root: str | None = None
-    """For a replay, the original item, however many replays lie between."""
-    reuse_before: int = 0
-    """A replay may reuse its source's steps before this position."""
-    callback_url: str | None = None
-    callback_status: str | None = None
-    quarantine_disposition: _statuses.QuarantineDisposition | None = None
-    superseded: bool = False
-    """The item's input row was edited or removed, so its run no longer counts the item."""
-    wake_at: float | None = None
-    host_id: str | None = None
-    epoch: int = 0
-    """It rises with each claim. Every write by a host checks it."""
-    revision: int = 1
-    """It rises with each change of status or host, so that the workflow can recognise a stale report."""
-    crashes: int = 0
-    """How many hosts have died while running the item, since it last recorded a step."""
-    active_ms: int = 0
-    last_position: int = 0
-    step_count: int = 0
-    degraded_steps: int = 0
-    failed_steps: int = 0
-    outcome_reason: str | None = None
-    outcome_step: str | None = None
-    tokens: int = 0
-    cost_nanos: int = 0
-    unpriced_steps: int = 0
-    created_at: str = dataclasses.field(default_factory=timestamp)
-    updated_at: str = dataclasses.field(default_factory=timestamp)
-    approvals: str | None = None
-    """A short JSON list of the open requests for approval, for the item's workflow to show."""
-
-    @property
-    def awaits_admission(self) -> bool:
-        """Whether the item still waits for its run to admit it. Until then it has no workflow."""
-        return self.queue_position is not None
-
-    @property
-    def error_type(self) -> str | None:
-        """The name of the exception's class, for a failed item. Its reason is stored as `Type: message`."""
-        return self.reason.partition(":")[0] if self.reason and self.status == ItemStatus.FAILED else None
-
-    @property
-    def step_outcome(self) -> Outcome:
-        """The worst outcome among the latest executions of the item's steps."""
-        if self.failed_steps:
-            return Outcome.FAILED
-        return Outcome.DEGRADED if self.degraded_steps else Outcome.OK
-
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.FAILED if self.status == ItemStatus.FAILED else self.step_outcome
-
-    @property
-    def worked(self) -> bool:
-        return self.status == ItemStatus.COMPLETED and self.outcome == Outcome.OK
-
-    @property
-    def cost_usd(self) -> float | None:
-        return dollars(self.cost_nanos, self.unpriced_steps)
-
-    @property
-    def blamed_step(self) -> str | None:
-        """The label, without its number, of the step that the item's reason comes from."""
-        if self.outcome_step is None or self.status not in RAN_TO_END:
-            return None
-        from_step = self.reason is None or self.reason[:100] == (self.outcome_reason or "")[:100]
-        return causes.unnumbered(self.outcome_step) if from_step or self._has_root_cause else None
-
-    @property
-    def full_reason(self) -> str | None:
-        """Why the item needs a person. A bad reply comes before the exception that it led to."""
-        if self._has_root_cause and self.reason not in (None, self.outcome_reason):
-            return f"{self.outcome_reason}, and then {self.reason}"
-        return self.reason or self.outcome_reason
-
-    @property
-    def _has_root_cause(self) -> bool:
-        is_failed = self.status == ItemStatus.FAILED and self.outcome_reason is not None
-        return is_failed and self.cause == causes.fold(self.outcome_reason or "", self.item_id)
-
-    @property
-    def replay_style(self) -> str | None:
-        """How a worker would pass the input to a replay. An element of a `map` is passed as it is."""
-        return self.call_style or ("element" if self.run_id != self.id and not self.direct else None)
-
-    @property
-    def detached(self) -> bool:
-        """Whether the item is paused only because its caller has gone."""
-        return self.status == ItemStatus.PAUSED and self.pause_reason == DETACHED
-
-    @property
-    def offered(self) -> bool:
-        """Whether a worker that has the agent may claim the item now."""
-        partly_decided = self.fence == Fence.APPROVAL and self.wake_at is not None
-        left_to_workers = self.detached and self.call_style is not None
-        return self.status == ItemStatus.QUEUED or partly_decided or left_to_workers
-
-
-@dataclasses.dataclass(frozen=True)
-class ItemValues:
-    """An item's input and output as encoded text, and its error."""
-
-    input: str | None = None
-    output: str | None = None
-    error: str | None = None
-    traceback: str | None = None
-
-
-def dollars(nanos: int, unpriced_steps: int) -> float | None:
-    """Convert the priced part of a cost. A cost that is wholly unknown is `None`, never zero."""
-    return None if unpriced_steps and not nanos else nanos / NANOS
-
-
 _COLUMNS = [sys.intern(str.__str__(column.key)) for column in items.c]
 """The names are interned because Python matches other keyword arguments slowly, and for every row."""
 SPENDING = [sa.func.sum(items.c[name]) for name in ("cost_nanos", "unpriced_steps", "tokens")]
+OWN_SPENDING = [
+    sa.func.sum(items.c.cost_nanos - items.c.child_nanos),
+    sa.func.sum(items.c.unpriced_steps),
+    sa.func.sum(items.c.tokens - items.c.child_tokens),
+]
+"""Like `SPENDING`, for a sum that may have both parents and their children in it."""
 LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
 """Selects the items whose caller has gone, and that a worker with the agent may claim."""
 HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c.id) & ~items.c.direct)
 """Selects the items whose `ItemRow.replay_style` is not `None`."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
+_LOCK_UNLESS_CHILD = _LOCK.where(items.c.root_id.is_(None))
 _UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
 _VALUES = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
 _INSERT_VALUES = item_values.insert()
@@ -219,7 +76,11 @@ def lock(db: sa.Connection, id: str) -> ItemRow:
 
 
 def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
-    found = db.execute(_LOCK, {"key": id}).first()
+    """Like `lock`. A child's root is locked first, so a family's transactions never deadlock each other."""
+    found = db.execute(_LOCK_UNLESS_CHILD, {"key": id}).first()
+    if found is None and (child := get(db, id)) is not None:
+        db.execute(_LOCK, {"key": child.root_id})
+        found = db.execute(_LOCK, {"key": id}).first()
     return to_row(found) if found else None
 
 
@@ -271,12 +132,25 @@ def overwrite_status(db: sa.Connection, row: ItemRow, status: str, **fields: Any
     cleared = dict.fromkeys(("reason", "pause_reason", "fence", "wake_at", "error_code", "cluster", "cause"))
     changes = {**cleared, **fields, "status": status, "revision": row.revision + 1}
     if status in FINISHED:
-        changes["approvals"] = None
+        changes.update(approvals=None, waits=None)
     if status == ItemStatus.QUARANTINE:
         changes["quarantine_disposition"] = None
     if status not in (*ACTIVE, ItemStatus.CANCELLED):
         changes.update(_cluster_fields(ItemRow(**{**vars(row), **changes})))
-    return update(db, row, **changes)
+    changed = update(db, row, **changes)
+    if row.submitted and row.run_id == row.id and changed.status != row.status:
+        _notify_of_run_of_one(db, changed)
+    return changed
+
+
+def _notify_of_run_of_one(db: sa.Connection, row: ItemRow) -> None:
+    """A wait for an approval or an answer has a notification of its own."""
+    if row.status not in ACTIVE and row.fence not in (Fence.APPROVAL, Fence.QUESTION):
+        counts = {Outcome.DEGRADED if row.status == ItemStatus.COMPLETED and not row.worked else row.status: 1}
+        data: dict[str, Any] = {"id": row.id, "agent": row.agent, "name": row.item_id, "status": row.status}
+        data |= {"reason": row.full_reason, "item_count": 1, "counts": counts}
+        data |= {"cost_usd": row.cost_usd, "cost_priced": not row.unpriced_steps}
+        notification_rows.add(db, "run.ended" if row.status in FINISHED else "run.paused", row.id, data)
 
 
 def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemRow:
@@ -291,7 +165,9 @@ def raise_revision_above(db: sa.Connection, id: str, revision: int) -> ItemRow:
 
 def _cluster_fields(row: ItemRow) -> dict[str, str]:
     """Work out the cause and cluster of an item, if it needs a person."""
-    if row.dlq_disposition or (row.worked):
+    # A parent stands for its children that did not work, and for those that its limits have stopped.
+    is_parents_concern = row.parent_id and (row.status in FINISHED or row.fence == Fence.PARENT)
+    if row.dlq_disposition or row.worked or is_parents_concern:
         return {}
     cause = causes.fold(row.cause or row.reason or row.outcome_reason or row.outcome, row.item_id)
     # Whatever exceptions a root cause leads to, the items belong together.
@@ -303,7 +179,7 @@ def _cluster_fields(row: ItemRow) -> dict[str, str]:
 
 
 def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
-    fields = {"output": result.output, "error": result.error, "traceback": result.traceback}
+    fields = {name: value for name, value in vars(result).items() if name != "input"}
     db.execute(_UPDATE_VALUES, {"key": id, **fields})
 
 
@@ -320,6 +196,7 @@ def search(
     item_id_prefix: str | None = None,
     before: int | None = None,
     admitted: bool = False,
+    where: sa.ColumnElement[bool] | None = None,
     **equal: str | bool | None,
 ) -> list[ItemRow]:
     """Return the items that match every filter, newest first. `before` is an item's `number`."""
@@ -327,6 +204,8 @@ def search(
     query = query.where(*(items.c[name] == value for name, value in equal.items() if value is not None))
     if statuses:
         query = query.where(items.c.status.in_(statuses))
+    if where is not None:
+        query = query.where(where)
     if admitted:
         query = query.where(ADMITTED)
     if item_id_prefix:

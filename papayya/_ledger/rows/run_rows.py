@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.rows import notification_rows
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
@@ -60,6 +61,8 @@ class RunRow:
     callback_url: str | None = None
     callback_status: str | None = None
     created_at: str = field(default_factory=timestamp)
+    parent_id: str | None = None
+    """For a run of child items, their parent."""
 
     @property
     def violation(self) -> FenceViolation | None:
@@ -104,6 +107,8 @@ def _create_or_lock(db: sa.Connection, new: RunRow) -> RunRow | None:
     run = lock(db, new.id)
     if run.agent != new.agent:
         raise WrongState(f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
+    if run.parent_id is not None:
+        raise WrongState(f"Run {run.id!r} has the children of item {run.parent_id!r}. Use a new run id.")
     if run.cancelled or run.task_queue:
         why = "was cancelled" if run.cancelled else "was submitted to workers"
         raise WrongState(f"Run {run.id!r} {why}. Use a new run id.")
@@ -118,11 +123,17 @@ def begin_pass(db: sa.Connection, new: RunRow) -> bool:
     if (run := _create_or_lock(db, new)) is None:
         return True
     update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id, planned=new.planned)
-    if new.cap_nanos not in (None, run.given_cap_nanos):
-        update(db, run.id, given_cap_nanos=new.cap_nanos)
-        set_cap(db, run, new.cap_nanos)
-        clear_fence(db, run.id, Fence.CAP)
+    apply_given_cap(db, run, new.cap_nanos)
+    notification_rows.forget_run(db, run.id)
     return False
+
+
+def apply_given_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:
+    """Set the cap that a locked run's caller asks for, unless it asked for the same one before."""
+    if cap_nanos not in (None, run.given_cap_nanos):
+        update(db, run.id, given_cap_nanos=cap_nanos)
+        set_cap(db, run, cap_nanos)
+        clear_fence(db, run.id, Fence.CAP)
 
 
 def claim_for_caller(db: sa.Connection, new: RunRow) -> str | None:

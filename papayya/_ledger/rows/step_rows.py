@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
-from papayya._ledger.tables import steps
+from papayya._ledger.tables import items, steps
 from papayya._statuses import Outcome
 
 
@@ -34,6 +34,8 @@ class StepRow:
     """The row has the cost of one model request of a step that has not ended. It is no step itself."""
     replaces: str | None = None
     """The label of the receipts whose costs this step includes."""
+    unpriced_reason: str | None = None
+    """Why a budget cannot count the step, if its unknown cost is to pause the work."""
 
 
 _COUNTERS = {Outcome.FAILED: "failed_steps", Outcome.DEGRADED: "degraded_steps"}
@@ -79,7 +81,7 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
             changes.update(_worst(db, row.id))
         elif step.outcome not in (Outcome.OK, row.step_outcome) and not row.failed_steps:
             changes.update(outcome_reason=step.reason, outcome_step=step.label)
-    return item_rows.update(db, row, last_position=position, **changes)
+    return _update_totals(db, row, last_position=position, **changes)
 
 
 def _save_receipt(
@@ -91,7 +93,19 @@ def _save_receipt(
         db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry})
         return row
     db.execute(_INSERT, {"item": row.id, "position": row.last_position + 1, **fields})
-    return item_rows.update(db, row, last_position=row.last_position + 1, **changes, **_totals(row, step, []))
+    return _update_totals(db, row, last_position=row.last_position + 1, **changes, **_totals(row, step, []))
+
+
+def _update_totals(db: sa.Connection, row: ItemRow, **changes: Any) -> ItemRow:
+    """Write a locked item's new totals, and add the same amounts to those of its ancestors."""
+    changed, parent_id = item_rows.update(db, row, **changes), row.parent_id
+    nanos, tokens = changed.cost_nanos - row.cost_nanos, changed.tokens - row.tokens
+    unpriced = changed.unpriced_steps - row.unpriced_steps
+    while parent_id is not None and (nanos or tokens or unpriced):
+        added = {"cost_nanos": nanos, "child_nanos": nanos, "tokens": tokens, "child_tokens": tokens}
+        sums = {name: items.c[name] + amount for name, amount in (added | {"unpriced_steps": unpriced}).items()}
+        parent_id = db.scalar(items.update().filter_by(id=parent_id).values(sums).returning(items.c.parent_id))
+    return changed
 
 
 def _totals(row: ItemRow, step: StepRow, receipts: list[tuple[Any, ...]]) -> dict[str, int]:
@@ -146,4 +160,4 @@ def price(db: sa.Connection, row: ItemRow, position: int, step: StepRow, added_n
     """Record the cost of those calls of a locked item's step that could not be priced before."""
     db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry, "cost_nanos": step.cost_nanos})
     unpriced = row.unpriced_steps - (step.cost_nanos is not None)
-    return item_rows.update(db, row, cost_nanos=row.cost_nanos + added_nanos, unpriced_steps=unpriced)
+    return _update_totals(db, row, cost_nanos=row.cost_nanos + added_nanos, unpriced_steps=unpriced)

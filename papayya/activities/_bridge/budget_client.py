@@ -53,7 +53,8 @@ class BudgetClient:
         self._loop = asyncio.get_running_loop()
         self.has_run = row.run_id != row.id
         self.is_capped = False
-        """Whether the run had a cap when it was last read."""
+        """Whether the run, or the run of an ancestor, had a cap when it was last read."""
+        self._outer_runs: tuple[str, ...] = ()
         self._queue = _queues.setdefault((ledger.id, row.run_id), _RunQueue()) if self.has_run else None
         self._waiting: collections.Counter[Call] = collections.Counter()
         self._settled: collections.deque[tuple[Reservation, Bill]] = collections.deque()
@@ -130,11 +131,11 @@ class BudgetClient:
 
     async def _read_run(self) -> BudgetAnswer | FenceViolation | None:
         try:
-            run = await self._ledger.read(run_rows.get, self._row.run_id)
+            limits = await self._ledger.read(run_budget.read_limits, self._row.run_id)
         except LedgerUnavailable:
-            run = await self._write(run_rows.get, self._row.run_id)
-        self.is_capped = run is not None and run.cap_nanos is not None
-        return BudgetAnswer.GO if run is None else run_budget.answer_without_cap(run)
+            limits = await self._write(run_budget.read_limits, self._row.run_id)
+        self.is_capped, self._outer_runs = limits.is_capped, limits.outer_runs
+        return limits.answer
 
     def _reservation_for(self, hold: Hold, *, is_held: bool = True) -> Reservation:
         row = self._row
@@ -153,6 +154,7 @@ class BudgetClient:
             is_held=is_held,
             beside=own.id if hold.beside and (own := _reservations.get(hold.beside)) else None,
             takes_over=is_same_call,
+            outer_runs=self._outer_runs,
         )
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
@@ -208,9 +210,10 @@ class BudgetClient:
 
     async def _reprice_run(self) -> None:
         """Price the run's unpriced steps again, with the prices that this process has."""
-        for id in await self._write(ledger_rows.unpriced_items, self._row.run_id):
-            await self._write(ledger_rows.reprice_item, id)
-        await self._write(run_rows.update, self._row.run_id, needs_repricing=False)
+        for run_id in (self._row.run_id, *self._outer_runs):
+            for id in await self._write(ledger_rows.unpriced_items, run_id):
+                await self._write(ledger_rows.reprice_item, id)
+            await self._write(run_rows.update, run_id, needs_repricing=False)
 
 
 def _blocks_loop(hold: Hold) -> bool:

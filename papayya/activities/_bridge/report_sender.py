@@ -16,6 +16,7 @@ from temporalio.client import WorkflowHistoryEventFilterType, WorkflowQueryFaile
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from papayya._control import child_workflows
 from papayya._control.operator_actions import record_cancellation
 from papayya._control.workflow_client import WorkflowClient, stopped_from_outside, totals_of
 from papayya._ledger.rows import item_rows
@@ -283,7 +284,7 @@ class ReportSender:
         """Cancel the item if its workflow was terminated. If Temporal lost the workflow, start another."""
         write, id = self._workflows.ledger.write_with_retry, self.row.id
         if reason := stopped_from_outside(await self._workflows.describe(id)):
-            await write(record_cancellation, id, reason)
+            await child_workflows.follow_up(self._workflows, await write(record_cancellation, id, reason))
             return
         row = await write(item_rows.lock, id)
         if row.epoch == self._epoch and row.status == ItemStatus.RUNNING:

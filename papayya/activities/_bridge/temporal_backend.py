@@ -1,11 +1,14 @@
 """The backend of an item that runs on Temporal: its workflow admits the steps, and the ledger stores them."""
 
+import json
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
+from papayya.activities._bridge.ledger_link import TemporalLink
+from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
@@ -24,13 +27,12 @@ from papayya.activities._bridge.budget_client import BudgetClient
 from papayya.activities._bridge.open_steps import UNFINISHED, EndedStep, OpenSteps
 from papayya.activities._bridge.report_sender import ReportSender
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._attempt.backend import AttemptStatus, Ending, Retry
+from papayya.durable._attempt.backend import LOST, AttemptStatus, Ending, Retry
 from papayya.durable._records import call_notes, ledger_rows
 from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.types import TaskEntry
 from papayya.workflows.messages import StepSummary
 
-_LOST = Ending(status=AttemptStatus.LOST)
 
 
 class TemporalBackend:
@@ -43,7 +45,7 @@ class TemporalBackend:
     accepts_decisions = True
 
     def __init__(
-        self, workflows: WorkflowClient, attempt: ItemAttempt, row: ItemRow, on_release: Callable[[], None]
+        self, workflows: WorkflowClient, attempt: ItemAttempt, row: ItemRow, streams: StreamWriter, on_release: Callable[[], None]
     ) -> None:
         assert row.host_id is not None
         self.attempt = attempt
@@ -53,7 +55,11 @@ class TemporalBackend:
         self.steps = OpenSteps(attempt, self.reports, self._budget)
         self._write, self._metrics = workflows.ledger.write_with_retry, workflows.metrics
         self._loop, self._on_release = asyncio.get_running_loop(), on_release
-        self._has_waited_for_signals = False
+        self._streams = streams
+        self.checked_revision = row.revision
+        """The revision that the attempt's waits were last told of."""
+        self.link = TemporalLink(workflows, attempt, self.lease, self.reports, streams)
+        attempt.count_children(row.child_nanos)
 
     @property
     def row(self) -> ItemRow:
@@ -99,10 +105,7 @@ class TemporalBackend:
 
     async def _read_approvals(self) -> list[approval_rows.Approval]:
         if self.row.approvals:
-            # A signal that was sent while no process was up is still waiting in the workflow.
-            if not (self.attempt.on_worker or self._has_waited_for_signals):
-                await self.reports.wait_for_signals()
-                self._has_waited_for_signals = True
+            await self.link.wait_for_signals()
             await self.report_write(self._write(decisions.expire_approvals, self.lease.item))
         return await self._write(approval_rows.of_item, self.lease.item)
 
@@ -119,6 +122,7 @@ class TemporalBackend:
 
         def committed(commit: Future[ItemRow]) -> None:
             if (error := commit.exception()) is None:
+                self.attempt.count_children(commit.result().child_nanos)
                 if self.reports.note_commit(commit.result()):
                     post(self._loop, self.reports.update, commit.result())
                 if owed:
@@ -127,8 +131,8 @@ class TemporalBackend:
             elif isinstance(error, LeaseLost):
                 for reservation, _ in owed:  # It may have been made after the eviction closed the others.
                     self._write(run_budget.close_reservation, reservation, run_budget.LOST)
-                self.attempt.stop(_LOST, now=True)
-                saved.set_exception(_LOST.error(self.lease.item))
+                self.attempt.stop(LOST, now=True)
+                saved.set_exception(LOST.error(self.lease.item))
             else:
                 saved.set_exception(error)
 
@@ -156,8 +160,9 @@ class TemporalBackend:
 
     async def _close(self, ending: Ending, active_ms: int) -> Ending:
         self.reports.begin_closing()
-        release = _release(ending, active_ms, self.attempt)
+        release = _release(ending, active_ms, self.attempt, is_child=self.row.parent_id is not None)
         try:
+            await self._streams.close(self.lease)  # A reader must have every token before it sees the ending.
             row = await self._write(leases.release, self.lease, release)
         finally:
             self._on_release()
@@ -165,7 +170,7 @@ class TemporalBackend:
         await self._budget.wait_until_closed()
         if row.epoch != self.lease.epoch:
             self.reports.abandon()
-            return ending if ending.status == AttemptStatus.LOST else _LOST
+            return ending if ending.status == AttemptStatus.LOST else LOST
         was_stored = release.status in (None, row.status)
         if row.status not in ACTIVE:
             self._metrics.count_item(row)
@@ -177,7 +182,7 @@ class TemporalBackend:
         return ending
 
     async def check_lease(self) -> None:
-        """Find out why the ledger no longer shows this attempt as running, and stop it if need be."""
+        """Find out how the item's row has changed. Stop the attempt, or tell its waits, as need be."""
 
         def lock(db: Any) -> ItemRow:
             # Locking takes back an item that has no host, which must not happen once it is being released.
@@ -187,11 +192,13 @@ class TemporalBackend:
             return
         row = await self._write(lock)
         if not self.lease.covers(row):
-            self.attempt.stop(_LOST, now=not self.reports.closing)
+            self.attempt.stop(LOST, now=not self.reports.closing)
         elif row.status != ItemStatus.RUNNING:
             self.attempt.stop(Ending(status=row.status, reason=row.reason, from_outside=True))
         else:
             self.reports.update(row)
+            self.attempt.waits.wake(has_news=True)
+        self.checked_revision = row.revision
 
 
 def _step_row(entry: TaskEntry, policy: Policy) -> step_rows.StepRow:
@@ -200,7 +207,7 @@ def _step_row(entry: TaskEntry, policy: Policy) -> step_rows.StepRow:
     return dataclasses.replace(row, reason=policy.clean_text(row.reason)) if row.reason else row
 
 
-def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
+def _release(ending: Ending, active_ms: int, attempt: ItemAttempt, *, is_child: bool) -> Release:
     """What the ledger is to store for an ending."""
     amended = [_step_row(entry, attempt.policy) for entry in ending.amended]
     if ending.from_outside or ending.status in (AttemptStatus.RELEASED, AttemptStatus.LOST):
@@ -208,10 +215,11 @@ def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
     failure, reason = ending.failure, ending.reason
     result = item_rows.ItemValues(output=ending.output) if ending.status == ItemStatus.COMPLETED else None
     if failure is not None:
-        result = item_rows.ItemValues(error=failure.error, traceback=failure.traceback)
+        exception = json.dumps(failure.exception) if is_child and failure.exception else None
+        result = item_rows.ItemValues(error=failure.error, traceback=failure.traceback, exception=exception)
         reason = shorten(attempt.policy.clean_text(failure.error), 500)
     return Release(
-        status=ItemStatus.RUNNING if ending.status == AttemptStatus.SLEEPING else ItemStatus(ending.status),
+        status=ItemStatus.RUNNING if ending.status == AttemptStatus.WAITING else ItemStatus(ending.status),
         reason=reason,
         pause_reason=ending.pause_reason,
         violation=ending.violation,
@@ -222,6 +230,7 @@ def _release(ending: Ending, active_ms: int, attempt: ItemAttempt) -> Release:
         result=result,
         amended=amended,
         requests=ending.approvals,
+        waits=ending.waits,
         active_ms=active_ms,
     )
 

@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from papayya._settings import has_webhook
 from papayya._fences import to_nanos
-from papayya._ledger.commands import replays
+from papayya._ledger.commands import replays, run_notifications
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
@@ -127,6 +128,8 @@ class LocalRun:
         if self._ledger is not None and (host_id := self._run.host_id) is not None:
             with contextlib.suppress(LedgerUnavailable):
                 await waiter.result(self._ledger.write(run_rows.release_from_caller, self.id, host_id))
+                if has_webhook():
+                    await waiter.result(self._ledger.write(run_notifications.note, self.id))
 
     async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
         """Open the element's item. If an earlier pass completed that item, return `None` and its output."""
@@ -291,7 +294,15 @@ class LocalRun:
         return result
 
     def _item_for(self, element: Element) -> Item:
-        config = DurableRunConfig(
+        how: dict[str, Any] = {"agent": self._agent, "call_style": self._call_style, "direct": self._direct}
+        return host_item(self._config_for(element), self._connections, **how | self._row_fields(element))
+
+    def _row_fields(self, element: Element) -> dict[str, Any]:
+        """More fields for the row of an element's item."""
+        return {}
+
+    def _config_for(self, element: Element) -> DurableRunConfig:
+        return DurableRunConfig(
             self._agent.name,
             run_id=element.id,
             store=self._store,
@@ -300,8 +311,6 @@ class LocalRun:
             invocation_id=self.id,
             input_snapshot=element.value,
         )
-        agent, style = self._agent, self._call_style
-        return host_item(config, self._connections, agent=agent, call_style=style, direct=self._direct)
 
     async def _stored_output(self, element: Element, row: item_rows.ItemRow | None, waiter: Waiter) -> Any:
         """Return the output from an earlier pass, or from a replay of it, or else `_NO_OUTPUT`."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence, S
 from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
+from papayya.client._local_runs.child_run import ChildRun
 from papayya._serialization import arrays
 from papayya._util.introspection import name_of
 from papayya._util.options import Concurrency, MustBe, check_options
@@ -16,8 +17,8 @@ from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.durable import active_context
 from papayya.durable._attempt import body_runner
 from papayya.durable._records.call_notes import call_notes
-from papayya.durable._steps.waiter import run_sync
-from papayya.durable.agent_spec import AgentSpec, spec_of
+from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
+from papayya.durable.agent_spec import AgentSpec, CallStyle, spec_of
 from papayya.durable.item import Item
 from papayya.durable.types import CheckpointStore
 
@@ -55,6 +56,9 @@ class _Map:
     The function may be sync or async, an `@agent` function, or an `Agent` class. From async code, use
     `await papayya.map.aio(...)`.
 
+    Inside an item, and without `run_id` or `store`, the elements' items are that item's children. Workers run
+    them if they have the agent, their cost counts towards the parent's, and a resume finds them again.
+
     Args:
         fn: It is called with each element.
         items: The elements. They are read as they are needed.
@@ -90,9 +94,8 @@ class _Map:
     @overload
     def __call__(self, fn: _Fn[T], items: _Items, **options: Unpack[MapOptions]) -> list[T | Exception]: ...
     def __call__(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
-        run, elements, how = _prepare(fn, items, options)
-        with run.progress.shown(_length(items)):
-            return run.run(elements, **how)
+        results: list[Any] = run_sync(partial(_map, fn, items, options))
+        return results
 
     @overload
     async def aio(self, fn: type, items: _Items, **options: Unpack[MapOptions]) -> list[Any]: ...
@@ -108,9 +111,8 @@ class _Map:
     async def aio(self, fn: _Fn[T], items: _Items, **options: Unpack[MapOptions]) -> list[T | Exception]: ...
     async def aio(self, fn: _Fn[Any], items: Iterable[Any], **options: Unpack[MapOptions]) -> list[Any]:
         """Do as `papayya.map` does, on the running event loop."""
-        run, elements, how = _prepare(fn, items, options)
-        with run.progress.shown(_length(items)):
-            return await run.run_async(elements, **how)
+        results: list[Any] = await run_async(partial(_map, fn, items, options))
+        return results
 
 
 map = _Map()
@@ -151,7 +153,8 @@ def iter(
     """
     spec = AgentSpec(name=agent, fn=lambda element: None)
     run = LocalRun(spec, new_run(spec, run_id=run_id, budget_usd=budget_usd), store=store)
-    return _iterate(run, _elements(run, items, item_id, partition_key, run_id))
+    _check_elements(items, item_id, partition_key)
+    return _iterate(run, _elements(run, items, item_id, partition_key, run_id is not None))
 
 
 def _iterate(run: LocalRun, elements: Iterator[Element]) -> Iterator[Any]:
@@ -184,10 +187,8 @@ def _fail_early_exit(item: Item) -> None:
     run_sync(partial(body_runner.fail, item._attempt, message, None))
 
 
-def _prepare(
-    fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
-) -> tuple[LocalRun, Iterator[Element], dict[str, Any]]:
-    """Check the arguments of `map`. Return its run, its elements, and the keywords to run them with."""
+async def _map(fn: Callable[..., Any], items: Iterable[Any], options: MapOptions, waiter: Waiter) -> Any:
+    """Check the arguments of `map`, and run its elements: as the active item's children, or as a run."""
     check_options("map", options, MapOptions)
     if not callable(fn):
         given = type(fn).__name__
@@ -197,13 +198,31 @@ def _prepare(
     if (name := options.get("agent")) not in (None, spec.name):
         spec = dataclasses.replace(spec, name=name or "")
     row = new_run(spec, run_id=run_id, budget_usd=options.get("budget_usd"))
-    run = LocalRun(spec, row, store=options.get("store"), call_style="element" if spec is declared else None)
-    elements = _elements(run, items, options.get("item_id"), options.get("partition_key"), run_id)
-    first = next(builtins.iter(spec.signature.parameters.values()), None)
-    if first is not None and first.annotation in (str, "str"):
-        elements = _warning_of_rows(elements, spec.name, first.name)
-    keep_going = options.get("on_error") == "continue"
-    return run, elements, {"concurrency": options.get("concurrency", 1), "keep_going": keep_going}
+    style: CallStyle | None = "element" if spec is declared else None
+    item_id, partition_key = options.get("item_id"), options.get("partition_key")
+    _check_elements(items, item_id, partition_key)
+    how: dict[str, Any] = {"concurrency": options.get("concurrency", 1)}
+    how["keep_going"] = options.get("on_error") == "continue"
+
+    def identify(given: Iterable[Any], may_continue: bool) -> Iterator[Element]:
+        elements = _elements(run, given, item_id, partition_key, may_continue)
+        first = next(builtins.iter(spec.signature.parameters.values()), None)
+        is_of_text = first is not None and first.annotation in (str, "str")
+        return _warning_of_rows(elements, spec.name, first.name) if first and is_of_text else elements
+
+    run: LocalRun
+    if (parent := active_context.current()) and run_id is None and options.get("store") is None:
+        await parent.attempt.open(waiter)
+        if parent.attempt.backend.link is not None:
+            run = children = ChildRun(parent, spec, row, style)
+            return await children.results(items, identify, waiter, **how)
+    run = LocalRun(spec, row, store=options.get("store"), call_style=style)
+    elements = identify(items, run_id is not None)
+    with run.progress.shown(_length(items)):
+        try:
+            return await run.run_async(elements, **how) if waiter.is_async else run.run(elements, **how)
+        except Exception as error:
+            return Raised(error)
 
 
 def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) -> Iterator[Element]:
@@ -221,9 +240,7 @@ def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) ->
         yield element
 
 
-def _elements(
-    run: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, run_id: str | None
-) -> Iterator[Element]:
+def _check_elements(items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf) -> None:
     if arrays.is_table(items):
         raise TypeError(
             f"Iterating over a {type(items).__name__} gives its columns, not its rows. Pass the rows, as in "
@@ -232,8 +249,13 @@ def _elements(
     for name, key_of in (("item_id", item_id), ("partition_key", partition_key)):
         if key_of is not None and not callable(key_of):
             raise TypeError(f"{name} takes a function of the element, such as lambda row: row[{key_of!r}].")
+
+
+def _elements(
+    run: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, may_continue: bool
+) -> Iterator[Element]:
     given = items if isinstance(items, Sequence) else builtins.iter(items)
-    return run.identities.of_values(given, item_id, partition_key, may_continue=run_id is not None)
+    return run.identities.of_values(given, item_id, partition_key, may_continue=may_continue)
 
 
 def _length(items: Iterable[Any]) -> int | None:

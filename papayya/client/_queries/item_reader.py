@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.service import RPCError
 
+from papayya._fences import Fence
 from papayya._control.workflow_client import is_open
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
@@ -134,7 +135,7 @@ def _waiting(row: ItemRow, pending: Sequence[PendingActivityInfo], served: Mappi
         steps = [name for name in names if not name.startswith("papayya.")]
         doing = _heartbeat_note(pending) or (f"in step {', '.join(steps[:5])}" if steps else "between steps")
         return f"{doing}, on {row.host_id}"
-    if row.wake_at is not None and row.wake_at > time.time():
+    if row.wake_at > time.time() if row.wake_at is not None else row.fence == Fence.WAIT:
         return None
     if _is_served(row, served):
         return "waiting for a worker to have room"

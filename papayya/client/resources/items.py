@@ -13,7 +13,7 @@ from papayya._ledger.rows import approval_rows, item_rows
 from papayya._serialization import previews
 from papayya._statuses import Action, Disposition
 from papayya._util.log import logger
-from papayya._util.options import Count, check_callback_url, check_value
+from papayya._util.options import Count, check_url, check_value
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.replay_runs import close_source
 from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
@@ -87,7 +87,7 @@ class AsyncItems(AsyncItemReads):
         """
         with as_bad_request():
             check_value("max_steps", max_steps, Count)
-            check_callback_url(callback_url)
+            check_url("callback_url", callback_url)
             config = DurableRunConfig(agent_id, None, metadata, None, item_id, partition_key, parent_run_id)
             row, text, tree = new_item(
                 config,

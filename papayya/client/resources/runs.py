@@ -21,7 +21,7 @@ from papayya._serialization import digests
 from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
-from papayya._util.options import Count, CountOrZero, check_callback_url, check_value
+from papayya._util.options import Count, CountOrZero, check_url, check_value
 from papayya.client._queries import item_reader, item_results, run_facts
 from papayya.client.item_factory import describe_item
 from papayya.client.replay_runs import ReplayRequest
@@ -95,7 +95,7 @@ class AsyncRuns(base.Resource):
                 if text is not None:
                     check_id(what, text)
             check_value("concurrency_cap", concurrency_cap, Count)
-            check_callback_url(callback_url)
+            check_url("callback_url", callback_url)
             cap = to_nanos("budget_cents_cap", budget_cents_cap, per_dollar=100)
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):

@@ -1,22 +1,21 @@
 """One attempt at an item: one pass of its body, from claiming the item to releasing it."""
 
-import asyncio
 import dataclasses
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
+from papayya.durable._attempt.open_waits import OpenWaits
 from papayya._fences import Fence, FenceInputs, FenceViolation, find_violation
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
 from papayya._settings import rate_rule
 from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
-from papayya._util.threads import done
+from papayya._util.threads import done, running_loop
 from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._attempt.attempt_fences import AttemptFences
 from papayya.durable._attempt.backend import AttemptStatus, Backend, Ending, OpenedItem
@@ -36,11 +35,12 @@ from papayya.durable.types import RunCheckpoint, TaskEntry
 class ItemAttempt:
     """The state that the body's threads share with the host, which may stop the attempt at any time.
 
-    The work is divided among five parts, which share one lock:
+    The work is divided among six parts, which share one lock:
 
     - `records` holds the item's entries.
     - `matcher` finds the entry that belongs to each call.
     - `calls` tracks the calls under way, and stops them.
+    - `waits` tracks what the body is waiting for.
     - `_fences` applies the item's limits.
     - `clock` measures how long the item has run.
 
@@ -71,6 +71,7 @@ class ItemAttempt:
         self.records = StepLog(lock)
         self.matcher = StepMatcher(lock, self.records)
         self.calls = OpenCalls(self.id, lock, finalize=self._with_amendments, release=self._release)
+        self.waits = OpenWaits(lock)
         self.clock = ActiveClock(lock)
         self._fences = AttemptFences(limits or Limits(), lock, self.records, self.clock, self.calls)
         self.released = self.calls.released
@@ -82,7 +83,9 @@ class ItemAttempt:
         self._opening: Future[OpenedItem] | None = None
         self._opened: OpenedItem | None = None
         self._has_body = on_worker
-        self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        waits = self.waits  # The callback must not refer to the attempt.
+        self.calls.stopped.add_done_callback(lambda _: waits.wake())
+        self.released.add_done_callback(lambda _: waits.wake())
 
     # Opening
 
@@ -127,18 +130,9 @@ class ItemAttempt:
         """Note that a body runs in this attempt, and will end it. A bare handle's holder may never do so."""
         self._has_body = True
 
-    def track_task(self, task: asyncio.Task[Any]) -> None:
-        """Note a task that the body has started. A sleep does not park the item while the task runs."""
-        self._tasks.add(task)
-
     @property
     def has_open_calls(self) -> bool:
         return bool(self.calls.snapshot())
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether no step and no tracked task is under way."""
-        return not self.has_open_calls and all(task.done() for task in list(self._tasks))
 
     @property
     def is_in_use(self) -> bool:
@@ -164,6 +158,9 @@ class ItemAttempt:
     def begin_call(self, scope: Scope, step: Step, arguments: Arguments, waiter: Waiter) -> Match:
         """Match a call to its record. If no record serves it, the call is open until `calls.leave`."""
         with self._lock:
+            self.waits.activity += 1
+            if self.on_worker and (loop := running_loop()):
+                self.waits.loops.add(loop)
             agents = self._fences.enclosing_agents()
             match = self.matcher.match(scope, step, arguments, agents, waiter)
             if self.checkpoint.item_id is None:
@@ -244,6 +241,19 @@ class ItemAttempt:
     def check_duration(self) -> None:
         """Fail the item if it, or a nested agent, has run for longer than its `max_duration_seconds`."""
         self._fences.check_duration()
+
+    def count_children(self, nanos: int) -> None:
+        """Note what the item's descendants have cost so far, which counts towards its budget."""
+        with self._lock:
+            self._fences.child_nanos = max(self._fences.child_nanos, nanos)
+
+    def count_map(self, run_id: str, nanos: int) -> None:
+        """Count what a call of `map` has cost towards the budgets of the agents that enclose it."""
+        self._fences.count_map(run_id, nanos)
+
+    def room_of_agents(self) -> int | None:
+        """The least that any enclosing agent's budget has left, or `None` if none has a budget."""
+        return self._fences.room_of_agents()
 
     def fence_inputs(self) -> FenceInputs:
         """The item's fence inputs or, if a step waits in a nested agent that is at a limit, that agent's."""

@@ -4,6 +4,7 @@ The rules themselves are in `papayya._fences`. This module computes their inputs
 and stops the attempt when a limit is reached.
 """
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -44,6 +45,19 @@ class AttemptFences:
         self._policy = current_policy()
         self._streak_limit = streak_limit(limits.pause_after_degraded)
         self._running_agents: set[NestedAgent] = set()
+        self.child_nanos = 0
+        self._maps: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        """By a nested agent's id, what each of its calls of `map` has cost."""
+
+    def count_map(self, run_id: str, nanos: int) -> None:
+        with self._lock:
+            for agent in self.enclosing_agents():
+                self._maps[agent.id][run_id] = nanos
+
+    def room_of_agents(self) -> int | None:
+        with self._lock:
+            found = [self._inputs_of(agent) for agent in self.enclosing_agents()]
+        return min((each.budget_nanos - each.cost_nanos for each in found if each.budget_nanos), default=None)
 
     def enclosing_agents(self) -> tuple[NestedAgent, ...]:
         """The nested agents of this attempt that the running code is inside, outermost first."""
@@ -140,9 +154,9 @@ class AttemptFences:
             notes = call_notes(entry)
             if notes.fenced or not entry.call:
                 return
-            # Timers, and an agent's steps other than its model calls, neither extend nor end a streak.
+            # Waits, and an agent's steps other than its model calls, neither extend nor end a streak.
             is_in_agent = notes.group or notes.as_tool
-            is_neutral = notes.label == entries.SLEEP or (is_in_agent and entry.kind != "llm")
+            is_neutral = notes.label in (entries.SLEEP, entries.WAIT, entries.MAP) or (is_in_agent and entry.kind != "llm")
             if entries.can_serve(entry) and self._log.latest[entry.label] is entry and not is_neutral:
                 if entries.counted_outcome(entry) == Outcome.OK:
                     return
@@ -166,8 +180,10 @@ class AttemptFences:
         if budget is not None and (first := next(filter(covers, self._log.unpriced.values()), None)):
             notes = call_notes(first)
             unpriced = shorten(unpriced_reason(notes.receipt_step or first.label, notes.unpriced), 1000)
+        cost = self._log.totals[agent.id if agent else None].cost_nanos
+        cost += sum(self._maps[agent.id].values()) if agent else self.child_nanos
         return FenceInputs(
-            cost_nanos=0 if budget is None else self._log.totals[agent.id if agent else None].cost_nanos,
+            cost_nanos=0 if budget is None else cost,
             budget_nanos=budget,
             unpriced=unpriced,
             streak=len(streak),
@@ -177,7 +193,7 @@ class AttemptFences:
 
     def _note_spent_agents(self, during: Call | None) -> list[TaskEntry]:
         """Record, on one entry, which nested agents have spent their budgets and the item's budget now."""
-        agents = during.nested_agents if during else self._agents_about_to_step()
+        agents = during.nested_agents if during else self._agents_about_to_step() or self.enclosing_agents()
         found = {agent: find_violation(self._inputs_of(agent)) for agent in agents}
         spent = [agent for agent, violation in found.items() if violation and violation.fence == Fence.BUDGET]
         recorded = [*self._log.receipts(), *self._log.ended()]

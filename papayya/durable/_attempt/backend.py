@@ -3,8 +3,13 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
+import sqlalchemy as sa
+
+from papayya._ledger.ownership.leases import Lease
+from papayya._ledger.rows.item_rows import ItemRow
+from papayya.durable._waits.item_stream import ItemStream
 from papayya._fences import FenceViolation
 from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.rows.approval_rows import Approval
@@ -15,14 +20,17 @@ from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class AttemptStatus(Label):
     """The ways that an attempt can end while its item goes on. They are never stored."""
 
     RELEASED = "released"
     """The host gives the item up, for another attempt to continue."""
-    SLEEPING = "sleeping"
-    """The item is parked until `Ending.wake_at`."""
+    WAITING = "waiting"
+    """The item is parked until `Ending.wake_at`, or until one of `Ending.waits` ends."""
     LOST = "lost"
     """Another host or handle has taken the item over."""
 
@@ -47,6 +55,8 @@ class Ending:
     """Changed entries, to be stored together with the ending."""
     approvals: Sequence[Approval] = ()
     """The requests for approval that the item parks on."""
+    waits: Sequence[str] | None = None
+    """If the item parks to wait, the ids of its waits in the ledger."""
     keep_from_workers: bool = False
     """The user interrupted the item, so only a caller may continue it."""
     from_outside: bool = False
@@ -72,7 +82,7 @@ class Ending:
     @property
     def lets_steps_finish(self) -> bool:
         """Whether a step that is already running may still call steps of its own."""
-        is_handover = self.status in (AttemptStatus.RELEASED, AttemptStatus.SLEEPING)
+        is_handover = self.status in (AttemptStatus.RELEASED, AttemptStatus.WAITING)
         return is_handover or (self.is_final and self.raises is None)
 
     def overrides(self, earlier: "Ending") -> bool:
@@ -91,9 +101,12 @@ class Ending:
             return ItemCancelled(f"Item {id!r} was stopped: {self.reason}.")
         if self.status == AttemptStatus.LOST:
             return ItemBusy(f"Item {id!r} has been taken over by another host or handle, and goes on there.")
-        if self.status in (AttemptStatus.RELEASED, AttemptStatus.SLEEPING):
+        if self.status in (AttemptStatus.RELEASED, AttemptStatus.WAITING):
             return Suspended(self.reason or "handed over")
         return RuntimeError(f"Item {id!r} has already finished. Open it again to add to it.")
+
+
+LOST = Ending(status=AttemptStatus.LOST)
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,28 @@ class Retry:
     message: str
 
 
+class LedgerLink(Protocol):
+    """What an item on Temporal has beyond its steps: waits that others answer, children and a stream."""
+
+    @property
+    def row(self) -> ItemRow:
+        """The item's newest row that this process has seen."""
+
+    def write(
+        self,
+        operation: Callable[Concatenate[sa.Connection, Lease, P], tuple[ItemRow, T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[T]:
+        """Run a ledger operation under the attempt's lease, and tell the workflow of the row that it returns."""
+
+    def start_workflows(self, rows: Sequence[ItemRow]) -> Future[None]:
+        """Start the workflows of these children, or tell them what the ledger says."""
+
+    def stream(self) -> Future[ItemStream]:
+        """The item's stream, with what earlier attempts wrote to it."""
+
+
 class Backend(Protocol):
     """Schedules and stores the steps of one attempt, whose item has been claimed.
 
@@ -113,6 +148,10 @@ class Backend(Protocol):
 
     accepts_decisions: bool
     """Whether anyone can answer a request for approval."""
+
+    @property
+    def link(self) -> LedgerLink | None:
+        """It is `None` for an item that runs without Temporal."""
 
     def admit(self, call: Call, permit: Future[None], retry: Retry | None) -> None:
         """Resolve `permit` when the call's next try may run. `retry` is `None` for the first try."""

@@ -12,8 +12,8 @@ from papayya.durable._outcomes.inspectors import worst
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable.types import RunCheckpoint, TaskEntry
 
-MARK, SLEEP = "papayya.mark", "papayya.sleep"
-"""The labels of the entries that `mark_outcome` and `sleep` write."""
+MARK, SLEEP, WAIT, MAP = "papayya.mark", "papayya.sleep", "papayya.wait_for", "papayya.map"
+"""The labels of the entries that `mark_outcome`, `sleep` and `wait_for` write, and `map` as it begins."""
 REASON_CHARACTERS = 2000
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TaskEntry)}

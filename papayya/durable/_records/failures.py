@@ -24,12 +24,16 @@ class Failure:
     traceback: str | None = None
     root_cause: tuple[str, str] | None = None
     """If a model's bad reply led to the failure, that step's numbered label and what was wrong."""
+    exception: dict[str, Any] | None = None
+    """What `encode_exception` made of it."""
 
     @classmethod
     def of(cls, error: object) -> "Failure":
         """The failure for an exception, a message or `None`."""
         if isinstance(error, BaseException):
-            return cls(describe(error), error_code_of(error), "".join(traceback.format_exception(error)))
+            trace = "".join(traceback.format_exception(error))
+            record = encode_exception(error) if isinstance(error, Exception) else None
+            return cls(describe(error), error_code_of(error), trace, exception=record)
         text = "failed with no error given" if error is None else str(error)
         return cls(text, error_code_of(text))
 

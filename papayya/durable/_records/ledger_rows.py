@@ -6,9 +6,10 @@ from typing import cast
 
 import sqlalchemy as sa
 
+from papayya._fences import unpriced_reason
 from papayya._ledger.commands import replays
-from papayya._ledger.limits import run_budget
-from papayya._ledger.rows import item_rows, step_rows
+from papayya._ledger.limits import parent_limits, run_budget
+from papayya._ledger.rows import item_rows, map_rows, step_rows
 from papayya._ledger.tables import items as items_table
 from papayya._serialization import values
 from papayya._statuses import RAN_TO_END, ItemStatus, Outcome
@@ -21,6 +22,7 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
     """The row for an entry. Raises `EncodingError` if the entry cannot be stored."""
     notes = call_notes(entry)
     reason = notes.bad_reply if notes.error and notes.bad_reply else entry.outcome_reason
+    is_counted = entry.cost_priced or notes.conceded
     return step_rows.StepRow(
         label=entry.label,
         execution=entries.execution_of(entry),
@@ -34,6 +36,7 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
         known_nanos=0 if notes.receipt_of else entries.nanos_of(entry),
         is_receipt=notes.receipt_of is not None,
         replaces=notes.replaces,
+        unpriced_reason=None if is_counted else unpriced_reason(notes.receipt_step or entry.label, notes.unpriced),
     )
 
 
@@ -73,12 +76,17 @@ def load_reusable(db: sa.Connection, row: item_rows.ItemRow) -> list[TaskEntry]:
 def reprice_item(db: sa.Connection, id: str) -> item_rows.ItemRow:
     """Price those of the item's unpriced steps whose models now have a price, and charge them to its run."""
     row = item_rows.lock(db, id)
+    for call in map_rows.of_parent(db, id) if row.child_run else ():
+        for child_id in unpriced_items(db, call.run_id):
+            reprice_item(db, child_id)
+        row = item_rows.lock(db, id)
     for position, text in step_rows.unpriced(db, id):
         before = read_entry(text)
         if (entry := step_usage.repriced(before)) is not before:
             added = entries.nanos_of(entry) - entries.nanos_of(before)
             row = step_rows.price(db, row, position, step_row(entry), added)
-            run_budget.charge(db, row.run_id, call_notes(entry).label, added)
+            for run, _ in parent_limits.lineage(db, row.run_id):
+                run_budget.charge(db, run.id, call_notes(entry).label, added)
     return row
 
 

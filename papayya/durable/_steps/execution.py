@@ -5,18 +5,18 @@ import functools
 import inspect
 import logging
 import threading
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from papayya.durable._attempt.active_clock import ActiveClock
 from papayya._redaction import credentials
 from papayya._serialization import framework_objects, previews
 from papayya._statuses import Outcome
 from papayya._util.clock import timestamp
 from papayya._util.introspection import is_async
 from papayya._util.log import logger
-from papayya._util.threads import post
+from papayya._util.threads import post, set_within
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import Retry
 from papayya.durable._attempt.body_runner import pause_for
@@ -30,10 +30,10 @@ from papayya.durable._records.call_notes import CallNotes
 from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable._records.step_usage import add_usage
 from papayya.durable._steps.retry_policy import retry_delay
-from papayya.durable._steps.step_call import Call, Scope, Step
+from papayya.durable._steps.step_call import Call, Scope, Step, is_own_timer
 from papayya.durable._steps.waiter import Raised, Waiter
 from papayya.durable.types import TaskEntry
-from papayya.errors import EncodingError, NonRetriable, PapayyaError, RunaError, ServiceUnavailable
+from papayya.errors import EncodingError, NonRetriable, PapayyaError, RunaError, ServiceUnavailable, WaitExpired
 from papayya.models import provider_errors
 from papayya.models._protocols.readings import Reply
 
@@ -139,10 +139,11 @@ class Execution:
         """Call the function once, and work out what that cost. Returns its result, or `Raised`."""
         call, step, meter = self._call, self._step, self.meter
         call.verdict, meter.returned = None, None
-        started, waited = time.monotonic(), meter.seconds_waited
+        clock = call.clock = ActiveClock(threading.RLock())
+        waited = meter.seconds_waited
 
         def elapsed() -> float:
-            return time.monotonic() - started - (meter.seconds_waited - waited)
+            return clock.attempt_seconds - (meter.seconds_waited - waited)
 
         try:
             if is_fallback:
@@ -184,13 +185,14 @@ class Execution:
 
         def check_timeout(seconds: float) -> None:
             nonlocal timer
-            if (left := seconds - elapsed()) > 0:  # The step has spent some of the time waiting for its cap.
+            if (left := seconds - elapsed()) > 0:  # The step has spent some of the time waiting, as for its cap.
                 timer = loop.call_later(max(left, 0.01), check_timeout, seconds)
             else:
                 expire()
 
         if timeout is not None:
-            timer = loop.call_later(timeout, check_timeout, timeout)
+            with set_within(is_own_timer, True):
+                timer = loop.call_later(timeout, check_timeout, timeout)
         try:
             async with limit:
                 call.interrupt = functools.partial(post, loop, expire)
@@ -251,7 +253,10 @@ class Execution:
         notes = CallNotes(error=failures.encode_exception(error), passed=absorbed or not call.repeatable)
         if reply_verdicts.came_from_reply(self.meter, error):
             notes |= CallNotes(bad_reply=reply_verdicts.bad_reply(self.meter))
-        verdict = OK if framework_objects.asks_model_again(error) else Verdict(Outcome.FAILED, reason)
+        is_expected = framework_objects.asks_model_again(error) or (
+            isinstance(error, WaitExpired) and self._step.internal
+        )
+        verdict = OK if is_expected else Verdict(Outcome.FAILED, reason)
         await self._commit(None, verdict, notes)
         if not absorbed:
             failures.blame(error, self._attempt.id, call.name)

@@ -1,5 +1,6 @@
 """A step's definition, one call of it, and the scope that calls are numbered in."""
 
+import contextvars
 import asyncio
 import collections
 import enum
@@ -14,6 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from papayya.durable._attempt.active_clock import ActiveClock
 from papayya._serialization import values
 from papayya._util.introspection import hints_of, is_async, signature_of
 from papayya._util.threads import running_loop
@@ -27,6 +29,9 @@ RESERVED_PREFIX = "papayya."
 MAX_LABEL_LENGTH = 500
 STEP_MARK = "_papayya_step"
 """The attribute by which a step's wrapper refers to itself. Other decorators copy it, and so do not."""
+
+is_own_timer = contextvars.ContextVar("papayya_own_timer", default=False)
+"""Set while papayya makes a timer that a later attempt makes again, so that it does not prevent parking."""
 
 AUTO: Any = object()
 """The default of `Step.snapshot`: store the call's arguments."""
@@ -61,6 +66,8 @@ class Step:
     repeatable: bool = True
     inline: bool = False
     key: Any = None
+    needs_approval: bool | Callable[..., Any] = False
+    approval_timeout: float | None = None
     fallbacks: Sequence[Callable[..., Any]] = ()
     """The functions to call in turn if the one before finds its model down, or is refused."""
     captured: bool = False
@@ -176,6 +183,12 @@ class Scope:
         task = _current_task()
         self._thread, self._task = threading.get_ident(), weakref.ref(task) if task else None
 
+    @property
+    def owner(self) -> tuple[asyncio.Task[Any] | None, int | None]:
+        """The task, if there is one, and the thread that entered the scope."""
+        task = self._task() if self._task else None
+        return None if task is None or task.done() else task, self._thread
+
     def in_branch(self) -> bool:
         """Whether the running code is in another task or thread than the owner."""
         owner = self._task() if self._task else None
@@ -269,6 +282,8 @@ class Call:
     """Records its model requests in flight as lost, when the attempt will not wait for them."""
     open_requests: int = 0
     """How many of its model requests are in flight."""
+    clock: ActiveClock | None = None
+    """It measures the try, and is paused while the step waits in place for others to act."""
     inner_replies: list[Any] = field(default_factory=list)
     """In an LLM step, what the steps inside it that called a model have returned."""
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from papayya.durable._waits.step_approvals import StepArguments, approved, refuse_outside_item
 from papayya._serialization import values
 from papayya._util.introspection import is_async, name_of
 from papayya._util.threads import running_loop
@@ -26,11 +27,15 @@ def wrap(step: Step, find_item: Callable[[], active_context.ItemHandle | None]) 
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if (item := find_item()) is None:
+            if step.needs_approval:
+                await run_async(functools.partial(refuse_outside_item, StepArguments(step, args, kwargs)))
             return await step.fn(*args, **kwargs)
         return await run_async(functools.partial(execute, item, step, args, kwargs))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (item := find_item()) is None:
+            if step.needs_approval:
+                run_sync(functools.partial(refuse_outside_item, StepArguments(step, args, kwargs)))
             if active_context.may_have_lost_context():
                 warnings.warn(
                     f"Step {step.label!r} ran in a thread with no active item, so it was neither "
@@ -79,18 +84,22 @@ async def execute_for_entry(
 
     if call.part is not None:  # The agent's run has new work, so it will not finish where it was recorded.
         order.drop(scope.key, call.part.group)
-    execution = Execution(item, step, call, arguments, waiter)
+    execution, is_asking = Execution(item, step, call, arguments, waiter), False
     try:
         await attempt.save_amended(amended, waiter)
         if refusal is None and call.recorded is None and not step.repeatable:
             refusal = await check_repeat(call, attempt.matcher.side_effects, order, attempt.calls, waiter)
         if refusal is not None:
             attempt.stop(refusal)
-        fns = [functools.partial(fn, *args, **kwargs) for fn in (step.fn, *step.fallbacks)]
+        fns: list[Callable[[], Any]] = [functools.partial(fn, *args, **kwargs) for fn in (step.fn, *step.fallbacks)]
+        if step.needs_approval and refusal is None:
+            is_asking = True
+            bind = await approved(attempt, call, StepArguments(step, args, kwargs), waiter)
+            fns, is_asking = [bind(fn) for fn in (step.fn, *step.fallbacks)], False
         result = REFUSED if refusal else await execution.run(fns)
     except asyncio.CancelledError:
         # The body may go on, and a later attempt must know that this call was made.
-        if attempt.ending is None and execution.entry is None:
+        if attempt.ending is None and execution.entry is None and not is_asking:
             attempt.save_start(call)
         raise
     finally:

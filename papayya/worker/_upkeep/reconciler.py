@@ -1,5 +1,6 @@
 """Checks open items and runs against Temporal, which can close or lose a workflow without telling us."""
 
+import math
 from __future__ import annotations
 
 import asyncio
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from temporalio.service import RPCError
 
-from papayya._control import operator_actions
+from papayya._ledger.reports import waiting_work
+from papayya._control import child_workflows, operator_actions
 from papayya._control.workflow_client import WorkflowClient, is_open, stopped_from_outside
 from papayya._ledger.commands import decisions
 from papayya._ledger.ledger import LedgerUnavailable
@@ -27,6 +29,7 @@ if TYPE_CHECKING:  # It is slow to import, and a command that only reads the led
 
 
 _SWEEP_PAGE = 100
+_FULL_PASS_SECONDS = 24 * 3600
 _STARTING_SECONDS = 10
 """The sweep skips an item that changed this recently, because its workflow may still be starting."""
 
@@ -36,7 +39,9 @@ async def reconcile(workflows: WorkflowClient, row: ItemRow) -> tuple[ItemRow, D
     ledger = workflows.ledger
     workflow = await workflows.describe(row.id)
     if reason := stopped_from_outside(workflow):
-        return await ledger.write(operator_actions.record_cancellation, row.id, reason), None
+        row = await ledger.write(operator_actions.record_cancellation, row.id, reason)
+        await child_workflows.follow_up(workflows, row)
+        return row, None
     if row.host_id is not None and not await ledger.read(hosts.is_alive, row.host_id):
         row = await ledger.write(eviction.evict_dead_host, row.id)
         await workflows.send_snapshot(row)
@@ -60,10 +65,15 @@ async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow) -> None
 
 
 async def sweep_forever(workflows: WorkflowClient) -> None:
-    """In each round, send the unsent decisions, and check every open run and one page of open items."""
+    """In each round, send the unsent decisions, and check every open run and one page of open items.
+
+    An item that is parked on a wait needs nothing until that wait ends. Such items are checked only in
+    the first pass over the pages, and then in one pass a day, unless they are overdue.
+    """
     read, queue = workflows.ledger.read, workflows.task_queue
     open_items = functools.partial(item_rows.search, statuses=OPEN, task_queue=queue, admitted=True)
-    before, is_first_round = None, True
+    before, is_first_round, full_pass_at = None, True, -math.inf
+    is_full_pass = True
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
@@ -72,9 +82,14 @@ async def sweep_forever(workflows: WorkflowClient) -> None:
                 if is_first_round:  # The run may have been waiting for this very worker.
                     await workflows.wake_run(run.id)
             is_first_round = False
-            page = await read(open_items, before=before, limit=_SWEEP_PAGE)
+            if before is None and (is_full_pass := time.monotonic() - full_pass_at > _FULL_PASS_SECONDS):
+                full_pass_at = time.monotonic()
+            where = None if is_full_pass else waiting_work.is_not_waiting(time.time() - _STARTING_SECONDS)
+            page = await read(open_items, before=before, limit=_SWEEP_PAGE, where=where)
             before = page[-1].number if len(page) == _SWEEP_PAGE else None
             repaired = [await _log_errors(row.id, _repair_item(workflows, row)) for row in page]
+            if any(repaired) and not is_full_pass:
+                full_pass_at = -math.inf  # Whatever lost one workflow may have lost those that wait too.
             if any(repaired) and before is not None:
                 continue  # Temporal may have lost every workflow, so go straight to the next page.
         await asyncio.sleep(workflows.timings.sweep_seconds)

@@ -141,9 +141,9 @@ def test_the_duration_limit_counts_earlier_attempts_but_not_sleep(events, monkey
     run_sync(attempt.open)
 
     now[0] += 1
-    with attempt.clock.paused(200), attempt.clock.paused(100):
+    with attempt.clock.paused(), attempt.clock.paused():
         now[0] += 50
-        assert (attempt.clock.next_wake, attempt.clock.item_ms) == (100, 9000)
+        assert attempt.clock.item_ms == 9000
     attempt.check_duration()
     assert attempt.ending is None
 

@@ -1,0 +1,97 @@
+"""Tracks what the body of an attempt is waiting for, and what else it has under way."""
+
+from typing import Any
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from papayya._fences import Fence
+from papayya._util.threads import resolve
+from papayya.durable._steps.step_call import Call, Scope
+
+
+@dataclass(eq=False, kw_only=True)
+class OpenWait:
+    """One place where the body waits for a timer, an event, an approval or its children."""
+
+    reason: str
+    """What people are shown."""
+    scope: Scope
+    """Where the waiting code is."""
+    call: Call | None = None
+    """The call that the wait belongs to: the step that records an event, or one that needs approval."""
+    id: str | None = None
+    """The wait's id in the ledger. A sleep has none, because nothing can answer it."""
+    fence: Fence = Fence.WAIT
+    """`APPROVAL` or `QUESTION` if a person has to act."""
+    deadline: float | None = None
+    """When the wait ends by itself, in epoch seconds."""
+
+    # These are set while the code waits.
+    task: asyncio.Task[Any] | None = None
+    in_branch: bool = False
+    has_news: bool = False
+    """Whether the wait must be looked up again."""
+    is_looking: bool = True
+    """Whether it is being looked up, and so may be over."""
+    is_shown: bool = False
+    woken: Future[None] = field(default_factory=Future)
+
+    @property
+    def enclosing(self) -> list[Call]:
+        """The running steps that must start again from their tops if the item parks here."""
+        return self.scope.call.lineage if self.scope.call else []
+
+
+class OpenWaits:
+    """The waits of one attempt. `_waits/parking.py` decides from this whether the item can park."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+        self._waits: list[OpenWait] = []
+        self.activity = 0
+        """It rises whenever a step is called, or a wait begins or ends."""
+        self.hosted_maps = 0
+        """How many calls of `map` are running children in this process."""
+        self.tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        """The tasks that the body has started between steps. Only a worker can see them."""
+        self.loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+        """The event loops that the body has called steps on."""
+        self.own_timeouts: weakref.WeakSet[asyncio.Timeout] = weakref.WeakSet()
+        """Time limits that a later attempt sets up again, and that so need not keep the item from parking."""
+
+    def snapshot(self) -> list[OpenWait]:
+        with self._lock:
+            return list(self._waits)
+
+    @contextlib.contextmanager
+    def open(self, wait: OpenWait) -> Iterator[None]:
+        with self._lock:
+            self._waits.append(wait)
+            self.activity += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waits.remove(wait)
+                self.activity += 1
+
+    @contextlib.contextmanager
+    def hosting_children(self) -> Iterator[None]:
+        with self._lock:
+            self.hosted_maps += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.hosted_maps -= 1
+
+    def wake(self, *, has_news: bool = False) -> None:
+        """Have each wait look at the attempt again and, with `has_news`, at the ledger too."""
+        for wait in self.snapshot():
+            wait.has_news |= has_news
+            resolve(wait.woken, None)
