@@ -87,7 +87,7 @@ def _declarations(root: AgentDefinition) -> Iterator[Any]:
     """Yield each context type that an agent's class, tools, approval rules, instructions or hooks name."""
     for agent in reachable_agents(root):
         rules = [tool.needs_approval for tool in agent.tools]
-        rules += [server._options["needs_approval"] for server in agent.mcp_servers]
+        rules += [rule for server in agent.mcp_servers for rule in server._choice.approvals.values()]
         functions = [tool._func for tool in agent.tools]
         functions += [rule._func for rule in rules if isinstance(rule, ApprovalRule)]
         if callable(instructions := agent.instructions):

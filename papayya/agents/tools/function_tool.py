@@ -179,7 +179,7 @@ def check_tool_name(name: object) -> None:
 
 def check_tool_options(owner: str, options: dict[str, Any]) -> None:
     """Check the options that tools and MCP servers share. `owner` starts the message of the `UserError`."""
-    if not isinstance(options["needs_approval"], bool | ApprovalRule):
+    if not isinstance(options.get("needs_approval", False), bool | ApprovalRule):
         raise UserError(f"{owner}: needs_approval takes True, False, or a function under @approval.")
     for name in ("retries", "timeout", "approval_timeout"):
         check_value(f"{owner}: {name}", options[name], ToolOptions.__annotations__[name], UserError)

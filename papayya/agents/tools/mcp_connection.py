@@ -3,7 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,10 +20,13 @@ T = TypeVar("T")
 Transport = Callable[[], AbstractAsyncContextManager[Any]]
 
 CONNECT_SECONDS = 60
+IDLE_SECONDS = 300
+NO_CREDENTIALS = -31401
+"""The code of the error that papayya's HTTP client gives a request for which it had no valid credentials."""
 _CLOSE_SECONDS = 10
 _TRIES = 3
 
-_connections: dict[tuple[int, str], "Connection"] = {}
+_connections: dict[tuple[int, Hashable], "Connection"] = {}
 
 
 @dataclass
@@ -37,20 +41,25 @@ class _Session:
     """How many calls are in flight."""
     is_forgotten: bool = False
     """The server no longer knows the session. It stays open until every call in flight has its answer."""
+    last_used: float = field(default_factory=time.monotonic)
 
 
 class Connection:
     """A connection to one server, for use from any event loop. It opens on first use, and reopens if lost."""
 
-    def __init__(self, title: str, transport: Transport) -> None:
-        self._title, self._transport = title, transport
+    def __init__(self, key: tuple[int, Hashable], title: str, transport: Transport, expires: bool) -> None:
+        self._key, self._title, self._transport, self._expires = key, title, transport, expires
         self._session: _Session | None = None
         self._owners: dict[asyncio.Task[None], _Session] = {}
 
     @classmethod
-    def shared(cls, key: str, title: str, transport: Transport) -> "Connection":
-        """Return this process's connection for the key. A forked child does not use its parent's."""
-        return _connections.setdefault((os.getpid(), key), cls(title, transport))
+    def shared(cls, key: Hashable, title: str, transport: Transport, *, expires: bool) -> "Connection":
+        """Return this process's connection for the key. A forked child does not use its parent's.
+
+        A connection that `expires` is closed and forgotten once it has been idle for `IDLE_SECONDS`.
+        """
+        own_key = os.getpid(), key
+        return _connections.setdefault(own_key, cls(own_key, title, transport, expires))
 
     async def list_tools(self) -> list[Any]:
         """Return the server's tools. It is the same list object for as long as the session lasts."""
@@ -68,6 +77,8 @@ class Connection:
             session = await self._connect()
             from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+            if session.over.is_set():  # It ended while this call waited for it, so nothing was sent.
+                continue
             session.calls += 1
             try:
                 return await _unless(session.over, session.client.call_tool(name, arguments))
@@ -78,11 +89,14 @@ class Connection:
                 if not may_repeat:
                     break
             except MCPError as error:
+                if error.code == NO_CREDENTIALS:
+                    raise ToolUnreachable(error.message) from None
                 if error.data in (None, ""):
                     raise
                 raise RemoteError(f"{error.message} {json.dumps(error.data, ensure_ascii=False)}") from error
             finally:
                 session.calls -= 1
+                session.last_used = time.monotonic()
                 if session.is_forgotten and not session.calls:
                     session.over.set()
         raise ConnectionError(
@@ -94,17 +108,25 @@ class Connection:
             session = self._session = _Session()
             owner = spawn(self._run_session(session))
             self._owners[owner] = session
-            owner.add_done_callback(self._owners.pop)
+            owner.add_done_callback(self._forget)
+        session.last_used = time.monotonic()
         if (error := await asyncio.shield(session.ready)) is None:
             return session
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if getattr(error, "code", None) == NO_CREDENTIALS:
+            raise ToolUnreachable(str(error))
         timed_out = type(error) is TimeoutError
         why = f"no answer in {CONNECT_SECONDS} seconds" if timed_out else failures.describe(error)
         raise ToolUnreachable(
             f"Cannot connect to MCP server {self._title} ({credentials.shorten(why)}). "
             "Check its command or address."
         )
+
+    def _forget(self, owner: asyncio.Task[None]) -> None:
+        del self._owners[owner]
+        if self._expires and not self._owners and _connections.get(self._key) is self:
+            del _connections[self._key]
 
     async def _run_session(self, session: _Session) -> None:
         """Connect, list the tools, and keep the client open until the session is over."""
@@ -120,9 +142,9 @@ class Connection:
                     if not (cursor := page.next_cursor):
                         break
                 limit.reschedule(None)
-                session.client = client
+                session.client, session.last_used = client, time.monotonic()
                 resolve(session.ready, None)
-                await session.over.wait()
+                await (_until_idle(session) if self._expires else session.over.wait())
         except Exception as error:
             failure = error
         finally:
@@ -156,6 +178,16 @@ class Connection:
                 owner.cancel()
         if self._owners:
             await asyncio.wait(self._owners, timeout=_CLOSE_SECONDS)
+
+
+async def _until_idle(session: _Session) -> None:
+    """Wait until the session is over, and end it if it is not used for `IDLE_SECONDS`."""
+    while not session.over.is_set():
+        left = IDLE_SECONDS if session.calls else session.last_used + IDLE_SECONDS - time.monotonic()
+        if left <= 0:
+            session.over.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(session.over.wait(), left)
 
 
 def _load_sdk() -> Any:

@@ -22,7 +22,8 @@ async def notice_lost_session(client: httpx2.AsyncClient, response: httpx2.Respo
     """
     request, status = response.request, response.status_code
     in_session = request.method == "POST" and _SESSION_HEADER in request.headers
-    if not in_session or not response.is_client_error or status in (404, 429) or _PROBE in request.extensions:
+    may_mean_lost = response.is_client_error and status not in (401, 404, 429)
+    if not (in_session and may_mean_lost) or _PROBE in request.extensions:
         return
     blames_session = _ABOUT_THE_SESSION.search(await response.aread())
     is_suspect = blames_session or status in (400, 410)

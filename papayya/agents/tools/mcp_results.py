@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
+from papayya._redaction import credentials
 from papayya.models._wire.attachments import Attachment, Attachments
 
 _TEXT_TYPE = re.compile(r"^text/|[/+-](json|ndjson|jsonl|xml|yaml|toml|javascript|sql|csv|sh)$|octet-stream")
@@ -48,6 +49,18 @@ def read_result(result: Any) -> Any:
     if result.is_error:
         raise RemoteError(Attachments().without_data_uris(text) or "the server gave no reason")
     return TextWithAttachments(text, reader.found.sendable) if reader.found.sendable else text
+
+
+def without_secrets(result: Any) -> Any:
+    """Return what `read_result` gave, with every known credential redacted."""
+    if isinstance(result, TextWithAttachments):
+        marked = [{**each, "marker": without_secrets(each["marker"])} for each in result.attachments]
+        return TextWithAttachments(credentials.without_secrets(str(result)), marked)
+    if isinstance(result, dict):
+        return {without_secrets(key): without_secrets(part) for key, part in result.items()}
+    if isinstance(result, list):
+        return [without_secrets(part) for part in result]
+    return credentials.without_secrets(result) if isinstance(result, str) else result
 
 
 class _Reader:
