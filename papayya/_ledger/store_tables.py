@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from papayya._ledger.tables import AnyText, metadata
+from papayya._ledger.tables import AnyText, items, metadata
 
 _NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
@@ -21,6 +21,8 @@ messages = sa.Table(
     sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("item", AnyText, nullable=False),
+    sa.Column("agent", AnyText),  # It made the reply, or called the tool.
+    sa.Column("trace", sa.Text),  # The trace of the turn that saved the message.
 )
 
 saved_turns = sa.Table(
@@ -29,6 +31,20 @@ saved_turns = sa.Table(
     sa.Column("session", AnyText, sa.ForeignKey(sessions.c.id, ondelete="CASCADE"), primary_key=True),
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("agent", AnyText, nullable=False),
+)
+
+# The turns that have begun and are not saved. A session has no row of its own until one is saved.
+unsaved_turns = sa.Table(
+    "papayya_unsaved_turns",
+    metadata,
+    sa.Column("trace", sa.Text, primary_key=True),
+    sa.Column("session", AnyText, nullable=False),
+    sa.Column("item", AnyText, sa.ForeignKey(items.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("agent", AnyText, nullable=False),
+    sa.Column("message", AnyText),
+    sa.Column("created_at", sa.Text, nullable=False),
+    sa.Index("papayya_unsaved_turns_by_session", "session", "created_at"),
+    sa.Index("papayya_unsaved_turns_by_item", "item"),
 )
 
 # The holder of each lock, and then its waiters, in order of `number`.

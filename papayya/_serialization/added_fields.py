@@ -8,7 +8,7 @@ from typing import Any
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ModelSettings": {"extra_body": None, "extra_headers": None},
-    "AgentDefinition": {"output_retries": 0},
+    "AgentDefinition": {"output_retries": 0, "continue_with_last_agent": False},
 }
 _COPIES_OF_SETTINGS = ("_declared", "_resolved")
 

@@ -73,6 +73,7 @@ class _OtherSettings(TypedDict, total=False):
     model_settings: ModelSettings | None
     tools: Sequence[FunctionTool] | None
     subagents: Sequence[type[AgentDefinition] | Subagent] | None
+    continue_with_last_agent: bool
     guardrails: Sequence[Guardrail | BoundGuardrail] | None
     mcp: Sequence[Any] | None
     output_retries: int
@@ -125,6 +126,7 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
         model_settings: ModelSettings | None = UNSET,
         tools: Sequence[FunctionTool] | None = UNSET,
         subagents: Sequence[type[AgentDefinition] | Subagent] | None = UNSET,
+        continue_with_last_agent: bool = UNSET,
         guardrails: Sequence[Guardrail | BoundGuardrail] | None = UNSET,
         mcp: Sequence[Any] | None = UNSET,
         output_type: Any = UNSET,

@@ -88,6 +88,11 @@ class AgentDefinition:
 
     They are built with this agent, so this is the one setting that cannot change between runs.
     """
+    continue_with_last_agent: bool = False
+    """If `True`, each turn of a session or of `history` starts with the agent that gave the last answer.
+
+    By default each turn starts with this agent, so a handoff lasts for one turn.
+    """
     guardrails: Sequence[Guardrail | BoundGuardrail] = ()
     """Checks of the user's message (`check.input`), of the final answer (`check.output`), or of both."""
     mcp: Sequence[Any] = ()

@@ -1,7 +1,7 @@
 """`Run`, which says how a call of `Agent.run` ended."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from typing_extensions import TypeVar
 
@@ -62,6 +62,23 @@ class Run(GuardrailAudit, Generic[TOutput]):
     """The tool calls that ran, in the order that the model asked for them. Handoffs are not included."""
     _state: RunState | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def last_agent(self) -> Any:
+        """The `Agent` that had the conversation when the run answered, paused or failed.
+
+        That is the run's first agent or the target of a handoff, and never a delegate. An agent cannot be
+        stored, so this is `None` on a `Run` that was copied, pickled, or read from a step's record.
+        """
+        return vars(self).get("_last_agent")
+
+    def _ended_with(self, agent: Any) -> Self:
+        """Set `last_agent`. It is not a field, because a `Run` with such a field could not be stored."""
+        vars(self)["_last_agent"] = agent
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_last_agent"}
+
     def to_state(self) -> RunState:
         """Return the state on which you decide a paused run's calls, and with which you then resume it.
 
@@ -80,6 +97,7 @@ class Run(GuardrailAudit, Generic[TOutput]):
             "status": self.status,
             "output": as_data(self.output),
             "error": self.error,
+            "last_agent": None if self.last_agent is None else self.last_agent.name,
             "trace_id": self.trace.id,
             "usage": {name: getattr(self.usage, name) for name in counts},
             "interruptions": [interruption_data(each) for each in self.interruptions],

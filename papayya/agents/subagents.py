@@ -143,6 +143,16 @@ def reachable_guardrails(root: AgentDefinition) -> Iterator[BoundGuardrail]:
             yield from (guardrail for listed in by_phase.values() for guardrail in listed)
 
 
+def find_by_handoffs(root: AgentDefinition, name: object) -> AgentDefinition | None:
+    """Return the agent with this name, if `root` is that agent or leads to it through handoffs alone."""
+    queue = [root]
+    for agent in queue:
+        if agent.name == name:
+            return agent
+        queue += [other for other in agent.handoffs if not any(other is seen for seen in queue)]
+    return None
+
+
 def find_agent(root: AgentDefinition, name: str) -> AgentDefinition:
     """Return the reachable agent with this name, or raise `UserError`."""
     if found := next((agent for agent in reachable_agents(root) if agent.name == name), None):

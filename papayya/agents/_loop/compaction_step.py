@@ -10,6 +10,7 @@ from papayya._serialization import digests
 from papayya.agents import _user_code
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for, returning
+from papayya.agents._loop.last_agent import without_names
 from papayya.agents._loop.step_notes import notes_of, recorded_usage
 from papayya.agents._run.run_input import is_message
 from papayya.context.compaction import DEFAULT_COMPACTION_TOKENS, default_compactor, repair_tool_pairs
@@ -39,7 +40,7 @@ def model_input(conversation: Conversation, *, compacted: list[Any] | None = Non
         if spoken and spoken[0].get("role") != "user":
             items.insert(items.index(spoken[0]), _GAP if message in items else message)
     at = next((n for n in reversed(range(len(items))) if items[n] == message), 0)
-    return [*items[:at], *conversation.retrieved, *items[at:]]
+    return without_names([*items[:at], *conversation.retrieved, *items[at:]])
 
 
 async def compact_input(conversation: Conversation, reply: TaskEntry, *, records_only: bool) -> None:

@@ -69,6 +69,8 @@ class Conversation:
         self.time_limit = asyncio.timeout(seconds_left)
         self.start = len(items) - 1
         """The position in `items` of the message to answer."""
+        self.speakers: list[str] = []
+        """For each reply of the model since that message, the name of the agent that made it."""
         self.retrieved: list[ConversationItem] = []
         """The messages that memory and knowledge add to the model's input."""
         self.compaction: tuple[list[ConversationItem], int] | None = None

@@ -6,6 +6,7 @@ runs saved meanwhile, which come before its own in the session.
 
 import asyncio
 import contextlib
+import itertools
 import json
 from collections.abc import AsyncIterator
 from typing import Any
@@ -13,16 +14,18 @@ from typing import Any
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
 from papayya._ledger.open_databases import Database
 from papayya.agents import _user_code
+from papayya.agents._loop import last_agent
 from papayya.agents._loop.conversation import Conversation
 from papayya.agents._loop.journal import key_for
 from papayya.agents._loop.step_notes import StepNotes, notes_of
+from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.run_input import checked_history
-from papayya.context._storage import database_sessions, locks
-from papayya.context._storage.database_sessions import SQLiteSession, StoredSession, encode_messages
+from papayya.context._storage import database_sessions, locks, unsaved_turns
+from papayya.context._storage.database_sessions import Exchange, SQLiteSession, StoredSession, encode_messages
 from papayya.context.sessions import Session
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
-from papayya.errors import UnexpectedError
+from papayya.errors import UnexpectedError, UserError
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem
 
@@ -36,6 +39,10 @@ async def lock_and_load(conversation: Conversation) -> AsyncIterator[int]:
     ledger, id = await _ledger_of(session), getattr(session, "session_id", None)
     is_stored = isinstance(session, StoredSession)
     name = ["session", str(id)] if is_stored else [type(session).__qualname__, repr(id)]
+    if _is_built_in(session):
+        item, agent = conversation.journal.attempt.id, conversation.first_agent.name
+        trace = trace_id(item, conversation.journal.group)
+        await ledger.write_with_retry(unsaved_turns.add, str(id), trace, item, agent, conversation.question)
     async with locks.acquire(ledger, name, f"another turn on session {id!r}"):
         if _is_built_in(session):
             revision, history = await ledger.read_with_retry(database_sessions.load, str(id))
@@ -55,20 +62,41 @@ async def save(conversation: Conversation, reply: TaskEntry, revision: int) -> N
 
     async def write() -> None:
         if _is_built_in(session):
-            # The exchange is stored with its id, which makes saving it a second time harmless.
-            id, name = key_for(journal.attempt.id, reply_id), conversation.first_agent.name
-            whole = None if compacted is None else (revision, encode_messages(compacted))
-            exchange = session.session_id, id, name, encode_messages(new), whole
+            exchange = Exchange(
+                key=key_for(journal.attempt.id, reply_id),
+                first_agent=conversation.first_agent.name,
+                trace=trace_id(journal.attempt.id, journal.group),
+                messages=encode_messages(new),
+                agents=_agent_of_each(new, conversation.speakers),
+                compacted=None if compacted is None else (revision, encode_messages(compacted)),
+            )
             ledger = await _ledger_of(session)
-            await ledger.write_with_retry(database_sessions.save_exchange, *exchange)
+            await ledger.write_with_retry(database_sessions.save_exchange, session.session_id, exchange)
         elif not is_there:
             method, items = (session.add_items, new) if compacted is None else (session.set_items, compacted)
             with _user_code.wrap_errors():
                 # A cancellation between clearing and adding would lose every message.
                 await asyncio.shield(method(json.loads(json.dumps(items, ensure_ascii=False))))
+                if items and conversation.first_agent.continue_with_last_agent:
+                    await _check_name_is_kept(session, conversation.agent.name)
 
     notes = StepNotes(saves=[notes_of(reply).key, reply_id])
     await journal.internal_step(key, conversation.place, "save", write, notes=lambda: notes)
+
+
+def _agent_of_each(messages: list[ConversationItem], speakers: list[str]) -> list[str | None]:
+    """Return the agent that made each reply, or that called the tool. The user's message has none."""
+    replies = itertools.accumulate(int(message["role"] == "assistant") for message in messages)
+    return [speakers[count - 1] if count else None for count in replies]
+
+
+async def _check_name_is_kept(session: Session, name: str) -> None:
+    """Raise `UserError` if the session has dropped the name, or every turn would go to the first agent."""
+    if last_agent.named_in(checked_history(await session.get_items())) != name:
+        raise UserError(
+            f"{type(session).__name__} saved the turn without the key {last_agent.KEY!r} of its last "
+            "message, which continue_with_last_agent needs. Have the session keep every key of a message."
+        )
 
 
 async def _is_there(conversation: Conversation, key: str) -> bool:

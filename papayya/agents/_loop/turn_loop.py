@@ -12,7 +12,7 @@ from typing import Any
 from papayya import errors
 from papayya.agents import _user_code
 from papayya.agents._json_data import storable
-from papayya.agents._loop import compaction_step, retrieval_step, session_step, trace_builder
+from papayya.agents._loop import compaction_step, last_agent, retrieval_step, session_step, trace_builder
 from papayya.agents._loop.approval_wait import NeedsApproval
 from papayya.agents._loop.conversation import Abandoned, Conversation
 from papayya.agents._loop.guardrail_step import run_guardrails
@@ -22,7 +22,7 @@ from papayya.agents._loop.step_notes import notes_of
 from papayya.agents._loop.tool_step import RequestedCall
 from papayya.agents._setup.output_type import output_type_of
 from papayya.agents.definition import Transfer
-from papayya.agents.guardrails import Phase
+from papayya.agents.guardrails import Guardrails, Phase
 from papayya.agents.stream_events import AgentUpdatedStreamEvent
 from papayya.agents.subagents import find_agent
 from papayya.durable._records import failures
@@ -92,9 +92,12 @@ async def _converse(conversation: Conversation) -> Any:
 
 async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
     journal, key = conversation.journal, first_key(conversation)
-    if not (records_only := journal.find(key) is not None):
+    records_only = journal.find(key) is not None
+    if conversation.span_id is None:
+        await last_agent.choose_starting_agent(conversation, records_only=records_only)
+    if not records_only:
         await _start_agent(conversation)
-        await _check_text(conversation, Phase.INPUT, conversation.question, conversation.key)
+        await _check_question(conversation)
     # This comes after the guardrails, since a search sends the text to a provider.
     await retrieval_step.retrieve(conversation, records_only=records_only)
     while True:
@@ -104,6 +107,7 @@ async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
             raise journal.blamed(errors.ModelBehaviorError(notes.problem), reply)
         compaction_step.keep_overflow_compaction(conversation, reply)
         conversation.items.append(message := dict(choice["message"]))
+        conversation.speakers.append(conversation.agent.name)
         conversation.turns += 1
         requested = message["tool_calls"] or ()
         key = key_for(notes.reply_id, "model" if requested else "answer")
@@ -130,8 +134,17 @@ async def _start_agent(conversation: Conversation) -> None:
     await conversation.call_hooks_once(conversation.place[-1][0], "on_agent_start", conversation.agent)
 
 
-async def _check_text(conversation: Conversation, phase: Phase, text: str, key: str) -> None:
-    guardrails = conversation.agent.bound_guardrails
+async def _check_question(conversation: Conversation) -> None:
+    """Run the first agent's input guardrails, and then those of an agent that continues in its place."""
+    agents = conversation.first_agent, conversation.agent
+    first, own = (agent.bound_guardrails.get(Phase.INPUT, []) for agent in agents)
+    guardrails = {Phase.INPUT: [*first, *(each for each in own if each not in first)]}
+    await _check_text(conversation, guardrails, Phase.INPUT, conversation.question, conversation.key)
+
+
+async def _check_text(
+    conversation: Conversation, guardrails: Guardrails, phase: Phase, text: str, key: str
+) -> None:
     await run_guardrails(conversation, guardrails, phase, lambda: text, key, conversation.place)
 
 
@@ -162,10 +175,11 @@ async def _answer(conversation: Conversation, reply: TaskEntry, key: str, sessio
         output = journal.result(answered, agent.output_type)
         if is_root:
             await compaction_step.compact_history(conversation, reply, records_only=True)
+            last_agent.name_in_answer(conversation)
             ended = notes_of(answered).end
             conversation.trace = trace_builder.trace_of(conversation, "completed", output, None, ended)
         return output
-    await _check_text(conversation, Phase.OUTPUT, text, reply_id)
+    await _check_text(conversation, agent.bound_guardrails, Phase.OUTPUT, text, reply_id)
     try:
         output = declared.parse(text) if (declared := output_type_of(agent.output_type)) else text
     except errors.ModelBehaviorError as error:
@@ -183,6 +197,7 @@ async def _answer(conversation: Conversation, reply: TaskEntry, key: str, sessio
     if is_root:
         was_saved = session_step.was_saved(conversation)
         await compaction_step.compact_history(conversation, reply, records_only=was_saved)
+        last_agent.name_in_answer(conversation)
         await session_step.save(conversation, reply, session_revision)
     if conversation.first_agent.memory is not None and not conversation.shared.is_unattended:
         await _remember(conversation, reply_id)

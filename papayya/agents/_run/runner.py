@@ -152,7 +152,9 @@ class Runner:
 
     def paused_by(self, fence: Exception) -> Run:
         """Turn the fence that `finish` raised into a paused `Run`, for a caller that cannot raise it."""
-        return dataclasses.replace(self._result(None, fence), status="paused")
+        run = self._result(None, fence)
+        run.status = "paused"
+        return run
 
     def finish_sync(self) -> Run:
         """Carry the run out on a long-lived event loop, so that clients bound to a loop work in every run."""
@@ -295,7 +297,7 @@ class Runner:
             run_id=self._item.id,
             tool_calls=trace_builder.tool_calls_of(entries),
             _state=state,
-        )
+        )._ended_with(conversation.agent if conversation else self._agent)
 
     def _trace_of_refusal(self, error: str | None) -> Trace:
         """Return a trace for a call that was refused. It is not exported, so the run's real trace is kept."""

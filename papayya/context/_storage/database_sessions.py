@@ -1,9 +1,12 @@
 """Sessions in papayya's own tables."""
 
 import collections
+import itertools
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -12,7 +15,7 @@ from papayya._ledger.open_databases import Database
 from papayya._ledger.tables import insert_new, lock_name, upsert_row
 from papayya._util.clock import timestamp
 from papayya._util.options import CountOrZero, check_value
-from papayya.context._storage import json_text
+from papayya.context._storage import json_text, unsaved_turns
 from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
 from papayya.durable.item_creation import check_id
 from papayya.errors import SessionNotFound, UserError
@@ -120,49 +123,79 @@ def load(db: sa.Connection, id: str, limit: int | None = None) -> tuple[int, lis
     return revision, [json.loads(text) for text in db.scalars(query.limit(limit)).all()[::-1]]
 
 
-def save_exchange(
-    db: sa.Connection, id: str, key: str, agent: str, new: list[str], compacted: tuple[int, list[str]] | None
-) -> None:
-    """Append the messages of one run. A second call with the same `key` does nothing.
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """What one run adds to a session."""
 
-    `compacted` is a revision and a whole compacted conversation. If the session is still at that revision,
-    the conversation replaces it, and `new` is not used.
-    """
+    key: str
+    """It is stored, which makes saving the exchange a second time harmless."""
+    first_agent: str
+    trace: str
+    messages: list[str]
+    agents: list[str | None]
+    """For each message, the agent that made the reply or called the tool."""
+    compacted: tuple[int, list[str]] | None
+    """A revision and a whole compacted conversation, which replaces a session still at that revision."""
+
+
+def save_exchange(db: sa.Connection, id: str, exchange: Exchange) -> None:
+    """Append the messages of one run, unless they were saved before."""
     lock_name(db, f"session {id}")
-    if db.scalar(sa.select(_EXCHANGES.c.id).filter_by(session=id, id=key)):
+    unsaved_turns.remove(db, exchange.trace)
+    if db.scalar(sa.select(_EXCHANGES.c.id).filter_by(session=id, id=exchange.key)):
         return
-    if compacted is not None and compacted[0] == _revision(db, id):
-        _replace(db, id, compacted[1])
-    else:
-        _append(db, id, new)
-    db.execute(insert_new(db, _EXCHANGES), {"session": id, "id": key, "agent": agent})
+    revision, compacted = exchange.compacted or (0, None)
+    replaces = compacted is not None and revision == _revision(db, id)
+    # They are appended even before a replacement, so that those which it keeps have their origins.
+    _append(db, id, exchange.messages, [_Origin(None, agent, exchange.trace) for agent in exchange.agents])
+    if replaces:
+        _replace(db, id, compacted or [])
+    db.execute(insert_new(db, _EXCHANGES), {"session": id, "id": exchange.key, "agent": exchange.first_agent})
+
+
+def time_of_message(db: sa.Connection, id: str, position: int) -> str | None:
+    """When the first message at or after this position was saved, or `None` if there is none."""
+    query = sa.select(_MESSAGES.created_at).where(_MESSAGES.session == id, _MESSAGES.position >= position)
+    created_at: str | None = db.scalar(query.order_by(_MESSAGES.position).limit(1))
+    return created_at
 
 
 def _revision(db: sa.Connection, id: str) -> int:
     return db.scalar(sa.select(tables.sessions.c.revision).filter_by(id=id)) or 0
 
 
-def _append(db: sa.Connection, id: str, items: Sequence[str], times: Sequence[str | None] = ()) -> None:
-    """Add messages and raise the revision, even if there are none. `times` overrides their creation times."""
+class _Origin(NamedTuple):
+    """When a message was first saved, by which agent, and in which turn."""
+
+    created_at: str | None = None
+    agent: str | None = None
+    trace: str | None = None
+
+
+def _append(db: sa.Connection, id: str, items: Sequence[str], origins: Sequence[_Origin] = ()) -> None:
+    """Add messages and raise the revision, even if there are none."""
     lock_name(db, f"session {id}")
     last, now = _revision(db, id), timestamp()
     upsert_row(db, tables.sessions, {"id": id, "revision": last + max(len(items), 1), "updated_at": now})
     rows = [
-        {"session": id, "position": last + n + 1, "item": item, "created_at": (times and times[n]) or now}
-        for n, item in enumerate(items)
+        {"session": id, "position": last + n, "item": item, **origin._asdict()}
+        | {"created_at": origin.created_at or now}
+        for n, (item, origin) in enumerate(itertools.zip_longest(items, origins, fillvalue=_Origin()), 1)
     ]
     if rows:
         db.execute(tables.messages.insert(), rows)
 
 
 def _replace(db: sa.Connection, id: str, items: Sequence[str]) -> None:
-    """Replace all the messages. One that was already there keeps its creation time."""
+    """Replace all the messages. One that was already there keeps its origin."""
     lock_name(db, f"session {id}")
-    removal = tables.messages.delete().filter_by(session=id).returning(_MESSAGES.item, _MESSAGES.created_at)
+    removal = tables.messages.delete().filter_by(session=id).returning(tables.messages)
     earlier = collections.defaultdict(list)
-    for item, created_at in sorted(db.execute(removal), key=lambda row: row.created_at):
-        earlier[item].append(created_at)
-    _append(db, id, items, [earlier[item].pop() if earlier[item] else None for item in items[::-1]][::-1])
+    for row in sorted(db.execute(removal), key=lambda row: row.position):
+        earlier[row.item].append(_Origin(row.created_at, row.agent, row.trace))
+    _append(
+        db, id, items, [earlier[item].pop() if earlier[item] else _Origin() for item in items[::-1]][::-1]
+    )
 
 
 def _pop(db: sa.Connection, id: str) -> ConversationItem | None:
@@ -178,6 +211,7 @@ def _pop(db: sa.Connection, id: str) -> ConversationItem | None:
 def _clear(db: sa.Connection, id: str) -> None:
     lock_name(db, f"session {id}")
     db.execute(tables.sessions.delete().filter_by(id=id))
+    unsaved_turns.remove_finished(db, id)
 
 
 def _listing(db: sa.Connection, agent: str | None) -> list[SessionSummary]:
