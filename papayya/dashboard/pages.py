@@ -78,9 +78,9 @@ async def sessions(request: PageRequest) -> dict[str, Any]:
 
 
 async def session(request: PageRequest) -> dict[str, Any]:
-    """One session's messages, at `/session`."""
+    """One session's turns, at `/session`."""
     id = request["id"]
-    return {"id": id, "messages": await request.client.store_views.messages(id, request.number("before"))}
+    return {"id": id, **vars(await request.client.store_views.session(id, request.number("before")))}
 
 
 async def traces(request: PageRequest) -> dict[str, Any]:

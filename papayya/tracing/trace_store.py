@@ -2,6 +2,7 @@
 
 import builtins
 import json
+from collections.abc import Collection
 from typing import Any, Protocol, get_args
 
 import sqlalchemy as sa
@@ -120,6 +121,15 @@ def ids_of_item(db: sa.Connection, item: str) -> list[str]:
     """The ids of an item's first 20 traces, oldest first."""
     query = sa.select(_COLUMNS.id).filter_by(item=item).order_by(_COLUMNS.start_time)
     return list(db.scalars(query.limit(20)))
+
+
+def stored_among(db: sa.Connection, ids: Collection[str]) -> set[str]:
+    """The ids among these that have a trace."""
+    return set(db.scalars(sa.select(_COLUMNS.id).where(_COLUMNS.id.in_(ids))))
+
+
+def with_ids(db: sa.Connection, ids: Collection[str]) -> dict[str, Trace]:
+    return {trace.id: trace for trace in _latest(db, None, _COLUMNS.id.in_(ids))}
 
 
 def with_id_prefix(db: sa.Connection, prefix: str, limit: int) -> list[Trace]:

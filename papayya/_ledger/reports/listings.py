@@ -9,7 +9,7 @@ from papayya._ledger.commands import replays
 from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
-from papayya._ledger.store_tables import messages, saved_turns, sessions
+from papayya._ledger.store_tables import messages, saved_turns, sessions, unsaved_turns
 from papayya._ledger.tables import items, runs
 from papayya._statuses import PARKED, ItemStatus
 
@@ -65,17 +65,32 @@ def count_waiting(db: sa.Connection) -> int:
 
 
 def newest_sessions(db: sa.Connection, before: str | None, limit: int) -> list[dict[str, Any]]:
-    """The sessions that last changed before a time, each with its size, its agents and its first message."""
-    query = sa.select(sessions.c.id, sessions.c.updated_at).order_by(sessions.c.updated_at.desc())
-    query = query.where(sessions.c.updated_at < before) if before else query
+    """The sessions that last changed before a time, each with its size, its agents and its first message.
+
+    A session that has only unsaved turns is listed too, by the time that the latest of them began.
+    """
+    turns = unsaved_turns.c
+    only_unsaved = sa.select(turns.session, sa.func.max(turns.created_at)).group_by(turns.session)
+    only_unsaved = only_unsaved.where(~sa.exists().where(sessions.c.id == turns.session))
+    listed = sa.union_all(sa.select(sessions.c.id, sessions.c.updated_at), only_unsaved).subquery()
+    query = sa.select(listed).order_by(listed.c.updated_at.desc())
+    query = query.where(listed.c.updated_at < before) if before else query
     first = sa.select(messages.c.item).order_by(messages.c.position).limit(1)
+    first_unsaved = sa.select(turns.message).order_by(turns.created_at).limit(1)
+
+    def agents_of(id: str) -> list[str]:
+        named = (sa.select(table.c.agent).filter_by(session=id) for table in (saved_turns, unsaved_turns))
+        return sorted(db.scalars(sa.union(*named)))
+
     return [
         {
             "id": id,
             "updated_at": updated_at,
             "size": db.scalar(sa.select(sa.func.count()).where(messages.c.session == id)),
-            "agents": db.scalars(sa.select(saved_turns.c.agent).filter_by(session=id).distinct()).all(),
+            "unsaved": db.scalar(sa.select(sa.func.count()).where(turns.session == id)),
+            "agents": agents_of(id),
             "first_message": db.scalar(first.filter_by(session=id)),
+            "first_unsaved": db.scalar(first_unsaved.filter_by(session=id)),
         }
         for id, updated_at in db.execute(query.limit(limit)).all()
     ]
