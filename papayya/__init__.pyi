@@ -34,6 +34,8 @@ from .context.knowledge import Knowledge, KnowledgeMatch
 from .context.memory import Memory, MemoryMatch
 from .durable._outcomes.inspectors import CheckVerdict
 from .durable._outcomes.llm_judge import llm_judge
+from .durable._waits.events import wait_for
+from .durable._waits.timers import sleep
 from .durable.decorators import (
     active_item,
     active_run_id,
@@ -43,8 +45,6 @@ from .durable.decorators import (
     mark_outcome,
     step,
 )
-from .durable._waits.events import wait_for
-from .durable._waits.timers import sleep
 from .durable.item import Item, PapayyaRun
 from .errors import (
     ApprovalRejected,

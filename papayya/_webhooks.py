@@ -43,7 +43,7 @@ class Webhook:
 
     @classmethod
     def load(cls) -> "Webhook | None":
-        """Read the environment. Returns `None` if no webhook is set, and raises `SetupError` for a bad one."""
+        """Read the environment. Returns `None` without a webhook, and raises `SetupError` for a bad one."""
         if not has_webhook():
             return None
         url = os.environ["PAPAYYA_WEBHOOK_URL"]
@@ -51,4 +51,6 @@ class Webhook:
         check_url("PAPAYYA_WEBHOOK_URL", url, SetupError)
         check_url("PAPAYYA_DASHBOARD_URL", dashboard, SetupError)
         credentials.hide(url)
-        return cls(url, read_secret("PAPAYYA_WEBHOOK_SECRET", "PAPAYYA_WEBHOOK_URL")[1], dashboard.rstrip("/"))
+        return cls(
+            url, read_secret("PAPAYYA_WEBHOOK_SECRET", "PAPAYYA_WEBHOOK_URL")[1], dashboard.rstrip("/")
+        )

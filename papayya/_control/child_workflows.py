@@ -33,9 +33,15 @@ async def follow_up(workflows: WorkflowClient, row: ItemRow, *, is_repeat: bool 
         return
     advance = await ledger.write(children.advance, row.id, is_repeat=is_repeat)
     await start(workflows, advance.next)
-    if (parent := advance.parent) is None or parent.host_id is not None or await workflows.send_snapshot(parent):
+    if (
+        (parent := advance.parent) is None
+        or parent.host_id is not None
+        or await workflows.send_snapshot(parent)
+    ):
         return
     if reason := stopped_from_outside(await workflows.describe(parent.id)):
-        await follow_up(workflows, await ledger.write(operator_actions.record_cancellation, parent.id, reason))
+        await follow_up(
+            workflows, await ledger.write(operator_actions.record_cancellation, parent.id, reason)
+        )
     else:
         await workflows.restart_workflow(parent.id)

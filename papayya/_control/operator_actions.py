@@ -61,7 +61,9 @@ async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision)
     return row
 
 
-async def send_or_leave(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision) -> None:
+async def send_or_leave(
+    workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisions.UnsentDecision
+) -> None:
     try:
         await send(workflows, row, signal)
     except (RPCError, LedgerUnavailable) as error:

@@ -174,6 +174,7 @@ items = sa.Table(
     sa.Column("child_run", sa.Text),
     sa.Column("child_nanos", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("child_tokens", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("streams", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("papayya_items_by_run", "run_id", "number"),
     sa.Index("papayya_items_by_agent", "agent", "number"),
     sa.Index("papayya_items_by_status", "status", "number"),

@@ -1,9 +1,8 @@
 """Sends the final record of an item or a run to its `callback_url`."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
 import asyncio
 import json
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
@@ -37,7 +36,9 @@ class CallbackSender:
         url, record = await ledger.read(_final_record, id, is_run)
         body = json.dumps(previews.plain(values.encode_lossy(record))).encode()
         headers = {"Idempotency-Key": str(info.workflow_run_id)}
-        await post_once("callback", url, body, headers, partial(ledger.write, _store_status, id, is_run))
+        await post_once(
+            "callback", url, body, headers, lambda how: ledger.write(_store_status, id, is_run, how)
+        )
 
 
 async def post_once(

@@ -11,13 +11,13 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from papayya._control import child_workflows
-from papayya._ledger.rows.wait_rows import Event
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions, waits
 from papayya._ledger.ownership import claims, eviction, leases
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.wait_rows import Event
 from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._serialization import digests, values
@@ -136,7 +136,7 @@ class ItemActivities:
 
     @activity.defn(name=messages.FOLLOW_UP)
     async def follow_up(self, origin: messages.Origin) -> None:
-        """Start the item's next sibling, wake its parent, or cancel its children. Any process may run this."""
+        """Start the item's next sibling, wake its parent, or cancel its children. Any process can."""
         if row := await self._ledger.read(item_rows.get, await self._find_or_create(origin)):
             with heartbeating():
                 await child_workflows.follow_up(self._workflows, row, is_repeat=activity.info().attempt > 1)

@@ -80,7 +80,9 @@ class NotificationSender:
 
         async def store(status: str) -> None:
             if status.startswith("failed"):
-                logger.warning("The webhook was not told of %s for %s (%s).", found.type, found.subject, status)
+                logger.warning(
+                    "The webhook was not told of %s for %s (%s).", found.type, found.subject, status
+                )
             await self._ledger.write(notification_rows.set_status, id, status)
 
         await post_once("webhook", self._webhook.url, body, headers, store)
@@ -97,10 +99,12 @@ def payload(notification: Notification, dashboard_url: str) -> dict[str, Any]:
 
 def _sentence(type: str, data: dict[str, Any]) -> str:
     if type == "approval.waiting":
-        return f"{data['agent']} waits for approval of {data['name']} {json.dumps(data['arguments'], ensure_ascii=False)}."
+        arguments = json.dumps(data["arguments"], ensure_ascii=False)
+        return f"{data['agent']} waits for approval of {data['name']} {arguments}."
     if type == "question.waiting":
         return f"{data['agent']} asks: {data['question']}"
     run = f"A run of {counted(data['item_count'], 'item')} of {data['agent']}"
     if type == "run.paused":
         return f"{run} has paused: {data['reason']}."
-    return f"{run} has ended: {', '.join(f'{count:,} {status}' for status, count in data['counts'].items()) or 'no items'}."
+    counts = ", ".join(f"{count:,} {status}" for status, count in data["counts"].items())
+    return f"{run} has ended: {counts or 'no items'}."

@@ -6,7 +6,6 @@ import time
 
 from temporalio import activity
 
-from papayya._settings import has_webhook
 from papayya._control import operator_actions
 from papayya._control.workflow_client import IN_THE_LEDGER, WorkflowClient, stopped_from_outside
 from papayya._fences import to_nanos
@@ -15,6 +14,7 @@ from papayya._ledger.reports import summaries
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
+from papayya._settings import has_webhook
 from papayya._statuses import RUN_FINISHED, RunStatus
 from papayya._util.threads import spawn
 from papayya.activities.expected_errors import check_ledger, missing_from_ledger

@@ -1,8 +1,8 @@
 """Builds the `Item` for work that this process hosts."""
 
-from typing import Any
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from papayya._util.display_text import SURROGATE
 from papayya.durable import active_context

@@ -41,6 +41,7 @@ _PAGES: dict[str, tuple[str, Callable[[PageRequest], Awaitable[dict[str, Any]]]]
 _BUTTONS = {
     "/do/approve": buttons.approve,
     "/do/reject": buttons.reject,
+    "/do/answer": buttons.answer,
     "/do/resume-run": buttons.resume_run,
     "/do/cancel-run": buttons.cancel_run,
     "/do/resume-agent": buttons.resume_agent,

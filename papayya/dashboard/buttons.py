@@ -10,6 +10,7 @@ from papayya._fences import Fence
 from papayya._statuses import RAN_TO_END
 from papayya._util.display_text import counted, cut
 from papayya.client._queries.edit_check import UNCHECKED
+from papayya.client._queries.typed_answers import data_from
 from papayya.client.ledger_values import Approval, ItemRow, RunRow
 from papayya.dashboard.page_request import PageRequest
 from papayya.dashboard.renderer import actions_for, short_id
@@ -61,6 +62,18 @@ async def reject(request: PageRequest) -> Notice:
         message = request.get("message")
         await request.client.items.reject(row.id, call.call_id, message=message, by=_DECIDED_BY)
     return Notice(f"Rejected {what}.{await _detached_note(request, row.id)}")
+
+
+async def answer(request: PageRequest) -> Notice:
+    client, question_id = request.client, request["question"]
+    row, text = await client.item_views.row(request["id"]), request["answer"].replace("\r\n", "\n")
+    schemas = [
+        wait["schema"] for wait in (await client.items.get(row.id))["waits"] if wait["id"] == question_id
+    ]
+    with _refusals_prefixed(f"Did not answer {_item_name(row)}."):
+        data = data_from(text, next(iter(schemas), None))
+        await client.items.answer(row.id, data, question_id=question_id, by=_DECIDED_BY)
+    return Notice(f"Answered {_item_name(row)}: {cut(text, 160)}.{await _detached_note(request, row.id)}")
 
 
 async def resume_run(request: PageRequest) -> Notice:

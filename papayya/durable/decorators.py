@@ -1,26 +1,18 @@
 """`@step` and `@llm`, and the other functions that act on whichever item is active."""
 
-import asyncio
-import math
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast, overload
 
-from papayya._util.clock import timestamp
 from papayya._util.log import logger
 from papayya.durable import active_context
-from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._outcomes.inspectors import Verdict, as_outcome
 from papayya.durable._records import entries
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.step_call import Step
-from papayya.durable._steps.waiter import Waiter, run_async, run_sync
 from papayya.durable.item import Item, LLMStepOptions, StepOptions, make_step
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
 
 
 def active_item() -> Item | None:

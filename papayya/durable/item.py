@@ -9,7 +9,6 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
-from papayya.durable._waits.step_approvals import checked_rule
 from papayya._statuses import ItemStatus
 from papayya._util.introspection import is_async, name_of
 from papayya._util.options import refuse_unknown
@@ -23,6 +22,7 @@ from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.step_call import STEP_MARK, Step
 from papayya.durable._steps.waiter import Waiter, run_async, run_sync
+from papayya.durable._waits.step_approvals import checked_rule
 from papayya.durable.agent_spec import default_version
 from papayya.durable.item_creation import new_checkpoint
 from papayya.durable.item_limits import Limits

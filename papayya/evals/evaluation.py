@@ -174,7 +174,7 @@ def _settings(agent: AgentDefinition) -> Any:
         [agent.name, agent.max_turns, agent.max_tokens, agent.timeout, agent.budget_usd],
         [_code(each) for each in (agent.memory, agent.knowledge, agent.compactor)],
         [[tool.name, tool.description, _code(tool._func), _code(_approval(tool))] for tool in agent.tools],
-        [server._key for server in agent.mcp_servers],
+        [each for server in agent.mcp_servers for each in (server._key, *server._choice.filters)],
     ]
 
 

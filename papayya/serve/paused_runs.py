@@ -59,7 +59,8 @@ def _input_of(stored: ResumableRun, request: RunRequest, agent: Agent) -> RunInp
     """What the run was started with. The request may repeat its session and user, but not change them."""
     row, input = stored.row, stored.input
     if row.submitted or row.run_id != row.id or not (isinstance(input, dict) and "message" in input):
-        raise WrongState(f"Run {row.id!r} was not started here. Answer it with `papayya approve`.")
+        way = 'or send the decisions with "background": true'
+        raise WrongState(f"Run {row.id!r} was not started here. Answer it with `papayya approve`, {way}.")
     start = read_item_input(input, ContextType(agent, has_begun=True))
     for name in ("session_id", "user_id"):
         if getattr(request, name) not in (None, getattr(start, name)):

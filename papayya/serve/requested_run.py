@@ -14,15 +14,17 @@ from papayya._statuses import ItemStatus
 from papayya._util.log import logger
 from papayya._util.threads import spawn
 from papayya.agents import Agent, Run, RunStream
+from papayya.agents._json_data import as_data
 from papayya.agents._run.run_call import RunCall, RunOptions
 from papayya.agents._run.run_input import checked_message
 from papayya.agents._run.runner import Runner
-from papayya.client.served_runs import ServedRuns
+from papayya.agents._run_context.context_types import ContextType
+from papayya.client.served_runs import ServedRuns, StoredRun
 from papayya.serve import paused_runs
 from papayya.serve._http.refusals import RunRefusal
 from papayya.serve.schemas import RunRequest
 
-_KEEP_ALIVE_SECONDS = 15
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = ": still running\n\n", 15
 _STOPPING = "The server is stopping. A worker that has the agent goes on, or POST the run_id."
 
 
@@ -41,18 +43,22 @@ class RequestedRun:
     async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> Self:
         """Raise every foreseeable refusal now, since a stream cannot change its status once it starts."""
         runs, message = ServedRuns(Settings.load()), request.message
+        if request.background:
+            raise errors.PapayyaAPIError(422, "POST a background run to /runs, and then GET its /events.")
         try:
             if message is None:
                 state = await paused_runs.state_for(request, agent, runs)
                 call = RunCall(agent, state)
                 return cls(agent, call, state.run_id, is_resumed_by_id=request.state is None)
-            if isinstance(message, str) and not message.strip():
-                raise ValueError("The message is blank.")
-            key = idempotency_key
+            start, key = start_of(agent, request), idempotency_key
             id = await runs.id_for("request", agent.name, key) if key else str(uuid.uuid4())
             options = RunOptions(run_id=id, user_id=request.user_id or None)
-            call = RunCall(agent, checked_message(message), session=request.session_id, options=options)
-            return cls(agent, call, id, has_completed=bool(key) and await _check_repeat(runs, id, request))
+            call = RunCall(
+                agent, start["message"], _context_of(agent, request), None, request.session_id, options
+            )
+            return cls(
+                agent, call, id, has_completed=bool(key) and await _check_repeat(runs, id, agent, request)
+            )
         except (errors.UserError, TypeError, ValueError) as error:
             raise errors.PapayyaAPIError(422, str(error)) from None
 
@@ -68,9 +74,9 @@ class RequestedRun:
         try:
             while True:
                 try:
-                    event = await asyncio.wait_for(queue.get(), _KEEP_ALIVE_SECONDS)
+                    event = await asyncio.wait_for(queue.get(), KEEP_ALIVE_SECONDS)
                 except TimeoutError:
-                    yield ": still running\n\n"
+                    yield KEEP_ALIVE
                     continue
                 yield f"data: {'[DONE]' if event is None else json.dumps(event)}\n\n"
                 if event is None:
@@ -118,16 +124,39 @@ class RequestedRun:
         return {**run.to_payload(), "agent": self.agent.name}
 
 
-async def _check_repeat(runs: ServedRuns, id: str, request: RunRequest) -> bool:
+def start_of(agent: Agent, request: RunRequest) -> dict[str, Any]:
+    """The input of the run that a request starts. Raises `ValueError` or `TypeError`."""
+    if isinstance(request.message, str) and not request.message.strip():
+        raise ValueError("The message is blank.")
+    _context_of(agent, request)
+    given = {"session_id": request.session_id, "user_id": request.user_id or None, "context": request.context}
+    return {"message": checked_message(request.message)} | {k: v for k, v in given.items() if v is not None}
+
+
+def _context_of(agent: Agent, request: RunRequest) -> Any:
+    return None if request.context is None else ContextType(agent).from_input(request.context)
+
+
+def check_same_request(earlier: StoredRun, agent: Agent, request: RunRequest) -> None:
+    """Refuse an `Idempotency-Key` that was first used for another request."""
+    sent, names = start_of(agent, request), ("message", "session_id", "user_id")
+    # A run that the server made itself has stored its context as an object, and not as it was sent.
+    context = request.context if earlier.row.submitted else _context_of(agent, request)
+    is_same = as_data(earlier.input.get("context")) == as_data(context)
+    if not is_same or any(earlier.input.get(name) != sent.get(name) for name in names):
+        raise RunRefusal(
+            409, earlier.row.id, "This Idempotency-Key was used for another request. Send a new one."
+        )
+
+
+async def _check_repeat(runs: ServedRuns, id: str, agent: Agent, request: RunRequest) -> bool:
     """Refuse a repeated `Idempotency-Key` if this request may not go on with that key's run.
 
     Returns whether that run has completed.
     """
     if (earlier := await runs.find(id)) is None:
         return False
-    sent = checked_message(request.message), request.session_id, request.user_id or None
-    if tuple(earlier.input.get(name) for name in ("message", "session_id", "user_id")) != sent:
-        raise RunRefusal(409, id, "This Idempotency-Key was used for another request. Send a new one.")
+    check_same_request(earlier, agent, request)
     if (replay := earlier.row.replayed_by) is not None:
         raise RunRefusal(409, replay, "This request's run was replayed as run_id. GET that for its result.")
     if earlier.row.status == ItemStatus.CANCELLED:

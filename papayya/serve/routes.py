@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Request
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request
 from fastapi.responses import Response, StreamingResponse
 from fastapi.security import HTTPBearer
 
@@ -16,8 +16,8 @@ from papayya.agents._json_data import as_data
 from papayya.client.resources.items import AsyncItems
 from papayya.client.served_runs import ServedRuns
 from papayya.durable.agent_spec import AgentSpec, spec_of
-from papayya.errors import NotFound, UserError
-from papayya.serve import schemas
+from papayya.errors import BadArgument, NotFound, PapayyaAPIError, UserError
+from papayya.serve import background_runs, schemas
 from papayya.serve._http.auth import guarded_route
 from papayya.serve._http.bodies import Json
 from papayya.serve.requested_run import RequestedRun
@@ -39,6 +39,11 @@ _EVENTS = (
     'back, when an attempt has broken off. Then `{"type": "run"}` with the fields of RunResponse, or '
     '`{"type": "error", "status", "error", "run_id"}`. Last, `[DONE]`.'
 )
+_FOLLOWED = (
+    "The same events, each with an `id:`, and also `tool_call`, `tool_result`, `approval`, `question`, "
+    "`approval_closed` and `question_closed`. The stream stays open while the run waits for a person."
+)
+_STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _Key = Annotated[
     str | None, Header(description="With a message: the same key gives the same run, never a second.")
 ]
@@ -52,7 +57,8 @@ def create_app(
     Args:
         agents: `Agent` classes or instances, whose runs are served under `/agents`. Each request gets
             its own instance, or its own copy of yours. The triggers of these classes, and of any `@agent`
-            functions among them, are served under `/triggers`.
+            functions among them, are served under `/triggers`. A function's items can be read,
+            sent events and cancelled under `/agents`, but not started there.
         api_key: The bearer token that the `/agents` routes require. With `None`, anyone who can connect
             is let in. A trigger checks its own signature instead.
         max_body_bytes: The largest request body, 32 MiB by default. A larger one gets a 413.
@@ -72,7 +78,7 @@ def create_app(
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
         raise UserError("api_key must be text that is not blank, or None to let anyone in.")
     credentials.hide(api_key)
-    builders, receivers = _by_name(agents)
+    builders, receivers, served = _by_name(agents)
     app = FastAPI(
         title="papayya",
         version=importlib.metadata.version("papayya"),
@@ -93,6 +99,13 @@ def create_app(
             raise NotFound(f"There is no agent {name!r} here. {hint}")
         return builders[name]()
 
+    async def items_with(agent_name: str, run_id: str) -> AsyncItems:
+        """The client's items, once the run is known to be that of an agent that is served here."""
+        settings = Settings.load()
+        if await ServedRuns(settings).agent_of(run_id) != agent_name or agent_name not in served:
+            raise NotFound(f"Agent {agent_name!r} has no run {run_id!r} here.")
+        return AsyncItems(settings)
+
     @unkeyed.get("/health", response_model=schemas.Health)
     async def health() -> Response:
         """Whether this process answers. `papayya doctor` checks what is behind it."""
@@ -106,28 +119,78 @@ def create_app(
         "/agents/{agent_name:path}/runs/stream",
         response_class=Response,
         responses={
-            200: {"description": _EVENTS, "content": {"text/event-stream": {"schema": {"type": "string"}}}},
+            200: _event_stream(_EVENTS),
             **_problems(404, 409, 413, 422, 503),
         },
     )
     async def stream_run(agent_name: str, body: schemas.RunRequest, idempotency_key: _Key = None) -> Response:
         """The same as `create_run`, as server-sent events. Closing the connection cancels the run."""
         run = await RequestedRun.checked(build(agent_name), body, idempotency_key)
-        headers = {
-            "Cache-Control": "no-store",
-            "X-Accel-Buffering": "no",
-            "Papayya-Run-Id": quote(run.run_id),
-        }
+        headers = {**_STREAM_HEADERS, "Papayya-Run-Id": quote(run.run_id)}
         return StreamingResponse(run.events(), media_type="text/event-stream", headers=headers)
 
     @keyed.post(
         "/agents/{agent_name:path}/runs",
         response_model=schemas.RunResponse,
-        responses=_problems(404, 409, 413, 422, 503),
+        responses={
+            202: {"model": schemas.Accepted, "description": "A worker will make the run."},
+            **_problems(404, 409, 413, 422, 503),
+        },
     )
     async def create_run(agent_name: str, body: schemas.RunRequest, idempotency_key: _Key = None) -> Response:
         """Start or resume a run, and wait until it has ended or paused. A failed run is a 200 too."""
+        if body.background:
+            id = await background_runs.submit(build(agent_name), body, idempotency_key)
+            return Json({"agent": agent_name, "run_id": id}, 202)
         return Json(await (await RequestedRun.checked(build(agent_name), body, idempotency_key)).payload())
+
+    @keyed.get(
+        "/agents/{agent_name:path}/runs/{run_id}/events",
+        response_class=Response,
+        responses={200: _event_stream(_FOLLOWED), **_problems(404, 422, 503)},
+    )
+    async def follow_run(
+        agent_name: str,
+        run_id: str,
+        after: Annotated[int, Query(ge=0, lt=2**31, description="The id of the last event read.")] = 0,
+        last_event_id: Annotated[
+            int | None, Header(ge=0, lt=2**31, description="It overrides `after`.")
+        ] = None,
+    ) -> Response:
+        """A run's events from any position, as server-sent events. Closing the connection cancels nothing."""
+        items = await items_with(agent_name, run_id)
+        events = items.events(run_id, after=after if last_event_id is None else last_event_id)
+        lines = background_runs.server_sent(events, run_id)
+        return StreamingResponse(lines, media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+    @keyed.post(
+        "/agents/{agent_name:path}/runs/{run_id}/events",
+        response_model=schemas.EventReceipt,
+        responses=_problems(404, 409, 413, 422, 503),
+    )
+    async def send_event(
+        agent_name: str,
+        run_id: str,
+        body: schemas.EventRequest,
+        idempotency_key: Annotated[str | None, Header(description="A run takes one event for each.")] = None,
+    ) -> Response:
+        """Send an event to a run's `wait_for`, or answer its question. Data that does not fit gets a 422."""
+        items = await items_with(agent_name, run_id)
+        try:
+            if body.name is None:
+                return Json(await items.answer(run_id, body.data, question_id=body.question_id))
+            return Json(await items.send(run_id, body.name, body.data, idempotency_key=idempotency_key))
+        except BadArgument as error:
+            raise PapayyaAPIError(422, error.message) from None
+
+    @keyed.post(
+        "/agents/{agent_name:path}/runs/{run_id}/cancel",
+        response_model=schemas.RunStanding,
+        responses=_problems(404, 409, 422, 503),
+    )
+    async def cancel_run(agent_name: str, run_id: str) -> Response:
+        """Stop a run that has not finished, wherever it is being run."""
+        return _standing(await (await items_with(agent_name, run_id)).cancel(run_id))
 
     @keyed.get(
         "/agents/{agent_name:path}/runs/{run_id}",
@@ -136,13 +199,7 @@ def create_app(
     )
     async def get_run(agent_name: str, run_id: str) -> Response:
         """How a run stands, wherever it is being run."""
-        settings, served = Settings.load(), {*builders, *(each.agent.name for each in receivers.values())}
-        if await ServedRuns(settings).agent_of(run_id) != agent_name or agent_name not in served:
-            raise NotFound(f"Agent {agent_name!r} has no run {run_id!r} here.")
-        record: Any = await AsyncItems(settings).get(run_id)
-        calls = [_fields_of(schemas.Interruption, each) for each in record["interruptions"]]
-        fields = _fields_of(schemas.RunStanding, record)
-        return Json({**fields, "output": as_data(record["output"]), "interruptions": calls})
+        return _standing(await (await items_with(agent_name, run_id)).get(run_id))
 
     @unkeyed.post(
         "/triggers/{name}",
@@ -167,8 +224,11 @@ def create_app(
     return app
 
 
-def _by_name(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dict[str, TriggerReceiver]]:
-    """A function that builds each served agent, and a receiver for each trigger."""
+def _by_name(
+    agents: Iterable[Any],
+) -> tuple[dict[str, Callable[[], Agent]], dict[str, TriggerReceiver], set[str]]:
+    """A function that builds each served `Agent`, a receiver for each trigger, and every agent's name."""
+    names: set[str] = set()
     builders: dict[str, Callable[[], Agent]] = {}
     receivers: dict[str, TriggerReceiver] = {}
     if not isinstance(agents, Iterable) or isinstance(agents, str):
@@ -179,13 +239,24 @@ def _by_name(agents: Iterable[Any]) -> tuple[dict[str, Callable[[], Agent]], dic
             raise UserError(f"create_app takes Agent classes and @agent functions, not {each!r}.")
         if (name := (spec or each).name) in builders:
             raise UserError(f"Two agents are called {name!r}. Give one another name.")
+        names.add(name)
         if builder := spec.agent_class if spec else each._fresh_copy:
             builders[name] = builder
         for trigger in spec.triggers if spec else ():
             assert spec is not None
             if receivers.setdefault(trigger.name, receiver := TriggerReceiver(trigger, spec)) is not receiver:
                 raise UserError(f"Two triggers are called {trigger.name!r}. Give one another name.")
-    return builders, receivers
+    return builders, receivers, names
+
+
+def _standing(record: Any) -> Response:
+    calls = [_fields_of(schemas.Interruption, each) for each in record["interruptions"]]
+    fields = _fields_of(schemas.RunStanding, record)
+    return Json({**fields, "output": as_data(record["output"]), "interruptions": calls})
+
+
+def _event_stream(description: str) -> dict[str, Any]:
+    return {"description": description, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
 
 
 def _fields_of(model: Any, record: Mapping[str, Any]) -> dict[str, Any]:

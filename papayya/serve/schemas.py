@@ -42,6 +42,10 @@ class RunRequest(BaseModel):
     """The user whose memories the agent uses."""
     run_id: str | None = None
     """The id of a paused run to resume."""
+    context: Any = Field(None, description="With a message: the run's context, as JSON.")
+    """What the agent's tools and instructions get as the context. It is checked against their annotation."""
+    background: StrictBool = Field(False, description="Answer 202 at once, and have a worker make the run.")
+    """Whether a worker makes the run, so that it does not depend on this connection."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -49,6 +53,10 @@ class RunRequest(BaseModel):
             raise ValueError("give exactly one of message, state and run_id")
         if self.decisions and self.message is not None:
             raise ValueError("decisions need the state or run_id of a paused run, not a message")
+        if self.context is not None and self.message is None:
+            raise ValueError("a run keeps the context that it started with, so give it only with a message")
+        if self.background and self.message is None and not (self.run_id and self.decisions):
+            raise ValueError("in the background, give a message, or else a run_id with decisions")
         if len({each.call_id for each in self.decisions}) < len(self.decisions):
             raise ValueError("a call_id has more than one decision")
         return self
@@ -78,6 +86,46 @@ class RunResponse(BaseModel):
     usage: Usage = Field(description="Of this request alone.")
     interruptions: list[Interruption]
     state: dict[str, Any] | None
+    last_agent: str | None = Field(description="The agent that had the conversation at the end.")
+
+
+class Accepted(BaseModel):
+    agent: str
+    run_id: str
+
+
+class EventRequest(BaseModel):
+    """An event for a `wait_for`. With a `question_id` in place of the name, it answers that question."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str | None = None
+    """The name that the run's `wait_for` gives."""
+    question_id: str | None = None
+    """The id of an open question."""
+    data: Any = None
+    """What `wait_for` returns."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if (self.name is None) == (self.question_id is None):
+            raise ValueError("give exactly one of name and question_id")
+        return self
+
+
+class EventReceipt(BaseModel):
+    run_id: str
+    request_id: str
+    delivered: bool = Field(description="A wait has taken the event. If not, it is kept for the next one.")
+
+
+class Wait(BaseModel):
+    id: str
+    name: str
+    question: str | None
+    json_schema: dict[str, Any] | None = Field(alias="schema", description="What the data must fit.")
+    expires_at: str | None
+    refusal: str | None = Field(description="Why the data of the latest event did not fit.")
 
 
 class RunStanding(BaseModel):
@@ -91,6 +139,7 @@ class RunStanding(BaseModel):
     cost_usd: float | None
     replayed_by: str | None
     interruptions: list[Interruption]
+    waits: list[Wait]
 
 
 class Delivery(BaseModel):

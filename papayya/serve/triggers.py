@@ -1,22 +1,20 @@
 """Checks a delivery's signature, and submits one item for its event."""
 
-import base64
 import hashlib
 import hmac
 import json
-import os
 import time
 from collections.abc import Mapping
 
-from papayya._webhooks import read_secret, signature
 from papayya._redaction import credentials
 from papayya._settings import Settings
 from papayya._util.options import whole_number
+from papayya._webhooks import read_secret, signature
 from papayya.client.served_runs import ServedRuns
 from papayya.client.submission import new_item
 from papayya.durable.agent_spec import AgentSpec, Trigger
 from papayya.durable.types import DurableRunConfig
-from papayya.errors import EncodingError, InputError, PapayyaAPIError, SetupError
+from papayya.errors import EncodingError, InputError, PapayyaAPIError
 
 _TOLERANCE_SECONDS = 300
 """How far a delivery's timestamp may be from this machine's clock."""

@@ -68,7 +68,11 @@ class offline:
         stack.callback(open_databases.close, database)
         events = {name: [to_json(data).decode() for data in sent] for name, sent in self._events.items()}
         services = _runtime.Services(
-            item_source=_MemoryItemSource(), model=self._model, database_file=database, is_durable=False, events=events
+            item_source=_MemoryItemSource(),
+            model=self._model,
+            database_file=database,
+            is_durable=False,
+            events=events,
         )
         stack.enter_context(_runtime.current().using(services))
 

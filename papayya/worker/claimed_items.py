@@ -10,7 +10,6 @@ from concurrent.futures import Future
 
 from temporalio.service import RPCError
 
-from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.ledger import LedgerUnavailable
@@ -20,6 +19,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import ItemStatus
 from papayya._util.log import logger
 from papayya._util.threads import done, result_of, spawn
+from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending, OpenedItem
@@ -129,9 +129,11 @@ class ClaimedItems:
         await asyncio.gather(*(result_of(attempt.released) for attempt in attempts), return_exceptions=True)
 
     async def watch(self) -> None:
-        """Each second, check time limits, and look for items that were stopped, claimed or answered elsewhere."""
+        """Each second, check time limits, and find items that were stopped, claimed or answered."""
         while True:
-            is_waiting = any(wait.id for each in self.backends.values() if each for wait in each.attempt.waits.snapshot())
+            is_waiting = any(
+                wait.id for each in self.backends.values() if each for wait in each.attempt.waits.snapshot()
+            )
             await asyncio.sleep(_WATCH_WAITS_SECONDS if is_waiting else _WATCH_SECONDS)
             if not (backends := list(filter(None, self.backends.values()))):
                 continue
@@ -140,7 +142,11 @@ class ClaimedItems:
                 backend.reports.resend_if_silent()
             with contextlib.suppress(LedgerUnavailable):  # The lease's renewal reports an outage.
                 running = await self._ledger.read(leases.still_running, self._host_id)
-                changed = (each for each in backends if running.get(each.lease.item) != (each.lease.epoch, each.checked_revision))
+                changed = (
+                    each
+                    for each in backends
+                    if running.get(each.lease.item) != (each.lease.epoch, each.checked_revision)
+                )
                 await asyncio.gather(*(each.check_lease() for each in changed), return_exceptions=True)
 
     @contextlib.contextmanager
@@ -213,7 +219,9 @@ class ClaimedItems:
 
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
-        backend = self.backends[row.id] = TemporalBackend(self._workflows, attempt, row, self._streams, released)
+        backend = self.backends[row.id] = TemporalBackend(
+            self._workflows, attempt, row, self._streams, released
+        )
         self._attempts.add(attempt)
         return backend
 

@@ -15,17 +15,16 @@ from typing import Any
 from temporalio import activity
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
-from papayya._webhooks import Webhook
-from papayya.activities.notification_sender import NotificationSender
-from papayya.workflows.notification_workflow import NotificationWorkflow
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
 from papayya._util.log import logger
 from papayya._util.threads import spawn
+from papayya._webhooks import Webhook
 from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.expected_errors import OutageInterceptor
 from papayya.activities.item_activities import ItemActivities
+from papayya.activities.notification_sender import NotificationSender
 from papayya.activities.run_activities import RunActivities
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import message_of
@@ -35,6 +34,7 @@ from papayya.worker.shutdown import HAND_OVER_SECONDS, STOP_SECONDS, HostFailed
 from papayya.workflows import messages
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
+from papayya.workflows.notification_workflow import NotificationWorkflow
 from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
 from papayya.workflows.signal_menu import MenuInterceptor
 
@@ -99,7 +99,9 @@ class Host:
             nonsticky_to_sticky_poll_ratio=0.05,  # A frozen host's polls swallow tasks that others could do.
         )
 
-    def _poll_workflows(self, task_queue: str, workflows: list[type], activities: list[Any], **options: Any) -> None:
+    def _poll_workflows(
+        self, task_queue: str, workflows: list[type], activities: list[Any], **options: Any
+    ) -> None:
         breakpoint_hook = sys.breakpointhook
         self.poll(
             task_queue,

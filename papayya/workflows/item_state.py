@@ -61,7 +61,9 @@ class ItemState(messages.Message):
     @property
     def next_expiry(self) -> float | None:
         """When the first of the pending approvals and waits expires, as a Unix time."""
-        pending = (each.expires_at for kind in (self.snapshot.approvals, self.snapshot.waits) for each in kind)
+        pending = (
+            each.expires_at for kind in (self.snapshot.approvals, self.snapshot.waits) for each in kind
+        )
         return min(filter(None, pending), default=None)
 
     @property

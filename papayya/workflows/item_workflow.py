@@ -148,9 +148,7 @@ class ItemWorkflow:
     def _start_due_tasks(self) -> None:
         """Start each task that the state calls for, unless it is already running."""
         state, snapshot = self.state, self.state.snapshot
-        if self._sync_task is None and (
-            state.decisions or state.needs_ledger_check or state.is_overdue
-        ):
+        if self._sync_task is None and (state.decisions or state.needs_ledger_check or state.is_overdue):
             self._sync_task = self._start_task(self._sync_with_ledger())
         if self._follow_up_task is None and state.needs_follow_up:
             self._follow_up_task = self._start_task(self._follow_up())
@@ -424,7 +422,9 @@ class ItemWorkflow:
     def _update_web_ui(self) -> None:
         """Update the details. Search attributes and the memo add to history, so they wait for a revision."""
         state = self.state
-        workflow.set_current_details(web_ui.details(state, self._agent, self._recent_steps, workflow.info().namespace))
+        workflow.set_current_details(
+            web_ui.details(state, self._agent, self._recent_steps, workflow.info().namespace)
+        )
         if self._shown_revision == state.snapshot.revision:
             return
         self._shown_revision = state.snapshot.revision

@@ -6,7 +6,12 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from papayya._fences import MAX_DOLLARS, MAX_EVENT_NAME_CHARACTERS, MAX_JSON_CHARACTERS, MAX_REJECTION_CHARACTERS
+from papayya._fences import (
+    MAX_DOLLARS,
+    MAX_EVENT_NAME_CHARACTERS,
+    MAX_JSON_CHARACTERS,
+    MAX_REJECTION_CHARACTERS,
+)
 from papayya.workflows.messages import Decision, Event, Ruling
 
 ITEM_SIGNALS = {
@@ -117,9 +122,9 @@ def read_ruling(action: str, fields: dict[str, Any]) -> Ruling:
 def read_event(fields: dict[str, Any], *, is_answer: bool = False) -> Event:
     """Check the fields of an event. An answer may leave out the name. Raises `ValueError`."""
     signal = _validate(_Event, fields)
-    if signal.name is not None or not (is_answer or signal.question_id):
-        if not (name := signal.name or "").strip() or len(name) > MAX_EVENT_NAME_CHARACTERS:
-            raise ValueError(f"name must be text of 1 to {MAX_EVENT_NAME_CHARACTERS} characters")
+    needs_name, name = signal.name is not None or not (is_answer or signal.question_id), signal.name or ""
+    if needs_name and not (name.strip() and len(name) <= MAX_EVENT_NAME_CHARACTERS):
+        raise ValueError(f"name must be text of 1 to {MAX_EVENT_NAME_CHARACTERS} characters")
     return Event(name=signal.name, data=_as_json("data", signal.data), question_id=signal.question_id)
 
 

@@ -1,9 +1,9 @@
 """What items and runs show in Temporal's Web UI and CLI."""
 
-from urllib.parse import quote
 import json
 import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from temporalio.common import SearchAttributePair
 

@@ -90,7 +90,11 @@ def submit(
     map_rows.save(db, dataclasses.replace(call, on_workers=True))
     db.execute(insert_new(db, items), [item_rows.fields_of(row) for row, _ in page])
     db.execute(insert_new(db, item_values), [{"item": row.id, "input": input} for row, input in page])
-    own = items.c.id.in_([row.id for row, _ in page]), ~items.c.submitted, items.c.status != ItemStatus.COMPLETED
+    own = (
+        items.c.id.in_([row.id for row, _ in page]),
+        ~items.c.submitted,
+        items.c.status != ItemStatus.COMPLETED,
+    )
     for child in item_rows.fetch(db, sa.select(items).where(*own)):
         child = item_rows.update(db, child, submitted=True, call_style="element")
         if child.detached:
@@ -128,7 +132,7 @@ def advance(db: sa.Connection, child_id: str, *, is_repeat: bool) -> Advance:
 
 
 def _admit(db: sa.Connection, parent: ItemRow, run_id: str) -> list[ItemRow] | None:
-    """Admit and return the children whose turn it is, or `None` if the parent has nothing more to wait for."""
+    """Admit and return the children whose turn it is. Returns `None` if the parent's wait is over."""
     call, own = map_rows.get(db, run_id), (items.c.run_id == run_id) & ~items.c.superseded
     if call is None or parent.status in FINISHED:
         return None

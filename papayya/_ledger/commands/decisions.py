@@ -10,8 +10,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._ledger.commands import waits
 from papayya._fences import Fence, to_nanos
+from papayya._ledger.commands import waits
 from papayya._ledger.limits import parent_limits, rate_fence
 from papayya._ledger.ownership import leases
 from papayya._ledger.rows import approval_rows, item_rows, map_rows, run_rows, wait_rows

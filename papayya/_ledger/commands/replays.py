@@ -14,7 +14,7 @@ from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
 
-_COPIED = ("agent", "item_id", "partition_key", "parent_run_id", "metadata", "model", "max_steps")
+_COPIED = ("agent", "item_id", "partition_key", "metadata", "model", "max_steps", "streams")
 
 
 def reusable(db: sa.Connection, id: str, before: int) -> list[str]:
@@ -34,7 +34,9 @@ def _latest_steps(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[Any
     return sorted(latest.values(), key=lambda step: step.position)
 
 
-def _check_replayable(db: sa.Connection, source: item_rows.ItemRow, *, force: bool, may_have_worked: bool = False) -> None:
+def _check_replayable(
+    db: sa.Connection, source: item_rows.ItemRow, *, force: bool, may_have_worked: bool = False
+) -> None:
     id, root = source.id, item_rows.get(db, source.replay_root) if source.replay_root else None
     if source.superseded or (root and root.superseded):
         raise WrongState(
@@ -111,6 +113,7 @@ def replay(
         replayed_from=source.id,
         replay_root=source.replay_root or source.id,
         reuse_before=before,
+        parent_run_id=source.parent_run_id,
         **{name: getattr(source, name) for name in _COPIED},
     )
     item_rows.create(db, row, input)
@@ -171,7 +174,8 @@ def _copy_children(
                 task_queue=replay.task_queue,
                 replayed_from=child.id,
                 reuse_before=0 if is_kept else chosen.get(child.id, _first_to_redo(db, child)),
-                **{name: getattr(child, name) for name in _COPIED} | {"parent_run_id": replay.run_id},
+                parent_run_id=replay.run_id,
+                **{name: getattr(child, name) for name in _COPIED},
             )
             stored = item_rows.values_of(db, child.id)
             item_rows.create(db, copy, stored.input)

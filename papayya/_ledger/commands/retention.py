@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from papayya._ledger.wait_tables import notifications
 from papayya._ledger import store_tables
 from papayya._ledger.ownership import hosts
 from papayya._ledger.tables import item_values, items, runs
+from papayya._ledger.wait_tables import notifications
 from papayya._statuses import FINISHED, OPEN
 from papayya._util.clock import timestamp
 

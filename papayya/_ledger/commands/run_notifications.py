@@ -15,16 +15,27 @@ _TOLD_OTHERWISE = (Fence.APPROVAL, Fence.QUESTION, DETACHED)
 def note(db: sa.Connection, run_id: str) -> None:
     """Compare how the run stands with what was last stored."""
     if (summary := summaries.summary(db, run_id)) is None:
-        return
+        return None
     type: notification_rows.Type
     if summary.status in RUN_FINISHED:
         type = "run.ended"
-    elif summary.status in (RunStatus.PAUSED, RunStatus.BUDGET_EXCEEDED) and summary.reason not in _TOLD_OTHERWISE:
+    elif (
+        summary.status in (RunStatus.PAUSED, RunStatus.BUDGET_EXCEEDED)
+        and summary.reason not in _TOLD_OTHERWISE
+    ):
         type = "run.paused"
     else:
         return notification_rows.forget_run(db, run_id)
     run, total = summary.run, summary.total
-    data = {"id": run.id, "agent": run.agent, "name": run.name, "status": summary.status, "reason": summary.reason}
+    data = {
+        "id": run.id,
+        "agent": run.agent,
+        "name": run.name,
+        "status": summary.status,
+        "reason": summary.reason,
+    }
     figures = {"item_count": summary.size, "counts": summary.counts, "cost_usd": total.cost_usd}
     key = notification_rows.key_of(type, run.id)
-    return notification_rows.add(db, type, run.id, {**data, **figures, "cost_priced": not total.unpriced_steps}, key)
+    return notification_rows.add(
+        db, type, run.id, {**data, **figures, "cost_priced": not total.unpriced_steps}, key
+    )

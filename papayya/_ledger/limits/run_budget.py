@@ -54,7 +54,7 @@ class Reservation:
 
 
 def _part_id(id: str, run_id: str) -> str:
-    return f"{id}@{ascii(run_id)}"
+    return f"{id}@{run_id!a}"
 
 
 @dataclass(frozen=True, kw_only=True)

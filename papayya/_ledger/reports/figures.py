@@ -111,7 +111,9 @@ def _unstarted(db: sa.Connection, since: str, agent: str | None) -> int:
     return sum(max(left, 0) for left in db.scalars(query.where(runs.c.agent == agent) if agent else query))
 
 
-def _bars(db: sa.Connection, scope: list[Any], columns: list[Any], first: float, last: float) -> tuple[float, int, list[Totals]]:
+def _bars(
+    db: sa.Connection, scope: list[Any], columns: list[Any], first: float, last: float
+) -> tuple[float, int, list[Totals]]:
     """Group the finished items by time. Returns when the first bar begins, a bar's seconds, and the bars."""
     least = (last - first) / (_MAX_BARS - 2)
     width = next((each for each in _BAR_SECONDS if each >= least), 86400 * math.ceil(least / 86400))

@@ -22,6 +22,7 @@ ITEM_FILTERS = {
     "running": items.c.status == ItemStatus.RUNNING,
 }
 AWAITING_APPROVAL = triage.Slice(has_open_calls=True)
+AWAITING_ANSWER = triage.Slice(has_open_questions=True)
 
 
 def items_of_run(db: sa.Connection, run_id: str, show: str, before: int | None, limit: int) -> list[ItemRow]:
@@ -56,12 +57,15 @@ def search(db: sa.Connection, text: str, limit: int) -> tuple[list[ItemRow], lis
 
 
 def count_waiting(db: sa.Connection) -> int:
-    """How many items wait for approval, plus the number of other clusters and of paused runs."""
+    """How many items wait for approval or an answer, plus the number of other clusters and of paused runs."""
     # An item at its run's cap is counted through the run.
-    not_counted_yet = [items.c.fence.is_distinct_from(fence) for fence in (Fence.APPROVAL, Fence.CAP)]
+    not_counted_yet = [
+        items.c.fence.is_distinct_from(fence) for fence in (Fence.APPROVAL, Fence.QUESTION, Fence.CAP)
+    ]
     query = sa.select(sa.func.count(items.c.cluster.distinct()))
     clusters = db.scalar(query.where(*triage.Slice(kind="all").conditions, *not_counted_yet)) or 0
-    return triage.total(db, AWAITING_APPROVAL) + clusters + len(run_rows.paused(db))
+    asking = triage.total(db, AWAITING_APPROVAL) + triage.total(db, AWAITING_ANSWER)
+    return asking + clusters + len(run_rows.paused(db))
 
 
 def newest_sessions(db: sa.Connection, before: str | None, limit: int) -> list[dict[str, Any]]:

@@ -172,6 +172,11 @@ def summary(db: sa.Connection, id: str) -> RunSummary | None:
     return summarise(db, run) if run else None
 
 
+def of_children(db: sa.Connection, parent_id: str) -> list[RunSummary]:
+    """The latest runs of an item's children, oldest first."""
+    return [summarise(db, run) for run in run_rows.newest(db, runs.c.parent_id == parent_id, limit=20)][::-1]
+
+
 def summarise(db: sa.Connection, run: run_rows.RunRow) -> RunSummary:
     keys = [items.c[name] for name in ("status", "pause_reason", "superseded", "partition_key")]
     flags = [HAS_BAD_STEPS, items.c.failed_steps > _ZERO, items.c.epoch > _ZERO]

@@ -7,13 +7,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._util.clock import timestamp
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, notification_rows, stream_rows
-from papayya._ledger.rows.schema_check import schema_problem
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.schema_check import schema_problem
 from papayya._ledger.tables import approvals
 from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
+from papayya._util.clock import timestamp
 from papayya.errors import BadArgument, NotFound, WrongState
 
 _SHOWN = 20
@@ -107,7 +107,9 @@ def _close(db: sa.Connection, id: str, which: sa.ColumnElement[bool], fields: di
     matching = approvals.update().where(approvals.c.item == id, _OPEN, which)
     call_ids = db.scalars(matching.values(fields).returning(approvals.c.call_id)).all()
     for call_id in call_ids:
-        stream_rows.append(db, id, {"type": "approval_closed", "call_id": call_id, "state": fields["verdict"]})
+        stream_rows.append(
+            db, id, {"type": "approval_closed", "call_id": call_id, "state": fields["verdict"]}
+        )
     return bool(call_ids)
 
 

@@ -95,6 +95,8 @@ class ItemRow:
     child_nanos: int = 0
     """The part of `cost_nanos` that its descendants have spent."""
     child_tokens: int = 0
+    streams: bool = False
+    """Whether an `Agent` asks its model to stream, so that the item's stream gets each token as it comes."""
 
     @property
     def awaits_admission(self) -> bool:

@@ -7,16 +7,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._fences import Fence
+from papayya._ledger.reports import causes
+from papayya._ledger.rows import notification_rows
 from papayya._ledger.rows.item_row import DETACHED as DETACHED
 from papayya._ledger.rows.item_row import ItemRow as ItemRow
 from papayya._ledger.rows.item_row import ItemValues as ItemValues
 from papayya._ledger.rows.item_row import dollars as dollars
-from papayya._ledger.rows import notification_rows
-from papayya import _statuses
-from papayya._fences import NANOS, Fence
-from papayya._ledger.reports import causes
 from papayya._ledger.tables import insert_new, item_values, items
-from papayya._statuses import ACTIVE, FINISHED, ITEM_TRANSITIONS, RAN_TO_END, ItemStatus, Outcome
+from papayya._statuses import ACTIVE, FINISHED, ITEM_TRANSITIONS, ItemStatus, Outcome
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownItem, WrongState
 
@@ -146,7 +145,9 @@ def overwrite_status(db: sa.Connection, row: ItemRow, status: str, **fields: Any
 def _notify_of_run_of_one(db: sa.Connection, row: ItemRow) -> None:
     """A wait for an approval or an answer has a notification of its own."""
     if row.status not in ACTIVE and row.fence not in (Fence.APPROVAL, Fence.QUESTION):
-        counts = {Outcome.DEGRADED if row.status == ItemStatus.COMPLETED and not row.worked else row.status: 1}
+        counts = {
+            Outcome.DEGRADED if row.status == ItemStatus.COMPLETED and not row.worked else row.status: 1
+        }
         data: dict[str, Any] = {"id": row.id, "agent": row.agent, "name": row.item_id, "status": row.status}
         data |= {"reason": row.full_reason, "item_count": 1, "counts": counts}
         data |= {"cost_usd": row.cost_usd, "cost_priced": not row.unpriced_steps}

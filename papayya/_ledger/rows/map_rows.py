@@ -54,6 +54,10 @@ def save(db: sa.Connection, row: MapRow) -> None:
     upsert_row(db, maps, vars(row))
 
 
+def is_child_of(id: str) -> sa.ColumnElement[bool]:
+    return items.c.run_id.in_(sa.select(runs.c.id).where(runs.c.parent_id == id))
+
+
 def is_unstarted(run_id: str) -> sa.ColumnElement[bool]:
     """Selects the run's children that wait for their turn. One that has failed waits to be tried again."""
     is_due = items.c.status.in_((ItemStatus.QUEUED, ItemStatus.FAILED))

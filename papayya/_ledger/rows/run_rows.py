@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._ledger.rows import notification_rows
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
+from papayya._ledger.rows import notification_rows
 from papayya._ledger.rows.item_rows import starts_with
 from papayya._ledger.tables import insert_new, items, runs
 from papayya._util.clock import timestamp

@@ -103,8 +103,12 @@ def _update_totals(db: sa.Connection, row: ItemRow, **changes: Any) -> ItemRow:
     unpriced = changed.unpriced_steps - row.unpriced_steps
     while parent_id is not None and (nanos or tokens or unpriced):
         added = {"cost_nanos": nanos, "child_nanos": nanos, "tokens": tokens, "child_tokens": tokens}
-        sums = {name: items.c[name] + amount for name, amount in (added | {"unpriced_steps": unpriced}).items()}
-        parent_id = db.scalar(items.update().filter_by(id=parent_id).values(sums).returning(items.c.parent_id))
+        sums = {
+            name: items.c[name] + amount for name, amount in (added | {"unpriced_steps": unpriced}).items()
+        }
+        parent_id = db.scalar(
+            items.update().filter_by(id=parent_id).values(sums).returning(items.c.parent_id)
+        )
     return changed
 
 

@@ -89,9 +89,9 @@ def summary(waiting: list[Wait]) -> str | None:
 
 
 def described(wait: Wait) -> dict[str, Any]:
-    """The wait as the client and the HTTP server show it."""
+    """The wait as its item's stream shows it."""
     return {
-        "id": wait.id,
+        "question_id": wait.id,
         "name": wait.name,
         "question": wait.question,
         "schema": wait.schema and json.loads(wait.schema),
@@ -145,7 +145,7 @@ def withdraw(db: sa.Connection, id: str, wait_id: str) -> None:
     if wait.question is None:
         db.execute(events.update().where(*own), {"wait": None})
     elif wait.state == WaitState.OPEN:
-        stream_rows.append(db, id, {"type": "question_closed", "id": wait_id, "state": "withdrawn"})
+        stream_rows.append(db, id, {"type": "question_closed", "question_id": wait_id, "state": "withdrawn"})
     db.execute(waits.delete().filter_by(item=id, id=wait_id))
     _match(db, id, wait.name)
 
@@ -253,7 +253,7 @@ def was_taken(db: sa.Connection, id: str, request_id: str) -> bool:
 def end(db: sa.Connection, id: str, wait: Wait, state: WaitState) -> None:
     _change(db, id, wait.id, state=state)
     if wait.question is not None:
-        stream_rows.append(db, id, {"type": "question_closed", "id": wait.id, "state": state})
+        stream_rows.append(db, id, {"type": "question_closed", "question_id": wait.id, "state": state})
 
 
 def expire(db: sa.Connection, id: str) -> bool:

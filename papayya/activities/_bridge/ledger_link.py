@@ -53,7 +53,9 @@ class TemporalLink:
         async def write() -> T:
             await self.wait_for_signals()
             try:
-                row, result = await self._workflows.ledger.write_with_retry(operation, self._lease, *args, **kwargs)
+                row, result = await self._workflows.ledger.write_with_retry(
+                    operation, self._lease, *args, **kwargs
+                )
             except LeaseLost:
                 self._attempt.stop(LOST, now=True)
                 raise (self._attempt.ending or LOST).error(self._lease.item) from None
@@ -87,13 +89,16 @@ class TemporalLink:
             read, earlier = self._workflows.ledger.read_with_retry, []
             if self._lease.epoch > 1:
                 earlier = [event for _, event in await read(stream_rows.after, self._lease.item, 0)]
-            return ItemStream(earlier, self._add, is_live=self.row.run_id == self.row.id)
+            return ItemStream(earlier, self._add, is_live=self.row.streams)
 
         async def loaded() -> ItemStream:
             self._stream = self._stream or asyncio.create_task(load())
             return await asyncio.shield(self._stream)
 
         return submit(self._loop, loaded())
+
+    def flush_stream(self) -> Future[None]:
+        return submit(self._loop, self._streams.flush(self._lease))
 
     def _add(self, event: dict[str, Any]) -> None:
         if not self._reports.closing:

@@ -47,14 +47,22 @@ class StreamWriter:
         if not was_due:
             post(self._loop, self._loop.call_later, _INTERVAL_SECONDS, lambda: spawn(self._write_due()))
 
+    async def flush(self, lease: Lease) -> None:
+        """Wait until the ledger has the events that an attempt has queued so far."""
+        if (backlog := self._backlogs.get(lease)) is not None:
+            with self._lock:
+                total = backlog.written + len(backlog.events)
+            while backlog.written < total and lease in self._backlogs:
+                await self._write()
+
     async def close(self, lease: Lease) -> None:
-        """Wait until the ledger has all of an attempt's events, and forget the attempt."""
-        while (backlog := self._backlogs.get(lease)) and backlog.events:
-            await self._write()
-        self._backlogs.pop(lease, None)
+        """Write an attempt's last events, and forget the attempt."""
+        await self.flush(lease)
+        with self._lock:
+            self._backlogs.pop(lease, None)
 
     async def _write_due(self) -> None:
-        while self._is_due:
+        while True:
             await self._write()
             if time.monotonic() - self._cleaned_at > _CLEAN_UP_SECONDS:
                 self._cleaned_at = time.monotonic()

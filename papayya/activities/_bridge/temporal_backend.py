@@ -1,14 +1,12 @@
 """The backend of an item that runs on Temporal: its workflow admits the steps, and the ledger stores them."""
 
-import json
 import asyncio
 import dataclasses
+import json
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-from papayya.activities._bridge.ledger_link import TemporalLink
-from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya._control.workflow_client import WorkflowClient
 from papayya._fences import FenceViolation
 from papayya._ledger.commands import decisions
@@ -24,15 +22,16 @@ from papayya._serialization import previews, values
 from papayya._statuses import ACTIVE, ItemStatus, Outcome
 from papayya._util.threads import done, post, resolve, submit
 from papayya.activities._bridge.budget_client import BudgetClient
+from papayya.activities._bridge.ledger_link import TemporalLink
 from papayya.activities._bridge.open_steps import UNFINISHED, EndedStep, OpenSteps
 from papayya.activities._bridge.report_sender import ReportSender
+from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import LOST, AttemptStatus, Ending, Retry
 from papayya.durable._records import call_notes, ledger_rows
 from papayya.durable._steps.step_call import Call, Hold
 from papayya.durable.types import TaskEntry
 from papayya.workflows.messages import StepSummary
-
 
 
 class TemporalBackend:
@@ -45,7 +44,12 @@ class TemporalBackend:
     accepts_decisions = True
 
     def __init__(
-        self, workflows: WorkflowClient, attempt: ItemAttempt, row: ItemRow, streams: StreamWriter, on_release: Callable[[], None]
+        self,
+        workflows: WorkflowClient,
+        attempt: ItemAttempt,
+        row: ItemRow,
+        streams: StreamWriter,
+        on_release: Callable[[], None],
     ) -> None:
         assert row.host_id is not None
         self.attempt = attempt

@@ -15,6 +15,7 @@ from papayya.agents.stream_events import EventChannel, RunItemStreamEvent
 from papayya.agents.subagents import slug_of
 from papayya.agents.tools.function_tool import FunctionTool
 from papayya.context.sessions import Session
+from papayya.durable._waits.item_stream import ItemStream
 from papayya.errors import MaxTokensExceeded, UserError
 from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem, Model
@@ -67,6 +68,9 @@ class Conversation:
         """The span that a delegate's ceilings are measured over. It is `None` for the run's own."""
         seconds_left = agent.timeout and agent.timeout - self.journal.seconds_in(self.span_id)
         self.time_limit = asyncio.timeout(seconds_left)
+        self.journal.attempt.waits.own_timeouts.add(self.time_limit)
+        self.stream: ItemStream | None = None
+        """Where other processes follow the run's own conversation, if a worker runs it."""
         self.start = len(items) - 1
         """The position in `items` of the message to answer."""
         self.speakers: list[str] = []

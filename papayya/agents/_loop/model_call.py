@@ -44,8 +44,8 @@ def request_for(model: Model, request: ModelRequest) -> ModelRequest:
 class ModelCall:
     """One turn's request, across its tries and across the agent's models."""
 
-    def __init__(self, conversation: Conversation, request: ModelRequest) -> None:
-        self._conversation, self._request = conversation, request
+    def __init__(self, conversation: Conversation, key: str, request: ModelRequest) -> None:
+        self._conversation, self._key, self._request = conversation, key, request
         self._used = Usage()
         self._streamed: ConversationItem | None = None
         """What a stream's reader has been sent of the latest reply."""
@@ -132,7 +132,8 @@ class ModelCall:
 
     async def _respond(self, model: Model, request: ModelRequest, streamed: ResponseBuilder) -> ModelResponse:
         channel, stream = self._conversation.channel, getattr(model, "stream_response", None)
-        if channel is None or stream is None:
+        followed = self._conversation.stream
+        if stream is None or not (channel or (followed and followed.is_live)):
             response = await model.get_response(request)
             if not (isinstance(response, ModelResponse) and isinstance(response.usage, Usage)):
                 raise UserError(f"{name_of(model)}.get_response must return a ModelResponse with a Usage.")
@@ -142,7 +143,10 @@ class ModelCall:
         try:
             async for delta in deltas:
                 streamed.add(delta)
-                channel.send(RawResponsesStreamEvent(delta))
+                if channel is not None:
+                    channel.send(RawResponsesStreamEvent(delta))
+                if followed is not None:
+                    followed.add_text(self._key, delta.text or "")
         finally:
             if hasattr(deltas, "aclose"):
                 await deltas.aclose()
@@ -163,6 +167,8 @@ class ModelCall:
     def _withdraw_stream(self) -> None:
         """Tell a stream's reader to drop what it has of a reply that is being replaced."""
         item, self._streamed = self._streamed, None
+        if self._conversation.stream is not None:
+            self._conversation.stream.set_text(self._key, "")
         if (channel := self._conversation.channel) and item and (item["content"] or item["tool_calls"]):
             channel.send(RunItemStreamEvent("message_output_reset", item))
 

@@ -52,7 +52,7 @@ async def call_model(conversation: Conversation, key: str) -> tuple[TaskEntry, b
     hook_key, prompt = key_for(key, journal.last_execution(key)), request.system_instructions
     await conversation.call_hooks_once(hook_key, "on_llm_start", agent, prompt, list(request.input))
     conversation.stop_if_failed()
-    call = ModelCall(conversation, whole_request)
+    call = ModelCall(conversation, key, whole_request)
     credentials.hide_named(request.model_settings.extra_headers or {})
     latest, retries = request.input[-1], request.model_settings.max_retries
     # A tool's result is not shown here, because its own step shows it.

@@ -12,7 +12,14 @@ from typing import Any
 from papayya import errors
 from papayya.agents import _user_code
 from papayya.agents._json_data import storable
-from papayya.agents._loop import compaction_step, last_agent, retrieval_step, session_step, trace_builder
+from papayya.agents._loop import (
+    compaction_step,
+    last_agent,
+    retrieval_step,
+    run_followers,
+    session_step,
+    trace_builder,
+)
 from papayya.agents._loop.approval_wait import NeedsApproval
 from papayya.agents._loop.conversation import Abandoned, Conversation
 from papayya.agents._loop.guardrail_step import run_guardrails
@@ -93,6 +100,7 @@ async def _converse(conversation: Conversation) -> Any:
 async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
     journal, key = conversation.journal, first_key(conversation)
     records_only = journal.find(key) is not None
+    await run_followers.open_stream(conversation)
     if conversation.span_id is None:
         await last_agent.choose_starting_agent(conversation, records_only=records_only)
     if not records_only:
@@ -108,6 +116,7 @@ async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
         compaction_step.keep_overflow_compaction(conversation, reply)
         conversation.items.append(message := dict(choice["message"]))
         conversation.speakers.append(conversation.agent.name)
+        run_followers.write_reply(conversation, key, message)
         conversation.turns += 1
         requested = message["tool_calls"] or ()
         key = key_for(notes.reply_id, "model" if requested else "answer")
@@ -124,6 +133,7 @@ async def _take_turns(conversation: Conversation, session_revision: int) -> Any:
             if not is_new:
                 await _resume_calls(conversation, calls, notes.reply_id, choice["finish_reason"])
             await _make_calls(conversation, calls)
+        run_followers.write_results(conversation, calls)
         if await _add_results(conversation, calls) and not records_only:
             await _start_agent(conversation)
         await compaction_step.compact_input(conversation, reply, records_only=records_only)
@@ -226,6 +236,7 @@ async def _make_calls(conversation: Conversation, calls: Sequence[RequestedCall]
         try:
             with _user_code.wrap_errors():
                 await call.make(_converse)
+                run_followers.write_results(conversation, [call])
         except errors.RunaError as error:
             conversation.fail(error)
         except (NeedsApproval, Abandoned, Exception) as error:

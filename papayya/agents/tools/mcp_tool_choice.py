@@ -24,6 +24,13 @@ class ToolChoice:
         self.approvals = _approvals(needs_approval)
         """The value of `needs_approval` for each tool that is named, and under `*` for the others."""
 
+    @property
+    def filters(self) -> list[object]:
+        """What tells this choice of tools from another. It is empty if every tool is offered."""
+        if self._allowed is None and not self._blocked:
+            return []
+        return [self._allowed and sorted(self._allowed), sorted(self._blocked)]
+
     def offers(self, name: str) -> bool:
         return name not in self._blocked and (self._allowed is None or name in self._allowed)
 

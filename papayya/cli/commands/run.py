@@ -19,7 +19,7 @@ from papayya.cli.output.terminal import as_json, say
 from papayya.client._local_runs.command_run import CommandRun
 from papayya.client.ledger_values import ItemRow, RunSummary
 from papayya.client.operator_client import OperatorClient
-from papayya.durable._records.client_records import ItemRecord
+from papayya.durable._records.record_types import ItemRecord
 from papayya.durable._steps.execution import retry_log
 from papayya.durable.item_creation import check_id
 from papayya.errors import SetupError
@@ -109,7 +109,7 @@ def _print_single(client: OperatorClient, row: ItemRow, record: ItemRecord, summ
     status_text.print_item(record, with_values=False, stderr=True)
     if not record["cost_priced"]:
         say(client.displays.why_unpriced(record["group_id"]), stderr=True)
-    if ItemStatus.PAUSED in summary.counts and row.fence != Fence.APPROVAL:
+    if ItemStatus.PAUSED in summary.counts and row.fence not in (Fence.APPROVAL, Fence.QUESTION):
         say(advice.item_advice(row, summary), stderr=True)
 
 

@@ -22,7 +22,7 @@ def command(
     metrics: arguments.Metrics = None,
     log_format: FormatOption = "text",
 ) -> None:
-    """Serve Agent classes and triggers over HTTP. A triggered item needs a worker."""
+    """Serve Agent classes and triggers over HTTP. A triggered item or a background run needs a worker."""
     from papayya.serve import create_app, resolve_api_key
     from papayya.serve._http import listener, loopback  # These need the `serve` extra.
 

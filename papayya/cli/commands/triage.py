@@ -25,7 +25,7 @@ _SHOWN_HELP = "Only the items that `papayya triage` showed beside this mark."
 Target = Annotated[str, Argument(metavar="ID", help="An item, or a problem as `papayya triage` names it.")]
 Shown = Annotated[str | None, Option(metavar="MARK", help=_SHOWN_HELP)]
 Budget = Annotated[float | None, arguments.budget_option("The new budget of what is paused by one.")]
-Kind = Annotated[str, Option(help="all, dlq (failed or degraded), quarantine, paused or approval.")]
+Kind = Annotated[str, Option(help="all, dlq (failed or degraded), quarantine, paused, approval or question.")]
 Reason = Annotated[str, Option(help="Why it is held.")]
 
 

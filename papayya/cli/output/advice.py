@@ -101,9 +101,10 @@ def remedy(problem: Problem, only_run: str | None, tenant: str | None) -> str:
         return "Run the same command or code again to continue." if run else f"{who_continues(row.offered)}."
     if row.status == ItemStatus.QUARANTINE:
         return f"To release: {retry}   To discard: {dismiss}"
-    if row.fence == Fence.APPROVAL:
+    if row.fence in (Fence.APPROVAL, Fence.QUESTION):
+        what = "call" if row.fence == Fence.APPROVAL else "question"
         others = f"   The others: papayya triage list {target}" if cluster.tally.items > 1 else ""
-        return f"To see the call and answer it: papayya status {short(row.id)}{others}"
+        return f"To see the {what} and answer it: papayya status {short(row.id)}{others}"
     if row.status == ItemStatus.PAUSED:
         if problem.paused_run is not None:
             return resume_advice(problem.paused_run)

@@ -12,7 +12,7 @@ from papayya.cli.output import advice, status_text
 from papayya.cli.output.terminal import print_json, say
 from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client.operator_client import OperatorClient
-from papayya.durable._records.client_records import RunRecord
+from papayya.durable._records.record_types import RunRecord
 
 _REDRAW_SECONDS = 1
 

@@ -6,9 +6,10 @@ from papayya._statuses import FINISHED, RUN_FINISHED, ItemStatus, RunStatus
 from papayya._util.display_text import dollars, printable
 from papayya.cli.output import advice
 from papayya.cli.output.terminal import brief, moment, print_heading, print_json, print_table, say, shown_cost
+from papayya.client._queries.typed_answers import hint_for
 from papayya.client.ledger_values import RunSummary
 from papayya.client.operator_client import OperatorClient
-from papayya.durable._records.client_records import ItemRecord
+from papayya.durable._records.record_types import ItemRecord
 
 _PROBLEMS_SHOWN = 5
 _TENANTS_SHOWN = 10
@@ -34,6 +35,11 @@ def show_item(client: OperatorClient, id: str, json: bool) -> None:
         print_json({**record, "url": url})
         return
     print_item(record)
+    if children := client.displays.child_runs(record["id"]):
+        say()
+    for each in children:
+        counts = ", ".join(f"{count:,} {status}" for status, count in each.counts.items())
+        say(f"Children of {each.run.agent}: {counts or 'none'} (papayya status {advice.short(each.run.id)})")
     if record["status"] not in FINISHED:
         for decision in client.items.decisions(record["id"])[-1:]:
             if decision["refusal"]:
@@ -93,6 +99,7 @@ def print_item(record: ItemRecord, *, with_values: bool = True, stderr: bool = F
         "item_id": record["item_id"],
         "agent": record["agent"] + ("" if version in (None, "unknown") else f" (version {version})"),
         "run": record["group_id"] if record["group_id"] != record["id"] else None,
+        "parent": record["parent_id"],
         "tenant": record["partition_key"],
         "status": record["status"],
         "superseded": "its row has since been edited or removed" if record["superseded"] else None,
@@ -109,6 +116,23 @@ def print_item(record: ItemRecord, *, with_values: bool = True, stderr: bool = F
     }
     print_table([(name, value) for name, value in lines.items() if value], stderr=stderr)
     print_interruptions(record, stderr=stderr)
+    _print_waits(record, stderr=stderr)
+
+
+def _print_waits(record: ItemRecord, *, stderr: bool) -> None:
+    """Print each question and each event that the item waits for, with the command that answers it."""
+    id = advice.short(record["id"])
+    for wait in record["waits"]:
+        expiry = f", until {moment(wait['expires_at'])}" if wait["expires_at"] else ""
+        say(stderr=stderr)
+        if wait["question"] is None:
+            print_heading(f"{record['agent']} waits for the event {wait['name']!r}{expiry}:", stderr=stderr)
+            say(f"  papayya send {id} {advice.last_word(wait['name'])} DATA", stderr=stderr)
+        else:
+            print_heading(f"{record['agent']} asks{expiry}:", stderr=stderr)
+            say(f"  {printable(wait['question'], _ARGUMENTS_SHOWN)}", stderr=stderr)
+            command = f"papayya answer {id} --question {wait['id']} ANSWER"
+            say(f"  {command}   (it takes {printable(hint_for(wait['schema']), 200)})", stderr=stderr)
 
 
 def print_interruptions(record: ItemRecord, *, stderr: bool = False) -> None:

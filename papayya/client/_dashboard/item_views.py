@@ -6,14 +6,16 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from papayya._ledger.reports import summaries
 from papayya._ledger.rows import approval_rows, item_rows, step_rows
 from papayya._statuses import Outcome
-from papayya.client._dashboard.inbox_views import OpenCall, open_calls
+from papayya.client._dashboard.inbox_views import OpenCall, OpenQuestion, open_calls, open_questions
 from papayya.client._dashboard.pagination import Page
 from papayya.client.resources.base import Resource
 from papayya.durable._records import ledger_rows
 from papayya.durable._records.call_notes import call_notes
-from papayya.durable._records.client_records import StepRecord, step_record
+from papayya.durable._records.client_records import step_record
+from papayya.durable._records.record_types import StepRecord
 from papayya.durable._records.transcript import RequestMessage, conversation_of
 from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.errors import NotFound, UnknownItem
@@ -45,6 +47,8 @@ class ItemDetail:
     """It is `None` for an item that was started with Temporal's tools, until a worker takes it."""
     calls: list[OpenCall]
     traces: list[str]
+    questions: list[OpenQuestion]
+    child_runs: list[summaries.RunSummary]
 
 
 class ItemViews(Resource):
@@ -53,7 +57,10 @@ class ItemViews(Resource):
     async def detail(self, id: str) -> ItemDetail:
         """What the item's page shows besides its public record and its steps."""
         row, calls = await self._read(item_rows.get, id), await self._read(open_calls, [id])
-        return ItemDetail(row, calls, await self._read(trace_store.ids_of_item, id))
+        traces = await self._read(trace_store.ids_of_item, id)
+        questions = await self._read(open_questions, [row] if row else [])
+        children = await self._read(summaries.of_children, id) if row and row.child_run else []
+        return ItemDetail(row, calls, traces, questions, children)
 
     async def steps(self, id: str, after: int, size: int) -> Page[TimelineStep]:
         """A page of the item's steps that ended after a position, in order."""

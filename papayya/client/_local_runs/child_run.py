@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from papayya._ledger.commands import children
 from papayya._ledger.ownership import hosts
@@ -15,7 +15,7 @@ from papayya._ledger.rows import item_rows, map_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import digests, identities, values
-from papayya._statuses import FINISHED, PARKED, ItemStatus
+from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.display_text import counted
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.local_run import LocalRun
@@ -33,13 +33,14 @@ from papayya.durable._waits.parking import wait_until
 from papayya.durable.active_context import Frame
 from papayya.durable.agent_spec import AgentSpec, CallStyle
 from papayya.durable.decorators import mark_degraded
-from papayya.errors import ItemCancelled, NonRetriable, SetupError, WorkloadPaused
+from papayya.errors import ItemCancelled, NonRetriable, SetupError
 from papayya.workflows.messages import agent_queue
 
 _PAGE_ITEMS = 500
 _PAGE_CHARACTERS = 8 * 2**20
 _END = f"{RESERVED_PREFIX}children"
 
+T = TypeVar("T")
 Identify = Callable[[Iterable[Any], bool], Iterator[Element]]
 """Identifies the given elements. Its second argument says whether earlier attempts left any children."""
 
@@ -108,7 +109,9 @@ class ChildRun(LocalRun):
         assert entry is not None
         return key, _END + entry.label.rpartition(entries.MAP)[2]
 
-    async def _record_end(self, label: str, outcome: list[Any] | Raised, waiter: Waiter) -> list[Any] | Raised:
+    async def _record_end(
+        self, label: str, outcome: list[Any] | Raised, waiter: Waiter
+    ) -> list[Any] | Raised:
         rows = await self._children(waiter)
         self._parent.count_map(self.id, sum(row.cost_nanos for row in rows))
         rows = [row for row in rows if not row.superseded]
@@ -118,7 +121,9 @@ class ChildRun(LocalRun):
             if isinstance(outcome, Raised):
                 raise outcome.error
             if bad:
-                mark_degraded(f"{len(bad)} of {len(rows)} children of {agent} did not work: {bad[0].full_reason}")
+                mark_degraded(
+                    f"{len(bad)} of {len(rows)} children of {agent} did not work: {bad[0].full_reason}"
+                )
             return {"run_id": self.id, "children": len(rows), "not_ok": len(bad)}
 
         step = Step(label=label, fn=conclude, key=self.id, inline=True, internal=True, retries=0)
@@ -179,7 +184,11 @@ class ChildRun(LocalRun):
         if violation is not None:
             self._parent.count_map(self.id, sum(row.cost_nanos for row in await self._children(waiter)))
             self._parent.park(violation)
-        elif self._parent.on_worker and not self._call.on_workers and all(call.repeatable for call in self._wait().enclosing):
+        elif (
+            self._parent.on_worker
+            and not self._call.on_workers
+            and all(call.repeatable for call in self._wait().enclosing)
+        ):
             if not is_refused:  # A child has paused by itself, and a person has to act on that child.
                 await self._wait_for_children(waiter)
             # The elements have been read, so only a new attempt can go over them again.
@@ -198,7 +207,9 @@ class ChildRun(LocalRun):
             results = {row.id: self._result_of(row, stored) for row, stored in found if _has_ended(row)}
             results |= own_results
             ordered = [results.get(id) for id in self._keys]
-            if not self._call.keeps_going and (failed := [each for each in ordered if isinstance(each, Raised)]):
+            if not self._call.keeps_going and (
+                failed := [each for each in ordered if isinstance(each, Raised)]
+            ):
                 raise failed[0].error
             if len(results) == len(self._keys):
                 return [each.error if isinstance(each, Raised) else each for each in ordered]
@@ -280,7 +291,7 @@ class ChildRun(LocalRun):
     async def _children(self, waiter: Waiter) -> list[ItemRow]:
         return (await self._read(functools.partial(item_rows.search, run_id=self.id), waiter))[::-1]
 
-    async def _read(self, operation: Callable[..., Any], waiter: Waiter, *args: Any) -> Any:
+    async def _read(self, operation: Callable[..., T], waiter: Waiter, *args: Any) -> T:
         self._ledger = self._ledger or await self._connections.call(self._connections.ledger(), waiter)
         return await waiter.result(self._ledger.read_with_retry(operation, *args))
 

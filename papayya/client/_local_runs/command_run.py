@@ -16,7 +16,8 @@ from papayya._serialization.digests import fingerprint
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.client._queries import item_results
 from papayya.client._queries.run_facts import find_run
-from papayya.durable._records.client_records import ItemRecord, item_record
+from papayya.durable._records.client_records import item_record
+from papayya.durable._records.record_types import ItemRecord
 from papayya.durable.agent_spec import AgentSpec
 from papayya.worker.connections import Connections
 

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from papayya._settings import has_webhook
 from papayya._fences import to_nanos
 from papayya._ledger.commands import replays, run_notifications
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
@@ -18,6 +17,7 @@ from papayya._ledger.reports import triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
+from papayya._settings import has_webhook
 from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
 from papayya._util.threads import in_thread, resolve

@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence, S
 from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-from papayya.client._local_runs.child_run import ChildRun
 from papayya._serialization import arrays
 from papayya._util.introspection import name_of
 from papayya._util.options import Concurrency, MustBe, check_options
+from papayya.client._local_runs.child_run import ChildRun
 from papayya.client._local_runs.element_ids import Element, KeyOf
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.durable import active_context

@@ -57,6 +57,9 @@ class Displays:
         """Return the ids of a run's items, oldest first."""
         return [row.id for row in reversed(self._read(item_rows.search, run_id=run_id))]
 
+    def child_runs(self, item: str) -> list[summaries.RunSummary]:
+        return self._read(summaries.of_children, item)
+
     def is_for_workers(self, item: str) -> bool:
         """Whether a worker could continue the item, which needs its call to have been stored."""
         row = self._read(item_rows.get, item)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.service import RPCError
 
-from papayya._fences import Fence
 from papayya._control.workflow_client import is_open
+from papayya._fences import Fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow

@@ -47,10 +47,11 @@ class Targets:
         return triage.kind_of(self.example)
 
     def refuse_approvals(self) -> None:
-        """A tool call has to be approved or rejected. Retrying its item would not answer it."""
-        if self.kind == "approval":
+        """A tool call has to be decided, and a question answered. Retrying its item would do neither."""
+        if self.kind in ("approval", "question"):
             example = shlex.quote(self.example.id)
-            raise WrongState(f"That waits for an approval. To answer it: papayya status {example}")
+            what = "approval" if self.kind == "approval" else "answer"
+            raise WrongState(f"That waits for an {what}. To answer it: papayya status {example}")
 
     def replay_requests(self, *, fresh: bool) -> list[ReplayRequest]:
         """A run's finished items are replayed together, so that its cap applies. Others go one by one."""

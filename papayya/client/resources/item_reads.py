@@ -9,14 +9,14 @@ from typing import Any, NotRequired, TypedDict
 
 from papayya._ledger.commands import decisions
 from papayya._ledger.reports import triage
-from papayya._ledger.rows import approval_rows, item_rows, step_rows
+from papayya._ledger.rows import approval_rows, item_rows, map_rows, step_rows, wait_rows
 from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.options import CountOrZero, check_value
 from papayya.client._queries import item_reader
 from papayya.client.resources.base import Resource, as_bad_request, check_choice
 from papayya.durable._records import client_records, entries, ledger_rows
-from papayya.durable._records.client_records import DecisionRecord, ItemRecord, StepRecord, TriageRow
+from papayya.durable._records.record_types import DecisionRecord, ItemRecord, StepRecord, TriageRow
 from papayya.errors import BadArgument
 
 _POLL_SECONDS = 0.1
@@ -65,6 +65,7 @@ class AsyncItemReads(Resource):
         item_id: str | None = None,
         item_id_prefix: str | None = None,
         status: str | None = None,
+        parent_id: str | None = None,
         limit: int | None = None,
         after: str | None = None,
     ) -> builtins.list[ItemRecord]:
@@ -77,6 +78,7 @@ class AsyncItemReads(Resource):
             item_id: Only the items that were given this key.
             item_id_prefix: Only the items whose key starts with this text.
             status: `queued`, `running`, `paused`, `quarantine`, `completed`, `failed` or `cancelled`.
+            parent_id: Only the children of the item with this id.
             limit: The most records to return. By default there is no limit.
             after: For the next page, the `id` of the last record of the page before.
 
@@ -93,6 +95,7 @@ class AsyncItemReads(Resource):
             partition_key=partition_key,
             item_id=None if item_id is None else str(item_id),
             item_id_prefix=item_id_prefix,
+            where=None if parent_id is None else map_rows.is_child_of(parent_id),
             statuses=[status] if status else [],
             before=None if after is None else (await self._row(after)).number,
             limit=limit,
@@ -214,8 +217,9 @@ class AsyncItemReads(Resource):
         records = []
         for each in readings:
             pending = await self._read(approval_rows.pending, each.row.id) if each.row.approvals else ()
+            waits = await self._read(wait_rows.pending, each.row.id) if each.row.waits else ()
             values = found.get(each.row.id, item_rows.ItemValues())
-            records.append(client_records.item_record(each.row, values, each.waiting, pending))
+            records.append(client_records.item_record(each.row, values, each.waiting, pending, waits))
         return records
 
 

@@ -1,4 +1,4 @@
-"""`client.items`: submits single items and acts on them. Its reads are in `item_reads`."""
+"""`client.items`: submits single items and acts on them. The rest is in `item_reads` and `item_events`."""
 
 import json
 from typing import Any, TypedDict
@@ -17,11 +17,12 @@ from papayya._util.options import Count, check_url, check_value
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.replay_runs import close_source
 from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
-from papayya.client.resources.item_reads import AsyncItemReads
+from papayya.client.resources.item_events import AsyncItemEvents
 from papayya.client.submission import new_item
 from papayya.durable._records import entries, ledger_rows
 from papayya.durable._records.call_notes import call_notes
-from papayya.durable._records.client_records import ItemRecord, item_record
+from papayya.durable._records.client_records import item_record
+from papayya.durable._records.record_types import ItemRecord
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import BadArgument, ItemWorked, SetupError, WrongState
 from papayya.workflows.signals import read_ruling
@@ -45,7 +46,7 @@ class Replayed(TypedDict):
     """How many steps the new item will reuse, if today's code makes the same calls."""
 
 
-class AsyncItems(AsyncItemReads):
+class AsyncItems(AsyncItemEvents):
     """Submits single items, reads them and acts on them. Its methods are those of `client.items`."""
 
     async def create(
@@ -61,6 +62,7 @@ class AsyncItems(AsyncItemReads):
         parent_run_id: str | None = None,
         partition_key: str | None = None,
         metadata: dict[str, Any] | None = None,
+        stream: bool = False,
     ) -> ItemRecord:
         """Submit an item to the workers that have this agent, and return its record without waiting.
 
@@ -77,6 +79,7 @@ class AsyncItems(AsyncItemReads):
             parent_run_id: The id of the item's parent. It defaults to that of the active item or its run.
             partition_key: The tenant that the item belongs to.
             metadata: Values of your own, which are kept in the record.
+            stream: Have an `Agent` ask its model to stream, so that `events` gives each token as it comes.
 
         Raises:
             PapayyaAPIError: 400 for a bad argument, or an input that cannot be stored.
@@ -97,12 +100,13 @@ class AsyncItems(AsyncItemReads):
                 max_steps=max_steps,
                 budget_nanos=to_nanos("budget_cents", budget_cents, per_dollar=100),
                 callback_url=callback_url,
+                streams=bool(stream),
             )
         await self._call(self._submit(row, text, previews.preview(tree, "input")))
         return item_record(row, item_rows.ItemValues(input=text))
 
     async def cancel(self, run_id: str) -> ItemRecord:
-        """Stop an unfinished item.
+        """Stop an unfinished item, and its children.
 
         Its async steps are interrupted. A sync step in flight runs to its end and is recorded.
 
@@ -214,6 +218,8 @@ class AsyncItems(AsyncItemReads):
         The new item reuses the `ok` steps before the first step that was not `ok`. Every later step runs
         again, side effects included. A quarantined item can be replayed too, which discards it.
 
+        A child is replayed through its parent, whose replay is returned. That keeps the children that worked.
+
         Args:
             run_id: The id of the item to replay.
             from_step: The first step to run again: its label, or its position from 1.
@@ -239,7 +245,12 @@ class AsyncItems(AsyncItemReads):
             await self._call(close_source(workflows, source))
         except SetupError as error:
             logger.warning("Replay %s is stored, and a worker will start it once it can. %s", row.id, error)
-        return Replayed(run_id=row.id, replayed_from=source.id, status=str(row.status), reused_steps=reused)
+        return Replayed(
+            run_id=row.id,
+            replayed_from=row.replayed_from or source.id,
+            status=str(row.status),
+            reused_steps=reused,
+        )
 
     async def _answer_call(self, key: str, action: Action, fields: dict[str, Any]) -> ItemRecord:
         with as_bad_request(f"Cannot {action}: "):
@@ -296,6 +307,9 @@ class Items(Blocking):
     list = blocking(AsyncItems.list)
     steps = blocking(AsyncItems.steps)
     stream = blocking_iterator(AsyncItems.stream)
+    events = blocking_iterator(AsyncItems.events)
+    send = blocking(AsyncItems.send)
+    answer = blocking(AsyncItems.answer)
     wait = blocking(AsyncItems.wait)
     cancel = blocking(AsyncItems.cancel)
     resume = blocking(AsyncItems.resume)

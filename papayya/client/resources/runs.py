@@ -29,7 +29,8 @@ from papayya.client.resources import base
 from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.run_submitter import RunSubmitter
-from papayya.durable._records.client_records import RunRecord, run_record
+from papayya.durable._records.client_records import run_record
+from papayya.durable._records.record_types import RunRecord
 from papayya.durable.item_creation import check_id
 from papayya.durable.types import DurableRunConfig
 from papayya.errors import BadArgument, SetupError, WrongState

@@ -18,7 +18,8 @@ from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.run_submitter import RunSubmitter
 from papayya.client.resources.runs import AsyncRuns
-from papayya.durable._records.client_records import ClusterRecord, TriageRow, cluster_record, triage_row
+from papayya.durable._records.client_records import cluster_record, triage_row
+from papayya.durable._records.record_types import ClusterRecord, TriageRow
 from papayya.errors import BadArgument, CallsNotStored, PapayyaAPIError, WrongState
 
 MAX_PAGE = 200
@@ -68,7 +69,7 @@ class AsyncTriage(base.Resource):
         Args:
             partition_key: Only this tenant's items.
             tenant: Another name for `partition_key`.
-            kind: `all`, `dlq` (failed or degraded), `quarantine`, `paused` or `approval`.
+            kind: `all`, `dlq` (failed or degraded), `quarantine`, `paused`, `approval` or `question`.
             cursor: The `next_cursor` of the page before.
             limit: The size of the page, up to 200. With 0, the items are only counted.
             agent: Only this agent's items.

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
-from papayya.durable._attempt.open_waits import OpenWaits
 from papayya._fences import Fence, FenceInputs, FenceViolation, find_violation
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
@@ -20,6 +19,7 @@ from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._attempt.attempt_fences import AttemptFences
 from papayya.durable._attempt.backend import AttemptStatus, Backend, Ending, OpenedItem
 from papayya.durable._attempt.open_calls import OpenCalls
+from papayya.durable._attempt.open_waits import OpenWaits
 from papayya.durable._matching.call_arguments import Arguments
 from papayya.durable._matching.finish_order import FinishOrder
 from papayya.durable._matching.matcher import Match, StepMatcher

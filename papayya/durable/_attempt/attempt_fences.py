@@ -156,7 +156,9 @@ class AttemptFences:
                 return
             # Waits, and an agent's steps other than its model calls, neither extend nor end a streak.
             is_in_agent = notes.group or notes.as_tool
-            is_neutral = notes.label in (entries.SLEEP, entries.WAIT, entries.MAP) or (is_in_agent and entry.kind != "llm")
+            is_neutral = notes.label in (entries.SLEEP, entries.WAIT, entries.MAP) or (
+                is_in_agent and entry.kind != "llm"
+            )
             if entries.can_serve(entry) and self._log.latest[entry.label] is entry and not is_neutral:
                 if entries.counted_outcome(entry) == Outcome.OK:
                     return

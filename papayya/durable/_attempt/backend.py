@@ -7,16 +7,16 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import sqlalchemy as sa
 
-from papayya._ledger.ownership.leases import Lease
-from papayya._ledger.rows.item_rows import ItemRow
-from papayya.durable._waits.item_stream import ItemStream
 from papayya._fences import FenceViolation
 from papayya._ledger.limits.run_budget import Bill
+from papayya._ledger.ownership.leases import Lease
 from papayya._ledger.rows.approval_rows import Approval
+from papayya._ledger.rows.item_rows import ItemRow
 from papayya._serialization import values
 from papayya._statuses import PARKED, RAN_TO_END, ItemStatus, Label
 from papayya.durable._records.failures import Failure
 from papayya.durable._steps.step_call import Call, Hold
+from papayya.durable._waits.item_stream import ItemStream
 from papayya.durable.types import RunCheckpoint, TaskEntry
 from papayya.errors import EncodingError, ItemBusy, ItemCancelled, Suspended, WorkloadPaused
 
@@ -131,13 +131,16 @@ class LedgerLink(Protocol):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Future[T]:
-        """Run a ledger operation under the attempt's lease, and tell the workflow of the row that it returns."""
+        """Run a ledger operation under the attempt's lease, and report the row that it returns."""
 
     def start_workflows(self, rows: Sequence[ItemRow]) -> Future[None]:
         """Start the workflows of these children, or tell them what the ledger says."""
 
     def stream(self) -> Future[ItemStream]:
         """The item's stream, with what earlier attempts wrote to it."""
+
+    def flush_stream(self) -> Future[None]:
+        """Resolved once the ledger has all that has been written to the stream so far."""
 
 
 class Backend(Protocol):

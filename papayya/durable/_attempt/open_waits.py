@@ -1,6 +1,5 @@
 """Tracks what the body of an attempt is waiting for, and what else it has under way."""
 
-from typing import Any
 import asyncio
 import contextlib
 import threading
@@ -8,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from papayya._fences import Fence
 from papayya._util.threads import resolve

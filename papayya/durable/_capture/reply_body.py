@@ -28,6 +28,7 @@ class ReplyBody:
         self._has_ended = False
         self.is_done = False
         """The stream has said that nothing more will come."""
+        self._texts_taken = 0
 
     @property
     def content(self) -> bytes:
@@ -64,6 +65,16 @@ class ReplyBody:
         """Return what has not been passed on yet."""
         rest, self._passed = bytes(self._shown[self._passed :]), len(self._shown)
         return rest
+
+    def take_text(self) -> str:
+        """Return the text that a stream has added to the reply since this was last called."""
+        texts = list(map(self._protocol.new_text, self._events[self._texts_taken :]))
+        self._texts_taken = len(self._events)
+        return "".join(text for text in texts if isinstance(text, str))
+
+    @property
+    def is_stream(self) -> bool:
+        return self._splitter is not None
 
     def _add(self, event: event_stream.Event) -> None:
         data = event.data

@@ -10,6 +10,7 @@ from papayya._util.threads import post
 from papayya.durable._capture.delivery import Delivery
 from papayya.durable._capture.http_call import Head, HttpCall
 from papayya.durable._capture.reply_body import ReplyBody
+from papayya.durable._capture.token_relay import TokenRelay
 from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._metering.exchange import Exchange, RawReply
 from papayya.durable._records.step_usage import Charge
@@ -60,7 +61,8 @@ class Transfer:
         exchange = await meter.begin_request(call.request, call.fingerprint, waiter)
         try:
             # papayya's own models ask for usage themselves, unless the server has refused that.
-            await self._receive(waiter, ask_for_usage=meter.step.captured or not meter.step.is_visible)
+            ask_for_usage = meter.step.captured or not meter.step.is_visible
+            await self._receive(waiter, TokenRelay(meter, waiter), ask_for_usage=ask_for_usage)
         except BaseException as error:
             # A caller that has read enough may close its whole client, which breaks the connection.
             if not (self._delivery.is_closed and self._body and isinstance(error, Exception)):
@@ -82,7 +84,7 @@ class Transfer:
     def _is_ok(self) -> bool:
         return self._head is not None and 200 <= self._head.status < 300
 
-    async def _receive(self, waiter: Waiter, *, ask_for_usage: bool) -> None:
+    async def _receive(self, waiter: Waiter, relay: TokenRelay, *, ask_for_usage: bool) -> None:
         call, delivery = self._call, self._delivery
         self._head = head = await call.send(ask_for_usage=ask_for_usage)
         self._body = body = ReplyBody(
@@ -93,6 +95,9 @@ class Transfer:
                 self._has_read_all = (chunk := await call.read()) is None
                 if chunk and (passed := body.feed(chunk)):
                     delivery.put(head, passed)
+                if body.is_stream and relay.is_wanted:
+                    await relay.add(body.take_text())
+        await relay.finish()
 
     @contextlib.asynccontextmanager
     async def _until_closed(self) -> AsyncIterator[None]:

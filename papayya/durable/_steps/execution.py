@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from papayya.durable._attempt.active_clock import ActiveClock
 from papayya._redaction import credentials
 from papayya._serialization import framework_objects, previews
 from papayya._statuses import Outcome
@@ -18,6 +17,7 @@ from papayya._util.introspection import is_async
 from papayya._util.log import logger
 from papayya._util.threads import post, set_within
 from papayya.durable import active_context
+from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._attempt.backend import Retry
 from papayya.durable._attempt.body_runner import pause_for
 from papayya.durable._matching.call_arguments import Arguments
@@ -33,7 +33,14 @@ from papayya.durable._steps.retry_policy import retry_delay
 from papayya.durable._steps.step_call import Call, Scope, Step, is_own_timer
 from papayya.durable._steps.waiter import Raised, Waiter
 from papayya.durable.types import TaskEntry
-from papayya.errors import EncodingError, NonRetriable, PapayyaError, RunaError, ServiceUnavailable, WaitExpired
+from papayya.errors import (
+    EncodingError,
+    NonRetriable,
+    PapayyaError,
+    RunaError,
+    ServiceUnavailable,
+    WaitExpired,
+)
 from papayya.models import provider_errors
 from papayya.models._protocols.readings import Reply
 
@@ -185,7 +192,9 @@ class Execution:
 
         def check_timeout(seconds: float) -> None:
             nonlocal timer
-            if (left := seconds - elapsed()) > 0:  # The step has spent some of the time waiting, as for its cap.
+            if (
+                left := seconds - elapsed()
+            ) > 0:  # The step has spent some of the time waiting, as for its cap.
                 timer = loop.call_later(max(left, 0.01), check_timeout, seconds)
             else:
                 expire()

@@ -1,8 +1,8 @@
 """A step's definition, one call of it, and the scope that calls are numbered in."""
 
-import contextvars
 import asyncio
 import collections
+import contextvars
 import enum
 import functools
 import inspect
@@ -15,10 +15,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from papayya.durable._attempt.active_clock import ActiveClock
 from papayya._serialization import values
 from papayya._util.introspection import hints_of, is_async, signature_of
 from papayya._util.threads import running_loop
+from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._outcomes.inspectors import Verdict
 from papayya.durable._records.call_notes import Awaited, CallNotes
 from papayya.durable.item_limits import NestedAgent

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from papayya.durable._waits.step_approvals import StepArguments, approved, refuse_outside_item
 from papayya._serialization import values
 from papayya._util.introspection import is_async, name_of
 from papayya._util.threads import running_loop
@@ -19,6 +18,7 @@ from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps.execution import REFUSED, Execution
 from papayya.durable._steps.step_call import STEP_MARK, Call, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
+from papayya.durable._waits.step_approvals import StepArguments, approved, refuse_outside_item
 from papayya.durable.types import TaskEntry
 
 
@@ -91,7 +91,9 @@ async def execute_for_entry(
             refusal = await check_repeat(call, attempt.matcher.side_effects, order, attempt.calls, waiter)
         if refusal is not None:
             attempt.stop(refusal)
-        fns: list[Callable[[], Any]] = [functools.partial(fn, *args, **kwargs) for fn in (step.fn, *step.fallbacks)]
+        fns: list[Callable[[], Any]] = [
+            functools.partial(fn, *args, **kwargs) for fn in (step.fn, *step.fallbacks)
+        ]
         if step.needs_approval and refusal is None:
             is_asking = True
             bind = await approved(attempt, call, StepArguments(step, args, kwargs), waiter)

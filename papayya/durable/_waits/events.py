@@ -1,5 +1,6 @@
 """`wait_for`, which waits for an event, or for a person's answer to a question."""
 
+import builtins
 import json
 from functools import partial
 from typing import Any, TypeVar, overload
@@ -28,15 +29,14 @@ from papayya.durable._waits.timers import MAX_SECONDS
 from papayya.errors import CannotWait, WaitExpired
 
 T = TypeVar("T")
-_Type = type
 
 
 class _WaitFor:
     """Wait for an event that someone sends to this item, and return its data.
 
-    In async code, use `await papayya.wait_for.aio(...)`. It works in a body, a step or a tool. On a worker the
-    item parks meanwhile, as it does for `sleep`. An event that was sent earlier is returned at once. Events of
-    one name are returned in the order that they were sent, each to one wait.
+    In async code, use `await papayya.wait_for.aio(...)`. It works in a body, a step or a tool. On a worker
+    the item parks meanwhile, as it does for `sleep`. An event that was sent earlier is returned at once.
+    Events of one name are returned in the order that they were sent, each to one wait.
 
     Args:
         name: The event's name, of up to 200 characters.
@@ -56,17 +56,29 @@ class _WaitFor:
     """
 
     @overload
-    def __call__(self, name: str, timeout: float | None = None, *, type: _Type[T], question: str | None = None) -> T: ...
+    def __call__(
+        self, name: str, timeout: float | None = None, *, type: builtins.type[T], question: str | None = None
+    ) -> T: ...
     @overload
-    def __call__(self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None) -> Any: ...
-    def __call__(self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None) -> Any:
+    def __call__(
+        self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None
+    ) -> Any: ...
+    def __call__(
+        self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None
+    ) -> Any:
         return run_sync(_Awaited(name, timeout, type, question).result)
 
     @overload
-    async def aio(self, name: str, timeout: float | None = None, *, type: _Type[T], question: str | None = None) -> T: ...
+    async def aio(
+        self, name: str, timeout: float | None = None, *, type: builtins.type[T], question: str | None = None
+    ) -> T: ...
     @overload
-    async def aio(self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None) -> Any: ...
-    async def aio(self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None) -> Any:
+    async def aio(
+        self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None
+    ) -> Any: ...
+    async def aio(
+        self, name: str, timeout: float | None = None, type: Any = None, *, question: str | None = None
+    ) -> Any:
         """Wait for an event without blocking the event loop."""
         return await run_async(_Awaited(name, timeout, type, question).result)
 
@@ -150,7 +162,8 @@ class _Awaited:
                 wait.deadline, wait.reason = deadline, f"{wait.reason}, until {timestamp(deadline)[:19]}Z"
             if not is_logged:
                 is_logged = True
-                logger.warning("Item %s is %s. To send it: papayya send %s NAME DATA", attempt.id, wait.reason, attempt.id)
+                how = "answer %s ANSWER" if self._question else "send %s NAME DATA"
+                logger.warning(f"Item %s is %s. To go on: papayya {how}", attempt.id, wait.reason, attempt.id)
             return None
 
         standing = await wait_until(attempt, wait, look_up, waiter)
@@ -191,8 +204,8 @@ class _Awaited:
         """Without a ledger nobody can send an event, except for those that a test has given `offline`."""
         if (scripted := _runtime.current().services.events) is None:
             raise CannotWait(
-                f"Nobody can send the event {self._name!r} to an item on a checkpoint store. Leave out store= "
-                "to run it on Temporal, or in a test use papayya.testing.offline(events=...)."
+                f"Nobody can send the event {self._name!r} to an item on a checkpoint store. Leave out "
+                "store= to run it on Temporal, or in a test use papayya.testing.offline(events=...)."
             )
         if queue := scripted.get(self._name):
             return json.loads(queue.pop(0))

@@ -5,8 +5,8 @@ back to the same wait, which is then over. A step that encloses the wait starts 
 may not be repeated waits in place.
 """
 
-import contextlib
 import asyncio
+import contextlib
 import dataclasses
 import math
 import time
@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from papayya._ledger.commands import waits as ledger_waits
 from papayya._fences import Fence, FenceViolation
+from papayya._ledger.commands import waits as ledger_waits
 from papayya._statuses import ItemStatus
 from papayya._util.threads import running_loop, set_within
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -54,7 +54,10 @@ async def wait_until(
             if (answer := await look_up()) is not None:
                 return answer
             clocks = [call.clock for call in wait.enclosing if call.clock and wait.id is not None]
-            for pause in (set_within(is_own_timer, True), *(each.paused() for each in (attempt.clock, *clocks))):
+            for pause in (
+                set_within(is_own_timer, True),
+                *(each.paused() for each in (attempt.clock, *clocks)),
+            ):
                 pauses.enter_context(pause)
             wait.is_shown = True
             _show(attempt)
@@ -81,15 +84,21 @@ async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> N
     while True:
         wait.woken = Future()
         if _must_unwind(attempt, wait):
-            await attempt.calls.halt(Scope(wait.call) if wait.call and wait.call.running else wait.scope, waiter)
+            await attempt.calls.halt(
+                Scope(wait.call) if wait.call and wait.call.running else wait.scope, waiter
+            )
         if wait.has_news or (left := due - time.time()) <= 0:
             return
         if may_park := attempt.ending is None and _may_park(attempt, wait):
             waits, activity = attempt.waits.snapshot(), attempt.waits.activity
             is_idle = _may_all_park(attempt, waits) and idleness.is_idle(attempt, waits)
             # A sync wait on an event loop keeps everything else on that loop from moving anyway.
-            if waiter.blocks_loop or (is_idle and (idle_at == activity or idleness.is_plainly_idle(attempt, waits))):
-                attempt.stop(_ending(waits), now=waiter.blocks_loop and attempt.has_async_step_on(waiter.thread))
+            if waiter.blocks_loop or (
+                is_idle and (idle_at == activity or idleness.is_plainly_idle(attempt, waits))
+            ):
+                attempt.stop(
+                    _ending(waits), now=waiter.blocks_loop and attempt.has_async_step_on(waiter.thread)
+                )
                 continue
             idle_at = activity if is_idle else None
             pause = _SETTLE_SECONDS if is_idle else min(pause * 1.2, _MAX_PAUSE_SECONDS)
@@ -115,7 +124,11 @@ def _may_park(attempt: ItemAttempt, wait: OpenWait) -> bool:
 def _may_all_park(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
     has_approval = any(each.fence == Fence.APPROVAL for each in waits)
     return not any(
-        each.has_news or each.is_looking or _is_pinned(each) or (not has_approval and not _may_park(attempt, each)) for each in waits
+        each.has_news
+        or each.is_looking
+        or _is_pinned(each)
+        or (not has_approval and not _may_park(attempt, each))
+        for each in waits
     )
 
 
@@ -149,7 +162,9 @@ def _ending(waits: Sequence[OpenWait]) -> Ending:
     sleeps = (wait.deadline for wait in waits if wait.id is None and wait.deadline is not None)
     violation, wake_at = FenceViolation(fence, reason), min(sleeps, default=None)
     if fence == Fence.WAIT:
-        return Ending(status=AttemptStatus.WAITING, reason=reason, violation=violation, wake_at=wake_at, waits=ids)
+        return Ending(
+            status=AttemptStatus.WAITING, reason=reason, violation=violation, wake_at=wake_at, waits=ids
+        )
     paused = dataclasses.replace(Ending.paused_by(violation), pause_reason=fence, waits=ids)
     if fence == Fence.APPROVAL:  # A sleep beside it goes on once a person has decided.
         return paused

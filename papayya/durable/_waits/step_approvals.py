@@ -25,6 +25,9 @@ from papayya.durable._steps.waiter import Waiter
 from papayya.durable._waits.parking import wait_until
 from papayya.errors import ApprovalRejected, CannotWait
 
+Binder = Callable[[Callable[..., Any]], Callable[[], Any]]
+"""Gives a step's function, or a fallback, the arguments that it is to run with."""
+
 _GROUP = "steps"
 """In place of an agent's run. A decision for `always` covers the step's calls in the whole item."""
 
@@ -33,7 +36,9 @@ def checked_rule(step: Step) -> bool | Callable[..., Any]:
     """Check a step's `needs_approval`, and return it without any `@approval` around it."""
     rule: bool | Callable[..., Any] = getattr(step.needs_approval, "_func", step.needs_approval)
     if not (isinstance(rule, bool) or callable(rule)):
-        raise TypeError(f"Step {step.label!r}: needs_approval takes True, False, or a function of its arguments.")
+        raise TypeError(
+            f"Step {step.label!r}: needs_approval takes True, False, or a function of its arguments."
+        )
     if (timeout := step.approval_timeout) is not None and not (rule and timeout > 0):
         raise ValueError(f"Step {step.label!r}: approval_timeout takes seconds above 0, with needs_approval.")
     if rule and step.signature is None:
@@ -87,18 +92,23 @@ class StepArguments:
         return found
 
     def model(self) -> type[pydantic.BaseModel]:
-        """What an edit must fit. The fields have aliases, as a parameter may have a name that Pydantic keeps."""
+        """What an edit must fit. Fields have aliases, as Pydantic reserves some names."""
         hints, fields = hints_of(self._fn), dict[str, Any]()
         for number, name in enumerate(self.editable()):
             is_plain = self._bound.signature.parameters[name].kind.name[:4] != "VAR_"
-            fields[f"field_{number}"] = _usable(hints.get(name, Any) if is_plain else Any), pydantic.Field(alias=name)
+            fields[f"field_{number}"] = (
+                _usable(hints.get(name, Any) if is_plain else Any),
+                pydantic.Field(alias=name),
+            )
         return pydantic.create_model("Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
 
-    def edited(self, edit: str) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
+    def edited(self, edit: str) -> Binder:
         """Return what binds a function to the edited arguments. Raises `pydantic.ValidationError`."""
         given, before, bound = self.model().model_validate_json(edit), self.editable(), self._bound
         # An argument that the person left alone stays the very object that the caller gave.
-        changed = {name for name, value in json.loads(edit).items() if json.dumps(value) != json.dumps(before[name])}
+        changed = {
+            name for name, value in json.loads(edit).items() if json.dumps(value) != json.dumps(before[name])
+        }
         fields = type(given).model_fields.items()
         new = {str(field.alias): getattr(given, name) for name, field in fields if field.alias in changed}
         bound = inspect.BoundArguments(bound.signature, {**bound.arguments, **new})
@@ -125,9 +135,7 @@ async def refuse_outside_item(given: StepArguments, waiter: Waiter) -> None:
         )
 
 
-async def approved(
-    attempt: ItemAttempt, call: Call, given: StepArguments, waiter: Waiter
-) -> Callable[[Callable[..., Any]], Callable[[], Any]]:
+async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waiter: Waiter) -> Binder:
     """Wait for any approval that the call needs, and return what binds a function to its arguments.
 
     The request is not a step. Its id comes from the call's key, so each attempt finds the same decision.
@@ -154,20 +162,27 @@ async def approved(
         parameters=json.dumps(given.model().model_json_schema()),
         expires_at=step.approval_timeout and time.time() + step.approval_timeout,
     )
-    wait = OpenWait(reason=waiting_reason([request]), scope=call.scope, call=call, id=call_id, fence=Fence.APPROVAL)
+    wait = OpenWait(
+        reason=waiting_reason([request]), scope=call.scope, call=call, id=call_id, fence=Fence.APPROVAL
+    )
 
-    async def look_up() -> Callable[[Callable[..., Any]], Callable[[], Any]] | None:
-        if (found := await waiter.result(link.write(waits.check_approval, request, asks=needs_approval))) is None:
+    async def look_up() -> Binder | None:
+        if (
+            found := await waiter.result(link.write(waits.check_approval, request, asks=needs_approval))
+        ) is None:
             return given.unchanged
         wait.deadline = found.expires_at
         if found.verdict is None:
             return None
-        bind, problem = given.unchanged, None
+        bind: Binder = given.unchanged
+        problem = None
         try:
             if found.verdict == ApprovalVerdict.APPROVED and found.edit is not None:
                 bind = given.edited(found.edit)
         except pydantic.ValidationError as error:
-            problem = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+            problem = "; ".join(
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]
+            )
         if not found.taken:
             await waiter.result(attempt.backend.apply_decision(call_id, problem))
         elif problem is not None:
@@ -175,7 +190,9 @@ async def approved(
         if found.verdict == ApprovalVerdict.EXPIRED:
             raise ApprovalRejected(f"Nobody approved this call in time, so {step.label} did not run.")
         if found.verdict == ApprovalVerdict.REJECTED:
-            raise ApprovalRejected(found.message or f"A person rejected this call, so {step.label} did not run.")
+            raise ApprovalRejected(
+                found.message or f"A person rejected this call, so {step.label} did not run."
+            )
         return None if problem else bind
 
     return await wait_until(attempt, wait, look_up, waiter)

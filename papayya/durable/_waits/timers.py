@@ -29,9 +29,9 @@ class _Sleep:
     """Sleep on a durable timer, which a restart does not reset. In async code, `await sleep.aio(seconds)`.
 
     On a worker, a sleep of over five seconds parks the item, which then occupies no thread or slot, and the
-    body is resumed when the timer ends. A step or a tool that sleeps then starts again from its top. The sleep
-    waits in place instead if it is in a caller's process, in a step that is not repeatable, or beside other
-    work of the same body. Outside an item it is an ordinary sleep.
+    body is resumed when the timer ends. A step or a tool that sleeps then starts again from its top. The
+    sleep waits in place instead if it is in a caller's process, in a step that is not repeatable, or beside
+    other work of the same body. Outside an item it is an ordinary sleep.
 
     Raises:
         ValueError: `seconds` is not finite, or is more than 100 years.
@@ -62,5 +62,7 @@ async def _sleep(seconds: float, waiter: Waiter) -> Any:
         return deadline <= time.time() or None
 
     reason = f"sleeping until {timestamp(deadline)[:19]}Z" if seconds > 0 else ""
-    await wait_until(frame.attempt, OpenWait(reason=reason, scope=frame.scope, deadline=deadline), is_over, waiter)
+    await wait_until(
+        frame.attempt, OpenWait(reason=reason, scope=frame.scope, deadline=deadline), is_over, waiter
+    )
     return None

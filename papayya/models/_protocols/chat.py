@@ -125,6 +125,10 @@ def ends_reply(event: Any) -> bool:
     return any(label(choice, "finish_reason") for choice in items(event, "choices"))
 
 
+def new_text(event: Any) -> Any:
+    return None if field(event, "choices", 0, "index") else field(event, "choices", 0, "delta", "content")
+
+
 def assemble(events: Sequence[Any]) -> dict[str, Any]:
     response: dict[str, Any] = {}
     deltas: dict[int, list[Any]] = {}

@@ -48,5 +48,9 @@ def ends_reply(event: Any) -> bool:
     return False
 
 
+def new_text(event: Any) -> Any:
+    return None
+
+
 def assemble(events: Sequence[Any]) -> dict[str, Any]:
     return as_dict(field(events, -1))

@@ -97,6 +97,10 @@ def ends_reply(event: Any) -> bool:
     return is_blocked or any(label(candidate, "finishReason") for candidate in items(event, "candidates"))
 
 
+def new_text(event: Any) -> Any:
+    return read_reply(event).text
+
+
 def assemble(events: Sequence[Any]) -> dict[str, Any]:
     response: dict[str, Any] = {}
     candidates: dict[int, dict[str, Any]] = {}

@@ -90,6 +90,10 @@ def ends_reply(event: Any) -> bool:
     return label(event, "type") == "message_stop" or label(event, "delta", "stop_reason") is not None
 
 
+def new_text(event: Any) -> Any:
+    return field(event, "delta", "text")
+
+
 def assemble(events: Sequence[Any]) -> dict[str, Any]:
     message: dict[str, Any] = {}
     blocks: dict[int | None, tuple[dict[str, Any], list[Any]]] = {}

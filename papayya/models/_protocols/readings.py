@@ -140,6 +140,9 @@ class WireProtocol(Protocol):
     def ends_reply(self, event: Any) -> bool:
         """Whether this event of a stream tells its reader that the reply is over."""
 
+    def new_text(self, event: Any) -> Any:
+        """The text that an event of a stream adds to the reply, if it adds any."""
+
     def assemble(self, events: Sequence[Any]) -> dict[str, Any]:
         """The response that a stream's events add up to, as far as they go."""
 

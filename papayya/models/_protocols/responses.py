@@ -104,6 +104,10 @@ def ends_reply(event: Any) -> bool:
     return label(event, "type") in _LAST_EVENTS
 
 
+def new_text(event: Any) -> Any:
+    return field(event, "delta") if field(event, "type") == "response.output_text.delta" else None
+
+
 def assemble(events: Sequence[Any]) -> dict[str, Any]:
     response: dict[str, Any] = {}
     done: list[Any] = []

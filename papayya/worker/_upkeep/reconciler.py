@@ -1,23 +1,23 @@
 """Checks open items and runs against Temporal, which can close or lose a workflow without telling us."""
 
-import math
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from temporalio.service import RPCError
 
-from papayya._ledger.reports import waiting_work
 from papayya._control import child_workflows, operator_actions
 from papayya._control.workflow_client import WorkflowClient, is_open, stopped_from_outside
 from papayya._ledger.commands import decisions
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.ownership import eviction, hosts
+from papayya._ledger.reports import waiting_work
 from papayya._ledger.rows import approval_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN

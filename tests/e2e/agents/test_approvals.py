@@ -209,6 +209,7 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
     project.cli("run", "app.py", "21")
     with sqlite3.connect(project.folder / ".papayya" / "papayya.db") as db:
         for table in [
+            *("waits", "events", "maps", "stream_events", "notifications", "unsaved_turns"),
             "vectors",
             "documents",
             "spaces",
@@ -220,8 +221,22 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             "reports",
         ]:
             db.execute(f"DROP TABLE papayya_{table}")
+        for column in [
+            "waits",
+            "parent_id",
+            "root_id",
+            "element_key",
+            "child_run",
+            "child_nanos",
+            "child_tokens",
+            "streams",
+        ]:
+            db.execute(f"ALTER TABLE papayya_items DROP COLUMN {column}")
         db.executescript("""
             DROP TABLE papayya_approvals;
+            DROP INDEX papayya_runs_by_parent;
+            ALTER TABLE papayya_runs DROP COLUMN parent_id;
+            ALTER TABLE papayya_item_values DROP COLUMN exception;
             ALTER TABLE papayya_items DROP COLUMN approvals;
             ALTER TABLE papayya_decisions DROP COLUMN call_id;
             DROP INDEX papayya_decisions_unsent;

@@ -5,8 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0006"
-down_revision = "0005"
+revision = "0007"
+down_revision = "0006"
 
 
 def _item() -> sa.Column[Any]:
@@ -19,12 +19,17 @@ def upgrade() -> None:
         op.add_column("papayya_items", sa.Column(name, sa.Text()))
     for name in ("child_nanos", "child_tokens"):
         op.add_column("papayya_items", sa.Column(name, sa.BigInteger(), nullable=False, server_default="0"))
+    op.add_column(
+        "papayya_items", sa.Column("streams", sa.Boolean(), nullable=False, server_default=sa.false())
+    )
     op.add_column("papayya_item_values", sa.Column("exception", sa.Text()))
     op.add_column("papayya_runs", sa.Column("parent_id", sa.Text()))
     op.create_index("papayya_runs_by_parent", "papayya_runs", ["parent_id"])
     op.create_table(
         "papayya_maps",
-        sa.Column("run_id", sa.Text(), sa.ForeignKey("papayya_runs.id", ondelete="CASCADE"), primary_key=True),
+        sa.Column(
+            "run_id", sa.Text(), sa.ForeignKey("papayya_runs.id", ondelete="CASCADE"), primary_key=True
+        ),
         sa.Column("call_key", sa.Text(), nullable=False),
         sa.Column("step", sa.Text(), nullable=False),
         sa.Column("concurrency", sa.Integer(), nullable=False),
