@@ -38,6 +38,7 @@ from papayya.workflows.item_workflow import ItemWorkflow
 CONVERTER = DATA_CONVERTER.payload_converter
 OUTPUT = ItemValues(output='"the output"')
 INFO = SimpleNamespace(
+    namespace="default",
     workflow_id="item",
     workflow_type="job",
     task_queue="queue",

@@ -78,7 +78,7 @@ def test_renamed_fields_keep_their_names_on_the_wire():
         fence_inputs=FenceInputs(streak=1),
         decisions=[decision],
         needs_ledger_check=True,
-        approval_overdue=True,
+        is_overdue=True,
     )
     state.record_signal_result(decision, "no")
     step = messages.StepInput(number=1, epoch=1, last_request=1, violation=FenceViolation(Fence.CAP, "why"))

@@ -39,7 +39,7 @@ def test_a_good_signal_becomes_a_decision(name, arguments, fields):
 @pytest.mark.parametrize(
     ("name", "arguments", "problem"),
     [
-        ("explode", [], "there is no such signal; use one of approve, reject, resume, quarantine"),
+        ("explode", [], "there is no such signal; use one of approve, reject, event, resume"),
         ("release", [[1]], "its input must be one JSON object, or nothing"),
         ("release", [{}, {}], "its input must be one JSON object, or nothing"),
         ("release", [{"by": 7}], "by must be text"),
