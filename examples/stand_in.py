@@ -84,13 +84,33 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         reply = respond(request) if self.path.endswith("/responses") else complete(request)
-        body = json.dumps({"id": "stand-in", "model": request["model"], **reply}).encode()
+        reply = {"id": "stand-in", "model": request["model"], **reply}
         time.sleep(0.2)  # Imitate a real model's latency.
         self.send_response(200)
+        if request.get("stream") and "choices" in reply:
+            return self.stream(reply)
+        body = json.dumps(reply).encode()
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+        return None
+
+    def stream(self, reply: dict) -> None:
+        """Send a chat completion a word at a time, slowly enough to reload a page in the middle."""
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        [choice] = reply["choices"]
+        calls = [{**call, "index": 0} for call in choice["message"].get("tool_calls", ())]
+        for word in re.findall(r"\S+\s*", choice["message"]["content"]):
+            self.send_chunk({**reply, "usage": None, "choices": [{"index": 0, "delta": {"content": word}}]})
+            time.sleep(0.3)
+        last = {"index": 0, "delta": {"tool_calls": calls}, "finish_reason": choice["finish_reason"]}
+        self.send_chunk({**reply, "choices": [last]})
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def send_chunk(self, chunk: dict) -> None:
+        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
     def log_message(self, *arguments: object) -> None:
         """Do not log each request."""

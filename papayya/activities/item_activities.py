@@ -78,7 +78,8 @@ class ItemActivities:
         if (backend := self._backend(input.epoch)) is None:
             return ENDED_EARLIER.to_result(await self._report_from_ledger())
         steps, reports = backend.steps, backend.reports
-        with heartbeating(lambda: steps.wait_reason(input.number)), reports.attached(input.last_request):
+        beating = heartbeating(lambda: steps.wait_reason(input.number) or reports.wait_reason)
+        with beating, reports.attached(input.last_request):
             ended = await steps.run_try(input.number, input.violation)
             if isinstance(ended, FenceViolation):
                 report = (await reports.next_report(0)).model_copy(update={"refusal": ended})

@@ -1,6 +1,7 @@
 """Submits a run for a worker, and relays a run's stream as server-sent events."""
 
 import asyncio
+import itertools
 import json
 import uuid
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from papayya.client.resources.items import AsyncItems
 from papayya.client.served_runs import ServedRuns
 from papayya.client.submission import new_item
 from papayya.durable.types import DurableRunConfig
+from papayya.serve._http.listener import stopping
 from papayya.serve.requested_run import KEEP_ALIVE, KEEP_ALIVE_SECONDS, check_same_request, start_of
 from papayya.serve.schemas import RunRequest
 
@@ -56,20 +58,29 @@ async def _decide(items: AsyncItems, id: str, request: RunRequest) -> str:
 
 
 async def server_sent(events: AsyncIterator[dict[str, Any]], run_id: str) -> AsyncIterator[str]:
-    """Write each event with its id, and a comment whenever there has been none for a while."""
+    """Write each event with its id, and a comment whenever there has been none for a while.
+
+    If the server is stopping or the ledger is unreachable, the response ends without `[DONE]`. The reader
+    then connects again, and goes on from its last id.
+    """
     reading: asyncio.Future[Any] | None = None
     try:
         yield "retry: 1000\n\n"
         while True:
             reading = asyncio.ensure_future(anext(events, None))
-            while not (await asyncio.wait([reading], timeout=KEEP_ALIVE_SECONDS))[0]:
-                yield KEEP_ALIVE
+            for seconds in itertools.count(1):
+                if stopping.is_set():
+                    return
+                if (await asyncio.wait([reading], timeout=1))[0]:
+                    break
+                if seconds % KEEP_ALIVE_SECONDS == 0:
+                    yield KEEP_ALIVE
             if (event := reading.result()) is None:
                 break
             event = {**event, "output": as_data(event["output"])} if event["type"] == "run" else event
             yield (f"id: {event['id']}\n" if "id" in event else "") + f"data: {json.dumps(event)}\n\n"
     except errors.SetupError:
-        return  # Without `[DONE]`, the reader connects again and goes on from its last id.
+        return
     except errors.PapayyaAPIError as error:
         problem = {"type": "error", "status": error.status, "error": str(error), "run_id": run_id}
         yield f"data: {json.dumps(problem)}\n\n"

@@ -176,7 +176,10 @@ def nest(given):
     return papayya.map(nest, [[tag, depth - 1]])[0] if depth > 1 else answer_to(tag)
 
 @agent
-def streams(text: str):
+def streams(text: str): return streamed(text)
+
+@llm
+def streamed(text: str):
     messages = [{"role": "user", "content": text}]
     chunks = model.chat.completions.create(model="gpt-6-luna", messages=messages, stream=True)
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
@@ -189,6 +192,7 @@ def effects_of(project, tag):
 
 def until_parked(project, id, reason):
     """The item's record, once it has no host and waits for this reason."""
+
     def parked():
         record = project.client.items.get(id)
         assert record["status"] not in ("completed", "failed"), record["traceback"] or record["output"]

@@ -69,6 +69,10 @@ class ReportSender:
         """The item's newest row that this process has seen."""
         return max(self._row, self._committed_row, key=_version)
 
+    @property
+    def wait_reason(self) -> str | None:
+        return self._buffer.wait_reason
+
     # What the attempt has to report.
 
     def start_workflow_soon(self, shown_input: Any) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from papayya.worker.shutdown import hand_over_hosts
 
 GRACE_SECONDS = 10
 """How long requests may go on once the server is stopping. Their runs then pass to workers."""
+
+stopping = threading.Event()
+"""Set once the server is stopping. A response that would never end by itself must end then."""
 
 
 def listen(app: Any, host: str, port: int, ready: Callable[[str], None]) -> None:
@@ -44,6 +48,7 @@ class _Server(uvicorn.Server):
         self._ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        stopping.set()
         loop = asyncio.get_running_loop()
         timer = loop.call_later(GRACE_SECONDS, _hand_over)
         await super().shutdown(sockets)

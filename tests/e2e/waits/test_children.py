@@ -16,6 +16,10 @@ def prompts(provider, tag):
     return [turn.prompt.removeprefix(f"{tag} ") for turn in provider.answered]
 
 
+def metadata(handle):
+    return handle.query("__temporal_workflow_metadata")
+
+
 def words(count):
     return [f"w{n}" for n in range(count)]
 
@@ -46,6 +50,9 @@ def test_parents_hold_no_slot_and_cancelling_one_cancels_its_children(fleet, ite
         until_parked(fleet, id, "waiting for 3 child items of child")
     cancelled, kept = items.list(parent_id=ids[0]), items.list(parent_id=ids[1])[::-1]
     until_parked(fleet, cancelled[-1]["id"], "waiting for event")
+    child, parent = (str(fleet.handle(id, metadata)) for id in (cancelled[-1]["id"], ids[0]))
+    assert f"[Its parent](/namespaces/default/workflows/{ids[0]})" in child
+    assert "[Its latest children]" in parent and cancelled[0]["group_id"] in parent
     for id in (ids[0], *ids[2:]):
         items.cancel(id)
     for number, each in enumerate(kept):
@@ -89,7 +96,9 @@ def test_replaying_one_bad_child_of_twelve_pays_only_for_it_and_what_follows(
 
 
 @WHERE
-def test_children_stop_at_their_parents_budget_and_go_on_when_it_is_raised(fleet, fleet_model, items, tag, here):
+def test_children_stop_at_their_parents_budget_and_go_on_when_it_is_raised(
+    fleet, fleet_model, items, tag, here
+):
     id = start(items, tag, words(10), here, budget_cents=3.5 * CALL_USD * 100)
     paused = items.wait(id)
 
@@ -105,7 +114,9 @@ def test_children_stop_at_their_parents_budget_and_go_on_when_it_is_raised(fleet
 @WHERE
 def test_the_runs_cap_holds_over_the_children_of_all_its_items(fleet, fleet_model, tag, here):
     runs, cap = fleet.client.runs, 10.5 * CALL_USD
-    inputs = [{"tag": f"{tag}{n}", "words": words(6), "here": here, "options": {"concurrency": 3}} for n in range(3)]
+    inputs = [
+        {"tag": f"{tag}{n}", "words": words(6), "here": here, "options": {"concurrency": 3}} for n in range(3)
+    ]
     id = runs.create("parent", [{"input": each} for each in inputs], budget_cents_cap=cap * 100)["id"]
 
     assert runs.wait(id)["status"] == "budget_exceeded" and 0.6 * cap < fleet_model.bill <= cap

@@ -48,7 +48,9 @@ def test_a_timeout_is_raised_once_and_a_late_event_goes_to_the_next_wait(fleet, 
         until(lambda id=id: len(items.steps(id)) == 1)
         items.send(id, "go", "late")
 
-    assert [(each["output"], each["outcome"]) for each in map(items.wait, ids)] == [(["timed out", "late"], "ok")] * 2
+    assert [(each["output"], each["outcome"]) for each in map(items.wait, ids)] == [
+        (["timed out", "late"], "ok")
+    ] * 2
 
 
 def test_data_that_does_not_fit_is_refused_and_the_wait_stays_open(fleet, items, tag):
@@ -145,7 +147,9 @@ def test_tools_ask_the_user_in_mid_run_and_no_model_call_is_repeated(fleet, flee
 
 
 def test_a_long_sleep_in_a_tool_parks_its_item(fleet, fleet_model, items):
-    fleet_model.brain = lambda turn: Say(turn.results[0]) if turn.results else Say(calls=[("nap", {"seconds": 6.5})])
+    fleet_model.brain = lambda turn: (
+        Say(turn.results[0]) if turn.results else Say(calls=[("nap", {"seconds": 6.5})])
+    )
     id = items.create("helper", "Rest")["id"]
     until_parked(fleet, id, "sleeping until")
 
@@ -158,11 +162,15 @@ def test_plain_steps_are_approved_edited_and_rejected(fleet, items, tag):
     calls = {each["arguments"].split()[-1].rstrip("}"): each["call_id"] for each in asked}
 
     assert effects_of(fleet, tag) == ["sent 5"] and {each["name"] for each in asked} == {"transfer"}
-    assert "not of type 'integer'" in refusal(400, items.approve, id, calls["300"], arguments={"tag": tag, "amount": "x"})
+    assert "not of type 'integer'" in refusal(
+        400, items.approve, id, calls["300"], arguments={"tag": tag, "amount": "x"}
+    )
     items.approve(id, calls["200"])
     fleet.wait_for(f"{tag} sent 200")
     items.approve(id, calls["300"], arguments={"tag": tag, "amount": 30})
-    fleet.handle(id, lambda handle: handle.signal("reject", {"call_id": calls["400"], "message": "Too much."}))
+    fleet.handle(
+        id, lambda handle: handle.signal("reject", {"call_id": calls["400"], "message": "Too much."})
+    )
 
     record = fleet.wait_until(id, status="completed")
     assert record["output"] == [f"{tag} sent 5", f"{tag} sent 200", f"{tag} sent 30", "rejected: Too much."]

@@ -115,6 +115,7 @@ def test_the_answer_to_a_query_has_every_field():
         "pending_approvals": [
             {"call_id": "c", "name": "refund", "agent": "job", "arguments": None, "expires_at": None}
         ],
+        "pending_waits": [],
         "signals": [],
         "unsettled_signals": 0,
         "ignored_signals": [],
