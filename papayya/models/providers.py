@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
@@ -77,10 +78,13 @@ def name_of(model: object) -> str:
 def accepts_attachments(model: Model) -> bool:
     """Whether the model can be sent images and PDF files in a tool's result.
 
-    Only Claude can. Chat completions allow only text there, and other servers that speak Anthropic's protocol
-    may ignore such files silently.
+    Claude can, and so can OpenAI's own models through the Responses API. Chat completions allow only text
+    there, and other servers that speak these protocols may ignore such files silently.
     """
-    return _speaks_anthropic(model) and "claude" in name_of(model).lower()
+    name = name_of(model).lower()
+    if _speaks_anthropic(model):
+        return "claude" in name
+    return is_built_in(model) and re.search(r"(^|[:/])(gpt-(4o|4\.1|[5-9])|o[3-9])", name) is not None
 
 
 def _speaks_anthropic(model: object) -> bool:

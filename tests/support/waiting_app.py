@@ -101,13 +101,18 @@ def refund(order: int) -> str:
     """Pay an order back."""
     return did(f"refunded {order}")
 
+@tool(needs_approval=True)
+def refund_and_ask() -> str:
+    """Pay everything back."""
+    return papayya.wait_for("answer", question="Sure?")
+
 @tool
 def whose(ctx: papayya.RunContext[Payment]) -> str:
     """Say what was paid."""
     return f"{type(ctx.context).__name__} {ctx.context.amount}"
 
 class Helper(Agent):
-    name, model, tools, timeout = "helper", "gpt-6-luna", [ask_user, nap, refund, whose], 600
+    name, model, tools, timeout = "helper", "gpt-6-luna", [ask_user, nap, refund, refund_and_ask, whose], 600
 
 @agent
 def through_run_sync(message: str): return Helper().run_sync(message).output
@@ -131,6 +136,13 @@ def banker(tag: str, amounts: list[int]):
 
 @agent
 def hasty(tag: str): return step(did, needs_approval=True, approval_timeout=1)(f"{tag} ran")
+
+@agent
+def drifting(tag: str):
+    did(f"{tag} attempt")
+    attempt = open("effects.log").read().count(f"{tag} attempt")
+    step("keyed", key=1, needs_approval=True)(lambda attempt: did(f"{tag} keyed {attempt}"))(attempt)
+    step("unkeyed", needs_approval=True)(lambda attempt: did(f"{tag} unkeyed {attempt}"))(attempt)
 
 # Children
 

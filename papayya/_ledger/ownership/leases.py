@@ -152,6 +152,8 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         # One of the requests may have been decided since the body last looked.
         row = sync_with_approvals(db, row, answered=approval_rows.add_requests(db, row, ending.requests))
     if ending.waits is not None:  # One of them may have ended since the body last looked.
+        if row.approvals and approval_rows.keep_only_steps(db, row.id, ending.waits):
+            row = sync_with_approvals(db, row, answered=False)
         is_decided = approval_rows.any_decided(db, row.id, ending.waits)
         row = sync_with_waits(db, row, answered=wait_rows.keep_only(db, row.id, ending.waits) or is_decided)
     if row.fence == Fence.CREDIT:
@@ -199,6 +201,8 @@ def sync_with_approvals(db: sa.Connection, row: ItemRow, *, answered: bool) -> I
     """
     pending = approval_rows.pending(db, row.id)
     row = item_rows.update(db, row, approvals=approval_rows.summary(pending), revision=row.revision + 1)
+    if answered and row.fence in (Fence.WAIT, Fence.QUESTION):  # Another of its calls has parked it.
+        return requeue(db, row, "one of its calls has been decided")
     if row.fence != Fence.APPROVAL:
         return row
     if not pending:

@@ -16,6 +16,8 @@ from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
 from papayya._util.clock import timestamp
 from papayya.errors import BadArgument, NotFound, WrongState
 
+STEPS = "steps"
+"""The `agent_run` of a plain step's request. A decision for `always` covers that step in the whole item."""
 _SHOWN = 20
 
 
@@ -119,6 +121,14 @@ def withdraw(db: sa.Connection, id: str, call_id: str) -> bool:
         return False
     stream_rows.append(db, id, {"type": "approval_closed", "call_id": call_id, "state": "withdrawn"})
     return True
+
+
+def keep_only_steps(db: sa.Connection, id: str, call_ids: Collection[str]) -> bool:
+    """Withdraw the requests of steps that the body no longer waits on. Returns False if there are none."""
+    left = of_item(db, id, _OPEN, approvals.c.agent_run == STEPS, approvals.c.call_id.not_in(call_ids))
+    for request in left:
+        withdraw(db, id, request.call_id)
+    return bool(left)
 
 
 def any_decided(db: sa.Connection, id: str, call_ids: Collection[str]) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
 import uuid
 import weakref
@@ -45,6 +46,12 @@ _reservations: dict[Hold, Reservation] = {}
 _inexact_runs: set[str] = set()
 
 
+@functools.lru_cache(1000)
+def _visibility_of_children(ledger: str, parents_run: str | None, agent: str) -> dict[str, bool]:
+    """The children of all of a run's items share this, or each parent's would begin with estimates again."""
+    return {}
+
+
 class BudgetClient:
     """Handles the reservations of one attempt. Its coroutines, and closing, need the host's loop."""
 
@@ -56,6 +63,8 @@ class BudgetClient:
         """Whether the run, or the run of an ancestor, had a cap when it was last read."""
         self._outer_runs: tuple[str, ...] = ()
         self._queue = _queues.setdefault((ledger.id, row.run_id), _RunQueue()) if self.has_run else None
+        if self._queue is not None and row.parent_id is not None:
+            self._queue.is_visible = _visibility_of_children(ledger.id, row.parent_run_id, row.agent)
         self._waiting: collections.Counter[Call] = collections.Counter()
         self._settled: collections.deque[tuple[Reservation, Bill]] = collections.deque()
         self._closing: list[AwaitableFuture[None]] = []

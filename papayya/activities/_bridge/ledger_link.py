@@ -52,6 +52,7 @@ class TemporalLink:
     ) -> Future[T]:
         async def write() -> T:
             await self.wait_for_signals()
+            await self._streams.flush(self._lease)  # The operation may add an event, which must come after.
             try:
                 row, result = await self._workflows.ledger.write_with_retry(
                     operation, self._lease, *args, **kwargs

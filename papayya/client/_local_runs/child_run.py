@@ -261,7 +261,8 @@ class ChildRun(LocalRun):
     def _as_child(self, element: Element) -> Element:
         id = map_rows.child_id_for(self.id, element.id)
         self._keys[id] = element.id
-        return dataclasses.replace(element, id=id, legacy_id=None)
+        tenant = element.partition_key or self._parent.checkpoint.partition_key
+        return dataclasses.replace(element, id=id, partition_key=tenant, legacy_id=None)
 
     def _row_fields(self, element: Element) -> dict[str, Any]:
         root_id = self._link.row.root_id or self._parent.id

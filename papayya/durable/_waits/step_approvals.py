@@ -13,7 +13,7 @@ import pydantic_core
 
 from papayya._fences import Fence
 from papayya._ledger.commands import waits
-from papayya._ledger.rows.approval_rows import Approval, waiting_reason
+from papayya._ledger.rows.approval_rows import STEPS, Approval, waiting_reason
 from papayya._serialization import digests, previews, values
 from papayya._serialization.framework_objects import is_context
 from papayya._statuses import ApprovalVerdict
@@ -27,9 +27,6 @@ from papayya.errors import ApprovalRejected, CannotWait
 
 Binder = Callable[[Callable[..., Any]], Callable[[], Any]]
 """Gives a step's function, or a fallback, the arguments that it is to run with."""
-
-_GROUP = "steps"
-"""In place of an agent's run. A decision for `always` covers the step's calls in the whole item."""
 
 
 def checked_rule(step: Step) -> bool | Callable[..., Any]:
@@ -141,7 +138,7 @@ async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waite
     The request is not a step. Its id comes from the call's key, so each attempt finds the same decision.
     Raises `ApprovalRejected`.
     """
-    step, call_id = given.step, f"step_{digests.digest([call.key, call.generation])[:16]}"
+    step = given.step
     link, needs_approval = attempt.backend.link, await given.need_approval()
     if link is None and needs_approval:
         raise CannotWait(
@@ -152,9 +149,10 @@ async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waite
     if link is None or not (needs_approval or link.row.epoch > 1):
         return given.unchanged
     shown = given.editable()
+    call_id = f"step_{digests.digest([call.key, call.generation, sorted(shown)])[:16]}"
     request = Approval(
         call_id=call_id,
-        agent_run=_GROUP,
+        agent_run=STEPS,
         agent=attempt.checkpoint.agent,
         tool=step.label,
         arguments=json.dumps(shown),
@@ -177,8 +175,10 @@ async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waite
         bind: Binder = given.unchanged
         problem = None
         try:
-            if found.verdict == ApprovalVerdict.APPROVED and found.edit is not None:
-                bind = given.edited(found.edit)
+            # With a key, a resumed call may have other arguments than those that the person saw.
+            seen = found.edit or (None if step.key is None else found.arguments)
+            if found.verdict == ApprovalVerdict.APPROVED and seen is not None:
+                bind = given.edited(seen)
         except pydantic.ValidationError as error:
             problem = "; ".join(
                 f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 import re
 from collections.abc import AsyncGenerator
@@ -13,6 +14,7 @@ from papayya.models._openai import chat_requests, responses_requests
 from papayya.models._openai.chat_replies import ChatReader
 from papayya.models._openai.quirks import SCHEMA_QUIRKS, Quirk, quirks_shown_by
 from papayya.models._openai.responses_replies import ResponsesReader
+from papayya.models._wire import attachments
 from papayya.models._wire.payloads import payloads
 from papayya.models._wire.stream_assembly import collect
 from papayya.models.interface import TRY_SECONDS, ModelRequest, ModelResponse, StreamDelta
@@ -118,6 +120,8 @@ class OpenAICompatibleModel:
         write = chat_requests.write_body if api == "chat" else responses_requests.write_body
         of_server, of_schema = _quirks[*self._key, api], (*self._key, api, json.dumps(request.output_schema))
         quirks = of_server | _quirks.get(of_schema, set())
+        with_markers = dataclasses.replace(request, input=attachments.with_markers_only(request.input))
+        request = with_markers if api == "chat" else request
         body = write(request, self.model, self._server, quirks, stream)
         while True:
             try:
@@ -129,6 +133,11 @@ class OpenAICompatibleModel:
                     if adapted != body:
                         break
                 else:
+                    # A file may be damaged or too large, or there may be too many. Send only markers.
+                    if provider_errors.status_of(error) in (400, 413, 422) and attachments.any_in(
+                        request.input
+                    ):
+                        return await self._send(api, with_markers, stream)
                     raise
                 quirks, body = quirks | {quirk}, adapted
             else:

@@ -5,7 +5,7 @@ from typing import Any
 
 from papayya.models._openai.chat_requests import json_schema, sendable_schema
 from papayya.models._openai.quirks import Quirk
-from papayya.models._wire import reply_layout, request_cleanup
+from papayya.models._wire import attachments, reply_layout, request_cleanup
 from papayya.models.interface import ConversationItem, ModelRequest, forced_tool
 
 LAYOUT = "responses_layout"
@@ -55,7 +55,9 @@ def write_body(
 def _items(message: ConversationItem, source: tuple[str, str], keeps_reasoning: bool) -> Iterator[Any]:
     role, content = message["role"], message.get("content") or ""
     if role == "tool":
-        output = request_cleanup.text_of(content)
+        output: Any = request_cleanup.text_of(content)
+        if attachments.any_in([message]):
+            output = [_result_part(part) for part in attachments.interleaved(message) if part]
         yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": output}
     elif role != "assistant":
         yield {"role": role, "content": content if isinstance(content, str) else list(map(_part, content))}
@@ -69,6 +71,15 @@ def _items(message: ConversationItem, source: tuple[str, str], keeps_reasoning: 
         if text := request_cleanup.text_of(content):
             yield {"type": "message", "role": "assistant", "content": text}
         yield from map(_call, message.get("tool_calls") or ())
+
+
+def _result_part(part: str | attachments.Attachment) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    address = f"data:{part['media_type']};base64,{part['data']}"
+    if part["media_type"] == attachments.PDF:
+        return {"type": "input_file", "filename": "result.pdf", "file_data": address}
+    return {"type": "input_image", "image_url": address, "detail": "auto"}
 
 
 def _as_written(slot: reply_layout.Slot, part: Any) -> Any:

@@ -15,7 +15,7 @@ from servers import free_port
 
 from papayya.worker._dev_server.binary import temporal_binary
 
-TESTED_BELOW = ("README", "client", "files", "frameworks", "runs", "server", "testing")
+TESTED_BELOW = ("README", "client", "files", "frameworks", "runs", "server", "streams", "testing", "waiting")
 OTHER_PAGES = [
     page
     for page in PAGES
@@ -73,6 +73,16 @@ def test_a_page_that_submits_work_to_a_worker(project, page):
         start = blocks("docs/temporal.md", "sh")[-1]
         shell(project, start.replace("-queue papayya", f"-queue {project.queue}"))
         assert [item["output"] for item in project.client.items.list()] == [{"topic": "billing"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("docs/waiting.md", "Shipped order 7, for $20.00."), ("docs/streams.md", "billing")]
+)
+def test_a_page_that_follows_an_item_on_a_worker(project, model, page, printed):
+    model.respond = answer
+    save_files(page, project.folder)
+    project.worker()
+    assert printed in run_python(project, page)
 
 
 def test_the_readme_from_top_to_bottom(project, model):

@@ -274,7 +274,8 @@ def test_a_stopping_server_hands_its_run_to_a_worker(project, model):
 def test_every_answer_is_as_the_openapi_document_says(api, served_model):
     document = api.http.get("/openapi.json").json()
     runs, run = "/agents/{agent_name}/runs", "/agents/{agent_name}/runs/{run_id}"
-    assert set(document["paths"]) == {"/health", "/agents", runs, f"{runs}/stream", run, "/triggers/{name}"}
+    of_runs = {runs, f"{runs}/stream", run, f"{run}/events", f"{run}/cancel"}
+    assert set(document["paths"]) == {"/health", "/agents", "/triggers/{name}", *of_runs}
     seen = set()
 
     def check(path, response):
@@ -296,10 +297,13 @@ def test_every_answer_is_as_the_openapi_document_says(api, served_model):
         check(runs, api.post({"run_id": paused["run_id"], "decisions": decided(paused)}))
     served_model.respond = lambda request: error(400, "No.")
     assert check(runs, api.post({"message": "Hi"}))["status"] == "error"
+    id = check(runs, api.post({"message": "Hi", "background": True}))["run_id"]
+    check(f"{run}/events", api.post({"name": "go"}, route=f"runs/{id}/events"))
+    check(f"{run}/cancel", api.post({}, route=f"runs/{id}/cancel"))
     check(run, api.http.get("/agents/support/runs/none"))
     check("/triggers/{name}", api.http.post("/triggers/none"))
     check(f"{runs}/stream", api.post({}, route="runs/stream"))
     check(runs, api.post({}, Authorization="Basic x"))
     check(runs, api.post({}, Authorization="Bearer x"))
     check(runs, api.http.post("/agents/support/runs", content=b" " * (32 * 2**20 + 1)))
-    assert seen == {200, 401, 403, 404, 409, 413, 422}
+    assert seen == {200, 202, 401, 403, 404, 409, 413, 422}

@@ -7,20 +7,34 @@ from short_timeouts import set_timings, short_timeouts  # noqa: F401
 from waiting_app import APP
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def shared_fleet(request, temporal, tmp_path_factory):
-    """Two workers of two slots, for the tests that do not stop them."""
-    url = request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
-    project, provider = Project(tmp_path_factory.mktemp("fleet"), temporal, url), BillingProvider()
-    project.settings.update(provider.env, PAPAYYA_WORKLOAD_PAUSE_WINDOW="0")
-    project.write(APP)
-    try:
-        project.workers(2, "--concurrency", "2")
-        yield project, provider
-    finally:
+@pytest.fixture(scope="session")
+def fleets(temporal):
+    """By database, a project with two workers of two slots, and its provider. No test stops those workers."""
+    made = {}
+    yield made
+    for project, provider in made.values():
         project.close()
         provider.shutdown()
         provider.server_close()
+
+
+def pytest_generate_tests(metafunc):
+    """A test runs on both databases, unless it is marked as not depending on SQL."""
+    if "shared_fleet" in metafunc.fixturenames:
+        is_once = metafunc.definition.get_closest_marker("any_database") is not None
+        metafunc.parametrize("shared_fleet", ["sqlite"] if is_once else ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture
+def shared_fleet(request, fleets, temporal, tmp_path_factory):
+    if (database := request.param) not in fleets:
+        url = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
+        project, provider = Project(tmp_path_factory.mktemp("fleet"), temporal, url), BillingProvider()
+        fleets[database] = project, provider
+        project.settings.update(provider.env, PAPAYYA_WORKLOAD_PAUSE_WINDOW="0")
+        project.write(APP)
+        project.workers(2, "--concurrency", "2")
+    return fleets[database]
 
 
 @pytest.fixture

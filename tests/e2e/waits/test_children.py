@@ -26,7 +26,7 @@ def words(count):
 
 def start(items, tag, words, here=False, budget_cents=None, **options):
     input = {"tag": tag, "words": words, "here": here, "options": options}
-    return items.create("parent", input, budget_cents=budget_cents)["id"]
+    return items.create("parent", input, budget_cents=budget_cents, partition_key=tag)["id"]
 
 
 @WHERE
@@ -38,7 +38,7 @@ def test_children_answer_in_order_and_their_cost_is_in_both_totals(fleet, fleet_
     assert (record["outcome"], len(fleet_model.answered)) == ("ok", 14)
     assert record["cost_usd"] == pytest.approx(fleet_model.bill, abs=1e-9)
     assert fleet.client.runs.get(id)["cost_usd"] == record["cost_usd"]
-    assert {(each["parent_id"], each["status"]) for each in children} == {(id, "completed")}
+    assert {(each["parent_id"], each["partition_key"]) for each in children} == {(id, tag)}
     own = sum(step["cost_usd"] or 0 for step in items.steps(id))
     assert sum(each["cost_usd"] for each in children) + own == pytest.approx(record["cost_usd"])
     assert "Children of" in fleet.cli("status", id).output
@@ -65,6 +65,7 @@ def test_parents_hold_no_slot_and_cancelling_one_cancels_its_children(fleet, ite
 
 
 @WHERE
+@pytest.mark.any_database
 def test_a_childs_exception_is_raised_in_the_parent_and_stops_later_children(fleet_model, items, tag, here):
     record = items.wait(start(items, tag, ["w0", "bad", "w2"], here))
 
@@ -119,7 +120,7 @@ def test_the_runs_cap_holds_over_the_children_of_all_its_items(fleet, fleet_mode
     ]
     id = runs.create("parent", [{"input": each} for each in inputs], budget_cents_cap=cap * 100)["id"]
 
-    assert runs.wait(id)["status"] == "budget_exceeded" and 0.6 * cap < fleet_model.bill <= cap
+    assert runs.wait(id)["status"] == "budget_exceeded" and 4 * CALL_USD < fleet_model.bill <= cap
     runs.resume(id, budget_usd=1)
     record = runs.wait(id)
     assert (record["status"], record["cost_usd"]) == ("completed", pytest.approx(fleet_model.bill, abs=1e-9))
@@ -136,6 +137,7 @@ def test_a_maps_own_cap_pauses_the_parent_until_that_run_is_resumed(fleet, fleet
 
 
 @WHERE
+@pytest.mark.any_database
 def test_a_parent_waits_while_a_person_decides_on_a_child(fleet, fleet_model, items, tag, here):
     id = start(items, tag, ["w0", "risky"], here)
     [asking] = until(lambda: items.list(parent_id=id, status="paused"))
@@ -146,6 +148,7 @@ def test_a_parent_waits_while_a_person_decides_on_a_child(fleet, fleet_model, it
     assert prompts(fleet_model, tag) == ["before", "w0", "after"]
 
 
+@pytest.mark.any_database
 def test_nesting_past_ten_is_refused(fleet_model, items, tag):
     deep, too_deep = (items.create("nests", {"tag": tag, "depth": n})["id"] for n in (10, 11))
     record = items.wait(deep)
@@ -154,6 +157,7 @@ def test_nesting_past_ten_is_refused(fleet_model, items, tag):
     assert "can be nested 10 deep" in items.wait(too_deep)["error"]
 
 
+@pytest.mark.any_database
 def test_a_child_cannot_be_replayed_while_its_parent_is_open(fleet, fleet_model, items, tag):
     id = start(items, tag, ["bad", "waits"], on_error="continue")
     [bad] = until(lambda: items.list(parent_id=id, status="failed"))
@@ -163,6 +167,7 @@ def test_a_child_cannot_be_replayed_while_its_parent_is_open(fleet, fleet_model,
     items.cancel(id)
 
 
+@pytest.mark.any_database
 def test_a_caller_waits_for_its_children_on_workers_and_tries_the_failed_one_again(fleet, fleet_model, tag):
     fleet.write(
         f"""

@@ -74,6 +74,7 @@ def test_data_that_does_not_fit_is_refused_and_the_wait_stays_open(fleet, items,
     assert items.wait(id)["output"] == ["Payment", 20]
 
 
+@pytest.mark.any_database
 def test_a_step_that_waits_starts_again_unless_it_may_not_be_repeated(fleet, items, tag):
     repeatable, once = items.create("in_step", tag)["id"], items.create("unrepeatable", f"{tag}u")["id"]
     until_parked(fleet, repeatable, "waiting for event")
@@ -85,6 +86,7 @@ def test_a_step_that_waits_starts_again_unless_it_may_not_be_repeated(fleet, ite
     assert effects_of(fleet, tag) == ["top", "inner", "top"] and effects_of(fleet, f"{tag}u") == ["top"]
 
 
+@pytest.mark.any_database
 def test_branches_that_all_wait_park_together(fleet, items, tag):
     id = items.create("both", tag)["id"]
     until_parked(fleet, id, "(and 1 more)")
@@ -109,6 +111,7 @@ def test_a_question_that_the_body_has_left_is_no_longer_asked(fleet, items, tag)
 
 
 @pytest.mark.parametrize("how", ["timer", "thread"])
+@pytest.mark.any_database
 def test_an_item_does_not_park_while_the_work_that_leads_to_its_event_is_going_on(fleet, items, tag, how):
     id = items.create("asks_late", {"tag": tag, "how": how})["id"]
     until_parked(fleet, id, "waiting for event")
@@ -117,6 +120,7 @@ def test_an_item_does_not_park_while_the_work_that_leads_to_its_event_is_going_o
     items.cancel(id)
 
 
+@pytest.mark.any_database
 def test_questions_show_in_status_and_take_typed_answers(fleet, items, tag):
     id = items.create("sizes", tag)["id"]
     assert items.wait(id)["status"] == "paused"
@@ -134,6 +138,7 @@ def test_questions_show_in_status_and_take_typed_answers(fleet, items, tag):
 
 
 @pytest.mark.parametrize("agent", ["helper", "through_run_sync"])
+@pytest.mark.any_database
 def test_tools_ask_the_user_in_mid_run_and_no_model_call_is_repeated(fleet, fleet_model, items, agent):
     asks = [("ask_user", {"question": "Colour?"}), ("ask_user", {"question": "Size?"})]
     fleet_model.brain = lambda turn: Say(" ".join(turn.results)) if turn.results else Say(calls=asks)
@@ -146,6 +151,7 @@ def test_tools_ask_the_user_in_mid_run_and_no_model_call_is_repeated(fleet, flee
     assert items.wait(id)["output"] == "red large" and len(fleet_model.answered) == 2
 
 
+@pytest.mark.any_database
 def test_a_long_sleep_in_a_tool_parks_its_item(fleet, fleet_model, items):
     fleet_model.brain = lambda turn: (
         Say(turn.results[0]) if turn.results else Say(calls=[("nap", {"seconds": 6.5})])
@@ -177,7 +183,37 @@ def test_plain_steps_are_approved_edited_and_rejected(fleet, items, tag):
     assert effects_of(fleet, tag) == ["sent 5", "sent 200", "sent 30"] and record["outcome"] == "ok"
 
 
+@pytest.mark.any_database
 def test_a_step_that_nobody_approves_in_time_does_not_run(fleet, items, tag):
     record = fleet.wait_until(items.create("hasty", tag)["id"], status="failed")
 
     assert "Nobody approved this call in time" in record["error"] and not effects_of(fleet, tag)
+
+
+def test_a_call_that_is_decided_runs_although_another_has_parked_its_item(fleet, fleet_model, items):
+    calls = [("refund", {"order": 71}), ("refund_and_ask", {})]
+    fleet_model.brain = lambda turn: Say(" | ".join(turn.results)) if turn.results else Say(calls=calls)
+    id = items.create("helper", "Both")["id"]
+    refund, asking = (each["call_id"] for each in until_parked(fleet, id, "approval")["interruptions"])
+    items.approve(id, asking)
+    until_parked(fleet, id, "Sure?")
+    items.approve(id, refund)
+    until(lambda: any(each["label"] == "refund" for each in items.steps(id)))
+    items.answer(id, "yes")
+
+    assert items.wait(id)["output"] == "refunded 71 | yes"
+
+
+@pytest.mark.any_database
+def test_only_what_the_person_saw_is_run_and_a_call_that_changed_is_asked_about_again(fleet, items, tag):
+    id = items.create("drifting", tag)["id"]
+    [keyed] = until_parked(fleet, id, "approval of keyed")["interruptions"]
+    items.approve(id)
+    [first] = until_parked(fleet, id, "approval of unkeyed")["interruptions"]
+    items.quarantine(id, "to start another attempt")
+    items.release(id)
+    [second] = until(lambda: first not in (found := items.get(id)["interruptions"]) and found)
+
+    assert '"attempt": 1' in keyed["arguments"] and effects_of(fleet, tag).count("keyed 1") == 1
+    assert '"attempt": 3' in second["arguments"]
+    items.cancel(id)

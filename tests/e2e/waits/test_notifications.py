@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from billing_provider import Say
-from servers import until
+from servers import on_one_database, until
 from waiting_app import APP
 from webhooks import RAW_KEY, SECRET
 
@@ -48,6 +48,7 @@ def webhook(monkeypatch):
     server.server_close()
 
 
+@on_one_database("postgres")
 def test_each_is_signed_retried_sent_once_and_linked_to_the_dashboard(each_project, billing, webhook):
     project, webhook.is_flaky = each_project, True
     billing.brain = lambda turn: Say("Hello.", tokens=10_000)

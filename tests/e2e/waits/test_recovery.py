@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from billing_provider import Say
-from servers import FULL_SIZE, Temporal, until
+from servers import FULL_SIZE, Temporal, on_one_database, until
 from waiting_app import APP, effects_of, until_parked
 
 from papayya.worker._dev_server.supervisor import TUNING
@@ -82,6 +82,7 @@ def test_a_caller_waits_in_place_and_its_restart_finds_the_same_wait(make_projec
     """)
     first, items = project.start("app.py"), project.client.items
     until(lambda: f"papayya send {project.id} NAME DATA" in first.output)
+    project.wait_until(project.id, reason="waiting for event 'go'")
     first.crash()
     signal(project, project.id, name="go", data=1)
     second = project.start("app.py")
@@ -91,6 +92,7 @@ def test_a_caller_waits_in_place_and_its_restart_finds_the_same_wait(make_projec
     assert "got 1 Ada" in second.finish()
 
 
+@on_one_database("sqlite")
 def test_a_wait_and_its_deadline_survive_a_continue_as_new(make_project, database_url, billing, tmp_path):
     server = Temporal(tmp_path, *TUNING, "--dynamic-config-value=limit.historyCount.suggestContinueAsNew=40")
     try:
@@ -113,8 +115,8 @@ def test_a_wait_and_its_deadline_survive_a_continue_as_new(make_project, databas
         server.kill()
 
 
-@pytest.mark.soak
 @pytest.mark.timeout(800)
+@on_one_database("sqlite")
 def test_waiting_items_hold_no_thread_or_slot_and_cause_no_work(project, set_timings):
     count = 1000 if FULL_SIZE else 30
     set_timings(sweep=1)

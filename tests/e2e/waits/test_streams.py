@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from billing_provider import Say
 from playwright.sync_api import expect
-from servers import free_port, until
+from servers import free_port, on_one_database, until
 from support_agent import KEY, Api
 from waiting_app import APP, until_parked
 
@@ -18,9 +18,11 @@ import papayya
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-@pytest.fixture(scope="module")
-def api(shared_fleet):
-    return Api(shared_fleet[0].listening("serve", "app.py", PAPAYYA_API_KEY=KEY).url)
+@pytest.fixture
+def api(fleet):
+    """The fleet's server, which is started once."""
+    server = next((each for each in fleet.processes if "serve" in each.arguments), None)
+    return Api((server or fleet.listening("serve", "app.py", PAPAYYA_API_KEY=KEY)).url)
 
 
 def submit(api, **body):
@@ -105,6 +107,7 @@ def test_closing_the_stream_cancels_nothing_and_the_cancel_route_does(fleet, fle
     assert "token" not in fleet.history(kept).replace("tokens", "")
 
 
+@pytest.mark.any_database
 def test_requests_that_cannot_work_are_refused_at_once(fleet_model, api, tag):
     def status(body, route="runs", agent="helper", **headers):
         return api.post(body, agent, route, **headers).status_code
@@ -128,12 +131,14 @@ def test_requests_that_cannot_work_are_refused_at_once(fleet_model, api, tag):
     assert text_of(follow(api, min(ids))) == "HI"
 
 
+@pytest.mark.any_database
 def test_a_request_that_waits_for_its_run_carries_a_context_too(fleet_model, api):
     fleet_model.brain = lambda turn: Say(turn.results[0]) if turn.results else Say(calls=[("whose", {})])
 
     assert api.post({"message": "Hi", "context": {"amount": 3}}, "helper").json()["output"] == "Payment 3"
 
 
+@pytest.mark.any_database
 def test_a_functions_item_takes_events_over_http(fleet, items, api, tag):
     id = items.create("collect", {"tag": tag})["id"]
     until_parked(fleet, id, "waiting for event")
@@ -159,6 +164,7 @@ def test_tokens_come_while_the_reply_is_unfinished_and_a_broken_one_is_taken_bac
     assert "reset" in [each["type"] for each in events]
 
 
+@pytest.mark.any_database
 def test_without_stream_the_model_is_asked_as_before_and_the_reply_comes_whole(fleet_model, items):
     token, run = items.events(items.create("helper", "Hello there")["id"])
 
@@ -189,6 +195,7 @@ def test_a_stream_is_deleted_a_day_after_its_end_and_does_not_keep_a_server_up(p
 
 
 @pytest.mark.usefixtures("short_timeouts")
+@on_one_database("postgres")
 def test_a_page_that_is_reloaded_ends_with_exactly_the_final_text_although_its_worker_was_killed(
     each_project, billing, page
 ):

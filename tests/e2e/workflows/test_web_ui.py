@@ -71,7 +71,16 @@ def test_it_lists_the_signals_and_shows_dollar_signs_as_they_are(make_project, t
     expect(details).to_contain_text("$5 is over $4")
     expect(details.locator(".math")).to_have_count(0)
     signals = offered_signals(tab)
-    assert [*signals] == ["Custom", "approve", "reject", "resume", "quarantine", "release", "discard"]
+    assert [*signals] == [
+        "Custom",
+        "approve",
+        "reject",
+        "event",
+        "resume",
+        "quarantine",
+        "release",
+        "discard",
+    ]
     project.open("resumed")
     signals["resume"].click()
     tab.locator("dialog[open]").get_by_role("button", name="Submit").click()

@@ -10,6 +10,7 @@ import uuid
 
 import pytest
 import uvicorn
+from billing_provider import Refuse, Say
 from mcp.server import mcpserver
 from mcp.server.mcpserver.exceptions import ToolError
 from provider import calls, echo, message, play
@@ -254,7 +255,7 @@ def test_renewed_headers_are_kept_nowhere_even_if_the_server_quotes_them(shop, m
     assert [token for token in issuer.issued if token in repr(kept)] == []
 
 
-def test_an_image_reaches_claude_and_other_models_get_its_placeholder(shop, model):
+def test_an_image_reaches_claude_and_chat_completions_get_its_placeholder(shop, model):
     data = base64.b64encode(PNG).decode()
     use = {"type": "tool_use", "id": "t", "name": "photo", "input": {}}
     for headers in (None, Issuer(shop).headers):
@@ -269,3 +270,25 @@ def test_an_image_reaches_claude_and_other_models_get_its_placeholder(shop, mode
     model.respond = play(calls("photo"), echo)
     assert run_with(shop.declared[-1]).output == "[image (image/png, 44 bytes) left out]"
     assert data not in json.dumps(model.requests[-1])
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_image_reaches_openais_models_through_responses_unless_it_is_refused(shop, billing, is_refused):
+    def brain(turn):
+        if is_refused and "input_image" in json.dumps(turn.body):
+            return Refuse(400, "The image data you provided does not represent a valid image.")
+        return Say("A shoe.") if turn.results else Say(calls=[("photo", {})])
+
+    billing.brain = brain
+    assert run_with(shop.mcp(None), model="gpt-6-luna").output == "A shoe."
+
+    address = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+    label, image = (
+        "[image (image/png, 44 bytes)]",
+        {"type": "input_image", "image_url": address, "detail": "auto"},
+    )
+    with_image, without = (
+        [{"type": "input_text", "text": label}, image],
+        "[image (image/png, 44 bytes) left out]",
+    )
+    assert billing.answered[-1].body["input"][-1]["output"] == (without if is_refused else with_image)

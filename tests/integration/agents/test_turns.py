@@ -39,6 +39,7 @@ def test_a_run_is_a_priced_item_with_a_trace(model, here):
         "usage": {"input_tokens": 2000, "output_tokens": 200, "total_tokens": 2200, "requests": 2},
         "interruptions": [],
         "state": None,
+        "last_agent": "helper",
     }
     with pytest.raises(UserError, match="Only a paused run"):
         run.to_state()

@@ -88,9 +88,9 @@ def test_running_queued_and_quarantined_turns_wait_and_say_why(turns, id, model,
             assert turns()[0].startswith("waiting talker its item user A in step model")
         finally:
             go.set()
-    queued = items.create("nobody", {"Message": "C", "session_id": id})["id"]
+    queued = items.create("unserved", {"Message": "C", "session_id": id})["id"]
     assert [turn.split()[0] for turn in turns()] == ["talker", "talker", "waiting"]
-    assert "waiting for a worker that has agent 'nobody'" in turns()[-1]
+    assert "waiting for a worker that has agent 'unserved'" in turns()[-1]
     items.quarantine(queued, "It looks odd.")
     assert turns()[-1].startswith("waiting nobody its item user C") and "It looks odd." in turns()[-1]
     items.cancel(queued)
