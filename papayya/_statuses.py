@@ -109,6 +109,8 @@ class WaitState(Label):
     RECORDED = "recorded"
     """It was answered, and a step is known to have recorded the answer."""
     EXPIRED = "expired"
+    WITHDRAWN = "withdrawn"
+    """The body cancelled it and went on, as a later attempt will do too."""
 
 
 Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject", "event"]

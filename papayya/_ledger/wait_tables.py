@@ -51,6 +51,7 @@ maps = sa.Table(
     sa.Column("on_workers", sa.Boolean, nullable=False),
     sa.Column("limit_nanos", sa.BigInteger),
     sa.Column("retried_for", sa.Text),
+    sa.Column("elements", sa.Text),
 )
 
 stream_events = sa.Table(

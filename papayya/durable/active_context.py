@@ -68,6 +68,14 @@ def scope_seen_by(context: contextvars.Context, attempt: ItemAttempt) -> Scope |
     return frame.scope if frame is not None and frame.attempt is attempt else None
 
 
+def slot_lent() -> contextlib.AbstractContextManager[None]:
+    """Give up, for the block, the worker's slot that the active item or one around it has."""
+    frame = current()
+    while frame is not None and frame.attempt.lend_slot is None:
+        frame = frame.outer
+    return frame.attempt.lend_slot() if frame and frame.attempt.lend_slot else contextlib.nullcontext()
+
+
 def spawning_run_id() -> str | None:
     """The id of the active item's run. It is the `parent_run_id` of any item that is created now."""
     frame = current()

@@ -101,6 +101,7 @@ class ItemWorker:
         if not isinstance(claimed, TemporalBackend):
             return claimed
         slots.occupy()
+        claimed.attempt.lend_slot = slots.lent
         claimed.attempt.released.add_done_callback(lambda _: _log_ending(claimed))
         spawn(self._start_when_allowed(agent, claimed))
         return None

@@ -1,6 +1,8 @@
 """Makes a worker ask Temporal for an item only while it has a free slot."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 from temporalio import worker
 
@@ -30,6 +32,15 @@ class ItemSlots(worker.CustomSlotSupplier):
     def vacate(self) -> None:
         self._free += 1
         self._freed.set()
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """From any thread, free an item's slot while it waits in place for children that may need it."""
+        post(self._loop, self.vacate)
+        try:
+            yield
+        finally:
+            post(self._loop, self.occupy)
 
     async def reserve_slot(self, ctx: worker.SlotReserveContext) -> worker.SlotPermit:
         while self._free <= 0:

@@ -42,7 +42,6 @@ wakes its parent.
 """
 
 import asyncio
-import collections
 import contextlib
 from collections.abc import Coroutine, Sequence
 from datetime import timedelta
@@ -58,11 +57,11 @@ from papayya.workflows import messages, signals, web_ui
 from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
 from papayya.workflows.fence_interceptor import ItemNotRunning
+from papayya.workflows.item_display import ItemDisplay
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import AttemptInput, Decision, Report, StepInput, StepRequest
 
 _CONTINUE_AT_EVENTS = 2000
-_STEPS_SHOWN = 20
 _MAX_PICKUP_SECONDS = 120
 _LEDGER_SECONDS = 5
 _UNLIMITED = timedelta(days=3650)
@@ -95,8 +94,7 @@ class ItemWorkflow:
         self._state_changed = False  # Setting this wakes the main loop.
         self._cancel_requested = False
         self._fatal_error: ApplicationError | None = None  # It fails the workflow, whatever the ledger says.
-        self._shown_revision = 0
-        self._recent_steps: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
+        self._display = ItemDisplay(self._agent)
 
         # papayya passes the input and a state. Anyone else, such as Temporal's CLI, passes only the input.
         given = decode(arguments)
@@ -112,7 +110,7 @@ class ItemWorkflow:
     async def run(self, arguments: Sequence[RawValue]) -> Any:
         """The main loop: start the tasks that the state calls for, and wait until the state changes."""
         while self._fatal_error is None:
-            self._update_web_ui()
+            self._display.update(self.state)
             if self.state.finished and not (self.state.decisions or self.state.needs_follow_up):
                 return await self._finish()
             self._continue_as_new_if_long()
@@ -280,7 +278,7 @@ class ItemWorkflow:
         # A step that the ledger refused is scheduled again, so that the interceptor parks the item.
         if result.workflow_report.refusal is None:
             self.state.finish_request(request)
-            self._recent_steps.append(web_ui.step_line(request, result))
+            self._display.add_step(request, result)
         self._apply_report(result.workflow_report)
 
     def _start_on_host(self, activity: str, input: messages.Message, summary: str) -> asyncio.Task[Any]:
@@ -392,7 +390,7 @@ class ItemWorkflow:
         if is_long and not self._cancel_requested:
             workflow.continue_as_new(args=[self._input, {messages.ENVELOPE: self.state.to_wire()}])
 
-    # Tasks and display.
+    # Tasks.
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -418,21 +416,3 @@ class ItemWorkflow:
         return messages.Origin(
             task_queue=info.task_queue, ledger=state.snapshot.ledger, input=state.outside_input, tenant=tenant
         )
-
-    def _update_web_ui(self) -> None:
-        """Update the details. Search attributes and the memo add to history, so they wait for a revision."""
-        state = self.state
-        workflow.set_current_details(
-            web_ui.details(state, self._agent, self._recent_steps, workflow.info().namespace)
-        )
-        if self._shown_revision == state.snapshot.revision:
-            return
-        self._shown_revision = state.snapshot.revision
-        current = workflow.info().typed_search_attributes
-        changed = [pair for pair in web_ui.search_attributes(state) if current.get(pair.key) != pair.value]
-        if changed:
-            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in changed])
-        if state.finished or state.snapshot.reason:
-            workflow.upsert_memo(web_ui.memo(state))
-        elif workflow.memo_value("Outcome", None) is not None:
-            workflow.upsert_memo(dict.fromkeys(web_ui.memo(state)))  # The item is running again: clear it.

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import pytest
 from filelock import FileLock
 
 from papayya._util.threads import shared_loop
@@ -21,14 +20,6 @@ from papayya.worker._dev_server.supervisor import TUNING, TUNING_ENV
 TOOLS = Path(tempfile.gettempdir()) / f"papayya-test-tools-{os.getuid()}"
 FULL_SIZE = bool(os.environ.get("SOAK"))
 UNPRIVILEGED = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.getuid() == 0 else {}
-
-
-def on_one_database(name):
-    """Run a slow test on this database only, except under `make soak`, which runs it on both."""
-    chosen = pytest.mark.parametrize(
-        "database_url", ["sqlite", "postgres"] if FULL_SIZE else [name], indirect=True
-    )
-    return lambda test: pytest.mark.soak(chosen(test))
 
 
 def until(condition, what="the condition", seconds=90):

@@ -1,4 +1,4 @@
-"""The app that the tests of waits share. Each effect starts with its item's tag, so tests can share workers."""
+"""The app that the tests of waits share. Each effect starts with its item's tag."""
 
 from servers import until
 
@@ -83,7 +83,8 @@ async def asks_late(tag: str, how: str):
 @agent
 def sizes(tag: str):
     size = papayya.wait_for("size", question=f"Which <b>size</b>, {tag}?", type=Literal["S", "M"])
-    return [size, papayya.wait_for("code", question="Your code?"), papayya.wait_for("n", None, int, question="How many?")]
+    code = papayya.wait_for("code", question="Your code?")
+    return [size, code, papayya.wait_for("n", None, int, question="How many?")]
 
 @tool
 def ask_user(question: str) -> str:
@@ -139,8 +140,7 @@ def hasty(tag: str): return step(did, needs_approval=True, approval_timeout=1)(f
 
 @agent
 def drifting(tag: str):
-    did(f"{tag} attempt")
-    attempt = open("effects.log").read().count(f"{tag} attempt")
+    attempt = attempt_of(tag)
     step("keyed", key=1, needs_approval=True)(lambda attempt: did(f"{tag} keyed {attempt}"))(attempt)
     step("unkeyed", needs_approval=True)(lambda attempt: did(f"{tag} unkeyed {attempt}"))(attempt)
 
@@ -186,6 +186,72 @@ def nests(tag: str, depth: int = 0):
 def nest(given):
     tag, depth = given
     return papayya.map(nest, [[tag, depth - 1]])[0] if depth > 1 else answer_to(tag)
+
+# Bodies that do not simply repeat themselves
+
+def attempt_of(tag):
+    did(f"{tag} attempt")
+    return open("effects.log").read().count(f"{tag} attempt")
+
+@agent
+def changes_elements(tag: str, shrinks: bool):
+    attempt = attempt_of(tag)
+    return papayya.map(child, [] if shrinks and attempt > 1 else [f"{tag} {attempt}"] * 3)
+
+@agent
+async def swaps(tag: str):
+    is_first = attempt_of(tag) == 1
+
+    async def later(seconds, fn):
+        await asyncio.sleep(seconds)
+        return await papayya.map.aio(fn, [10, 20])
+
+    plus, times = later(0.3 * is_first, lambda n: n + 1), later(0.3 * (not is_first), lambda n: n * 100)
+    return [await asyncio.gather(plus, times), await papayya.wait_for.aio("go")]
+
+@agent
+def slow_child(tag: str):
+    return step(wait_for)(tag) or "a child's result"
+
+@agent
+async def gives_up(tag: str, on: str):
+    first = papayya.map.aio(slow_child, [tag]) if on == "map" else papayya.wait_for.aio("go")
+    try:
+        got = await asyncio.wait_for(first, 1)
+    except TimeoutError:
+        got = "gave up"
+    return [got, await papayya.wait_for.aio("go")]
+
+@agent
+def retries(tag: str):
+    return step("fan", retries=1)(lambda: papayya.map(child, [f"{tag} bad"]))()
+
+@agent(budget_usd=0.018)
+def frugal(tag):
+    step("fan")(lambda: papayya.map(child, [f"{tag} a", f"{tag} b", f"{tag} c"]))()
+    papayya.wait_for("go")
+    return papayya.map(child, [f"{tag} d", f"{tag} e", f"{tag} f"])
+
+@agent
+def calls_frugal(tag: str): return frugal(tag)
+
+@agent
+async def impatient(given):
+    async with asyncio.timeout(3600):
+        return await papayya.map.aio(impatient, [given - 1]) if given else "leaf"
+
+@agent
+def fails_once(tag: str):
+    try:
+        papayya.wait_for("never", 0)
+    except TimeoutError:
+        got = ["timed out", papayya.wait_for("go")]
+    step("check", retries=0)(lambda: open(f"{tag}.open").name)()
+    return [*got, papayya.wait_for("go")]
+
+@agent
+def uploads(tag: str):
+    return step("upload", needs_approval=True)(lambda rows, name: list(rows))((n for n in range(3)), tag)
 
 @agent
 def streams(text: str): return streamed(text)

@@ -32,6 +32,8 @@ class Begun:
     """The children that earlier attempts left."""
     resumed: list[ItemRow]
     """Those among them that can now go on. Their workflows must be told."""
+    was_abandoned: bool
+    """Whether an earlier attempt cancelled the call, and went on without its results."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def begin(
     if earlier is not None:
         retried_for = call.retried_for or earlier.retried_for
         call = dataclasses.replace(call, retried_for=retried_for, on_workers=earlier.on_workers)
+        call = call if is_retry else dataclasses.replace(call, elements=earlier.elements)
     map_rows.save(db, call)
     may_go_on, resumed = parent_limits.obstacle(db, new.id, starting=True) is None, {}
     for child in children:
@@ -78,16 +81,20 @@ def begin(
         elif is_retry and child.status == ItemStatus.FAILED:
             resumed[child.id] = item_rows.update(db, child, queue_position=0)
     parent = item_rows.update(db, parent, child_run=new.id, revision=parent.revision + 1)
+    wait = wait_rows.get(db, parent.id, new.id)
+    was_abandoned = wait is not None and wait.state == WaitState.WITHDRAWN
     admitted = [each for each in resumed.values() if not each.awaits_admission]
-    return parent, Begun(call, [resumed.get(each.id, each) for each in children], admitted)
+    return parent, Begun(call, [resumed.get(each.id, each) for each in children], admitted, was_abandoned)
 
 
 def submit(
     db: sa.Connection, lease: Lease, call: MapRow, page: Sequence[tuple[ItemRow, str]]
 ) -> tuple[ItemRow, None]:
-    """Store children for workers to run. A child that is open already is handed over to them."""
+    """Store the call, and children for workers to run. A child that is already open is handed over."""
     parent = lock_own(db, lease)
     map_rows.save(db, dataclasses.replace(call, on_workers=True))
+    if not page:
+        return parent, None
     db.execute(insert_new(db, items), [item_rows.fields_of(row) for row, _ in page])
     db.execute(insert_new(db, item_values), [{"item": row.id, "input": input} for row, input in page])
     own = (
@@ -105,7 +112,7 @@ def submit(
 def check(db: sa.Connection, lease: Lease, run_id: str) -> tuple[ItemRow, list[ItemRow] | None]:
     """Have the parent wait for its children. Returns the children to start, or `None` if the wait is over."""
     parent = lock_own(db, lease)
-    wait_rows.withdraw(db, parent.id, run_id)
+    wait_rows.delete(db, parent.id, run_id)
     if _admit(db, parent, run_id) is None:
         return parent, None
     wait_rows.open_wait(db, parent, wait_rows.Wait(id=run_id))
@@ -179,10 +186,14 @@ def set_superseded(db: sa.Connection, lease: Lease, flags: dict[str, bool]) -> t
     return parent, None
 
 
-def leave(db: sa.Connection, lease: Lease, run_id: str) -> tuple[ItemRow, None]:
+def leave(
+    db: sa.Connection, lease: Lease, run_id: str, *, is_abandoned: bool = False
+) -> tuple[ItemRow, None]:
     """Start no more of the run's children, because the call has ended."""
     parent = lock_own(db, lease)
-    wait_rows.withdraw(db, parent.id, run_id)
+    wait_rows.delete(db, parent.id, run_id)
+    if is_abandoned:
+        wait_rows.open_wait(db, parent, wait_rows.Wait(id=run_id, state=WaitState.WITHDRAWN))
     map_rows.drop_unstarted(db, run_id)
     run_rows.update(db, run_id, delivered=True)
     return parent, None

@@ -8,8 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._ledger.commands import decisions
+from papayya._ledger.ownership import hosts
 from papayya._ledger.reports.triage import Slice
-from papayya._ledger.rows import item_rows, map_rows, run_rows
+from papayya._ledger.rows import item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
@@ -116,8 +117,9 @@ def replay(
         parent_run_id=source.parent_run_id,
         **{name: getattr(source, name) for name in _COPIED},
     )
+    _close_descendants(db, source)
     item_rows.create(db, row, input)
-    _copy_children(db, source, row, chosen)
+    _carry_over(db, source, row, chosen)
     if source.status == ItemStatus.QUARANTINE:  # Releasing it later would do its work a second time.
         source = decisions.cancel(db, source, "replayed", quarantine_disposition="discarded")
     replayed = {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None}
@@ -145,14 +147,25 @@ def _end_of(db: sa.Connection, parent: item_rows.ItemRow, call: map_rows.MapRow)
     return db.scalar(query) or parent.last_position + 1
 
 
-def _copy_children(
+def _close_descendants(db: sa.Connection, source: item_rows.ItemRow) -> None:
+    """Cancel the descendants that are still open, as the replay will do their work. Raises `WrongState`."""
+    for child in item_rows.search(db, where=map_rows.is_child_of(source.id)) if source.child_run else ():
+        if child.status in OPEN and child.host_id is not None and hosts.is_alive(db, child.host_id):
+            raise WrongState(f"Child item {child.id!r} is still running. Wait for it, or cancel it.")
+        _close_descendants(db, child)
+        if child.status in OPEN:
+            decisions.apply_from_client(db, child.id, decisions.Decision("cancel", "its parent was replayed"))
+
+
+def _carry_over(
     db: sa.Connection, source: item_rows.ItemRow, replay: item_rows.ItemRow, chosen: dict[str, int]
 ) -> None:
-    """Give a replay the children of those calls of `map` that no repeated step comes before.
+    """Give a replay its events, and the children of the calls of `map` that no repeated step comes before.
 
     A child that worked is copied with its output, at no cost. Any other becomes a replay, and so does each
     that is `chosen`, which gives the position of its first step to run again.
     """
+    wait_rows.copy_unused_events(db, source.id, replay)
     for call in map_rows.of_parent(db, source.id) if source.child_run else ():
         run = run_rows.get(db, call.run_id)
         if run is None or _end_of(db, source, call) > replay.reuse_before:
@@ -182,7 +195,7 @@ def _copy_children(
             if is_kept:
                 item_rows.set_result(db, copy.id, stored)
             else:
-                _copy_children(db, child, copy, chosen)
+                _carry_over(db, child, copy, chosen)
 
 
 def replay_all(db: sa.Connection, run: run_rows.RunRow, positions: dict[str, int], *, fresh: bool) -> None:

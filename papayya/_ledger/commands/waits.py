@@ -10,6 +10,7 @@ from papayya._ledger.rows import approval_rows, item_rows, wait_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.wait_rows import Wait
+from papayya._statuses import WaitState
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ def withdraw(db: sa.Connection, lease: Lease, wait_id: str) -> tuple[ItemRow, No
     if approval_rows.withdraw(db, row.id, wait_id):
         row = leases.sync_with_approvals(db, row, answered=False)
     return leases.sync_with_waits(db, row, answered=False), None
+
+
+def forget(db: sa.Connection, lease: Lease, id: str) -> tuple[ItemRow, None]:
+    """Have a wait that was withdrawn, or a request for approval that has expired, begin afresh."""
+    row = lock_own(db, lease)
+    if (wait := wait_rows.get(db, row.id, id)) and wait.state == WaitState.WITHDRAWN:
+        wait_rows.delete(db, row.id, id)
+    approval_rows.forget_if_expired(db, row.id, id)
+    return row, None
 
 
 def expire(db: sa.Connection, id: str) -> ItemRow:

@@ -123,6 +123,13 @@ def withdraw(db: sa.Connection, id: str, call_id: str) -> bool:
     return True
 
 
+def forget_if_expired(db: sa.Connection, id: str, call_id: str) -> None:
+    """Delete a request whose expiry the body has acted on."""
+    db.execute(
+        approvals.delete().filter_by(item=id, call_id=call_id, verdict=ApprovalVerdict.EXPIRED, taken=True)
+    )
+
+
 def keep_only_steps(db: sa.Connection, id: str, call_ids: Collection[str]) -> bool:
     """Withdraw the requests of steps that the body no longer waits on. Returns False if there are none."""
     left = of_item(db, id, _OPEN, approvals.c.agent_run == STEPS, approvals.c.call_id.not_in(call_ids))

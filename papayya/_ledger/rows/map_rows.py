@@ -12,6 +12,8 @@ from papayya._statuses import ItemStatus
 
 MAX_DEPTH = 10
 """How many generations of child items may lie below one item."""
+DIVERGED = "diverged"
+"""An attempt had other elements than the one before, and the parent has paused over that once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class MapRow:
     """The parent's cost at which its budget stops the children."""
     retried_for: str | None = None
     """The failed execution of `step` after which the failed children were last tried again."""
+    elements: str | None = None
+    """A digest of all the elements, once they have been submitted to workers, or else `DIVERGED`."""
 
 
 def run_id_for(parent_id: str, call_key: str) -> str:

@@ -138,23 +138,31 @@ def _free_stranded_events(db: sa.Connection, row: ItemRow, name: str) -> None:
 
 
 def withdraw(db: sa.Connection, id: str, wait_id: str) -> None:
-    """Delete a wait that the body has left. An event that it was given is kept for the next wait."""
-    if (wait := get(db, id, wait_id)) is None:
+    """Close a wait that the body has left. An event that it was given is kept for the next wait."""
+    if (wait := get(db, id, wait_id)) is None or wait.state == WaitState.WITHDRAWN:
         return
     own = events.c.item == id, events.c.wait == wait_id
     if wait.question is None:
         db.execute(events.update().where(*own), {"wait": None})
     elif wait.state == WaitState.OPEN:
         stream_rows.append(db, id, {"type": "question_closed", "question_id": wait_id, "state": "withdrawn"})
-    db.execute(waits.delete().filter_by(item=id, id=wait_id))
+    else:
+        db.execute(events.delete().where(*own))
+    _change(db, id, wait_id, state=WaitState.WITHDRAWN)
     _match(db, id, wait.name)
 
 
+def delete(db: sa.Connection, id: str, wait_id: str) -> None:
+    """Withdraw a wait and forget it, so that it begins afresh if the body reaches it again."""
+    withdraw(db, id, wait_id)
+    db.execute(waits.delete().filter_by(item=id, id=wait_id))
+
+
 def keep_only(db: sa.Connection, id: str, wait_ids: Collection[str]) -> bool:
-    """Withdraw the open waits that the item does not park on. Returns whether any other has ended."""
+    """Delete the open waits that the item does not park on. Returns whether any other has ended."""
     for wait in pending(db, id):
         if wait.id not in wait_ids:
-            withdraw(db, id, wait.id)
+            delete(db, id, wait.id)
     return item_rows.exist(db, (waits.c.item == id) & waits.c.id.in_(wait_ids) & ~_OPEN)
 
 
@@ -190,8 +198,8 @@ def _asked(db: sa.Connection, row: ItemRow, question_id: str | None) -> Wait:
         return still_open[0]
     if (wait := next((each for each in asked if each.id == question_id), None)) is None:
         raise NotFound(f"Item {row.id!r} has no question {question_id!r}. {choices}")
-    if wait.state == WaitState.EXPIRED:
-        raise WrongState(f"Question {wait.id!r} has expired.")
+    if wait.state in (WaitState.EXPIRED, WaitState.WITHDRAWN):
+        raise WrongState(f"Question {wait.id!r} is no longer asked: it is {wait.state}.")
     if wait.state != WaitState.OPEN:
         raise WrongState(f"Question {wait.id!r} was already answered. The first answer stands.")
     return wait
@@ -262,6 +270,22 @@ def expire(db: sa.Connection, id: str) -> bool:
     for wait in overdue:
         end(db, id, wait, WaitState.EXPIRED)
     return bool(overdue)
+
+
+def copy_unused_events(db: sa.Connection, source: str, replay: ItemRow) -> None:
+    """Keep for a replay the events that its reused steps will not give it. Questions are asked again."""
+    is_reused = sa.exists().where(
+        steps.c.item == source,
+        steps.c.execution == events.c.wait,
+        steps.c.outcome.is_not(None),
+        steps.c.position < replay.reuse_before,
+    )
+    is_answer = sa.exists().where(
+        waits.c.item == source, waits.c.id == events.c.wait, waits.c.question.is_not(None)
+    )
+    unused = db.execute(sa.select(events).where(events.c.item == source, ~is_reused, ~is_answer)).mappings()
+    if copies := [{**event, "item": replay.id, "wait": None} for event in unused]:
+        db.execute(events.insert(), copies)
 
 
 def is_overdue(before: float) -> sa.ColumnElement[bool]:

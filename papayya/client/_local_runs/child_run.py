@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from papayya._ledger.commands import children
@@ -14,22 +14,23 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, map_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._serialization import digests, identities, values
+from papayya._serialization import digests, values
 from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.display_text import counted
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.local_run import LocalRun
+from papayya.client._local_runs.map_identity import identify_call
 from papayya.client.item_factory import describe_item
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import AttemptStatus, Ending, encode_input
 from papayya.durable._attempt.body_runner import pause_for
 from papayya.durable._attempt.open_waits import OpenWait
 from papayya.durable._records import entries, failures, ledger_rows
-from papayya.durable._records.call_notes import call_notes
+from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._steps import step_runner
-from papayya.durable._steps.step_call import RESERVED_PREFIX, Step
+from papayya.durable._steps.step_call import Step
 from papayya.durable._steps.waiter import Raised, Waiter
-from papayya.durable._waits.parking import wait_until
+from papayya.durable._waits.parking import stay_dormant, wait_until
 from papayya.durable.active_context import Frame
 from papayya.durable.agent_spec import AgentSpec, CallStyle
 from papayya.durable.decorators import mark_degraded
@@ -38,7 +39,6 @@ from papayya.workflows.messages import agent_queue
 
 _PAGE_ITEMS = 500
 _PAGE_CHARACTERS = 8 * 2**20
-_END = f"{RESERVED_PREFIX}children"
 
 T = TypeVar("T")
 Identify = Callable[[Iterable[Any], bool], Iterator[Element]]
@@ -67,8 +67,7 @@ class ChildRun(LocalRun):
         self, given: Iterable[Any], identify: Identify, waiter: Waiter, *, concurrency: int, keep_going: bool
     ) -> list[Any] | Raised:
         """Return each child's output, or with `keep_going` its exception."""
-        given, first = _with_first(given) if self._parent.in_branch(self._scope) else (given, [])
-        key, label = await self._identify_call(first, waiter)
+        given, key, label = await identify_call(self._handle, self._agent, given, waiter)
         self.id, self.identities = map_rows.run_id_for(self._parent.id, key), ElementIdentifier(key)
         self._run, step = dataclasses.replace(self._run, id=self.id), self._scope.name(label, 1)
         is_served = entries.can_serve(recorded := self._parent.records.latest.get(step))
@@ -82,42 +81,23 @@ class ChildRun(LocalRun):
                 limit_nanos=self._parent.limits.budget_nanos,
                 retried_for=entries.execution_of(recorded) if recorded and not is_served else None,
             )
-            await self._take_up(waiter)
+            if await self._take_up(waiter):
+                await stay_dormant(self._parent, self._wait(), waiter)
             elements = builtins.map(self._as_child, identify(given, bool(self._known)))
             return await self._record_end(label, await self._run_all(elements, waiter), waiter)
         return await self._record_end(label, [], waiter)
-
-    # The call's two steps
-
-    async def _identify_call(self, first: list[Any], waiter: Waiter) -> tuple[str, str]:
-        """Return the call's key, and the label of its last step.
-
-        Concurrent calls may come in any order, so they are told apart by their `first` elements.
-        """
-
-        def own_key(agent: str) -> str:
-            call = active_context.scope_in(self._parent).call
-            assert call is not None
-            return call.key
-
-        captured = None if self._agent.is_declared else _captured_by(self._agent.fn)
-        identity = [self._agent.name, digests.fingerprint(identities.describe([captured, first]))]
-        step = Step(label=entries.MAP, fn=own_key, key=identity, inline=True, internal=True, retries=0)
-        key, entry = await step_runner.execute_for_entry(self._handle, step, (self._agent.name,), {}, waiter)
-        if isinstance(key, Raised):
-            raise key.error
-        assert entry is not None
-        return key, _END + entry.label.rpartition(entries.MAP)[2]
 
     async def _record_end(
         self, label: str, outcome: list[Any] | Raised, waiter: Waiter
     ) -> list[Any] | Raised:
         rows = await self._children(waiter)
-        self._parent.count_map(self.id, sum(row.cost_nanos for row in rows))
+        cost = CallNotes(children={self.id: sum(row.cost_nanos for row in rows)})
         rows = [row for row in rows if not row.superseded]
         bad = [row for row in rows if not row.worked]
 
         def conclude(agent: str) -> dict[str, Any]:
+            if (meter := active_context.meter()) is not None:
+                meter.notes |= cost
             if isinstance(outcome, Raised):
                 raise outcome.error
             if bad:
@@ -132,26 +112,30 @@ class ChildRun(LocalRun):
 
     # Running the children
 
-    async def _take_up(self, waiter: Waiter) -> None:
-        """Create the children's run or find it again, and let the children go on that the parent held up."""
-        room = self._parent.room_of_agents()
+    async def _take_up(self, waiter: Waiter) -> bool:
+        """Create the children's run or find it again, and let the children go on that the parent held up.
+
+        Returns whether an earlier attempt abandoned the call.
+        """
+        room = self._parent.room_of_agents(self.id)
         begun = await waiter.result(self._link.write(children.begin, self._run, self._call, room))
         self._call, self._known = begun.call, {row.id: row for row in begun.children}
         await waiter.result(self._link.start_workflows(begun.resumed))
+        return begun.was_abandoned
 
     async def _run_all(self, elements: Iterator[Element], waiter: Waiter) -> list[Any] | Raised:
         """Return the results, or the exception that the call fails with. Raises whatever stops the parent."""
         try:
             first = list(itertools.islice(elements, 1))
             elements = itertools.chain(first, elements)
-            if first and await self._goes_to_workers(first[0], waiter):
+            if self._call.on_workers or (first and await self._goes_to_workers(first[0], waiter)):
                 results = await self._run_on_workers(elements, waiter)
             else:
                 results = await self._run_here(elements, waiter)
                 await self._supersede_others(waiter)
         except asyncio.CancelledError:
             if self._parent.ending is None:
-                self._link.write(children.leave, self.id)
+                self._link.write(children.leave, self.id, is_abandoned=True)
             raise
         except Exception as error:
             await self._parent.raise_if_stopped(self._scope, waiter)
@@ -163,13 +147,14 @@ class ChildRun(LocalRun):
         return results
 
     async def _goes_to_workers(self, first: Element, waiter: Waiter) -> bool:
-        if self._call.on_workers or self._call_style is None or encode_input(first.value) is None:
-            return self._call.on_workers
+        if self._call_style is None or encode_input(first.value) is None:
+            return False
         served = await self._read(hosts.served_queues, waiter)
         return agent_queue(self._connections.settings.task_queue, self._agent.name) in served
 
     async def _run_here(self, elements: Iterable[Element], waiter: Waiter) -> list[Any]:
         how: dict[str, Any] = {"concurrency": self._call.concurrency, "keep_going": self._call.keeps_going}
+        self._parent.backend.show_waiting(f"running its children of {self._agent.name} in its own process")
         try:
             with self._parent.waits.hosting_children():
                 return await self.run_async(elements, **how) if waiter.is_async else self.run(elements, **how)
@@ -177,6 +162,8 @@ class ChildRun(LocalRun):
             if pause_for(error) and self._parent.ending is None:
                 await self._pause_with_children(waiter, is_refused=getattr(error, "run_id", None) == self.id)
             raise
+        finally:
+            self._parent.backend.show_waiting(None)
 
     async def _pause_with_children(self, waiter: Waiter, *, is_refused: bool) -> None:
         """Stop the parent for the reason that has stopped the children in its own process."""
@@ -221,25 +208,51 @@ class ChildRun(LocalRun):
 
     async def _submit(self, elements: Iterator[Element], waiter: Waiter) -> dict[str, Any]:
         """Store the new children. An element that cannot be stored runs here, and its result is returned."""
-        page, characters, own_results = list[tuple[ItemRow, str]](), 0, {}
+        page, characters, own_results, submitted = list[tuple[ItemRow, str]](), 0, {}, []
+        is_settled = self._call.elements not in (None, map_rows.DIVERGED)
         for position, element in enumerate(elements):
             known = self._known.get(element.id)
-            if known is not None and (known.submitted or known.status == ItemStatus.COMPLETED):
-                continue
-            if (input := encode_input(element.value)) is None:
+            is_there = known is not None and (known.submitted or known.status == ItemStatus.COMPLETED)
+            if known is not None and known.submitted:
+                submitted.append(element.id)
+            elif (input := encode_input(element.value)) is None:
                 [own_results[element.id]] = await self._run_here([element], waiter)
-                continue
-            page.append((self._row_for(element, position), input))
-            if len(page) >= _PAGE_ITEMS or (characters := characters + len(input)) >= _PAGE_CHARACTERS:
+            else:
+                submitted.append(element.id)
+                page += [] if is_there else [(self._row_for(element, position), input)]
+                characters += len(input)
+            if not is_settled and (len(page) >= _PAGE_ITEMS or characters >= _PAGE_CHARACTERS):
                 await waiter.result(self._link.write(children.submit, self._call, page))
                 page, characters = [], 0
-        if page:
-            await waiter.result(self._link.write(children.submit, self._call, page))
+        digest = digests.digest(sorted(submitted))
+        if is_settled and digest != self._call.elements:
+            await self._pause_as_diverged(waiter)
+        self._call = dataclasses.replace(self._call, elements=self._call.elements or digest)
+        for start in range(0, len(page) or 1, _PAGE_ITEMS):
+            await waiter.result(
+                self._link.write(children.submit, self._call, page[start : start + _PAGE_ITEMS])
+            )
         return own_results
+
+    async def _pause_as_diverged(self, waiter: Waiter) -> None:
+        """The children's results belong to other elements. A person must choose to run these instead."""
+        diverged = dataclasses.replace(self._call, elements=map_rows.DIVERGED)
+        await waiter.result(self._link.write(children.submit, diverged, []))
+        reason = (
+            f"diverged: the map of {self._agent.name} has other elements than those that its children were "
+            "given. Make its elements in a step. Resume the item to run the new elements"
+        )
+        self._parent.stop(Ending(status=ItemStatus.PAUSED, reason=reason, pause_reason="diverged"))
+        await self._parent.calls.halt(self._scope, waiter)
 
     def _wait(self) -> OpenWait:
         what = counted(len(self._keys), "child item") if self._call.on_workers else "a paused child item"
-        return OpenWait(reason=f"waiting for {what} of {self._agent.name}", scope=self._scope, id=self.id)
+        # If the elements differ in each attempt, parking would only lose the children again.
+        reason, in_place = (
+            f"waiting for {what} of {self._agent.name}",
+            self._call.elements == map_rows.DIVERGED,
+        )
+        return OpenWait(reason=reason, scope=self._scope, id=self.id, in_place=in_place)
 
     async def _wait_for_children(self, waiter: Waiter) -> None:
         async def is_over() -> bool | None:
@@ -248,7 +261,8 @@ class ChildRun(LocalRun):
             await waiter.result(self._link.start_workflows(starting))
             return None
 
-        await wait_until(self._parent, self._wait(), is_over, waiter)
+        with active_context.slot_lent():
+            await wait_until(self._parent, self._wait(), is_over, waiter)
 
     async def _supersede_others(self, waiter: Waiter) -> None:
         """Leave out of the run the children of elements that an earlier attempt had, and this one has not."""
@@ -314,24 +328,3 @@ class ChildRun(LocalRun):
 def _has_ended(row: ItemRow) -> bool:
     """A failed child that is due to be tried again has not."""
     return row.status in FINISHED and not row.awaits_admission
-
-
-def _with_first(given: Iterable[Any]) -> tuple[Iterable[Any], list[Any]]:
-    if isinstance(given, Sequence):
-        return given, list(itertools.islice(given, 1))
-    rest = builtins.iter(given)
-    first = list(itertools.islice(rest, 1))
-    return itertools.chain(first, rest), first
-
-
-def _captured_by(fn: Any) -> list[Any]:
-    """What a plain function has besides its element: a partial's arguments, its object, or its closure."""
-    if isinstance(fn, functools.partial):
-        return [fn.args, fn.keywords, _captured_by(fn.func)]
-    found = [getattr(fn, "__self__", None), getattr(fn, "__defaults__", None)]
-    for cell in getattr(fn, "__closure__", None) or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # The variable has no value yet.
-            continue
-    return found

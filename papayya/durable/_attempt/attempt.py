@@ -76,6 +76,8 @@ class ItemAttempt:
         self._fences = AttemptFences(limits or Limits(), lock, self.records, self.clock, self.calls)
         self.released = self.calls.released
         """Resolved with the ending once it is stored, and the item is no longer this attempt's."""
+        self.lend_slot: Callable[[], AbstractContextManager[None]] | None = None
+        """On a worker, lets another item have this one's slot until the block ends."""
         self.transcript = Transcript()
         self.refused_request: Exception | None = None
         """What a model request raised because the attempt had stopped. Libraries wrap such an exception."""
@@ -203,12 +205,12 @@ class ItemAttempt:
         """Commit that a call has started, so that its number and idempotency key survive a crash."""
         with self._lock:
             if call.start_saved is None:
-                notes = call.notes(CallNotes(started=True))
-                entry = TaskEntry(
-                    call.name, None, 0, timestamp(), kind=call.kind, attempt=call.generation, call=notes
-                )
-                call.start_saved = self.save(entry)
+                call.start_saved = self.save(self.start_entry(call))
             return call.start_saved
+
+    def start_entry(self, call: Call) -> TaskEntry:
+        notes = call.notes(CallNotes(started=True, retried=call.retried))
+        return TaskEntry(call.name, None, 0, timestamp(), kind=call.kind, attempt=call.generation, call=notes)
 
     def keep_failures(self, scope: Scope, names: Iterable[str]) -> None:
         """Have the steps with these numbered labels run again on a resume, if the scope's code now fails."""
@@ -251,9 +253,9 @@ class ItemAttempt:
         """Count what a call of `map` has cost towards the budgets of the agents that enclose it."""
         self._fences.count_map(run_id, nanos)
 
-    def room_of_agents(self) -> int | None:
-        """The least that any enclosing agent's budget has left, or `None` if none has a budget."""
-        return self._fences.room_of_agents()
+    def room_of_agents(self, run_id: str) -> int | None:
+        """The least that an enclosing agent's budget leaves for a call of `map`, if any has a budget."""
+        return self._fences.room_of_agents(run_id)
 
     def fence_inputs(self) -> FenceInputs:
         """The item's fence inputs or, if a step waits in a nested agent that is at a limit, that agent's."""

@@ -4,7 +4,6 @@ The rules themselves are in `papayya._fences`. This module computes their inputs
 and stops the attempt when a limit is reached.
 """
 
-import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -46,18 +45,20 @@ class AttemptFences:
         self._streak_limit = streak_limit(limits.pause_after_degraded)
         self._running_agents: set[NestedAgent] = set()
         self.child_nanos = 0
-        self._maps: dict[str, dict[str, int]] = collections.defaultdict(dict)
-        """By a nested agent's id, what each of its calls of `map` has cost."""
 
     def count_map(self, run_id: str, nanos: int) -> None:
         with self._lock:
             for agent in self.enclosing_agents():
-                self._maps[agent.id][run_id] = nanos
+                self._log.totals[agent.id].maps[run_id] = nanos
 
-    def room_of_agents(self) -> int | None:
+    def room_of_agents(self, run_id: str) -> int | None:
+        rooms = []
         with self._lock:
-            found = [self._inputs_of(agent) for agent in self.enclosing_agents()]
-        return min((each.budget_nanos - each.cost_nanos for each in found if each.budget_nanos), default=None)
+            for agent in self.enclosing_agents():
+                if (inputs := self._inputs_of(agent)).budget_nanos is not None:
+                    others = inputs.cost_nanos - self._log.totals[agent.id].maps.get(run_id, 0)
+                    rooms.append(inputs.budget_nanos - others)
+        return min(rooms, default=None)
 
     def enclosing_agents(self) -> tuple[NestedAgent, ...]:
         """The nested agents of this attempt that the running code is inside, outermost first."""
@@ -183,7 +184,7 @@ class AttemptFences:
             notes = call_notes(first)
             unpriced = shorten(unpriced_reason(notes.receipt_step or first.label, notes.unpriced), 1000)
         cost = self._log.totals[agent.id if agent else None].cost_nanos
-        cost += sum(self._maps[agent.id].values()) if agent else self.child_nanos
+        cost += sum(self._log.totals[agent.id].maps.values()) if agent else self.child_nanos
         return FenceInputs(
             cost_nanos=0 if budget is None else cost,
             budget_nanos=budget,

@@ -30,6 +30,8 @@ class OpenWait:
     """`APPROVAL` or `QUESTION` if a person has to act."""
     deadline: float | None = None
     """When the wait ends by itself, in epoch seconds."""
+    in_place: bool = False
+    """Whether the item must not park here."""
 
     # These are set while the code waits.
     task: asyncio.Task[Any] | None = None
@@ -38,6 +40,8 @@ class OpenWait:
     """Whether the wait must be looked up again."""
     is_looking: bool = True
     """Whether it is being looked up, and so may be over."""
+    is_dormant: bool = False
+    """An earlier attempt cancelled it, and this one is expected to."""
     is_shown: bool = False
     woken: Future[None] = field(default_factory=Future)
 

@@ -28,7 +28,7 @@ from papayya.durable._steps.waiter import Waiter
 from papayya.durable.item_limits import NestedAgent
 from papayya.durable.types import TaskEntry
 
-_REUSED_NOTES = ("awaited", "part", "requests", "captured", "raw_reply")
+_REUSED_NOTES = ("awaited", "part", "requests", "captured", "raw_reply", "error", "passed")
 
 
 class Match(NamedTuple):

@@ -65,6 +65,8 @@ class CallNotes(Notes):
 
     started: bool = False
     """The step has begun and has no result yet."""
+    retried: int = 0
+    """For a step that has only started, how many retries it had used by then."""
     error: dict[str, Any] | None = None
     """The exception that the step failed with, as `failures.encode_exception` wrote it."""
     passed: bool = False
@@ -114,6 +116,8 @@ class CallNotes(Notes):
 
     joins: Sequence[str] = ()
     """The ids of the nested agents that the step was called in. See `NestedAgent`."""
+    children: Mapping[str, int] | None = None
+    """For the end of a call of `map`, what its run has cost, in nanodollars, by the run's id."""
     outgrown: Mapping[str, int | None] | None = None
     """For each nested agent whose budget has paused the item, the item's own budget then, in nanodollars."""
 

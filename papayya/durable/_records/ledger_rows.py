@@ -70,8 +70,9 @@ def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
 def load_reusable(db: sa.Connection, row: item_rows.ItemRow) -> list[TaskEntry]:
     """The entries that a replay may take over from the item that it replays."""
     recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
-    # The ledger's `ok` also covers superseded steps, and replies that their agent could not use.
-    good = (each for each in recorded if each.outcome_status == Outcome.OK and not call_notes(each).objected)
+    # The ledger's `ok` also covers superseded steps, replies that their agent could not use, and a
+    # timeout or a rejection that ended the item.
+    good = (each for each in recorded if each.outcome_status == Outcome.OK and entries.can_serve(each))
     return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 

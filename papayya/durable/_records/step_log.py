@@ -18,6 +18,8 @@ class Totals:
     cost_nanos: int = 0
     llm_steps: set[str] = field(default_factory=set)
     """The numbered labels of the steps that call a model."""
+    maps: dict[str, int] = field(default_factory=dict)
+    """For a nested agent, what each of its calls of `map` has cost, by the id of the children's run."""
 
 
 class StepLog:
@@ -99,6 +101,8 @@ class StepLog:
             self.setbacks.pop(entry.label, None)
             if notes.requests and not notes.group and entries.counted_outcome(entry) != Outcome.OK:
                 self.setbacks[entry.label] = entry
+        for agent in notes.joins if notes.children else ():
+            self.totals[agent].maps.update(notes.children or {})
         if notes.group:
             entries.add(self._groups.setdefault(notes.group, {}), entry)
         return entry

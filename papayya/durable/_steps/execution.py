@@ -26,7 +26,7 @@ from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._outcomes.custom_checks import CheckRunner
 from papayya.durable._outcomes.inspectors import OK, Check, Verdict, inspect_result
 from papayya.durable._records import failures
-from papayya.durable._records.call_notes import CallNotes
+from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.entries import REASON_CHARACTERS
 from papayya.durable._records.step_usage import add_usage
 from papayya.durable._steps.retry_policy import retry_delay
@@ -34,6 +34,7 @@ from papayya.durable._steps.step_call import Call, Scope, Step, is_own_timer
 from papayya.durable._steps.waiter import Raised, Waiter
 from papayya.durable.types import TaskEntry
 from papayya.errors import (
+    ApprovalRejected,
     EncodingError,
     NonRetriable,
     PapayyaError,
@@ -63,7 +64,8 @@ class Execution:
         self._anonymous, self._states = arguments.anonymous, arguments.states
         self._contexts, self._as_tool = arguments.contexts, call.scope.awaits_tools
         self._retry: Retry | None = None
-        self._retried = self._retried_by_library = 0
+        self._retried_by_library = 0
+        call.retried = call_notes(call.recorded).retried if call.recorded else 0
         self._seconds = 0.0
         self._context_state: Any = None
         self._setbacks = list(self._attempt.records.setbacks.values())
@@ -106,11 +108,15 @@ class Execution:
             await waiter.result(self.meter.save())
             message = provider_errors.explanation_of(result.error)[:REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
-            self._retried += 1
+            call.retried += 1
             with active_context.logging_about(attempt, call.name):
                 retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
             self.meter.begin_try()
         return REFUSED
+
+    async def reject(self, error: ApprovalRejected) -> Raised:
+        """Record that the call was not approved. That is no fault of the step's, so its outcome is `ok`."""
+        return await self._fail(error, is_expected=True)
 
     def _retry_delay(self, error: Exception, *, has_failed_inside: bool) -> float | None:
         meter, retries = self.meter, self._step.retries
@@ -121,7 +127,7 @@ class Execution:
         self._retried_by_library += reply_verdicts.library_retries(meter)
         is_ours = isinstance(error, NonRetriable | PapayyaError | RunaError)
         cause = error if is_ours else reply_verdicts.provider_fault(meter, error)
-        return retry_delay(cause, retried=self._retried + self._retried_by_library, retries=retries)
+        return retry_delay(cause, retried=self._call.retried + self._retried_by_library, retries=retries)
 
     async def _try_each(self, fns: Sequence[Callable[[], Any]], scope: Scope) -> Any:
         """Make one try: call the function, and each fallback in turn while the model is down or refuses."""
@@ -254,7 +260,7 @@ class Execution:
             applicable += [check for check in agent.limits.checks if check not in applicable]
         return applicable
 
-    async def _fail(self, error: Exception) -> Raised:
+    async def _fail(self, error: Exception, *, is_expected: bool = False) -> Raised:
         """Commit a final failure."""
         call, reason = self._call, failures.describe(error)[:REASON_CHARACTERS]
         absorbed = bool(call.part and call.part.absorbs and call.part.absorbs(error))
@@ -262,9 +268,8 @@ class Execution:
         notes = CallNotes(error=failures.encode_exception(error), passed=absorbed or not call.repeatable)
         if reply_verdicts.came_from_reply(self.meter, error):
             notes |= CallNotes(bad_reply=reply_verdicts.bad_reply(self.meter))
-        is_expected = framework_objects.asks_model_again(error) or (
-            isinstance(error, WaitExpired) and self._step.internal
-        )
+        is_expected |= isinstance(error, WaitExpired) and self._step.internal
+        is_expected |= framework_objects.asks_model_again(error)
         verdict = OK if is_expected else Verdict(Outcome.FAILED, reason)
         await self._commit(None, verdict, notes)
         if not absorbed:
@@ -293,7 +298,7 @@ class Execution:
             outcome_reason=verdict.reason,
             agent_version=checkpoint.agent_version,
             attempt=call.generation,
-            retry_count=self._retried,
+            retry_count=call.retried,
             check_errors=self._checker.errors,
             call=call.notes(notes | own | metered),
         )

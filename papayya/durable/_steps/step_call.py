@@ -267,6 +267,8 @@ class Call:
     """The write that records that the call has started. See `ItemAttempt.save_start`."""
     permit: Future[None] | None = None
     """Resolved when the next try may run, or must be given up."""
+    retried: int = 0
+    """How many retries it has used, counting those before it parked."""
     running: bool = False
     blocked: bool = False
     """It was interrupted, or a step that it called was refused, so it cannot finish."""

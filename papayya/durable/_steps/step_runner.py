@@ -20,6 +20,7 @@ from papayya.durable._steps.step_call import STEP_MARK, Call, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
 from papayya.durable._waits.step_approvals import StepArguments, approved, refuse_outside_item
 from papayya.durable.types import TaskEntry
+from papayya.errors import ApprovalRejected
 
 
 def wrap(step: Step, find_item: Callable[[], active_context.ItemHandle | None]) -> Callable[..., Any]:
@@ -99,6 +100,8 @@ async def execute_for_entry(
             bind = await approved(attempt, call, StepArguments(step, args, kwargs), waiter)
             fns, is_asking = [bind(fn) for fn in (step.fn, *step.fallbacks)], False
         result = REFUSED if refusal else await execution.run(fns)
+    except ApprovalRejected as rejection:  # The step's own exceptions come back as `Raised`.
+        result = await execution.reject(rejection)
     except asyncio.CancelledError:
         # The body may go on, and a later attempt must know that this call was made.
         if attempt.ending is None and execution.entry is None and not is_asking:

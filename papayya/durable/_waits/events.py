@@ -24,7 +24,7 @@ from papayya.durable._records import entries
 from papayya.durable._steps import step_runner
 from papayya.durable._steps.step_call import Call, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
-from papayya.durable._waits.parking import wait_until
+from papayya.durable._waits.parking import stay_dormant, wait_until
 from papayya.durable._waits.timers import MAX_SECONDS
 from papayya.errors import CannotWait, WaitExpired
 
@@ -152,6 +152,10 @@ class _Awaited:
             refused = None
             while True:
                 standing = await waiter.result(link.write(waits.check_event, stored, self._timeout, refused))
+                if standing.wait.state == WaitState.WITHDRAWN:
+                    await stay_dormant(attempt, wait, waiter)
+                    await waiter.result(link.write(waits.forget, stored.id))
+                    continue
                 if standing.data is None or (problem := self._problem_with(standing.data)) is None:
                     break
                 refused = standing.request_id or "", problem

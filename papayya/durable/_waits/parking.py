@@ -45,10 +45,7 @@ async def wait_until(
     `look_up` is called at once, whenever the item's row has changed, and at the wait's deadline. It may
     change the wait's reason and deadline.
     """
-    wait.task = asyncio.current_task() if waiter.is_async else None
-    wait.in_branch = wait.scope is attempt.root and attempt.in_branch(wait.scope)
-    if loop := running_loop():
-        attempt.waits.loops.add(loop)
+    _note_place(attempt, wait, waiter)
     try:
         with attempt.waits.open(wait), contextlib.ExitStack() as pauses:
             if (answer := await look_up()) is not None:
@@ -76,6 +73,41 @@ async def wait_until(
             _show(attempt)
 
 
+async def stay_dormant(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> None:
+    """Block in a wait that an earlier attempt cancelled, so that the body takes the same path again.
+
+    It returns only if the body has come to rest without cancelling the wait, and so needs its answer now.
+    """
+    _note_place(attempt, wait, waiter)
+    idle_at, wait.is_dormant = None, True
+    try:
+        with attempt.waits.open(wait), set_within(is_own_timer, True):
+            while True:
+                wait.woken = Future()
+                await _unwind_if_stopped(attempt, wait, waiter)
+                waits, activity = attempt.waits.snapshot(), attempt.waits.activity
+                is_settled = all(each.is_dormant or not (each.is_looking or each.has_news) for each in waits)
+                is_idle = is_settled and idleness.is_idle(attempt, waits)
+                if is_idle and idle_at == activity:
+                    return
+                idle_at = activity if is_idle else None
+                await waiter.sleep(_SETTLE_SECONDS, unless=wait.woken)
+    finally:
+        wait.is_dormant = False
+
+
+def _note_place(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> None:
+    wait.task = asyncio.current_task() if waiter.is_async else None
+    wait.in_branch = wait.scope is attempt.root and attempt.in_branch(wait.scope)
+    if loop := running_loop():
+        attempt.waits.loops.add(loop)
+
+
+async def _unwind_if_stopped(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> None:
+    if _must_unwind(attempt, wait):
+        await attempt.calls.halt(Scope(wait.call) if wait.call and wait.call.running else wait.scope, waiter)
+
+
 async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> None:
     """Return once the wait may be over. Meanwhile park the item if it can be, and unwind if it stops."""
     # The ledger's clock decides when a wait expires, and may be behind this one.
@@ -83,10 +115,7 @@ async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> N
     pause, idle_at = _SETTLE_SECONDS, None
     while True:
         wait.woken = Future()
-        if _must_unwind(attempt, wait):
-            await attempt.calls.halt(
-                Scope(wait.call) if wait.call and wait.call.running else wait.scope, waiter
-            )
+        await _unwind_if_stopped(attempt, wait, waiter)
         if wait.has_news or (left := due - time.time()) <= 0:
             return
         if may_park := attempt.ending is None and _may_park(attempt, wait):
@@ -97,7 +126,8 @@ async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> N
                 is_idle and (idle_at == activity or idleness.is_plainly_idle(attempt, waits))
             ):
                 attempt.stop(
-                    _ending(waits), now=waiter.blocks_loop and attempt.has_async_step_on(waiter.thread)
+                    _parking(attempt, waits),
+                    now=waiter.blocks_loop and attempt.has_async_step_on(waiter.thread),
                 )
                 continue
             idle_at = activity if is_idle else None
@@ -118,7 +148,7 @@ def _may_park(attempt: ItemAttempt, wait: OpenWait) -> bool:
     """A caller has nobody to hand its item to, so it parks only where an `Agent` would: for approval."""
     if wait.fence == Fence.APPROVAL:
         return not _is_pinned(wait)
-    return attempt.on_worker and not _is_pinned(wait) and not _is_short(wait)
+    return attempt.on_worker and not (wait.in_place or _is_pinned(wait) or _is_short(wait))
 
 
 def _may_all_park(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
@@ -153,6 +183,12 @@ def _reason(waits: Sequence[OpenWait]) -> str:
 def _show(attempt: ItemAttempt) -> None:
     waits = [wait for wait in attempt.waits.snapshot() if wait.is_shown]
     attempt.backend.show_waiting(_reason(waits) if waits else None)
+
+
+def _parking(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> Ending:
+    """The ending, with a note of the retries that the enclosing steps have used, so that those run out."""
+    retried = {call for wait in waits for call in wait.enclosing if call.retried}
+    return dataclasses.replace(_ending(waits), amended=[attempt.start_entry(call) for call in retried])
 
 
 def _ending(waits: Sequence[OpenWait]) -> Ending:

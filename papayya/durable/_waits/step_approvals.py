@@ -20,10 +20,11 @@ from papayya._statuses import ApprovalVerdict
 from papayya._util.introspection import hints_of, is_async, name_of, signature_of
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.open_waits import OpenWait
+from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps.step_call import Call, Step
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable._waits.parking import wait_until
-from papayya.errors import ApprovalRejected, CannotWait
+from papayya.errors import ApprovalRejected, CannotWait, EncodingError
 
 Binder = Callable[[Callable[..., Any]], Callable[[], Any]]
 """Gives a step's function, or a fallback, the arguments that it is to run with."""
@@ -83,8 +84,9 @@ class StepArguments:
         for name, value in self._bound.arguments.items():
             try:
                 if not is_context(value):
+                    values.encode(value)  # It refuses a generator or a file, which Pydantic would use up.
                     found[name] = json.loads(pydantic_core.to_json(value, inf_nan_mode="strings"))
-            except ValueError:
+            except (ValueError, EncodingError):
                 continue
         return found
 
@@ -135,7 +137,7 @@ async def refuse_outside_item(given: StepArguments, waiter: Waiter) -> None:
 async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waiter: Waiter) -> Binder:
     """Wait for any approval that the call needs, and return what binds a function to its arguments.
 
-    The request is not a step. Its id comes from the call's key, so each attempt finds the same decision.
+    The request's id comes from the call's key, so each attempt finds the same decision.
     Raises `ApprovalRejected`.
     """
     step = given.step
@@ -163,6 +165,9 @@ async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waite
     wait = OpenWait(
         reason=waiting_reason([request]), scope=call.scope, call=call, id=call_id, fence=Fence.APPROVAL
     )
+
+    if call.recorded is not None and call_notes(call.recorded).error:  # If it expired then, ask again.
+        await waiter.result(link.write(waits.forget, call_id))
 
     async def look_up() -> Binder | None:
         if (

@@ -104,7 +104,7 @@ def test_a_question_that_the_body_has_left_is_no_longer_asked(fleet, items, tag)
     items.answer(id, "this", question_id=second["id"])
 
     assert [each["name"] for each in until_parked(fleet, id, "event 'last'")["waits"]] == ["last"]
-    refusal(404, items.answer, id, "that", question_id=first["id"])
+    assert "withdrawn" in refusal(409, items.answer, id, "that", question_id=first["id"])
     assert "first answer stands" in refusal(409, items.answer, id, "again", question_id=second["id"])
     items.send(id, "last")
     assert items.wait(id)["output"] == ["this", None]

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from billing_provider import Say
-from servers import on_one_database, until
+from databases import on_one_database
+from servers import until
 from waiting_app import APP
 from webhooks import RAW_KEY, SECRET
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from billing_provider import Say
-from servers import FULL_SIZE, Temporal, on_one_database, until
+from databases import on_one_database
+from servers import FULL_SIZE, Temporal, until
 from waiting_app import APP, effects_of, until_parked
 
 from papayya.worker._dev_server.supervisor import TUNING

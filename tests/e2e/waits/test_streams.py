@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 from billing_provider import Say
+from databases import on_one_database
 from playwright.sync_api import expect
-from servers import free_port, on_one_database, until
+from servers import free_port, until
 from support_agent import KEY, Api
 from waiting_app import APP, until_parked
 
@@ -42,7 +43,8 @@ def follow(api, id, **headers):
             if line.startswith("id: "):
                 given_id = int(line[4:])
             elif line.startswith("data: "):
-                assert (event := json.loads(line[6:])).get("id") == given_id
+                event = json.loads(line[6:])
+                assert event.get("id") == given_id
                 given_id = None
                 yield event
     pytest.fail("The stream ended without [DONE].")

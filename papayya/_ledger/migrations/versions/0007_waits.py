@@ -37,6 +37,7 @@ def upgrade() -> None:
         sa.Column("on_workers", sa.Boolean(), nullable=False),
         sa.Column("limit_nanos", sa.BigInteger()),
         sa.Column("retried_for", sa.Text()),
+        sa.Column("elements", sa.Text()),
     )
     op.create_table(
         "papayya_waits",
