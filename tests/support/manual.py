@@ -29,7 +29,7 @@ class Block:
 def read_blocks(page):
     found = re.findall(r"(?:`(\w+\.\w+)`:\n\n)?^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
     return [
-        Block(language, text, name or next(iter(re.findall(r"\A# (\w+\.py)\n", text)), None))
+        Block(language, text, next(iter(re.findall(r"\A# (\w+\.py)\n", text)), name or None))
         for name, language, text in found
     ]
 

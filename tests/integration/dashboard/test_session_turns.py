@@ -92,7 +92,7 @@ def test_running_queued_and_quarantined_turns_wait_and_say_why(turns, id, model,
     assert [turn.split()[0] for turn in turns()] == ["talker", "talker", "waiting"]
     assert "waiting for a worker that has agent 'unserved'" in turns()[-1]
     items.quarantine(queued, "It looks odd.")
-    assert turns()[-1].startswith("waiting nobody its item user C") and "It looks odd." in turns()[-1]
+    assert turns()[-1].startswith("waiting unserved its item user C") and "It looks odd." in turns()[-1]
     items.cancel(queued)
 
 
