@@ -34,7 +34,7 @@ test-integration test-e2e: test-%: $(VENV)/.dev
 	$(BIN)/pytest tests/$* --numprocesses 4 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
-	SOAK=1 $(BIN)/pytest -m soak $(ARGS)
+	SOAK=1 $(BIN)/pytest -m 'soak or soak_only' $(ARGS)
 
 chaos: $(VENV)/.dev
 	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/e2e/chaos -rP --show-capture=stdout $(ARGS)

@@ -62,7 +62,7 @@ def install_wheel(folder):
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, f"git+{source.as_uri()}"], check=True)
     [wheel] = folder.glob("*.whl")
     venv.create(environment)
-    install = [*pip, "--python", environment / "bin" / "python", "install", "--no-compile"]
+    install = [sys.executable, "-m", "uv", "--quiet", "pip", "install", "--python", environment]
     subprocess.run([*install, "--constraint", ROOT / "constraints.txt", wheel], check=True)
     return environment
 

@@ -19,6 +19,7 @@ PRELOADED = """
     papayya.client._local_runs.map_and_iter papayya.client.temporal_item_source papayya.agents
     papayya._ledger.backends.postgres papayya.dashboard.app
     alembic.command genai_prices.data openai.resources.chat jsonschema httpcore2 temporalio.envconfig
+    openai.resources.responses anyio._backends._asyncio pydantic.v1 chardet
 """
 
 

@@ -71,7 +71,7 @@ RECORDED = """
 """
 
 
-@pytest.mark.parametrize("hooks", ["hooks", "none"])
+@pytest.mark.parametrize("hooks", ["hooks", pytest.param("none", marks=pytest.mark.soak_only)])
 def test_killed_after_every_step_it_repeats_nothing(project, model, hooks):
     model.respond = play(
         shop=[

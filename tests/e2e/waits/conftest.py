@@ -19,10 +19,29 @@ def fleets(temporal):
 
 
 def pytest_generate_tests(metafunc):
-    """A test runs on both databases, unless it is marked as not depending on SQL."""
-    if "shared_fleet" in metafunc.fixturenames:
-        is_once = metafunc.definition.get_closest_marker("any_database") is not None
-        metafunc.parametrize("shared_fleet", ["sqlite"] if is_once else ["sqlite", "postgres"], indirect=True)
+    """A test runs on both databases, unless it is marked as not depending on SQL.
+
+    One that takes `in_parent` also runs with its children in each place. Only `make soak` tries every pair.
+    """
+    if "shared_fleet" not in metafunc.fixturenames:
+        return
+    is_once = metafunc.definition.get_closest_marker("any_database") is not None
+    databases = ["sqlite"] if is_once else ["sqlite", "postgres"]
+    if "in_parent" not in metafunc.fixturenames:
+        metafunc.parametrize("shared_fleet", databases, indirect=True)
+        return
+    usual = {("sqlite", True), (databases[-1], False)}
+    cases = [
+        pytest.param(
+            database,
+            in_parent,
+            id=f"{database}-{place}",
+            marks=() if (database, in_parent) in usual else pytest.mark.soak_only,
+        )
+        for database in databases
+        for in_parent, place in ((False, "on workers"), (True, "in the parent's process"))
+    ]
+    metafunc.parametrize(("shared_fleet", "in_parent"), cases, indirect=["shared_fleet"])
 
 
 @pytest.fixture

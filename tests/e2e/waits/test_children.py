@@ -8,7 +8,6 @@ from waiting_app import effects_of, until_parked
 
 import papayya
 
-WHERE = pytest.mark.parametrize("here", [False, True], ids=["on workers", "in the parent's process"])
 CALL_USD = 0.005
 
 
@@ -24,14 +23,13 @@ def words(count):
     return [f"w{n}" for n in range(count)]
 
 
-def start(items, tag, words, here=False, budget_cents=None, **options):
-    input = {"tag": tag, "words": words, "here": here, "options": options}
+def start(items, tag, words, in_parent=False, budget_cents=None, **options):
+    input = {"tag": tag, "words": words, "here": in_parent, "options": options}
     return items.create("parent", input, budget_cents=budget_cents, partition_key=tag)["id"]
 
 
-@WHERE
-def test_children_answer_in_order_and_their_cost_is_in_both_totals(fleet, fleet_model, items, tag, here):
-    id = start(items, tag, [*words(11), "w0"], here, concurrency=6)
+def test_children_answer_in_order_and_their_cost_is_in_both_totals(fleet, fleet_model, items, tag, in_parent):
+    id = start(items, tag, [*words(11), "w0"], in_parent, concurrency=6)
     record, children = items.wait(id), items.list(parent_id=id)
 
     assert record["output"] == [f"{tag} {word}".upper() for word in [*words(11), "w0"]]
@@ -64,23 +62,23 @@ def test_parents_hold_no_slot_and_cancelling_one_cancels_its_children(fleet, ite
     until(lambda: fleet.handle(cancelled[-1]["id"], describe).close_time, "the child's workflow to end")
 
 
-@WHERE
 @pytest.mark.any_database
-def test_a_childs_exception_is_raised_in_the_parent_and_stops_later_children(fleet_model, items, tag, here):
-    record = items.wait(start(items, tag, ["w0", "bad", "w2"], here))
+def test_a_childs_exception_is_raised_in_the_parent_and_stops_later_children(
+    fleet_model, items, tag, in_parent
+):
+    record = items.wait(start(items, tag, ["w0", "bad", "w2"], in_parent))
 
     assert (record["status"], record["error"]) == ("failed", f"Spoilt: {tag} bad")
     assert prompts(fleet_model, tag) == ["before", "w0", "bad first"]
     assert sorted(each["status"] for each in items.list(parent_id=record["id"])) == ["completed", "failed"]
 
 
-@WHERE
 @pytest.mark.parametrize("on_error", ["raise", "continue"])
 def test_replaying_one_bad_child_of_twelve_pays_only_for_it_and_what_follows(
-    fleet, fleet_model, items, tag, here, on_error
+    fleet, fleet_model, items, tag, in_parent, on_error
 ):
     given = [*words(11), "bad"] if on_error == "raise" else ["bad", *words(11)]
-    first = items.wait(start(items, tag, given, here, concurrency=4, on_error=on_error))
+    first = items.wait(start(items, tag, given, in_parent, concurrency=4, on_error=on_error))
     [bad] = items.list(parent_id=first["id"], status="failed")
     if on_error == "continue":
         assert first["output"][0] == f"Spoilt('{tag} bad')"
@@ -96,11 +94,10 @@ def test_replaying_one_bad_child_of_twelve_pays_only_for_it_and_what_follows(
     assert record["cost_usd"] == pytest.approx(fleet_model.bill, abs=1e-9)
 
 
-@WHERE
 def test_children_stop_at_their_parents_budget_and_go_on_when_it_is_raised(
-    fleet, fleet_model, items, tag, here
+    fleet, fleet_model, items, tag, in_parent
 ):
-    id = start(items, tag, words(10), here, budget_cents=3.5 * CALL_USD * 100)
+    id = start(items, tag, words(10), in_parent, budget_cents=3.5 * CALL_USD * 100)
     paused = items.wait(id)
 
     assert (paused["status"], paused["reason"], len(fleet_model.answered)) == ("paused", "budget", 4)
@@ -112,11 +109,11 @@ def test_children_stop_at_their_parents_budget_and_go_on_when_it_is_raised(
     assert (record["outcome"], record["cost_usd"]) == ("ok", pytest.approx(fleet_model.bill, abs=1e-9))
 
 
-@WHERE
-def test_the_runs_cap_holds_over_the_children_of_all_its_items(fleet, fleet_model, tag, here):
+def test_the_runs_cap_holds_over_the_children_of_all_its_items(fleet, fleet_model, tag, in_parent):
     runs, cap = fleet.client.runs, 10.5 * CALL_USD
     inputs = [
-        {"tag": f"{tag}{n}", "words": words(6), "here": here, "options": {"concurrency": 3}} for n in range(3)
+        {"tag": f"{tag}{n}", "words": words(6), "here": in_parent, "options": {"concurrency": 3}}
+        for n in range(3)
     ]
     id = runs.create("parent", [{"input": each} for each in inputs], budget_cents_cap=cap * 100)["id"]
 
@@ -136,10 +133,9 @@ def test_a_maps_own_cap_pauses_the_parent_until_that_run_is_resumed(fleet, fleet
     assert items.wait(id)["outcome"] == "ok" and len(fleet_model.answered) == 8
 
 
-@WHERE
 @pytest.mark.any_database
-def test_a_parent_waits_while_a_person_decides_on_a_child(fleet, fleet_model, items, tag, here):
-    id = start(items, tag, ["w0", "risky"], here)
+def test_a_parent_waits_while_a_person_decides_on_a_child(fleet, fleet_model, items, tag, in_parent):
+    id = start(items, tag, ["w0", "risky"], in_parent)
     [asking] = until(lambda: items.list(parent_id=id, status="paused"))
     until_parked(fleet, id, "child item")
     items.approve(asking["id"])

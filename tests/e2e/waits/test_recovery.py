@@ -150,8 +150,8 @@ WorkflowHandle.describe = lambda self, **options: did(f"described {self.id}") an
     assert all(each["output"] == [each["id"]] for each in client.items.list(run_id=run))
 
 
-@pytest.mark.soak
 @pytest.mark.timeout(800)
+@on_one_database("postgres")
 def test_more_parents_than_slots_finish_through_a_kill_and_repeat_no_finished_call(project, billing):
     parents, children = (20, 50) if FULL_SIZE else (6, 6)
     billing.brain = lambda turn: Say(turn.prompt.upper())

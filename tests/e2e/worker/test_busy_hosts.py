@@ -2,7 +2,7 @@
 
 import psutil
 import pytest
-from servers import FULL_SIZE, Distance, until
+from servers import Distance, until
 
 pytestmark = pytest.mark.usefixtures("short_timeouts")
 
@@ -157,8 +157,7 @@ def test_renewal_does_not_queue_for_a_distant_ledger_and_ends_when_that_is_cut_o
     project.wait_until(project.id, pause_reason="detached")
 
 
-@pytest.mark.soak
-@pytest.mark.skipif(not FULL_SIZE, reason="it runs under `make soak`")
+@pytest.mark.soak_only
 def test_busy_workers_far_from_the_ledger_repeat_no_call(
     make_project, temporal, postgres, distance, set_timings
 ):
