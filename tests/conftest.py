@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -31,6 +32,11 @@ def pytest_configure():
         ):
             del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    gc.set_threshold(20_000)  # By default, collecting garbage takes a tenth of this process's time.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A session that continues with its last agent, from one host to the next and across a crash."""
 
+from databases import postgres_project
 from provider import calls, play
 from support_agent import KEY, Api, decided
 
@@ -58,6 +59,7 @@ def test_chat_a_worker_and_the_server_all_continue(project, model):
         assert project.client.items.wait(id)["output"] == expected
 
 
+@postgres_project
 def test_a_turn_that_crashed_keeps_its_agent_although_another_turn_handed_off(each_project, model):
     model.respond = obey
     each_project.write(APP)
