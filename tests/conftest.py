@@ -1,9 +1,11 @@
+import ast
 import gc
 import os
 import uuid
 
 import hypothesis
 import pytest
+from ast_guard import parse_without_collecting
 from billing_provider import BillingProvider
 from projects import Project
 from provider import Provider
@@ -32,11 +34,16 @@ def pytest_configure():
         ):
             del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    ast.parse = parse_without_collecting
     gc.set_threshold(20_000)  # By default, collecting garbage takes a tenth of this process's time.
 
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or SDK clients outlive the modules that their finalizers need.
 
 
 @pytest.fixture(scope="session")
