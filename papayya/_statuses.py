@@ -110,7 +110,7 @@ class WaitState(Label):
     """It was answered, and a step is known to have recorded the answer."""
     EXPIRED = "expired"
     WITHDRAWN = "withdrawn"
-    """The body cancelled it and went on, as a later attempt will do too."""
+    """The body cancelled it and went on. It is kept so that a later attempt can take the same path."""
 
 
 Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject", "event"]

@@ -75,7 +75,7 @@ def withdraw(db: sa.Connection, lease: Lease, wait_id: str) -> tuple[ItemRow, No
 
 
 def forget(db: sa.Connection, lease: Lease, id: str) -> tuple[ItemRow, None]:
-    """Have a wait that was withdrawn, or a request for approval that has expired, begin afresh."""
+    """Delete a withdrawn wait or an expired request for approval, so that it can be opened again."""
     row = lock_own(db, lease)
     if (wait := wait_rows.get(db, row.id, id)) and wait.state == WaitState.WITHDRAWN:
         wait_rows.delete(db, row.id, id)

@@ -13,7 +13,7 @@ from papayya._statuses import ItemStatus
 MAX_DEPTH = 10
 """How many generations of child items may lie below one item."""
 DIVERGED = "diverged"
-"""An attempt had other elements than the one before, and the parent has paused over that once."""
+"""Replaces `MapRow.elements` once the parent has paused because its elements changed between attempts."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,10 @@ _inexact_runs: set[str] = set()
 
 @functools.lru_cache(1000)
 def _visibility_of_children(ledger: str, parents_run: str | None, agent: str) -> dict[str, bool]:
-    """The children of all of a run's items share this, or each parent's would begin with estimates again."""
+    """The `is_visible` that the children of all of a run's items share.
+
+    Each call of `map` has a run of its own. Without sharing, each would begin by reserving estimates.
+    """
     return {}
 
 

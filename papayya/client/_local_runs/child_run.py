@@ -212,14 +212,14 @@ class ChildRun(LocalRun):
         is_settled = self._call.elements not in (None, map_rows.DIVERGED)
         for position, element in enumerate(elements):
             known = self._known.get(element.id)
-            is_there = known is not None and (known.submitted or known.status == ItemStatus.COMPLETED)
             if known is not None and known.submitted:
                 submitted.append(element.id)
             elif (input := encode_input(element.value)) is None:
                 [own_results[element.id]] = await self._run_here([element], waiter)
             else:
                 submitted.append(element.id)
-                page += [] if is_there else [(self._row_for(element, position), input)]
+                if known is None or known.status != ItemStatus.COMPLETED:
+                    page.append((self._row_for(element, position), input))
                 characters += len(input)
             if not is_settled and (len(page) >= _PAGE_ITEMS or characters >= _PAGE_CHARACTERS):
                 await waiter.result(self._link.write(children.submit, self._call, page))
@@ -247,11 +247,9 @@ class ChildRun(LocalRun):
 
     def _wait(self) -> OpenWait:
         what = counted(len(self._keys), "child item") if self._call.on_workers else "a paused child item"
+        reason = f"waiting for {what} of {self._agent.name}"
         # If the elements differ in each attempt, parking would only lose the children again.
-        reason, in_place = (
-            f"waiting for {what} of {self._agent.name}",
-            self._call.elements == map_rows.DIVERGED,
-        )
+        in_place = self._call.elements == map_rows.DIVERGED
         return OpenWait(reason=reason, scope=self._scope, id=self.id, in_place=in_place)
 
     async def _wait_for_children(self, waiter: Waiter) -> None:

@@ -41,7 +41,7 @@ class OpenWait:
     is_looking: bool = True
     """Whether it is being looked up, and so may be over."""
     is_dormant: bool = False
-    """An earlier attempt cancelled it, and this one is expected to."""
+    """Whether it only blocks until the body cancels it, as an earlier attempt did. See `stay_dormant`."""
     is_shown: bool = False
     woken: Future[None] = field(default_factory=Future)
 

@@ -186,7 +186,7 @@ def _show(attempt: ItemAttempt) -> None:
 
 
 def _parking(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> Ending:
-    """The ending, with a note of the retries that the enclosing steps have used, so that those run out."""
+    """The ending that parks the item. It saves the enclosing steps' retry counts, or they would reset."""
     retried = {call for wait in waits for call in wait.enclosing if call.retried}
     return dataclasses.replace(_ending(waits), amended=[attempt.start_entry(call) for call in retried])
 
