@@ -155,6 +155,8 @@ class ReportSender:
         """Each activity of the attempt runs in this block. `last_request` acknowledges requests."""
         self._buffer.acknowledge(last_request)
         self._attached_activities += 1
+        # The workflow is open. A start could arrive after it has ended, and would open a second one.
+        self._needs_start = False
         self._release_permit()
         self._silence_seconds = _MIN_SILENCE_SECONDS
         try:

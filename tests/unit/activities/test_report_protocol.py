@@ -77,6 +77,7 @@ class FakeTemporal:
 
     def __init__(self):
         self.workflow = self.run = None
+        self.starts = 0
         self.requests = []
         """The host's calls that have no answer yet, each with its effect on the workflow."""
         self.signals = []
@@ -86,6 +87,7 @@ class FakeTemporal:
 
     async def start_workflow(self, agent, args, **options):
         arguments = raw(*args)
+        self.starts += 1
 
         def start():
             if self.workflow:
@@ -187,7 +189,7 @@ class World:
             revision=1,
         )
         ledger = SimpleNamespace(id="ledger", write=lambda *_: done(self.row), read=lambda *_: done(OUTPUT))
-        workflows = WorkflowClient(
+        self.workflows = workflows = WorkflowClient(
             ledger=ledger,
             temporal=self.temporal,
             task_queue="queue",
@@ -244,6 +246,10 @@ class World:
             self.ending = asyncio.create_task(self.reports.send_ending(self.row, OUTPUT))
 
     # Temporal, working.
+
+    def start_from_the_ledger(self, choice):
+        """As a resumed item's workflow may, it learns who the host is before the host has told it."""
+        self.starting = asyncio.create_task(self.workflows.ensure_workflow(self.row, None))
 
     def deliver_request(self, choice):
         self.temporal.answer_request()
@@ -355,3 +361,11 @@ def test_steps_one_after_another_need_no_signal():
 
     assert world.temporal.scheduled == dict.fromkeys(range(1, 7), 1)
     assert world.temporal.signals == []
+
+
+def test_a_host_starts_no_workflow_once_one_has_reached_it():
+    """Its start could arrive after that workflow has ended, and would then open a second, empty one."""
+    moves = ["start_from_the_ledger", "deliver_request", "start_activity", "call_step", "pass_time"]
+    world = virtual_time.run(play([(move, 1) for move in moves], []))
+
+    assert (world.temporal.starts, world.temporal.run.result()) == (1, "the output")
