@@ -56,6 +56,8 @@ def test_a_timeout_is_raised_once_and_a_late_event_goes_to_the_next_wait(fleet, 
 def test_data_that_does_not_fit_is_refused_and_the_wait_stays_open(fleet, items, tag):
     id = items.create("pay", {"tag": tag, "gated": True})["id"]
     early = items.send(id, "paid", {"amount": "lots"})
+    # If the wait refused the event before the workflow had seen it, it would be listed as ignored too.
+    until(lambda: fleet.query(id)["signals"])
     fleet.open(tag)
     until_parked(fleet, id, "waiting for event 'paid'")
 
