@@ -79,6 +79,7 @@ from .models import (
 )
 from .models.prices import set_price
 from .models.provider_errors import classify_provider_error
+from .models.rate_limits import set_rate_limit
 from .tracing import Span, Trace, TraceExporter, observe
 from .worker.plugin import WorkerPlugin
 
@@ -168,6 +169,7 @@ __all__ = [
     "project",
     "schedule",
     "set_price",
+    "set_rate_limit",
     "sleep",
     "step",
     "tool",

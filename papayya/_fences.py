@@ -34,6 +34,10 @@ class Fence(Label):
     """The item has parked itself until a person approves or rejects a tool call."""
     QUESTION = "question"
     """The item has parked itself until a person answers its question."""
+    OUTAGE = "outage"
+    """A provider has failed or refused every request for a long time."""
+    BATCH = "batch"
+    """The run's requests cannot go in providers' batches."""
     PARENT = "parent"
     """A limit of its parent, or of a further ancestor, has stopped the item. It goes on when they do."""
 

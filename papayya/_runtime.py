@@ -48,6 +48,8 @@ class Runtime:
     """The folder that relative paths start from, or `None` for the working directory."""
     prices: dict[str, dict[str | None, Price]] = field(default_factory=dict)
     """The prices that override the bundled list, by model name and then by service tier."""
+    rate_limits: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The limits per minute from `set_rate_limit`, by model name and then by quota."""
     policy: Policy = field(default_factory=Policy)
     """What traces, logs and Temporal's history may show, unless a task overrides it."""
     metrics_address: str | None = None

@@ -113,6 +113,31 @@ class WaitState(Label):
     """The body cancelled it and went on. It is kept so that a later attempt can take the same path."""
 
 
+class BatchState(Label):
+    """How a provider's batch stands. Its row is deleted once the provider holds nothing more of it."""
+
+    FORMED = "formed"
+    """Its requests have been chosen, and the provider has not been asked for it."""
+    CREATING = "creating"
+    """The provider may have created it."""
+    OUT = "out"
+    ENDED = "ended"
+    """Its results are recorded, or it never ran. Its files are still to be deleted."""
+
+
+class RequestState(Label):
+    """How a model request stands that is meant for a provider's batch."""
+
+    STORED = "stored"
+    OUT = "out"
+    """It is in a batch, and its cost is reserved."""
+    ANSWERED = "answered"
+    """Its item has a receipt with the reply."""
+    FAILED = "failed"
+    RETURNED = "returned"
+    """It will go in no batch. Its item asks again, and then sends it live or is stopped."""
+
+
 Action = Literal["cancel", "resume", "quarantine", "release", "discard", "approve", "reject", "event"]
 """What an operator can decide about an item. Each is also the name of a signal."""
 

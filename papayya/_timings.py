@@ -1,4 +1,4 @@
-"""How long papayya waits before it decides that a host has died."""
+"""How long papayya waits before it decides that a host has died, or that a provider is down."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,12 @@ class Timings:
     """How long a host keeps its lease while its process is alive but makes no progress."""
     sweep_seconds: int = 15
     """How long a worker pauses between its checks of open items against Temporal."""
+    outage_seconds: int = 3600
+    """How long a run waits for a provider that is down before it pauses for a person."""
+    request_seconds: int = 0
+    """How long a model request may go without any part of its reply. 0 leaves that to its client."""
+    batch_poll_seconds: int = 60
+    """The longest pause between two looks at a provider's batch."""
     crash_group_seconds: float = 10
     """After a crash, the longest that an item waits while others are retried in small groups."""
 
@@ -31,4 +37,7 @@ class Timings:
             pickup_seconds=number_setting("PAPAYYA_PICKUP_SECONDS", cls.pickup_seconds, 1, 120),
             stall_seconds=number_setting("PAPAYYA_STALL_SECONDS", cls.stall_seconds, 1, 86_400),
             sweep_seconds=number_setting("PAPAYYA_SWEEP_SECONDS", cls.sweep_seconds, 1, 3600),
+            outage_seconds=number_setting("PAPAYYA_OUTAGE_SECONDS", cls.outage_seconds, 1, 30 * 86_400),
+            request_seconds=number_setting("PAPAYYA_REQUEST_SECONDS", cls.request_seconds, 0, 86_400),
+            batch_poll_seconds=number_setting("PAPAYYA_BATCH_POLL_SECONDS", cls.batch_poll_seconds, 1, 3600),
         )

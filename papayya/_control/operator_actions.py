@@ -15,7 +15,7 @@ from papayya._fences import Fence
 from papayya._ledger.commands import decisions, resumes, submissions
 from papayya._ledger.commands.decisions import RUN_CANCELLED, Decision
 from papayya._ledger.ledger import LedgerUnavailable
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import batch_rows, item_rows, run_rows
 from papayya._statuses import OPEN, ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
@@ -95,16 +95,18 @@ async def send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisi
     await workflows.ledger.write(decisions.mark_sent, signal)
 
 
-async def wake_run(workflows: WorkflowClient, id: str) -> None:
+async def wake_run(workflows: WorkflowClient, id: str, *, with_batches: bool = True) -> None:
     """Tell a run about a change that is already in the ledger. If that fails, the run's timer finds it."""
     with contextlib.suppress(RPCError, LedgerUnavailable):
-        await workflows.wake_run(id)
+        await workflows.wake_run(id, with_batches=with_batches)
 
 
-async def resume_run(workflows: WorkflowClient, id: str, cap_nanos: int | None) -> None:
+async def resume_run(
+    workflows: WorkflowClient, id: str, cap_nanos: int | None, *, goes_live: bool = False
+) -> None:
     """Lift the run's pause, and resume its paused items."""
     try:
-        await workflows.ledger.write(resumes.resume_run, id, cap_nanos)
+        await workflows.ledger.write(resumes.resume_run, id, cap_nanos, goes_live=goes_live)
     except CapReached as error:
         raise error.with_remedy("Resume it with a higher one: budget_usd=.") from None
     await wake_run(workflows, id)
@@ -129,15 +131,25 @@ async def resume_agent(workflows: WorkflowClient, agent: str) -> int:
     return count
 
 
-async def cancel_run(workflows: WorkflowClient, id: str) -> None:
-    """Cancel a run and its items. No model call or item starts after the first write. It can be repeated."""
+async def cancel_run(workflows: WorkflowClient, id: str, *, keeps_replies: bool = True) -> None:
+    """Cancel a run and its items. No model call or item starts after the first write. It can be repeated.
+
+    With `keeps_replies`, an item whose request is in a provider's batch stays open until that has ended. It
+    then finishes if it has its reply and needs no further step.
+    """
     write, cancel = workflows.ledger.write, Decision("cancel", RUN_CANCELLED)
     await write(run_rows.update, id, cancelled=True)
-    await _apply_to_all(workflows, cancel, OPEN, run_id=id)
+    has_batches = (await write(run_rows.lock, id)).batch_since is not None
+    which = ~batch_rows.MAY_HAVE_REPLY if has_batches and keeps_replies else None
+    await _apply_to_all(workflows, cancel, OPEN, run_id=id, where=which)
     while not await write(submissions.cancel_waiting, id, RUN_CANCELLED):
         pass
-    await _apply_to_all(workflows, cancel, OPEN, run_id=id)  # More items may have been admitted meanwhile.
+    await _apply_to_all(
+        workflows, cancel, OPEN, run_id=id, where=which
+    )  # More may have been admitted meanwhile.
     await write(run_rows.update, id, delivered=True)
+    if has_batches:
+        await wake_run(workflows, id)
 
 
 async def _apply_to_all(

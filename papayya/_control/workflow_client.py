@@ -26,9 +26,16 @@ from papayya._serialization import digests, previews
 from papayya._statuses import FINISHED, OPEN, ItemStatus
 from papayya._timings import Timings
 from papayya._util.log import logger
+from papayya._util.threads import spawn
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import ItemQueryResult, ItemSnapshot, Report, RunWorkflowInput
+from papayya.workflows.messages import (
+    BatchWorkflowInput,
+    ItemQueryResult,
+    ItemSnapshot,
+    Report,
+    RunWorkflowInput,
+)
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio.client import Client, WorkflowExecutionDescription
@@ -40,6 +47,7 @@ MAX_RESULT_CHARACTERS = 64 * 1024
 RPC_TIMEOUT = timedelta(seconds=10)
 
 _PERMITS = 64
+_BATCHES_DELAY_SECONDS = 1
 _FAIRNESS_KEY_BYTES = 64
 _DEFAULT_TASK_SECONDS = 10
 _STOPPED_FROM_OUTSIDE = {
@@ -62,6 +70,7 @@ class WorkflowClient:
     timings: Timings
     permits: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PERMITS))
     """An attempt holds one while it starts or ends its workflow, so that a burst cannot swamp Temporal."""
+    _starting_batches: set[str] = field(default_factory=set)
 
     def snapshot(self, row: ItemRow, policy: Policy, result: ItemValues | None = None) -> ItemSnapshot:
         """The row as a workflow may see it: shortened, and redacted by `policy`."""
@@ -159,11 +168,43 @@ class WorkflowClient:
             "rpc_timeout": RPC_TIMEOUT,
         }
 
-    async def wake_run(self, id: str) -> None:
-        """Have a submitted run look at its items now, rather than when its timer fires."""
+    async def wake_run(self, id: str, *, with_batches: bool = True) -> None:
+        """Have a submitted run look at its items now, rather than when its timer fires. Its batches too."""
         run = await self.ledger.read(run_rows.get, id)
         if run is not None and run.task_queue and not run.delivered:
             await self.signal(id, messages.WAKE, None)
+        if run is not None and run.batch_since is not None and with_batches:
+            await self.start_batches(id)
+
+    async def start_batches(self, run_id: str, *, wake: bool = True) -> None:
+        """Start the workflow for a run's batches. If it is open, `wake` has it look at the ledger now."""
+        input = BatchWorkflowInput(
+            ledger=self.ledger.id, run=run_id, heartbeat_seconds=self.timings.heartbeat_seconds
+        )
+        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run_id)] if self.indexed else []
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await self.temporal.start_workflow(
+                messages.BATCH_WORKFLOW,
+                input,
+                id=messages.batch_workflow_id(run_id),
+                task_queue=self.task_queue,
+                search_attributes=TypedSearchAttributes(attributes),
+                start_signal=messages.WAKE if wake else None,
+                rpc_timeout=RPC_TIMEOUT,
+            )
+
+    def start_batches_soon(self, run_id: str) -> None:
+        """Like `start_batches`, but once for all the calls of a short time."""
+
+        async def start() -> None:
+            await asyncio.sleep(_BATCHES_DELAY_SECONDS)
+            self._starting_batches.discard(run_id)
+            with contextlib.suppress(RPCError):  # The run's caller, or a worker's sweep, tries again.
+                await self.start_batches(run_id)
+
+        if run_id not in self._starting_batches:
+            self._starting_batches.add(run_id)
+            spawn(start())
 
     async def signal(self, id: str, name: str, body: Any) -> bool:
         """Signal a workflow. Returns false if there is no open one."""

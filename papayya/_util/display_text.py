@@ -6,6 +6,7 @@ from typing import Any
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 """Matches half of a character pair. A Python string can hold one, but UTF-8 cannot."""
+TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -31,6 +32,15 @@ def dollars(amount: float | None, priced: bool = True) -> str:
         return "unpriced"
     digits = 2 if amount >= 1 or amount == 0 else 4 if amount >= 0.001 else 6 if amount >= 1e-6 else 8
     return f"${amount:,.{digits}f}" + ("" if priced else " + unpriced")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for size, unit in (*TIME_UNITS, (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds * 1000:.0f} ms"
 
 
 def counted(count: int, noun: str) -> str:

@@ -5,6 +5,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, ClassVar, Protocol, TypedDict, Unpack, cast, overload
 
 from typing_extensions import TypeVar
@@ -229,6 +230,8 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
         concurrency: int = 8,
         budget_usd: float | None = None,
         run_id: str | None = None,
+        batch: bool = False,
+        batch_deadline: float | timedelta | None = None,
     ) -> Report:
         """Run each case as an item with an empty history, grade the answers, and store the report.
 
@@ -242,6 +245,8 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
             concurrency: How many cases run at once.
             budget_usd: The most dollars that the agent and the judge may spend in all.
             run_id: The id of the run whose items the cases are.
+            batch: Send the agent's and the judge's requests through the providers' batch APIs.
+            batch_deadline: How long to wait for batches, as a `timedelta` or in seconds.
 
         Raises:
             UserError: An argument cannot work.
@@ -251,7 +256,13 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
         evaluation = importlib.import_module("papayya.evals.evaluation").Evaluation(
             self, dataset, judge=judge, threshold=threshold, thresholds=thresholds
         )
-        report: Report = await evaluation.run(concurrency=concurrency, budget_usd=budget_usd, run_id=run_id)
+        report: Report = await evaluation.run(
+            concurrency=concurrency,
+            budget_usd=budget_usd,
+            run_id=run_id,
+            batch=batch,
+            batch_deadline=batch_deadline,
+        )
         return report
 
     def as_tool(self, tool_name: str | None, tool_description: str | None) -> FunctionTool:

@@ -2,11 +2,14 @@
 
 import contextlib
 import getpass
+import re
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from papayya._fences import to_nanos
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 APPS_HELP = "Python files or modules that define agents."
 
@@ -29,10 +32,30 @@ Metrics = Annotated[str | None, Option(metavar="IP:PORT", help="Serve Prometheus
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
 
+# Providers' batches.
+Batch = Annotated[bool, Option("--batch", help="Use the provider's batch API: half the price, up to a day.")]
+_DEADLINE_HELP = "Wait this long for batches, such as 6h, and then send the rest live."
+BatchDeadline = Annotated[str | None, Option(metavar="TIME", help=_DEADLINE_HELP)]
+
 # Replays.
 Fresh = Annotated[bool, Option("--fresh", help="Reuse no recorded step.")]
 _REPLAY_APP_HELP = "Run the replay here, with this code, and not on workers."
 ReplayApp = Annotated[str | None, Option("--app", metavar="APP", help=_REPLAY_APP_HELP)]
+
+
+def seconds_in(option: str, text: str) -> int:
+    """Read a length of time, such as 30d."""
+    if not (given := re.fullmatch(r"([0-9]{1,9})([smhdw])", text)):
+        raise BadParameter(f"{option} takes a number and a unit, such as 30d or 12h")
+    return int(given[1]) * _UNITS[given[2]]
+
+
+def batch_options(batch: bool, deadline: str | None) -> dict[str, Any]:
+    """The keyword arguments for `--batch` and `--batch-deadline`. The second implies the first."""
+    seconds = None if deadline is None else seconds_in("--batch-deadline", deadline)
+    if seconds is not None and seconds > 366 * _UNITS["d"]:
+        raise BadParameter("--batch-deadline can be a year at most")
+    return {"batch": batch or deadline is not None, "batch_deadline": seconds}
 
 
 def budget_option(help: str) -> Any:

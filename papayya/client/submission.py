@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from papayya._ledger.rows.item_rows import ItemRow
@@ -15,8 +16,32 @@ from papayya.durable._records import ledger_rows
 from papayya.durable.types import DurableRunConfig
 
 _KEYS = ("input", "item_id", "partition_key", "metadata")
+_LONGEST_DEADLINE = 366 * 86400
 _PAGE_ITEMS = 500
 _PAGE_CHARACTERS = 8 * 2**20
+
+Deadline = float | timedelta | None
+"""A time from now. A number is in seconds."""
+
+
+def batch_fields(batch: object, deadline: object) -> dict[str, Any]:
+    """Check the options `batch` and `batch_deadline`, and return a run's fields for them."""
+    if not isinstance(batch, bool):
+        raise ValueError(f"batch must be True or False, not {batch!r}.")
+    if deadline is None:
+        return {"batch": batch}
+    seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not 0 <= seconds <= _LONGEST_DEADLINE
+    ):
+        raise ValueError(
+            f"batch_deadline must be a timedelta or seconds, from 0 to a year, not {deadline!r}."
+        )
+    if not batch:
+        raise ValueError("batch_deadline says when to stop waiting for batches, so it needs batch=True.")
+    return {"batch": True, "batch_seconds": float(seconds)}
 
 
 def new_item(

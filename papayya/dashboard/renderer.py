@@ -24,7 +24,6 @@ from papayya.tracing.spans import display_status, outcome_of
 
 _SHOWN_CHARACTERS = 20_000
 """How much of a long value a page shows."""
-_TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 # The ledger stores these pause reasons as codes. Any other reason is already a sentence.
 _PAUSE_CODES = {
     "detached": "Its caller has gone. To continue, run the same command or code again.",
@@ -67,22 +66,13 @@ def short_id(id: str) -> str:
     return id[:8] if is_generated else display_text.cut(id, 28)
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    for size, unit in (*_TIME_UNITS, (1, "s")):
-        if seconds >= size:
-            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds * 1000:.0f} ms"
-
-
 def _stamp(when: str | float) -> str:
     return when if isinstance(when, str) else timestamp(when)
 
 
 def _ago(when: str | float) -> str:
     seconds = time.time() - datetime.fromisoformat(_stamp(when)).timestamp()
-    for size, unit in _TIME_UNITS:
+    for size, unit in display_text.TIME_UNITS:
         if abs(seconds) >= size:
             return f"{seconds // size:.0f} {unit} ago" if seconds > 0 else f"in {-seconds // size:.0f} {unit}"
     return "just now" if seconds > -1 else "within a minute"
@@ -128,7 +118,7 @@ templates.filters.update(
     explained=lambda reason: _PAUSE_CODES.get(reason, reason),
     cut=lambda text, limit=120: display_text.cut(str(text), limit),
     short=short_id,
-    duration=_duration,
+    duration=display_text.duration,
     stamp=_stamp,
     ago=_ago,
     n="{:,}".format,

@@ -79,7 +79,7 @@ def slot_lent() -> contextlib.AbstractContextManager[None]:
 def spawning_run_id() -> str | None:
     """The id of the active item's run. It is the `parent_run_id` of any item that is created now."""
     frame = current()
-    return _run_id_of(frame.attempt) if frame else None
+    return frame.attempt.run_id if frame else None
 
 
 def may_have_lost_context() -> bool:
@@ -92,16 +92,12 @@ def log_location() -> LogLocation:
     """What a log record that is written now is about."""
     if (location := _location.get()) or (frame := current()) is None:
         return location or (None, None, None)
-    return _run_id_of(frame.attempt), frame.attempt.id, frame.scope.call.name if frame.scope.call else None
+    return frame.attempt.run_id, frame.attempt.id, frame.scope.call.name if frame.scope.call else None
 
 
 def logging_about(attempt: ItemAttempt, step: str | None = None) -> contextlib.AbstractContextManager[None]:
     """Attribute the log records in this block to an item and a step, whatever item is active."""
-    return set_within(_location, (_run_id_of(attempt), attempt.id, step))
-
-
-def _run_id_of(attempt: ItemAttempt) -> str:
-    return attempt.checkpoint.invocation_id or attempt.id
+    return set_within(_location, (attempt.run_id, attempt.id, step))
 
 
 def outside() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Carries out `Agent.evaluate`, as a local run with one item for each case."""
 
 import contextlib
+import dataclasses
 import inspect
 import time
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ from papayya.agents.run_result import Run
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.client.client import AsyncResources
+from papayya.client.submission import Deadline, batch_fields
 from papayya.context import Knowledge, Memory
 from papayya.durable import active_context
 from papayya.durable._steps.metered_calls import MeteredModel
@@ -69,10 +71,22 @@ class Evaluation:
         self._thresholds = metrics.checked_thresholds(threshold, thresholds or {})
         self._inputs = [_as_input(case) for case in self._cases]
 
-    async def run(self, *, concurrency: int, budget_usd: float | None, run_id: str | None) -> Report:
+    async def run(
+        self,
+        *,
+        concurrency: int,
+        budget_usd: float | None,
+        run_id: str | None,
+        batch: bool,
+        batch_deadline: Deadline,
+    ) -> Report:
         check_value("concurrency", concurrency, Concurrency, UserError)
         if run_id:
             check_id("run_id", run_id, UserError)
+        try:
+            batching = batch_fields(batch, batch_deadline)
+        except ValueError as error:
+            raise UserError(str(error)) from None
         # With a name of its own and `direct`, its failures count toward no fence, not even the agent's.
         limits = Limits(pause_after_degraded=0)
         spec = AgentSpec(name=f"{self._agent.name}.eval", fn=self._grade, limits=limits)
@@ -81,6 +95,7 @@ class Evaluation:
         id = run_id or await ledger.read(_interrupted_run, spec.name, source)
         cap, size = None if is_offline else budget_usd, len(self._cases)
         row = new_run(spec, run_id=id, budget_usd=cap, source=source, name="evaluation", planned=size)
+        row = row if is_offline else dataclasses.replace(row, **batching)
         local_run = LocalRun(spec, row, store=MemoryStore() if is_offline else None, direct=True)
         # Evaluating again resumes a run that paused for credit or a price. A cap needs a higher budget.
         earlier = None if is_offline else await ledger.read(run_rows.get, local_run.id)
@@ -88,7 +103,7 @@ class Evaluation:
             with contextlib.suppress(PapayyaAPIError):
                 await AsyncResources(Settings.load()).runs.resume(earlier.id)
         elements = local_run.plan((each, None, None, f"case_{n}") for n, each in enumerate(self._inputs))
-        with local_run.progress.shown(len(elements)):
+        with local_run.progress.shown(len(elements), local_run.outlook):
             outputs = await local_run.run_async(elements, concurrency=concurrency, keep_going=True)
         cases = [await self._case_report(n, each.id, outputs[n]) for n, each in enumerate(elements)]
         return await ledger.write(_finish, self._agent.name, cases, local_run.id)

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 STANDARD_TIERS = (None, "default", "standard", "auto", "on_demand", "unspecified")
+BATCH = "batch"
+BATCH_SHARE = 0.5
+_HALF_PRICE_BATCHES = ("openai", "anthropic", "azure")
+"""These charge half for every batch, although the list lacks that price for some of their models."""
 
 _EXTRACTORS = {
     "openai": ("openai", "chat"),
@@ -35,12 +39,14 @@ class Listing:
 
         context = {"service_tier": "default" if tier in STANDARD_TIERS else str(tier)}
         if tier not in STANDARD_TIERS:
-            context |= {"processing": "batch"} if tier == "batch" else {"speed": str(tier)}
+            context |= {"processing": "batch"} if tier == BATCH else {"speed": str(tier)}
             # The list would silently give its standard prices. It has no tiers for a model that is resold.
             is_own = any(self.model is each for each in self.provider.models)
             variants = self.model.price_variants or () if is_own else ()
             if not any(variant.when.items() <= context.items() for variant in variants):
-                return None
+                is_half = tier == BATCH and self.provider.id in _HALF_PRICE_BATCHES
+                standard = self.cost(units, None) if is_half else None
+                return None if standard is None else standard * BATCH_SHARE
         tools = {unit for unit in units if not unit.endswith(("_tokens", "_seconds"))}
         try:
             usage = genai_prices.Usage(**{u: n for u, n in units.items() if u != "image_generations"})

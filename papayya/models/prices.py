@@ -4,13 +4,17 @@ import functools
 import math
 import re
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from papayya import _runtime
+from papayya._runtime import Price
 from papayya.models import price_list
 from papayya.models._protocols.fields import field
 from papayya.models._protocols.readings import Reply, Request, Unbounded
+
+BATCH = price_list.BATCH
 
 _PROVIDERS_OWN_TOKENS = 1000
 """A margin for what a provider adds to a prompt, such as its instructions about tools."""
@@ -37,24 +41,28 @@ def set_price(
         cached_input: Dollars per million input tokens that are read from the prompt cache. The default is
             `input`.
         tier: The service tier that the price is for, such as `"priority"`. By default it is for every tier
-            that has no price of its own from this function.
+            that has no price of its own from this function, and the tier `"batch"` costs half of it.
 
     Raises:
         ValueError: A price is negative or not finite.
     """
-    price = _runtime.Price(input, output, input if cached_input is None else cached_input)
+    price = Price(input, output, input if cached_input is None else cached_input)
     if not all(math.isfinite(dollars) and dollars >= 0 for dollars in vars(price).values()):
         raise ValueError(f"Prices for {model!r} must be zero or more dollars per million tokens.")
     _runtime.current().prices.setdefault(model, {})[_tier(tier)] = price
 
 
-def cost_of(reply: Reply) -> float | None:
-    """The reply's cost in dollars, or `None` if it reports no usage, or if something it used has no price."""
+def cost_of(reply: Reply, prices: Mapping[str, Mapping[str | None, Price]] | None = None) -> float | None:
+    """The reply's cost in dollars, or `None` if it reports no usage, or if something it used has no price.
+
+    `prices` takes the place of what this process has given to `set_price`.
+    """
     if reply.total_tokens is None:
         return None
     names, tier = [name for name in (reply.model, reply.asked_model) if name], _tier(reply.tier)
-    for own in (_runtime.current().prices.get(name, {}) for name in names):
-        if price := own.get(tier) or own.get(None):
+    prices = _runtime.current().prices if prices is None else prices
+    for own in (prices.get(name, {}) for name in names):
+        if price := _own_price(own, tier):
             cached = reply.cache_read_tokens
             input_cost = (reply.input_tokens - cached) * price.input + cached * price.cached_input
             return (input_cost + reply.output_tokens * price.output) / 1e6
@@ -62,6 +70,12 @@ def cost_of(reply: Reply) -> float | None:
         return reported
     listing = next(filter(None, (price_list.find(name, reply.endpoint) for name in names)), None)
     return listing.cost(listing.units(reply), tier) if listing else None
+
+
+def _own_price(own: Mapping[str | None, Price], tier: str | None) -> Price | None:
+    if tier == BATCH and tier not in own and None in own:
+        return Price(*(dollars * price_list.BATCH_SHARE for dollars in vars(own[None]).values()))
+    return own.get(tier) or own.get(None)
 
 
 def has_price(model: str) -> bool:
@@ -117,7 +131,8 @@ def cost_ceiling(request: Request) -> Ceiling:
     # No token is shorter than a byte. Rounding up lets requests of about one size share a cached price.
     tokens_in = math.ceil(request.size / 100) * 100 + (0 if request.is_embedding else _PROVIDERS_OWN_TOKENS)
     tokens_out, own = request.reply_limit or 0, _runtime.current().prices.get(model, {})
-    costs = [(tokens_in * max(p.input, p.cached_input) + tokens_out * p.output) / 1e6 for p in own.values()]
+    applicable = filter(None, [_own_price(own, BATCH)]) if request.tier == BATCH else own.values()
+    costs = [(tokens_in * max(p.input, p.cached_input) + tokens_out * p.output) / 1e6 for p in applicable]
     if None not in own:
         minute = time.time() // 60  # Some prices depend on the time of day.
         listed = _listed_ceiling(model, request.endpoint, request.tier, tokens_in, tokens_out, minute)
@@ -136,7 +151,7 @@ def _listed_ceiling(
         return None
     # A provider may fall back to its standard tier. If OpenAI is told no tier, a project's setting decides.
     is_left_open = tier in (None, "auto") and listing.provider.id == "openai"
-    tiers = {None, _tier(tier), *(("priority", "fast") if is_left_open else ())}
+    tiers = {BATCH} if tier == BATCH else {None, _tier(tier), *(("priority", "fast") if is_left_open else ())}
     written = {**plain, "cache_write_tokens": tokens_in}
     uses = plain, written, {**written, "cache_write_1h_tokens": tokens_in}
     return max(listing.cost(units, each) or 0 for each in tiers for units in uses)

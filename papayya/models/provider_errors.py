@@ -1,15 +1,13 @@
 """Classifies providers' errors, to decide on retries and to give a failed item its error code."""
 
-import email.utils
 import json
-import math
 import re
-import time
 from collections.abc import Iterator
 from typing import Literal
 
 from papayya import errors
 from papayya.errors import CreditExhausted, UserError, message_of
+from papayya.models._limits.throttling import Throttling, asked_wait, read_throttling
 from papayya.models._protocols.error_bodies import ErrorBody, read_error
 from papayya.models._protocols.fields import field
 
@@ -66,6 +64,7 @@ _NOT_SENT = (
     *("ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror", "PoolTimeout"),
     *("ProxyError", "UnsupportedProtocol", "LocalProtocolError"),
 )
+_UNAVAILABLE = (502, 503, 521, 522, 523, 529)
 _TRANSPORT_ERRORS = {"APIError", "BrokenReply", "ProviderError", "TransportError", "SSLError"}
 """Exception classes, given by name so that no SDK has to be imported to recognise them."""
 _SCANNED_CHARACTERS = 4000
@@ -199,23 +198,29 @@ def is_transient_status(status: int) -> bool:
 
 
 def retry_after(exc: BaseException) -> float | None:
-    """The seconds that the response's `Retry-After` header asks for."""
-    headers = field(exc, "response", "headers") or field(exc, "headers")
-    if not hasattr(headers, "items"):
+    """The seconds that the response asks to wait, in its `Retry-After` header or in its body."""
+    return asked_wait(*_response_of(exc))
+
+
+def throttling_of(exc: BaseException) -> Throttling | None:
+    """What the error says about a rate limit, or `None` if it is about something else, such as credit."""
+    if status_of(exc) != 429 or classify_provider_error(exc) == "credit":
         return None
-    values = {str(name).lower(): str(value) for name, value in headers.items()}
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            seconds = float(values[name]) * unit
-        except KeyError:
-            continue
-        except ValueError:
-            if not (date := email.utils.parsedate_tz(values[name])):
-                continue
-            seconds = email.utils.mktime_tz(date) - time.time()
-        if math.isfinite(seconds):
-            return max(seconds, 0.0)
-    return None
+    return read_throttling(*_response_of(exc))
+
+
+def is_unavailable(exc: BaseException) -> bool:
+    """Whether the provider cannot be reached, or says that it is overloaded. No request can cause that."""
+    return any(status_of(each) in _UNAVAILABLE or type(each).__name__ in _NOT_SENT for each in causes_of(exc))
+
+
+def _response_of(exc: BaseException) -> tuple[dict[str, str], str]:
+    """The headers, with their names in lower case, and the text of the response behind an error."""
+    headers = field(exc, "response", "headers") or field(exc, "headers")
+    pairs = headers.items() if hasattr(headers, "items") else ()
+    body = field(exc, "response", "text") or field(exc, "body") or field(exc, "details")
+    text = str(body or message_of(exc)) if status_of(exc) == 429 else ""
+    return {str(name).lower(): str(value) for name, value in pairs}, text
 
 
 def error_code_of(exc: BaseException | str) -> str:

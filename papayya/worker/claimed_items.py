@@ -22,6 +22,7 @@ from papayya._util.threads import done, result_of, spawn
 from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
+from papayya.durable._attempt.attempt_batches import AttemptBatches
 from papayya.durable._attempt.backend import AttemptStatus, Ending, OpenedItem
 from papayya.durable._records import ledger_rows
 from papayya.durable._steps.waiter import run_sync
@@ -93,6 +94,7 @@ class ClaimedItems:
                 return done(OpenedItem(backend, checkpoint, reusable, row.active_ms))
 
             attempt = ItemAttempt(checkpoint, opener, limits=agent.limits, on_worker=True)
+            attempt.is_row = row.run_id != row.id and not row.direct
             run_sync(attempt.open)
         if self.leaving is not None:
             attempt.stop(self.leaving)
@@ -217,6 +219,7 @@ class ClaimedItems:
             if claim.uses_capacity:
                 spawn(self._wake_next(row))
 
+        attempt.batches = AttemptBatches(claim.batches) if claim.batches else None
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
         backend = self.backends[row.id] = TemporalBackend(

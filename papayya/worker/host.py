@@ -21,6 +21,7 @@ from papayya._redaction import credentials
 from papayya._util.log import logger
 from papayya._util.threads import spawn
 from papayya._webhooks import Webhook
+from papayya.activities.batch_activities import BatchActivities
 from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.expected_errors import OutageInterceptor
 from papayya.activities.item_activities import ItemActivities
@@ -32,6 +33,7 @@ from papayya.worker._upkeep.lease_renewer import LeaseRenewer
 from papayya.worker.claimed_items import ClaimedItems
 from papayya.worker.shutdown import HAND_OVER_SECONDS, STOP_SECONDS, HostFailed
 from papayya.workflows import messages
+from papayya.workflows.batch_workflow import BatchWorkflow
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
 from papayya.workflows.notification_workflow import NotificationWorkflow
@@ -87,11 +89,12 @@ class Host:
         callbacks = CallbackSender(self.workflows.ledger)
         self._poll_workflows(
             self.workflows.task_queue,
-            [ItemWorkflow, RunWorkflow, ScheduleWorkflow],
+            [ItemWorkflow, RunWorkflow, ScheduleWorkflow, BatchWorkflow],
             [
                 *(items.sync_with_ledger, items.park_item, items.follow_up, self.offer_item),
                 *(runs.feed_run, runs.resume_run, runs.cancel_run, runs.submit_scheduled_item),
                 callbacks.send_callback,
+                BatchActivities(self.workflows, self.id).advance_batches,
             ],
             max_concurrent_activities=10_000,
             max_cached_workflows=_CACHED_WORKFLOWS,

@@ -18,6 +18,7 @@ from papayya.workflows import search_attributes
 RUN_WORKFLOW = "papayya.run"
 SCHEDULE_WORKFLOW = "papayya.schedule"
 NOTIFICATION_WORKFLOW = "papayya.notification"
+BATCH_WORKFLOW = "papayya.batches"
 
 # Activity types. The type of a step's activity is the step's label.
 CLAIM_ITEM = POLL_ITEM = "papayya.drive"
@@ -32,6 +33,7 @@ CANCEL_RUN = "papayya.cancel"
 SUBMIT = "papayya.submit"
 FOLLOW_UP = "papayya.follow_up"
 NOTIFY = "papayya.notify"
+ADVANCE_BATCHES = "papayya.advance_batches"
 
 # Signals that papayya sends to itself. Those of operators are in `signals`.
 REPORT = "papayya.report"
@@ -58,6 +60,10 @@ def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
 def notification_queue(task_queue: str) -> str:
     """The task queue that only the hosts with a webhook poll."""
     return f"{task_queue}#notifications"
+
+
+def batch_workflow_id(run_id: str) -> str:
+    return f"{BATCH_WORKFLOW}/{run_id}"
 
 
 def host_queue(task_queue: str, host_id: str) -> str:
@@ -318,6 +324,25 @@ class RunProgress(_RunFigures):
     busy: bool = False
     """Whether items are still starting and ending, so that the run should be fed again at once."""
     has_callback: bool = False
+
+
+class BatchWorkflowInput(Message):
+    """The input of the workflow that looks after a run's batches, and of its activity."""
+
+    ledger: str
+    run: str
+    heartbeat_seconds: int = 14
+    troubled_rounds: int = 0
+    """How many rounds in a row have met a problem. Each makes the next wait longer."""
+
+
+class BatchProgress(Message):
+    """What that activity tells its workflow."""
+
+    seconds: float | None = None
+    """How long to wait before the next round. With `None`, the workflow ends."""
+    reason: str | None = None
+    is_troubled: bool = False
 
 
 class ScheduleInput(Message):

@@ -1,6 +1,7 @@
 """An event loop whose clock moves only when a test moves it."""
 
 import asyncio
+import selectors
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -20,3 +21,21 @@ async def advance(seconds=0):
     asyncio.get_running_loop().now += seconds
     for _ in range(6):
         await asyncio.sleep(0)
+
+
+class _Skipping(selectors.DefaultSelector):
+    def select(self, timeout=None):
+        self.loop.now += timeout or 0
+        return super().select(0)
+
+
+def simulate(work):
+    """Like `run`, but the clock jumps to the next timer whenever no task is ready."""
+
+    def new_loop():
+        selector = _Skipping()
+        selector.loop = _Loop(selector)
+        return selector.loop
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(work)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import sqlalchemy as sa
 
-from papayya._ledger.rows import run_rows
+from papayya._fences import Fence
+from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items, lock_name, runs
-from papayya._statuses import Disposition
+from papayya._statuses import Disposition, ItemStatus
 
 _CANDIDATES = 20
 
@@ -22,7 +23,9 @@ def choose_run(db: sa.Connection, new: RunRow, moved: RunRow | None) -> tuple[Ru
     assert new.source is not None
     lock_name(db, f"runs of {new.agent, new.source}")
     last = run_rows.latest(db, new.agent, new.source)
-    if last is not None and not (last.delivered or last.cancelled):
+    if last is not None and (
+        run_rows.has_replies_to_collect(db, last) or not (last.delivered or last.cancelled)
+    ):
         return last, last
     if moved is None:
         run_rows.create(db, new)
@@ -70,3 +73,13 @@ def dismissal_of(db: sa.Connection, row: ItemRow) -> Disposition | None:
         replays = sa.select(items.c.dlq_disposition).where(items.c.replay_root == row.id)
         disposition = db.scalar(replays.order_by(items.c.number.desc()).limit(1))
     return None if disposition == "replayed" else disposition
+
+
+def waiting_for_batches(db: sa.Connection, run_id: str, known: int | None) -> set[str] | None:
+    """Return the ids of the run's items that are parked, or `None` if there are still `known` of them."""
+    parked = items.c.run_id == run_id, items.c.status == ItemStatus.RUNNING, items.c.fence == Fence.WAIT
+    if item_rows.count(db, *parked) == known:
+        return None
+    return set(
+        db.scalars(sa.select(items.c.id).where(*parked, items.c.wake_at.is_(None), items.c.waits.is_(None)))
+    )

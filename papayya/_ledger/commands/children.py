@@ -14,7 +14,7 @@ from papayya._ledger.commands.waits import lock_own
 from papayya._ledger.limits import parent_limits
 from papayya._ledger.ownership import leases
 from papayya._ledger.ownership.leases import Lease
-from papayya._ledger.rows import item_rows, map_rows, run_rows, wait_rows
+from papayya._ledger.rows import batch_rows, item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.rows.item_rows import ADMITTED, ItemRow
 from papayya._ledger.rows.map_rows import MapRow
 from papayya._ledger.rows.run_rows import RunRow
@@ -147,9 +147,9 @@ def _admit(db: sa.Connection, parent: ItemRow, run_id: str) -> list[ItemRow] | N
     def any_is(*statuses: ItemStatus) -> bool:
         return item_rows.exist(db, own & items.c.status.in_(statuses) & ADMITTED)
 
-    if not call.on_workers:  # The parent has to run a child itself, once a person has let that go on.
+    if not call.on_workers:  # The parent has to run a child itself, once a person or a batch lets that go on.
         may_go_on = item_rows.exist(db, own & (items.c.pause_reason == item_rows.DETACHED))
-        return None if may_go_on or not any_is(*PARKED) else []
+        return None if may_go_on or not any_is(*PARKED, ItemStatus.RUNNING) else []
     active = own & items.c.status.in_(ACTIVE) & ADMITTED
     if not call.keeps_going and any_is(ItemStatus.FAILED, ItemStatus.CANCELLED):
         return [] if item_rows.exist(db, active) else None
@@ -157,7 +157,9 @@ def _admit(db: sa.Connection, parent: ItemRow, run_id: str) -> list[ItemRow] | N
         return [] if item_rows.exist(db, active & items.c.fence.is_distinct_from(Fence.WAIT)) else None
     in_turn = sa.select(items).where(map_rows.is_unstarted(run_id)).order_by(items.c.queue_position)
     running = item_rows.count(db, active)
-    starting = item_rows.fetch(db, in_turn.limit(max(call.concurrency - running, 0)))
+    # A child that waits for a provider's batch leaves its place to the next, so that they share the batch.
+    in_batches = item_rows.count(db, active, items.c.fence == Fence.WAIT, batch_rows.HAS_REQUEST)
+    starting = item_rows.fetch(db, in_turn.limit(max(call.concurrency - running + in_batches, 0)))
     is_held = own & (items.c.status == ItemStatus.PAUSED) & (items.c.fence == Fence.PARENT)
     if not (starting or running) and (item_rows.exist(db, is_held) or not any_is(*PARKED)):
         return None

@@ -243,7 +243,7 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
         case "release":
             row = item_rows.update(db, row, quarantine_disposition="released", crashes=0)
     # These fences pause the item's whole run, and would park the item again at once.
-    if row.fence in (Fence.CREDIT, Fence.UNPRICED, Fence.RATE):
+    if row.fence in (Fence.CREDIT, Fence.UNPRICED, Fence.RATE, Fence.OUTAGE, Fence.BATCH):
         run_rows.clear_fence(db, row.run_id, row.fence)
         for run in run_rows.newest(db, runs.c.parent_id == row.id, runs.c.fence == row.fence):
             run_rows.clear_fence(db, run.id, row.fence)

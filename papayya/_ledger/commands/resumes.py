@@ -10,8 +10,8 @@ from papayya._statuses import OPEN, ItemStatus
 from papayya.errors import CapReached, WrongState
 
 
-def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
-    """Clear the run's fence, and set a new cap if one is given.
+def resume_run(db: sa.Connection, id: str, cap_nanos: int | None, *, goes_live: bool = False) -> None:
+    """Clear the run's fence, and set a new cap if one is given. With `goes_live`, it forms no more batches.
 
     Raises `CapReached` if the run needs a higher cap, and `WrongState` if there is nothing to resume.
     """
@@ -25,7 +25,9 @@ def resume_run(db: sa.Connection, id: str, cap_nanos: int | None) -> None:
     own = items.c.run_id == id
     paused, unfinished = own & (items.c.status == ItemStatus.PAUSED), own & items.c.status.in_(OPEN)
     cap_matters = cap_nanos is not None and (not run.exhausted or item_rows.exist(db, unfinished))
-    if not (run.fence or cap_matters or item_rows.exist(db, paused)):
+    if goes_live:
+        run_rows.set_batching(db, run, batch=False, seconds=run.batch_seconds)
+    if not (run.fence or cap_matters or (goes_live and run.batch) or item_rows.exist(db, paused)):
         raise WrongState(f"Nothing in run {id!r} is paused, so there is nothing to resume.")
     if cap_nanos is not None:
         run_rows.set_cap(db, run, cap_nanos)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from papayya._fences import Fence
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import endpoint_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ADMITTED, ItemRow
 from papayya._ledger.tables import insert_new, item_values, items, runs
 from papayya._statuses import OPEN, ItemStatus
@@ -77,7 +77,8 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     is_due = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
     active = sum(item_rows.count(db, each, is_due) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
-    if run.cancelled or run.fence or not slots:
+    delay = endpoint_rows.delay_of(db, run_id)
+    if run.cancelled or run.fence or not slots or (delay and delay.stops_admission):
         return AdmissionPlan(run, active=bool(active and slots))
     if rate_fence.pause_reason(db, run.agent) and item_rows.exist(db, waiting):
         return AdmissionPlan(run, active=True, rate_fenced=True)

@@ -17,6 +17,9 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.tables import estimates, insert_new, reservations, runs
 
+NO_HOST = ""
+"""The `host_id` of a reservation that belongs to a request in a provider's batch."""
+
 _MAX_UNCOUNTED = 3
 """How many calls may be lost, while no call's cost is known, before the run pauses."""
 
@@ -195,6 +198,11 @@ def _estimate(db: sa.Connection, run_id: str, label: str | None = None) -> int |
     return None if nanos is None else int(nanos)
 
 
+def estimates_of(db: sa.Connection, run_id: str) -> dict[str, int]:
+    """Return the cost of the most expensive call of each step so far."""
+    return dict(db.execute(sa.select(estimates.c.label, estimates.c.nanos).filter_by(run_id=run_id)).all())
+
+
 def reserved_money(db: sa.Connection, run_id: str, *, without: str | None = None) -> ReservedMoney:
     """Add up the run's reservations. Those of a dead host count as lost."""
     same_step = (estimates.c.run_id == reservations.c.run_id) & (estimates.c.label == reservations.c.label)
@@ -204,7 +212,7 @@ def reserved_money(db: sa.Connection, run_id: str, *, without: str | None = None
     query = query if without is None else query.where(reservations.c.id != without)
     total = ReservedMoney()
     found = db.execute(query.where(reservations.c.run_id == run_id).group_by(*groups)).all()
-    alive = hosts.alive(db) if found else []
+    alive = [NO_HOST, *hosts.alive(db)] if found else []
     for lost, stalled, host_id, nanos, count in found:
         worth = count * (_estimate(db, run_id) or 0 if nanos is None else nanos)
         if lost or host_id not in alive:

@@ -10,12 +10,15 @@ from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, parent_limits, rate_fence, run_budget
 from papayya._ledger.ownership import eviction, hosts, leases
-from papayya._ledger.rows import approval_rows, item_rows, run_rows
+from papayya._ledger.rows import approval_rows, batch_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
+from papayya._ledger.tables import items
 from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
 
 _WAITS_FOR_PERSON = (Fence.APPROVAL, Fence.QUESTION)
 """A caller may open such an item again. It then meets the same wait."""
+_LIFTED_BY_CALLER = (Fence.CAP, Fence.OUTAGE, Fence.BATCH)
+"""The fences of a run that its caller clears by making another pass."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Claim:
     created: bool = False
     uses_capacity: bool = False
     """The item counts against a limit, so other items may be waiting for it to be released."""
+    batches: batch_rows.BatchUse | None = None
 
 
 def for_caller(
@@ -48,11 +52,13 @@ def for_caller(
         paused = _lock_for_resume(db, new.id, resuming)
         new = replace(new, call_style=new.call_style and paused.call_style)
     limited = limits != capacity.TenantLimits()
-    if (new.run_id != new.id or limited) and (refusal := _check_caller_may_start(db, new, limits)):
+    run = run_rows.get(db, new.run_id) if new.run_id != new.id else None
+    batches = batch_rows.use_by(db, run)
+    if (new.run_id != new.id or limited) and (refusal := _check_caller_may_start(db, new, run, limits)):
         return refusal
     row, created = item_rows.get_or_create(db, replace(new, host_id=host_id, epoch=1), input)
     if created:
-        return Claim(row, created=True, uses_capacity=limited)
+        return Claim(row, created=True, uses_capacity=limited, batches=batches)
     if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
         remedy = "Wait for it to finish, or stop that process."
         raise errors.ItemBusy(f"Item {row.id!r} is being run by {row.host_id}. {remedy}")
@@ -66,26 +72,37 @@ def for_caller(
         row = eviction.evict(db, row)
         if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
-    cap_was_raised = row.fence == Fence.CAP and row.run_id == new.run_id  # Otherwise it was refused above.
-    if row.status in PARKED and not (row.detached or cap_was_raised or row.fence in _WAITS_FOR_PERSON):
+    was_lifted = (
+        row.fence in _LIFTED_BY_CALLER and row.run_id == new.run_id
+    )  # Otherwise it was refused above.
+    if row.status in PARKED and not (row.detached or was_lifted or row.fence in _WAITS_FOR_PERSON):
         raise errors.WorkloadPaused(row.reason or str(row.status), row.id)
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
     row = _assign(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
-    return Claim(row, uses_capacity=limited)
+    return Claim(row, uses_capacity=limited, batches=batches)
 
 
 def _check_caller_may_start(
-    db: sa.Connection, new: ItemRow, limits: capacity.TenantLimits
+    db: sa.Connection, new: ItemRow, run: run_rows.RunRow | None, limits: capacity.TenantLimits
 ) -> FenceViolation | capacity.AtCapacity | None:
-    found, run = item_rows.lock_if_exists(db, new.id), run_rows.get(db, new.run_id)
-    if run is not None and run.cancelled:
+    found = item_rows.lock_if_exists(db, new.id)
+    if run is not None and run.cancelled and not _may_finish(db, found, run):
         raise errors.RunCancelled(f"Run {run.id!r} was cancelled. Use a new run id to do its work again.")
     row = found or new
     unstarted = found is None or found.epoch == 0
-    starts_work = unstarted or row.status == ItemStatus.FAILED or row.fence in (Fence.CAP, Fence.RATE)
+    starts_work = (
+        unstarted or row.status == ItemStatus.FAILED or row.fence in (*_LIFTED_BY_CALLER, Fence.RATE)
+    )
     violation = _check_start_fences(db, row) if starts_work else None
     return violation or capacity.claim_capacity(db, row, limits, None, starting=unstarted)
+
+
+def _may_finish(db: sa.Connection, row: ItemRow | None, cancelled_run: run_rows.RunRow) -> bool:
+    """Whether the item has a reply from a batch, or may get one, that it can still finish with."""
+    if row is None or row.status in FINISHED or cancelled_run.batch_since is None:
+        return False
+    return item_rows.exist(db, (items.c.id == row.id) & batch_rows.MAY_HAVE_REPLY)
 
 
 def _lock_for_resume(db: sa.Connection, id: str, call_ids: Sequence[str]) -> ItemRow:
@@ -107,13 +124,14 @@ def for_worker(
     row = item_rows.lock(db, id)
     if row.host_id == host_id and row.status == ItemStatus.RUNNING:
         # An earlier claim was committed, but its answer was lost.
-        return Claim(_assign(db, row, host_id), uses_capacity=True)
+        batches = batch_rows.use_by(db, run_rows.get(db, row.run_id))
+        return Claim(_assign(db, row, host_id), uses_capacity=True, batches=batches)
     row = eviction.evict(db, row)
     is_available = row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
     if row.host_id or not is_available:
         return Claim(row)
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
-    if run is not None and run.cancelled:
+    if run is not None and run.cancelled and not _may_finish(db, row, run):
         return Claim(decisions.cancel(db, row, decisions.RUN_CANCELLED))
     if row.epoch == 0 and (violation := _check_start_fences(db, row)):
         return violation
@@ -122,7 +140,8 @@ def for_worker(
         waiting = {"fence": full.limit, "wake_at": hosts.now(db) + full.retry_seconds, "queue_position": None}
         return Claim(change_status(db, row, ItemStatus.QUEUED, full.reason, **waiting))
     row = _assign(db, row, host_id, agent_version=row.agent_version or version)
-    return Claim(row, uses_capacity=run_cap is not None or limits != capacity.TenantLimits())
+    uses_capacity = run_cap is not None or limits != capacity.TenantLimits()
+    return Claim(row, uses_capacity=uses_capacity, batches=batch_rows.use_by(db, run))
 
 
 def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:

@@ -13,10 +13,18 @@ import sqlalchemy as sa
 from papayya._fences import Fence, FenceViolation, RateRule
 from papayya._ledger.limits import parent_limits, rate_fence, run_budget
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import approval_rows, item_rows, map_rows, run_rows, step_rows, wait_rows
+from papayya._ledger.rows import (
+    approval_rows,
+    batch_rows,
+    item_rows,
+    map_rows,
+    run_rows,
+    step_rows,
+    wait_rows,
+)
 from papayya._ledger.rows.item_rows import DETACHED, ItemRow, ItemValues, change_status
 from papayya._ledger.tables import items
-from papayya._statuses import FINISHED, ItemStatus, Outcome
+from papayya._statuses import FINISHED, RAN_TO_END, ItemStatus, Outcome
 
 ALONE_AFTER_CRASHES = 2
 """An item whose host has died this many times, with no step recorded in between, is then run alone."""
@@ -64,6 +72,11 @@ class Release:
     """If the item parks to wait, the ids of its waits and of its steps' requests for approval."""
     keep_from_workers: bool = False
     """Only the item's caller may continue it, as after Ctrl-C. A submitted item ignores this."""
+    batch_run: str | None = None
+    """The run that has asked for providers' batches, if the item belongs to one."""
+    waits_for_batch: bool = False
+    batch_objection: str | None = None
+    """Why that run is to pause."""
     active_ms: int = 0
     rate_rule: RateRule = field(default_factory=RateRule)
 
@@ -158,7 +171,12 @@ def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:
         row = sync_with_waits(db, row, answered=wait_rows.keep_only(db, row.id, ending.waits) or is_decided)
     if row.fence == Fence.CREDIT:
         run_rows.pause(db, row.run_id, Fence.CREDIT, "credit")
-    if not row.direct and (row.status in FINISHED or row.fence == Fence.STREAK):
+    if ending.batch_run is not None and row.status in FINISHED:
+        batch_rows.forget_failures(db, row.id)
+    if ending.batch_run is not None and ending.batch_objection is not None:
+        run_rows.pause(db, ending.batch_run, Fence.BATCH, ending.batch_objection)
+    if not row.direct and (row.status in RAN_TO_END or row.fence == Fence.STREAK or ending.waits_for_batch):
+        # Items that go wrong finish rounds ahead of the rest. So an item that waits for a batch counts too.
         rate_fence.record_outcome(db, row.agent, ending.rate_rule, worked=row.outcome == Outcome.OK)
     return row
 

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 from papayya._fences import Fence
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.reports import batch_progress, forecast
+from papayya._ledger.rows import batch_rows, endpoint_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ADMITTED, DETACHED, HAS_BAD_STEPS, ItemRow, dollars
 from papayya._ledger.tables import items, runs, steps
-from papayya._statuses import OPEN, PARKED, RAN_TO_END, ItemStatus, Outcome, RunStatus
+from papayya._statuses import OPEN, PARKED, RAN_TO_END, RUN_FINISHED, ItemStatus, Outcome, RunStatus
 
 _SUPERSEDED = "superseded"
 _COMPLETED = {ItemStatus.COMPLETED, Outcome.DEGRADED}
@@ -81,6 +82,29 @@ class RunSummary:
     """A caller that is alive is feeding the run."""
     capacity_reason: str | None
     """The limit that one of the run's items is waiting for, if there is one."""
+    provider_reason: str | None = None
+    """The rate limit, the outage or the batches that the run is waiting for."""
+    items_per_minute: float | None = None
+
+    @property
+    def forecast(self) -> forecast.Forecast:
+        if self.status in RUN_FINISHED or self.status == RunStatus.MATERIALIZING:
+            return forecast.Forecast()
+        ran = Tally.of(
+            [Tally(), *(self.groups.get(key, Tally()) for key in (*_COMPLETED, ItemStatus.FAILED))]
+        )
+        # A caller that reads its elements as it goes does not know how many there are.
+        is_sized = self.run.exhausted or self.run.planned is not None
+        left = self.size - ran.items - self.counts.get(ItemStatus.CANCELLED, 0) if is_sized else 0
+        nanos = None if ran.unpriced_steps else ran.nanos
+        return forecast.project(
+            self.items_per_minute, ran=ran.items, ran_nanos=nanos, left=left, spent_nanos=self.total.nanos
+        )
+
+    @property
+    def outlook(self) -> str:
+        """The forecast, and what holds the run back, on one line."""
+        return "; ".join(filter(None, (str(self.forecast), self.provider_reason)))
 
     @property
     def after_replays(self) -> tuple[RunStatus, dict[str, int]]:
@@ -155,8 +179,12 @@ def is_idle(db: sa.Connection, id: str) -> bool:
         return False
     own = items.c.run_id == id
     queued = own & (items.c.status == ItemStatus.QUEUED)
+    if run.batch_since and batch_rows.is_moving(db, id):
+        return False
+    # Requests that are stored for a batch are not sent while their run is paused.
+    is_held = items.c.fence.is_not_distinct_from(Fence.WAIT) if run.batch and run.fence else sa.false()
     moving = [
-        own & (items.c.status == ItemStatus.RUNNING),
+        own & (items.c.status == ItemStatus.RUNNING) & ~items.c.superseded & ~is_held,
         queued & ADMITTED if run.fence else queued,
         items.c.host_id.in_(alive) & item_rows.unindexed(own),
     ]
@@ -206,7 +234,15 @@ def summarise(db: sa.Connection, run: run_rows.RunRow) -> RunSummary:
     reason = None
     if status in (RunStatus.PAUSED, RunStatus.BUDGET_EXCEEDED):
         reason = run.pause_reason or next((text for text, _ in pauses.most_common(1)), DETACHED)
+    provider_reason = rate = None
+    if status not in RUN_FINISHED or (run.cancelled and run.batch_since):
+        delay, in_batches = endpoint_rows.delay_of(db, run.id), batch_progress.describe(db, run)
+        provider_reason = delay.reason if delay else in_batches
+        if status == RunStatus.RUNNING and not in_batches:  # A batch's items all finish together.
+            rate = forecast.items_per_minute(db, run.id)
     return RunSummary(
+        provider_reason=provider_reason,
+        items_per_minute=rate,
         run=run,
         status=status,
         reason=reason,

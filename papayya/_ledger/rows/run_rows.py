@@ -9,8 +9,9 @@ from papayya._fences import Fence, FenceViolation
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import notification_rows
-from papayya._ledger.rows.item_rows import starts_with
+from papayya._ledger.rows.item_rows import exist, starts_with
 from papayya._ledger.tables import insert_new, items, runs
+from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownRun, WrongState
 
@@ -63,6 +64,12 @@ class RunRow:
     created_at: str = field(default_factory=timestamp)
     parent_id: str | None = None
     """For a run of child items, their parent."""
+    batch: bool = False
+    """Whether new model requests are to go in providers' batches."""
+    batch_since: float | None = None
+    """When the run first asked for batches. It may still have some out after `batch` was turned off."""
+    batch_seconds: float | None = None
+    """How long after that time whatever is left is sent live."""
 
     @property
     def violation(self) -> FenceViolation | None:
@@ -97,7 +104,8 @@ def update(db: sa.Connection, id: str, /, **fields: Any) -> None:
 
 def create(db: sa.Connection, run: RunRow) -> bool:
     """Store a new run. Returns False if its id is taken."""
-    return db.execute(insert_new(db, runs), vars(run)).rowcount > 0
+    since = {"batch_since": hosts.now(db)} if run.batch else {}
+    return db.execute(insert_new(db, runs), vars(run) | since).rowcount > 0
 
 
 def _create_or_lock(db: sa.Connection, new: RunRow) -> RunRow | None:
@@ -109,10 +117,16 @@ def _create_or_lock(db: sa.Connection, new: RunRow) -> RunRow | None:
         raise WrongState(f"Run {run.id!r} belongs to agent {run.agent!r}. Use a new run id.")
     if run.parent_id is not None:
         raise WrongState(f"Run {run.id!r} has the children of item {run.parent_id!r}. Use a new run id.")
-    if run.cancelled or run.task_queue:
+    if (run.cancelled and not has_replies_to_collect(db, run)) or run.task_queue:
         why = "was cancelled" if run.cancelled else "was submitted to workers"
         raise WrongState(f"Run {run.id!r} {why}. Use a new run id.")
     return run
+
+
+def has_replies_to_collect(db: sa.Connection, run: RunRow) -> bool:
+    """Whether a cancelled run has items left that may finish with what their batches had answered."""
+    still_open = (items.c.run_id == run.id) & items.c.status.in_(OPEN) & ~items.c.superseded
+    return run.cancelled and run.batch_since is not None and exist(db, still_open)
 
 
 def begin_pass(db: sa.Connection, new: RunRow) -> bool:
@@ -122,10 +136,19 @@ def begin_pass(db: sa.Connection, new: RunRow) -> bool:
     """
     if (run := _create_or_lock(db, new)) is None:
         return True
-    update(db, run.id, exhausted=False, delivered=False, host_id=new.host_id, planned=new.planned)
+    update(db, run.id, exhausted=False, delivered=run.cancelled, host_id=new.host_id, planned=new.planned)
+    set_batching(db, run, batch=new.batch, seconds=new.batch_seconds)
+    for fence in (Fence.OUTAGE, Fence.BATCH):  # Whoever makes another pass means to try again.
+        clear_fence(db, run.id, fence)
     apply_given_cap(db, run, new.cap_nanos)
     notification_rows.forget_run(db, run.id)
     return False
+
+
+def set_batching(db: sa.Connection, run: RunRow, *, batch: bool, seconds: float | None) -> None:
+    """Say whether a locked run's further requests go in batches. Those that are out are left to finish."""
+    since = run.batch_since or (hosts.now(db) if batch else None)
+    update(db, run.id, batch=batch, batch_since=since, batch_seconds=seconds)
 
 
 def apply_given_cap(db: sa.Connection, run: RunRow, cap_nanos: int | None) -> None:

@@ -1,5 +1,6 @@
 """Records steps, and keeps their item's totals up to date."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +33,8 @@ class StepRow:
     """The part of the cost that is known, if `cost_nanos` is `None`."""
     is_receipt: bool = False
     """The row has the cost of one model request of a step that has not ended. It is no step itself."""
-    replaces: str | None = None
-    """The label of the receipts whose costs this step includes."""
+    replaces: Sequence[str] = ()
+    """The labels of the receipts whose costs this step includes."""
     unpriced_reason: str | None = None
     """Why a budget cannot count the step, if its unknown cost is to pause the work."""
 
@@ -73,10 +74,9 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         replaced = next((found.outcome for found in reversed(earlier) if found.outcome), None)
         for outcome, counter in _COUNTERS.items():
             changes[counter] = getattr(row, counter) + (step.outcome == outcome) - (replaced == outcome)
-        receipts = (
-            db.execute(_DELETE_RECEIPTS, {"key": row.id, "name": step.replaces}) if step.replaces else ()
-        )
-        changes.update(_totals(row, step, [tuple(each) for each in receipts]), step_count=row.step_count + 1)
+        deleted = (db.execute(_DELETE_RECEIPTS, {"key": row.id, "name": label}) for label in step.replaces)
+        receipts = [tuple(each) for of_label in deleted for each in of_label]
+        changes.update(_totals(row, step, receipts), step_count=row.step_count + 1)
         if replaced not in (None, Outcome.OK):
             changes.update(_worst(db, row.id))
         elif step.outcome not in (Outcome.OK, row.step_outcome) and not row.failed_steps:

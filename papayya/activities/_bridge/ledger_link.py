@@ -13,7 +13,7 @@ from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership.leases import Lease, LeaseLost
 from papayya._ledger.rows import stream_rows
 from papayya._ledger.rows.item_rows import ItemRow
-from papayya._util.threads import submit
+from papayya._util.threads import post, submit
 from papayya.activities._bridge.report_sender import ReportSender
 from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -84,6 +84,9 @@ class TemporalLink:
             return None
 
         return submit(self._loop, start())
+
+    def start_batches(self, run_id: str) -> None:
+        post(self._loop, self._workflows.start_batches_soon, run_id)
 
     def stream(self) -> Future[ItemStream]:
         async def load() -> ItemStream:

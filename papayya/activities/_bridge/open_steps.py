@@ -99,9 +99,12 @@ class OpenSteps:
             self.finish(call, UNFINISHED)
 
     def wait_reason(self, number: int) -> str | None:
-        if (step := self._by_number.get(number)) and self._budget.is_waiting(step.call):
+        if (step := self._by_number.get(number)) is None:
+            return None
+        if self._budget.is_waiting(step.call):
             return "waiting for its run's other calls to settle, to see if the cap covers it"
-        return None
+        waits = self._attempt.waits.snapshot()
+        return next((each.reason for each in waits if each.is_quiet and step.call in each.enclosing), None)
 
     async def run_try(
         self, number: int, violation: FenceViolation | None

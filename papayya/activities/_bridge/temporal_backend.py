@@ -19,7 +19,7 @@ from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._redaction.policy import Policy
 from papayya._serialization import previews, values
-from papayya._statuses import ACTIVE, ItemStatus, Outcome
+from papayya._statuses import ACTIVE, PARKED, ItemStatus, Outcome
 from papayya._util.threads import done, post, resolve, submit
 from papayya.activities._bridge.budget_client import BudgetClient
 from papayya.activities._bridge.ledger_link import TemporalLink
@@ -29,9 +29,11 @@ from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import LOST, AttemptStatus, Ending, Retry
 from papayya.durable._records import call_notes, ledger_rows
-from papayya.durable._steps.step_call import Call, Hold
+from papayya.durable._steps.step_call import RESERVED_PREFIX, Call, Hold
 from papayya.durable.types import TaskEntry
 from papayya.workflows.messages import StepSummary
+
+_RUN_CANCELLED = Ending(status=ItemStatus.CANCELLED, reason=decisions.RUN_CANCELLED)
 
 
 class TemporalBackend:
@@ -52,7 +54,7 @@ class TemporalBackend:
         on_release: Callable[[], None],
     ) -> None:
         assert row.host_id is not None
-        self.attempt = attempt
+        self.attempt, self.ledger = attempt, workflows.ledger
         self.lease = leases.Lease(row.id, row.host_id, row.epoch)
         self._budget = BudgetClient(workflows.ledger, row)
         self.reports = ReportSender(workflows, attempt, row)
@@ -74,7 +76,13 @@ class TemporalBackend:
         return self.attempt.ending is not None
 
     def admit(self, call: Call, permit: Future[None], retry: Retry | None) -> None:
-        if call.inline and retry is None:  # An inline step has no activity, so no interceptor checks it.
+        if (
+            (batches := self.attempt.batches)
+            and batches.use.is_cancelled
+            and _is_new_work(call, self.attempt)
+        ):
+            self.attempt.stop(_RUN_CANCELLED)
+        elif call.inline and retry is None:  # An inline step has no activity, so no interceptor checks it.
             self.attempt.apply_fences(call)
             resolve(permit, None)
         elif retry is None:
@@ -164,6 +172,8 @@ class TemporalBackend:
 
     async def _close(self, ending: Ending, active_ms: int) -> Ending:
         self.reports.begin_closing()
+        if (batches := self.attempt.batches) and batches.use.is_cancelled and not batches.waiting:
+            ending = _RUN_CANCELLED if ending.status in (*PARKED, AttemptStatus.WAITING) else ending
         release = _release(ending, active_ms, self.attempt, is_child=self.row.parent_id is not None)
         try:
             await self._streams.close(self.lease)  # A reader must have every token before it sees the ending.
@@ -205,6 +215,13 @@ class TemporalBackend:
         self.checked_revision = row.revision
 
 
+def _is_new_work(call: Call, attempt: ItemAttempt) -> bool:
+    """Whether a step does more than take up, or check, a reply that a batch was asked for."""
+    was_started = call.recorded is not None and call_notes.call_notes(call.recorded).started
+    is_own = call.label.startswith(RESERVED_PREFIX) or call.kind == "guardrail"
+    return not (was_started or is_own or attempt.records.receipts_of(call.key))
+
+
 def _step_row(entry: TaskEntry, policy: Policy) -> step_rows.StepRow:
     """The entry as a row. Any process may send the row's reason to Temporal, so it is redacted here."""
     row = ledger_rows.step_row(entry)
@@ -222,7 +239,11 @@ def _release(ending: Ending, active_ms: int, attempt: ItemAttempt, *, is_child: 
         exception = json.dumps(failure.exception) if is_child and failure.exception else None
         result = item_rows.ItemValues(error=failure.error, traceback=failure.traceback, exception=exception)
         reason = shorten(attempt.policy.clean_text(failure.error), 500)
+    batches = attempt.batches
     return Release(
+        batch_run=batches.use.run_id if batches else None,
+        waits_for_batch=bool(batches and batches.waiting and ending.status == AttemptStatus.WAITING),
+        batch_objection=batches.objection if batches else None,
         status=ItemStatus.RUNNING if ending.status == AttemptStatus.WAITING else ItemStatus(ending.status),
         reason=reason,
         pause_reason=ending.pause_reason,

@@ -1,6 +1,5 @@
 """What the turn loop holds while it runs: the state of the whole run, and that of each conversation."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,8 +66,7 @@ class Conversation:
         self.span_id = key if caller else None
         """The span that a delegate's ceilings are measured over. It is `None` for the run's own."""
         seconds_left = agent.timeout and agent.timeout - self.journal.seconds_in(self.span_id)
-        self.time_limit = asyncio.timeout(seconds_left)
-        self.journal.attempt.waits.own_timeouts.add(self.time_limit)
+        self.time_limit = self.journal.attempt.waits.time_limits.timeout(seconds_left)
         self.stream: ItemStream | None = None
         """Where other processes follow the run's own conversation, if a worker runs it."""
         self.start = len(items) - 1

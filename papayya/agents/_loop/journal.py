@@ -31,7 +31,7 @@ from papayya.durable.item_limits import Limits
 from papayya.durable.types import TaskEntry
 from papayya.errors import RunaError, UserError
 from papayya.models._wire import stream_assembly
-from papayya.models.interface import Usage, counts_of
+from papayya.models.interface import TRY_SECONDS, Usage, counts_of
 
 _MAX_ID_CHARACTERS = 2000
 
@@ -91,7 +91,8 @@ class Journal:
         self._context_tracker.restore(changed)
         self.attempt.note_agent_run(group)
         self.opened_at = time.time()
-        self._clock_zero = time.monotonic() - (notes_of(recorded[-1]).elapsed if recorded else 0)
+        self._now = self.attempt.waits.time_limits.now
+        self._clock_zero = self._now() - (notes_of(recorded[-1]).elapsed if recorded else 0)
 
     @contextlib.asynccontextmanager
     async def as_nested_agent(self, agent: str, limits: Limits) -> AsyncIterator[None]:
@@ -119,10 +120,10 @@ class Journal:
 
     def seconds_in(self, span_id: str | None) -> float:
         """Return how long a span's steps took or, for `None`, the whole run. Time parked is left out."""
-        return time.monotonic() - self._clock_zero if span_id is None else self._seconds[span_id]
+        return self._now() - self._clock_zero if span_id is None else self._seconds[span_id]
 
     def restart_clock(self) -> None:
-        self._clock_zero = time.monotonic()
+        self._clock_zero = self._now()
 
     def find(self, key: str) -> TaskEntry | None:
         """Return the record for this key, or `None` if the step has yet to run or must run again."""
@@ -251,6 +252,8 @@ class Journal:
                 internal=True,
                 returns_reply=True,
                 retries=metered_calls.RETRIES,
+                has_own_retries=False,
+                timeout=TRY_SECONDS,
             )
             return dict(self.result(entry))
 

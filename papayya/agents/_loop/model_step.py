@@ -68,6 +68,7 @@ async def call_model(conversation: Conversation, key: str) -> tuple[TaskEntry, b
         variant=variant,
         kind="llm",
         retries=RETRIES if retries is None else retries,
+        has_own_retries=retries is not None,
         timeout=TRY_SECONDS,
         is_visible=all(map(is_built_in, models)),
         returns_reply=True,

@@ -25,6 +25,8 @@ def command(
     threshold: Annotated[float | None, Option(min=0, max=1, help="For every judged metric.")] = None,
     budget: Budget = None,
     concurrency: Annotated[int, Option(min=1, help="How many cases run at once.")] = 8,
+    batch: arguments.Batch = False,
+    batch_deadline: arguments.BatchDeadline = None,
     run_id: arguments.RunId = None,
     encoding: arguments.Encoding = None,
     json: arguments.Json = False,
@@ -35,10 +37,17 @@ def command(
     """
     from papayya.evals import Dataset  # It is slow to import, and `papayya --help` loads this module.
 
+    batching = arguments.batch_options(batch, batch_deadline)
     if not (dataset := Dataset.from_jsonl(file, encoding=encoding)):
         raise InputError(f'{file} has no cases. Put one on each line, such as {{"input": "Hi"}}.')
     work = app_loader.build_agent(app, "eval").evaluate(
-        dataset, judge=judge, threshold=threshold, concurrency=concurrency, budget_usd=budget, run_id=run_id
+        dataset,
+        judge=judge,
+        threshold=threshold,
+        concurrency=concurrency,
+        budget_usd=budget,
+        run_id=run_id,
+        **batching,
     )
     try:
         report = asyncio.run(work)

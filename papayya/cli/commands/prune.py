@@ -1,17 +1,16 @@
 """`papayya prune`."""
 
-import re
 import time
 from datetime import timedelta
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import Option
 
 from papayya._util.display_text import counted
+from papayya.cli.arguments import seconds_in
 from papayya.cli.output.terminal import moment
 from papayya.client.operator_client import OperatorClient
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 Sessions = Annotated[bool, Option("--sessions", help="Also sessions that have been idle so long.")]
 
 
@@ -24,9 +23,7 @@ def command(
 
     Unfinished work, memories, knowledge and each agent's last report are always kept.
     """
-    if not (given := re.fullmatch(r"([0-9]{1,9})([smhdw])", older_than)):
-        raise BadParameter("--older-than takes a number and a unit, such as 30d or 12h")
-    age = timedelta(seconds=min(int(given[1]) * _UNITS[given[2]], time.time()))
+    age = timedelta(seconds=min(seconds_in("--older-than", older_than), time.time()))
     old = OperatorClient.existing().runs.prune(older_than=age, sessions=sessions, dry_run=not yes)
     what = f"{counted(old['runs'], 'run')} with {counted(old['items'], 'item')}"
     if old["items_in_triage"]:

@@ -36,6 +36,8 @@ def command(
     tenant_column: input_checks.TenantColumn = None,
     budget: Annotated[float | None, arguments.budget_option(_BUDGET_HELP)] = None,
     concurrency: Annotated[int, Option(min=1, help="How many items run at once.")] = 10,
+    batch: arguments.Batch = False,
+    batch_deadline: arguments.BatchDeadline = None,
     run_id: arguments.RunId = None,
     encoding: arguments.Encoding = None,
     decimal: input_checks.Decimal = None,
@@ -47,6 +49,7 @@ def command(
     """
     if file is not None and input is not None:
         raise BadParameter("give an INPUT or --file, not both")
+    batching = arguments.batch_options(batch, batch_deadline)
     if out is not None:
         result_file.check_writable(out, file)
     agent = app_loader.load_agent(app)
@@ -58,14 +61,14 @@ def command(
         check_id("--run-id", run_id, BadParameter)
 
     stderr = file is None  # With one input, standard output is kept for the agent's output.
-    run = CommandRun(agent, rows, app=app, file=file, run_id=run_id, budget_usd=budget)
+    run = CommandRun(agent, rows, app=app, file=file, run_id=run_id, budget_usd=budget, **batching)
     if notice := _describe_choice(run):
         say(notice, stderr=stderr)
     for other in run.wait_for_other_callers():
         waiting = "Waiting for that command, to do what it leaves."
         say(f"Run {run.id} is being run by {other}. {waiting}", stderr=stderr)
     _mention_retries()
-    with run.progress.shown(len(rows)) if file else contextlib.nullcontext():
+    with run.progress.shown(len(rows), run.outlook) if file else contextlib.nullcontext():
         outputs = run_until_stopped(run, run.elements, min(concurrency, len(rows)))
 
     if out is not None:
@@ -90,6 +93,8 @@ def command(
 
 def _describe_choice(run: CommandRun) -> str | None:
     choice = run.choice
+    if choice.continued and choice.continued.cancelled:
+        return f"Run {run.id} was cancelled. Collecting what its batches had finished; nothing more is sent."
     if choice.continued:
         origin = f", which began with {choice.continued.source}" * (choice.continued.source != run.source)
         kept = f" It keeps {counted(choice.kept_results, 'result')}, even if the code has changed."
@@ -120,6 +125,8 @@ def _next_steps(summary: RunSummary, dismissed: int) -> Iterator[str]:
         yield "Work is left."
     elif summary.status in (RunStatus.PAUSED, RunStatus.QUEUED, RunStatus.RUNNING):
         is_paused = summary.run.fence or ItemStatus.PAUSED in summary.counts
+        if summary.run.fence in (Fence.OUTAGE, Fence.BATCH):
+            return
         first = "Once it is resumed or answered, run" if is_paused else "Run"
         yield f"Work is left. {first} this command again to continue."
     elif summary.after_replays[1].get(ItemStatus.FAILED, 0) > dismissed:

@@ -28,6 +28,8 @@ def submit(
     tenant_column: input_checks.TenantColumn = None,
     budget: Annotated[float | None, arguments.budget_option("The run's cap.")] = None,
     concurrency: Annotated[int | None, Option(min=1, help="The most items at once, on all workers.")] = None,
+    batch: arguments.Batch = False,
+    batch_deadline: arguments.BatchDeadline = None,
     name: Annotated[str | None, Option(help="Default: the file's name.")] = None,
     callback_url: Annotated[str | None, Option(help="Where to POST the run's final record.")] = None,
     idempotency_key: Key = None,
@@ -38,6 +40,7 @@ def submit(
     json: Json = False,
 ) -> None:
     """Submit every row of a file as one run, for workers to take."""
+    batching = arguments.batch_options(batch, batch_deadline)
     agent = app_loader.load_agent(app) if app_loader.is_app(app) else None
     rows = input_checks.Inputs(file, agent, id_column, tenant_column, encoding, decimal, dates)
     client = OperatorClient()
@@ -52,6 +55,7 @@ def submit(
         concurrency_cap=concurrency,
         callback_url=callback_url,
         idempotency_key=idempotency_key,
+        **batching,
     )
     client.record_source(run["id"], file, app if agent else None)
     if not json:

@@ -16,7 +16,7 @@ def replay_here(client: OperatorClient, requests: Sequence[ReplayRequest], app: 
     agents, ended = {spec.name: spec for spec in app_loader.load_agents(app)}, []
     for request in requests:
         replay = HostedReplay(request, agents, app)
-        with replay.progress.shown(count := replay.store()):
+        with replay.progress.shown(count := replay.store(), replay.outlook):
             run_until_stopped(replay, replay.elements(), min(replay.concurrency, count))
         replay.hand_over()
         ended.append(record := client.runs.get(replay.id))

@@ -17,11 +17,12 @@ from papayya.errors import InputError
 
 _BEFORE_RETRYING = {
     "provider_auth": "Correct the API key, then",
-    "provider_rate_limit": "Lower the concurrency, then",
+    "provider_rate_limit": "Make the request smaller, or raise the rate limit, then",
     "provider_overloaded": "Once the provider is back",
     "provider_server": "Once the provider is back",
     "provider_context": "Shorten the prompt, then",
     Fence.CREDIT: "Top up the provider's account, then",
+    Fence.OUTAGE: "Once the provider is back",
     Fence.UNPRICED: "Once it can be priced",
     Fence.STREAK: "Fix the cause, then",
     Fence.RATE: "`papayya triage` shows what went wrong with this agent. Fix the cause, then",
@@ -78,6 +79,13 @@ def resume_advice(summary: RunSummary) -> str:
         higher = f"{Decimal(f'{max(likely, 1.5 * run.cap_nanos) / NANOS:.2g}'):f}"
         again = "repeat its `papayya run` with" if run.source and not run.task_queue else command
         return f"To go on under a higher cap: {again} --budget {higher}"
+    is_command = run.source and not run.task_queue
+    if run.fence == Fence.BATCH:
+        live = "repeat its command without --batch" if is_command else f"{command} --live"
+        again = "repeat it as it is" if is_command else command
+        return f"To go on at the full price: {live}   To try again: {again}"
+    if run.fence == Fence.OUTAGE and is_command:
+        command = "repeat its command"
     return f"{_to_go_on(run.fence)}: {command}"
 
 

@@ -61,7 +61,7 @@ def _wait(client: OperatorClient, id: str, timeout: float | None) -> RunRecord:
     waiting = in_thread(lambda: client.runs.wait(id, timeout=timeout), name="papayya-wait")
     summary = client.displays.run_summary(id)
     progress = ProgressBar(summary.run.agent)
-    with progress.shown(summary.total.items):
+    with progress.shown(summary.total.items, lambda: summary.outlook):
         while progress.is_shown and not waiting.done():
             summary = client.displays.run_summary(id)
             ended = {status: count for status, count in summary.counts.items() if status not in ACTIVE}

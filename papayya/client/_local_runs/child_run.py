@@ -9,7 +9,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from papayya._ledger.commands import children
+from papayya._fences import Fence
+from papayya._ledger.commands import caller_runs, children
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, map_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues
@@ -18,8 +19,10 @@ from papayya._serialization import digests, values
 from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.display_text import counted
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
+from papayya.client._local_runs.element_queue import ElementQueue
 from papayya.client._local_runs.local_run import LocalRun
 from papayya.client._local_runs.map_identity import identify_call
+from papayya.client._local_runs.run_pass import Parked
 from papayya.client.item_factory import describe_item
 from papayya.durable import active_context
 from papayya.durable._attempt.backend import AttemptStatus, Ending, encode_input
@@ -246,11 +249,15 @@ class ChildRun(LocalRun):
         await self._parent.calls.halt(self._scope, waiter)
 
     def _wait(self) -> OpenWait:
-        what = counted(len(self._keys), "child item") if self._call.on_workers else "a paused child item"
+        is_batched = self._parent.batches is not None
+        is_for_all = self._call.on_workers or is_batched
+        what = counted(len(self._keys), "child item") if is_for_all else "a paused child item"
         reason = f"waiting for {what} of {self._agent.name}"
         # If the elements differ in each attempt, parking would only lose the children again.
         in_place = self._call.elements == map_rows.DIVERGED
-        return OpenWait(reason=reason, scope=self._scope, id=self.id, in_place=in_place)
+        return OpenWait(
+            reason=reason, scope=self._scope, id=self.id, in_place=in_place, for_provider=is_batched
+        )
 
     async def _wait_for_children(self, waiter: Waiter) -> None:
         async def is_over() -> bool | None:
@@ -317,10 +324,21 @@ class ChildRun(LocalRun):
     async def end(self, waiter: Waiter) -> None:
         """`_run_all` ends the run."""
 
-    async def _process(self, element: Element, waiter: Waiter) -> Any:
-        if (known := self._known.get(element.id)) is not None and _has_ended(known):
+    async def look_for_woken(self, queue: ElementQueue, waiter: Waiter, *, is_idle: bool) -> bool:
+        """The parent parks while all that is left of its children waits for batches."""
+        if is_idle:
+            with self._parent.waits.hosting_children(-1):
+                await self._wait_for_children(waiter)
+        waiting = await self._read(caller_runs.waiting_for_batches, waiter, self.id, None)
+        return queue.keep_waiting(list(queue.waiting), waiting or set())
+
+    async def process(self, element: Element, queue: ElementQueue, waiter: Waiter) -> Any:
+        known = self._known.get(element.id)
+        if known and known.fence == Fence.WAIT and self._parent.batches and element.id not in queue.returning:
+            return Parked()
+        if known is not None and _has_ended(known):
             return self._result_of(known, await self._read(item_rows.values_of, waiter, known.id))
-        return await super()._process(element, waiter)
+        return await super().process(element, queue, waiter)
 
 
 def _has_ended(row: ItemRow) -> bool:

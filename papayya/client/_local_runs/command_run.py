@@ -16,6 +16,7 @@ from papayya._serialization.digests import fingerprint
 from papayya.client._local_runs.local_run import LocalRun, new_run
 from papayya.client._queries import item_results
 from papayya.client._queries.run_facts import find_run
+from papayya.client.submission import Deadline
 from papayya.durable._records.client_records import item_record
 from papayya.durable._records.record_types import ItemRecord
 from papayya.durable.agent_spec import AgentSpec
@@ -66,11 +67,14 @@ class CommandRun(LocalRun):
         file: Path | None,
         run_id: str | None,
         budget_usd: float | None,
+        batch: bool = False,
+        batch_deadline: Deadline = None,
     ) -> None:
         connections, inputs = Connections.current(), [row.value for row in rows]
         is_file = file is not None
         self.source = str(file.resolve()) if file else f"input {fingerprint(values.encode(inputs[0]))}"
-        run = new_run(agent, run_id=run_id, budget_usd=budget_usd, source=self.source, planned=len(rows))
+        fields: dict[str, Any] = {"batch": batch, "batch_deadline": batch_deadline, "planned": len(rows)}
+        run = new_run(agent, run_id=run_id, budget_usd=budget_usd, source=self.source, **fields)
         host = connections.run(connections.host())
         run = replace(run, name=file.name if file else None, app=app, host_id=host.id)
         self.choice = _choose_run(connections, run, inputs) if run_id is None else RunChoice()

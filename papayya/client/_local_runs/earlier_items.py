@@ -4,10 +4,11 @@ import collections
 import warnings
 from collections.abc import Container, Sequence
 
+from papayya._fences import Fence
 from papayya._ledger.commands import caller_runs
 from papayya._ledger.ledger import Ledger
-from papayya._ledger.rows import item_rows
-from papayya._statuses import Disposition, ItemStatus
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._statuses import OPEN, Disposition, ItemStatus
 from papayya.client._local_runs.element_ids import Element
 from papayya.durable._steps.waiter import Waiter
 
@@ -18,10 +19,15 @@ class EarlierItems:
     An item is superseded once its element has been edited, and counts again if the edit is undone.
     """
 
-    def __init__(self, ledger: Ledger, rows: Sequence[item_rows.ItemRow] = ()) -> None:
+    def __init__(
+        self, ledger: Ledger, rows: Sequence[item_rows.ItemRow] = (), *, has_batches: bool = False
+    ) -> None:
         self._ledger = ledger
         self._unmatched = {row.id: row for row in rows}
         self._superseded = {row.id for row in rows if row.superseded}
+        self._open = {row.id for row in rows if row.status in OPEN}
+        """The open items that no element has matched yet."""
+        self._has_batches = has_batches
         self._by_key: dict[str | None, list[str]] = collections.defaultdict(list)
         for row in rows:
             self._by_key[row.item_id].append(row.id)
@@ -29,7 +35,20 @@ class EarlierItems:
 
     @classmethod
     async def load(cls, ledger: Ledger, run_id: str, waiter: Waiter) -> "EarlierItems":
-        return cls(ledger, await waiter.result(ledger.read(item_rows.search, run_id=run_id)))
+        run = await waiter.result(ledger.read(run_rows.get, run_id))
+        rows = await waiter.result(ledger.read(item_rows.search, run_id=run_id))
+        return cls(ledger, rows, has_batches=bool(run and run.batch_since))
+
+    @property
+    def has_open_items(self) -> bool:
+        return self._has_batches and bool(self._open)
+
+    async def waits_for_batch(self, element: Element, waiter: Waiter) -> bool:
+        """Whether an earlier pass left the element's item parked on a batch. If so, the two are matched."""
+        row = self._unmatched.get(element.id) if self._has_batches else None
+        if is_waiting := row is not None and row.fence == Fence.WAIT and not (row.wake_at or row.waits):
+            await self.match(element, waiter)
+        return is_waiting
 
     async def keep_only(self, elements: Sequence[Element], waiter: Waiter, *, are_numbered: bool) -> None:
         """Supersede every item that matches none of these elements, which are all that the run has.
@@ -46,6 +65,7 @@ class EarlierItems:
     async def match(self, element: Element, waiter: Waiter) -> item_rows.ItemRow | None:
         """Return the element's item, if it has one. Supersede items with its key but other content."""
         row = self._unmatched.pop(element.id, None)
+        self._open.discard(element.id)
         if row is None or row.id in self._superseded:
             replaced = self._by_key.pop(element.item_id, [])
             if (legacy := element.legacy_id) in self._unmatched and legacy not in self._superseded:

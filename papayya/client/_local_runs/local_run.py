@@ -1,34 +1,38 @@
 """A run that this process hosts. Each element gets an item, which is found again if the run is continued."""
 
-import asyncio
 import contextlib
 import dataclasses
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
+from papayya import _runtime
 from papayya._fences import to_nanos
 from papayya._ledger.commands import replays, run_notifications
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
-from papayya._ledger.reports import triage
+from papayya._ledger.reports import summaries, triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._serialization import values
 from papayya._settings import has_webhook
 from papayya._statuses import OPEN, ItemStatus, Outcome
 from papayya._util.introspection import is_async
-from papayya._util.threads import in_thread, resolve
+from papayya._util.threads import resolve
+from papayya.client._local_runs.batch_watch import BatchWatch
 from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legacy_elements
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
+from papayya.client._local_runs.element_queue import ElementQueue
 from papayya.client._local_runs.event_loops import borrowed_loop
 from papayya.client._local_runs.progress_bar import ProgressBar
+from papayya.client._local_runs.run_pass import ElementRunner, Parked, RunPass
 from papayya.client.item_factory import host_item
+from papayya.client.submission import Deadline, batch_fields
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.durable._attempt.body_runner import run_body
+from papayya.durable._pacing.outage_handling import SET_ASIDE
 from papayya.durable._records import entries
 from papayya.durable._steps.waiter import Raised, Waiter, run_sync
 from papayya.durable.agent_spec import AgentSpec, CallStyle
@@ -46,8 +50,17 @@ _BUSY_PAUSE_SECONDS = 0.5
 _NO_OUTPUT = object()
 
 
-def new_run(agent: AgentSpec, *, run_id: str | None, budget_usd: float | None, **fields: Any) -> RunRow:
-    """Describe a run that this process will host. Raises `ValueError` for a bad name, id or cap."""
+def new_run(
+    agent: AgentSpec,
+    *,
+    run_id: str | None,
+    budget_usd: float | None,
+    batch: bool = False,
+    batch_deadline: Deadline = None,
+    **fields: Any,
+) -> RunRow:
+    """Describe a run that this process will host. Raises `ValueError` for a bad name, id, cap or deadline."""
+    fields |= batch_fields(batch, batch_deadline)
     check_agent_name(agent.name)
     if run_id is not None:
         check_id("run_id", run_id)
@@ -55,7 +68,7 @@ def new_run(agent: AgentSpec, *, run_id: str | None, budget_usd: float | None, *
     return RunRow(id=id, agent=agent.name, cap_nanos=cap, given_cap_nanos=cap, **fields)
 
 
-class LocalRun:
+class LocalRun(ElementRunner):
     """One pass of this process over a run's elements. A later pass with the same id continues the run.
 
     `run` and `run_async` make a whole pass. `papayya.iter` makes its own, from `begin`, `open`, `end`
@@ -83,16 +96,23 @@ class LocalRun:
     ) -> None:
         if run.cap_nanos is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
+        if run.batch and store is not None:
+            raise ValueError(
+                "Requests for a batch are kept in the ledger, so batch= cannot be used with store=."
+            )
         self.id = run.id
         self.progress = ProgressBar(agent.name)
         self.identities = ElementIdentifier(self.id)
-        self.interrupted: Future[None] = Future()
+        self.interrupted, self.is_async = Future(), is_async(agent.fn)
         self.dismissed: list[str] = []
         self._agent, self._run, self._store = agent, run, store
         self._call_style, self._direct, self._skips_dismissed = call_style, direct, skips_dismissed
         self._connections = Connections.current()
         self._ledger: Ledger | None = store._ledger if isinstance(store, SQLiteStore) else None
         self._earlier: EarlierItems | None = None
+        self._watch: BatchWatch | None = None
+        # One input of `papayya run` is a direct call, and a test that is offline must not wait for a model.
+        self._has_rows = _runtime.current().services.is_durable and not (direct and run.name is None)
         self._planned: list[Element] | None = None
         self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
 
@@ -118,6 +138,8 @@ class LocalRun:
 
     async def end(self, waiter: Waiter) -> None:
         """Record that the pass reached every element, and supersede the items of elements that changed."""
+        if self._ledger is not None and self._run.batch:
+            await BatchWatch(self._connections, self._ledger, self.id).wait_for_clean_up(waiter)
         if self._earlier is not None:
             await self._earlier.supersede_unmatched(self.identities.keys, waiter)
         if self._ledger is not None:
@@ -131,11 +153,20 @@ class LocalRun:
                 if has_webhook():
                     await waiter.result(self._ledger.write(run_notifications.note, self.id))
 
-    async def open(self, element: Element, waiter: Waiter) -> tuple[Item | None, Any]:
-        """Open the element's item. If an earlier pass completed that item, return `None` and its output."""
-        row = await self._earlier.match(element, waiter) if self._earlier else None
+    async def open(
+        self, element: Element, waiter: Waiter, *, is_return: bool = False
+    ) -> tuple[Item | None, Any]:
+        """Open the element's item. If that item has completed, return `None` and its output.
+
+        `is_return` means that the item has parked in this pass, so that a worker may have finished it since.
+        """
+        if is_return and self._ledger is not None:
+            row = await waiter.result(self._ledger.read(item_rows.get, element.id))
+        else:
+            row = await self._earlier.match(element, waiter) if self._earlier else None
         while (output := await self._stored_output(element, row, waiter)) is _NO_OUTPUT:
             item = self._item_for(element)
+            item._attempt.is_row = self._has_rows
             self._attempts.add(item._attempt)  # Opening may wait for capacity, and can be interrupted.
             try:
                 await item._attempt.open(waiter)
@@ -164,80 +195,46 @@ class LocalRun:
 
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
         """Make a pass, and return each element's output. With `keep_going`, a failure gives its exception."""
-        if concurrency > 1 or is_async(self._agent.fn):
+        if concurrency > 1 or self.is_async:
             with borrowed_loop() as run:
                 return list(run(self.run_async(elements, concurrency=concurrency, keep_going=keep_going)))
         run_sync(self.begin)
-        results = []
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(run_sync, self.leave)
-            run = cleanup.enter_context(borrowed_loop())
-            for element in self._until_interrupted(elements):
-                box = self._process_sync(element)
-                [result] = box if isinstance(box, list) else run(box)
-                if isinstance(result, Raised) and self._is_fatal(result, keep_going):
-                    raise result.error
-                results.append(result.error if isinstance(result, Raised) else result)
+        try:
+            results = RunPass(self, elements, keep_going=keep_going).run()
             if not self.interrupted.done():
                 run_sync(self.end)
+        finally:
+            run_sync(self.leave)
         return results
 
     async def run_async(
         self, elements: Iterable[Element], *, concurrency: int, keep_going: bool
     ) -> list[Any]:
         """Do as `run` does, on the running event loop. A sync function gets a thread for each element."""
-        await self.begin(Waiter(is_async=True))
-        results: list[Any] = []
-        fatal: list[BaseException] = []
-        tasks: set[asyncio.Task[None]] = set()
-        slots = asyncio.Semaphore(concurrency)
-
-        async def process(index: int, element: Element) -> None:
-            try:
-                if is_async(self._agent.fn):
-                    result = await self._process(element, Waiter(is_async=True))
-                else:
-                    box = await in_thread(partial(self._process_sync, element), name="papayya-map")
-                    [result] = box if isinstance(box, list) else await box
-                if isinstance(result, Raised) and self._is_fatal(result, keep_going):
-                    fatal.append(result.error)
-                results[index] = result.error if isinstance(result, Raised) else result
-            except Exception as error:  # This is not the element's fault. Perhaps no thread can start.
-                fatal.append(error)
-            finally:
-                slots.release()
-
+        await self.begin(waiter := Waiter(is_async=True))
         try:
-            await slots.acquire()
-            for element in self._until_interrupted(elements):
-                results.append(None)
-                tasks.add(task := asyncio.create_task(process(len(results) - 1, element)))
-                task.add_done_callback(tasks.discard)
-                await slots.acquire()
-                if fatal:
-                    break
-            await asyncio.gather(*tasks)
-            if not fatal and not self.interrupted.done():
-                await self.end(Waiter(is_async=True))
-        except asyncio.CancelledError:
-            self.interrupt()
-            for task in tasks:
-                task.cancel()
-            raise
+            results = await RunPass(self, elements, keep_going=keep_going).run_async(concurrency)
+            if not self.interrupted.done():
+                await self.end(waiter)
         finally:
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await self.leave(Waiter(is_async=True))
-        if fatal:
-            raise fatal[0]
+            await self.leave(waiter)
         return results
 
-    def _until_interrupted(self, elements: Iterable[Element]) -> Iterator[Element]:
-        for element in elements:
-            if self.interrupted.done():
-                return
-            yield element
+    def outlook(self) -> str:
+        """The run's rate, time left and projected cost, and what holds it back. It blocks."""
+        summary = self._ledger and self._ledger.read(summaries.summary, self.id).result()
+        return summary.outlook if summary else ""
 
-    def _is_fatal(self, result: Raised, keep_going: bool) -> bool:
+    @property
+    def has_replies_to_collect(self) -> bool:
+        return self._earlier is not None and self._earlier.has_open_items
+
+    async def look_for_woken(self, queue: ElementQueue, waiter: Waiter, *, is_idle: bool) -> bool:
+        assert self._ledger is not None
+        self._watch = self._watch or BatchWatch(self._connections, self._ledger, self.id)
+        return await self._watch.look(queue, waiter, is_idle=is_idle)
+
+    def is_fatal(self, result: Raised, keep_going: bool) -> bool:
         """Whether an element's exception ends the whole pass."""
         if isinstance(result.error, Suspended) and self.interrupted.done():
             return False
@@ -248,20 +245,10 @@ class LocalRun:
             return True
         return not (keep_going and isinstance(error, Exception))
 
-    def _process_sync(self, element: Element) -> Any:
-        """Return `[result]`, or a coroutine for that list if the function turned out to be async.
-
-        The list keeps `run_sync` from raising a `Raised`, and sets a result apart from the coroutine.
-        """
-
-        async def boxed(waiter: Waiter) -> list[Any]:
-            return [await self._process(element, waiter)]
-
-        return run_sync(boxed)
-
-    async def _process(self, element: Element, waiter: Waiter) -> Any:
-        """Run one element, and return its output, or its exception in a `Raised`."""
+    async def process(self, element: Element, queue: ElementQueue, waiter: Waiter) -> Any:
         item = dismissal = None
+        if self._earlier and await self._earlier.waits_for_batch(element, waiter):
+            return Parked()
         try:
             dismissal = await self._earlier.dismissal_of(element, waiter) if self._earlier else None
             if self._earlier and dismissal and self._skips_dismissed:
@@ -269,9 +256,10 @@ class LocalRun:
                 self.dismissed.append(element.id)
                 self.progress.add(ItemStatus.FAILED, Outcome.FAILED, (row.cost_usd if row else None) or 0)
                 return None
-            item, output = await self.open(element, waiter)
+            item, output = await self.open(element, waiter, is_return=element.id in queue.returning)
             if item is None:
                 return output
+            item._attempt.may_return = queue.has_new
             if self.interrupted.done():
                 self.interrupt()
             agent, style = self._agent, element.call_style or self._call_style or "element"
@@ -279,13 +267,16 @@ class LocalRun:
             result = await run_body(item, lambda: agent.body(item, *agent.arguments(value, style))(), waiter)
         except (Exception, Suspended, SystemExit) as error:
             result = Raised(error)
-            if item is None and not self._is_fatal(result, keep_going=True):
+            if item is None and not self.is_fatal(result, keep_going=True):
                 self.progress.add(AttemptStatus.RELEASED, Outcome.OK, 0)
         finally:
             if item is not None:
                 self._attempts.discard(item._attempt)
-                self._add_to_progress(item._attempt)
         ending = item and item._attempt.ending
+        if ending and (ending.status == AttemptStatus.WAITING or ending.reason == SET_ASIDE):
+            return Parked(is_set_aside=ending.reason == SET_ASIDE)
+        if item is not None:
+            self._add_to_progress(item._attempt)
         if dismissal and self._ledger is not None and ending and ending.status == ItemStatus.FAILED:
             with contextlib.suppress(WrongState):  # Someone has already dealt with the new failure.
                 await waiter.result(self._ledger.write(triage.dispose, element.id, dismissal))

@@ -14,6 +14,7 @@ from papayya._util.options import Concurrency, MustBe, check_options
 from papayya.client._local_runs.child_run import ChildRun
 from papayya.client._local_runs.element_ids import Element, KeyOf
 from papayya.client._local_runs.local_run import LocalRun, new_run
+from papayya.client.submission import Deadline
 from papayya.durable import active_context
 from papayya.durable._attempt import body_runner
 from papayya.durable._records.call_notes import call_notes
@@ -35,6 +36,8 @@ class _CommonOptions(TypedDict, total=False):
     run_id: str | None
     budget_usd: float | None
     concurrency: Concurrency
+    batch: bool
+    batch_deadline: Deadline
     store: CheckpointStore | None
 
 
@@ -69,6 +72,9 @@ class _Map:
             output, and are not run again.
         budget_usd: The run's cap in dollars. Once it is reached, continue the run with a higher one.
         concurrency: How many items run at once, 1 by default. Above that, a sync function runs in threads.
+        batch: Send the model requests through the providers' batch APIs, which cost half and may take a day.
+            Pass a `run_id` too, so that the call can be stopped and made again meanwhile.
+        batch_deadline: How long to wait for batches, as a `timedelta` or in seconds. The rest then goes live.
         on_error: `"raise"`, the default, starts no more items and raises the first exception. `"continue"`
             puts an element's exception in the list, in place of its result.
         store: A checkpoint store to run on, without Temporal.
@@ -197,7 +203,11 @@ async def _map(fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
     spec = declared or AgentSpec(name=name_of(fn) or "<lambda>", fn=fn, is_declared=False)
     if (name := options.get("agent")) not in (None, spec.name):
         spec = dataclasses.replace(spec, name=name or "")
-    row = new_run(spec, run_id=run_id, budget_usd=options.get("budget_usd"))
+    batch: dict[str, Any] = {
+        "batch": options.get("batch", False),
+        "batch_deadline": options.get("batch_deadline"),
+    }
+    row = new_run(spec, run_id=run_id, budget_usd=options.get("budget_usd"), **batch)
     style: CallStyle | None = "element" if spec is declared else None
     item_id, partition_key = options.get("item_id"), options.get("partition_key")
     _check_elements(items, item_id, partition_key)
@@ -214,11 +224,18 @@ async def _map(fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
     if (parent := active_context.current()) and run_id is None and options.get("store") is None:
         await parent.attempt.open(waiter)
         if parent.attempt.backend.link is not None:
-            run = children = ChildRun(parent, spec, row, style)
+            if row.batch and parent.attempt.batches is None:
+                raise ValueError(
+                    "Child items use batches if their parent's run does. Pass batch=True to that run, or "
+                    "give this map a run_id, which makes it a run of its own."
+                )
+            run = children = ChildRun(parent, spec, dataclasses.replace(row, batch=False), style)
             return await children.results(items, identify, waiter, **how)
-    run = LocalRun(spec, row, store=options.get("store"), call_style=style)
+    run = LocalRun(
+        spec, dataclasses.replace(row, planned=_length(items)), store=options.get("store"), call_style=style
+    )
     elements = identify(items, run_id is not None)
-    with run.progress.shown(_length(items)):
+    with run.progress.shown(_length(items), run.outlook):
         try:
             return await run.run_async(elements, **how) if waiter.is_async else run.run(elements, **how)
         except Exception as error:

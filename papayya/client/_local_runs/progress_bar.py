@@ -7,6 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 
 from papayya._statuses import FINISHED, ItemStatus, Outcome
+from papayya._util.display_text import printable
+from papayya._util.threads import in_thread
+from papayya.errors import SetupError
+
+_OUTLOOK_SECONDS = 1.5
 
 _one_bar = threading.Lock()
 
@@ -46,14 +51,31 @@ class ProgressBar:
             self._show(self._counts.total(), f"{tally}  ${self._cost:.4f}" if self._cost else tally)
 
     @contextlib.contextmanager
-    def shown(self, total: int | None) -> Iterator[None]:
-        """Draw the bar, unless there is no terminal or another run is drawing one."""
+    def shown(self, total: int | None, outlook: Callable[[], str] | None = None) -> Iterator[None]:
+        """Draw the bar, unless there is no terminal or another run is drawing one.
+
+        `outlook` gives a line to show under the bar. It is called now and then, on a thread of its own.
+        """
         if sys.stderr is None or not sys.stderr.isatty() or not _one_bar.acquire(blocking=False):
             yield
             return
-        from rich import console, progress  # Only a terminal pays for the import.
+        from rich import console, progress, text  # Only a terminal pays for the import.
 
-        bar = progress.Progress(
+        line, has_ended = "", threading.Event()
+
+        class Bar(progress.Progress):
+            def get_renderables(self) -> Iterator[console.RenderableType]:
+                yield from super().get_renderables()
+                if line and not has_ended.is_set():
+                    yield text.Text(printable(line), style="dim")
+
+        def keep_asking() -> None:
+            nonlocal line
+            while outlook is not None and not has_ended.wait(_OUTLOOK_SECONDS):
+                with contextlib.suppress(SetupError):
+                    line = outlook()
+
+        bar = Bar(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=24),
             progress.MofNCompleteColumn(),
@@ -65,7 +87,9 @@ class ProgressBar:
         task = bar.add_task(self._title, total=total, tally="")
         self._show = lambda done, tally: bar.update(task, completed=done, tally=tally)
         try:
-            with bar:
+            with bar, contextlib.ExitStack() as cleanup:
+                cleanup.callback(has_ended.set)
+                in_thread(keep_asking, name="papayya-progress")
                 yield
         finally:
             self._show = None

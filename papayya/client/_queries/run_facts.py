@@ -51,7 +51,7 @@ def read(db: Connection, id: str, task_queue: str) -> RunFacts:
     ]
     if summary.unstarted:
         lines.append(("not started", summary.unstarted, ""))
-    notes = [*_money_notes(db, summary), *_replay_notes(summary)]
+    notes = [*_forecast_notes(summary), *_money_notes(db, summary), *_replay_notes(summary)]
     if summary.run.callback_status:
         notes.append(f"Callback: {summary.run.callback_status}")
     return RunFacts(
@@ -70,7 +70,7 @@ def waiting(summary: summaries.RunSummary, task_queue: str, served: Mapping[str,
     is_unserved = messages.agent_queue(queue, run.agent) not in served
     if ItemStatus.QUEUED in summary.counts and is_unserved and not summary.has_live_caller:
         return item_reader.no_worker(run.agent, queue, served)
-    return summary.capacity_reason
+    return summary.provider_reason or summary.capacity_reason
 
 
 def why_unpriced(db: Connection, run_id: str) -> str:
@@ -85,6 +85,11 @@ def why_unpriced(db: Connection, run_id: str) -> str:
 
 def _cost(tally: summaries.Tally) -> str:
     return dollars(tally.cost_usd, not tally.unpriced_steps)
+
+
+def _forecast_notes(summary: summaries.RunSummary) -> Iterator[str]:
+    if forecast := str(summary.forecast):
+        yield f"Forecast: {forecast}."
 
 
 def _money_notes(db: Connection, summary: summaries.RunSummary) -> Iterator[str]:

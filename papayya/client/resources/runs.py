@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypedDict
 
 from temporalio.service import RPCError
@@ -22,6 +23,8 @@ from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
 from papayya._util.options import Count, CountOrZero, check_url, check_value
+from papayya._util.threads import in_thread, result_of
+from papayya.activities._batches.batch_round import cancel_now
 from papayya.client._queries import item_reader, item_results, run_facts
 from papayya.client.item_factory import describe_item
 from papayya.client.replay_runs import ReplayRequest
@@ -29,6 +32,7 @@ from papayya.client.resources import base
 from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.run_submitter import RunSubmitter
+from papayya.client.submission import batch_fields
 from papayya.durable._records.client_records import run_record
 from papayya.durable._records.record_types import RunRecord
 from papayya.durable.item_creation import check_id
@@ -66,6 +70,8 @@ class AsyncRuns(base.Resource):
         concurrency_cap: int | None = None,
         callback_url: str | None = None,
         idempotency_key: str | None = None,
+        batch: bool = False,
+        batch_deadline: float | timedelta | None = None,
     ) -> RunRecord:
         """Submit many items to the workers as one run, and return its record without waiting.
 
@@ -82,6 +88,10 @@ class AsyncRuns(base.Resource):
             callback_url: An http or https address that is sent the run's final record.
             idempotency_key: Repeating a key returns the same run, and finishes its submission if that
                 was cut off.
+            batch: Send the model requests through the providers' batch APIs, which cost half and may take
+                a day.
+            batch_deadline: How long to wait for batches, as a `timedelta` or in seconds. The rest then goes
+                live.
 
         Raises:
             PapayyaAPIError: 400 for a bad argument or item.
@@ -98,6 +108,7 @@ class AsyncRuns(base.Resource):
             check_value("concurrency_cap", concurrency_cap, Count)
             check_url("callback_url", callback_url)
             cap = to_nanos("budget_cents_cap", budget_cents_cap, per_dollar=100)
+            batching = batch_fields(batch, batch_deadline)
             kinds = (Iterable,) if self._blocks else (Iterable, AsyncIterable)
             if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
                 raise ValueError(f"items must be an iterable of dicts, not a {type(items).__name__}.")
@@ -110,6 +121,7 @@ class AsyncRuns(base.Resource):
             cap_nanos=cap,
             concurrency_cap=concurrency_cap,
             callback_url=callback_url,
+            **batching,
         )
         if not await self._write(submissions.begin, run):
             return await self.get(run.id)
@@ -184,12 +196,13 @@ class AsyncRuns(base.Resource):
             for result in page.values():
                 yield result
 
-    async def resume(self, run_id: str, *, budget_usd: float | None = None) -> RunRecord:
+    async def resume(self, run_id: str, *, budget_usd: float | None = None, live: bool = False) -> RunRecord:
         """Lift a run's pause, and resume its paused items.
 
         Args:
             run_id: The run's id.
             budget_usd: The run's new cap in dollars, which includes what it has already spent.
+            live: Put no more of its requests in batches. The batches that are out are left to finish.
 
         Raises:
             PapayyaAPIError: 409 if nothing is paused, the run was cancelled, or it needs a higher cap.
@@ -200,11 +213,16 @@ class AsyncRuns(base.Resource):
         if await self._is_single(run):
             await self._sibling(AsyncItems).resume(run.id, budget_usd=budget_usd)
         else:
-            await self._call(operator_actions.resume_run(await self._workflows(), run.id, cap))
+            await self._call(
+                operator_actions.resume_run(await self._workflows(), run.id, cap, goes_live=live)
+            )
         return await self._record(run.id)
 
     async def cancel(self, run_id: str) -> RunRecord:
         """Stop a run's unfinished items. Those that have finished keep their results.
+
+        The run's batches are cancelled too. An item that has its reply from one still finishes, if it needs
+        no further step. Cancelling the run a second time cancels such items as well.
 
         Raises:
             PapayyaAPIError: 409 if the run has already finished.
@@ -214,14 +232,20 @@ class AsyncRuns(base.Resource):
             await self._sibling(AsyncItems).cancel(run.id)
             return await self._record(run.id)
         status = (await self._record(run.id))["status"]
-        if status in RUN_FINISHED and (run.delivered or not run.cancelled):
+        is_collecting = await self._read(run_rows.has_replies_to_collect, run)
+        if status in RUN_FINISHED and (run.delivered or not run.cancelled) and not is_collecting:
             raise WrongState(f"Cannot cancel run {run.id!r}: it is already {status}.")
         workflows = await self._workflows()
         await self._write(run_rows.update, run.id, cancelled=True)
         if run.task_queue:
             with contextlib.suppress(SetupError):  # Its workflow also ends once it reads the ledger.
                 await self._call(workflows.cancel(run.id))
-        await self._call(operator_actions.cancel_run(workflows, run.id))
+        if run.batch_since is not None:  # No host may be up to do this.
+            await self._call(
+                result_of(in_thread(partial(cancel_now, workflows.ledger, run.id), name="papayya-batches"))
+            )
+        keeps_replies = not (is_collecting and run.delivered)
+        await self._call(operator_actions.cancel_run(workflows, run.id, keeps_replies=keeps_replies))
         return await self._record(run.id)
 
     async def replay(

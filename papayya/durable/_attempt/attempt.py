@@ -16,6 +16,7 @@ from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.threads import done, running_loop
 from papayya.durable._attempt.active_clock import ActiveClock
+from papayya.durable._attempt.attempt_batches import AttemptBatches
 from papayya.durable._attempt.attempt_fences import AttemptFences
 from papayya.durable._attempt.backend import AttemptStatus, Backend, Ending, OpenedItem
 from papayya.durable._attempt.open_calls import OpenCalls
@@ -60,6 +61,12 @@ class ItemAttempt:
         self.checkpoint = checkpoint
         """The item to create, and after `open` the item as it is stored. Its steps are in `records`."""
         self.on_worker = on_worker
+        self.is_row = False
+        """Whether the item is one of a run's many, so that it waits for a provider as long as it takes."""
+        self.may_return: Callable[[], bool] | None = None
+        """It is set if the caller will open the item again after it parks. It says if other rows wait."""
+        self.batches: AttemptBatches | None = None
+        """It is set before the item is open, if its run has ever asked for providers' batches."""
         self.resuming = resuming
         """When a paused `Agent` run is resumed from its state, the ids of the tool calls that it waits on."""
         self.policy = current_policy()
@@ -111,6 +118,8 @@ class ItemAttempt:
                 recorded = [*opened.checkpoint.started, *opened.checkpoint.tasks]
                 self.matcher = StepMatcher(self._lock, self.records, recorded, opened.reusable)
                 self.transcript = Transcript(recorded)
+                if self.batches is not None:
+                    self.batches.note_receipts(recorded)
                 self.checkpoint = dataclasses.replace(opened.checkpoint, tasks=[], started=[])
                 self.clock.start(opened.earlier_ms)
                 self._opened = opened
@@ -120,6 +129,10 @@ class ItemAttempt:
         """The backend. It exists only once the item is open."""
         assert self._opened is not None
         return self._opened.backend
+
+    @property
+    def run_id(self) -> str:
+        return self.checkpoint.invocation_id or self.id
 
     @property
     def reusable(self) -> Sequence[TaskEntry]:
@@ -183,6 +196,11 @@ class ItemAttempt:
                 entry = dataclasses.replace(entry, result=values.copy(entry.result))
             self.matcher.add(entry)
         return saved
+
+    def adopt(self, entry: TaskEntry) -> None:
+        """Add an entry that another process has committed for the item."""
+        with self._lock:
+            self.matcher.add(entry)
 
     def save_unless_releasing(self, entry: TaskEntry) -> Future[None]:
         """Commit an entry, unless it is too late for that."""

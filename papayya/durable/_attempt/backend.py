@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 import sqlalchemy as sa
 
 from papayya._fences import FenceViolation
+from papayya._ledger.ledger import Ledger
 from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.ownership.leases import Lease
 from papayya._ledger.rows.approval_rows import Approval
@@ -136,6 +137,9 @@ class LedgerLink(Protocol):
     def start_workflows(self, rows: Sequence[ItemRow]) -> Future[None]:
         """Start the workflows of these children, or tell them what the ledger says."""
 
+    def start_batches(self, run_id: str) -> None:
+        """See to it soon that the run has a workflow for its batches."""
+
     def stream(self) -> Future[ItemStream]:
         """The item's stream, with what earlier attempts wrote to it."""
 
@@ -151,6 +155,10 @@ class Backend(Protocol):
 
     accepts_decisions: bool
     """Whether anyone can answer a request for approval."""
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """Where processes share providers' limits. It is `None` for an item that runs without Temporal."""
 
     @property
     def link(self) -> LedgerLink | None:

@@ -23,7 +23,7 @@ class LocalBackend:
     """Runs each step at once, and writes it to a checkpoint store."""
 
     accepts_decisions = False
-    link = None
+    ledger = link = None
 
     def __init__(self, attempt: ItemAttempt, store: CheckpointStore) -> None:
         self._attempt = attempt

@@ -11,12 +11,13 @@ from typing import Any
 
 from papayya._fences import Fence
 from papayya._util.threads import resolve
+from papayya.durable._attempt.time_limits import TimeLimits
 from papayya.durable._steps.step_call import Call, Scope
 
 
 @dataclass(eq=False, kw_only=True)
 class OpenWait:
-    """One place where the body waits for a timer, an event, an approval or its children."""
+    """One place where the body waits for a timer, an event, an approval, its children or a provider."""
 
     reason: str
     """What people are shown."""
@@ -32,6 +33,12 @@ class OpenWait:
     """When the wait ends by itself, in epoch seconds."""
     in_place: bool = False
     """Whether the item must not park here."""
+    for_provider: bool = False
+    """It waits for a rate limit, an outage or a batch. That counts towards no time limit."""
+    is_quiet: bool = False
+    """Only heartbeats carry the reason, so that a short wait adds nothing to the workflow's history."""
+    is_alone: bool = False
+    """Whether the steps around it are known to have nothing else under way."""
 
     # These are set while the code waits.
     task: asyncio.Task[Any] | None = None
@@ -50,6 +57,11 @@ class OpenWait:
         """The running steps that must start again from their tops if the item parks here."""
         return self.scope.call.lineage if self.scope.call else []
 
+    def wake(self, *, has_news: bool = True) -> None:
+        """Have the wait look at its attempt again and, with `has_news`, look its answer up."""
+        self.has_news |= has_news
+        resolve(self.woken, None)
+
 
 class OpenWaits:
     """The waits of one attempt. `_waits/parking.py` decides from this whether the item can park."""
@@ -65,8 +77,7 @@ class OpenWaits:
         """The tasks that the body has started between steps. Only a worker can see them."""
         self.loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
         """The event loops that the body has called steps on."""
-        self.own_timeouts: weakref.WeakSet[asyncio.Timeout] = weakref.WeakSet()
-        """Time limits that a later attempt sets up again, and that so need not keep the item from parking."""
+        self.time_limits = TimeLimits(lock)
 
     def snapshot(self) -> list[OpenWait]:
         with self._lock:
@@ -85,17 +96,17 @@ class OpenWaits:
                 self.activity += 1
 
     @contextlib.contextmanager
-    def hosting_children(self) -> Iterator[None]:
+    def hosting_children(self, change: int = 1) -> Iterator[None]:
+        """Count a call of `map` that runs children here. With -1, leave one out while it only waits."""
         with self._lock:
-            self.hosted_maps += 1
+            self.hosted_maps += change
         try:
             yield
         finally:
             with self._lock:
-                self.hosted_maps -= 1
+                self.hosted_maps -= change
 
     def wake(self, *, has_news: bool = False) -> None:
         """Have each wait look at the attempt again and, with `has_news`, at the ledger too."""
         for wait in self.snapshot():
-            wait.has_news |= has_news
-            resolve(wait.woken, None)
+            wait.wake(has_news=has_news)

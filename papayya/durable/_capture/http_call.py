@@ -12,6 +12,7 @@ import re
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+from papayya import _runtime
 from papayya._redaction import credentials
 from papayya._serialization import digests
 from papayya._util.threads import set_within
@@ -20,6 +21,7 @@ from papayya.models import provider_errors
 from papayya.models._protocols import chat, error_bodies, event_stream
 from papayya.models._protocols.readings import Request, Unbounded, WireProtocol
 from papayya.models._protocols.recognition import protocol_of
+from papayya.models.interface import TRY_SECONDS
 from papayya.models.provider_errors import ProviderError
 
 is_sending = contextvars.ContextVar("papayya_sending", default=False)
@@ -30,7 +32,10 @@ _ERROR_CHARACTERS = 20_000
 _ROUTING_HEADER = re.compile(
     "model|deployment|provider|config|rout(e|ing)|tenant|backend|target|upstream|beta"
 )
-_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms")
+_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-ratelimit-reset")
+_OPERATION = re.compile(r"(/(chat/)?completions|/responses(/compact)?|/messages|/embeddings|:[A-Za-z]+)$")
+_PASSING_TOKEN = re.compile(r"AWS4|Bearer (eyJ|ya29\.)")
+"""Matches a signature or an access token, which differs between processes that share an account."""
 
 _without_usage: set[str] = set()
 """The endpoints that have refused to report a stream's usage."""
@@ -48,8 +53,13 @@ class Head(NamedTuple):
         return cls(status, list(headers.items()), {})
 
     @property
+    def by_name(self) -> dict[str, str]:
+        """The headers, with their names in lower case."""
+        return {name.lower(): value for name, value in self.headers}
+
+    @property
     def content_type(self) -> str:
-        return next((value for name, value in self.headers if name.lower() == "content-type"), "")
+        return self.by_name.get("content-type", "")
 
 
 class HttpCall:
@@ -73,7 +83,7 @@ class HttpCall:
         is_async: bool,
     ) -> None:
         self.library, self.protocol, self.original = library, protocol, request
-        self._transport, self._body, self._is_async = transport, body, is_async
+        self._transport, self.body, self._is_async = transport, body, is_async
         url, content = request.url, request.content
         endpoint = f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/')}"
         asked = Request(is_stream=True, unbounded=Unbounded.UNREADABLE)
@@ -94,8 +104,25 @@ class HttpCall:
         """Whether the SDK of OpenAI or Anthropic is sending this request again."""
         return bool(self.original.headers.get("x-stainless-retry-count", "0") != "0")
 
+    @property
+    def model_address(self) -> tuple[str, str]:
+        """An id for all that shares this request's rate limits, and a name for people."""
+        base = _OPERATION.sub("", self.request.endpoint or "")
+        id = digests.digest([base, _credential(self.original), self.request.model])
+        model = credentials.shorten(self.request.model or "the model", 100)
+        return id, f"{model} at {self.original.url.netloc.decode()}"
+
+    @property
+    def silence_seconds(self) -> float:
+        """How long the provider may take to send any part of the reply, even if it keeps the line busy."""
+        own = (self.original.extensions.get("timeout") or {}).get("read")
+        return _runtime.current().timings.request_seconds or max(own or 0, TRY_SECONDS)
+
     async def send(self, *, ask_for_usage: bool) -> Head:
         """Send the request, and return the head of its response. `read` then gives the body."""
+        limits, longest = dict(self.original.extensions.get("timeout") or {}), self.silence_seconds
+        limits |= {name: min(limits.get(name) or longest, longest) for name in ("connect", "write", "read")}
+        self.original.extensions = {**self.original.extensions, "timeout": limits}
         if ask_for_usage and (altered := self._asking_for_usage()) is not None:
             self.added_usage, head = True, await self._send(altered)
             if head.status not in (400, 422):
@@ -157,7 +184,7 @@ class HttpCall:
         text = credentials.without_secrets(body[: 4 * _ERROR_CHARACTERS].decode(errors="replace"))
         said = error_bodies.read_error(response or text)
         status = said.status if head.status == 200 else head.status
-        headers = {name.lower(): value for name, value in head.headers}
+        headers = head.by_name
         kept = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
         if "location" in headers:
             kept["location"] = headers["location"].partition("?")[0]
@@ -201,13 +228,13 @@ class HttpCall:
         is_signed = original.headers.get("authorization", "").startswith("AWS4")
         if (
             self.protocol is not chat
-            or self._body is None
+            or self.body is None
             or is_signed
             or self.request.endpoint in _without_usage
         ):
             return None
         # OpenRouter always reports usage, so its callers expect that chunk.
-        if original.url.host.endswith("openrouter.ai") or (body := chat.asking_for_usage(self._body)) is None:
+        if original.url.host.endswith("openrouter.ai") or (body := chat.asking_for_usage(self.body)) is None:
             return None
         framing = (b"content-length", b"transfer-encoding")
         headers = [pair for pair in original.headers.raw if pair[0].lower() not in framing]
@@ -215,6 +242,15 @@ class HttpCall:
         return self.library.Request(
             "POST", original.url, headers=headers, content=content, extensions=original.extensions
         )
+
+
+def _credential(request: Any) -> list[str | None]:
+    names = [name for name in request.headers if credentials.SECRET_NAME.search(name) and name != "cookie"]
+    keys = [
+        request.headers[name] for name in sorted(names) if not _PASSING_TOKEN.match(request.headers[name])
+    ]
+    account = [request.headers.get(name) for name in ("openai-organization", "openai-project")]
+    return [*keys, request.url.params.get("key"), *account]
 
 
 def _routing(request: Any) -> list[tuple[str, str]]:

@@ -98,7 +98,8 @@ class _CapturedRequest:
         assert frame is not None and frame.item is not None
         earlier, entry = frame.scope.failed_requests.pop(call.fingerprint, (None, None))
         result: Any = None
-        if earlier and call.is_library_retry and not isinstance(earlier, call.library.ReadTimeout):
+        is_late = isinstance(earlier, call.library.ReadTimeout) and not frame.attempt.is_row
+        if earlier and call.is_library_retry and not is_late:
             result = Raised(earlier)  # It has had its retries.
         elif entry and call.is_library_retry:
             await frame.attempt.save_amended(frame.attempt.make_good([entry.label]), waiter)
@@ -111,6 +112,7 @@ class _CapturedRequest:
                 key=call.fingerprint,
                 snapshot=False,
                 retries=0 if earlier else None,  # The caller has retries of its own.
+                has_own_retries=False,
                 captured=True,
                 is_visible=True,
                 returns_reply=True,
@@ -145,7 +147,9 @@ class _CapturedRequest:
                 raise transfer.error
         except Exception as error:
             # The caller cannot unread a stream's start.
-            meter.may_retry = not delivery.opened.done() and self._is_worth_retrying(error)
+            is_worth_it = self._is_worth_retrying(error, is_row=meter.attempt.is_row)
+            meter.may_retry = is_worth_it and not delivery.opened.done()
+            meter.may_start_over = is_worth_it and delivery.opened.done()
             if delivery.opened.done() and (received := transfer.received):
                 meter.notes |= CallNotes(raw_reply=received.to_stored())
             raise
@@ -158,10 +162,11 @@ class _CapturedRequest:
         unread = {"unreadable": transfer.raw.body[:_SHOWN_CHARACTERS].decode(errors="replace")}
         return transfer.response if isinstance(transfer.response, dict) else unread
 
-    def _is_worth_retrying(self, error: Exception) -> bool:
-        """Whether another try could help. A timeout is the caller's deadline, and that try may be billed."""
+    def _is_worth_retrying(self, error: Exception, *, is_row: bool) -> bool:
+        """Whether another try could help. Outside a run, a timeout is the caller's deadline."""
         library = self._call.library
-        is_final = isinstance(error, library.ReadTimeout | library.LocalProtocolError)
+        is_late = isinstance(error, library.ReadTimeout) and not is_row
+        is_final = is_late or isinstance(error, library.LocalProtocolError)
         return isinstance(error, ProviderError | library.HTTPError | OSError) and not is_final
 
     def _deliver_record(self, result: Any, entry: TaskEntry) -> None:

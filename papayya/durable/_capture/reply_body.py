@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from papayya.models._protocols import chat, error_bodies, event_stream, readings
+from papayya.models._protocols.fields import label
 from papayya.models._protocols.readings import Reply, Request, WireProtocol
 from papayya.models._protocols.recognition import read_with
 
@@ -29,6 +30,8 @@ class ReplyBody:
         self.is_done = False
         """The stream has said that nothing more will come."""
         self._texts_taken = 0
+        self.progress = 0
+        """It rises with each part of the reply, but not with what only keeps the connection open."""
 
     @property
     def content(self) -> bytes:
@@ -53,6 +56,7 @@ class ReplyBody:
                 self._is_live = False
         if self._splitter is None:
             self._shown += chunk
+            self.progress += bool(chunk.strip())
             return self.take_rest() if self._is_live else b""
         passable = self._passed
         for event in self._splitter.feed(chunk):
@@ -82,6 +86,7 @@ class ReplyBody:
             self.is_done = self._has_ended = True
         elif data is not None:
             self._events.append(data)
+            self.progress += label(data, "type") not in ("ping", "keepalive")
             self._has_ended |= self._protocol.ends_reply(data)
         # With several replies in one stream, the end of the first is not the end of the stream.
         if self.is_done or (self._has_ended and self._request.replies == 1) or error_bodies.has_error(data):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import threading
 import time
 import uuid
@@ -11,16 +12,19 @@ from typing import Any
 
 from papayya._fences import FenceViolation
 from papayya._ledger.limits.run_budget import LOST, UNMADE
+from papayya._ledger.rows.batch_rows import RECEIPT_PREFIX
+from papayya._serialization import digests
 from papayya._statuses import ItemStatus
 from papayya._util.threads import done
 from papayya.durable._attempt.attempt import ItemAttempt
-from papayya.durable._metering.exchange import Exchange, RawReply, charge_on, receipt_for
+from papayya.durable._metering.exchange import Exchange, RawReply, charge_on, notes_for_receipt, receipt_with
 from papayya.durable._records import failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.step_usage import Charge
 from papayya.durable._records.transcript import Conversation, StoredRequest
 from papayya.durable._steps.step_call import RESERVED_PREFIX, Call, Hold, Scope, Step
 from papayya.durable._steps.waiter import Waiter
+from papayya.durable.types import TaskEntry
 from papayya.errors import WorkloadPaused
 from papayya.models._protocols.readings import Message, Reply, Request
 from papayya.models._protocols.recognition import read_reply
@@ -46,6 +50,12 @@ class CallMeter:
         """The step has returned, and its checks are running."""
         self.is_closed = False
         self.may_retry = True
+        self.may_start_over = False
+        """The step cannot be retried, because its caller has begun to read the reply. Its body can be."""
+        self.has_used_retries = False
+        """A request of the latest try has failed in batches, where it had the step's retries."""
+        self.has_fallback = False
+        """If this ask fails, the step has another function to call."""
         self.notes = CallNotes()
         """More notes for the step's entry."""
         self.returned: Reply | None = None
@@ -60,17 +70,29 @@ class CallMeter:
         self._writes: list[Future[None]] = []
         self._waiting, self._waiting_since, self._waited = 0, 0.0, 0.0
         receipts = attempt.records.receipts_of(call.key)
-        self._label = receipts[0].label if receipts else None
-        self._saved = list(map(charge_on, receipts))
         notes = list(map(call_notes, receipts))
-        self._records: list[StoredRequest] = [record for each in notes for record in each.requests]
+        self._label = f"{RESERVED_PREFIX}receipts/{uuid.uuid4().hex[:16]}"
+        self._labels: set[str] = set()
+        """The labels of the receipts that the step's entry is to replace."""
+        self._saved: list[Charge] = []
+        self._records: list[StoredRequest] = []
         self._outgrown = {name: budget for each in notes for name, budget in (each.outgrown or {}).items()}
-        self._try_number = max((each.try_number for each in notes), default=0)
+        self._was_started = call.recorded is not None and call_notes(call.recorded).started
+        tries = [each.try_number for each in notes if each.raw_reply]
+        self._try_number = max([*tries, call_notes(call.recorded).retried if call.recorded else 0])
         self._has_tried = False
-        self._servable: dict[str | None, collections.deque[Any]] = {}
-        for each in notes:
-            if each.raw_reply and each.try_number == self._try_number:
-                self._servable.setdefault(each.fingerprint, collections.deque()).append(each.raw_reply)
+        self._servable: dict[str | None, collections.deque[TaskEntry]] = {}
+        self._batch_ids: set[str] = set()
+        for receipt in receipts:
+            self._count(receipt)
+
+    def _count(self, receipt: TaskEntry) -> None:
+        notes = call_notes(receipt)
+        self._labels.add(receipt.label)
+        self._saved.append(charge_on(receipt))
+        self._records += notes.requests
+        if notes.raw_reply and notes.try_number == self._try_number:
+            self._servable.setdefault(notes.fingerprint, collections.deque()).append(receipt)
 
     # Asks
 
@@ -79,8 +101,9 @@ class CallMeter:
         if self._has_tried:
             self._try_number += 1
             self._servable.clear()
-        self._has_tried, self.ask = True, []
-        if self.step.kind == "llm":
+        self._has_tried, self.has_used_retries, self.ask = True, False, []
+        # A call that comes back from a batch has been paid for, even if its run has stopped since.
+        if self.step.kind == "llm" and not (self.attempt.batches and self._was_started):
             self.call.hold = Hold(call=self.call, label=self.call.label, is_needed=not self.step.is_visible)
 
     async def ask_again(self, waiter: Waiter, label: str | None = None) -> None:
@@ -162,15 +185,52 @@ class CallMeter:
     def recorded_reply(self, fingerprint: str) -> RawReply | None:
         """The reply that this request got before the step was cut off. Each is served once."""
         with self._lock:
-            replies = self._servable.get(fingerprint)
-            return RawReply.from_stored(replies.popleft()) if replies else None
+            if not (receipts := self._servable.get(fingerprint)):
+                return None
+            receipt = receipts.popleft()
+        if self.attempt.batches is not None:
+            self.attempt.batches.note_served(receipt.label)
+        return RawReply.from_stored(call_notes(receipt).raw_reply)
 
     def note_served(self, request: Request, fingerprint: str, reply: Reply) -> None:
         """Note a request that `recorded_reply` has answered. Its cost is already in a receipt."""
         exchange = Exchange(request=request, fingerprint=fingerprint, reply=reply, charge=Charge(reply=reply))
         exchange.conversation = Conversation(request.messages)
         exchange.record = next((each for each in self._records if each.get("body") == fingerprint[:12]), None)
+        if exchange.record is None and self.attempt.batches is not None:  # A batch's receipt has no messages.
+            with self._lock:
+                self._record(exchange, request.model)
         self.ask.append(exchange)
+
+    def receipt_notes(self, fingerprint: str | None) -> CallNotes:
+        return notes_for_receipt(self.call, fingerprint, self._try_number)
+
+    def claim_batch_id(self, fingerprint: str) -> str:
+        """An id for a request that has no reply yet. Each attempt gives the same request the same id."""
+        place = [self.attempt.id, self.call.key, self._try_number, fingerprint]
+        with self._lock:
+            ids = (digests.digest([*place, number]) for number in itertools.count())
+            id = next(
+                each
+                for each in ids
+                if each not in self._batch_ids and RECEIPT_PREFIX + each not in self._labels
+            )
+            self._batch_ids.add(id)
+        return id
+
+    def adopt(self, receipt: TaskEntry) -> None:
+        """Count and serve a receipt that was recorded for this call after the attempt had begun."""
+        self.attempt.adopt(receipt)
+        with self._lock:
+            self._count(receipt)
+
+    def note_refused(self, request: Request, fingerprint: str, error: BaseException | None) -> None:
+        """Note a request that has failed without being sent now, and that cost nothing."""
+        exchange = Exchange(request=request, fingerprint=fingerprint, error=error, charge=Charge())
+        exchange.conversation = Conversation(request.messages)
+        with self._lock:
+            self._record(exchange, request.model)
+            self.ask.append(exchange)
 
     async def begin_request(self, request: Request, fingerprint: str, waiter: Waiter) -> Exchange:
         """Pass the fences, and reserve the request's cost. Raises as `ask_again` does."""
@@ -180,7 +240,8 @@ class CallMeter:
         hold = Hold(
             call=call, label=f"{label}/embeddings" if request.is_embedding else label, request=request
         )
-        hold.beside, hold.follows_admission = admitted, admitted is not None and not self.ask
+        hold.beside = admitted
+        hold.follows_admission = admitted is not None and not (self.ask or admitted.is_settled)
         await self._reserve(hold, waiter)
         exchange = Exchange(request=request, fingerprint=fingerprint, hold=hold)
         with self._lock:
@@ -188,6 +249,24 @@ class CallMeter:
             self.ask.append(exchange)
             call.open_requests, call.write_off = call.open_requests + 1, self.write_off
         return exchange
+
+    def give_up_estimate(self, *, was_seen: bool = False) -> None:
+        """Free the step's estimate before its request has to wait. A crash then leaves nothing uncertain."""
+        if (hold := self.call.hold) is not None and not hold.is_settled:
+            hold.was_seen = was_seen
+            self.attempt.backend.settle(hold, UNMADE, now=True)
+
+    def retract(self, exchange: Exchange) -> None:
+        """Forget a request that was refused for free, because it is about to be sent again."""
+        with self._lock:
+            if exchange not in self._open:
+                return
+            self._open.remove(exchange)
+            self.ask = [each for each in self.ask if each is not exchange]
+            exchange.charge = Charge()
+            self._settle(exchange, now=True)
+            self.call.open_requests -= 1
+        self.attempt.calls.release_if_idle()
 
     def end_request(self, exchange: Exchange, charge: Charge) -> Future[None]:
         """Record how a request ended. The future is resolved once its caller may be given the reply."""
@@ -215,17 +294,19 @@ class CallMeter:
         """How long the step has waited for its run's cap, which does not count towards its timeout."""
         return self._waited + (time.monotonic() - self._waiting_since if self._waiting else 0)
 
-    async def _reserve(self, hold: Hold, waiter: Waiter) -> None:
+    async def pass_own_fences(self, waiter: Waiter) -> None:
+        """Park the item and raise, if its own budget forbids another request."""
+        await self._reserve(None, waiter)
+
+    async def _reserve(self, hold: Hold | None, waiter: Waiter) -> None:
         attempt, call = self.attempt, self.call
-        hold.blocks_loop = waiter.blocks_loop or call.blocks_loop
-        hold.thread = call.thread if call.blocks_loop else waiter.thread
         await waiter.result(self.save())
         answer: FenceViolation | bool = False
         is_cancelled = attempt.ending is not None and attempt.ending.status == ItemStatus.CANCELLED
         if not (call.blocked or is_cancelled or attempt.calls.is_releasing):
             # The fences let the step start, so its first request needs no second look.
             violation = attempt.spending_violation(call) if self._saved and not self.is_checking else None
-            answer = violation or await self._wait_for_cap(hold, waiter)
+            answer = violation or hold is None or await self._wait_for_cap(hold, waiter)
         if answer is True:
             return
         if self.is_checking:
@@ -235,6 +316,8 @@ class CallMeter:
         await attempt.calls.halt(Scope(call), waiter)
 
     async def _wait_for_cap(self, hold: Hold, waiter: Waiter) -> FenceViolation | bool:
+        hold.blocks_loop = waiter.blocks_loop or self.call.blocks_loop
+        hold.thread = self.call.thread if self.call.blocks_loop else waiter.thread
         answer = self.attempt.backend.reserve_budget(hold)
         with self._lock:
             self._waited, self._waiting_since = self.seconds_waited, time.monotonic()
@@ -274,8 +357,12 @@ class CallMeter:
                 self._settle(exchange, now=exchange.charge.is_free)
                 if not exchange.charge.is_free:
                     self._saved.append(exchange.charge)
-                    self._label = self._label or f"{RESERVED_PREFIX}receipts/{uuid.uuid4().hex[:16]}"
-                    receipt = receipt_for(exchange, self.call, self._label, self._try_number)
+                    self._labels.add(self._label)
+                    notes = self.receipt_notes(exchange.fingerprint) | CallNotes(
+                        requests=[exchange.record] if exchange.record else [],
+                        raw_reply=exchange.raw and exchange.raw.to_stored(),
+                    )
+                    receipt = receipt_with(self._label, notes, exchange.charge)
                     self._writes.append(self.attempt.save_unless_releasing(receipt))
                     exchange.raw = None
             self._writes = [write for write in self._writes if not write.done() or write.exception()]
@@ -302,7 +389,7 @@ class CallMeter:
             self._settle(exchange, now=False)
         charges = [*self._saved, *(each.charge for each in self._unsaved if each.charge)]
         return charges, self.notes | CallNotes(
-            requests=self._records, replaces=self._label, outgrown=self._outgrown
+            requests=self._records, replaces=sorted(self._labels), outgrown=self._outgrown
         )
 
     def _settle(self, exchange: Exchange, *, now: bool) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from papayya._util.clock import timestamp
+from papayya.durable._pacing.endpoints import Endpoint
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.step_usage import Charge, add_usage
 from papayya.durable._records.transcript import Conversation, StoredRequest
@@ -26,9 +27,9 @@ class RawReply(NamedTuple):
     is_partial: bool = False
     """The caller closed the stream before it had ended."""
 
-    def to_stored(self) -> list[Any] | None:
+    def to_stored(self, limit: int | None = _MAX_STORED_BYTES) -> list[Any] | None:
         packed = zlib.compress(self.body, 1)
-        fits = len(packed) <= _MAX_STORED_BYTES
+        fits = limit is None or len(packed) <= limit
         return [self.content_type, base64.b64encode(packed).decode(), self.is_partial] if fits else None
 
     @classmethod
@@ -44,6 +45,7 @@ class Exchange:
     request: Request | None = None
     """It is `None` for a call that papayya did not see, and knows only from what the step returned."""
     fingerprint: str | None = None
+    endpoint: Endpoint | None = None
     conversation: Conversation | None = None
     hold: Hold | None = None
     """Its claim on the run's cap, until that has been settled."""
@@ -60,23 +62,22 @@ class Exchange:
         return self.request is None or not self.request.is_embedding
 
 
-def receipt_for(exchange: Exchange, call: Call, label: str, try_number: int) -> TaskEntry:
-    """The entry that keeps a request's cost, and its reply, until the step's own entry replaces it."""
-    assert exchange.charge is not None
-    raw = exchange.raw and exchange.raw.to_stored()
-    notes = CallNotes(
-        id=uuid.uuid4().hex,
-        started=True,
+def notes_for_receipt(call: Call, fingerprint: str | None, try_number: int) -> CallNotes:
+    """The notes by which a later attempt finds the receipt of one of this call's requests."""
+    return CallNotes(
         label=call.label,
         receipt_of=call.key,
         receipt_step=call.name,
         joins=[agent.id for agent in call.nested_agents],
-        charge=exchange.charge.to_stored(),
-        requests=[exchange.record] if exchange.record else [],
+        fingerprint=fingerprint,
+        try_number=try_number,
     )
-    if raw is not None:
-        notes |= CallNotes(raw_reply=raw, fingerprint=exchange.fingerprint, try_number=try_number)
-    return add_usage(TaskEntry(label, None, 0, timestamp(), call=vars(notes)), [exchange.charge])
+
+
+def receipt_with(label: str, notes: CallNotes, charge: Charge) -> TaskEntry:
+    """The entry that keeps a request's cost, and its reply, until the step's own entry replaces it."""
+    notes |= CallNotes(id=uuid.uuid4().hex, started=True, charge=charge.to_stored())
+    return add_usage(TaskEntry(label, None, 0, timestamp(), call=vars(notes)), [charge])
 
 
 def charge_on(receipt: TaskEntry) -> Charge:

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._metering.exchange import Exchange
 from papayya.durable._outcomes.inspectors import reply_problem
+from papayya.durable._pacing.endpoints import Endpoint
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.transcript import StoredRequest
 from papayya.durable.types import TaskEntry
-from papayya.errors import CreditExhausted, ServiceUnavailable
+from papayya.errors import CreditExhausted, NonRetriable, PapayyaError, ServiceUnavailable
 from papayya.models import provider_errors
 from papayya.models._protocols.readings import Reply
+
+Fault = tuple[BaseException, Endpoint | None]
 
 
 def bad_reply(meter: CallMeter, returned: Reply | None = None) -> str | None:
@@ -62,6 +65,22 @@ def provider_fault(meter: CallMeter, error: BaseException) -> BaseException:
         if behind is None or provider_errors.status_of(error) or not isinstance(behind, Exception)
         else behind
     )
+
+
+def passing_fault(meter: CallMeter, error: BaseException) -> Fault | None:
+    """The provider's error behind a step's exception, with its endpoint, if that error may pass."""
+    last = meter.ask[-1] if meter.ask else None
+    if isinstance(error, NonRetriable | PapayyaError | CreditExhausted):
+        return None
+    if last is not None and isinstance(last.error, Exception):
+        error = last.error
+    elif (last is None or last.error is None) and (
+        meter.step.kind != "llm" or (last and not meter.step.part)
+    ):
+        return None  # It has nothing to do with a model's request.
+    status = provider_errors.status_of(error)
+    is_passing = provider_errors.is_transient_status(status) if status else _is_fault(error)
+    return (error, last.endpoint if last else None) if is_passing else None
 
 
 def is_providers(meter: CallMeter, error: BaseException) -> bool:

@@ -99,8 +99,8 @@ class CallNotes(Notes):
     """The step is a request that was made between steps. Its result is the provider's response."""
     raw_reply: Sequence[Any] | None = None
     """The bytes of a reply, where a resume needs them. See `RawReply`."""
-    replaces: str | None = None
-    """The label of the receipts whose costs this entry includes."""
+    replaces: str | Sequence[str] | None = None
+    """The label, or the labels, of the receipts whose costs this entry includes."""
 
     # A receipt records one model request of a step that has not ended. It is marked as `started`.
     receipt_of: str | None = None
@@ -127,6 +127,10 @@ class CallNotes(Notes):
     """A replay reuses the entry only for a call of the same variant."""
     part: dict[str, Any] | None = None
     """The notes of the agent's turn loop, which only that loop reads."""
+
+    @property
+    def replaced_labels(self) -> Sequence[str]:
+        return [self.replaces] if isinstance(self.replaces, str) else self.replaces or ()
 
 
 class _Entry(Protocol):

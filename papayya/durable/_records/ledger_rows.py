@@ -35,7 +35,7 @@ def step_row(entry: TaskEntry) -> step_rows.StepRow:
         item_id=entry.item_id,
         known_nanos=0 if notes.receipt_of else entries.nanos_of(entry),
         is_receipt=notes.receipt_of is not None,
-        replaces=notes.replaces,
+        replaces=notes.replaced_labels,
         unpriced_reason=None
         if is_counted
         else unpriced_reason(notes.receipt_step or entry.label, notes.unpriced),

@@ -172,6 +172,13 @@ class RunRecord(TypedDict):
     uncertain_calls: int
     uncertain_usd: float
     """Counted against the cap, for calls that may have been billed but never reported a cost."""
+    items_per_minute: float | None
+    """The rate at which its latest items finished. This and the next two are `None` once it has ended."""
+    seconds_left: float | None
+    projected_cost_usd: float | None
+    """What the whole run will cost, if its other items cost as much as those that have finished."""
+    batch: bool
+    """Whether its model requests go through providers' batches."""
     concurrency_cap: int | None
     callback_status: str | None
     replayed_from: str | None

@@ -88,7 +88,7 @@ class StepLog:
             receipts[execution] = entry
             return entry
         for id, receipt in list(self._receipts.get(notes.key or "", {}).items()):
-            if receipt.label == notes.replaces:
+            if receipt.label in notes.replaced_labels:
                 self._count(None, in_place_of=self._receipts[notes.key or ""].pop(id))
         earlier = self._executions.get(execution)
         entries.add(self._executions, entry)

@@ -20,11 +20,13 @@ from papayya.durable import active_context
 from papayya.durable._attempt.active_clock import ActiveClock
 from papayya.durable._attempt.backend import Retry
 from papayya.durable._attempt.body_runner import pause_for
+from papayya.durable._batching import unseen_calls
 from papayya.durable._matching.call_arguments import Arguments
 from papayya.durable._metering import reply_verdicts
 from papayya.durable._metering.call_meter import CallMeter
 from papayya.durable._outcomes.custom_checks import CheckRunner
 from papayya.durable._outcomes.inspectors import OK, Check, Verdict, inspect_result
+from papayya.durable._pacing.outage_handling import OutageHandling
 from papayya.durable._records import failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.entries import REASON_CHARACTERS
@@ -70,6 +72,9 @@ class Execution:
         self._context_state: Any = None
         self._setbacks = list(self._attempt.records.setbacks.values())
         self.meter = CallMeter(self._attempt, call, step)
+        self._outages = OutageHandling(self.meter, waiter)
+        self._faults: list[tuple[BaseException, reply_verdicts.Fault | None]] = []
+        """Each exception of the latest try, with the provider's fault that caused it."""
         self._checker = CheckRunner(self.meter, waiter)
         self.entry: TaskEntry | None = None
         """What was committed. Only a result or a final failure leaves an entry."""
@@ -95,6 +100,7 @@ class Execution:
             if call.blocked:
                 break
             if not isinstance(result, Raised):
+                self._outages.note_success()
                 return await self._succeed(result)
             assert isinstance(result.error, Exception)
             if ending := pause_for(result.error):
@@ -103,12 +109,12 @@ class Execution:
                 return result
             failed_inside = failures.blamed_steps(result.error, attempt.id)
             await attempt.save_amended(attempt.matcher.reopen(scope, failed_inside), waiter)
-            if (delay := self._retry_delay(result.error, has_failed_inside=bool(failed_inside))) is None:
+            delay = await self._next_delay(result.error, has_failed_inside=bool(failed_inside))
+            if delay is None:
                 return await self._fail(result.error)
             await waiter.result(self.meter.save())
             message = provider_errors.explanation_of(result.error)[:REASON_CHARACTERS]
             self._retry = Retry(delay, type(result.error).__name__, message)
-            call.retried += 1
             with active_context.logging_about(attempt, call.name):
                 retry_log.info("Step %r will be retried after %s", call.label, self._retry.error_type)
             self.meter.begin_try()
@@ -118,11 +124,37 @@ class Execution:
         """Record that the call was not approved. That is no fault of the step's, so its outcome is `ok`."""
         return await self._fail(error, is_expected=True)
 
+    async def _next_delay(self, error: Exception, *, has_failed_inside: bool) -> float | None:
+        """Seconds until the next try, or `None` if there is none. A provider's outage uses up no retry."""
+        meter, retried_before = self.meter, self._retried_by_library
+        delay = self._retry_delay(error, has_failed_inside=has_failed_inside)
+        fault = next((fault for raised, fault in self._faults if raised is error), None)
+        self._faults.clear()
+        if fault and meter.has_used_retries:
+            return None
+        is_excused = False
+        if (
+            fault
+            and self._attempt.is_row
+            and not has_failed_inside
+            and (meter.may_retry or meter.may_start_over)
+        ):
+            await self._waiter.result(meter.save())
+            is_excused = await self._outages.excuses(*fault, is_last_try=delay is None)
+        if is_excused:
+            delay, self._retried_by_library = 0.0, retried_before
+        if delay is None or meter.may_retry:
+            self._call.retried += delay is not None and not is_excused
+            return delay
+        if fault and meter.may_start_over:
+            await self._outages.start_over(delay, is_retry=not is_excused)
+        return None
+
     def _retry_delay(self, error: Exception, *, has_failed_inside: bool) -> float | None:
         meter, retries = self.meter, self._step.retries
         # An inner step has had its own retries, so by default the outer step does not multiply them.
         is_spent = has_failed_inside or reply_verdicts.came_from_reply(meter, error)
-        if not meter.may_retry or framework_objects.is_for_model(error) or (retries is None and is_spent):
+        if framework_objects.is_for_model(error) or (retries is None and is_spent):
             return None
         self._retried_by_library += reply_verdicts.library_retries(meter)
         is_ours = isinstance(error, NonRetriable | PapayyaError | RunaError)
@@ -132,7 +164,9 @@ class Execution:
     async def _try_each(self, fns: Sequence[Callable[[], Any]], scope: Scope) -> Any:
         """Make one try: call the function, and each fallback in turn while the model is down or refuses."""
         meter, failed = self.meter, []
+        self._outages.note_try()
         for number, fn in enumerate(fns, 1):
+            meter.has_fallback = number < len(fns)
             result = await self._try_once(fn, scope, is_fallback=number > 1)
             if len(fns) == 1 or self._call.blocked:
                 return result
@@ -174,6 +208,7 @@ class Execution:
         except Exception as error:
             raised = reply_verdicts.as_credit_error(meter, error) or error
             meter.note_error(raised)
+            self._faults.append((raised, reply_verdicts.passing_fault(meter, raised)))
             return Raised(raised)
         finally:
             call.inner_replies = []
@@ -241,6 +276,7 @@ class Execution:
             await self._commit(result, verdict, CallNotes(bad_reply=None if is_ok else problem))
         except EncodingError as error:
             return await self._fail(error)
+        await unseen_calls.pause_if_unbatched(meter, self._waiter)
         if is_ok and made_good:
             await self._attempt.save_amended(self._attempt.make_good(made_good), self._waiter)
         if framework_objects.state_of(self._contexts) != self._context_state:

@@ -14,6 +14,7 @@ from typing import Any
 from papayya import errors
 from papayya._redaction import credentials
 from papayya._serialization import digests
+from papayya._util.threads import set_within
 from papayya.durable import active_context
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps import step_runner
@@ -42,6 +43,8 @@ class Meter:
 
 
 meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_meter", default=None)
+is_unrepeatable_request = contextvars.ContextVar("papayya_unrepeatable_request", default=False)
+"""True during a call that a later attempt would not recognise, and that therefore cannot wait for a batch."""
 
 
 async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -> dict[str, Any]:
@@ -53,8 +56,11 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
 
     async def try_once() -> dict[str, Any]:
         try:
-            async with asyncio.timeout(TRY_SECONDS):
-                return await call()
+            async with asyncio.timeout(
+                None if active_context.current() else TRY_SECONDS
+            ):  # A step has its own.
+                with set_within(is_unrepeatable_request, asked is None):
+                    return await call()
         except Exception as error:
             if provider_errors.classify_provider_error(error) == "credit":
                 raise errors.CreditExhausted(
@@ -74,6 +80,8 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
             kind="llm",
             key=key,
             retries=RETRIES,
+            has_own_retries=False,
+            timeout=TRY_SECONDS,
             internal=True,
             snapshot=False,
             returns_reply=True,

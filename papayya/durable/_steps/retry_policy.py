@@ -25,6 +25,11 @@ def retry_delay(error: BaseException, *, retried: int, retries: int | None) -> f
             return None
     elif retries is None and isinstance(error, provider_errors.PROGRAMMING_ERRORS):
         return None
+    refusal = provider_errors.throttling_of(error)
+    if refusal and (
+        refusal.never_fits or (refusal.is_daily and (refusal.seconds or 0) > MAX_RETRY_AFTER_SECONDS)
+    ):
+        return None
     if (asked := provider_errors.retry_after(error)) is not None:
         return min(asked, MAX_RETRY_AFTER_SECONDS)
     return float(2 ** min(retried, 3) * random.uniform(0.8, 1.2))

@@ -61,6 +61,8 @@ class Step:
     item_id: str | None = None
     snapshot: Any = AUTO
     retries: int | None = None
+    has_own_retries: bool | None = None
+    """Whether the user chose `retries`, so that an outage uses them up. By default, whether it is set."""
     timeout: float | None = None
     allow_empty: bool = False
     repeatable: bool = True
@@ -106,6 +108,8 @@ class Step:
             )
         if self.key is not None:
             values.encode(self.key, f"The key of step {self.label!r}")
+        if self.has_own_retries is None:
+            self.has_own_retries = self.retries is not None
         if self.retries is None and not self.repeatable:
             self.retries = 0
         if self.item_id is not None:

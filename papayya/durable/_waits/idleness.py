@@ -23,10 +23,8 @@ _BLOCKING_MODULES = {"threading", "selectors"}
 
 def is_idle(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
     """Whether nothing in the body can move until one of these waits ends."""
-    waiting = {call for wait in waits for call in (wait.call, *wait.enclosing) if call is not None}
-    if attempt.waits.hosted_maps or not waiting.issuperset(attempt.calls.snapshot()):
-        return False
-    if _has_timers(attempt, waiting):
+    waiting = _calls_of(waits)
+    if not only_waits(attempt, waits) or _has_timers(attempt, waiting):
         return False
     root_task, root_thread = attempt.root.owner
     if waiting - {wait.call for wait in waits if wait.call and wait.call.running}:
@@ -38,9 +36,18 @@ def is_idle(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
     return all(task.done() or _joins_others(task) for task in others if task is not None)
 
 
+def only_waits(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
+    """Whether every step that is under way is in one of these waits."""
+    return not attempt.waits.hosted_maps and _calls_of(waits).issuperset(attempt.calls.snapshot())
+
+
+def _calls_of(waits: Sequence[OpenWait]) -> set[Call]:
+    return {call for wait in waits for call in (wait.call, *wait.enclosing) if call is not None}
+
+
 def is_plainly_idle(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
     """Whether an idle body has no branches, so that nothing in it can be about to move."""
-    is_alone = len(waits) == 1 and not (waits[0].in_branch or waits[0].enclosing)
+    is_alone = len(waits) == 1 and (waits[0].is_alone or not (waits[0].in_branch or waits[0].enclosing))
     return is_alone and all(task.done() for task in list(attempt.waits.tasks))
 
 
@@ -56,10 +63,9 @@ def _has_timers(attempt: ItemAttempt, waiting: set[Call]) -> bool:
                 continue
             scope = active_context.scope_seen_by(context, attempt)
             # A step that has ended may have left a timer, such as a connection's keep-alive.
-            if scope is not None and (scope.call is None or scope.call in waiting):
-                limit = getattr(timer._callback, "__self__", None)
-                if not (isinstance(limit, asyncio.Timeout) and limit in attempt.waits.own_timeouts):
-                    return True
+            is_bodys = scope is not None and (scope.call is None or scope.call in waiting)
+            if is_bodys and getattr(timer._callback, "__self__", None) not in attempt.waits.time_limits:
+                return True
     return False
 
 

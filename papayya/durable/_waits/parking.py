@@ -32,6 +32,8 @@ PARK_AFTER_SECONDS = 5
 """A wait that ends by itself within this time is not worth parking for."""
 _SETTLE_SECONDS = 0.25
 """How long a body with branches must stay idle before it parks."""
+_QUIET_SECONDS = 1
+"""How long a body that waits for a provider must have called no step before it parks, idle or not."""
 _MAX_PAUSE_SECONDS = 2
 _CLOCK_SKEW_SECONDS = 0.2
 _URGENCY = (Fence.APPROVAL, Fence.QUESTION, Fence.WAIT)
@@ -50,14 +52,16 @@ async def wait_until(
         with attempt.waits.open(wait), contextlib.ExitStack() as pauses:
             if (answer := await look_up()) is not None:
                 return answer
-            clocks = [call.clock for call in wait.enclosing if call.clock and wait.id is not None]
-            for pause in (
-                set_within(is_own_timer, True),
-                *(each.paused() for each in (attempt.clock, *clocks)),
-            ):
-                pauses.enter_context(pause)
-            wait.is_shown = True
-            _show(attempt)
+            stops_steps = wait.id is not None or wait.for_provider
+            clocks = [attempt.clock, *(call.clock for call in wait.enclosing if call.clock and stops_steps)]
+            pauses.enter_context(set_within(is_own_timer, True))
+            for clock in clocks:
+                pauses.enter_context(clock.paused())
+            if wait.for_provider:
+                pauses.enter_context(attempt.waits.time_limits.paused())
+            if not wait.is_quiet:
+                wait.is_shown = True
+                _show(attempt)
             while answer is None:
                 wait.is_looking = False
                 await _until_news(attempt, wait, waiter)
@@ -113,6 +117,7 @@ async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> N
     # The ledger's clock decides when a wait expires, and may be behind this one.
     due = max(wait.deadline or math.inf, time.time() + (_CLOCK_SKEW_SECONDS if wait.id else 0))
     pause, idle_at = _SETTLE_SECONDS, None
+    quiet_at, quiet_since = attempt.waits.activity, time.monotonic()
     while True:
         wait.woken = Future()
         await _unwind_if_stopped(attempt, wait, waiter)
@@ -120,7 +125,12 @@ async def _until_news(attempt: ItemAttempt, wait: OpenWait, waiter: Waiter) -> N
             return
         if may_park := attempt.ending is None and _may_park(attempt, wait):
             waits, activity = attempt.waits.snapshot(), attempt.waits.activity
-            is_idle = _may_all_park(attempt, waits) and idleness.is_idle(attempt, waits)
+            quiet_at, quiet_since = activity, quiet_since if activity == quiet_at else time.monotonic()
+            # A provider's answer cannot depend on the body's other work, and a timeout around it would fire.
+            is_quiet = wait.for_provider and time.monotonic() - quiet_since > _QUIET_SECONDS
+            is_idle = _may_all_park(attempt, waits) and (
+                idleness.only_waits(attempt, waits) if is_quiet else idleness.is_idle(attempt, waits)
+            )
             # A sync wait on an event loop keeps everything else on that loop from moving anyway.
             if waiter.blocks_loop or (
                 is_idle and (idle_at == activity or idleness.is_plainly_idle(attempt, waits))
@@ -145,10 +155,11 @@ def _is_short(wait: OpenWait) -> bool:
 
 
 def _may_park(attempt: ItemAttempt, wait: OpenWait) -> bool:
-    """A caller has nobody to hand its item to, so it parks only where an `Agent` would: for approval."""
+    """A caller has nobody to hand its item to. It parks only for approval, or if its run will come back."""
     if wait.fence == Fence.APPROVAL:
         return not _is_pinned(wait)
-    return attempt.on_worker and not (wait.in_place or _is_pinned(wait) or _is_short(wait))
+    can_return = attempt.on_worker or (wait.for_provider and attempt.may_return is not None)
+    return can_return and not (wait.in_place or _is_pinned(wait) or _is_short(wait))
 
 
 def _may_all_park(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> bool:
@@ -167,7 +178,7 @@ def _must_unwind(attempt: ItemAttempt, wait: OpenWait) -> bool:
         return False
     if _is_pinned(wait):  # Unwinding would leave the step's outcome unknown.
         return attempt.calls.is_releasing or ending.status in (ItemStatus.CANCELLED, AttemptStatus.LOST)
-    may_finish = wait.id is None and (_is_short(wait) or ending.is_final)
+    may_finish = wait.id is None and not wait.for_provider and (_is_short(wait) or ending.is_final)
     return attempt.calls.refuses(wait.scope) or not may_finish
 
 
@@ -187,7 +198,7 @@ def _show(attempt: ItemAttempt) -> None:
 
 def _parking(attempt: ItemAttempt, waits: Sequence[OpenWait]) -> Ending:
     """The ending that parks the item. It saves the enclosing steps' retry counts, or they would reset."""
-    retried = {call for wait in waits for call in wait.enclosing if call.retried}
+    retried = {call for wait in waits for call in wait.enclosing if call.retried or wait.for_provider}
     return dataclasses.replace(_ending(waits), amended=[attempt.start_entry(call) for call in retried])
 
 

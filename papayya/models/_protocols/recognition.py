@@ -26,6 +26,16 @@ def protocol_of(path: str, body: dict[str, Any] | None) -> WireProtocol | None:
     return next((each for each in _PROTOCOLS if each.is_request(path, body)), None)
 
 
+def protocol_at(operation: str) -> WireProtocol:
+    """The protocol of a request that can go in a batch, by the end of its path."""
+    others: dict[str, WireProtocol] = {
+        "/responses": responses,
+        "/messages": messages,
+        "/embeddings": embeddings,
+    }
+    return others.get(operation, chat)
+
+
 def read_reply(response: Any) -> Reply:
     """Read what a step returned, if it is a response from any provider. This never raises."""
     if type(response) in (str, int, float, bool, type(None)):

@@ -18,7 +18,7 @@ from papayya._ledger.commands import decisions
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.ownership import eviction, hosts
 from papayya._ledger.reports import waiting_work
-from papayya._ledger.rows import approval_rows, item_rows, run_rows
+from papayya._ledger.rows import approval_rows, batch_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
@@ -81,6 +81,8 @@ async def sweep_forever(workflows: WorkflowClient) -> None:
                 await _log_errors(run.id, reconcile_run(workflows, run))
                 if is_first_round:  # The run may have been waiting for this very worker.
                     await workflows.wake_run(run.id)
+            for run_id in await read(batch_rows.runs_with_work, queue):
+                await workflows.start_batches(run_id, wake=is_first_round)
             is_first_round = False
             if before is None and (is_full_pass := time.monotonic() - full_pass_at > _FULL_PASS_SECONDS):
                 full_pass_at = time.monotonic()

@@ -1,0 +1,92 @@
+"""Finds a rate that a provider accepts, from refusals that its headers do not explain.
+
+Time is cut into periods. After a period with many refusals, the rate falls to what was accepted in it.
+After a period with none it rises, at first slowly and then faster.
+"""
+
+from dataclasses import dataclass
+
+_MIN_REFUSALS = 3
+_HIGH_SHARE = 0.2
+_RANDOM_SHARE = 0.08
+"""Some providers refuse a few requests at any rate. Below this share, the rate falls only a little."""
+_PERIOD_SECONDS, _PERIOD_REQUESTS = 2, 10
+_FASTEST_RISE = 0.1
+_IDLE_SECONDS = 60
+_STEADY_PERIODS = 12
+"""How many periods pass before a rate that comes from a stated limit begins to rise."""
+_KEPT_SECONDS = 600
+"""How long a rate is kept after the last refusal."""
+
+
+@dataclass
+class Adaptation:
+    """Rates are per minute, in the unit of the requests' weights. A stated limit is the rate 1."""
+
+    since: float = 0
+    sent: int = 0
+    refused: int = 0
+    sent_weight: float = 0
+    refused_weight: float = 0
+
+    accepted_rate: float | None = None
+    """The rate that the provider was last seen to accept while it refused more."""
+    refused_share: float = 0
+    """A running average over the latest periods."""
+    clean_periods: int = 0
+    refused_at: float = 0
+    cut_at: float = 0
+
+    def count(self, sent: list[float], refused: list[float], now: float) -> None:
+        if not self.refused and (not self.sent or now - self.since > _IDLE_SECONDS):
+            self._begin_period(now)
+        self.sent, self.sent_weight = self.sent + len(sent), self.sent_weight + sum(sent)
+        self.refused, self.refused_weight = self.refused + len(refused), self.refused_weight + sum(refused)
+        self.refused_at = now if refused else self.refused_at
+
+    def next_rate(self, rate: float | None, now: float, *, has_limits: bool) -> float | None:
+        """The rate to keep to from now on, or `None` for no limit."""
+        if now - self.refused_at > _KEPT_SECONDS:
+            self.accepted_rate, self.refused = None, 0
+            return None
+        seconds, steady = now - self.since, -_STEADY_PERIODS if has_limits else 0
+        if rate is None and has_limits and self.refused >= _MIN_REFUSALS:
+            # The limit is probably enforced in short windows, so it is enough to space the requests evenly.
+            rate, self.accepted_rate, self.clean_periods, self.cut_at = 1.0, 1.0, steady, now
+        elif seconds >= 1 and self.refused >= max(_MIN_REFUSALS, _HIGH_SHARE * self.sent):
+            rate, self.clean_periods, self.cut_at = self._after_many_refusals(rate, seconds / 60), steady, now
+        elif rate is not None and seconds >= 1 and self.sent >= 2 and self._is_far_below_accepted(rate):
+            rate = min(2 * rate, self.accepted_rate or 2 * rate)
+        elif rate is not None and seconds >= _PERIOD_SECONDS and self.sent >= _PERIOD_REQUESTS:
+            rate = self._after_few_refusals(rate, seconds / 60)
+            self.clean_periods = steady if self.refused else self.clean_periods
+        elif rate is not None or seconds < _IDLE_SECONDS:
+            return rate
+        self._begin_period(now)
+        return rate
+
+    def _is_far_below_accepted(self, rate: float) -> bool:
+        return not self.refused and (self.accepted_rate is None or rate < 0.8 * self.accepted_rate)
+
+    def _after_many_refusals(self, rate: float | None, minutes: float) -> float:
+        accepted = max(self.sent_weight - self.refused_weight, 0) / minutes
+        if self.sent - self.refused >= _MIN_REFUSALS:
+            self.accepted_rate = accepted
+        slowest = 2 * self.refused_weight / self.refused  # Two requests a minute.
+        before = rate or max(self.sent_weight, self.refused_weight) / minutes
+        return max(min(accepted, 0.95 * before), before / 4, slowest)
+
+    def _after_few_refusals(self, rate: float, minutes: float) -> float:
+        self.refused_share += 0.2 * (self.refused / self.sent - self.refused_share)
+        if self.refused:
+            if self.refused_share > _RANDOM_SHARE:
+                self.accepted_rate = (self.sent_weight - self.refused_weight) / minutes
+            return min(rate, max(0.96 * rate, 0.9 * (self.accepted_rate or 0)))
+        if self.sent_weight / minutes < 0.8 * rate:  # The rate was not what held the requests back.
+            return rate
+        self.clean_periods += 1
+        self.accepted_rate = max(0.95 * rate, self.accepted_rate or 0)
+        return rate * (1 + min(0.002 * 2.0 ** min(self.clean_periods, 10), _FASTEST_RISE))
+
+    def _begin_period(self, now: float) -> None:
+        self.since, self.sent, self.refused, self.sent_weight, self.refused_weight = now, 0, 0, 0, 0

@@ -1,0 +1,1 @@
+"""Speaks the batch APIs of OpenAI and Anthropic."""

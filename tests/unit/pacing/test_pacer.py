@@ -1,0 +1,197 @@
+"""Fleets of pacers against providers' limits, in simulated time."""
+
+import asyncio
+import json
+import random
+
+import pytest
+from limits import AnthropicLimits, OpenAILimits, SilentLimits, TooSoon
+from virtual_time import simulate
+
+from papayya.durable._pacing.allowance import Allowance
+from papayya.durable._pacing.pacer import Pacer, Permit
+from papayya.durable._pacing.shared_state import SharedState
+from papayya.models._limits.limit_headers import Quota, read_limits
+from papayya.models._limits.throttling import read_throttling
+from papayya.models._protocols.readings import Reply, Request
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+class Ledger:
+    """One row, which takes 10 ms to change."""
+
+    def __init__(self):
+        self.stored, self.writes = "{}", 0
+
+    async def write_with_retry(self, operation, id, apply):
+        await asyncio.sleep(0.005)
+        state, result = apply(json.loads(self.stored), 1e9 + now())
+        self.stored, self.writes = json.dumps(state), self.writes + 1
+        await asyncio.sleep(0.005)
+        return result
+
+
+class Fleet:
+    def __init__(self, limits, processes=3, latency=(0.5, 2), own=None, refusing=0):
+        self.limits, self.ledger, self.chance = limits, Ledger(), random.Random(1)
+        self.latency, self.own, self.refusing = latency, own or {}, refusing
+        loop = asyncio.get_running_loop()
+        self.pacers = [Pacer(SharedState(Allowance, "", self.ledger, loop), loop) for _ in range(processes)]
+
+    async def call(self, pacer, *, is_direct=False):
+        tokens_in, tokens_out = self.chance.randint(100, 900), self.chance.randint(50, 350)
+        request, refusals = Request(size=3 * tokens_in, reply_limit=400), 0
+        while True:
+            changed = asyncio.Event()
+            demand = pacer.estimator.estimate(request, counts_reply_limit=True)
+            permit = Permit(demand=demand, own_limits=self.own, is_direct=is_direct, on_change=changed.set)
+            pacer.ask(permit, is_repeat=refusals > 0)
+            while not permit.is_granted:
+                await changed.wait()
+                changed.clear()
+            await asyncio.sleep(self.chance.uniform(0.005, 0.05))
+            try:
+                if self.chance.random() < self.refusing:
+                    raise TooSoon({}, {})
+                headers = self.limits.arrive(tokens_in, 400)
+            except TooSoon as refusal:
+                said = read_throttling(refusal.headers, json.dumps(refusal.body))
+                pacer.note_answer(permit, read_limits(refusal.headers), said)
+                await asyncio.sleep(0 if said.seconds else min(2**refusals, 30))
+                refusals += 1
+                continue
+            await asyncio.sleep(self.chance.uniform(*self.latency))
+            pacer.note_answer(permit, read_limits(headers | self.limits.leave(tokens_out)), None)
+            usage = Reply(prompt_tokens=tokens_in, completion_tokens=tokens_out, total_tokens=0)
+            return pacer.estimator.learn(request, usage)
+
+    def start(self, concurrency=50):
+        async def work(pacer):
+            while True:
+                await self.call(pacer)
+
+        self.tasks = [asyncio.create_task(work(each)) for each in self.pacers for _ in range(concurrency)]
+        return self
+
+    def used(self, name, start, end):
+        bucket = self.limits.buckets[name]
+        return bucket.used_between(start, end) / (bucket.per_minute * (end - start) / 60)
+
+
+class Summing(OpenAILimits):
+    combine = staticmethod(sum)
+
+
+class Mute(SilentLimits):
+    says_when = False
+
+
+CASES = {
+    "openai": (OpenAILimits, "tokens", {"requests": 5000, "tokens": 200_000}),
+    "openai, low tier": (OpenAILimits, "tokens", {"requests": 500, "tokens": 30_000}),
+    "openai, requests": (OpenAILimits, "requests", {"requests": 500, "tokens": 10**7}),
+    "openai, each second": (OpenAILimits, "tokens", {"requests": 5000, "tokens": 300_000, "window": 1}),
+    "openai, summed": (Summing, "tokens", {"requests": 5000, "tokens": 300_000}),
+    "anthropic, output": (AnthropicLimits, "output", {"requests": 4000, "input": 10**6, "output": 80_000}),
+    "anthropic, input": (AnthropicLimits, "input", {"requests": 4000, "input": 200_000, "output": 400_000}),
+    "anthropic, low tier": (AnthropicLimits, "output", {"requests": 500, "input": 100_000, "output": 30_000}),
+    "anthropic, each second": (AnthropicLimits, "requests", {"requests": 600, "output": 10**6, "window": 1}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fleet_uses_a_stated_limit_with_few_refusals_even_when_it_halves(case):
+    kind, name, options = CASES[case]
+
+    async def scenario():
+        fleet = Fleet(limits := kind(now, **options)).start()
+        await asyncio.sleep(125)
+        before = min(fleet.used(name, 0, 125), fleet.used(name, 65, 125)), limits.refused_share(5)
+        limits.set(**{name: options[name] // 2})
+        await asyncio.sleep(125)
+        return before, (fleet.used(name, 130, 250), limits.refused_share(130))
+
+    for used, refused in simulate(scenario()):
+        assert used >= 0.9 and refused < 0.02
+
+
+@pytest.mark.parametrize("kind", [SilentLimits, Mute])
+@pytest.mark.parametrize(("per_minute", "window"), [(60, None), (600, None), (600, 1)])
+def test_with_no_headers_the_rate_follows_the_refusals_down_and_up(kind, per_minute, window):
+    async def scenario():
+        fleet = Fleet(limits := kind(now, window, requests=per_minute)).start()
+        await asyncio.sleep(200)
+        settled = fleet.used("requests", 20, 200), limits.refused_share(20)
+        limits.set(requests=2 * per_minute)
+        await asyncio.sleep(300)
+        return *settled, fleet.used("requests", 380, 500)
+
+    used, refused, later = simulate(scenario())
+    assert used >= 0.8 and refused < 0.1 and later >= 0.8
+
+
+def test_random_refusals_do_not_slow_a_run_to_a_crawl():
+    async def scenario(refusing):
+        fleet = Fleet(SilentLimits(now, requests=10**6), refusing=refusing).start(5)
+        await asyncio.sleep(300)
+        return len(fleet.limits.accepted)
+
+    assert simulate(scenario(0.05)) > 0.8 * simulate(scenario(0))
+
+
+def test_a_limit_that_the_program_sets_holds_in_every_minute_across_processes():
+    async def scenario():
+        fleet = Fleet(SilentLimits(now, requests=10**6), own={Quota.OWN_REQUESTS: 600}).start()
+        await asyncio.sleep(150)
+        return [fleet.limits.buckets["requests"].used_between(start, start + 60) for start in range(90)]
+
+    counts = simulate(scenario())
+    assert min(counts) >= 570 and max(counts) <= 600
+
+
+@pytest.mark.parametrize("own", [None, {Quota.OWN_TOKENS: 20_000}])
+def test_a_direct_call_does_not_wait_behind_a_backlog(own):
+    async def scenario():
+        fleet, waits = Fleet(OpenAILimits(now, tokens=30_000), 10, (0, 0), own).start(), []
+        for _ in range(10):
+            await asyncio.sleep(20)
+            began = now()
+            await fleet.call(fleet.pacers[0], is_direct=True)
+            waits.append(now() - began)
+        return waits
+
+    assert max(simulate(scenario())) < 1
+
+
+def test_what_fits_the_limit_is_not_spread_over_the_minute():
+    async def scenario():
+        fleet = Fleet(OpenAILimits(now, tokens=30_000), latency=(0.1, 0.1))
+        for _ in range(40):
+            await fleet.call(fleet.pacers[0])
+        return now()
+
+    assert simulate(scenario()) < 40 * 0.2
+
+
+def test_the_ledger_is_not_written_for_each_request():
+    async def scenario():
+        fleet = Fleet(OpenAILimits(now, requests=6000, tokens=10**9), latency=(0.1, 0.3)).start()
+        await asyncio.sleep(30)
+        return fleet.ledger.writes / len(fleet.limits.accepted)
+
+    assert simulate(scenario()) < 0.15
+
+
+def test_another_program_on_the_same_key_is_left_its_share():
+    async def scenario():
+        fleet = Fleet(limits := OpenAILimits(now, tokens=200_000)).start()
+        for _ in range(1200):
+            await asyncio.sleep(0.1)
+            limits.buckets["tokens"].take(200_000 / 600 / 2)
+        return fleet.used("tokens", 10, 120), limits.refused_share(10)
+
+    used, refused = simulate(scenario())
+    assert used >= 0.9 and refused < 0.02
