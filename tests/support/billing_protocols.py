@@ -301,4 +301,25 @@ class Messages:
         yield {"type": "message_stop"}
 
 
-BY_PATH = {"/v1/chat/completions": Chat(), "/v1/responses": Responses(), "/v1/messages": Messages()}
+class Embeddings:
+    name = "embeddings"
+
+    def read(self, body):
+        return [body["input"]] if isinstance(body["input"], str) else body["input"], [], [], 0
+
+    def check(self, body):
+        return None
+
+    def respond(self, body, say, id, tier, tokens_in, written):
+        texts = enumerate(self.read(body)[0])
+        data = [{"object": "embedding", "index": n, "embedding": [len(text), 1.0]} for n, text in texts]
+        usage = {"prompt_tokens": tokens_in, "total_tokens": tokens_in}
+        return {"object": "list", "model": body["model"], "data": data, "usage": usage}
+
+
+BY_PATH = {
+    "/v1/chat/completions": Chat(),
+    "/v1/responses": Responses(),
+    "/v1/messages": Messages(),
+    "/v1/embeddings": Embeddings(),
+}

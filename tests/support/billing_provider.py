@@ -1,7 +1,8 @@
 """A model provider that is as strict as the real ones, and keeps its own bill.
 
-It serves chat completions, Responses and Messages. A test gives it a `brain`, which is shown each request in
-one form and says what the model does. The prices are written out here, and owe nothing to the price list.
+It serves chat completions, Responses, Messages and embeddings, live and in batches. A test gives it a `brain`,
+which is shown each request in one form and says what the model does. The prices are written out here, and
+owe nothing to the price list.
 """
 
 import hashlib
@@ -14,6 +15,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import billing_protocols
+from billing_batches import Batches, Drop, Refuse
+from limits import TooSoon
 
 PRICES = {
     # Dollars per million tokens: input, output, and input that is written to the cache.
@@ -27,6 +30,7 @@ PRICES = {
     ("gpt-5.5", "priority"): (12.5, 75, 12.5),
     ("claude-haiku-4-5", "default"): (1, 5, 1.25),
     ("claude-haiku-5-5", "default"): (0.1, 0.5, 0.125),
+    ("text-embedding-3-small", "default"): (0.02, 0, 0.02),
     ("grok-4.3", "default"): (1.25, 2.5, 1.25),
 }
 SEARCH_DOLLARS = 0.01
@@ -52,13 +56,6 @@ class Say:
 
 
 @dataclass
-class Refuse(Exception):
-    status: int
-    message: str = "It went wrong."
-    code: str | None = None
-
-
-@dataclass
 class Turn:
     """A request, whatever its protocol."""
 
@@ -71,6 +68,7 @@ class Turn:
     """What the tools have returned."""
     tools: list
     limit: int | None
+    in_batch: bool = False
 
     @property
     def model(self):
@@ -82,7 +80,7 @@ class Turn:
 
 
 class BillingProvider(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 512
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -93,6 +91,9 @@ class BillingProvider(ThreadingHTTPServer):
         self.window = 10**6
         self.received, self.answered, self.refused, self.charges = [], [], [], []
         self.abandoned = 0
+        self.limits = None
+        """The rate limits of live requests, from the module `limits`."""
+        self.batches = Batches(self)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     @property
@@ -109,10 +110,9 @@ class BillingProvider(ThreadingHTTPServer):
         if not isinstance(sys.exception(), ConnectionError):  # A killed caller does not wait for its reply.
             super().handle_error(request, client_address)
 
-    def answer(self, protocol, body, headers):
-        """Returns what the model says, and the response for it. Raises `Refuse`."""
-        prompts, results, tools, limit = protocol.read(body)
-        self.received.append(turn := Turn(protocol.name, body, headers, prompts, results, tools, limit))
+    def answer(self, protocol, body, headers, *, in_batch=False):
+        """Returns what the model says, and the response for it. Raises `Refuse`, `TooSoon` or `Drop`."""
+        self.received.append(turn := Turn(protocol.name, body, headers, *protocol.read(body), in_batch))
         if problem := protocol.check(body):
             raise Refuse(*problem)
         if (tokens_in := len(json.dumps(body)) // 4) > self.window:
@@ -121,7 +121,7 @@ class BillingProvider(ThreadingHTTPServer):
             )
         say = self.brain(turn)
         say = Say(say) if isinstance(say, str) else say
-        if isinstance(say, Refuse):
+        if isinstance(say, Exception):
             raise say
         if turn.limit is not None and say.tokens > turn.limit:
             say = Say(**{**vars(say), "tokens": turn.limit, "stop": "length"})
@@ -129,12 +129,13 @@ class BillingProvider(ThreadingHTTPServer):
         tier = (
             "default" if not turn.model.startswith("gpt") else self.project_tier if asked == "auto" else asked
         )
+        tier = "default" if in_batch else tier
         written = tokens_in if body.get("cache_control") and tokens_in > 1024 else 0
         input, output, write = PRICES[turn.model, tier]
         dollars = (
             (tokens_in - written) * input + written * write + (say.tokens + say.extra_reasoning) * output
         )
-        self.charges.append(dollars / 1e6 + say.searches * SEARCH_DOLLARS)
+        self.charges.append(dollars / (2e6 if in_batch else 1e6) + say.searches * SEARCH_DOLLARS)
         self.answered.append(turn)
         id = hashlib.sha1(f"{self.url} {len(self.answered)} {threading.get_ident()}".encode()).hexdigest()[
             :12
@@ -147,38 +148,46 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        protocol = billing_protocols.BY_PATH.get(re.sub(r"\?.*", "", self.path))
+        data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        protocol, stated = billing_protocols.BY_PATH.get(re.sub(r"\?.*", "", self.path)), {}
         try:
             if protocol is None:
-                raise Refuse(404, "There is no such path.")
-            say, response = self.server.answer(
-                protocol, body, {k.lower(): v for k, v in self.headers.items()}
-            )
+                return self._send(200, self.server.batches.serve(self.command, self.path, headers, data))
+            body, limits = json.loads(data), self.server.limits
+            if limits:
+                stated = limits.arrive(len(json.dumps(body)) // 4, protocol.read(body)[3])
+            say, response = self.server.answer(protocol, body, headers)
+            stated |= limits.leave(say.tokens) if limits else {}
         except Refuse as refusal:
             self.server.refused.append(refusal)
-            kind = "invalid_request_error" if refusal.status < 429 else "api_error"
-            error = {"message": refusal.message, "type": kind, "code": refusal.code}
-            return self._send(refusal.status, {"type": "error", "error": error})
+            return self._send(refusal.status, refusal.body, {"retry-after-ms": "1", **stated})
+        except TooSoon as refusal:
+            return self._send(429, refusal.body, refusal.headers)
+        except Drop:
+            self.close_connection = True
+            return None
         if not body.get("stream"):
-            return self._send(200, response)
-        return self._stream(say, protocol.events(body, response))
+            return self._send(200, response, stated)
+        return self._stream(say, protocol.events(body, response), stated)
 
-    def _send(self, status, body):
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in {"Content-Type": "application/json", "Content-Length": len(data)}.items():
-            self.send_header(name, str(value))
-        if status != 200:
-            self.send_header("retry-after-ms", "1")
-        self.end_headers()
+    do_GET = do_DELETE = do_POST
+
+    def _send(self, status, body, headers=None):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self._begin(
+            status, {"Content-Type": "application/json", "Content-Length": len(data), **(headers or {})}
+        )
         self.wfile.write(data)
 
-    def _stream(self, say, events):
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
+    def _begin(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.end_headers()
+
+    def _stream(self, say, events, headers):
+        self._begin(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked", **headers})
         for event in events:
             if event is billing_protocols.FIRST_WORDS:
                 if say.breaks or not self._wait(say.gate):

@@ -38,11 +38,11 @@ class ResultRecorder:
 
     def record(self, status: BatchStatus, results: Iterable[BatchResult]) -> None:
         """Settle every request of the batch. After a crash, it can be called again with the same results."""
-        batch, succeeded, results = self._batch, 0, iter(results)
+        batch, succeeded, results = self._batch, set[str](), iter(results)
         # If no request at all was answered, passing errors are an outage, and use up no retry.
         is_outage = status.succeeded == 0 and batch.size >= _OUTAGE_SIZE
         while page := list(itertools.islice(results, _PAGE)):
-            succeeded += sum(each.status == 200 for each in page)
+            succeeded.update(each.custom_id for each in page if each.status == 200)
             own = (each for each in page if each.custom_id.startswith(f"{batch.id}-"))
             by_number = {whole_number(each.custom_id.rpartition("-")[2]): each for each in own}
             among = batch_requests.c.number.in_(list(filter(None, by_number)))
@@ -50,7 +50,7 @@ class ResultRecorder:
             self._settle([self._settlement(each, by_number[each.number], is_outage) for each in requests])
         # The provider's count shows whether it has billed for a result that is missing or unreadable.
         was_billed = (
-            status.succeeded > succeeded if status.succeeded is not None else not status.was_cut_short
+            status.succeeded > len(succeeded) if status.succeeded is not None else not status.was_cut_short
         )
         if was_billed and any(self._remaining()):
             logger.warning("Batch %s lacks some of its results. Those requests are sent again.", status.id)

@@ -162,7 +162,7 @@ class Pacer:
             self._report_soon()
 
     async def _serve(self, *, is_direct: bool) -> None:
-        """Empty one queue. Each round claims a block for its front, waits until that is due, and grants it."""
+        """Empty one queue. Each round claims a block for its front, and grants that once it is due."""
         while block := self._next_block(is_direct=is_direct):
             amounts = _total(block)
             claim = await self._change(functools.partial(_claim, amounts, block[0]))

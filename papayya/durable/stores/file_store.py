@@ -53,9 +53,9 @@ class FileStore:
             earlier = document["tasks"].get(execution)
             if earlier and call_notes(entries.decode_entry(earlier)).started:
                 del document["tasks"][execution]
-            if receipts := call_notes(entry).replaces:
+            if receipts := call_notes(entry).replaced_labels:
                 document["tasks"] = {
-                    id: each for id, each in document["tasks"].items() if each["label"] != receipts
+                    id: each for id, each in document["tasks"].items() if each["label"] not in receipts
                 }
             document["tasks"][execution] = tree
             if document["item"]["item_id"] is None:

@@ -36,8 +36,8 @@ class MemoryStore:
             if checkpoint.item_id is None:
                 checkpoint.item_id = entry.item_id
             executions = self._items[run_id][1]
-            if receipts := call_notes(entry).replaces:
-                for id in [id for id, each in executions.items() if each.label == receipts]:
+            if receipts := call_notes(entry).replaced_labels:
+                for id in [id for id, each in executions.items() if each.label in receipts]:
                     del executions[id]
             entries.add(executions, entry)
 

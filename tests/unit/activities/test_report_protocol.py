@@ -198,6 +198,7 @@ class World:
             timings=Timings(),
         )
         attempt = SimpleNamespace(policy=Policy(), fence_inputs=FenceInputs, on_worker=True)
+        attempt.waits = SimpleNamespace(snapshot=list)
         budget = SimpleNamespace(has_run=False, close_call=lambda call: None, is_waiting=lambda call: False)
         self.reports = ReportSender(workflows, attempt, self.row)
         self.steps = OpenSteps(attempt, self.reports, budget)

@@ -1,0 +1,21 @@
+import uuid
+
+import pytest
+
+from papayya import _runtime
+
+
+@pytest.fixture
+def id():
+    return str(uuid.uuid4())
+
+
+@pytest.fixture
+def billing(billing, monkeypatch):
+    """Each test has a key of its own, since the ledger remembers how a key's endpoint has behaved."""
+    key = f"key-{uuid.uuid4().hex}"
+    for maker in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{maker}_API_KEY", key)
+    monkeypatch.setattr(_runtime.current(), "rate_limits", {})
+    billing.brain = lambda turn: f"Re: {turn.prompt}"
+    return billing
