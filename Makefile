@@ -60,6 +60,7 @@ bench: $(VENV)/.live
 	$(BIN)/python benchmarks/agent_size.py
 	$(BIN)/python benchmarks/capture.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/pacing.py
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/speed.py

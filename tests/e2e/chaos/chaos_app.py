@@ -116,3 +116,18 @@ class Support(Agent):
     name, model, tools = "support", "gpt-4o-mini", [refund]
     instructions = f"{os.getpid()} Version {VERSION}."
     model_settings = ModelSettings(max_tokens=100)
+
+
+batch_model = openai.OpenAI(base_url=os.environ["BATCHES_URL"])
+
+
+@llm
+def ask_in_batch(text):
+    messages = [{"role": "user", "content": text}]
+    reply = batch_model.chat.completions.create(model="gpt-5.5", messages=messages, max_completion_tokens=200)
+    return reply.choices[0].message.content
+
+
+@agent
+def batched(item: str) -> str:
+    return ask_in_batch(ask_in_batch(item))

@@ -93,9 +93,19 @@ def break_the_provider(world, random):
     world.errors_to_come = random.randint(10, 30)
 
 
+def limit_the_provider(world, random):
+    world.spells_to_come.append(("limited", 10))
+
+
+def take_the_provider_down(world, random):
+    """It lasts longer than any step's retries."""
+    world.spells_to_come.append(("down", 20))
+
+
 def deploy_new_code(world, random):
     world.edit_code()
     for number, worker in enumerate(world.workers):
+        world.note("stopped", pid=worker.pid)
         worker.stop()
         world.workers[number] = world.new_worker()
 
@@ -109,5 +119,7 @@ def each_for(world):
         *([restart_postgres] if world.postgres else []),
         fill_the_disk,
         break_the_provider,
+        limit_the_provider,
+        take_the_provider_down,
         deploy_new_code,
     ]

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import itertools
 
+import pytest
 from world import API_KEY
 
 
@@ -37,7 +38,10 @@ class Evidence:
         for events in self.steps.values():
             for first, second in itertools.pairwise(self.of("began", events)):
                 between = [e for e in events if first["at"] < e["at"] < second["at"]]
-                if not (first["key"] and self.of("errored", between)):
+                # A worker that is stopping gives up a step that still waits for its turn at the provider.
+                was_waiting = first["step"] == "ask" and not self.of("worked", between)
+                was_given_up = was_waiting and self.of("stopped", pid=first["pid"])
+                if not ((first["key"] and self.of("errored", between)) or was_given_up):
                     yield first, second
 
     def was_cut_off(self, pid, start, end):
@@ -78,6 +82,9 @@ def no_result_goes_to_another_call(evidence):
     for name, item in evidence.items.items():
         if item["agent"] == "support":
             assert item["output"].startswith(f"{name} ")
+            continue
+        if item["agent"] == "batched":
+            assert item["output"] == f"Re: Re: {name}"
             continue
         for step, result in item["output"].items():
             assert evidence.of("worked", evidence.steps[name, step])
@@ -128,6 +135,36 @@ def credentials_are_nowhere(evidence):
         assert not any(secret.encode() in each for each in [*kept, *evidence.histories.values()])
 
 
+def the_cost_shown_is_the_cost_billed(evidence):
+    """A reply that reached a worker only as it was cut off is covered by the check of the cap."""
+    world, checked = evidence.world, 0
+    charges = collections.defaultdict(list)
+    for charge in evidence.of("charged"):
+        charges[charge["item"]].append(charge)
+    for name, item in evidence.items.items():
+        billed = sum(each["dollars"] for each in charges[name])
+        if item["agent"] != "batched":
+            assert item["cost_usd"] <= billed + 1e-9, name
+            if len(charges[name]) == {"pipeline": 1, "fanout": 0, "support": 2}[item["agent"]]:
+                assert item["cost_usd"] == pytest.approx(billed), name
+                checked += 1
+    assert checked > 0.7 * len(evidence.items)
+
+    in_batches = [item for item in evidence.items.values() if item["agent"] == "batched"]
+    asked = collections.Counter(turn.prompt for turn in world.batches.received if turn.in_batch)
+    assert len(world.batches.received) == len(asked) == asked.total() == 2 * len(in_batches) > 0
+    assert sum(item["cost_usd"] for item in in_batches) == pytest.approx(world.batches.bill)
+    assert world.batches.batches.leftovers == []
+
+
+def limits_and_outages_fail_no_row(evidence):
+    assert evidence.of("errored", spell="limited") and evidence.of("errored", spell="down")
+    for item in evidence.items.values():
+        steps = evidence.world.client.items.steps(item["id"]) if item["outcome"] != "ok" else ()
+        assert not any(step["kind"] == "llm" and step["error"] for step in steps), item["item_id"]
+    assert not any("outage" in e["reason"] for e in evidence.of("waited"))
+
+
 ALL = [
     a_recorded_step_never_runs_again,
     changed_code_strands_nothing,
@@ -138,4 +175,6 @@ ALL = [
     every_wait_has_a_reason,
     values_stay_out_of_history,
     credentials_are_nowhere,
+    the_cost_shown_is_the_cost_billed,
+    limits_and_outages_fail_no_row,
 ]

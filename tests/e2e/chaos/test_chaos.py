@@ -20,7 +20,7 @@ from world import World
 
 import papayya
 
-ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 72)), int(os.environ.get("CHAOS_SEED", 1))
+ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 80)), int(os.environ.get("CHAOS_SEED", 1))
 ROUNDS = max(ITEMS // 300, 1)
 STUCK_SECONDS = 150
 SPARED = "support-3"

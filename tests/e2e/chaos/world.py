@@ -6,9 +6,12 @@ import dataclasses
 import json
 import random
 import threading
+import time
 import uuid
 from pathlib import Path
 
+from billing_provider import BillingProvider
+from limits import SilentLimits, TooSoon
 from provider import Provider, calls, chat, error, results
 from servers import until
 
@@ -42,12 +45,19 @@ class World:
         self._asked, self._money = collections.Counter(), threading.Lock()
         self.runs, self.caps, self._cap_of = {}, [], {}
         self.errors_to_come = 0
+        self.spells_to_come, self._spell, self._spell_ends = [], None, 0
+        """Each is a kind of trouble and its seconds. It begins with the next request."""
+        self._limits = None
+        self.batches = BillingProvider()
+        self.batches.brain = lambda turn: f"Re: {turn.prompt}"
         self._traps, self.charging = [], None
         """The pid of the worker whose charge is being held, for as long as this stays set."""
         project.settings.update(
             RECORD_URL=self._recorder.url,
             OPENAI_BASE_URL=self._model.url,
             OPENAI_API_KEY=API_KEY,
+            BATCHES_URL=f"{self.batches.url}/v1",
+            PAPAYYA_BATCH_POLL_SECONDS="5",
             PAPAYYA_WORKLOAD_PAUSE_WINDOW="0",
         )
         self.edit_code()
@@ -71,10 +81,11 @@ class World:
         return self.project.worker("--concurrency", "3")
 
     def submit(self, numbers):
-        """A wave of items, as a run of each agent. That of `support` has a cap."""
-        for agent, remainders in {"pipeline": (0, 1), "fanout": (2,), "support": (3,)}.items():
-            names = [f"{agent}-{n}" for n in numbers if n % 4 in remainders]
-            self.runs[self._submitted(agent, names)] = None
+        """A wave of items, as a run of each agent. Those of `support` and `batched` have caps."""
+        shares = {"pipeline": (0, 1, 4, 5), "fanout": (2,), "batched": (6,), "support": (3, 7)}
+        for agent, remainders in shares.items():
+            if names := [f"{agent}-{n}" for n in numbers if n % 8 in remainders]:
+                self.runs[self._submitted(agent, names)] = None
 
     def _submitted(self, agent, names):
         rows = [{"input": name, "item_id": name, "partition_key": name[-1]} for name in names]
@@ -82,6 +93,8 @@ class World:
         if agent == "support":
             options["budget_cents_cap"] = 100 * cap.usd
             self._cap_of.update(dict.fromkeys(names, cap))
+        if agent == "batched":
+            options |= {"batch": True, "budget_cents_cap": 10_000}
 
         def create():
             with contextlib.suppress(papayya.PapayyaError):
@@ -123,7 +136,7 @@ class World:
                     self.client.runs.resume(cap.run)
 
     def close(self):
-        for server in (self._recorder, self._model):
+        for server in (self._recorder, self._model, self.batches):
             server.shutdown()
             server.server_close()
 
@@ -138,6 +151,8 @@ class World:
         system, user, *_ = (each["content"] for each in request["messages"])
         name = "ask" if "tools" not in request else "answer" if results(request) else "plan"
         about = {"item": user, "step": name, "pid": int(system.split()[0])}
+        if refusal := self._refusal_in_spell(about):
+            return refusal
         self._asked[user, name] += 1
         is_unlucky = self.errors_to_come > 0 or self.chance("error", user, name) < 0.05
         if is_unlucky and self._asked[user, name] <= 2:
@@ -157,9 +172,32 @@ class World:
             "prompt_tokens": len(json.dumps(request["messages"])) // 4,
             "completion_tokens": 100,
         }
+        dollars = sum(PRICE[kind] * tokens for kind, tokens in reply["usage"].items())
+        self.note("charged", item=user, pid=about["pid"], dollars=dollars)
         if name != "ask":
             with self._money:
                 cap = self._cap_of[user]
-                cap.billed_usd += sum(PRICE[kind] * tokens for kind, tokens in reply["usage"].items())
+                cap.billed_usd += dollars
                 self.note("billed", total=cap.billed_usd, cap=cap.usd)
         return reply
+
+    def _refusal_in_spell(self, about):
+        with self._money:
+            if time.monotonic() > self._spell_ends and self.spells_to_come:
+                self._spell, seconds = self.spells_to_come.pop(0)
+                self._spell_ends, self._limits = (
+                    time.monotonic() + seconds,
+                    SilentLimits(window=0.5, requests=120),
+                )
+                self._limits.arrive(0, 0)
+        if time.monotonic() > self._spell_ends:
+            return None
+        if self._spell == "down":
+            self.note("errored", **about, spell="down")
+            return error(503, f"Not now, {API_KEY}.")
+        try:
+            self._limits.arrive(0, 0)
+        except TooSoon as refusal:
+            self.note("errored", **about, spell="limited")
+            return 429, refusal.body, {}
+        return None

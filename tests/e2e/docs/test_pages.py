@@ -16,6 +16,7 @@ from servers import free_port
 from papayya.worker._dev_server.binary import temporal_binary
 
 TESTED_BELOW = ("README", "client", "files", "frameworks", "runs", "server", "streams", "testing", "waiting")
+TESTED_BELOW += ("provider-batches",)
 OTHER_PAGES = [
     page
     for page in PAGES
@@ -123,3 +124,14 @@ def test_the_agent_in_the_docs_passes_its_test_there(project):
     for name, page in (("app.py", "docs/agents.md"), ("test_app.py", "docs/testing.md")):
         (project.folder / name).write_text(blocks(page, "python")[0])
     assert "1 passed" in project.start("-m", "pytest", "-q").finish()
+
+
+def test_the_provider_batches_page(project, billing):
+    save_files("docs/provider-batches.md", project.folder)
+    (project.folder / "rows.csv").write_text("text\nA story.\nAnother story.\n")
+    [command] = blocks("docs/provider-batches.md", "sh")
+
+    assert "completed" in run_command(project, command)
+
+    assert [each["output"] for each in project.jsonl("results.jsonl")] == ["Hello."] * 2
+    assert [turn.in_batch for turn in billing.received] == [True] * 2

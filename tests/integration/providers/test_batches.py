@@ -229,7 +229,7 @@ def test_batches_are_split_to_fit_the_providers_queue(client, billing, id, proto
 @pytest.mark.parametrize("stage", ["create", pytest.param("before create", marks=pytest.mark.soak_only)])
 def test_a_creation_whose_answer_is_lost_sends_no_row_twice(
     client, billing, id, protocol, stage, set_timings
-):  # noqa: F811
+):
     batches, rows, drops = billing.batches, texts(3), [stage]
     set_timings(batch_poll=2)
 

@@ -182,7 +182,7 @@ def test_a_stream_that_breaks_between_steps_fails_no_row(client, billing, id):
 @pytest.mark.parametrize("how", ["in silence", "with keep-alives"])
 def test_a_request_that_hangs_is_timed_out_even_if_its_client_never_would(
     client, provider, billing, id, how, set_timings
-):  # noqa: F811
+):
     set_timings(request=2)
     provider.script = [Events([HANG]), chat("Done.")]
     billing.brain = lambda turn: Say("Done.", gate=threading.Event() if len(billing.received) == 1 else None)
