@@ -33,7 +33,7 @@ def paced(url: str, protocol: str, words: int) -> str:
     if protocol == "messages":
         return (
             client.messages.create(model="claude-haiku-4-5", max_tokens=4000, messages=messages)
-            .content[0]
+            .content[-1]
             .text
         )
     reply = client.chat.completions.create(model="gpt-6-luna", max_completion_tokens=400, messages=messages)
@@ -70,7 +70,7 @@ def measure(name: str, protocol: str, limits, quota: str) -> bool:
         meets &= used >= 0.9 and refused < 0.02
         limits.set(**{quota: bucket.per_minute // 2})
     counts = client.runs.cancel(run)["counts"]
-    print(f"{name}: {counts['completed']:,} rows completed, {counts.get('failed', 0)} failed")
+    print(f"{name}: {counts.get('completed', 0):,} rows completed, {counts.get('failed', 0)} failed")
     return meets and "failed" not in counts
 
 

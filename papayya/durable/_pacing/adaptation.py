@@ -11,10 +11,10 @@ _HIGH_SHARE = 0.2
 _RANDOM_SHARE = 0.08
 """Some providers refuse a few requests at any rate. Below this share, the rate falls only a little."""
 _PERIOD_SECONDS, _PERIOD_REQUESTS = 2, 10
-_FASTEST_RISE = 0.1
+_FASTEST_RISE, _RISE_PAST_STATED = 0.1, 0.01
 _IDLE_SECONDS = 60
-_STEADY_PERIODS = 12
-"""How many periods pass before a rate that comes from a stated limit begins to rise."""
+_NEAR_STATED, _STEADY_PERIODS = 0.93, 30
+"""A rate that is this near a stated limit is probably right, so it rises only after this many periods."""
 _KEPT_SECONDS = 600
 """How long a rate is kept after the last refusal."""
 
@@ -49,21 +49,38 @@ class Adaptation:
         if now - self.refused_at > _KEPT_SECONDS:
             self.accepted_rate, self.refused = None, 0
             return None
-        seconds, steady = now - self.since, -_STEADY_PERIODS if has_limits else 0
+        seconds, before = now - self.since, rate or 0
+        if has_limits and self.accepted_rate:  # More than the limit is accepted only in a burst.
+            self.accepted_rate = min(self.accepted_rate, max(before, 1))
         if rate is None and has_limits and self.refused >= _MIN_REFUSALS:
             # The limit is probably enforced in short windows, so it is enough to space the requests evenly.
-            rate, self.accepted_rate, self.clean_periods, self.cut_at = 1.0, 1.0, steady, now
+            rate, self.accepted_rate, self.cut_at = 1.0, 1.0, now
         elif seconds >= 1 and self.refused >= max(_MIN_REFUSALS, _HIGH_SHARE * self.sent):
-            rate, self.clean_periods, self.cut_at = self._after_many_refusals(rate, seconds / 60), steady, now
+            rate, self.cut_at = self._after_many_refusals(rate, seconds / 60), now
         elif rate is not None and seconds >= 1 and self.sent >= 2 and self._is_far_below_accepted(rate):
             rate = min(2 * rate, self.accepted_rate or 2 * rate)
         elif rate is not None and seconds >= _PERIOD_SECONDS and self.sent >= _PERIOD_REQUESTS:
             rate = self._after_few_refusals(rate, seconds / 60)
-            self.clean_periods = steady if self.refused else self.clean_periods
         elif rate is not None or seconds < _IDLE_SECONDS:
             return rate
+        if self.refused:
+            self.clean_periods = -_STEADY_PERIODS if has_limits and (rate or 0) >= _NEAR_STATED else 0
+        if rate is not None and has_limits and rate >= 1:
+            rate = self._at_or_past_stated(before, rate)
         self._begin_period(now)
         return rate
+
+    def forget_refusals(self, now: float) -> None:
+        """A stated limit has changed, which explains the refusals of the requests that were sent so far."""
+        self.cut_at = now
+        self._begin_period(now)
+
+    def _at_or_past_stated(self, before: float, rate: float) -> float:
+        """A rate stops at the stated limit. Later it creeps past, in case the estimates are too high."""
+        if before >= 1:
+            return min(rate, before * (1 + _RISE_PAST_STATED))
+        self.clean_periods = -_STEADY_PERIODS
+        return 1.0
 
     def _is_far_below_accepted(self, rate: float) -> bool:
         return not self.refused and (self.accepted_rate is None or rate < 0.8 * self.accepted_rate)

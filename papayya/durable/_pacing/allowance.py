@@ -22,6 +22,7 @@ _RESERVE = 0.05
 """The share of each limit that runs leave alone. It serves direct calls, and absorbs errors of estimation."""
 _EVEN_RATE = 0.98
 """Requests that are spaced evenly stay this far below their limit, so that jitter cannot exceed it."""
+_WINDOW_SECONDS = 1
 _FORGET_SECONDS = 3600
 
 
@@ -175,6 +176,10 @@ class Allowance:
             if known is None:
                 self.buckets.pop(ADAPTED, None)  # Its unit has changed.
                 self.adaptation = Adaptation()
+            elif reading.per_minute < known.per_minute and ADAPTED in self.buckets:
+                # The provider's short window is empty, and the claims so far were sized for the old limit.
+                self.adaptation.forget_refusals(self.at)
+                self.buckets[ADAPTED].supplied -= self.buckets[ADAPTED].rate * _WINDOW_SECONDS
             bucket = self.set_limit(quota, reading.per_minute, is_even=reading.has_short_window)
             bucket.read_at = seen.sent_at
             if reading.remaining is None or bucket.is_even:

@@ -1,6 +1,7 @@
 """Runs one library's example from the manual, plain and streamed, in the frameworks' own environment.
 
 The test kills the first process. The second continues both items, which their budgets then park.
+With a third argument, both items go through the provider's batches instead.
 """
 
 import importlib
@@ -11,7 +12,7 @@ import sys
 import papayya
 
 sys.path.insert(0, ".")
-LIBRARY, RUN_ID = sys.argv[1:]
+LIBRARY, RUN_ID, *IS_BATCHED = sys.argv[1:]
 example = importlib.import_module(f"with_{LIBRARY}")
 ROUNDS = 5
 """How many calls an item makes through a library that has no loop of its own."""
@@ -70,14 +71,14 @@ def call(way):
 
 
 def run():
-    return papayya.map(agent, list(WAYS), run_id=RUN_ID, concurrency=2)
+    return papayya.map(agent, list(WAYS), run_id=RUN_ID, concurrency=2, batch=bool(IS_BATCHED))
 
 
 agent = papayya.agent(LIBRARY, budget_usd=0.30)(
     call_async if inspect.iscoroutinefunction(WAYS["streamed"]) else call
 )
 try:
-    run()
+    print(json.dumps(run()))
 except papayya.WorkloadPaused:
     client = papayya.Papayya()
     parked = client.items.list(run_id=RUN_ID)

@@ -14,9 +14,18 @@ from servers import until
 SCENARIO = Path(__file__).with_name("scenario.py")
 CALLS = 5
 DOLLARS_A_CALL = 0.08
+each_library = pytest.mark.parametrize(
+    "library", ["litellm", "langgraph", "pydantic_ai", "openai_agents", "instructor"]
+)
 
 
-@pytest.mark.parametrize("library", ["litellm", "langgraph", "pydantic_ai", "openai_agents", "instructor"])
+def answer(library, turn, tokens):
+    if turn.tools and len(turn.results) < CALLS - 1:
+        return Say(calls=[("find_order", {"order": len(turn.results)})], tokens=tokens)
+    return Say('{"order": 7}' if library == "instructor" else "Order 7.", tokens=tokens)
+
+
+@each_library
 def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budget(project, billing, library):
     save_files("docs/frameworks.md", project.folder)
     asked, killed = collections.Counter(), threading.Event()
@@ -27,10 +36,7 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
         if asked[way] == 3:
             killed.wait(200)
             return Refuse(503)
-        tokens = 16_000 if turn.model.startswith("claude") else 160_000
-        if turn.tools and len(turn.results) < CALLS - 1:
-            return Say(calls=[("find_order", {"order": len(turn.results)})], tokens=tokens)
-        return Say('{"order": 7}' if library == "instructor" else "Order 7.", tokens=tokens)
+        return answer(library, turn, 16_000 if turn.model.startswith("claude") else 160_000)
 
     billing.brain = brain
     with frameworks.start(project, SCENARIO, library, project.id, **billing.env) as first:
@@ -65,6 +71,22 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
             event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events
         ]
         assert scheduled.count("llm") >= CALLS
+
+
+@pytest.mark.soak_only
+@each_library
+def test_unchanged_it_goes_through_batches_plain_and_streamed(project, billing, library):
+    save_files("docs/frameworks.md", project.folder)
+    billing.brain = lambda turn: answer(library, turn, 100)
+    with frameworks.start(project, SCENARIO, library, project.id, "batch", **billing.env) as process:
+        printed, errors = process.communicate()
+
+    assert process.returncode == 0, errors
+    assert json.loads(printed.splitlines()[-1]) == ["Order 7."] * 2
+    assert len(billing.received) == 2 * CALLS and all(turn.in_batch for turn in billing.received)
+    items = project.client.items.list()
+    assert [(item["outcome"], item["cost_priced"]) for item in items] == [("ok", True)] * 2
+    assert sum(item["cost_usd"] for item in items) == pytest.approx(billing.bill, abs=1e-8)
 
 
 def test_beside_opentelemetry_and_through_httpx_gemini_and_instructor(make_project, billing):

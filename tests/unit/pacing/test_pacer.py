@@ -118,6 +118,21 @@ def test_a_fleet_uses_a_stated_limit_with_few_refusals_even_when_it_halves(case)
         assert used >= 0.9 and refused < 0.02
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak_only) for n in range(1, 10))])
+def test_a_limit_that_is_enforced_each_second_is_still_used_in_the_minute_after_it_halves(seed):
+    async def scenario():
+        fleet = Fleet(limits := OpenAILimits(now, requests=5000, tokens=240_000, window=1))
+        fleet.chance.seed(seed)
+        fleet.start()
+        await asyncio.sleep(65)
+        limits.set(tokens=120_000)
+        await asyncio.sleep(65)
+        return fleet.used("tokens", 70, 130), limits.refused_share(70)
+
+    used, refused = simulate(scenario())
+    assert used >= 0.9 and refused < 0.02
+
+
 @pytest.mark.parametrize("kind", [SilentLimits, Mute])
 @pytest.mark.parametrize(("per_minute", "window"), [(60, None), (600, None), (600, 1)])
 def test_with_no_headers_the_rate_follows_the_refusals_down_and_up(kind, per_minute, window):
