@@ -209,6 +209,7 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
     project.cli("run", "app.py", "21")
     with sqlite3.connect(project.folder / ".papayya" / "papayya.db") as db:
         for table in [
+            *("batch_bodies", "batch_requests", "batches", "batch_destinations", "delays", "endpoints"),
             *("waits", "events", "maps", "stream_events", "notifications", "unsaved_turns"),
             "vectors",
             "documents",
@@ -245,6 +246,9 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             ALTER TABLE papayya_runs DROP COLUMN refused_nanos;
             ALTER TABLE papayya_runs DROP COLUMN inexact_reason;
             ALTER TABLE papayya_runs DROP COLUMN exceeds_ceilings;
+            ALTER TABLE papayya_runs DROP COLUMN batch;
+            ALTER TABLE papayya_runs DROP COLUMN batch_since;
+            ALTER TABLE papayya_runs DROP COLUMN batch_seconds;
             UPDATE papayya_version SET version_num = '0001';
         """)
 

@@ -263,8 +263,9 @@ def test_a_runs_page_agrees_with_status(project, provider, page):
     page.goto(f"{url}/run?id={project.id}")
     expect(page.locator(".tiles .card").first).to_have_text(re.compile(r"Ran\s*3\s*of 30 items"))
     notes = page.locator("#facts p").all_inner_texts()
-    assert "1 call that may have been billed" in notes[0] and "Now ok: 1." in notes[2]
-    assert "sets no limit on its reply" in notes[1]
+    assert re.fullmatch(r"Forecast: about \$0.00\d+ in all.", notes[0])
+    assert "1 call that may have been billed" in notes[1] and "Now ok: 1." in notes[3]
+    assert "sets no limit on its reply" in notes[2]
     assert all(note in status for note in notes)
     counts = {f"{count} {name}" for name, count in re.findall(r"\n +([a-z ]+?) +([1-9]\d*)\b", status)}
     assert {text.partition(",")[0] for text in page.locator("#facts .keys span").all_inner_texts()} == counts

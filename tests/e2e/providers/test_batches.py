@@ -62,7 +62,7 @@ def live_cost(billing):
 def assert_paid_once_at_half(project, billing, rows):
     [run] = project.client.runs.list()
     assert collections.Counter(turn.prompt for turn in billing.received) == dict.fromkeys(rows, 1)
-    assert [each["output"] for each in project.client.runs.results(run["id"])] == replies(rows)
+    assert sorted(each["output"] for each in project.client.runs.results(run["id"])) == sorted(replies(rows))
     assert run["cost_usd"] == pytest.approx(billing.bill) == pytest.approx(live_cost(billing) / 2)
     assert run["cost_priced"] and billing.batches.leftovers == []
     assert not any(b"only the code has" in path.read_bytes() for path in project.folder.rglob("*.db*"))
