@@ -5,6 +5,10 @@ from servers import FULL_SIZE
 
 sqlite_client = pytest.mark.parametrize("client", ["sqlite"], indirect=True)
 """For a test that uses `client`, and whose SQL other tests run on Postgres."""
+postgres_client = pytest.mark.parametrize(
+    "client", ["postgres", pytest.param("sqlite", marks=pytest.mark.soak_only)], indirect=True
+)
+"""For a slow test that uses `client`, and whose neighbours run on SQLite."""
 
 
 def on_one_database(name):

@@ -4,6 +4,7 @@ import json
 import sqlite3
 
 import pytest
+from databases import postgres_project
 from provider import calls, echo, play
 from servers import until
 
@@ -80,6 +81,7 @@ def test_a_tool_that_was_removed_is_a_clear_error_and_can_be_put_back(project, m
     assert project.python() == "completed paid 2\n" and len(model.requests) == 2
 
 
+@postgres_project
 def test_each_decision_reaches_its_own_call(each_project, model):
     project, items = each_project, each_project.client.items
     gated = [("pay", {"amount": amount}, id) for id, amount in (("a", 2), ("b", 4), ("c", 6))]

@@ -78,6 +78,7 @@ def test_doctor_does_not_take_a_users_tool_for_a_search(project, model):
     assert "problem" not in project.cli("doctor", "app.py").stdout
 
 
+@postgres_project
 def test_prune_deletes_only_what_is_finished_and_old(each_project, model):
     project, client = each_project, each_project.client
     model.respond = lambda request: REFUNDING(request) if "Refund" in str(request["messages"]) else chat()

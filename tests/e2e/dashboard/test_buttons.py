@@ -7,6 +7,7 @@ import shlex
 import batch_app
 import pytest
 from batch_app import rows
+from databases import postgres_project
 from pages import card, dashboard, notice, press
 from playwright.sync_api import expect
 from provider import calls, chat, echo, error, play
@@ -150,6 +151,7 @@ def test_no_button_moves_under_the_pointer(project, model, ask, page):
     assert project.effects == ["paid 14", "paid 21", "paid 2"]
 
 
+@postgres_project
 def test_a_bulk_action_applies_to_the_items_that_were_shown(each_project, page):
     project, client = each_project, each_project.client
     project.write("""
@@ -185,6 +187,7 @@ def test_a_bulk_action_applies_to_the_items_that_were_shown(each_project, page):
     assert "3 were shown, and there are 2 now. Nothing was done." in press(page, "Dismiss", "OSError")
 
 
+@postgres_project
 def test_the_inbox_and_triage_show_work_that_cannot_move(each_project, page):
     project, client = each_project, each_project.client
     project.write("""

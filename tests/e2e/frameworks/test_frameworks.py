@@ -14,9 +14,10 @@ from servers import until
 SCENARIO = Path(__file__).with_name("scenario.py")
 CALLS = 5
 DOLLARS_A_CALL = 0.08
-each_library = pytest.mark.parametrize(
-    "library", ["litellm", "langgraph", "pydantic_ai", "openai_agents", "instructor"]
-)
+OTHERS = [
+    pytest.param(name, marks=pytest.mark.soak_only) for name in ("langgraph", "openai_agents", "instructor")
+]
+each_library = pytest.mark.parametrize("library", ["litellm", "pydantic_ai", *OTHERS])
 
 
 def answer(library, turn, tokens):

@@ -102,6 +102,7 @@ def test_a_retry_points_to_a_run_that_is_going_or_was_replayed(served, api, serv
     )
 
 
+@postgres_project
 def test_each_server_resumes_the_others_paused_run(each_project, model):
     model.respond = REFUNDING
     each_project.settings.update(PAPAYYA_HEARTBEAT_SECONDS="3", PAPAYYA_PICKUP_SECONDS="2")

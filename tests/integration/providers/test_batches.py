@@ -11,7 +11,7 @@ import openai
 import pytest
 from billing_batches import Batch, Drop
 from billing_provider import Refuse, Say
-from databases import sqlite_client
+from databases import postgres_client, sqlite_client
 from model_clients import WAYS, ask, ask_async, user
 from provider import chat
 from runs import record_of, replies, run_map, start_map, texts, until_reason
@@ -41,6 +41,7 @@ def assert_settled(billing, id):
     assert (run["reserved_calls"], run["uncertain_calls"], billing.batches.leftovers) == (0, 0, [])
 
 
+@postgres_client
 def test_every_protocol_and_way_of_asking_gets_its_own_reply_at_half_the_price(client, billing, id):
     def embed(text):
         return (
@@ -150,7 +151,7 @@ def test_a_waiting_item_has_no_host_and_what_expires_goes_out_again(client, bill
 
 
 @sqlite_client
-@BOTH
+@ONE_IN_CI
 def test_cancelling_cancels_the_batch_and_keeps_what_was_finished(client, billing, id, protocol):
     effects, batches = [], billing.batches
 
@@ -197,6 +198,7 @@ def test_at_the_deadline_what_is_left_goes_live(client, billing, id, protocol):
 @pytest.mark.parametrize(
     "limit", [{"max_completion_tokens": 100}, pytest.param({}, marks=pytest.mark.soak_only)]
 )
+@postgres_client
 def test_the_cap_holds_and_can_be_raised(client, billing, id, limit):
     rows, cap = texts(12), 0.011  # A row costs about $0.0016, and may cost $0.0043.
 
@@ -210,8 +212,9 @@ def test_the_cap_holds_and_can_be_raised(client, billing, id, limit):
     assert_settled(billing, id)
 
 
+@pytest.mark.soak_only
 @sqlite_client
-@ONE_IN_CI
+@BOTH
 def test_batches_are_split_to_fit_the_providers_queue(client, billing, id, protocol):
     rows = texts(7)
     billing.batches.queue_limit = 4
@@ -344,6 +347,7 @@ def test_the_children_of_all_rows_share_one_batch(client, billing, id):
     assert_settled(billing, id)
 
 
+@pytest.mark.soak_only
 @sqlite_client
 def test_an_evaluation_sends_its_agent_and_its_judge_through_batches(client, billing, id):
     class Greeter(Agent):

@@ -57,7 +57,7 @@ def slow(*values):
     [
         ("postgres", "between steps", 500, 5),
         ("sqlite", "in a step", 503, 5),
-        ("sqlite", "agent", 500, 1),
+        slow("sqlite", "agent", 500, 1),
         slow("sqlite", "between steps", 529, 1),
         slow("sqlite", "between steps", 500, 1),
         slow("sqlite", "in a step", 500, 1),
@@ -79,6 +79,7 @@ def test_a_run_waits_out_an_outage_and_only_its_bad_row_fails(client, billing, i
     assert outage.failed < 20 + 10 * concurrency
 
 
+@pytest.mark.soak_only
 @sqlite_client
 def test_bad_rows_side_by_side_are_not_taken_for_an_outage_for_good(client, billing, id, monkeypatch):
     monkeypatch.setenv("PAPAYYA_WORKLOAD_PAUSE_WINDOW", "0")
@@ -151,6 +152,7 @@ def test_a_fallback_that_the_step_has_of_its_own_is_not_kept_waiting(client, bil
     assert run_map(either, texts(6), id) == ["Backup."] * 6
 
 
+@pytest.mark.soak_only
 @sqlite_client
 def test_an_outage_of_a_library_that_papayya_cannot_see_is_waited_out_too(client, id):
     is_over = threading.Event()

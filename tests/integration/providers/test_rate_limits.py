@@ -6,7 +6,7 @@ import time
 import openai
 import pytest
 from billing_provider import Say
-from databases import sqlite_client
+from databases import postgres_client, sqlite_client
 from limits import AnthropicLimits, OpenAILimits, SilentLimits, TooSoon, gemini_refusal
 from model_clients import ask, user
 from runs import record_of, replies, run_map, start_map, texts, until_reason
@@ -57,6 +57,7 @@ def test_a_run_at_its_limit_fails_no_row_and_uses_no_retry(client, billing, id, 
     assert {(step["retry_count"], len(step["requests"])) for step in steps} == {(0, 1)}
 
 
+@postgres_client
 def test_a_limit_that_the_program_sets_is_kept_and_shown(client, billing, id):
     papayya.set_rate_limit("openai:gpt-5.5", requests_per_minute=120)
     billing.limits, rows = SilentLimits(requests=10**6), texts(12)

@@ -134,7 +134,10 @@ def test_a_limit_that_is_enforced_each_second_is_still_used_in_the_minute_after_
 
 
 @pytest.mark.parametrize("kind", [SilentLimits, Mute])
-@pytest.mark.parametrize(("per_minute", "window"), [(60, None), (600, None), (600, 1)])
+@pytest.mark.parametrize(
+    ("per_minute", "window"),
+    [(60, None), *(pytest.param(600, window, marks=pytest.mark.soak_only) for window in (None, 1))],
+)
 def test_with_no_headers_the_rate_follows_the_refusals_down_and_up(kind, per_minute, window):
     async def scenario():
         fleet = Fleet(limits := kind(now, window, requests=per_minute)).start()
