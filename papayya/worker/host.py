@@ -40,7 +40,8 @@ from papayya.workflows.notification_workflow import NotificationWorkflow
 from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
 from papayya.workflows.signal_menu import MenuInterceptor
 
-_CACHED_WORKFLOWS = 5000
+_CACHED_WORKFLOWS = 1000
+"""Parked workflows stay cached, at about 80 kB each. One that has been evicted is replayed when it wakes."""
 _MANY_POLLERS = PollerBehaviorSimpleMaximum(32)
 """A task that finds no poll waiting is written to the server's database and read back, which is slow."""
 

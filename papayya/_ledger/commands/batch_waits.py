@@ -95,12 +95,8 @@ def announce(db: sa.Connection, run_id: str, limit: int) -> News:
     for request in page:
         if (row := rows[request.item]).status not in OPEN:
             continue
-        is_spared = (
-            row.host_id or item_rows.exist(db, (items.c.id == row.id) & batch_rows.MAY_HAVE_REPLY)
-            if run.cancelled
-            else True
-        )
-        if not is_spared:
+        may_have_reply = (items.c.id == row.id) & batch_rows.MAY_HAVE_REPLY
+        if run.cancelled and row.host_id is None and not item_rows.exist(db, may_have_reply):
             rows[row.id], signal = decisions.apply_from_client(
                 db, row.id, decisions.Decision("cancel", decisions.RUN_CANCELLED)
             )

@@ -40,11 +40,10 @@ class AnthropicBatches(BatchApi):
 
         def create() -> str:
             with file:
-                return str(
-                    self._request("POST", _PATH, content=file, headers={"content-type": "application/json"})[
-                        "id"
-                    ]
+                batch = self._request(
+                    "POST", _PATH, content=file, headers={"content-type": "application/json"}
                 )
+            return str(batch["id"])
 
         return create
 

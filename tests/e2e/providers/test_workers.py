@@ -1,5 +1,6 @@
 """Runs on workers that meet a provider's daily limit, or its outage."""
 
+import functools
 import time
 
 import pytest
@@ -27,10 +28,10 @@ def submit(project, rows):
 
 @pytest.mark.soak
 def test_a_daily_limit_parks_the_run_until_it_resets(project, billing):
-    reset = time.time() + (100 if FULL_SIZE else 7200)
+    reset = functools.cache(lambda: time.time() + (110 if FULL_SIZE else 7200))
 
     def brain(turn):
-        left = reset - time.time()
+        left = reset() - time.time()
         message = (
             f"Rate limit reached on requests per day (RPD): Limit 2, Used 2. Please try again in {left:.0f}s."
         )
