@@ -15,6 +15,7 @@ from papayya._util.display_text import dollars, duration
 _RECENT_ITEMS = 200
 _RECENT_SECONDS = 300
 _LONGEST_GAP_SECONDS = 60
+_PACED_ITEMS, _PACED_SECONDS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Forecast:
         return ", ".join(parts)
 
 
-def items_per_minute(db: sa.Connection, run_id: str) -> float | None:
+def items_per_minute(db: sa.Connection, run_id: str, *, is_held_back: bool) -> float | None:
     """The rate at which the run's latest items finished. It falls while none does."""
     now = hosts.now(db)
     recent = items.c.status.in_(RAN_TO_END), items.c.updated_at > timestamp(now - _RECENT_SECONDS)
@@ -46,6 +47,13 @@ def items_per_minute(db: sa.Connection, run_id: str) -> float | None:
         datetime.fromisoformat(each).timestamp()
         for each in db.scalars(query.order_by(items.c.updated_at.desc()).limit(_RECENT_ITEMS))
     ]
+    return rate_of(times, now, is_held_back=is_held_back)
+
+
+def rate_of(times: list[float], now: float, *, is_held_back: bool) -> float | None:
+    """The rate per minute of these times, of which the latest is first."""
+    if is_held_back:  # A run starts with a burst of up to a minute's allowance, which it cannot keep up.
+        times = times[: max(_PACED_ITEMS, sum(now - each < _PACED_SECONDS for each in times))]
     if len(times) < 2 or now - times[0] > max(_LONGEST_GAP_SECONDS, times[0] - times[-1]):
         return None
     return 60 * (len(times) - 1) / max(now - times[-1], 1)

@@ -239,7 +239,7 @@ def summarise(db: sa.Connection, run: run_rows.RunRow) -> RunSummary:
         delay, in_batches = endpoint_rows.delay_of(db, run.id), batch_progress.describe(db, run)
         provider_reason = delay.reason if delay else in_batches
         if status == RunStatus.RUNNING and not in_batches:  # A batch's items all finish together.
-            rate = forecast.items_per_minute(db, run.id)
+            rate = forecast.items_per_minute(db, run.id, is_held_back=delay is not None)
     return RunSummary(
         provider_reason=provider_reason,
         items_per_minute=rate,
