@@ -6,6 +6,7 @@ import re
 import httpx2
 from batch_app import rows, serve
 from commands import cli, refusal
+from databases import postgres_project
 from provider import calls, chat
 from servers import free_port, until
 from support_agent import REFUNDING, SUPPORT
