@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import psutil
+from databases import postgres_project
 from provider import BREAK, HANG, Events, chat, chunk, error
 from servers import until
 from support_agent import KEY, REFUNDING, SUPPORT, Api, decided
