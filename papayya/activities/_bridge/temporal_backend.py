@@ -96,8 +96,9 @@ class TemporalBackend:
     def reserve_budget(self, hold: Hold) -> Future[FenceViolation | bool]:
         def gave_up() -> bool:
             ending = self.attempt.ending
-            is_stopped = ending is not None and (ending.from_outside or ending.status == ItemStatus.CANCELLED)
-            return self.reports.closing or (is_stopped and self._budget.is_capped)
+            if self.reports.closing or ending is None:
+                return self.reports.closing
+            return ending.status == ItemStatus.CANCELLED or (ending.from_outside and self._budget.is_capped)
 
         async def reserve() -> FenceViolation | bool:
             return await self._budget.reserve(hold, gave_up) or not gave_up()

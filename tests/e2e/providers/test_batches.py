@@ -35,7 +35,8 @@ APPS = {
     "anthropic": APP.format(
         sdk="anthropic",
         client="Anthropic",
-        call='client.messages.create(model="claude-haiku-4-5", max_tokens=200, messages=messages).content[1].text',
+        call='client.messages.create(model="claude-haiku-4-5", max_tokens=200, messages=messages)'
+        ".content[1].text",
     ),
 }
 STAGES = {

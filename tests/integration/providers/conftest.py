@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+from short_timeouts import set_timings  # noqa: F401
 
 from papayya import _runtime
 

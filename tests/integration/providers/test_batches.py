@@ -16,7 +16,6 @@ from model_clients import WAYS, ask, ask_async, user
 from provider import chat
 from runs import record_of, replies, run_map, start_map, texts, until_reason
 from servers import until
-from short_timeouts import set_timings  # noqa: F401
 
 import papayya
 from papayya import Agent, ModelSettings, tool
@@ -136,9 +135,9 @@ def test_a_waiting_item_has_no_host_and_what_expires_goes_out_again(client, bill
     running = start_map(asking(protocol), rows, id, batch=True, concurrency=1)
     run = until_reason(id, "waiting for a batch at the provider: 6 requests")
     assert (run["status"], run["batch"]) == ("running", True)
-    assert {item["reason"] for item in client.items.list(run_id=id)} == {
-        f"waiting for a batch of {'gpt-5.5' if protocol == 'chat' else 'claude-haiku-4-5'} at {billing.url[7:]}"
-    }
+    model = "gpt-5.5" if protocol == "chat" else "claude-haiku-4-5"
+    reasons = {item["reason"] for item in client.items.list(run_id=id)}
+    assert reasons == {f"waiting for a batch of {model} at {billing.url[7:]}"}
 
     [first] = until(lambda: batches.open)
     batches.work(first, 4)

@@ -13,7 +13,6 @@ from model_clients import ask, user
 from provider import HANG, Events, chat
 from runs import record_of, replies, run_map, start_map, texts, until_reason
 from servers import until
-from short_timeouts import set_timings  # noqa: F401
 
 import papayya
 from papayya import Agent, ModelSettings
@@ -112,7 +111,7 @@ def test_retries_that_are_set_keep_their_meaning_and_a_direct_call_gives_up(clie
 
 
 @sqlite_client
-def test_after_a_long_outage_the_run_pauses_and_another_pass_goes_on(client, billing, id, set_timings):  # noqa: F811
+def test_after_a_long_outage_the_run_pauses_and_another_pass_goes_on(client, billing, id, set_timings):
     set_timings(outage=2)
     rows, outage = texts(6), Outage(billing, Refuse(503))
 

@@ -11,11 +11,12 @@ from limits import AnthropicLimits, OpenAILimits, SilentLimits, TooSoon, gemini_
 from model_clients import ask, user
 from runs import record_of, replies, run_map, start_map, texts, until_reason
 from servers import until
-from short_timeouts import set_timings  # noqa: F401
 
 import papayya
 from papayya import Agent
+from papayya._ledger.rows import run_rows
 from papayya.client.operator_client import OperatorClient
+from papayya.worker.connections import Connections
 
 
 def drained(limits):
@@ -150,7 +151,7 @@ def test_a_request_that_can_never_fit_fails_alone_and_says_why(client, billing, 
 
 
 @sqlite_client
-def test_a_limit_that_never_clears_pauses_the_run_in_the_end(client, billing, id, set_timings):  # noqa: F811
+def test_a_limit_that_never_clears_pauses_the_run_in_the_end(client, billing, id, set_timings):
     set_timings(outage=1)
     times = refusing(billing, 10**6, TooSoon({}, {}))
 
@@ -180,3 +181,17 @@ def test_a_limit_holds_without_temporal(billing, id):
 
     assert run_map(row, texts(8), id, store=papayya.durable.MemoryStore()) == replies(texts(8))
     assert billing.limits.accepted[-1] - billing.limits.accepted[0] >= 0.8
+
+
+@sqlite_client
+def test_a_request_that_learns_of_its_runs_cancellation_first_ends_its_item(client, billing, id):
+    @papayya.step
+    def twice(text):
+        ask(text)
+        # Cancelling a run marks the run, and only then each of its items.
+        connections = Connections.current()
+        connections.run(connections.workflows()).ledger.write(run_rows.update, id, cancelled=True).result()
+        return ask(text)
+
+    assert "cancelled" in str(start_map(twice, ["a"], id).exception(60))
+    assert len(billing.received) == 1 and record_of(id)["counts"] == {"cancelled": 1}
