@@ -1,8 +1,8 @@
 """A model provider that is as strict as the real ones, and keeps its own bill.
 
-It serves chat completions, Responses, Messages and embeddings, live and in batches. A test gives it a `brain`,
-which is shown each request in one form and says what the model does. The prices are written out here, and
-owe nothing to the price list.
+It serves chat completions, Responses, Messages and embeddings, live and in batches. A test gives it a
+`brain`, which is shown each request in one form and says what the model does. The prices are written out
+here, and owe nothing to the price list.
 """
 
 import hashlib

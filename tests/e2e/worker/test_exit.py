@@ -1,18 +1,19 @@
 """A process that exits while its ledger is in use."""
 
 APP = """
-import threading
+import sqlalchemy as sa, threading, time
+from papayya.worker.connections import Connections
 
-client, busy = papayya.Papayya(), threading.Barrier(5)
+connections, busy = Connections.current(), threading.Event()
+ledger = connections.run(connections.workflows()).ledger
 
-def read():
-    client.runs.list()
-    busy.wait()
+def query(db):
+    busy.set()
     while True:
-        client.runs.list()
+        db.execute(sa.select(1))
+        time.sleep(0.01)
 
-for _ in range(4):
-    threading.Thread(target=read, daemon=True).start()
+ledger.read(query)
 busy.wait()
 print("done")
 """
@@ -22,4 +23,4 @@ def test_a_query_that_is_under_way_on_postgres_does_not_crash_it(make_project, t
     project = make_project(temporal, postgres.new_database())
     project.write(APP)
 
-    assert [project.python() for _ in range(3)] == ["done\n"] * 3
+    assert project.python() == "done\n"

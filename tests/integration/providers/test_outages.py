@@ -19,7 +19,7 @@ from papayya import Agent, ModelSettings
 
 
 class Outage:
-    """The provider fails every request from its `after`th on, until `end`. The row `bad` always gets a 500."""
+    """Every request from the `after`th on fails, until `end`. The row `bad` always gets a 500."""
 
     def __init__(self, billing, error, after=0):
         self.is_over, self.failed = False, 0

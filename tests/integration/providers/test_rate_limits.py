@@ -156,7 +156,7 @@ def test_a_limit_that_never_clears_pauses_the_run_in_the_end(client, billing, id
     times = refusing(billing, 10**6, TooSoon({}, {}))
 
     with pytest.raises(
-        papayya.WorkloadPaused, match="outage: gpt-5.5 at .* has answered a request with 429 for 1 s"
+        papayya.WorkloadPaused, match=r"outage: gpt-5.5 at .* has answered a request with 429 for 1 s"
     ):
         run_map(ask, texts(2), id)
 
@@ -193,5 +193,7 @@ def test_a_request_that_learns_of_its_runs_cancellation_first_ends_its_item(clie
         connections.run(connections.workflows()).ledger.write(run_rows.update, id, cancelled=True).result()
         return ask(text)
 
-    assert "cancelled" in str(start_map(twice, ["a"], id).exception(60))
+    [error] = start_map(twice, ["a"], id).result(60)
+
+    assert "cancelled" in str(error)
     assert len(billing.received) == 1 and record_of(id)["counts"] == {"cancelled": 1}
