@@ -2,6 +2,10 @@
 
 Time is cut into periods. After a period with many refusals, the rate falls to what was accepted in it.
 After a period with none it rises, at first slowly and then faster.
+
+The provider may only have been overloaded for a while. So from time to time there is a trial, in which the
+rate doubles until requests are refused, but never past a stated limit. Trials get rarer for as long as they
+find the same limit.
 """
 
 from dataclasses import dataclass
@@ -15,6 +19,7 @@ _FASTEST_RISE, _RISE_PAST_STATED = 0.1, 0.01
 _IDLE_SECONDS = 60
 _NEAR_STATED, _STEADY_PERIODS = 0.93, 30
 """A rate that is this near a stated limit is probably right, so it rises only after this many periods."""
+_FIRST_TRIAL_SECONDS, _RAREST_TRIAL_SECONDS = 20, 180
 _KEPT_SECONDS = 600
 """How long a rate is kept after the last refusal."""
 
@@ -37,6 +42,14 @@ class Adaptation:
     refused_at: float = 0
     cut_at: float = 0
 
+    is_on_trial: bool = False
+    tried_from: float = 0
+    """The rate at which the latest trial began."""
+    trial_gap: float = 0
+    """The seconds from one trial to the next."""
+    trial_at: float = 0
+    """When the next trial is due."""
+
     def count(self, sent: list[float], refused: list[float], now: float) -> None:
         if not self.refused and (not self.sent or now - self.since > _IDLE_SECONDS):
             self._begin_period(now)
@@ -47,8 +60,14 @@ class Adaptation:
     def next_rate(self, rate: float | None, now: float, *, has_limits: bool) -> float | None:
         """The rate to keep to from now on, or `None` for no limit."""
         if now - self.refused_at > _KEPT_SECONDS:
-            self.accepted_rate, self.refused = None, 0
+            self.accepted_rate, self.refused, self.is_on_trial, self.trial_gap = None, 0, False, 0
             return None
+        if rate is not None and self.is_on_trial:
+            return self._in_trial(rate, now, has_limits=has_limits)
+        if rate is not None and not (has_limits and 2 * rate > 1) and self._is_trial_due(rate, now):
+            self.is_on_trial, self.tried_from, self.cut_at = True, rate, now
+            self._begin_period(now)
+            return 2 * rate
         seconds, before = now - self.since, rate or 0
         if has_limits and self.accepted_rate:  # More than the limit is accepted only in a burst.
             self.accepted_rate = min(self.accepted_rate, max(before, 1))
@@ -70,6 +89,10 @@ class Adaptation:
         self._begin_period(now)
         return rate
 
+    def rate_after_a_pause(self, rate: float, now: float) -> float:
+        """A provider that counts by the minute takes a trial's requests, and then asks for a long pause."""
+        return self._end_trial(self.tried_from, now) if self.is_on_trial else rate
+
     def forget_refusals(self, now: float) -> None:
         """A stated limit has changed, which explains the refusals of the requests that were sent so far."""
         self.cut_at = now
@@ -82,6 +105,37 @@ class Adaptation:
         self.clean_periods = -_STEADY_PERIODS
         return 1.0
 
+    def _is_trial_due(self, rate: float, now: float) -> bool:
+        if not self.trial_gap or rate < self.tried_from / 2:  # This limit is a new one.
+            self.tried_from, self.trial_gap = rate, _FIRST_TRIAL_SECONDS
+            self.trial_at = now + self.trial_gap
+        return now >= self.trial_at
+
+    def _in_trial(self, rate: float, now: float, *, has_limits: bool) -> float:
+        seconds = now - self.since
+        if self.refused >= max(2, _HIGH_SHARE * self.sent):
+            # The last rate that passed may only have used up what the provider had saved.
+            return self._end_trial(max(rate / 4, self.tried_from), now)
+        needed = 6 if self.refused else 3 if seconds < 5 else 1  # One refusal may be chance.
+        if seconds < 1 or self.sent < needed:
+            return rate
+        if has_limits and rate >= 1:
+            return self._end_trial(1.0, now)
+        rate = max(rate, min(2 * rate, 4 * self.sent_weight * 60 / seconds))
+        self._begin_period(now)
+        return min(rate, 1.0) if has_limits else rate
+
+    def _end_trial(self, rate: float, now: float) -> float:
+        refuses_all = self.refused and self.tried_from < 1.5 * self._slowest_rate()  # That shows no limit.
+        if rate >= 4 * self.tried_from:
+            self.trial_gap = _FIRST_TRIAL_SECONDS
+        elif not refuses_all:
+            self.trial_gap = min(3 * self.trial_gap, _RAREST_TRIAL_SECONDS)
+        self.is_on_trial, self.trial_at, self.cut_at = False, now + self.trial_gap, now
+        self.accepted_rate, self.clean_periods = rate, 0
+        self._begin_period(now)
+        return rate
+
     def _is_far_below_accepted(self, rate: float) -> bool:
         return not self.refused and (self.accepted_rate is None or rate < 0.8 * self.accepted_rate)
 
@@ -89,9 +143,12 @@ class Adaptation:
         accepted = max(self.sent_weight - self.refused_weight, 0) / minutes
         if self.sent - self.refused >= _MIN_REFUSALS:
             self.accepted_rate = accepted
-        slowest = 2 * self.refused_weight / self.refused  # Two requests a minute.
         before = rate or max(self.sent_weight, self.refused_weight) / minutes
-        return max(min(accepted, 0.95 * before), before / 4, slowest)
+        return max(min(accepted, 0.95 * before), before / 4, self._slowest_rate())
+
+    def _slowest_rate(self) -> float:
+        """Four requests a minute, like those that were refused."""
+        return 4 * self.refused_weight / self.refused
 
     def _after_few_refusals(self, rate: float, minutes: float) -> float:
         self.refused_share += 0.2 * (self.refused / self.sent - self.refused_share)

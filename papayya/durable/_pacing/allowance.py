@@ -23,6 +23,7 @@ _RESERVE = 0.05
 _EVEN_RATE = 0.98
 """Requests that are spaced evenly stay this far below their limit, so that jitter cannot exceed it."""
 _WINDOW_SECONDS = 1
+_LONG_PAUSE_SECONDS = 1.5
 _FORGET_SECONDS = 3600
 
 
@@ -193,6 +194,9 @@ class Allowance:
     def block(self, until: float, daily_reset: float | None) -> None:
         if until > self.blocked_until:
             self.blocked_until, self.daily_reset = until, daily_reset
+        if until - self.at > _LONG_PAUSE_SECONDS and (bucket := self.buckets.get(ADAPTED)):
+            rate = self.adaptation.rate_after_a_pause(bucket.per_minute, until)
+            self.set_limit(ADAPTED, rate, is_even=True)
 
     def adapt(self, sent: list[Demand], refused: list[tuple[float, Demand]]) -> None:
         """Count the requests that runs have sent, and those that were refused under no stated limit.

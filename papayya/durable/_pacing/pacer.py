@@ -165,12 +165,12 @@ class Pacer:
         """Empty one queue. Each round claims a block for its front, and grants that once it is due."""
         while block := self._next_block(is_direct=is_direct):
             amounts = _total(block)
-            claim = await self._change(functools.partial(_claim, amounts, block[0]))
+            claim = await self._change(functools.partial(_claim, amounts, block))
             if claim is not None and await self._wait_until_due(claim, block):
                 self._grant_block(block, claim)
                 if len(self._queues[is_direct]) > len(block) and self._is_short(amounts):
                     await asyncio.sleep(_GATHERING_SECONDS)
-            elif claim is not None and all(each.is_withdrawn for each in block):
+            elif claim is not None:
                 with self._lock:
                     self._report.unused.append(amounts)
                     self._report_soon()
@@ -264,11 +264,14 @@ def _total(permits: Iterable[Permit]) -> Demand:
     return total
 
 
-def _claim(amounts: Demand, first: Permit, allowance: Allowance) -> Claim | None:
+def _claim(amounts: Demand, block: list[Permit], allowance: Allowance) -> Claim | None:
+    """Returns `None` during a pause, or if the block was put together for a much higher rate."""
+    first = block[0]
     for quota, per_minute in first.own_limits.items():
         allowance.set_limit(quota, per_minute, is_even=True)
     is_blocked = _is_blocked(first, allowance.blocked_until - allowance.at)
-    return None if is_blocked else allowance.take(amounts, is_direct=first.is_direct)
+    is_too_large = len(block) > 1 and allowance.seconds_for(amounts) > 4 * BLOCK_SECONDS
+    return None if is_blocked or is_too_large else allowance.take(amounts, is_direct=first.is_direct)
 
 
 def _is_blocked(permit: Permit, blocked_seconds: float) -> bool:

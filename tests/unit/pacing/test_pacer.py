@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 
 import pytest
@@ -89,6 +90,18 @@ class Mute(SilentLimits):
     says_when = False
 
 
+class ByTheClock(SilentLimits):
+    """It counts each minute of the clock, and asks to wait for the next."""
+
+    def arrive(self, tokens_in, limit):
+        if self.buckets["requests"].used_between(now() // 60 * 60, math.inf) >= 15:
+            self.refused.append(now())
+            raise self.refusal("requests", 1, 60 - now() % 60)
+        self.accepted.append(now())
+        self.buckets["requests"].take(1)
+        return {}
+
+
 CASES = {
     "openai": (OpenAILimits, "tokens", {"requests": 5000, "tokens": 200_000}),
     "openai, low tier": (OpenAILimits, "tokens", {"requests": 500, "tokens": 30_000}),
@@ -158,6 +171,32 @@ def test_random_refusals_do_not_slow_a_run_to_a_crawl():
         return len(fleet.limits.accepted)
 
     assert simulate(scenario(0.05)) > 0.8 * simulate(scenario(0))
+
+
+@pytest.mark.parametrize("kind", [Mute, OpenAILimits])
+@pytest.mark.parametrize(("spell", "seconds"), [("refuses half", 20), ("refuses all", 120), ("is slow", 300)])
+def test_a_run_regains_its_speed_after_a_spell_of_refusals(kind, spell, seconds):
+    async def scenario():
+        fleet = Fleet(limits := kind(now, requests=5000), refusing=0.04).start(3)
+        await asyncio.sleep(30)
+        fleet.refusing = {"refuses half": 0.5, "refuses all": 1}.get(spell, 0.04)
+        fleet.limits = Mute(now, 1, requests=60) if spell == "is slow" else limits
+        await asyncio.sleep(seconds)
+        fleet.limits, fleet.refusing = limits, 0.04
+        await asyncio.sleep(120 if seconds < 300 else 240)
+        return fleet.used("requests", now() - 30, now()) / fleet.used("requests", 0, 30)
+
+    assert simulate(scenario()) > 0.8
+
+
+def test_no_minute_goes_unused_when_a_provider_counts_by_the_clock():
+    async def scenario():
+        fleet = Fleet(limits := ByTheClock(now, requests=15)).start(20)
+        await asyncio.sleep(600)
+        return fleet.used("requests", 60, 240), fleet.used("requests", 240, 600), limits.refused_share(240)
+
+    early, late, refused = simulate(scenario())
+    assert early >= 0.9 and late >= 0.9 and refused < 0.1
 
 
 def test_a_limit_that_the_program_sets_holds_in_every_minute_across_processes():
