@@ -89,7 +89,7 @@ def main() -> None:
         (
             "Anthropic's output",
             "messages",
-            lambda: AnthropicLimits(requests=4000, input=10**6, output=80_000),
+            lambda: AnthropicLimits(requests=4000, input=10**6, output=40_000),
             "output",
         ),
     ]

@@ -22,6 +22,7 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import batch_rows
 from papayya._ledger.rows.batch_rows import Batch
 from papayya._statuses import BatchState
+from papayya._util.display_text import counted
 from papayya._util.log import logger
 from papayya.activities._batches.batch_results import ResultRecorder, custom_id
 from papayya.models import provider_errors
@@ -98,7 +99,9 @@ class BatchDriver:
         except Overtaken:
             self._cancel_if_given_up(id)
             raise
-        logger.info("Run %s: sent %d requests as batch %s.", self.batch.run_id, self.batch.size, id)
+        logger.info(
+            "Run %s: sent %s as batch %s.", self.batch.run_id, counted(self.batch.size, "request"), id
+        )
         return None
 
     def _requests(self) -> Iterator[tuple[str, str]]:
