@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+from databases import postgres_project
 from servers import Distance, until
 
 pytestmark = pytest.mark.usefixtures("short_timeouts")
@@ -25,6 +26,7 @@ def far_url(project, postgres, distance):
     return project.settings["PAPAYYA_DATABASE_URL"].replace(f":{postgres.port}/", f":{distance.port}/")
 
 
+@postgres_project
 def test_a_step_that_holds_the_gil_costs_no_row_a_second_call(each_project, database_url, set_timings):
     project = each_project
     set_timings(lease=5 if database_url else 2)  # With Postgres, the standby needs time to connect.

@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from databases import postgres_project
 from servers import Postgres, until
 
 pytestmark = pytest.mark.usefixtures("short_timeouts")
@@ -165,6 +166,7 @@ def test_sigterm_to_a_plain_script_records_the_step_in_flight(project):
     assert project.effects == ["began", "ended"]
 
 
+@postgres_project
 def test_a_frozen_worker_loses_its_lease_and_cannot_commit(each_project, set_timings):
     project = each_project
     set_timings(heartbeat=2)  # Each poll that the frozen worker left open swallows a task for this long.

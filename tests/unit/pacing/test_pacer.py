@@ -173,7 +173,7 @@ def test_random_refusals_do_not_slow_a_run_to_a_crawl():
     assert simulate(scenario(0.05)) > 0.8 * simulate(scenario(0))
 
 
-@pytest.mark.parametrize("kind", [Mute, OpenAILimits])
+@pytest.mark.parametrize("kind", [Mute, pytest.param(OpenAILimits, marks=pytest.mark.soak_only)])
 @pytest.mark.parametrize(("spell", "seconds"), [("refuses half", 20), ("refuses all", 120), ("is slow", 300)])
 def test_a_run_regains_its_speed_after_a_spell_of_refusals(kind, spell, seconds):
     async def scenario():
