@@ -54,7 +54,7 @@ class Postgres:
         self.postgres_url: str | None = url
         self.location = "postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0]
         self._background = BackgroundLoop("papayya-postgres")
-        atexit.register(id, _ExitGuard(self._background))
+        atexit.register(id, _ExitGuard(self._background))  # The call does nothing. It keeps the guard alive.
         shared = self._pool(POOL_SIZE)
         self._engines = {
             "write": shared,

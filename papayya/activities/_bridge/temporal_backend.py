@@ -95,9 +95,10 @@ class TemporalBackend:
 
     def reserve_budget(self, hold: Hold) -> Future[FenceViolation | bool]:
         def gave_up() -> bool:
-            ending = self.attempt.ending
-            if self.reports.closing or ending is None:
-                return self.reports.closing
+            if self.reports.closing:
+                return True
+            if (ending := self.attempt.ending) is None:
+                return False
             return ending.status == ItemStatus.CANCELLED or (ending.from_outside and self._budget.is_capped)
 
         async def reserve() -> FenceViolation | bool:

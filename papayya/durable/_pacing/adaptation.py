@@ -19,7 +19,7 @@ _FASTEST_RISE, _RISE_PAST_STATED = 0.1, 0.01
 _IDLE_SECONDS = 60
 _NEAR_STATED, _STEADY_PERIODS = 0.93, 30
 """A rate that is this near a stated limit is probably right, so it rises only after this many periods."""
-_FIRST_TRIAL_SECONDS, _RAREST_TRIAL_SECONDS = 20, 180
+_MIN_TRIAL_GAP_SECONDS, _MAX_TRIAL_GAP_SECONDS = 20, 180
 _KEPT_SECONDS = 600
 """How long a rate is kept after the last refusal."""
 
@@ -42,7 +42,7 @@ class Adaptation:
     refused_at: float = 0
     cut_at: float = 0
 
-    is_on_trial: bool = False
+    is_in_trial: bool = False
     tried_from: float = 0
     """The rate at which the latest trial began."""
     trial_gap: float = 0
@@ -60,14 +60,14 @@ class Adaptation:
     def next_rate(self, rate: float | None, now: float, *, has_limits: bool) -> float | None:
         """The rate to keep to from now on, or `None` for no limit."""
         if now - self.refused_at > _KEPT_SECONDS:
-            self.accepted_rate, self.refused, self.is_on_trial, self.trial_gap = None, 0, False, 0
+            self.accepted_rate, self.refused, self.is_in_trial, self.trial_gap = None, 0, False, 0
             return None
-        if rate is not None and self.is_on_trial:
-            return self._in_trial(rate, now, has_limits=has_limits)
-        if rate is not None and not (has_limits and 2 * rate > 1) and self._is_trial_due(rate, now):
-            self.is_on_trial, self.tried_from, self.cut_at = True, rate, now
-            self._begin_period(now)
-            return 2 * rate
+        if rate is not None and self.is_in_trial:
+            return self._continue_trial(rate, now, has_limits=has_limits)
+        if rate is not None and (not has_limits or 2 * rate <= 1):
+            self._schedule_trial_of_a_new_limit(rate, now)
+            if now >= self.trial_at:
+                return self._begin_trial(rate, now)
         seconds, before = now - self.since, rate or 0
         if has_limits and self.accepted_rate:  # More than the limit is accepted only in a burst.
             self.accepted_rate = min(self.accepted_rate, max(before, 1))
@@ -90,8 +90,12 @@ class Adaptation:
         return rate
 
     def rate_after_a_pause(self, rate: float, now: float) -> float:
-        """A provider that counts by the minute takes a trial's requests, and then asks for a long pause."""
-        return self._end_trial(self.tried_from, now) if self.is_on_trial else rate
+        """The rate to go on with once the provider has asked for a pause. A trial in progress has failed.
+
+        A provider that counts by the minute accepts any rate until the minute's limit is used up. So the
+        rates that passed in the trial prove nothing.
+        """
+        return self._end_trial(self.tried_from, now) if self.is_in_trial else rate
 
     def forget_refusals(self, now: float) -> None:
         """A stated limit has changed, which explains the refusals of the requests that were sent so far."""
@@ -105,16 +109,21 @@ class Adaptation:
         self.clean_periods = -_STEADY_PERIODS
         return 1.0
 
-    def _is_trial_due(self, rate: float, now: float) -> bool:
-        if not self.trial_gap or rate < self.tried_from / 2:  # This limit is a new one.
-            self.tried_from, self.trial_gap = rate, _FIRST_TRIAL_SECONDS
+    def _schedule_trial_of_a_new_limit(self, rate: float, now: float) -> None:
+        """A limit is new if it is the first, or if the rate has halved since the last trial."""
+        if not self.trial_gap or rate < self.tried_from / 2:
+            self.tried_from, self.trial_gap = rate, _MIN_TRIAL_GAP_SECONDS
             self.trial_at = now + self.trial_gap
-        return now >= self.trial_at
 
-    def _in_trial(self, rate: float, now: float, *, has_limits: bool) -> float:
+    def _begin_trial(self, rate: float, now: float) -> float:
+        self.is_in_trial, self.tried_from, self.cut_at = True, rate, now
+        self._begin_period(now)
+        return 2 * rate
+
+    def _continue_trial(self, rate: float, now: float, *, has_limits: bool) -> float:
         seconds = now - self.since
         if self.refused >= max(2, _HIGH_SHARE * self.sent):
-            # The last rate that passed may only have used up what the provider had saved.
+            # Go back two doublings. The last one may have passed only because the provider allows bursts.
             return self._end_trial(max(rate / 4, self.tried_from), now)
         needed = 6 if self.refused else 3 if seconds < 5 else 1  # One refusal may be chance.
         if seconds < 1 or self.sent < needed:
@@ -126,12 +135,13 @@ class Adaptation:
         return min(rate, 1.0) if has_limits else rate
 
     def _end_trial(self, rate: float, now: float) -> float:
-        refuses_all = self.refused and self.tried_from < 1.5 * self._slowest_rate()  # That shows no limit.
+        """The next trial is later than this one was, unless this one gained much or nothing gets through."""
+        refuses_all = self.refused and self.tried_from < 1.5 * self._slowest_rate()
         if rate >= 4 * self.tried_from:
-            self.trial_gap = _FIRST_TRIAL_SECONDS
+            self.trial_gap = _MIN_TRIAL_GAP_SECONDS
         elif not refuses_all:
-            self.trial_gap = min(3 * self.trial_gap, _RAREST_TRIAL_SECONDS)
-        self.is_on_trial, self.trial_at, self.cut_at = False, now + self.trial_gap, now
+            self.trial_gap = min(3 * self.trial_gap, _MAX_TRIAL_GAP_SECONDS)
+        self.is_in_trial, self.trial_at, self.cut_at = False, now + self.trial_gap, now
         self.accepted_rate, self.clean_periods = rate, 0
         self._begin_period(now)
         return rate
@@ -147,7 +157,7 @@ class Adaptation:
         return max(min(accepted, 0.95 * before), before / 4, self._slowest_rate())
 
     def _slowest_rate(self) -> float:
-        """Four requests a minute, like those that were refused."""
+        """The rate of four requests a minute, each as heavy as the average one that was refused."""
         return 4 * self.refused_weight / self.refused
 
     def _after_few_refusals(self, rate: float, minutes: float) -> float:

@@ -23,7 +23,8 @@ _RESERVE = 0.05
 _EVEN_RATE = 0.98
 """Requests that are spaced evenly stay this far below their limit, so that jitter cannot exceed it."""
 _WINDOW_SECONDS = 1
-_LONG_PAUSE_SECONDS = 1.5
+_TRIAL_ENDING_PAUSE_SECONDS = 1.5
+"""A provider that asks for a longer pause than this ends a trial of a higher rate. See `Adaptation`."""
 _FORGET_SECONDS = 3600
 
 
@@ -194,7 +195,7 @@ class Allowance:
     def block(self, until: float, daily_reset: float | None) -> None:
         if until > self.blocked_until:
             self.blocked_until, self.daily_reset = until, daily_reset
-        if until - self.at > _LONG_PAUSE_SECONDS and (bucket := self.buckets.get(ADAPTED)):
+        if until - self.at > _TRIAL_ENDING_PAUSE_SECONDS and (bucket := self.buckets.get(ADAPTED)):
             rate = self.adaptation.rate_after_a_pause(bucket.per_minute, until)
             self.set_limit(ADAPTED, rate, is_even=True)
 
