@@ -74,8 +74,8 @@ def kill_at(billing, stages, victim):
 
     def on(stage):
         if stages[:1] == [stage]:
+            del stages[0]  # The test reads the list as soon as it sees the process die.
             victim().crash()
-            del stages[0]
             raise Drop
 
     billing.batches.on = on
