@@ -18,8 +18,8 @@ PRELOADED = """
     papayya.worker.host papayya.client.client papayya.client.agent_decorator papayya.durable.decorators
     papayya.client._local_runs.map_and_iter papayya.client.temporal_item_source papayya.agents
     papayya._ledger.backends.postgres papayya.dashboard.app
-    alembic.command genai_prices.data openai.resources.chat jsonschema httpcore2 temporalio.envconfig
-    openai.resources.responses anyio._backends._asyncio pydantic.v1 chardet
+    alembic.command genai_prices.data jsonschema httpcore2 temporalio.envconfig anyio._backends._asyncio
+    openai.resources.chat.chat openai.resources.responses.responses anthropic pydantic.v1 chardet
 """
 
 

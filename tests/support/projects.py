@@ -1,15 +1,19 @@
 """A user's project folder, and the processes that they would start in it."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
 import re
+import signal
+import sqlite3
 import textwrap
 import threading
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 from processes import Process
 from servers import until
@@ -103,6 +107,15 @@ class Project:
     def effects(self):
         log = self.folder / "effects.log"
         return log.read_text().splitlines() if log.exists() else []
+
+    def freeze(self, process):
+        """Stop a process outside its writes. Stopped inside one, it would keep SQLite locked for everyone."""
+        with contextlib.ExitStack() as stack:
+            if "PAPAYYA_DATABASE_URL" not in self.settings:
+                ledger = sqlite3.connect(self.folder / ".papayya/papayya.db", timeout=90)
+                stack.enter_context(contextlib.closing(ledger)).execute("BEGIN IMMEDIATE")
+            process.send_signal(signal.SIGSTOP)
+            until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, "it to stop")
 
     def wait_for(self, effect, times=1):
         until(lambda: self.effects.count(effect) >= times, f"{effect!r} to happen")

@@ -185,7 +185,7 @@ def test_a_frozen_worker_loses_its_lease_and_cannot_commit(each_project, set_tim
     first = project.worker(NAME="first", PAPAYYA_LEASE_SECONDS="3")
     id = project.client.items.create("job", 1)["run_id"]
     project.wait_for("first began")
-    first.send_signal(signal.SIGSTOP)
+    project.freeze(first)
     project.worker(NAME="second")
     project.wait_for("second began")
 
@@ -202,7 +202,7 @@ def test_a_caller_that_was_given_up_for_dead_carries_on_if_nobody_took_its_item(
     project.write(BEFORE + CALLER)
     caller = project.start("app.py", PAPAYYA_LEASE_SECONDS="2")
     project.wait_for("slow began")
-    caller.send_signal(signal.SIGSTOP)
+    project.freeze(caller)
     project.wait_until(project.id, pause_reason="detached")
     project.open("slow")
     caller.send_signal(signal.SIGCONT)
