@@ -63,4 +63,5 @@ if __name__ == "__main__":
         importlib.import_module(name)
     importlib.import_module("papayya.cli.registry").app_for("")
     gc.freeze()
+    gc.set_threshold(20_000)  # As in the tests' own process, this saves the time of most collections.
     become(serve())
