@@ -109,7 +109,11 @@ class Project:
         return log.read_text().splitlines() if log.exists() else []
 
     def freeze(self, process):
-        """Stop a process outside its writes. Stopped inside one, it would keep SQLite locked for everyone."""
+        """Suspend a process with SIGSTOP. Send it SIGCONT to let it go on.
+
+        A process that is suspended in the middle of a write keeps SQLite locked for everyone. So the test
+        holds the write lock itself until the process is suspended.
+        """
         with contextlib.ExitStack() as stack:
             if "PAPAYYA_DATABASE_URL" not in self.settings:
                 ledger = sqlite3.connect(self.folder / ".papayya/papayya.db", timeout=90)
