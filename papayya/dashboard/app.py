@@ -12,9 +12,10 @@ from starlette.routing import Route
 
 from papayya._settings import Settings
 from papayya._util import display_text
-from papayya.dashboard import access, buttons, pages
+from papayya.dashboard import access, advice, buttons, pages
 from papayya.dashboard.page_request import DashboardClient, PageRequest, parse_fields
-from papayya.dashboard.renderer import pretty, templates
+from papayya.dashboard.renderer import templates
+from papayya.dashboard.value_text import pretty
 from papayya.errors import NotFound, PapayyaAPIError, SetupError
 from papayya.serve._http import api_keys
 from papayya.serve._http.bodies import read_body
@@ -28,6 +29,7 @@ _PAGES: dict[str, tuple[str, Callable[[PageRequest], Awaitable[dict[str, Any]]]]
     "/run": ("run", pages.run),
     "/item": ("item", pages.item),
     "/search": ("search", pages.search),
+    "/tenants": ("tenants", pages.tenants),
     "/agents": ("agents", pages.agents),
     "/inbox": ("inbox", pages.inbox),
     "/cluster": ("cluster", pages.cluster),
@@ -50,7 +52,10 @@ _BUTTONS = {
 }
 _STATIC = {"/style.css": "text/css", "/live.js": "text/javascript", "/icon.svg": "image/svg+xml"}
 _NOTICE_COOKIE = "papayya_notice"
-_NOT_LOCAL = "Open it as localhost. For another name or a proxy, set PAPAYYA_API_KEY and --host 0.0.0.0."
+_NOT_LOCAL = (
+    "Open the dashboard as localhost. It answers under another name, or through a proxy, only if whoever "
+    "starts it opens it to the network and gives it a key."
+)
 
 
 def create_dashboard(key: str | None) -> Starlette:
@@ -106,7 +111,7 @@ class _Dashboard:
         except (PapayyaAPIError, SetupError) as error:
             notice = buttons.Notice(str(error), "failed")
         self._client.clear_caches()
-        text = display_text.printable(notice.text, 1000)
+        text = display_text.printable(advice.for_browser(notice.text), 1000)
         if request.headers.get("accept") == "application/json":
             return JSONResponse({"text": text, "tone": notice.tone})
         response = RedirectResponse(_return_address(parsed.fields), 303)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from papayya._fences import Fence
-from papayya._statuses import RAN_TO_END
+from papayya._statuses import RAN_TO_END, ItemStatus
 from papayya._util.display_text import counted, cut
 from papayya.client._queries.edit_check import UNCHECKED
 from papayya.client._queries.typed_answers import data_from
 from papayya.client.ledger_values import Approval, ItemRow, RunRow
+from papayya.dashboard import reasons, value_text
 from papayya.dashboard.page_request import PageRequest
 from papayya.dashboard.renderer import actions_for, short_id
 from papayya.errors import BadArgument, CapReached, PapayyaAPIError, WrongState
@@ -27,6 +28,7 @@ _PAST_TENSE = {
     "discard": "Discarded",
     "cancel": "Cancelled",
 }
+_STATE_WORDS: dict[str, str] = {"skipped": "dismissed", ItemStatus.QUARANTINE: "in quarantine"}
 _TRIAGE_METHODS = {"resume": "retry", "release": "retry", "discard": "dismiss"}
 """The method of `client.triage` for each action that has none of its own name."""
 
@@ -48,7 +50,7 @@ async def approve(request: PageRequest) -> Notice:
         edit = _edited_arguments(request, call)
         await client.items.approve(row.id, call.call_id, arguments=edit, by=_DECIDED_BY)
         is_accepted = edit is None or await client.edit_check.is_accepted(row.id, call.call_id)
-    arguments = cut(call.arguments if edit is None else json.dumps(edit, ensure_ascii=False), 160)
+    arguments = _on_one_line(call.arguments if edit is None else json.dumps(edit, ensure_ascii=False))
     text = f"Approved {call.tool} {arguments}{'' if edit is None else ', as edited,'} on {_item_name(row)}."
     text += await _detached_note(request, row.id)
     return Notice(text) if is_accepted else Notice(f"{text} {UNCHECKED}", "waiting")
@@ -57,7 +59,7 @@ async def approve(request: PageRequest) -> Notice:
 async def reject(request: PageRequest) -> Notice:
     row = await request.client.item_views.row(request["id"])
     call = await request.client.item_views.approval(row.id, request["call"])
-    what = f"{call.tool} {cut(call.arguments, 160)} on {_item_name(row)}"
+    what = f"{call.tool} {_on_one_line(call.arguments)} on {_item_name(row)}"
     with _refusals_prefixed(f"Did not reject {what}."):
         message = request.get("message")
         await request.client.items.reject(row.id, call.call_id, message=message, by=_DECIDED_BY)
@@ -80,10 +82,12 @@ async def resume_run(request: PageRequest) -> Notice:
     run = (await request.client.run_views.summary(request["id"])).run
     with _refusals_prefixed(f"Did not resume {_run_name(run)}."):
         if request.get("fence") not in (None, run.fence):
-            raise WrongState(f"It has changed, and is now {run.pause_reason or 'not paused'}.")
+            raise WrongState(
+                f"It has changed. {reasons.explain(run.pause_reason, run.fence) or 'It is not paused.'}"
+            )
         await request.client.runs.resume(run.id, budget_usd=(budget := _budget(request)))
     cap = "" if budget is None else f", with a cap of ${budget:,g}"
-    again = "" if run.task_queue else " Run its command or code again to continue it."
+    again = "" if run.task_queue else " It goes on when the program that ran it is started again."
     return Notice(f"Resumed {_run_name(run)}{cap}.{again}")
 
 
@@ -107,8 +111,9 @@ async def act_on_item(request: PageRequest) -> Notice:
     action, row = _action(request), await request.client.item_views.row(request["id"])
     with _refusals_prefixed(f"Did not {action} {_item_name(row)}."):
         if request.get("shown") not in (None, row.cluster):
-            now = ": ".join(filter(None, [row.dlq_disposition or row.status, row.reason]))
-            raise WrongState(f"It has changed, and is now {cut(now, 200)}.")
+            state = row.dlq_disposition or row.status
+            now = _STATE_WORDS.get(state, state)
+            raise WrongState(f"It has changed, and is now {now}. {cut(reasons.reason_of(row), 200)}".strip())
         options = {"budget_usd": _budget(request)} if action == "resume" else {}
         await getattr(request.client.items, action)(row.id, **options)
     return Notice(f"{_PAST_TENSE[action]} {_item_name(row)}.{await _detached_note(request, row.id)}")
@@ -130,9 +135,10 @@ async def act_on_cluster(request: PageRequest) -> Notice:
     options = {"budget_usd": _budget(request)} if action == "resume" else {}
     method = getattr(request.client.triage, _TRIAGE_METHODS.get(action, action))
     result = await method(id, shown=request["shown"], limit=limit, **options)
-    agent, cause = cut(result["agent"], 60), cut(result["cause"] or "", 80)
-    text = f"{_PAST_TENSE[action]} {counted(result['count'], 'item')} of {agent} ({cause})."
+    agent, cause = cut(result["agent"], 60), cut(reasons.reason_of_cluster(row, cluster.tally.items), 160)
+    text = f"{_PAST_TENSE[action]} {counted(result['count'], 'item')} of {agent}."
     text += " A worker runs replays." if action == "replay" else ""
+    text += f" The cause was: {cause}" if cause else ""
     if not result["remaining"]:
         return Notice(text)
     why = next(iter(result["refusals"]), "Press again for more.")
@@ -164,6 +170,11 @@ def _edited_arguments(request: PageRequest, call: Approval) -> dict[str, Any] | 
         raise BadArgument("The edited arguments must be one JSON object.")
     # They are compared as text, because `True == 1` in Python.
     return None if json.dumps(edit) == json.dumps(json.loads(call.arguments)) else edit
+
+
+def _on_one_line(arguments: str) -> str:
+    """The start of a call's arguments, with a space for each line break in their text."""
+    return cut(" ".join(line.strip() for line in value_text.with_lines(arguments).split("\n")), 160)
 
 
 def _item_name(row: ItemRow) -> str:

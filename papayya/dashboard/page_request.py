@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from papayya._settings import Settings
 from papayya._util.options import whole_number
-from papayya.client._dashboard import inbox_views, item_views, run_views, store_views
+from papayya.client._dashboard import inbox_views, item_views, run_views, search_views, store_views
 from papayya.client._queries.edit_check import EditCheck
 from papayya.client.client import AsyncResources
 from papayya.errors import BadArgument
@@ -19,6 +19,7 @@ class DashboardClient(AsyncResources):
         self.run_views = run_views.RunViews(settings)
         self.item_views = item_views.ItemViews(settings)
         self.inbox_views = inbox_views.InboxViews(settings)
+        self.search_views = search_views.SearchViews(settings)
         self.store_views = store_views.StoreViews(settings)
         self.edit_check = EditCheck(settings)
 

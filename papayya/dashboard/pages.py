@@ -3,7 +3,7 @@
 from typing import Any
 
 from papayya.dashboard.page_request import PageRequest
-from papayya.errors import NotFound
+from papayya.errors import BadArgument, NotFound
 from papayya.evals import report_store
 from papayya.tracing import trace_store
 
@@ -50,9 +50,21 @@ async def value(request: PageRequest) -> Any:
 
 
 async def search(request: PageRequest) -> dict[str, Any]:
-    """The items and runs that match an id, at `/search`."""
-    items, runs = await request.client.run_views.search(text := request["q"].strip())
-    return {"q": text, "items": items, "runs": runs}
+    """The items and runs that match an id or a name, at `/search`."""
+    text = request["q"].strip()
+    return {"q": text, **vars(await request.client.search_views.find(text, request.number("from") or 0))}
+
+
+async def tenants(request: PageRequest) -> dict[str, Any]:
+    """The tenants of a run, of an agent or of the whole ledger, at `/tenants`."""
+    agent, start = request.get("agent"), request.number("from") or 0
+    name = (request.get("name") or "").strip() or None
+    if (period := request.get("period")) not in (None, "all"):
+        raise BadArgument(f"There is no period {period!r}.")
+    found = await request.client.run_views.tenants(
+        request.get("run"), agent, is_recent=period is None, name=name, start=start
+    )
+    return {"agent": agent, "name": name, "period": period, "start": start, **vars(found)}
 
 
 async def agents(request: PageRequest) -> dict[str, Any]:

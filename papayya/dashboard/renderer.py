@@ -4,7 +4,6 @@ Templates escape whatever they are given, and nothing here marks text as safe. A
 uses and that does not exist is an error.
 """
 
-import contextlib
 import json
 import time
 from datetime import datetime
@@ -14,22 +13,16 @@ from urllib.parse import urlencode
 import jinja2
 
 from papayya._fences import Fence
-from papayya._serialization import previews, values
 from papayya._util import display_text
 from papayya._util.clock import timestamp
 from papayya.agents._evaluation.cases import key_of
 from papayya.client.ledger_values import ItemRow
+from papayya.dashboard import advice, eval_scores, reasons, value_text
 from papayya.durable._records.client_records import triage_row
 from papayya.tracing.spans import display_status, outcome_of
 
 _SHOWN_CHARACTERS = 20_000
 """How much of a long value a page shows."""
-# The ledger stores these pause reasons as codes. Any other reason is already a sentence.
-_PAUSE_CODES = {
-    "detached": "Its caller has gone. To continue, run the same command or code again.",
-    Fence.BUDGET: "Its budget does not cover the next call. Raise it to go on.",
-    Fence.CREDIT: "The provider's account is out of credit. Top it up, then resume.",
-}
 
 
 def _url(path: str, /, **fields: object) -> str:
@@ -41,23 +34,6 @@ def _url(path: str, /, **fields: object) -> str:
 def actions_for(row: ItemRow) -> list[str]:
     """What a person can do with an item that is in a cluster."""
     return triage_row(row)["available_actions"]
-
-
-def pretty(value: Any) -> str:
-    """A string as it is, and any other value as indented JSON."""
-    if isinstance(value, str):
-        return value
-    return json.dumps(previews.plain(values.encode_lossy(value)), ensure_ascii=False, indent=2)
-
-
-def _indented(text: str) -> str:
-    """Indent JSON text, unless parsing it would change more than its white space."""
-    with contextlib.suppress(ValueError, RecursionError):
-        data = json.loads(text)
-        rewritten = (json.dumps(data, ensure_ascii=escapes) for escapes in (True, False))
-        if "".join(text.split()) in ("".join(each.split()) for each in rewritten):
-            return json.dumps(data, ensure_ascii=False, indent=2)
-    return text
 
 
 def short_id(id: str) -> str:
@@ -104,6 +80,16 @@ templates.globals.update(
     url=_url,
     outcome_of=outcome_of,
     key_of=key_of,
+    reason_of=reasons.reason_of,
+    reason_of_cluster=reasons.reason_of_cluster,
+    reason_of_run=reasons.reason_of_run,
+    reason_of_step=reasons.reason_of_step,
+    reason_of_span=reasons.reason_of_span,
+    reason_of_case=reasons.reason_of_case,
+    reason_of_result=reasons.reason_of_result,
+    advice_on=advice.for_blocked_work,
+    overall_score=eval_scores.overall_score,
+    metric_counts=eval_scores.metric_counts,
     display_status=display_status,
     dollars=display_text.dollars,
     counted=display_text.counted,
@@ -112,10 +98,12 @@ templates.globals.update(
     SHOWN=_SHOWN_CHARACTERS,
 )
 templates.filters.update(
-    pretty=pretty,
-    indented=_indented,
+    pretty=value_text.pretty,
+    indented=value_text.indented,
+    with_lines=value_text.with_lines,
     editable=lambda arguments: display_text.visible_json(json.loads(arguments), 2),
-    explained=lambda reason: _PAUSE_CODES.get(reason, reason),
+    explained=reasons.explain,
+    for_browser=advice.for_browser,
     cut=lambda text, limit=120: display_text.cut(str(text), limit),
     short=short_id,
     duration=display_text.duration,

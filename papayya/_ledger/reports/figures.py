@@ -78,14 +78,12 @@ class Figures:
 
 def figures(db: sa.Connection, run_id: str | None, agent: str | None) -> Figures:
     """The figures of one run or, without a `run_id`, of the last `RECENT_DAYS` days."""
-    since = timestamp(time.time() - RECENT_DAYS * 86400)
-    scope = [items.c.updated_at >= since if run_id is None else items.c.run_id == run_id]
-    scope += [items.c.agent == agent] if agent else []
-    sums = _COUNTS + (item_rows.OWN_SPENDING if run_id is None else item_rows.SPENDING)
+    since = _start_of_recent_days()
+    scope, sums = _scope(run_id, agent, since)
     finished_at = sa.case((_IS_FINISHED, items.c.updated_at))
-    by_tenant = sa.select(items.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *sums)
-    found: Any = db.execute(by_tenant.where(*scope).group_by(items.c.partition_key)).all()
-    tenants = sorted(((row[0], Totals.of(*row[3:])) for row in found), key=lambda pair: -pair[1].tally.nanos)
+    query = sa.select(items.c.partition_key, sa.func.min(finished_at), sa.func.max(finished_at), *sums)
+    found: Any = db.execute(query.where(*scope).group_by(items.c.partition_key)).all()
+    tenants = sorted(((row[0], Totals.of(*row[3:])) for row in found), key=_most_expensive_first)
     moments = [_seconds(text) for row in found for text in row[1:3] if text]
     start, bar_seconds, bars = _bars(db, scope, sums, min(moments), max(moments)) if moments else (0.0, 1, [])
     costly = sa.select(items.c.id).where(*scope, items.c.cost_nanos > 0).order_by(items.c.cost_nanos.desc())
@@ -96,11 +94,37 @@ def figures(db: sa.Connection, run_id: str | None, agent: str | None) -> Figures
     return Figures(total, start, bar_seconds, bars, named, len(tenants), expensive, unstarted)
 
 
+def by_tenant(
+    db: sa.Connection, run_id: str | None, agent: str | None, is_recent: bool
+) -> list[tuple[str | None, Totals]]:
+    """Every tenant of a run or else of the ledger, with its totals. The most expensive comes first."""
+    scope, sums = _scope(run_id, agent, _start_of_recent_days() if is_recent else _EPOCH)
+    query = sa.select(items.c.partition_key, *sums).where(*scope).group_by(items.c.partition_key)
+    found: Any = db.execute(query)
+    return sorted(((name, Totals.of(*amounts)) for name, *amounts in found), key=_most_expensive_first)
+
+
 def by_agent(db: sa.Connection) -> dict[str, tuple[str, Totals]]:
     """For each agent, when one of its items last changed, and its totals."""
     query = sa.select(items.c.agent, sa.func.max(items.c.updated_at), *_COUNTS, *item_rows.OWN_SPENDING)
     found: Any = db.execute(query.group_by(items.c.agent))
     return {name: (latest, Totals.of(*sums)) for name, latest, *sums in found}
+
+
+def _start_of_recent_days() -> str:
+    return timestamp(time.time() - RECENT_DAYS * 86400)
+
+
+def _scope(run_id: str | None, agent: str | None, since: str) -> tuple[list[Any], list[Any]]:
+    """The conditions on the items that are counted, and the arguments of `Totals.of` for them."""
+    scope = [items.c.updated_at >= since if run_id is None else items.c.run_id == run_id]
+    scope += [items.c.agent == agent] if agent else []
+    return scope, _COUNTS + (item_rows.OWN_SPENDING if run_id is None else item_rows.SPENDING)
+
+
+def _most_expensive_first(tenant: tuple[str | None, Totals]) -> tuple[int, bool, str]:
+    name, totals = tenant
+    return -totals.tally.nanos, name is None, name or ""
 
 
 def _unstarted(db: sa.Connection, since: str, agent: str | None) -> int:

@@ -48,14 +48,6 @@ def single_item_runs(db: sa.Connection, ids: list[str]) -> set[str]:
     return set(ids) - set(db.scalars(sa.select(runs.c.id).where(runs.c.id.in_(ids)))) if ids else set()
 
 
-def search(db: sa.Connection, text: str, limit: int) -> tuple[list[ItemRow], list[run_rows.RunRow]]:
-    """The items whose `item_id` is this text, and the items and runs whose ids start with it."""
-    found = item_rows.search(db, item_id=text, limit=limit)
-    found += [row for id in item_rows.ids_starting(db, text, limit) if (row := item_rows.get(db, id))]
-    found_runs = [run for id in run_rows.ids_starting(db, text, limit) if (run := run_rows.get(db, id))]
-    return list({row.id: row for row in found}.values()), found_runs
-
-
 def count_waiting(db: sa.Connection) -> int:
     """How many items wait for approval or an answer, plus the number of other clusters and of paused runs."""
     # An item at its run's cap is counted through the run.

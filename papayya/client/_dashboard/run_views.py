@@ -1,4 +1,4 @@
-"""Reads for the pages of runs and agents, and for the search."""
+"""Reads for the pages of runs, tenants and agents."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from papayya.errors import BadArgument, UnknownRun
 from papayya.workflows.messages import slots_by_agent
 
 _PAGE_SIZE = 25
+_TENANTS_PER_PAGE = 100
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ class RunDetail:
     replays: dict[str, ItemRow | None]
     """The replay of each of those items that has one, by the item's id."""
     filters: tuple[str, ...] = tuple(listings.ITEM_FILTERS)
+
+
+@dataclass(frozen=True)
+class TenantList:
+    run: RunRow | None
+    tenants: Page[tuple[str | None, Totals]]
+    count: int
+    """How many tenants there are, on all pages."""
+    highest_nanos: int
+    """What the most expensive tenant of all has cost."""
+    previous: int
+    """Where the previous page starts."""
+    days: int = RECENT_DAYS
 
 
 @dataclass(frozen=True)
@@ -75,9 +89,19 @@ class RunViews(CachingResource):
             raise UnknownRun(id)
         return summary
 
-    async def search(self, text: str) -> tuple[list[ItemRow], list[RunRow]]:
-        """The items whose `item_id` is this text, and the items and runs whose ids start with it."""
-        return await self._read(listings.search, text, _PAGE_SIZE) if text else ([], [])
+    async def tenants(
+        self, run_id: str | None, agent: str | None, *, is_recent: bool, name: str | None, start: int
+    ) -> TenantList:
+        """A page of the tenants whose names contain `name`, in any case. `start` counts from 0."""
+        run = None if run_id is None else await self._read(summaries.find, run_id)
+        if run_id is not None and run is None:
+            raise UnknownRun(run_id)
+        found = await self._read_cached(figures.by_tenant, run_id, agent, is_recent)
+        highest_nanos = found[0][1].tally.nanos if found else 0
+        if name:
+            found = [each for each in found if name.casefold() in (each[0] or "").casefold()]
+        page, previous = Page(found[start:], _TENANTS_PER_PAGE), max(start - _TENANTS_PER_PAGE, 0)
+        return TenantList(run, page, len(found), highest_nanos, previous)
 
     async def agents(self) -> AgentList:
         """Every agent that has an item in the ledger, or that a running worker has."""

@@ -1,6 +1,7 @@
 """Finds work that has not gone wrong, but cannot move until a person starts or resumes something.
 
-`papayya triage` and the dashboard's Inbox both show this work, in the same words.
+`papayya triage` and the dashboard's Inbox both show this work. The advice here is the command line's, and
+`papayya/dashboard/advice.py` has the Inbox's.
 """
 
 import shlex

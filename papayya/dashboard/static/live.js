@@ -1,4 +1,5 @@
 // Presses buttons and keeps a page current, without ever moving a button or losing what a person has typed.
+// A refresh also keeps the keyboard's focus, and how far the window and the elements in it are scrolled.
 //
 // An element with data-key holds the buttons for one thing, such as a call that waits for approval.
 // Once that thing is dealt with, here or elsewhere, the element is closed and stays where it is.
@@ -10,10 +11,15 @@ const ARMING_MS = 1500;
 // A notice of success is shown for this long. Any other notice stays until the next press.
 const NOTICE_MS = 20000;
 
+const TOGGLE = "[type=checkbox], [type=radio]";
+const TYPING = `textarea:focus, input:focus:not(${TOGGLE})`;
+// Where a browser cannot tell whether a select's list is open, a select that has the focus counts as open.
+const OPEN_SELECT = CSS.supports("selector(select:open)") ? "select:open" : "select:focus";
+
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const openGroups = (main) => all("[data-key]:not(.closed)", main);
-const fieldsOf = (within) => all("textarea, input", within);
+const fieldsOf = (within) => all("textarea, select, input:not([type=hidden])", within);
 const addressesOf = (group) => all("form", group).map((form) => form.getAttribute("action")).join();
 
 let shown = one("main").innerHTML;
@@ -43,13 +49,86 @@ function close(group, text, tone) {
 }
 
 function markEdited(field) {
-  field.closest("[data-key]").classList.toggle("edited", field.value !== field.dataset.original);
+  if (!("original" in field.dataset)) return;
+  field.closest("[data-key]")?.classList.toggle("edited", field.value !== field.dataset.original);
 }
 
 function isInUse(main) {
-  const typed = openGroups(main).flatMap(fieldsOf).some((field) => field.value !== field.defaultValue);
-  const busy = all("details[open], input:focus, textarea:focus, button:focus-visible, button:active", main);
+  const typed = openGroups(main).flatMap(fieldsOf).some(isChanged);
+  const busy = all(`details[open], ${TYPING}, ${OPEN_SELECT}, [data-key] button:focus-visible, :active`, main);
   return typed || busy.some((element) => !element.closest(".closed")) || !getSelection().isCollapsed;
+}
+
+function isChanged(field) {
+  if (field.matches("select")) {
+    const options = [...field.options];
+    if (field.multiple) return options.some((option) => option.selected !== option.defaultSelected);
+    const usual = options.findLast((option) => option.defaultSelected) ?? options.find((option) => !option.disabled);
+    return field.selectedOptions[0] !== usual;
+  }
+  return field.matches(TOGGLE) ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
+}
+
+function copyValue(old, field) {
+  if (field.matches("select")) {
+    const chosen = [...old.selectedOptions];
+    const isListed = (option, list) => [...list].some((other) => other.value === option.value);
+    field.append(...chosen.filter((option) => !isListed(option, field.options)).map(({ text, value }) => new Option(text, value)));
+    for (const option of field.options) option.selected = isListed(option, chosen);
+  } else if (field.matches(TOGGLE)) field.checked = old.checked;
+  else field.value = old.value;
+}
+
+// Describes an element by what it is and where it belongs, leaving out the figures that a refresh changes.
+function nameOf(element) {
+  const section = element.closest(".card, .tabs, .facts, .title");
+  const heading = section && one("h3, th", section)?.firstChild?.textContent;
+  const own = ["id", "name", "href"].map((attribute) => element.getAttribute(attribute));
+  const form = element.closest("form")?.getAttribute("action");
+  const choice = element.matches(TOGGLE) && element.value;
+  return JSON.stringify([element.closest("[data-key]")?.dataset.key, section?.classList[0], heading, form, own, choice]);
+}
+
+// The element of the fresh page that stands for this one, if there is one.
+function twinOf(element, main, fresh) {
+  const name = nameOf(element);
+  const alike = (page) => all(element.localName, page).filter((other) => nameOf(other) === name);
+  return alike(fresh)[alike(main).indexOf(element)];
+}
+
+// A link that the fresh page lacks passes the focus to the link in its place. A button never does.
+function heirOf(element, main, fresh) {
+  if (!element.matches("a")) return undefined;
+  const links = all("a", fresh);
+  return links[all("a", main).indexOf(element)] ?? links.at(-1);
+}
+
+// Puts the fresh page in place of the shown one, with the same focus, scrolling and entries in its fields.
+// Returns a function that undoes this.
+function swap(main, fresh) {
+  const [left, top, focused] = [scrollX, scrollY, main.contains(document.activeElement) && document.activeElement];
+  const scrolled = all("*", main).filter((element) => element.scrollLeft || element.scrollTop);
+  const offsets = scrolled.map((element) => [element.scrollLeft, element.scrollTop]);
+  const settle = (focusTarget, scrollers) => {
+    if (focusTarget) focusTarget.focus({ preventScroll: true });
+    scrollers.forEach((element, index) => element?.scrollTo(...offsets[index]));
+    if (scrollX !== left || scrollY !== top) scrollTo(left, top);
+  };
+  for (const old of fieldsOf(main).filter((field) => !field.closest(".closed"))) {
+    const field = twinOf(old, main, fresh);
+    if (!field || !(isChanged(old) || isChanged(field))) continue;
+    copyValue(old, field);
+    markEdited(field);
+    if (field.matches("details textarea")) field.closest("details").open = true;
+  }
+  const heir = focused && (twinOf(focused, main, fresh) ?? heirOf(focused, main, fresh));
+  const twins = scrolled.map((element) => twinOf(element, main, fresh));
+  main.replaceWith(fresh);
+  settle(heir, twins);
+  return () => {
+    fresh.replaceWith(main);
+    settle(focused, scrolled);
+  };
 }
 
 // What a group's buttons would do, and where on the screen they are.
@@ -61,12 +140,11 @@ function placeOf(group) {
 // Shows the fresh page and returns true, unless that would move or change a button that can be pressed.
 function replaceIfSteady(main, fresh) {
   const before = openGroups(main).map(placeOf);
-  const [html, left, top] = [fresh.innerHTML, scrollX, scrollY];
-  main.replaceWith(fresh);
+  const html = fresh.innerHTML;
+  const undo = swap(main, fresh);
   const after = openGroups(fresh).map(placeOf);
   if (!before.every((place) => after.includes(place))) {
-    fresh.replaceWith(main);
-    scrollTo(left, top);
+    undo();
     return false;
   }
   shown = html;
@@ -108,21 +186,8 @@ function update(fresh) {
 // The person has asked for the fresh page. What they typed is carried over to it.
 function catchUp() {
   if (!latest) return;
-  const main = one("main");
   shown = latest.innerHTML;
-  main.replaceWith(latest);
-  const typed = new Map(openGroups(main).map((group) => [group.dataset.key, fieldsOf(group)]));
-  for (const group of openGroups(latest)) {
-    for (const old of typed.get(group.dataset.key) ?? []) {
-      const field = one(`[name="${old.name}"]`, group);
-      if (!field || old.value === old.defaultValue) continue;
-      field.value = old.value;
-      if (field.matches("textarea")) {
-        field.closest("details").open = true;
-        markEdited(field);
-      }
-    }
-  }
+  swap(one("main"), latest);
   arm(openGroups(latest));
   latest = null;
   one("#behind").hidden = true;

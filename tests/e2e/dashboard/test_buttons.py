@@ -99,7 +99,7 @@ def test_approve_pays_the_edit_and_a_refused_edit_is_kept(project, ask, page):
 
     project.client.items.quarantine(ids[404], "suspected fraud")
     page.goto(f"{url}/item?id={ids[404]}")
-    expect(page.locator(".notice.quarantine")).to_have_text("suspected fraud")
+    expect(page.locator(".notice.quarantine")).to_have_text("It was put in quarantine: suspected fraud.")
     expect(page.get_by_role("button")).to_have_text(["Release", "Replay", "Discard", "Reject"])
     expect(page.locator("#waiting")).to_have_text("2")
     assert sorted(project.effects) == ["paid 5", "paid 6"]
@@ -176,8 +176,12 @@ def test_a_bulk_action_applies_to_the_items_that_were_shown(each_project, page):
     for id in late:
         client.items.wait(id)
     expect(page.get_by_role("button", name="Update it")).to_be_visible()
-    assert press(page, "Dismiss", "ValueError") == "Dismissed 2 items of job (ValueError: no customer)."
-    assert press(page, "Replay", "KeyError").startswith("Replayed 2 items of job (KeyError: 'no customer').")
+    cause = "The cause was: The agent failed with"
+    assert (
+        press(page, "Dismiss", "ValueError") == f"Dismissed 2 items of job. {cause} ValueError: no customer."
+    )
+    replayed = f"Replayed 2 items of job. A worker runs replays. {cause} KeyError: 'no customer'."
+    assert press(page, "Replay", "KeyError") == replayed
     assert project.cli("triage", "dismiss", *members).stdout == "Dismissed 2 items.\n"
     untouched = [client.items.get(id)["dlq_disposition"] for id in (*late, "bolt disk-0")]
     assert untouched == [None] * 4
@@ -218,7 +222,11 @@ def test_the_inbox_and_triage_show_work_that_cannot_move(each_project, page):
         "Agent job has 1 item waiting for a worker",
         f"Run {project.id} of job stopped before its end, and is waiting for its code",
     ]
-    expect(page.locator(".card .heading")).to_have_text(headings)
+    held = "The rate fence holds agent job: 5 of its last 5 items failed or were degraded"
+    expect(page.locator(".card .heading")).to_have_text([held, *headings[1:]])
+    expect(page.locator("main")).not_to_contain_text(
+        re.compile(r"run_id|client\.agents|papayya (worker|runs)")
+    )
     expect(page.locator("#waiting")).to_have_text("4")
     detached, *_, held = project.cli("triage").stdout.split("\n\n", 2)
     assert detached == "1 item whose caller has gone: 1 problem, $0.00 spent"

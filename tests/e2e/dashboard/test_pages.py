@@ -1,5 +1,6 @@
 """The dashboard, in Chromium."""
 
+import itertools
 import json
 import re
 from urllib.parse import urlencode
@@ -23,6 +24,46 @@ PARSE_PAGE = """async (path) => {
         [...page.querySelectorAll("a[href^='/']")].map((link) => link.pathname + link.search),
     ];
 }"""
+SCROLLERS = (
+    "[document.scrollingElement, document.querySelector('main > pre'), "
+    "[...document.querySelectorAll('.card.flush')].at(-1)]"
+)
+SCROLL = f"{SCROLLERS}.forEach((element) => element.scrollTo(60, 200))"
+OFFSETS = f"{SCROLLERS}.map((element) => element.scrollLeft + element.scrollTop)"
+
+
+def check_that_a_refresh_keeps_the_persons_place(page):
+    """The refreshes of the open page get a filter form, a long text, and a mark that differs each time."""
+    address, size, marks = page.url, page.viewport_size, itertools.count()
+    added = (
+        '<form action="/run"><select name="kind"><option>a<option>b</select>'
+        '<textarea name="words"></textarea>'
+        "</form><pre>" + "line\n" * 99 + "</pre>"
+    )
+
+    def amend(route):
+        response = route.fetch()
+        body = response.text().replace("</main>", f'{added}<i id="mark">{next(marks)}</i></main>')
+        route.fulfill(response=response, body=body)
+
+    def refreshed():
+        expect(mark).not_to_have_text(mark.inner_text())
+
+    mark, select = page.locator("#mark"), page.locator("select[name=kind]")
+    page.route(address, amend)
+    page.set_viewport_size({"width": 390, "height": 600})
+    select.select_option("b")
+    page.locator("textarea[name=words]").fill("typed")
+    page.evaluate(SCROLL)
+    offsets = page.evaluate(OFFSETS)
+    for focused in (page.get_by_role("link", name="Degraded", exact=True), select):
+        focused.evaluate("element => element.focus({preventScroll: true})")
+        refreshed()
+        expect(focused).to_be_focused()
+    assert page.evaluate(OFFSETS) == offsets and all(offsets)
+    assert (select.input_value(), page.locator("textarea[name=words]").input_value()) == ("b", "typed")
+    page.unroute_all(behavior="wait")
+    page.set_viewport_size(size)
 
 
 def test_empty_pages_say_what_to_do(project, page):
@@ -69,9 +110,10 @@ def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(project, provide
     drawn = page.get_by_label("Outcomes over time").locator("title").all_text_contents()
     assert sum(int(re.search(r"(\d+) ok", text)[1]) for text in drawn) == 7
 
+    check_that_a_refresh_keeps_the_persons_place(page)
     page.get_by_role("link", name="Degraded", exact=True).click()
     expect(page.locator("#items ~ .card tbody tr")).to_have_text(
-        [re.compile("big-0.*llm_empty_content", re.S)]
+        [re.compile("big-0.*The model's reply in step “ask” was empty", re.S)]
     )
     page.get_by_role("searchbox").fill("big-1")
     page.keyboard.press("Enter")
@@ -135,7 +177,8 @@ def test_replaying_and_dismissing_clusters(project, page):
     expect(page.locator("tbody tr")).to_have_count(3)
     assert press(page, "Replay").startswith("Replayed 3 items of job")
     page.get_by_role("link", name="Inbox").click()
-    assert press(page, "Dismiss", "ValueError") == "Dismissed 2 items of job (ValueError: no customer)."
+    cause = "The cause was: The agent failed with ValueError: no customer."
+    assert press(page, "Dismiss", "ValueError") == f"Dismissed 2 items of job. {cause}"
     for effect in ("key 0", "key 1", "key alone"):
         project.wait_for(effect)
     assert (client.triage.clusters(), len(project.effects)) == ([], 3)
@@ -191,7 +234,7 @@ def test_every_page_shows_text_as_text(project, model, page):
     for path in showing.values():  # The `page` fixture fails the test if any of the markup runs.
         page.goto(url + path)
         assert MARKUP[:20] in page.locator("main").text_content()
-    pages = "/ /run /item /search /agents /inbox /cluster /sessions /session /traces /trace /eval"
+    pages = "/ /run /item /search /tenants /agents /inbox /cluster /sessions /session /traces /trace /eval"
     assert showing.keys() == set(pages.split())
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import html
 import re
+from urllib.parse import urlencode
 
 import pytest
 from starlette.testclient import TestClient
@@ -12,6 +13,7 @@ from papayya._fences import Fence
 from papayya._ledger.open_databases import Database
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ItemStatus
+from papayya.client._dashboard import run_views
 from papayya.client.resources.triage import AsyncTriage
 from papayya.dashboard import buttons
 from papayya.dashboard.app import create_dashboard
@@ -56,7 +58,7 @@ def next_page(http, response):
 
 
 def test_an_empty_ledger_has_every_page_and_refuses_bad_addresses(http):
-    for path in ("", "inbox", "agents", "sessions", "traces", "evals", "cluster?id=", "search?q="):
+    for path in ("", "inbox", "agents", "sessions", "traces", "evals", "tenants", "cluster?id=", "search?q="):
         assert 'class="card empty"' in http.get(f"/{path}").text
     for path in ("run", "item", "session", "trace", "eval"):
         assert http.get(f"/{path}?id=none%00").status_code == 404
@@ -90,6 +92,60 @@ def test_a_runs_figures_filters_and_pages(http):
     assert re.search(r'id="waiting">(\d+)', run.text)[1] == "2"
 
 
+def test_the_search_ignores_case_and_puts_exact_matches_first(http):
+    def add(connection):
+        add_run(connection, "many", *[(ItemStatus.COMPLETED, {})] * 27)
+        run_rows.create(connection, run_rows.RunRow(id="R1", agent="clerk", name="Große ÉTÉ import"))
+        for n, key in enumerate(("été", "Été-2", "ΟΔΟΣ", "5%_[a]*?.\\", "5xy[a]", "\0\ud83d")):
+            row = item_rows.ItemRow(id=f"Id{n}", run_id="R1", agent="clerk", item_id=key)
+            item_rows.create(connection, row, "1")
+
+    def found(q, **fields):
+        page = http.get("/search", params={"q": q, **fields})
+        rows = re.findall(r'<tr><td[^>]*><a href="/(?:item|run)\?id=([^"]*)"', page.text)
+        return rows, text(page)
+
+    write(add)
+    hits, shown = found("ÉTÉ")
+    assert hits == ["Id0", "R1", "Id1"]
+    assert "Exact matches" in shown and "été Große ÉTÉ import clerk running" in shown and "More" not in shown
+    expected = {
+        "r1": ["R1"],
+        "iD4": ["Id4"],
+        "οδος": ["Id2"],
+        "E été i": ["R1"],
+        "5%_[A]*?.\\": ["Id3"],
+        "\0": ["Id5", "many"],
+    }
+    for q, ids in (expected | {q: [] for q in ("%", "_", "*", "5?", ".", "[", "té-", "x" * 60_000)}).items():
+        assert sorted(found(q)[0]) == sorted(ids), q[:20]
+    hits, shown = found("MANY-KEY-")
+    assert "More items match than are shown" in shown
+    assert hits + found("MANY-KEY-", **{"from": 25})[0] == [f"many-{n}" for n in reversed(range(27))]
+    assert found("many-key-2")[0][:2] == ["many-2", "many-26"]
+
+
+def test_every_tenant_is_listed_with_its_whole_name(http, monkeypatch):
+    def listed(response):
+        return re.findall(r"Limited (\d+) 1 100%", text(response))
+
+    monkeypatch.setattr(run_views, "_TENANTS_PER_PAGE", 6)
+    names = [f"The Émile & Sons Trading Company Limited {n}" for n in range(10)]
+    tenants = [{"partition_key": name, "cost_nanos": 100 - n} for n, name in enumerate(names)]
+    write(add_run, "wide", *[(ItemStatus.COMPLETED, each) for each in tenants])
+
+    for start, address in (("/run?id=wide", "/tenants?run=wide"), ("/", "/tenants")):
+        assert address in links(http.get(start)) and listed(http.get(start)) == list("01234567")
+        first = http.get(address)
+        second = http.get(next(link for link in links(first) if "from=" in link))
+        assert listed(first) + listed(second) == list("0123456789") and "7 to 10 of 10" in text(second)
+    link = f'href="/run?{urlencode({"id": "wide", "tenant": names[0]})}#items">{names[0]}<'
+    assert all(link in html.unescape(http.get(path).text) for path in ("/run?id=wide", "/tenants?run=wide"))
+    assert listed(http.get("/tenants?period=all&name=LIMITED+9")) == ["9"]
+    assert listed(http.get("/tenants?agent=other")) == []
+    assert [http.get(f"/tenants?{query}").status_code for query in ("run=x", "period=x")] == [404, 400]
+
+
 def test_every_link_leads_to_a_page_that_shows_odd_text_as_text(http):
     write(add_run, "odd", (ItemStatus.FAILED, {"partition_key": ODD, "cost_nanos": 1}))
     messages = [{"role": "user", "content": f"{ODD} message {n}."} for n in range(101)]
@@ -104,7 +160,7 @@ def test_every_link_leads_to_a_page_that_shows_odd_text_as_text(http):
         assert "<img src=x" not in response.text and "\u202e" not in response.text
         showing |= {path.partition("?")[0]} if "<img src=x>" in text(response) else set()
         found += [link for link in dict.fromkeys(links(response)) if link not in found]
-    pages = "/ /run /item /search /inbox /cluster /sessions /session /traces /trace /evals /eval"
+    pages = "/ /run /item /search /tenants /inbox /cluster /sessions /session /traces /trace /evals /eval"
     assert showing == set(pages.split())
 
     latest = http.get(next(link for link in found if link.startswith("/session?")))
@@ -127,7 +183,7 @@ def test_a_button_is_refused_unless_the_page_offered_it(http):
 
     dismiss_item, dismiss_cluster = form("/item?id=mixed-1", "dismiss"), form("/inbox", "dismiss")
     assert press(dismiss_item) == {"text": "Dismissed item mixed-key-1.", "tone": "ok"}
-    assert "It has changed, and is now skipped" in press(dismiss_item)["text"]
+    assert "It has changed, and is now dismissed. The agent failed" in press(dismiss_item)["text"]
     assert press(dismiss_cluster)["text"] == "No item has that problem any more."
     assert [http.get(f"/value?id=mixed-1&part={part}").status_code for part in ("input", "x")] == [200, 404]
 

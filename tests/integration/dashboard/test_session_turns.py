@@ -65,7 +65,7 @@ def test_waiting_turns_come_last_and_outlive_a_clearing(turns, http, id, each_he
     assert (hi, bye) == tuple(f"talker its trace user {text} talker Hello." for text in ("Hi", "Bye"))
     assert failed.startswith("failed talker its trace its item user Fail") and "No good." in failed
     assert cancelled.startswith("cancelled talker")
-    assert waiting == "waiting talker its trace its item user Pay waiting for approval of pay"
+    assert waiting == "waiting talker its trace its item user Pay It is waiting for approval of pay."
     linked = re.findall(r"/trace\?id=(\w+)", http.get("/session", params={"id": id}).text)
     assert linked == [run.trace.id for run in (*runs[1:], runs[0])]
 
@@ -85,7 +85,7 @@ def test_running_queued_and_quarantined_turns_wait_and_say_why(turns, id, model,
             until(lambda: model.requests, "the first turn")
             threads.submit(Talker().run_sync, "B", session=id)
             until(lambda: "waiting for another turn on session" in turns()[-1], "the second turn to wait")
-            assert turns()[0].startswith("waiting talker its item user A in step model")
+            assert turns()[0].startswith("waiting talker its item user A It is in step model")
         finally:
             go.set()
     queued = items.create("unserved", {"Message": "C", "session_id": id})["id"]
