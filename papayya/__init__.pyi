@@ -24,6 +24,7 @@ from .agents import (
     guardrail,
     tool,
 )
+from .client._local_runs.frame_run import map_frame
 from .client._local_runs.map_and_iter import iter as iter
 from .client._local_runs.map_and_iter import map as map
 from .client.agent_decorator import agent, schedule, trigger
@@ -162,6 +163,7 @@ __all__ = [
     "idempotency_key",
     "llm",
     "llm_judge",
+    "map_frame",
     "mark_degraded",
     "mark_outcome",
     "observe",

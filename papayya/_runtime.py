@@ -38,6 +38,8 @@ class Services:
     """Whether runs outlive the process. If not, their traces are not stored unless an exporter asks."""
     events: dict[str, list[str]] | None = None
     """For items without a ledger, the JSON that `wait_for` has yet to return, by the event's name."""
+    rehearsal: Any = None
+    """The `Rehearsal` of a dry run. While there is one, no model request is sent."""
 
 
 @dataclass(kw_only=True, eq=False)

@@ -17,6 +17,7 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{2,3})*,[0-9]{3}")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}($|[T ][0-9]{2}:[0-9]{2}(?!.*[AaPp][Mm]))")
 _DAY_AND_MONTH = re.compile(r"([0-9]{1,2})([/.-]) ?([0-9]{1,2})\2 ?[0-9]{2,4}(?![0-9])")
 _MAX_CHARACTERS = 100
+_REWRITTEN = ("integer", "number", "date", "date-time", "boolean", "choice")
 
 
 class Cells:
@@ -29,10 +30,15 @@ class Cells:
     def __init__(
         self, columns: dict[str, Column], *, decimal: str | None, dates: str | None, delimiter: str | None
     ) -> None:
-        self._columns = {name: column for name, column in columns.items() if column.kind != "text"}
+        self._columns = {name: column for name, column in columns.items() if column.kind in _REWRITTEN}
         self._decimal, self._dates, self._delimiter = decimal, dates, delimiter
         self._marks: dict[str, set[str]] = collections.defaultdict(set)
         self._orders: dict[str, set[str]] = collections.defaultdict(set)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether the agent has any column whose cells may be rewritten."""
+        return bool(self._columns)
 
     def learn(self, row: Any) -> None:
         for name, text in self._typed(row).items():

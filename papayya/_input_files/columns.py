@@ -1,8 +1,9 @@
 """The columns that an agent takes, and how a file's own names are matched to them."""
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pydantic
 
@@ -10,13 +11,18 @@ from papayya._input_files.headers import plain_name
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import InputError
 
+Kind = Literal[
+    "integer", "number", "date", "date-time", "boolean", "choice", "string", "path", "bytes", "other"
+]
+
 
 @dataclass(frozen=True)
 class Column:
     """The type that an agent declares for a column."""
 
-    kind: Literal["integer", "number", "date", "date-time", "boolean", "choice", "text"]
+    kind: Kind
     choices: tuple[str, ...] = ()
+    is_nullable: bool = False
 
 
 class Columns:
@@ -24,29 +30,35 @@ class Columns:
 
     def __init__(self, agent: AgentSpec | None, others: Iterable[str | None] = ()) -> None:
         """`others` names further columns that the file is expected to have, such as its id column."""
-        self.typed = _declared(agent) if agent else {}
+        self.typed, self.takes_any = _declared(agent) if agent else ({}, True)
+        """The columns that the agent declares, and whether it is given the others too."""
+        self.is_for_agent_class = agent is not None and agent.agent_class is not None
         self._by_plain_name = {plain_name(name): name for name in self.typed}
         self.known = self._by_plain_name.keys() | {plain_name(name) for name in others if name}
 
-    def names_for(self, header: Sequence[str], place: str) -> list[str]:
-        """The agent's name for each cell of a header. Raises `InputError` if two have the same name."""
-        given = [cell.strip() for cell in header]
-        names = [self._name_for(name, given) for name in given]
-        if twice := next((name for name in names if name and names.count(name) > 1), None):
+    def check_header(self, header: Sequence[str], place: str) -> None:
+        """Raise `InputError` if two cells of a header would have the same name."""
+        counts = collections.Counter(self._name_for(name, header) for name in header if name)
+        if twice := next((name for name, count in counts.items() if count > 1), None):
             raise InputError(f"{place}: two columns are called {twice!r}. Rename one.")
-        return names
 
-    def renamed(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A JSON object with the agent's names as its keys, unless that would merge two of them."""
-        renamed = {self._name_for(name, row): value for name, value in row.items()}
-        return renamed if len(renamed) == len(row) else row
+    def names_for(self, given: Sequence[str]) -> list[str]:
+        """The agent's name for each of a row's own, unless that would merge two of them."""
+        names = [self._name_for(name, given) for name in given]
+        return names if len(set(names)) == len(names) else list(given)
 
     def _name_for(self, name: str, all_given: Iterable[str]) -> str:
         meant = name if name in self.typed else self._by_plain_name.get(plain_name(name), name)
         return name if meant in all_given else meant
 
 
-def _declared(agent: AgentSpec) -> dict[str, Column]:
+def find_name(wanted: str, names: Collection[str]) -> str | None:
+    """The file's own spelling of a column's name, if it has that column."""
+    alike = (name for name in names if plain_name(name) == plain_name(wanted))
+    return wanted if wanted in names else next(alike, None)
+
+
+def _declared(agent: AgentSpec) -> tuple[dict[str, Column], bool]:
     """The agent's columns: the fields of its one structured parameter, or else its parameters."""
     declared = agent.signature.parameters.values()
     parameters = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -56,8 +68,12 @@ def _declared(agent: AgentSpec) -> dict[str, Column]:
         options = _options(whole, whole)
         if not whole or any(option.get("type") == "object" for option in options):
             fields = (field for option in options for field in option.get("properties", {}).items())
-            return {name: _column(field, whole) for name, field in fields}
-    return {name: _column(schema, schema) for name, schema in schemas.items()}
+            is_open = any(
+                option.get("additionalProperties", "properties" not in option) for option in options
+            )
+            return {name: _column(field, whole) for name, field in fields}, is_open
+    takes_any = any(p.kind == p.VAR_POSITIONAL for p in declared) and not parameters
+    return {name: _column(schema, schema) for name, schema in schemas.items()}, takes_any
 
 
 def _schema(hint: Any) -> dict[str, Any]:
@@ -83,4 +99,6 @@ def _column(schema: dict[str, Any], root: dict[str, Any]) -> Column:
     if kinds in (["number", "string"], ["number", "integer"], ["integer", "number"]):
         return Column("number")
     kind: Any = kinds[0] if len(kinds) == 1 else None
-    return Column(kind if kind in ("integer", "number", "date", "date-time", "boolean") else "text")
+    kind = {"file-path": "path", "binary": "bytes"}.get(kind, kind) if isinstance(kind, str) else None
+    is_nullable = len(options) < len(schema.get("anyOf", ()))
+    return Column(kind if kind in get_args(Kind) else "other", is_nullable=is_nullable)

@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence, Set
 
+HEAD_LINES = 200
+"""How many of a table's first lines to look at."""
 _WITHIN_ROWS = 30
 
 
@@ -21,22 +23,36 @@ def find_header(lines: Sequence[str], delimiters: str, known: Set[str]) -> tuple
     """
     if lines and (declared := re.fullmatch(r"sep=([^\w\"\r\n])\s*", lines[0], re.I)):  # Excel's convention.
         lines, delimiters = ["\n", *lines[1:]], declared[1]
-    candidates = []
-    for delimiter in delimiters:
-        rows = list(_filled_rows(lines, delimiter))
-        widths, above = [len(cells) for _, cells in rows], 0
-        for index, (line, cells) in enumerate(rows[:_WITHIN_ROWS]):
-            named = len({plain_name(cell) for cell in cells} & known)
-            filled, below = sum(bool(cell.strip()) for cell in cells), widths[index + 1 :]
-            fits = max(below, default=0) <= len(cells)
-            full = filled > 1 and filled * 2 > len(cells) and above * 2 <= len(cells)
-            above = max(above, filled)
-            # A regular table starts at a mostly filled row that is far wider than any title above it.
-            regular = full and fits and below.count(len(cells)) >= max(0.8 * len(below), 1)
-            if named or regular or index == 0:
-                candidates.append(((named, regular, -line, filled, fits), delimiter, line))
+    candidates = [
+        (merit, delimiter, line)
+        for delimiter in delimiters
+        for merit, line in _candidates(list(_filled_rows(lines, delimiter)), known)
+    ]
     _, delimiter, line = max(candidates, key=lambda each: each[0], default=((), delimiters[0], 1))
     return delimiter, line
+
+
+def find_header_row(rows: Sequence[list[str]], known: Set[str]) -> int:
+    """Do as `find_header` does, for the first rows of a sheet."""
+    used = sorted({index for cells in rows for index, cell in enumerate(cells) if cell.strip()})
+    table = (["".join(cells[index : index + 1]) for index in used] for cells in rows)
+    filled = [(number, cells) for number, cells in enumerate(table, 1) if "".join(cells).strip()]
+    return max(_candidates(filled, known), default=((), 1))[1]
+
+
+def _candidates(rows: list[tuple[int, list[str]]], known: Set[str]) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Yield the merit and the line of each row that could be the header."""
+    widths, above = [len(cells) for _, cells in rows], 0
+    for index, (line, cells) in enumerate(rows[:_WITHIN_ROWS]):
+        named = len({plain_name(cell) for cell in cells} & known)
+        filled, below = sum(bool(cell.strip()) for cell in cells), widths[index + 1 :]
+        fits = max(below, default=0) <= len(cells)
+        full = filled > 1 and filled * 2 > len(cells) and above * 2 <= len(cells)
+        above = max(above, filled)
+        # A regular table starts at a mostly filled row that is far wider than any title above it.
+        regular = full and fits and below.count(len(cells)) >= max(0.8 * len(below), 1)
+        if named or regular or index == 0:
+            yield (named, regular, -line, filled, fits), line
 
 
 def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

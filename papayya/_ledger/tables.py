@@ -110,6 +110,10 @@ runs = sa.Table(
     sa.Column("batch", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("batch_since", sa.Double),
     sa.Column("batch_seconds", sa.Double),
+    sa.Column("trial", sa.Text),
+    sa.Column("reuses", sa.Text),
+    sa.Column("code_digest", sa.Text),
+    sa.Column("rows_digest", sa.Text),
     sa.Index("papayya_runs_by_parent", "parent_id"),
     sa.Index("papayya_runs_by_agent", "agent", "created_at"),
     sa.Index("papayya_runs_by_age", "created_at"),
@@ -178,6 +182,7 @@ items = sa.Table(
     sa.Column("child_nanos", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("child_tokens", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("streams", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("kept_from", AnyText),
     sa.Index("papayya_items_by_run", "run_id", "number"),
     sa.Index("papayya_items_by_agent", "agent", "number"),
     sa.Index("papayya_items_by_status", "status", "number"),
@@ -315,6 +320,10 @@ def lock_name(db: sa.Connection, name: str) -> None:
 def upsert_row(db: sa.Connection, table: sa.Table, row: dict[str, Any]) -> None:
     """Insert the row, or replace the one that has its key."""
     db.execute(_upsert(db.dialect.name, table), row)
+
+
+def upsert_rows(db: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    db.execute(_upsert(db.dialect.name, table), rows)
 
 
 @functools.cache

@@ -98,3 +98,20 @@ def decode(data: bytes, encoding: str | None = None, *, name: object = "The file
     if guess:
         logger.warning("%s %s. If that is wrong, give %s.", name, guess, _OPTION)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def pdf_text(data: bytes) -> str:
+    """The text of a PDF file. Raises `ValueError`, saying why, if it has none that can be read."""
+    try:
+        import pypdf
+    except ModuleNotFoundError:
+        raise ValueError("reading a PDF needs pypdf, so run `pip install pypdf`") from None
+    try:
+        text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages)
+    except pypdf.errors.FileNotDecryptedError:
+        raise ValueError("it needs a password, so save a copy that has none") from None
+    except Exception as error:  # A damaged file can break the parser anywhere.
+        raise ValueError(f"it is not a readable PDF ({error})") from None
+    if not text.strip():
+        raise ValueError("it has no text, so if it is a scan, put it through OCR")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

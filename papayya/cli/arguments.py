@@ -20,6 +20,12 @@ Wait = Annotated[bool, Option("--wait", help="Wait until nothing more can happen
 RunId = Annotated[str | None, Option(help="Start or continue the run with this id.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if it is not recognised.")]
 
+# Results.
+OUT_FORMATS = ".jsonl, .csv, .xlsx or .parquet"
+Join = Annotated[
+    bool, Option("--join", help="Write the input's columns, then the result's fields as columns.")
+]
+
 # Filters.
 Agent = Annotated[str | None, Option(help="Only this agent's.")]
 Run = Annotated[str | None, Option("--run", metavar="ID", help="Only this run's.")]

@@ -8,6 +8,6 @@ from papayya._ledger.reports.summaries import RunSummary, Tally
 from papayya._ledger.reports.triage import Cluster
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow
-from papayya._ledger.rows.run_rows import RunRow
+from papayya._ledger.rows.run_rows import PART_MARK, RunRow
 
-__all__ = ["Approval", "Cluster", "ItemRow", "RunRow", "RunSummary", "Tally"]
+__all__ = ["PART_MARK", "Approval", "Cluster", "ItemRow", "RunRow", "RunSummary", "Tally"]

@@ -4,8 +4,11 @@ import os
 from pathlib import Path
 from typing import Self
 
-from papayya._ledger.rows import run_rows
+from papayya._input_files.inputs import Inputs
+from papayya._ledger.rows import run_rows, source_rows
+from papayya._serialization import digests
 from papayya._settings import Settings
+from papayya.client._queries import source_cells
 from papayya.client._queries.displays import Displays
 from papayya.client._queries.edit_check import EditCheck
 from papayya.client._queries.id_lookup import IdLookup
@@ -60,7 +63,14 @@ class OperatorClient:
         """Wait for a tool's verdict on edited arguments, as `EditCheck.is_accepted` does."""
         return self._connections.run(EditCheck(self.settings).is_accepted(item, call_id))
 
-    def record_source(self, run_id: str, file: Path, app: str | None) -> None:
-        """Remember the file and the APP of a submitted run, so that later commands can name them."""
+    def record_source(self, run_id: str, file: Path, app: str | None, inputs: Inputs) -> None:
+        """Remember the file, the rows and the APP of a submitted run, so that later commands can use them."""
         ledger = self._connections.run(self._connections.ledger())
-        ledger.write(run_rows.update, run_id, source=str(file.resolve()), app=app).result()
+        if self.displays.run(run_id).source is not None:  # An earlier command had the same idempotency key.
+            return
+        for page in source_cells.pages(
+            (digests.id_for(run_id, n), n, row) for n, row in enumerate(inputs, 1)
+        ):
+            ledger.write(source_rows.save, run_id, page).result()
+        fields = {"source": str(file.resolve()), "app": app, "rows_digest": inputs.digest}
+        ledger.write(run_rows.update, run_id, **fields).result()

@@ -30,6 +30,8 @@ class ReplayRequest:
     tenant: str | None = None
     outcome: str = "not_ok"
     cluster: str | None = None
+    reason: str | None = None
+    concurrency: int | None = None
     numbers: tuple[int, ...] | None = None
 
     @property
@@ -40,12 +42,21 @@ class ReplayRequest:
             outcome=self.outcome,
             cluster=self.cluster,
             numbers=self.numbers,
+            reason=self.reason,
             finished=True,
+            # Otherwise, repeating a replay would go on paying for the items that it cannot mend.
+            with_replays=self.numbers is None and (self.fresh or self.outcome == "any"),
         )
 
 
-def run_for(source: RunRow, task_queue: str, app: str | None = None, host_id: str | None = None) -> RunRow:
-    """Describe a new run that replays items of `source` under the same limits."""
+def run_for(
+    source: RunRow,
+    request: ReplayRequest,
+    task_queue: str,
+    app: str | None = None,
+    host_id: str | None = None,
+) -> RunRow:
+    """Describe a new run that replays items of `source`, by default under the same limits."""
     return RunRow(
         id=str(uuid.uuid4()),
         agent=source.agent,
@@ -54,7 +65,7 @@ def run_for(source: RunRow, task_queue: str, app: str | None = None, host_id: st
         host_id=host_id,
         task_queue=task_queue,
         cap_nanos=source.cap_nanos,
-        concurrency_cap=source.concurrency_cap,
+        concurrency_cap=request.concurrency or source.concurrency_cap,
         replayed_from=source.id,
     )
 

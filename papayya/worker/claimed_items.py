@@ -24,7 +24,7 @@ from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.attempt_batches import AttemptBatches
 from papayya.durable._attempt.backend import AttemptStatus, Ending, OpenedItem
-from papayya.durable._records import ledger_rows
+from papayya.durable._records import ledger_rows, reusable_steps
 from papayya.durable._steps.waiter import run_sync
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.types import RunCheckpoint, TaskEntry
@@ -203,8 +203,8 @@ class ClaimedItems:
         return checkpoint
 
     async def _load_reusable(self, row: ItemRow) -> Sequence[TaskEntry]:
-        """For a replay, read the steps that it may take over from the item that it replays."""
-        return await self._write(ledger_rows.load_reusable, row) if row.reuse_before else ()
+        """Read the steps that a replay, or a row that has been in a sample, may take over."""
+        return await self._write(reusable_steps.load, row) if row.reuse_before or row.kept_from else ()
 
     def _add(
         self, attempt: ItemAttempt, claim: claims.Claim, on_release: Callable[[], None] = lambda: None
@@ -220,6 +220,7 @@ class ClaimedItems:
                 spawn(self._wake_next(row))
 
         attempt.batches = AttemptBatches(claim.batches) if claim.batches else None
+        attempt.takes_replies = claim.takes_replies
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
         backend = self.backends[row.id] = TemporalBackend(

@@ -22,7 +22,7 @@ def cli(project, *arguments, expect=0, input="", terminal=None):
         patch.chdir(project.folder)
         patch.setattr(sys, "argv", ["papayya", *arguments])
         patch.setattr(sys, "path", list(sys.path))
-        patch.setattr(sys, "stdin", io.StringIO(input))
+        patch.setattr(sys, "stdin", io.StringIO(input) if isinstance(input, str) else input)
         patch.setattr(sys, "dont_write_bytecode", True)
         patch.setattr(retry_log, "filters", [])
         level = retry_log.level

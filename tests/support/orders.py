@@ -6,6 +6,8 @@ import enum
 
 import pydantic
 
+import papayya
+
 
 class Size(enum.Enum):
     SMALL = "small"
@@ -19,6 +21,20 @@ class Order(pydantic.BaseModel):
     day: datetime.date | None = None
     size: Size = Size.SMALL
 
+
+@papayya.agent("orders")
+def typed(order: Order): ...
+
+
+@papayya.agent("orders-loose")
+def loose(row: dict): ...
+
+
+CLEAN = """\
+id,customer_name,total,units,day
+007,Zoë Müller,1234.5,2000,2026-03-04
+008,Señor Ávila,0.25,3,2026-03-25
+"""
 
 EXPECTED = [
     {"id": "007", "customer_name": "Zoë Müller", "total": "1234.5", "units": "2000", "day": "2026-03-04"},

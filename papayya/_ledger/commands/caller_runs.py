@@ -1,17 +1,28 @@
 """Finds and updates the run of a `map`, an `iter` or a `papayya run` that is repeated over its inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from papayya._fences import Fence
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.commands import replays
+from papayya._ledger.rows import item_rows, run_rows, source_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items, lock_name, runs
-from papayya._statuses import Disposition, ItemStatus
+from papayya._statuses import OPEN, PARKED, RAN_TO_END, Disposition, ItemStatus
 
-_CANDIDATES = 20
+_CANDIDATES, _FINGERPRINTS, _TRIALS = 20, 5000, 5
+
+
+class Standing(NamedTuple):
+    """How far an item has come, for a pass that may skip it."""
+
+    is_done: bool
+    """It has completed, and no replay stands in for it."""
+    is_degraded: bool
+    nanos: int
 
 
 def choose_run(db: sa.Connection, new: RunRow, moved: RunRow | None) -> tuple[RunRow, RunRow | None]:
@@ -22,25 +33,71 @@ def choose_run(db: sa.Connection, new: RunRow, moved: RunRow | None) -> tuple[Ru
     """
     assert new.source is not None
     lock_name(db, f"runs of {new.agent, new.source}")
-    last = run_rows.latest(db, new.agent, new.source)
-    if last is not None and (
-        run_rows.has_replies_to_collect(db, last) or not (last.delivered or last.cancelled)
-    ):
-        return last, last
+    last = run_rows.latest(db, new.agent, new.source, new.trial)
+    if last is not None and is_unfinished(db, last):
+        if not (new.trial or new.reuses) or _is_same_request(last, new):
+            return last, last
+        if new.reuses:  # What it has paid for so far is not paid for again.
+            new = new.reusing([last.id])
     if moved is None:
         run_rows.create(db, new)
     return moved or new, last
 
 
+def is_unfinished(db: sa.Connection, run: RunRow) -> bool:
+    return run_rows.has_replies_to_collect(db, run) or not (run.delivered or run.cancelled)
+
+
+def _is_same_request(last: RunRow, new: RunRow) -> bool:
+    """Whether a sample, or a run that reuses another, is being asked for again with nothing changed."""
+    is_same_size = last.planned == new.planned or not new.trial
+    return is_same_size and (last.code_digest, last.reused_ids[:1]) == (new.code_digest, new.reused_ids[:1])
+
+
+def trials_before(db: sa.Connection, run: RunRow) -> list[RunRow]:
+    """Return the latest trials of a run's source since the run over it before this one, newest first."""
+    own = runs.c.agent == run.agent, runs.c.source == run.source, runs.c.task_queue.is_(None)
+    before = run_rows.newest(
+        db, *own, runs.c.trial.is_(None), ~runs.c.cancelled, runs.c.id != run.id, limit=1
+    )
+    since = runs.c.created_at > (before[0].created_at if before else "")
+    return run_rows.newest(db, *own, runs.c.trial.is_not(None), since, limit=_TRIALS)
+
+
+def finished_ids(db: sa.Connection, run_id: str) -> dict[str, str]:
+    """For each item of a run that has stopped, the id of the replay that stands in for it, or its own."""
+    rows = item_rows.search(db, run_id=run_id, statuses=(*RAN_TO_END, *PARKED))
+    return {row.id: replays.current_version(db, row).id for row in rows}
+
+
 def unfinished_elsewhere(db: sa.Connection, agent: str, source: str) -> list[RunRow]:
-    """Return the agent's latest unfinished runs that a command fed from other sources, newest first."""
+    """Return the agent's latest unfinished runs that a command fed from other files, newest first."""
     elsewhere = runs.c.agent == agent, runs.c.source != source, runs.c.task_queue.is_(None)
-    return run_rows.newest(db, *elsewhere, ~runs.c.delivered, ~runs.c.cancelled, limit=_CANDIDATES)
+    of_files = runs.c.name.is_not(None), runs.c.trial.is_(None)
+    return run_rows.newest(db, *elsewhere, *of_files, ~runs.c.delivered, ~runs.c.cancelled, limit=_CANDIDATES)
 
 
-def input_fingerprints(db: sa.Connection, run_id: str) -> list[str]:
+def some_fingerprints(db: sa.Connection, run_id: str) -> list[str]:
+    """Return the fingerprints of a run's inputs. Of a large run, it picks some at random."""
     query = sa.select(items.c.input_fingerprint).where(items.c.run_id == run_id, ~items.c.superseded)
-    return list(db.scalars(query))
+    return list(db.scalars(query.order_by(items.c.id).limit(_FINGERPRINTS)))
+
+
+def count_existing(db: sa.Connection, ids: Sequence[str]) -> int:
+    return item_rows.count(db, items.c.id.in_(ids))
+
+
+def standings(db: sa.Connection, run_id: str, after: int, limit: int) -> list[tuple[Any, ...]]:
+    """A page of a run's items: each one's number, id, `item_id` and `superseded`, and then its `Standing`."""
+    is_done = (items.c.status == ItemStatus.COMPLETED) & items.c.replayed_by.is_(None)
+    names = items.c.number, items.c.id, items.c.item_id, items.c.superseded
+    query = sa.select(*names, is_done, item_rows.HAS_BAD_STEPS, items.c.cost_nanos).order_by(items.c.number)
+    page = query.where(items.c.run_id == run_id, items.c.number > after).limit(limit)
+    return [tuple(each) for each in db.execute(page)]
+
+
+def open_ids(db: sa.Connection, run_id: str) -> set[str]:
+    return set(db.scalars(sa.select(items.c.id).where(items.c.run_id == run_id, items.c.status.in_(OPEN))))
 
 
 def set_superseded(db: sa.Connection, flags: Mapping[str, bool]) -> None:
@@ -56,22 +113,25 @@ def relabel(db: sa.Connection, labels: Mapping[str, str | None]) -> None:
         db.execute(items.update().where(column == sa.bindparam("key")), changes)
 
 
-def in_row_order(db: sa.Connection, run_id: str) -> list[str]:
-    """Return the ids of the run's current items: by `item_id` if that numbers the rows, else oldest first."""
-    query = sa.select(items.c.id, items.c.item_id).where(items.c.run_id == run_id, ~items.c.superseded)
-    found = db.execute(query.order_by(items.c.number)).all()
-    labels = {str(number): number for number in range(1, len(found) + 1)}
-    if {label for _, label in found} == labels.keys():
-        found = sorted(found, key=lambda row: labels[row.item_id])
-    return [id for id, _ in found]
+def in_row_order(db: sa.Connection, run_id: str, *conditions: sa.ColumnElement[bool]) -> list[str]:
+    """Return the ids of the run's current items in the order of their rows, as far as that is known."""
+    own = items.c.run_id == run_id, ~items.c.superseded, *conditions
+    query = sa.select(items.c.id).select_from(source_rows.with_source).where(*own)
+    if (run := run_rows.get(db, run_id)) and run.source and not run.rows_digest:
+        # Earlier versions stored no rows, but numbered the items of a file that has no ids.
+        labels = dict(db.execute(sa.select(items.c.item_id, items.c.id).where(*own)).all())
+        numbers = [str(number) for number in range(1, item_rows.count(db, *own) + 1)]
+        if labels.keys() == set(numbers):
+            return [labels[number] for number in numbers]
+    return list(db.scalars(query.order_by(*source_rows.ROW_ORDER)))
 
 
 def dismissal_of(db: sa.Connection, row: ItemRow) -> Disposition | None:
     """Return how a person dismissed this failed item, or its last replay, from triage."""
     disposition = row.dlq_disposition
     if row.replayed_by is not None:
-        replays = sa.select(items.c.dlq_disposition).where(items.c.replay_root == row.id)
-        disposition = db.scalar(replays.order_by(items.c.number.desc()).limit(1))
+        later = sa.select(items.c.dlq_disposition).where(items.c.replay_root == row.id)
+        disposition = db.scalar(later.order_by(items.c.number.desc()).limit(1))
     return None if disposition == "replayed" else disposition
 
 

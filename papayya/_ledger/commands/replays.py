@@ -18,10 +18,9 @@ from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, Wro
 _COPIED = ("agent", "item_id", "partition_key", "metadata", "model", "max_steps", "streams")
 
 
-def reusable(db: sa.Connection, id: str, before: int) -> list[str]:
-    """Return the encoded entries that a replay may reuse: the `ok` steps before a position."""
-    latest = _latest_steps(db, id, steps.c.entry)
-    return [step.entry for step in latest if step.outcome == Outcome.OK and step.position < before]
+def steps_of(db: sa.Connection, id: str) -> list[tuple[int, str, str]]:
+    """Return the position, the outcome and the encoded entry of each of an item's steps, in order."""
+    return [(step.position, step.outcome, step.entry) for step in _latest_steps(db, id, steps.c.entry)]
 
 
 def _ended_steps(db: sa.Connection, id: str, *more: sa.Column[str]) -> list[Any]:
@@ -232,3 +231,10 @@ def current_version(db: sa.Connection, row: item_rows.ItemRow) -> item_rows.Item
         if row.status == ItemStatus.COMPLETED or (row.status in OPEN and best.status != ItemStatus.COMPLETED):
             best = row
     return best
+
+
+def reused_every_step(db: sa.Connection, run_id: str) -> bool:
+    """Whether a run's items have steps of their user's, and took all of them over from other items."""
+    own = (items.c.run_id == run_id) & (steps.c.item == items.c.id) & ~steps.c.label.startswith("papayya.")
+    was_run = ~steps.c.entry.contains('"reused_from":')
+    return item_rows.exist(db, own) and not item_rows.exist(db, own & was_run)

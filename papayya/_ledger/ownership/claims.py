@@ -10,7 +10,7 @@ from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions, replays
 from papayya._ledger.limits import capacity, parent_limits, rate_fence, run_budget
 from papayya._ledger.ownership import eviction, hosts, leases
-from papayya._ledger.rows import approval_rows, batch_rows, item_rows, run_rows
+from papayya._ledger.rows import approval_rows, batch_rows, item_rows, reply_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow, ItemValues, change_status
 from papayya._ledger.tables import items
 from papayya._statuses import FINISHED, PARKED, RAN_TO_END, ItemStatus
@@ -30,6 +30,8 @@ class Claim:
     uses_capacity: bool = False
     """The item counts against a limit, so other items may be waiting for it to be released."""
     batches: batch_rows.BatchUse | None = None
+    takes_replies: bool = False
+    """Earlier items may have replies for the item's requests."""
 
 
 def for_caller(
@@ -53,12 +55,11 @@ def for_caller(
         new = replace(new, call_style=new.call_style and paused.call_style)
     limited = limits != capacity.TenantLimits()
     run = run_rows.get(db, new.run_id) if new.run_id != new.id else None
-    batches = batch_rows.use_by(db, run)
     if (new.run_id != new.id or limited) and (refusal := _check_caller_may_start(db, new, run, limits)):
         return refusal
     row, created = item_rows.get_or_create(db, replace(new, host_id=host_id, epoch=1), input)
     if created:
-        return Claim(row, created=True, uses_capacity=limited, batches=batches)
+        return _granted(db, row, run, uses_capacity=limited, created=True)
     if row.host_id not in (None, host_id) and hosts.is_alive(db, row.host_id):
         remedy = "Wait for it to finish, or stop that process."
         raise errors.ItemBusy(f"Item {row.id!r} is being run by {row.host_id}. {remedy}")
@@ -80,7 +81,19 @@ def for_caller(
     call_style = row.call_style if row.submitted else new.call_style
     version = row.agent_version or new.agent_version
     row = _assign(db, row, host_id, agent_version=version, call_style=call_style, task_queue=new.task_queue)
-    return Claim(row, uses_capacity=limited, batches=batches)
+    return _granted(db, row, run, uses_capacity=limited)
+
+
+def _granted(
+    db: sa.Connection,
+    row: ItemRow,
+    run: run_rows.RunRow | None,
+    *,
+    uses_capacity: bool,
+    created: bool = False,
+) -> Claim:
+    batches, takes_replies = batch_rows.use_by(db, run), reply_rows.may_take(db, row, run)
+    return Claim(row, created, uses_capacity, batches, takes_replies)
 
 
 def _check_caller_may_start(
@@ -124,8 +137,7 @@ def for_worker(
     row = item_rows.lock(db, id)
     if row.host_id == host_id and row.status == ItemStatus.RUNNING:
         # An earlier claim was committed, but its answer was lost.
-        batches = batch_rows.use_by(db, run_rows.get(db, row.run_id))
-        return Claim(_assign(db, row, host_id), uses_capacity=True, batches=batches)
+        return _granted(db, _assign(db, row, host_id), run_rows.get(db, row.run_id), uses_capacity=True)
     row = eviction.evict(db, row)
     is_available = row.offered or row.wake_at is not None or (again and row.status == ItemStatus.FAILED)
     if row.host_id or not is_available:
@@ -141,7 +153,7 @@ def for_worker(
         return Claim(change_status(db, row, ItemStatus.QUEUED, full.reason, **waiting))
     row = _assign(db, row, host_id, agent_version=row.agent_version or version)
     uses_capacity = run_cap is not None or limits != capacity.TenantLimits()
-    return Claim(row, uses_capacity=uses_capacity, batches=batch_rows.use_by(db, run))
+    return _granted(db, row, run, uses_capacity=uses_capacity)
 
 
 def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:

@@ -59,11 +59,21 @@ class Slice:
     """Leave out quarantined items."""
     numbers: tuple[int, ...] | None = None
     """Only the items with these numbers."""
+    reason: str | None = None
+    """Only the items whose reason has this text in it, in any case."""
+    with_replays: bool = False
+    """Besides the items of `run_id`, their replays, whichever runs those are in."""
 
     @property
     def conditions(self) -> list[sa.ColumnElement[bool]]:
-        equal = ((name, getattr(self, name)) for name in ("agent", "partition_key", "run_id", "cluster"))
+        equal = ((name, getattr(self, name)) for name in ("agent", "partition_key", "cluster"))
         conditions = [~items.c.superseded, *(items.c[name] == value for name, value in equal if value)]
+        if self.run_id:
+            own = items.c.run_id == self.run_id
+            conditions.append(own | _replays_of(self.run_id) if self.with_replays else own)
+        if self.reason is not None:
+            texts = items.c.reason, items.c.outcome_reason, items.c.cause
+            conditions.append(sa.or_(*(text.icontains(self.reason, autoescape=True) for text in texts)))
         if self.since is not None:
             conditions.append(items.c.created_at >= self.since)
         if self.until is not None:
@@ -92,6 +102,14 @@ class Slice:
         if self.finished:
             conditions.append(items.c.status != ItemStatus.QUARANTINE)
         return conditions
+
+
+def _replays_of(run_id: str) -> sa.ColumnElement[bool]:
+    source = items.alias("source")
+    replayed = source.c.run_id == run_id, source.c.replayed_by.is_not(None), ~source.c.superseded
+    return items.c.replay_root.in_(
+        sa.select(sa.func.coalesce(source.c.replay_root, source.c.id)).where(*replayed)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,6 +97,8 @@ class ItemRow:
     child_tokens: int = 0
     streams: bool = False
     """Whether an `Agent` asks its model to stream, so that the item's stream gets each token as it comes."""
+    kept_from: str | None = None
+    """The item that ran the same row in a sample, and whose work this one may take over."""
 
     @property
     def awaits_admission(self) -> bool:

@@ -1,7 +1,10 @@
 """Reads and writes the rows of runs. An item that is a run of one has no such row."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -14,6 +17,9 @@ from papayya._ledger.tables import insert_new, items, runs
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya.errors import UnknownRun, WrongState
+
+PART_MARK = "//"
+"""It comes between a workbook's path and a sheet's name, in a run's `source`. No resolved path has it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +76,28 @@ class RunRow:
     """When the run first asked for batches. It may still have some out after `batch` was turned off."""
     batch_seconds: float | None = None
     """How long after that time whatever is left is sent live."""
+    trial: Literal["sample", "limit"] | None = None
+    """How the run's rows were picked, if they are only some of its source's."""
+    reuses: str | None = None
+    """A JSON list of the runs whose replies its items take. The user named the first of them."""
+    code_digest: str | None = None
+    """A digest of the user's code when the run began."""
+    rows_digest: str | None = None
+    """A digest of its source, as the table of source rows has it."""
+
+    @property
+    def source_path(self) -> Path | None:
+        return Path(self.source.partition(PART_MARK)[0]) if self.source else None
+
+    @property
+    def reused_ids(self) -> list[str]:
+        return list(json.loads(self.reuses or "[]"))
+
+    def reusing(self, ids: Sequence[str]) -> "RunRow":
+        """A copy that takes the replies of these runs too."""
+        return replace(
+            self, reuses=json.dumps([*dict.fromkeys([*self.reused_ids, *ids])]) if ids else self.reuses
+        )
 
     @property
     def violation(self) -> FenceViolation | None:
@@ -137,6 +165,8 @@ def begin_pass(db: sa.Connection, new: RunRow) -> bool:
     if (run := _create_or_lock(db, new)) is None:
         return True
     update(db, run.id, exhausted=False, delivered=run.cancelled, host_id=new.host_id, planned=new.planned)
+    if new.reuses:
+        update(db, run.id, reuses=run.reusing(new.reused_ids).reuses)
     set_batching(db, run, batch=new.batch, seconds=new.batch_seconds)
     for fence in (Fence.OUTAGE, Fence.BATCH):  # Whoever makes another pass means to try again.
         clear_fence(db, run.id, fence)
@@ -219,10 +249,10 @@ def newest(db: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | 
     return [to_run(found) for found in db.execute(query)]
 
 
-def latest(db: sa.Connection, agent: str, source: str) -> RunRow | None:
-    """Return the latest run that a command or an evaluation fed from this source."""
-    found = newest(db, runs.c.agent == agent, runs.c.source == source, runs.c.task_queue.is_(None), limit=1)
-    return next(iter(found), None)
+def latest(db: sa.Connection, agent: str, source: str, trial: str | None = None) -> RunRow | None:
+    """Return the latest run of that kind which a command or an evaluation fed from this source."""
+    own = runs.c.agent == agent, runs.c.source == source, runs.c.task_queue.is_(None)
+    return next(iter(newest(db, *own, runs.c.trial.is_not_distinct_from(trial), limit=1)), None)
 
 
 def with_workflows(db: sa.Connection, task_queue: str) -> list[RunRow]:

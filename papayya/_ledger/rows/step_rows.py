@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from papayya._ledger.rows import item_rows
+from papayya._ledger.rows import item_rows, reply_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items, steps
 from papayya._statuses import Outcome
@@ -37,6 +37,8 @@ class StepRow:
     """The labels of the receipts whose costs this step includes."""
     unpriced_reason: str | None = None
     """Why a budget cannot count the step, if its unknown cost is to pause the work."""
+    replies: Sequence[reply_rows.ReplyRow] = ()
+    """What models answered in the step's last try, to be kept for later runs."""
 
 
 _COUNTERS = {Outcome.FAILED: "failed_steps", Outcome.DEGRADED: "degraded_steps"}
@@ -67,6 +69,8 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         db.execute(_INSERT, {"item": row.id, "position": position, **fields})
     else:
         db.execute(_UPDATE, {"key": row.id, "at": same.position, "position": position, **fields})
+    if step.replies:
+        reply_rows.add(db, row, step.label, step.replies)
     if row.item_id is None and step.item_id is not None:
         changes["item_id"] = step.item_id
     if step.outcome is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,6 +15,7 @@ from papayya._ledger.ownership import leases
 from papayya._ledger.ownership.leases import LeaseLost, Release
 from papayya._ledger.rows import approval_rows, item_rows, step_rows
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.reply_rows import ReplyRow
 from papayya._redaction.active_policy import current_policy
 from papayya._redaction.credentials import shorten
 from papayya._redaction.policy import Policy
@@ -131,7 +132,7 @@ class TemporalBackend:
         """Wait for a write to the item's row, and tell the workflow what it changed."""
         self.reports.update(await write)
 
-    def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
+    def save(self, entry: TaskEntry, active_ms: int, replies: Sequence[ReplyRow] = ()) -> Future[None]:
         saved: Future[None] = Future()
 
         def committed(commit: Future[ItemRow]) -> None:
@@ -151,6 +152,7 @@ class TemporalBackend:
                 saved.set_exception(error)
 
         step = _step_row(entry, current_policy())
+        step = dataclasses.replace(step, replies=replies) if replies else step
         owed = self._budget.take_settled()
         self._write(leases.commit_step, self.lease, step, active_ms, owed).add_done_callback(committed)
         return saved

@@ -1,45 +1,54 @@
 """`papayya run`."""
 
-import contextlib
-import logging
-import sys
-from collections.abc import Iterator
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Exit, Option
 
-from papayya._fences import Fence
-from papayya._statuses import ItemStatus, RunStatus
-from papayya._util.display_text import counted
+from papayya._input_files import formats
+from papayya._input_files.file_set import root_of
+from papayya._input_files.source import ReadOptions
+from papayya._result_files import result_file
 from papayya.cli import app_loader, arguments, input_checks
-from papayya.cli.hosting.foreground_run import run_until_stopped
-from papayya.cli.output import advice, result_file, status_text
-from papayya.cli.output.terminal import as_json, say
-from papayya.client._local_runs.command_run import CommandRun
-from papayya.client.ledger_values import ItemRow, RunSummary
+from papayya.cli.hosting import command_runs
+from papayya.cli.output import trial_text
+from papayya.client._local_runs.dry_run import rehearse
+from papayya.client._local_runs.local_run import new_run
 from papayya.client.operator_client import OperatorClient
-from papayya.durable._records.record_types import ItemRecord
-from papayya.durable._steps.execution import retry_log
 from papayya.durable.item_creation import check_id
-from papayya.errors import SetupError
+from papayya.errors import InputError
 
 _BUDGET_HELP = "The run's cap. To raise it, run again with a higher one."
+_SAMPLE_HELP = "Run only N rows, spread over the file, and project the cost and time of them all."
+_REUSE_HELP = "Start a new run that takes the reply to each identical model request from this one."
+_DRY_RUN_HELP = "Check the input, show the first model request, and send nothing."
 
 
 def command(
+    context: Context,
     app: Annotated[str, Argument(help="A Python file or module, with :name if it has several agents.")],
     input: Annotated[str | None, Argument(help="One input, as JSON or text; - reads standard input.")] = None,
     file: Annotated[Path | None, Option(help=input_checks.FILE_HELP)] = None,
-    out: Annotated[Path | None, Option(help="Write a result for each row: .jsonl or .csv.")] = None,
+    out: Annotated[Path | None, Option(help=f"Write a result for each row: {arguments.OUT_FORMATS}.")] = None,
+    join: arguments.Join = False,
+    columns: input_checks.ColumnNames = None,
     id_column: input_checks.IdColumn = None,
     tenant_column: input_checks.TenantColumn = None,
+    sample: Annotated[int | None, Option(min=1, metavar="N", help=_SAMPLE_HELP)] = None,
+    limit: Annotated[
+        int | None, Option(min=1, max=10**9, metavar="N", help="Run only the first N rows.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help=_DRY_RUN_HELP)] = False,
+    reuse: Annotated[str | None, Option(metavar="RUN", help=_REUSE_HELP)] = None,
     budget: Annotated[float | None, arguments.budget_option(_BUDGET_HELP)] = None,
     concurrency: Annotated[int, Option(min=1, help="How many items run at once.")] = 10,
     batch: arguments.Batch = False,
     batch_deadline: arguments.BatchDeadline = None,
     run_id: arguments.RunId = None,
+    sheet: input_checks.Sheet = None,
     encoding: arguments.Encoding = None,
+    quoted: input_checks.Quoted = None,
     decimal: input_checks.Decimal = None,
     dates: input_checks.Dates = None,
 ) -> None:
@@ -48,100 +57,62 @@ def command(
     Until a run has completed every row, the same command continues it.
     """
     if file is not None and input is not None:
-        raise BadParameter("give an INPUT or --file, not both")
-    batching = arguments.batch_options(batch, batch_deadline)
-    if out is not None:
-        result_file.check_writable(out, file)
-    agent = app_loader.load_agent(app)
-    if file is None:
-        rows = [input_checks.parse(agent, input)]
-    else:
-        rows = list(input_checks.Inputs(file, agent, id_column, tenant_column, encoding, decimal, dates))
+        hint = ". If that is a pattern, put quotes around it" * Path(input[:200]).is_file()
+        raise BadParameter(f"give an INPUT or --file, not both{hint}")
+    if file is None and (
+        given := [name for name in ("sample", "limit", "columns", "sheet") if context.params[name]]
+    ):
+        raise BadParameter(f"--{given[0]} needs --file")
+    if sample and limit:
+        raise BadParameter("give --sample or --limit, not both")
+    if join and out is None:
+        raise BadParameter("--join needs --out")
     if run_id is not None:
         check_id("--run-id", run_id, BadParameter)
-
-    stderr = file is None  # With one input, standard output is kept for the agent's output.
-    run = CommandRun(agent, rows, app=app, file=file, run_id=run_id, budget_usd=budget, **batching)
-    if notice := _describe_choice(run):
-        say(notice, stderr=stderr)
-    for other in run.wait_for_other_callers():
-        waiting = "Waiting for that command, to do what it leaves."
-        say(f"Run {run.id} is being run by {other}. {waiting}", stderr=stderr)
-    _mention_retries()
-    with run.progress.shown(len(rows), run.outlook) if file else contextlib.nullcontext():
-        outputs = run_until_stopped(run, run.elements, min(concurrency, len(rows)))
-
+    batching = arguments.batch_options(batch, batch_deadline)
     if out is not None:
-        result_file.write(out, run.results())
-    client = OperatorClient()
-    summary = client.displays.run_summary(run.id)
-    if file is None and (item := run.first_item()):
-        _print_single(client, *item, summary)
-        url = client.ui_url(item=run.elements[0].id)
+        _check_out(out, file)
+    agent = app_loader.load_agent(app)
+    run = dataclasses.replace(new_run(agent, run_id=run_id, budget_usd=budget, **batching), app=app)
+    if reuse is not None:
+        run = run.reusing([OperatorClient.existing().ids.run(reuse)])
+    how = command_runs.How(is_named=run_id is not None, concurrency=concurrency, out=out, join=join)
+
+    if file is None:
+        value = input_checks.parse(agent, input)
+        if not dry_run:
+            return command_runs.run_one(agent, value, run, how)
+        rehearsal, what, count = rehearse(agent, value), "this input", 1
     else:
-        with contextlib.redirect_stdout(sys.stderr if stderr else sys.stdout):
-            status_text.print_run(client, run.id)
-        url = client.ui_url(run=run.id)
-    for line in ["", *([f"Results: {out}"] if out else []), *_next_steps(summary, len(run.dismissed))]:
-        say(line, stderr=stderr)
-    status_text.print_link(client, url, stderr=stderr)
-    if unavailable := next((output for output in outputs if isinstance(output, SetupError)), None):
-        raise unavailable
-    status_text.exit_for(*summary.after_replays)
-    run.mark_delivered()
+        options = ReadOptions(
+            id_column=id_column,
+            tenant_column=tenant_column,
+            columns=input_checks.column_names(columns),
+            sheet=sheet,
+            encoding=encoding,
+            quoted=quoted,
+            decimal=decimal,
+            dates=dates,
+        )
+        inputs = input_checks.read_file(file, agent, options, limit)
+        if out is not None:
+            result_file.check_writable(out, file, min(sample or inputs.count, inputs.count))
+        if not dry_run:
+            run = dataclasses.replace(run, **command_runs.source_fields(file, inputs))
+            run = dataclasses.replace(run, trial="sample" if sample else "limit" if limit else None)
+            return command_runs.run_rows(agent, inputs, run, how, sample)
+        rehearsal, what, count = rehearse(agent, inputs.row(1).value), inputs.place(1), inputs.count
+    trial_text.print_rehearsal(rehearsal, what, count)
+    raise Exit(rehearsal.has_failed)
 
 
-def _describe_choice(run: CommandRun) -> str | None:
-    choice = run.choice
-    if choice.continued and choice.continued.cancelled:
-        return f"Run {run.id} was cancelled. Collecting what its batches had finished; nothing more is sent."
-    if choice.continued:
-        origin = f", which began with {choice.continued.source}" * (choice.continued.source != run.source)
-        kept = f" It keeps {counted(choice.kept_results, 'result')}, even if the code has changed."
-        afresh = "To start afresh, pass a new --run-id."
-        return f"Continuing run {run.id}{origin}.{kept if choice.kept_results else ''} {afresh}"
-    if choice.finished:
-        return f"Running every row again. To add to the last run: --run-id {choice.finished.id}"
-    if other := choice.similar:
-        return f"Some of these rows are also in a run of {other.source}. To add to it: --run-id {other.id}"
-    return None
-
-
-def _print_single(client: OperatorClient, row: ItemRow, record: ItemRecord, summary: RunSummary) -> None:
-    if record["status"] == ItemStatus.COMPLETED:
-        output = record["output"]
-        print(output if isinstance(output, str) else as_json(output, indent=2), flush=True)
-    status_text.print_item(record, with_values=False, stderr=True)
-    if not record["cost_priced"]:
-        say(client.displays.why_unpriced(record["group_id"]), stderr=True)
-    if ItemStatus.PAUSED in summary.counts and row.fence not in (Fence.APPROVAL, Fence.QUESTION):
-        say(advice.item_advice(row, summary), stderr=True)
-
-
-def _next_steps(summary: RunSummary, dismissed: int) -> Iterator[str]:
-    if dismissed:
-        yield f"Not tried again: {counted(dismissed, 'dismissed row')}. To try one, use papayya replay ID."
-    if summary.status == RunStatus.BUDGET_EXCEEDED:
-        yield "Work is left."
-    elif summary.status in (RunStatus.PAUSED, RunStatus.QUEUED, RunStatus.RUNNING):
-        is_paused = summary.run.fence or ItemStatus.PAUSED in summary.counts
-        if summary.run.fence in (Fence.OUTAGE, Fence.BATCH):
-            return
-        first = "Once it is resumed or answered, run" if is_paused else "Run"
-        yield f"Work is left. {first} this command again to continue."
-    elif summary.after_replays[1].get(ItemStatus.FAILED, 0) > dismissed:
-        yield "Run this command again to retry what failed. Steps that returned a result do not run again."
-
-
-def _mention_retries() -> None:
-    """Say why the run is slow, once for each step and kind of error."""
-    said: set[str] = set()
-
-    def print_once(record: logging.LogRecord) -> bool:
-        if (message := record.getMessage()) not in said:
-            said.add(message)
-            say(message, stderr=True)
-        return False  # No handler logs the record.
-
-    retry_log.setLevel(logging.INFO)
-    retry_log.addFilter(print_once)
+def _check_out(out: Path, file: Path | None) -> None:
+    result_file.check_writable(out, file)
+    is_beside = file is not None and out.resolve().is_relative_to(root_of(file).resolve())
+    if (
+        file is not None
+        and is_beside
+        and formats.is_file_set(file)
+        and (file.is_dir() or out.match(file.name))
+    ):
+        raise InputError(f"--out would put {out} among the input files. Choose another folder.")

@@ -6,17 +6,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from papayya._input_files.source import ReadOptions
+from papayya._result_files import result_file
 from papayya._util.display_text import counted, dollars
 from papayya.cli import app_loader, arguments, input_checks
 from papayya.cli.arguments import Id, Json
-from papayya.cli.output import advice, result_file, run_follower, status_text, terminal
+from papayya.cli.output import advice, diff_text, run_follower, status_text, terminal
+from papayya.cli.output.task_progress import TaskProgress
 from papayya.cli.output.terminal import print_json, print_table, say
 from papayya.client.operator_client import OperatorClient
 
-commands = terminal.group("Submit a file to workers, and follow or stop runs.")
+commands = terminal.group("Submit a file to workers, and follow, compare or stop runs.")
 
 _APP_HELP = "A Python file or module, to check the rows against; or just an agent's name."
-Out = Annotated[Path | None, Option(help=".jsonl or .csv. Default: JSON Lines on standard output.")]
+_DIFF_ROWS = 20
+_DIFF_LIMIT_HELP = f"The most changed rows to show. Default: {_DIFF_ROWS}, or all with --json."
+_EXPECTED_HELP = "Give each run's accuracy against this column of the input."
+_FIELD_HELP = "The result's field to grade. Default: the one named like the column."
+Out = Annotated[Path | None, Option(help=f"{arguments.OUT_FORMATS}. Default: JSON Lines on standard output.")]
 Key = Annotated[str | None, Option(help="With the same key, nothing is submitted twice.")]
 
 
@@ -24,6 +31,7 @@ Key = Annotated[str | None, Option(help="With the same key, nothing is submitted
 def submit(
     app: Annotated[str, Argument(help=_APP_HELP)],
     file: Annotated[Path, Option(help=input_checks.FILE_HELP)],
+    columns: input_checks.ColumnNames = None,
     id_column: input_checks.IdColumn = None,
     tenant_column: input_checks.TenantColumn = None,
     budget: Annotated[float | None, arguments.budget_option("The run's cap.")] = None,
@@ -33,7 +41,9 @@ def submit(
     name: Annotated[str | None, Option(help="Default: the file's name.")] = None,
     callback_url: Annotated[str | None, Option(help="Where to POST the run's final record.")] = None,
     idempotency_key: Key = None,
+    sheet: input_checks.Sheet = None,
     encoding: arguments.Encoding = None,
+    quoted: input_checks.Quoted = None,
     decimal: input_checks.Decimal = None,
     dates: input_checks.Dates = None,
     wait: arguments.Wait = False,
@@ -42,7 +52,17 @@ def submit(
     """Submit every row of a file as one run, for workers to take."""
     batching = arguments.batch_options(batch, batch_deadline)
     agent = app_loader.load_agent(app) if app_loader.is_app(app) else None
-    rows = input_checks.Inputs(file, agent, id_column, tenant_column, encoding, decimal, dates)
+    options = ReadOptions(
+        id_column=id_column,
+        tenant_column=tenant_column,
+        columns=input_checks.column_names(columns),
+        sheet=sheet,
+        encoding=encoding,
+        quoted=quoted,
+        decimal=decimal,
+        dates=dates,
+    )
+    rows = input_checks.read_file(file, agent, options)
     client = OperatorClient()
     run = client.runs.create(
         agent.name if agent else app,
@@ -50,14 +70,14 @@ def submit(
             {"input": row.value, "item_id": row.key or str(number), "partition_key": row.tenant}
             for number, row in enumerate(rows, 1)
         ),
-        name=name or file.name[:60],
+        name=name or file.resolve().name[:60],
         budget_cents_cap=budget and budget * 100,
         concurrency_cap=concurrency,
         callback_url=callback_url,
         idempotency_key=idempotency_key,
         **batching,
     )
-    client.record_source(run["id"], file, app if agent else None)
+    client.record_source(run["id"], file, app if agent else None, rows)
     if not json:
         say(f"Run {run['id']} has {counted(run['item_count'], 'item')}, and is {run['status']}.")
     if wait:
@@ -116,17 +136,39 @@ def wait_for_run(
 
 
 @commands.command()
-def export(id: Id, out: Out = None) -> None:
+def export(id: Id, out: Out = None, join: arguments.Join = False) -> None:
     """Write each item's result, in order. A replay that completed stands in for its source."""
     client = OperatorClient.existing()
     run = client.displays.run(client.ids.run(id))
+    rows = client.displays.results_with_rows(run.id)
     if out is None:
-        result_file.write_lines(sys.stdout, client.runs.results(run.id))
+        result_file.write_lines(sys.stdout, rows, join=join)
     else:
-        result_file.check_writable(out, Path(run.source) if run.source else None)
-        result_file.write(out, client.runs.results(run.id))
+        result_file.check_writable(out, run.source_path)
+        with TaskProgress(f"Writing {out}"):
+            notices = result_file.write(out, rows, join=join)
+        for notice in notices:
+            say(notice, stderr=True)
     if run.planned and (left := client.displays.run_summary(run.id).unstarted):
         say(f"Left out: {counted(left, 'row')} that the run has not started.", stderr=True)
+
+
+@commands.command()
+def diff(
+    a: Annotated[str, Argument(help="The first run, which is usually the earlier.")],
+    b: Annotated[str, Argument(help="The second run.")],
+    expected: Annotated[str | None, Option(metavar="COLUMN", help=_EXPECTED_HELP)] = None,
+    field: Annotated[str | None, Option(metavar="NAME", help=_FIELD_HELP)] = None,
+    limit: Annotated[int | None, Option(min=0, max=10**9, help=_DIFF_LIMIT_HELP)] = None,
+    json: Json = False,
+) -> None:
+    """Compare two runs: which rows changed and how, and their outcomes, cost and time."""
+    client, limit = OperatorClient.existing(), _DIFF_ROWS if limit is None and not json else limit
+    with TaskProgress("Comparing"):
+        found = client.runs.diff(
+            client.ids.run(a), client.ids.run(b), expected=expected, field=field, limit=limit
+        )
+    (print_json if json else diff_text.print_diff)(found)
 
 
 @commands.command()

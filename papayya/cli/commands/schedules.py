@@ -30,7 +30,7 @@ def create(
     """Submit an item at each time that CRON matches. A worker must be up to run it."""
     value: object = input
     if agent := app_loader.load_agent(app) if app_loader.is_app(app) else None:
-        value = input_checks.parse(agent, input, missing="--input").value
+        value = input_checks.parse(agent, input, missing="--input")
     elif input is not None:
         with contextlib.suppress(ValueError, RecursionError):
             value = loads(input)

@@ -1,5 +1,7 @@
 """Prints the status of a run or an item."""
 
+import shlex
+
 import typer
 
 from papayya._statuses import FINISHED, RUN_FINISHED, ItemStatus, RunStatus
@@ -58,6 +60,13 @@ def print_run(client: OperatorClient, id: str) -> None:
     print_table([("", key, f"{count:>{width}}", cost) for key, count, cost in facts.lines])
     for note in facts.notes:
         say(note)
+    if summary.replay and summary.status in RUN_FINISHED and client.displays.reused_every_step(id):
+        say("This replay reused every step. It called no model, and a change inside a step had no effect.")
+        again = (
+            f"{advice.short(run.id)} --outcome any --fresh"
+            + f" --app {shlex.quote(run.app or '')}" * bool(run.app)
+        )
+        say(f"To run the steps again: papayya replay {again}")
     if summary.replay and summary.replay.recovered and summary.status in RUN_FINISHED and run.task_queue:
         source = advice.short(run.replayed_from or "")
         say(f"For the results with these in place: papayya runs export {source} --out FILE")

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from papayya._result_files.cells import as_json as as_json
 from papayya._serialization import previews, values
-from papayya._util.display_text import dollars, printable, visible_json
+from papayya._util.display_text import dollars, printable
 from papayya.client.ledger_values import Tally
 
 COLOURS = {
@@ -71,10 +72,6 @@ def console(*, stderr: bool = False) -> Console:
     if not out.is_terminal:
         out.width = 10_000
     return out
-
-
-def as_json(value: Any, *, indent: int | None = None) -> str:
-    return visible_json(previews.plain(values.encode_lossy(value)), indent)
 
 
 def brief(value: Any, limit: int) -> str:

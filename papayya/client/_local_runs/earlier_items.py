@@ -39,6 +39,19 @@ class EarlierItems:
         rows = await waiter.result(ledger.read(item_rows.search, run_id=run_id))
         return cls(ledger, rows, has_batches=bool(run and run.batch_since))
 
+    @classmethod
+    async def of_planned_run(cls, ledger: Ledger, run_id: str, waiter: Waiter) -> "EarlierItems":
+        """Start without any item, for a run whose items are already matched. `add` each as its turn comes."""
+        run = await waiter.result(ledger.read(run_rows.get, run_id))
+        earlier = cls(ledger, has_batches=bool(run and run.batch_since))
+        if run and run.batch_since and run.cancelled:
+            earlier._open = await waiter.result(ledger.read(caller_runs.open_ids, run_id))
+        return earlier
+
+    def add(self, row: item_rows.ItemRow | None) -> None:
+        if row is not None:
+            self._unmatched[row.id] = row
+
     @property
     def has_open_items(self) -> bool:
         return self._has_batches and bool(self._open)
@@ -49,18 +62,6 @@ class EarlierItems:
         if is_waiting := row is not None and row.fence == Fence.WAIT and not (row.wake_at or row.waits):
             await self.match(element, waiter)
         return is_waiting
-
-    async def keep_only(self, elements: Sequence[Element], waiter: Waiter, *, are_numbered: bool) -> None:
-        """Supersede every item that matches none of these elements, which are all that the run has.
-
-        With `are_numbered`, each `item_id` is only a row's number, so items are renumbered to match.
-        """
-        rows, now = self._unmatched.values(), {element.id: element.item_id for element in elements}
-        labels = ((row, now.get(row.id, None if are_numbered else row.item_id)) for row in rows)
-        if changed := {row.id: label for row, label in labels if label != row.item_id}:
-            await waiter.result(self._ledger.write(caller_runs.relabel, changed))
-        await self._set_superseded({row.id: row.id not in now for row in rows}, waiter)
-        self._by_key.clear()
 
     async def match(self, element: Element, waiter: Waiter) -> item_rows.ItemRow | None:
         """Return the element's item, if it has one. Supersede items with its key but other content."""

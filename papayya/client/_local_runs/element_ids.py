@@ -66,7 +66,7 @@ class ElementIdentifier:
 
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
-        self._repeats: collections.Counter[str] = collections.Counter()
+        self._repeats: collections.Counter[tuple[str | None, str]] = collections.Counter()
         self.keys: set[str] = set()
 
     def of_data(self, value: Any, key: object, tenant: object, *, label: str | None = None) -> Element:
@@ -107,9 +107,8 @@ class ElementIdentifier:
         )
 
     def _next_id(self, item_id: str | None, fingerprint: str) -> str:
-        identity = digests.digest([self._run_id, item_id, fingerprint])
-        self._repeats[identity] += 1
-        return digests.id_for(identity, self._repeats[identity])
+        self._repeats[item_id, fingerprint] += 1
+        return id_of_element(self._run_id, item_id, fingerprint, self._repeats[item_id, fingerprint])
 
     def _warn_of(self, part: Any) -> None:
         warnings.warn(
@@ -118,6 +117,11 @@ class ElementIdentifier:
             "To have them kept, pass plain data, such as an id or a path, in its place.",
             stacklevel=1,
         )
+
+
+def id_of_element(run_id: str, key: str | None, fingerprint: str, repeat: int) -> str:
+    """The id of an element's item. `repeat` counts the elements with that key and content, from 1."""
+    return digests.id_for(digests.digest([run_id, key, fingerprint]), repeat)
 
 
 def _is_client(part: Any) -> bool:

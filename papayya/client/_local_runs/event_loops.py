@@ -20,8 +20,12 @@ _idle: dict[int, list[asyncio.Runner]] = collections.defaultdict(list)
 
 
 @contextlib.contextmanager
-def borrowed_loop() -> Iterator[Callable[[Coroutine[Any, Any, Any]], Any]]:
-    """Give a function that runs a coroutine to its end. The block's end cancels any task that is left."""
+def borrowed_loop(stop: Callable[[], None]) -> Iterator[Callable[[Coroutine[Any, Any, Any]], Any]]:
+    """Give a function that runs a coroutine to its end. The block's end cancels any task that is left.
+
+    If a loop is already running, as in a notebook, the coroutine gets a thread. An interruption cannot reach
+    it there, so `stop` is called, and must make the coroutine end.
+    """
     idle, runner = _idle[os.getpid()], None
 
     def run(work: Coroutine[Any, Any, Any]) -> Any:
@@ -34,7 +38,13 @@ def borrowed_loop() -> Iterator[Callable[[Coroutine[Any, Any, Any]], Any]]:
         own, context = runner, contextvars.copy_context()
         if running_loop() is None:
             return own.run(work, context=context)
-        return in_thread(lambda: own.run(work, context=context), name="papayya-map").result()
+        running = in_thread(lambda: own.run(work, context=context), name="papayya-map")
+        try:
+            return running.result()
+        except KeyboardInterrupt:
+            stop()
+            running.exception()
+            raise
 
     try:
         yield run

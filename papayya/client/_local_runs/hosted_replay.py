@@ -25,6 +25,8 @@ class HostedReplay(LocalRun):
     Call `store`, then `run` with `elements`, and then `hand_over`. All of them block.
     """
 
+    keeps_outputs = False
+
     def __init__(self, request: replay_runs.ReplayRequest, agents: Mapping[str, AgentSpec], app: str) -> None:
         connections = Connections.current()
         source = connections.read(find_run, request.run_id)
@@ -32,8 +34,8 @@ class HostedReplay(LocalRun):
             raise InputError(f"{app} has no agent {source.agent!r}. Give --app the file that defines it.")
         host = connections.run(connections.host())
         self._request, self._workflows = request, host.workflows
-        self.concurrency = source.concurrency_cap or _DEFAULT_CONCURRENCY
-        run = replay_runs.run_for(source, self._workflows.task_queue, app, host.id)
+        run = replay_runs.run_for(source, request, self._workflows.task_queue, app, host.id)
+        self.concurrency = run.concurrency_cap or _DEFAULT_CONCURRENCY
         super().__init__(agents[source.agent], run)
 
     def store(self) -> int:

@@ -25,6 +25,7 @@ from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legac
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.element_queue import ElementQueue
 from papayya.client._local_runs.event_loops import borrowed_loop
+from papayya.client._local_runs.item_matching import Planned, match_items
 from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client._local_runs.run_pass import ElementRunner, Parked, RunPass
 from papayya.client.item_factory import host_item
@@ -94,6 +95,8 @@ class LocalRun(ElementRunner):
         direct: bool = False,
         skips_dismissed: bool = False,
     ) -> None:
+        if _runtime.current().services.rehearsal:  # A dry run leaves nothing behind, even from a nested run.
+            run, store = dataclasses.replace(run, cap_nanos=None, batch=False), MemoryStore()
         if run.cap_nanos is not None and store is not None:
             raise ValueError("A run's budget_usd is kept in the ledger, so it cannot be used with store=.")
         if run.batch and store is not None:
@@ -113,7 +116,7 @@ class LocalRun(ElementRunner):
         self._watch: BatchWatch | None = None
         # One input of `papayya run` is a direct call, and a test that is offline must not wait for a model.
         self._has_rows = _runtime.current().services.is_durable and not (direct and run.name is None)
-        self._planned: list[Element] | None = None
+        self._all_elements: list[Element] | None = None
         self._attempts: weakref.WeakSet[ItemAttempt] = weakref.WeakSet()
 
     async def begin(self, waiter: Waiter) -> None:
@@ -124,17 +127,22 @@ class LocalRun(ElementRunner):
         if self._ledger is None:
             return
         if not await waiter.result(self._ledger.write(run_rows.begin_pass, self._run)):
-            self._earlier = await EarlierItems.load(self._ledger, self.id, waiter)
-            if self._planned is not None:
-                await self._earlier.keep_only(self._planned, waiter, are_numbered=not self.identities.keys)
+            self._earlier = await self._load_earlier(waiter)
+
+    async def _load_earlier(self, waiter: Waiter) -> EarlierItems:
+        assert self._ledger is not None
+        if self._all_elements is not None:
+            planned = (Planned(n, each.id, each.item_id) for n, each in enumerate(self._all_elements, 1))
+            await match_items(self._ledger, self.id, planned, waiter, are_numbered=not self.identities.keys)
+        return await EarlierItems.load(self._ledger, self.id, waiter)
 
     def plan(self, given: Iterable[tuple[Any, object, object, str | None]]) -> list[Element]:
         """Identify all the run's elements before it runs, from each one's value, key, tenant and label.
 
         An earlier item that matches none of them is superseded as soon as the run begins.
         """
-        self._planned = [self.identities.of_data(*facts, label=label) for *facts, label in given]
-        return self._planned
+        self._all_elements = [self.identities.of_data(*facts, label=label) for *facts, label in given]
+        return self._all_elements
 
     async def end(self, waiter: Waiter) -> None:
         """Record that the pass reached every element, and supersede the items of elements that changed."""
@@ -196,7 +204,7 @@ class LocalRun(ElementRunner):
     def run(self, elements: Iterable[Element], *, concurrency: int, keep_going: bool) -> list[Any]:
         """Make a pass, and return each element's output. With `keep_going`, a failure gives its exception."""
         if concurrency > 1 or self.is_async:
-            with borrowed_loop() as run:
+            with borrowed_loop(self.interrupt) as run:
                 return list(run(self.run_async(elements, concurrency=concurrency, keep_going=keep_going)))
         run_sync(self.begin)
         try:

@@ -199,16 +199,13 @@ async def _map(fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
     if not callable(fn):
         given = type(fn).__name__
         raise TypeError(f"map takes the function first and the elements second, but got a {given}.")
-    declared, run_id = spec_of(fn), options.get("run_id")
-    spec = declared or AgentSpec(name=name_of(fn) or "<lambda>", fn=fn, is_declared=False)
-    if (name := options.get("agent")) not in (None, spec.name):
-        spec = dataclasses.replace(spec, name=name or "")
+    spec, run_id = spec_for(fn, options.get("agent")), options.get("run_id")
     batch: dict[str, Any] = {
         "batch": options.get("batch", False),
         "batch_deadline": options.get("batch_deadline"),
     }
     row = new_run(spec, run_id=run_id, budget_usd=options.get("budget_usd"), **batch)
-    style: CallStyle | None = "element" if spec is declared else None
+    style: CallStyle | None = "element" if spec is spec_of(fn) else None
     item_id, partition_key = options.get("item_id"), options.get("partition_key")
     _check_elements(items, item_id, partition_key)
     how: dict[str, Any] = {"concurrency": options.get("concurrency", 1)}
@@ -242,6 +239,12 @@ async def _map(fn: Callable[..., Any], items: Iterable[Any], options: MapOptions
             return Raised(error)
 
 
+def spec_for(fn: Callable[..., Any], name: str | None) -> AgentSpec:
+    """The spec of an agent or of a plain function, under another name if one is given."""
+    spec = spec_of(fn) or AgentSpec(name=name_of(fn) or "<lambda>", fn=fn, is_declared=False)
+    return spec if name in (None, spec.name) else dataclasses.replace(spec, name=name or "")
+
+
 def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) -> Iterator[Element]:
     """Warn if a function of text is given dicts.
 
@@ -260,8 +263,8 @@ def _warning_of_rows(elements: Iterator[Element], agent: str, parameter: str) ->
 def _check_elements(items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf) -> None:
     if arrays.is_table(items):
         raise TypeError(
-            f"Iterating over a {type(items).__name__} gives its columns, not its rows. Pass the rows, as in "
-            'df.to_dict("records") or (row for _, row in df.iterrows()), or with Polars df.to_dicts().'
+            f"Iterating over a {type(items).__name__} gives its columns, not its rows. Use "
+            'papayya.map_frame, or pass the rows, as in df.to_dict("records") or, with Polars, df.to_dicts().'
         )
     for name, key_of in (("item_id", item_id), ("partition_key", partition_key)):
         if key_of is not None and not callable(key_of):

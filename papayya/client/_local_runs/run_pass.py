@@ -33,6 +33,8 @@ class ElementRunner(abc.ABC):
     interrupted: Future[None]
     is_async: bool
     """Whether the agent's function is async."""
+    keeps_outputs = True
+    """If false, a pass returns no outputs, but only the first `SetupError` that an element had."""
 
     @abc.abstractmethod
     async def process(self, element: Element, queue: ElementQueue, waiter: Waiter) -> Any:
@@ -70,7 +72,7 @@ class RunPass:
 
     def run(self) -> list[Any]:
         """Run one element at a time, in this thread."""
-        with borrowed_loop() as run:
+        with borrowed_loop(self._runner.interrupt) as run:
             while (turn := run_sync(partial(self._next, set()))) is not None:
                 box = self._process_sync(turn[1])
                 self._note(turn, (box if isinstance(box, list) else run(box))[0])
@@ -114,7 +116,7 @@ class RunPass:
         runner, queue = self._runner, self._queue
         while not (runner.interrupted.done() or self._is_abandoned):
             if (turn := queue.take()) is not None:
-                self._results += [None] * (turn[0] == len(self._results))
+                self._results += [None] * (runner.keeps_outputs and turn[0] == len(self._results))
                 return turn
             running = [task for task in tasks if not task.done()]
             if not (running or queue.waiting):
@@ -137,7 +139,10 @@ class RunPass:
         if isinstance(result, Parked):
             return self._queue.park(turn, is_set_aside=result.is_set_aside)
         self._queue.note_ended()
-        self._results[turn[0]] = result.error if isinstance(result, Raised) else result
+        if self._runner.keeps_outputs:
+            self._results[turn[0]] = result.error if isinstance(result, Raised) else result
+        elif isinstance(result, Raised) and isinstance(result.error, SetupError):
+            self._results = self._results or [result.error]
         if isinstance(result, Raised) and self._runner.is_fatal(result, self._keep_going):
             error = result.error
             self._fatal = self._fatal or [error]

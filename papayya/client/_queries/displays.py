@@ -1,12 +1,16 @@
 """The reads that only the command line's displays need. Every method blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from papayya._ledger.commands import caller_runs, replays
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import RUN_FINISHED, ItemStatus
-from papayya.client._queries import blocked_work, run_facts, triage_targets
+from papayya.client._queries import blocked_work, item_results, run_facts, triage_targets
+from papayya.client._queries.projection import Projection, project
 from papayya.client.replay_runs import ReplayRequest
 from papayya.client.resources.base import check_choice
 from papayya.durable._records import entries, ledger_rows
@@ -56,6 +60,18 @@ class Displays:
     def item_ids(self, run_id: str) -> list[str]:
         """Return the ids of a run's items, oldest first."""
         return [row.id for row in reversed(self._read(item_rows.search, run_id=run_id))]
+
+    def results_with_rows(self, run_id: str) -> Iterator[tuple[Any, item_results.ItemResult]]:
+        """Yield each item's row of the run's file, with its result, in the order of the rows."""
+        ids = self._read(caller_runs.in_row_order, run_id)
+        for start in range(0, len(ids), item_results.PAGE):
+            yield from self._read(item_results.read_with_rows, ids[start : start + item_results.PAGE])
+
+    def reused_every_step(self, run_id: str) -> bool:
+        return self._read(replays.reused_every_step, run_id)
+
+    def projection(self, run_id: str, rows: int, concurrency: int) -> Projection | None:
+        return self._read(project, run_id, rows, concurrency)
 
     def child_runs(self, item: str) -> list[summaries.RunSummary]:
         return self._read(summaries.of_children, item)

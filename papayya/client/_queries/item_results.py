@@ -1,13 +1,12 @@
 """Reads the results of items, as `client.runs.results` and the result files give them."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from sqlalchemy import Connection
 
-from papayya._ledger.commands import replays
-from papayya._ledger.rows import item_rows
 from papayya._statuses import RAN_TO_END
+from papayya.client._queries import row_pairs
 from papayya.durable._records.client_records import item_record
 
 PAGE = 200
@@ -25,16 +24,23 @@ class ItemResult(TypedDict):
     cost_usd: float | None
 
 
-COLUMNS = tuple(ItemResult.__annotations__)
+NOT_STARTED = ItemResult(
+    item_id=None, status="queued", outcome=None, reason="not started", output=None, error=None, cost_usd=None
+)
 
 
 def read(db: Connection, ids: Sequence[str]) -> dict[str, ItemResult]:
     """Return the result of each of these items that exists. A replay stands in for its source."""
-    found: dict[str, Any] = {}
-    for row, stored in item_rows.with_values(db, ids):
-        latest = replays.current_version(db, row)
-        record = dict(item_record(latest, stored if latest is row else item_rows.values_of(db, latest.id)))
-        if latest.status not in RAN_TO_END:
-            record["outcome"] = None
-        found[row.id] = {name: record[name] for name in COLUMNS}
-    return found
+    return {id: _result_of(found) for id, found in row_pairs.read(db, ids).items()}
+
+
+def read_with_rows(db: Connection, ids: Sequence[str]) -> list[tuple[Any, ItemResult]]:
+    """Return each item's whole row of its run's file, or else its input, with its result."""
+    return [(found.cells, _result_of(found)) for found in row_pairs.read(db, ids).values()]
+
+
+def _result_of(found: row_pairs.RowResult) -> ItemResult:
+    record = dict(item_record(found.item, found.stored))
+    if found.item.status not in RAN_TO_END:
+        record["outcome"] = None
+    return cast(ItemResult, {name: record[name] for name in NOT_STARTED})

@@ -31,7 +31,7 @@ class RunSubmitter(Resource):
         """Submit a run that replays the matching items of another. Return its id and its size."""
         source, workflows = await self._read(find_run, request.run_id), await self._workflows()
         await self._read(replays.check_stored, request.slice)
-        run = replay_runs.run_for(source, workflows.task_queue)
+        run = replay_runs.run_for(source, request, workflows.task_queue)
         await self._write(run_rows.create, run)
         try:
             await self._call(replay_runs.add_items(workflows.ledger, run, request))

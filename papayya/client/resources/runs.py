@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from temporalio.service import RPCError
 
@@ -22,15 +22,17 @@ from papayya._serialization import digests
 from papayya._statuses import OPEN, RUN_FINISHED, RunStatus
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
-from papayya._util.options import Count, CountOrZero, check_url, check_value
+from papayya._util.options import Count, CountOrZero, MustBe, check_url, check_value
 from papayya._util.threads import in_thread, result_of
 from papayya.activities._batches.batch_round import cancel_now
 from papayya.client._queries import item_reader, item_results, run_facts
+from papayya.client._queries.run_diff import RunDiff
 from papayya.client.item_factory import describe_item
 from papayya.client.replay_runs import ReplayRequest
 from papayya.client.resources import base
 from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
+from papayya.client.resources.run_comparer import RunComparer
 from papayya.client.resources.run_submitter import RunSubmitter
 from papayya.client.submission import batch_fields
 from papayya.durable._records.client_records import run_record
@@ -42,6 +44,7 @@ from papayya.worker._upkeep.reconciler import reconcile_run
 from papayya.workflows import messages
 
 _RECONCILE_SECONDS = 3
+_Text = Annotated[str | None, MustBe("a text that is not empty", min_length=1)]
 
 
 class Pruned(TypedDict):
@@ -196,6 +199,43 @@ class AsyncRuns(base.Resource):
             for result in page.values():
                 yield result
 
+    async def diff(
+        self,
+        a: str,
+        b: str,
+        *,
+        expected: str | None = None,
+        field: str | None = None,
+        limit: int | None = 100,
+    ) -> RunDiff:
+        """Compare two runs: which rows changed and how, and their outcomes, cost and time.
+
+        Rows are paired by their `item_id`, or by their content if they have only numbers.
+
+        Args:
+            a: The id of the first run, which is usually the earlier.
+            b: The id of the second run.
+            expected: A column of the runs' input that has each row's right answer. With it, each run is given
+                its `accuracy`.
+            field: The field of a result that is graded. By default it is the field that is named like the
+                column, or the only field.
+            limit: The most changed rows to list in `rows`, or `None` for all. All are counted.
+
+        Raises:
+            PapayyaAPIError: 400 if there is no such column or field.
+
+        Example:
+            diff = client.runs.diff("v1", "v2", expected="label")
+            print(diff["changed"], diff["a"]["accuracy"], diff["b"]["accuracy"])
+        """
+        check_value("limit", limit, CountOrZero, BadArgument)
+        for name, text in (("expected", expected), ("field", field)):
+            check_value(name, text, _Text, BadArgument)
+        if field is not None and expected is None:
+            raise BadArgument("A field is graded against a column, so name the expected column too.")
+        shown = range(2**31 if limit is None else limit)
+        return await self._sibling(RunComparer).compare(str(a), str(b), expected, field, shown)
+
     async def resume(self, run_id: str, *, budget_usd: float | None = None, live: bool = False) -> RunRecord:
         """Lift a run's pause, and resume its paused items.
 
@@ -256,10 +296,13 @@ class AsyncRuns(base.Resource):
         outcome: str = "not_ok",
         fresh: bool = False,
         cluster: str | None = None,
+        reason: str | None = None,
+        concurrency_cap: int | None = None,
     ) -> RunRecord:
         """Submit a new run that replays some of a run's finished items, and return the new run's record.
 
-        Items that were already triaged are left out. The new run has the same cap and `concurrency_cap`.
+        Items that were already triaged are left out. But with `fresh` or the outcome `any`, an item that has
+        been replayed is replayed again, from its latest replay. The new run has the same cap.
         As its items finish, its record counts `recovered`, `still_not_ok`, `newly_broken` and `still_ok`.
 
         Args:
@@ -268,13 +311,24 @@ class AsyncRuns(base.Resource):
             outcome: Which items to replay: `not_ok`, `degraded`, `failed`, `cancelled` or `any`.
             fresh: Reuse no recorded step.
             cluster: Only the items of this cluster, as `triage.clusters` names it.
+            reason: Only the items whose reason has this text in it, in any case.
+            concurrency_cap: The most items in flight at once. It defaults to the run's own.
 
         Raises:
             PapayyaAPIError: 409 if items match, but none has a stored call that a worker could repeat.
         """
         base.check_choice("outcome", outcome, triage.OUTCOMES)
-        id = str(run_id)
-        asked = ReplayRequest(run_id=id, tenant=tenant, outcome=outcome, cluster=cluster, fresh=fresh)
+        check_value("reason", reason, _Text, BadArgument)
+        check_value("concurrency_cap", concurrency_cap, Count, BadArgument)
+        asked = ReplayRequest(
+            run_id=str(run_id),
+            outcome=outcome,
+            fresh=fresh,
+            concurrency=concurrency_cap,
+            tenant=tenant,
+            cluster=cluster,
+            reason=reason,
+        )
         new_id, _ = await self._sibling(RunSubmitter).replay(asked)
         return await self._record(new_id)
 
@@ -364,6 +418,7 @@ class Runs(base.Blocking):
     list = blocking(AsyncRuns.list)
     wait = blocking(AsyncRuns.wait)
     results = base.blocking_iterator(AsyncRuns.results)
+    diff = blocking(AsyncRuns.diff)
     resume = blocking(AsyncRuns.resume)
     cancel = blocking(AsyncRuns.cancel)
     replay = blocking(AsyncRuns.replay)

@@ -5,20 +5,18 @@ import io
 import itertools
 from pathlib import Path
 
-from papayya._input_files.headers import find_header
+from papayya._input_files.headers import HEAD_LINES, find_header
 from papayya._util import text_files
 
 SUFFIXES = (".md", ".markdown", ".txt", ".csv", ".pdf")
 MAX_FILE_BYTES = 256 * 2**20
 CHUNK_CHARACTERS, OVERLAP = 1000, 200
 
-_HEAD_LINES = 200
-
 
 def chunks_of(path: Path, data: bytes, encoding: str | None = None) -> list[str]:
     """Split a file's content into chunks. Raises `ValueError`, saying why, if it cannot be read."""
     suffix = path.suffix.lower()
-    text = _pdf(data) if suffix == ".pdf" else text_files.decode(data, encoding, name=path)
+    text = text_files.pdf_text(data) if suffix == ".pdf" else text_files.decode(data, encoding, name=path)
     text = (_table(text) if suffix == ".csv" else text).strip()
     starts = range(0, max(len(text) - OVERLAP, 1), CHUNK_CHARACTERS - OVERLAP)
     return [chunk for start in starts if (chunk := text[start : start + CHUNK_CHARACTERS].strip())]
@@ -27,7 +25,7 @@ def chunks_of(path: Path, data: bytes, encoding: str | None = None) -> list[str]
 def _table(text: str) -> str:
     """Rewrite each row of a CSV file as `column: value; ...`, since most chunks are far from the header."""
     lines = io.StringIO(text, newline="\n").readlines()
-    delimiter, header_line = find_header(lines[:_HEAD_LINES], ",;\t|", set())
+    delimiter, header_line = find_header(lines[:HEAD_LINES], ",;\t|", set())
     title, table = lines[: header_line - 1], lines[header_line - 1 :]
     try:
         rows = list(csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True))
@@ -46,19 +44,3 @@ def _table(text: str) -> str:
         for cells in rows[1:]
     )
     return "\n".join(filter(None, [*above, *described])) or text
-
-
-def _pdf(data: bytes) -> str:
-    try:
-        import pypdf
-    except ModuleNotFoundError:
-        raise ValueError("reading a PDF needs pypdf, so run `pip install pypdf`") from None
-    try:
-        text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages)
-    except pypdf.errors.FileNotDecryptedError:
-        raise ValueError("it needs a password, so save a copy that has none") from None
-    except Exception as error:  # A damaged file can break the parser anywhere.
-        raise ValueError(f"it is not a readable PDF ({error})") from None
-    if not text.strip():
-        raise ValueError("it has no text, so if it is a scan, put it through OCR")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

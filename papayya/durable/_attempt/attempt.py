@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from papayya._fences import Fence, FenceInputs, FenceViolation, find_violation
+from papayya._ledger.rows.reply_rows import ReplyRow
 from papayya._redaction.active_policy import current_policy
 from papayya._serialization import values
 from papayya._settings import rate_rule
@@ -67,6 +68,8 @@ class ItemAttempt:
         """It is set if the caller will open the item again after it parks. It says if other rows wait."""
         self.batches: AttemptBatches | None = None
         """It is set before the item is open, if its run has ever asked for providers' batches."""
+        self.takes_replies = False
+        """Whether earlier items may have replies for its requests. It is set before the item is open."""
         self.resuming = resuming
         """When a paused `Agent` run is resumed from its state, the ids of the tool calls that it waits on."""
         self.policy = current_policy()
@@ -136,7 +139,7 @@ class ItemAttempt:
 
     @property
     def reusable(self) -> Sequence[TaskEntry]:
-        """For a replay, the entries that it may take over from the item that it replays."""
+        """The entries that it may take over, from the item that it replays or from a sample's."""
         return self._opened.reusable if self._opened else ()
 
     # What the body is doing
@@ -186,10 +189,10 @@ class ItemAttempt:
                 self.calls.enter(match.call)
         return match
 
-    def save(self, entry: TaskEntry) -> Future[None]:
+    def save(self, entry: TaskEntry, replies: Sequence[ReplyRow] = ()) -> Future[None]:
         """Commit an entry. Raises the ending's exception if the item is already being released."""
         self.calls.raise_if_releasing()
-        saved = self.backend.save(entry, self.clock.item_ms)
+        saved = self.backend.save(entry, self.clock.item_ms, replies)
         with self._lock:
             # The enclosing step may change this result in place. If it is retried, it must get the original.
             if call_notes(entry).scope:

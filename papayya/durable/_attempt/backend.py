@@ -13,6 +13,7 @@ from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.ownership.leases import Lease
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow
+from papayya._ledger.rows.reply_rows import ReplyRow
 from papayya._serialization import values
 from papayya._statuses import PARKED, RAN_TO_END, ItemStatus, Label
 from papayya.durable._records.failures import Failure
@@ -182,8 +183,8 @@ class Backend(Protocol):
     def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         """Record that the body acts on a decision or, given a `problem` with its edit, reopen the request."""
 
-    def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
-        """Commit an entry. Raises `EncodingError` at once if it cannot be stored."""
+    def save(self, entry: TaskEntry, active_ms: int, replies: Sequence[ReplyRow] = ()) -> Future[None]:
+        """Commit an entry and its replies. Raises `EncodingError` at once if it cannot be stored."""
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         """Report that a call is over. `shown` is the value to display as its result."""
@@ -205,7 +206,7 @@ class OpenedItem:
     backend: Backend
     checkpoint: RunCheckpoint
     reusable: Sequence[TaskEntry] = ()
-    """For a replay, the entries that it may take over from the item that it replays."""
+    """The entries that it may take over, from the item that it replays or from a sample's."""
     earlier_ms: int = 0
     """How long the item ran in earlier attempts."""
 

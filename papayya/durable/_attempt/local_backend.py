@@ -1,12 +1,14 @@
 """The backend of an item that runs without Temporal."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from papayya._fences import FenceViolation
 from papayya._ledger.limits.run_budget import Bill
 from papayya._ledger.rows.approval_rows import Approval
+from papayya._ledger.rows.reply_rows import ReplyRow
 from papayya._serialization import values
 from papayya._util.threads import done, resolve
 from papayya.durable._attempt.attempt import ItemAttempt, Opener
@@ -69,7 +71,7 @@ class LocalBackend:
     def apply_decision(self, call_id: str, problem: str | None) -> Future[None]:
         return done(None)
 
-    def save(self, entry: TaskEntry, active_ms: int) -> Future[None]:
+    def save(self, entry: TaskEntry, active_ms: int, replies: Sequence[ReplyRow] = ()) -> Future[None]:
         with self._lock:
             self._store.save_task(self._attempt.id, entry)
         return done(None)

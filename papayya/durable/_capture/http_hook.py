@@ -12,6 +12,7 @@ from typing import Any
 
 import wrapt
 
+from papayya import _runtime
 from papayya._util.log import logger
 from papayya._util.threads import running_loop
 from papayya.durable import active_context
@@ -47,6 +48,8 @@ def _choosing(library: ModuleType, choose: Callable[[Any, Any], Any]) -> Callabl
     @functools.wraps(choose)
     def choose_transport(client: Any, url: Any) -> Any:
         transport, frame, meter = choose(client, url), active_context.current(), active_context.meter()
+        if _runtime.current().services.rehearsal and may_ask_model(url.path):
+            return _Capturing(library, transport)
         if (frame is None and meter is None) or not may_ask_model(url.path) or is_sending.get():
             return transport
         is_off = os.environ.get("PAPAYYA_CAPTURE", "").strip().lower() in _OFF

@@ -9,6 +9,7 @@ import json
 import sys
 from typing import Any
 
+from papayya import _runtime
 from papayya._util.display_text import cut
 from papayya._util.threads import in_thread
 from papayya.durable import active_context
@@ -33,6 +34,8 @@ _receivers: set[asyncio.Task[None]] = set()
 
 async def send(call: HttpCall, waiter: Waiter) -> Any:
     """Return the response to a request, or its exception as `Raised`."""
+    if rehearsal := _runtime.current().services.rehearsal:
+        rehearsal.stop_at(call.request, call.body)
     frame, meter = active_context.current(), active_context.meter()
     attempt = meter.attempt if meter else frame.attempt if frame else None
     # A task that the body left behind may go on after the item has finished. Its requests are its own.

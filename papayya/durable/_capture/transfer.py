@@ -58,11 +58,13 @@ class Transfer:
         return RawReply(self._head.content_type, self._body.content) if self._head and self._body else None
 
     async def run(self, meter: CallMeter, waiter: Waiter) -> None:
-        """Get the reply: from a receipt, through the run's batches, or else from the provider."""
+        """Get the reply: from an earlier run or a receipt, through a batch, or else from the provider."""
         call = self._call
         if meter.attempt.batches is not None:
             batched_request.show_key(call)
-        if self._serve(meter):
+        if (reused := await meter.replies.take(call.fingerprint, waiter)) is not None:
+            meter.note_served(call.request, call.fingerprint, self._load_raw(reused), is_reused=True)
+        if reused is not None or self._serve(meter):
             return
         if isinstance(batched := await batched_request.through_batch(call, meter, waiter), BatchFailure):
             self._load_error(*batched)
@@ -86,11 +88,16 @@ class Transfer:
 
     def _serve(self, meter: CallMeter) -> bool:
         """Take the reply from a receipt, if the meter has one for the request."""
-        if recorded := meter.recorded_reply(self._call.fingerprint):
-            self.raw = recorded
-            reply = self._load(Head.of(200, {"content-type": recorded.content_type}), recorded.body)
-            meter.note_served(self._call.request, self._call.fingerprint, reply)
+        call = self._call
+        if recorded := meter.recorded_reply(call.fingerprint):
+            (raw, charge), reply = recorded, self._load_raw(recorded[0])
+            meter.note_served(call.request, call.fingerprint, reply, is_reused=False)
+            meter.replies.keep(call.fingerprint, raw, reply, charge)
         return recorded is not None
+
+    def _load_raw(self, raw: RawReply) -> Reply:
+        self.raw = raw
+        return self._load(Head.of(200, {"content-type": raw.content_type}), raw.body)
 
     async def _send_in_turn(
         self, endpoint: Endpoint, pacing: RequestPacing, meter: CallMeter, waiter: Waiter

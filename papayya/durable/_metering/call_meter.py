@@ -18,6 +18,7 @@ from papayya._statuses import ItemStatus
 from papayya._util.threads import done
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._metering.exchange import Exchange, RawReply, charge_on, notes_for_receipt, receipt_with
+from papayya.durable._metering.reusable_replies import ReusableReplies, charge_for_reuse
 from papayya.durable._records import failures
 from papayya.durable._records.call_notes import CallNotes, call_notes
 from papayya.durable._records.step_usage import Charge
@@ -75,6 +76,7 @@ class CallMeter:
         self._labels: set[str] = set()
         """The labels of the receipts that the step's entry is to replace."""
         self._saved: list[Charge] = []
+        self._reused: list[Charge] = []
         self._records: list[StoredRequest] = []
         self._outgrown = {name: budget for each in notes for name, budget in (each.outgrown or {}).items()}
         self._was_started = call.recorded is not None and call_notes(call.recorded).started
@@ -83,6 +85,9 @@ class CallMeter:
         self._has_tried = False
         self._servable: dict[str | None, collections.deque[TaskEntry]] = {}
         self._batch_ids: set[str] = set()
+        self.replies = ReusableReplies(attempt, call)
+        if self._try_number:
+            self.replies.note_retry()
         for receipt in receipts:
             self._count(receipt)
 
@@ -101,6 +106,7 @@ class CallMeter:
         if self._has_tried:
             self._try_number += 1
             self._servable.clear()
+            self.replies.note_retry()
         self._has_tried, self.has_used_retries, self.ask = True, False, []
         # A call that comes back from a batch has been paid for, even if its run has stopped since.
         if self.step.kind == "llm" and not (self.attempt.batches and self._was_started):
@@ -182,7 +188,7 @@ class CallMeter:
 
     # Requests that are seen
 
-    def recorded_reply(self, fingerprint: str) -> RawReply | None:
+    def recorded_reply(self, fingerprint: str) -> tuple[RawReply, Charge] | None:
         """The reply that this request got before the step was cut off. Each is served once."""
         with self._lock:
             if not (receipts := self._servable.get(fingerprint)):
@@ -190,15 +196,17 @@ class CallMeter:
             receipt = receipts.popleft()
         if self.attempt.batches is not None:
             self.attempt.batches.note_served(receipt.label)
-        return RawReply.from_stored(call_notes(receipt).raw_reply)
+        return RawReply.from_stored(call_notes(receipt).raw_reply), charge_on(receipt)
 
-    def note_served(self, request: Request, fingerprint: str, reply: Reply) -> None:
-        """Note a request that `recorded_reply` has answered. Its cost is already in a receipt."""
+    def note_served(self, request: Request, fingerprint: str, reply: Reply, *, is_reused: bool) -> None:
+        """Note a request that was answered from a receipt, which has its cost, or else by an earlier run."""
         exchange = Exchange(request=request, fingerprint=fingerprint, reply=reply, charge=Charge(reply=reply))
         exchange.conversation = Conversation(request.messages)
         exchange.record = next((each for each in self._records if each.get("body") == fingerprint[:12]), None)
-        if exchange.record is None and self.attempt.batches is not None:  # A batch's receipt has no messages.
-            with self._lock:
+        with self._lock:
+            if is_reused:
+                self._reused.append(dataclasses.replace(charge_for_reuse(reply), is_check=self.is_checking))
+            if is_reused or (exchange.record is None and self.attempt.batches):  # A batch stores no messages.
                 self._record(exchange, request.model)
         self.ask.append(exchange)
 
@@ -277,6 +285,8 @@ class CallMeter:
             assert exchange.request is not None
             exchange.charge = dataclasses.replace(charge, is_check=self.is_checking)
             exchange.conversation = Conversation(exchange.request.messages)
+            if exchange.raw and exchange.reply and exchange.fingerprint:
+                self.replies.keep(exchange.fingerprint, exchange.raw, exchange.reply, charge)
             self._record(exchange, exchange.request.model)
             exchange.request = dataclasses.replace(exchange.request, messages=())
             self._unsaved.append(exchange)
@@ -388,7 +398,7 @@ class CallMeter:
         for exchange in self._unsaved:
             self._settle(exchange, now=False)
         charges = [*self._saved, *(each.charge for each in self._unsaved if each.charge)]
-        return charges, self.notes | CallNotes(
+        return [*self._reused, *charges], self.notes | CallNotes(
             requests=self._records, replaces=sorted(self._labels), outgrown=self._outgrown
         )
 

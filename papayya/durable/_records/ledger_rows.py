@@ -1,13 +1,11 @@
 """Converts entries and checkpoints to the ledger's rows, and back."""
 
-import dataclasses
 import json
 from typing import cast
 
 import sqlalchemy as sa
 
 from papayya._fences import unpriced_reason
-from papayya._ledger.commands import replays
 from papayya._ledger.limits import parent_limits, run_budget
 from papayya._ledger.rows import item_rows, map_rows, step_rows
 from papayya._ledger.tables import items as items_table
@@ -65,15 +63,6 @@ def read_entry(text: str) -> TaskEntry:
 
 def load_entries(db: sa.Connection, id: str) -> list[TaskEntry]:
     return [read_entry(text) for text in step_rows.entries(db, id)]
-
-
-def load_reusable(db: sa.Connection, row: item_rows.ItemRow) -> list[TaskEntry]:
-    """The entries that a replay may take over from the item that it replays."""
-    recorded = map(read_entry, replays.reusable(db, row.replayed_from or "", row.reuse_before))
-    # The ledger's `ok` also covers superseded steps, replies that their agent could not use, and a
-    # timeout or a rejection that ended the item.
-    good = (each for each in recorded if each.outcome_status == Outcome.OK and entries.can_serve(each))
-    return [dataclasses.replace(entry, reused_from=entry.reused_from or row.replayed_from) for entry in good]
 
 
 def reprice_item(db: sa.Connection, id: str) -> item_rows.ItemRow:

@@ -342,7 +342,9 @@ class Execution:
             reason = credentials.without_secrets(f"{self._retry.error_type}: {self._retry.message}")
             entry.retry_reason = reason[:REASON_CHARACTERS]
         entry = add_usage(entry, charges, self.meter.returned if call.kind == "llm" else None)
-        saved = self._attempt.save(entry)
+        if entry.cost_usd == 0 and entry.cost_priced and not entry.llm_total_tokens:
+            entry.reused_from = self.meter.replies.taken_from
+        saved = self._attempt.save(entry, self.meter.replies.kept)
         self.entry = entry
         await self._waiter.result(saved)
 

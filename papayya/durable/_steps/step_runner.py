@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from papayya import _runtime
 from papayya._serialization import values
 from papayya._util.introspection import is_async, name_of
 from papayya._util.threads import running_loop
@@ -83,6 +84,9 @@ async def execute_for_entry(
             recorded_result(attempt, served, step.returns), served, attempt, call, waiter
         ), served
 
+    if (step.needs_approval or not step.repeatable) and (rehearsal := _runtime.current().services.rehearsal):
+        attempt.calls.leave(call)
+        rehearsal.stop_before(step.label)
     if call.part is not None:  # The agent's run has new work, so it will not finish where it was recorded.
         order.drop(scope.key, call.part.group)
     execution, is_asking = Execution(item, step, call, arguments, waiter), False

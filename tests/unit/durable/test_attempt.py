@@ -30,7 +30,7 @@ class Recording(LocalBackend):
         super().__init__(attempt, MemoryStore())
         self.events = events
 
-    def save(self, entry, active_ms):
+    def save(self, entry, active_ms, replies=()):
         self.events.append(entry.label)
         return done(None)
 

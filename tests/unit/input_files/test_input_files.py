@@ -1,49 +1,13 @@
 """Input files as people save them."""
 
+import gzip
+import json
 import re
-from pathlib import Path
 
 import pytest
-from orders import EXPECTED, GERMAN, Order
+from orders import CLEAN, EXPECTED, GERMAN, loose
 
-import papayya
-from papayya.cli.input_checks import Inputs
-from papayya.durable.agent_spec import spec_of
-from papayya.errors import InputError
-
-
-@papayya.agent("orders")
-def typed(order: Order): ...
-
-
-@papayya.agent("orders-loose")
-def loose(row: dict): ...
-
-
-CLEAN = """\
-id,customer_name,total,units,day
-007,Zoë Müller,1234.5,2000,2026-03-04
-008,Señor Ávila,0.25,3,2026-03-25
-"""
-
-
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    """Gives the file's inputs, or the message of its refusal."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, file="rows.csv", agent=typed, **options):
-        Path(file).write_bytes(content if isinstance(content, bytes) else content.encode())
-        unset = dict.fromkeys(["id_column", "tenant_column", "encoding", "decimal", "dates"])
-        try:
-            inputs = list(Inputs(Path(file), spec_of(agent), **unset | options))
-        except InputError as error:
-            return str(error)
-        run.keys = [each.key for each in inputs]
-        return [each.value for each in inputs]
-
-    return run
-
+from papayya._input_files import json_files, source
 
 SAME = {
     "clean": CLEAN,
@@ -147,10 +111,9 @@ def test_a_guessed_code_page_is_announced_once_and_can_be_overridden(read, capsy
     content = "name\nZwrot jest bezpłatny\n".encode("cp1250")
     assert read(content, agent=loose, encoding="cp1250") == [{"name": "Zwrot jest bezpłatny"}]
     read(content, agent=loose)
-    assert capsys.readouterr().err == (
-        "rows.csv is not UTF-8, and is read as cp1252, as in 'bezp³atny'. "
-        "If that is wrong, give --encoding.\n"
-    )
+    assert [line for line in capsys.readouterr().err.splitlines() if "is given" not in line] == [
+        "rows.csv is not UTF-8, and is read as cp1252, as in 'bezp³atny'. If that is wrong, give --encoding."
+    ]
     assert "no encoding 'hex'" in read(content, encoding="hex")
     assert "give --encoding" in read(bytes(range(32)))
 
@@ -158,3 +121,100 @@ def test_a_guessed_code_page_is_announced_once_and_can_be_overridden(read, capsy
 def test_a_stray_byte_far_into_a_utf8_file_is_refused_with_its_row(read):
     content = ("name\n" + "Zoë Müller\n" * 1000).encode() + "Zoë\n".encode("cp1252")
     assert "line 1002: this is not utf-8" in read(content, agent=loose)
+
+
+def texts(rows):
+    return [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['" We are pleased , " she said .', "plain"],
+        ['"Unclosed', "plain", 'closed"'],  # Read as quoted, these three rows would be one.
+        ['"Whole"', 'a 5" nail'],
+        ['"', '""x'],
+    ],
+)
+@pytest.mark.parametrize(
+    "line", ["{n}\t{text}\t1", "{n}\t1\t{text}", "{text}"], ids=["middle", "last", "alone"]
+)
+def test_in_a_plain_tsv_a_quotation_mark_is_only_text(read, cells, line):
+    if line == "{text}" and cells[0] in ('"Unclosed', '"'):
+        cells = [*cells, '" and " more']  # With one column, nothing else tells these from a quoted cell.
+    header = line.format(n="id", text="text").replace("1", "label")
+    content = "\n".join([header, *(line.format(n=n, text=text) for n, text in enumerate(cells)), ""])
+    assert texts(read(content, "rows.tsv", loose)) == cells
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        ('"She said ""no""."', 'She said "no".'),
+        ('"two\nlines"', "two\nlines"),
+        ('"a\tb"', "a\tb"),
+        ('"a, b"', "a, b"),
+    ],
+)
+@pytest.mark.parametrize("line", ["{n}\t{text}\t1", "{n}\t1\t{text}"], ids=["middle", "last"])
+def test_a_quoted_tsv_from_a_spreadsheet_loses_its_quotes(read, cell, text, line):
+    header = line.format(n="id", text="text").replace("1", "label")
+    content = "\n".join([header, line.format(n=7, text=cell), line.format(n=8, text="plain"), ""])
+    assert texts(read(content, "rows.tsv", loose)) == [text, "plain"]
+
+
+def test_a_tsv_that_could_be_either_says_so_and_takes_an_option(read, capsys):
+    content = 'id\ttext\n1\t"Whole"\n'
+    assert texts(read(content, "rows.tsv", loose)) == ["Whole"] and "--no-quoted" in capsys.readouterr().err
+    assert texts(read(content, "rows.tsv", loose, quoted=False)) == ['"Whole"']
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("rows.csv.gz", GERMAN.encode("cp1252")),
+        ("ROWS.TSV.GZ", CLEAN.replace(",", "\t").encode("utf-16")),
+        ("rows.jsonl.gz", "\n".join(map(json.dumps, EXPECTED)).encode()),
+        ("rows.json.gz", json.dumps(EXPECTED, indent=2).encode()),
+    ],
+    ids=["csv", "tsv", "jsonl", "json"],
+)
+def test_a_gzipped_file_gives_what_the_clean_file_does(read, file, content):
+    assert read(gzip.compress(content), file) == EXPECTED
+    assert "not a whole gzip file" in read(gzip.compress(content)[:-9], file)
+
+
+def test_a_file_beyond_a_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_BYTES", 2**20)
+    assert "uncompressed, which is the limit" in read(gzip.compress(b"text\n" + b"x" * 2**21), "rows.csv.gz")
+    monkeypatch.setattr(source, "MAX_ROWS", 3)
+    assert "more than 3 rows" in read(gzip.compress(b"\n" * 100), "rows.csv.gz")
+    assert "more than 3 rows" in read("text\na\nb\nc\nd\n", agent=loose)
+    assert "Add .gz" in read(gzip.compress(CLEAN.encode()))
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 7, 1000])
+def test_a_json_array_is_read_the_same_wherever_its_blocks_end(read, monkeypatch, block):
+    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+    rows = [12345, -1.5e-10, 1e300, "é \U0001f600 ] , " * 5, True, None, {"a": [1, {"b": "c"}]}, [], 2**80]
+    for text in (json.dumps(rows), "\ufeff" + json.dumps(rows, indent=1, ensure_ascii=False) + "\n"):
+        assert read(text, "rows.json", None) == rows
+    for text, says in (
+        ("[1,\n2\n3]", "line 3"),
+        ("[1,\n2,]", "line 2"),
+        ("[1]\n[2]", "line 2"),
+        ("[1", "line 1"),
+    ):
+        assert f"{says}: this is not valid JSON" in read(text, "rows.json", None)
+    assert "has no rows" in read(" [ ] ", "rows.json", None) and "one JSON array" in read(
+        "{}", "rows.json", None
+    )
+
+
+def test_only_the_chosen_columns_go_in_the_input_and_the_key_still_counts(read, capsys):
+    content = "ID,Review Text,label\n7,good,pos\n"
+    assert read(content, agent=loose, columns=("review_text",)) == [
+        {"Review Text": "good"}
+    ] and read.keys == ["7"]
+    assert "is given the column Review Text, but not ID, label." in capsys.readouterr().err
+    assert "no column 'txt' for --columns. Its columns are ID" in read(content, agent=loose, columns=("txt",))
