@@ -182,6 +182,8 @@ def reason_of_run(run: RunRow, reason: str | None) -> str:
     """The sentence for the reason that a run's summary gives."""
     if run.fence is None and reason in _ITEMS_CODES:
         return _ITEMS_CODES[reason]
+    if streak := _STREAK.fullmatch(reason or ""):
+        return _streak(streak[1], step_reason(streak[2], None, Outcome.DEGRADED), "An item")
     return explain(reason, run.fence)
 
 
@@ -213,6 +215,8 @@ def reason_of_span(span: Span) -> str:
 
 def reason_of_result(result: EvaluationResult) -> str:
     """The sentence for one metric's verdict on a case."""
+    if result.reason == "the case has no expected":
+        return "The case has no expected answer."
     if result.metric == "tool_correctness":  # Its reason starts with the tool's name.
         return _sentence(f"The tool {result.reason}")
     return explain(result.reason) if result.metric == "run_completed" else _sentence(result.reason)
@@ -290,10 +294,9 @@ def _state_reason(reason: str, fence: Fence | None = None) -> str | None:
     return _match(_STATE_PATTERNS, reason)
 
 
-def _streak(length: str, cause: str) -> str:
-    return (
-        f"It paused after {'a step' if length == '1' else f'{length} steps in a row'} did not work. {cause}"
-    )
+def _streak(length: str, cause: str, who: str = "It") -> str:
+    steps = "a step" if length == "1" else f"{length} steps in a row"
+    return f"{who} paused after {steps} did not work. {cause}"
 
 
 def _failure(reason: str, label: str | None) -> str:

@@ -19,6 +19,7 @@ from papayya.agents._evaluation.cases import key_of
 from papayya.client.ledger_values import ItemRow
 from papayya.dashboard import advice, eval_scores, reasons, value_text
 from papayya.durable._records.client_records import triage_row
+from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.tracing.spans import display_status, outcome_of
 
 _SHOWN_CHARACTERS = 20_000
@@ -95,6 +96,7 @@ templates.globals.update(
     counted=display_text.counted,
     percent=_percent,
     Fence=Fence,
+    RESERVED_PREFIX=RESERVED_PREFIX,
     SHOWN=_SHOWN_CHARACTERS,
 )
 templates.filters.update(

@@ -63,8 +63,8 @@ function isChanged(field) {
   if (field.matches("select")) {
     const options = [...field.options];
     if (field.multiple) return options.some((option) => option.selected !== option.defaultSelected);
-    const usual = options.findLast((option) => option.defaultSelected) ?? options.find((option) => !option.disabled);
-    return field.selectedOptions[0] !== usual;
+    const given = options.findLast((option) => option.defaultSelected);
+    return field.selectedOptions[0] !== (given ?? options.find((option) => !option.disabled));
   }
   return field.matches(TOGGLE) ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
 }
@@ -73,7 +73,8 @@ function copyValue(old, field) {
   if (field.matches("select")) {
     const chosen = [...old.selectedOptions];
     const isListed = (option, list) => [...list].some((other) => other.value === option.value);
-    field.append(...chosen.filter((option) => !isListed(option, field.options)).map(({ text, value }) => new Option(text, value)));
+    const missing = chosen.filter((option) => !isListed(option, field.options));
+    field.append(...missing.map(({ text, value }) => new Option(text, value)));
     for (const option of field.options) option.selected = isListed(option, chosen);
   } else if (field.matches(TOGGLE)) field.checked = old.checked;
   else field.value = old.value;
@@ -86,7 +87,8 @@ function nameOf(element) {
   const own = ["id", "name", "href"].map((attribute) => element.getAttribute(attribute));
   const form = element.closest("form")?.getAttribute("action");
   const choice = element.matches(TOGGLE) && element.value;
-  return JSON.stringify([element.closest("[data-key]")?.dataset.key, section?.classList[0], heading, form, own, choice]);
+  const key = element.closest("[data-key]")?.dataset.key;
+  return JSON.stringify([key, section?.classList[0], heading, form, own, choice]);
 }
 
 // The element of the fresh page that stands for this one, if there is one.
@@ -106,7 +108,8 @@ function heirOf(element, main, fresh) {
 // Puts the fresh page in place of the shown one, with the same focus, scrolling and entries in its fields.
 // Returns a function that undoes this.
 function swap(main, fresh) {
-  const [left, top, focused] = [scrollX, scrollY, main.contains(document.activeElement) && document.activeElement];
+  const [left, top] = [scrollX, scrollY];
+  const focused = main.contains(document.activeElement) && document.activeElement;
   const scrolled = all("*", main).filter((element) => element.scrollLeft || element.scrollTop);
   const offsets = scrolled.map((element) => [element.scrollLeft, element.scrollTop]);
   const settle = (focusTarget, scrollers) => {

@@ -120,6 +120,7 @@ def test_a_streak_says_what_its_steps_did():
     row = degraded("empty_none", status=ItemStatus.PAUSED, fence=Fence.STREAK)
     row.reason = streak.reason
     assert reason_of(row) == "It paused after 3 steps in a row did not work. Step “ask” returned nothing."
+    assert reason_of_run(RunRow(id="r", agent="job"), streak.reason).startswith("An item paused after 3")
 
 
 def test_a_span_has_a_sentence_for_its_reason_or_its_error():
