@@ -57,6 +57,7 @@ bench: $(VENV)/.live
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reads.py
+	$(BIN)/python benchmarks/large_file.py
 	$(BIN)/python benchmarks/agent_size.py
 	$(BIN)/python benchmarks/capture.py
 	$(BIN)/python benchmarks/streams.py

@@ -21,11 +21,26 @@ KEYWORDS = {
     "account": ("password", "sign in", "login", "user", "owner"),
     "shipping": ("parcel", "deliver", "tracking", "label", "courier"),
 }
+PRAISE = re.compile(
+    "good|great|fun|master|compel|effective|interesting|rare|fresh|worth|cute|enjoy|charm|smart"
+)
+BLAME = re.compile(
+    r"\bnot?\b|n't|never|too|only|bad|dull|silly|mess|tedious|useless|ordinary|clich|hack|stop"
+)
+
+
+def sentiment(instruction: str, review: str) -> str:
+    """Weigh a film review's words. If it is told to, it reads only those after "but"."""
+    review = review.rpartition(" but ")[2] if '"but"' in instruction else review
+    praise, blame = (len(words.findall(review)) for words in (PRAISE, BLAME))
+    return "negative" if blame > praise else "mixed" if blame == praise > 0 else "positive"
 
 
 def answer(prompt: str) -> str:
-    """Classify a ticket or reply to it. The prompt is one line of instruction, then the ticket."""
+    """Rate a review, classify a ticket, or reply to one. The prompt is an instruction, then the text."""
     instruction, _, ticket = prompt.partition("\n")
+    if "review" in instruction:
+        return sentiment(instruction, ticket)
     found = (topic for topic, words in KEYWORDS.items() if any(word in ticket.lower() for word in words))
     topic = next(found, "question")
     if "one word" in instruction:

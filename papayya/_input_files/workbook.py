@@ -15,7 +15,7 @@ from papayya._input_files.columns import Columns
 from papayya._input_files.headers import HEAD_LINES, find_header_row, plain_name
 from papayya._input_files.native_values import as_text
 from papayya._input_files.source import Row, Source
-from papayya._util.extras import import_extra
+from papayya._util.extras import require_extra
 from papayya._util.scratch import Scratch
 from papayya.errors import InputError, PapayyaError
 
@@ -34,7 +34,7 @@ class Workbook(Source):
     def __init__(self, path: Path, columns: Columns, sheet: str | None) -> None:
         super().__init__(str(path))
         self._path, self._columns, self._strings = path, columns, _SharedStrings()
-        self._excel = import_extra("openpyxl.reader.excel", "excel", f"Reading {path}")
+        require_extra("openpyxl", "excel", f"Reading {path}")
         self._formulas: Iterator[tuple[int, Any]] | None = None
         self._formula_row: tuple[int, Any] = 0, ()
         with self._reading():
@@ -76,7 +76,9 @@ class Workbook(Source):
             self._is_uncalculated = b'fullCalcOnLoad="1"' in settings
 
     def _open(self, *, values: bool) -> Any:
-        reader = self._excel.ExcelReader(self._path, read_only=True, data_only=values, keep_links=False)
+        from openpyxl.reader.excel import ExcelReader
+
+        reader = ExcelReader(self._path, read_only=True, data_only=values, keep_links=False)
         reader.read_strings = lambda: self._strings.load(reader)
         reader.shared_strings = self._strings
         reader.read()

@@ -6,24 +6,24 @@ from typing import Any
 
 from papayya._result_files.cells import are_uniform, text_of
 from papayya._result_files.tables import Table
-from papayya._util.extras import import_extra
+from papayya._util.extras import require_extra
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 5000, 8 * 2**20
 
 
-def check(name: object) -> Any:
-    """Return the library that writes Parquet. Raises `InputError` if it is not installed."""
-    import_extra("pyarrow.parquet", "parquet", f"Writing {name}")
-    return import_extra("pyarrow", "parquet", f"Writing {name}")
+def check(name: object) -> None:
+    require_extra("pyarrow", "parquet", f"Writing {name}")
 
 
-def write(path: Path, table: Table, name: object) -> None:
-    arrow = check(name)
+def write(path: Path, table: Table) -> None:
+    import pyarrow as arrow
+    import pyarrow.parquet
+
     types = _types_of(arrow, table)
     schema = arrow.schema(
         zip(map(text_of, table.names), (each or arrow.string() for each in types), strict=True)
     )
-    with path.open("wb") as file, arrow.parquet.ParquetWriter(file, schema) as writer:
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for columns in _batches(table):
             cells = (
                 column if kind else [None if cell is None else text_of(cell) for cell in column]

@@ -51,7 +51,7 @@ def write(path: Path, rows: Rows, *, join: bool) -> list[str]:
             if suffix == ".xlsx":
                 notices = spreadsheet.write(draft, table, path)
             else:
-                parquet.write(draft, table, path)
+                parquet.write(draft, table)
         draft.replace(path)
     except OSError as error:
         message = f"Cannot write {path}: {error.strerror or error}. The results are safe in the ledger."

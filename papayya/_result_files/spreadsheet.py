@@ -9,7 +9,7 @@ from typing import Any
 from papayya._result_files.cells import text_of
 from papayya._result_files.tables import Table
 from papayya._util.display_text import counted
-from papayya._util.extras import import_extra
+from papayya._util.extras import require_extra
 from papayya.errors import InputError
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_575, 16_384, 32_767
@@ -21,21 +21,24 @@ _FIRST_DAY = (1900, 3)
 """Excel has no dates before 1900, and is a day out in its first two months."""
 
 
-def check(name: object, rows: int, columns: int = 0) -> Any:
-    """Return the library that writes workbooks. Raises `InputError` if the table cannot be written."""
+def check(name: object, rows: int, columns: int = 0) -> None:
+    """Raise `InputError` if such a table cannot be written."""
     if rows > MAX_ROWS or columns > MAX_COLUMNS:
         limit = f"{MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns"
         raise InputError(
             f"{name} cannot hold the results: a sheet has {limit} at most. Use .csv or .parquet."
         )
-    return import_extra("xlsxwriter", "excel", f"Writing {name}")
+    require_extra("xlsxwriter", "excel", f"Writing {name}")
 
 
 def write(path: Path, table: Table, name: object) -> list[str]:
     """Returns a notice if any text had to be cut."""
-    library, cut = check(name, table.size, len(table.names)), 0
+    check(name, table.size, len(table.names))
+    import xlsxwriter
+
+    cut = 0
     with path.open("wb") as file:
-        book = library.Workbook(file, {"constant_memory": True, "use_zip64": True})
+        book = xlsxwriter.Workbook(file, {"constant_memory": True, "use_zip64": True})
         sheet = book.add_worksheet("Results")
         formats = {kind: book.add_format({"num_format": shown}) for kind, shown in _FORMATS.items()}
         as_text, bold = book.add_format({"num_format": "@"}), book.add_format({"bold": True})
@@ -58,7 +61,7 @@ def write(path: Path, table: Table, name: object) -> list[str]:
                     sheet.write_string(row, column, shown, as_text if len(shown) < 256 else None)
         try:
             book.close()
-        except library.exceptions.FileCreateError as error:
+        except xlsxwriter.exceptions.FileCreateError as error:
             raise error.args[0] from None
     limit = f"Excel's limit of {MAX_CHARACTERS:,} characters"
     return [

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from papayya._settings import Settings
 from papayya._util import display_text
-from papayya.dashboard import access, advice, buttons, pages
+from papayya.dashboard import access, advice, buttons, downloads, pages
 from papayya.dashboard.page_request import DashboardClient, PageRequest, parse_fields
 from papayya.dashboard.renderer import templates
 from papayya.dashboard.value_text import pretty
@@ -27,6 +27,7 @@ MAX_FORM_BYTES = 4 * 2**20
 _PAGES: dict[str, tuple[str, Callable[[PageRequest], Awaitable[dict[str, Any]]]]] = {
     "/": ("runs", pages.runs),
     "/run": ("run", pages.run),
+    "/diff": ("diff", pages.diff),
     "/item": ("item", pages.item),
     "/search": ("search", pages.search),
     "/tenants": ("tenants", pages.tenants),
@@ -97,6 +98,8 @@ class _Dashboard:
             return await self._press(request, path, parsed)
         if not is_press and path == "/value":
             return PlainTextResponse(display_text.readable(pretty(await pages.value(parsed))))
+        if not is_press and path == "/results":
+            return await downloads.results(parsed)
         if is_press or path not in _PAGES:
             raise NotFound("There is no such page.")
         template, page = _PAGES[path]

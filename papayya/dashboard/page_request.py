@@ -5,7 +5,14 @@ from urllib.parse import parse_qsl
 
 from papayya._settings import Settings
 from papayya._util.options import whole_number
-from papayya.client._dashboard import inbox_views, item_views, run_views, search_views, store_views
+from papayya.client._dashboard import (
+    inbox_views,
+    item_views,
+    result_views,
+    run_views,
+    search_views,
+    store_views,
+)
 from papayya.client._queries.edit_check import EditCheck
 from papayya.client.client import AsyncResources
 from papayya.errors import BadArgument
@@ -17,6 +24,7 @@ class DashboardClient(AsyncResources):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.run_views = run_views.RunViews(settings)
+        self.result_views = result_views.ResultViews(settings)
         self.item_views = item_views.ItemViews(settings)
         self.inbox_views = inbox_views.InboxViews(settings)
         self.search_views = search_views.SearchViews(settings)
@@ -25,6 +33,7 @@ class DashboardClient(AsyncResources):
 
     def clear_caches(self) -> None:
         self.run_views.clear_cache()
+        self.result_views.clear_cache()
         self.inbox_views.clear_cache()
 
 

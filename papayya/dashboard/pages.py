@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from papayya._statuses import Outcome
+from papayya.dashboard import downloads
 from papayya.dashboard.page_request import PageRequest
+from papayya.dashboard.reasons import reason_of
 from papayya.errors import BadArgument, NotFound
 from papayya.evals import report_store
 from papayya.tracing import trace_store
@@ -19,9 +22,27 @@ async def runs(request: PageRequest) -> dict[str, Any]:
 
 async def run(request: PageRequest) -> dict[str, Any]:
     """One run, at `/run`."""
-    show = request.get("show") or "all"
-    detail = await request.client.run_views.detail(request["id"], show, request.number("before"))
-    return {"show": show, **vars(detail)}
+    client, wanted, start = request.client, downloads.filter_of(request), request.number("from") or 0
+    detail = await client.run_views.detail(request["id"])
+    results = await client.result_views.page(request["id"], wanted, start)
+    others = await client.result_views.comparable_runs(detail.facts.summary.run)
+    return {"results": results, "wanted": wanted, "start": start, "others": others, **vars(detail)}
+
+
+async def diff(request: PageRequest) -> dict[str, Any]:
+    """Two runs side by side, at `/diff`."""
+    client, start, problem = request.client, request.number("from") or 0, None
+    a, b = [await client.run_views.find(request[name]) for name in "ab"]
+    expected, field = request.get("expected"), request.get("field")
+    try:
+        found = await client.result_views.diff(a.id, b.id, expected, field, start)
+    except BadArgument as error:  # The page still has to offer the columns and fields that there are.
+        found, problem = await client.result_views.diff(a.id, b.id, None, None, start), str(error)
+    sides = [side for row in found["rows"] for side in (row["a"], row["b"]) if side["outcome"] != Outcome.OK]
+    reasons = {side["id"]: reason_of(await client.item_views.row(side["id"])) for side in sides}
+    columns, fields = await client.result_views.names_in(b.id)
+    chosen = {"a": a, "b": b, "expected": expected, "field": field, "start": start, "problem": problem}
+    return {"diff": found, "reasons": reasons, "columns": columns, "fields": fields, **chosen}
 
 
 async def item(request: PageRequest) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from papayya._fences import Fence
 from papayya._util import display_text
 from papayya._util.clock import timestamp
 from papayya.agents._evaluation.cases import key_of
+from papayya.client._dashboard.result_views import PAGE_SIZE
+from papayya.client._queries import diff_facts
 from papayya.client.ledger_values import ItemRow
-from papayya.dashboard import advice, eval_scores, reasons, value_text
+from papayya.dashboard import advice, downloads, eval_scores, reasons, value_text
 from papayya.durable._records.client_records import triage_row
 from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.tracing.spans import display_status, outcome_of
@@ -95,12 +97,19 @@ templates.globals.update(
     dollars=display_text.dollars,
     counted=display_text.counted,
     percent=_percent,
+    side_by_side=diff_facts.side_by_side,
+    sentences=diff_facts.sentences,
+    changed_part=diff_facts.changed_part,
+    FORMATS=downloads.FORMATS,
+    PAGE_SIZE=PAGE_SIZE,
     Fence=Fence,
     RESERVED_PREFIX=RESERVED_PREFIX,
     SHOWN=_SHOWN_CHARACTERS,
 )
 templates.filters.update(
     pretty=value_text.pretty,
+    as_cell=value_text.as_cell,
+    reason=reasons.reason_of,
     indented=value_text.indented,
     with_lines=value_text.with_lines,
     editable=lambda arguments: display_text.visible_json(json.loads(arguments), 2),

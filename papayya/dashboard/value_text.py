@@ -9,6 +9,7 @@ import json
 import re
 from typing import Any
 
+from papayya._result_files.cells import fields_of, text_of
 from papayya._serialization import previews, values
 
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)(?:"(\s*:)?|\Z)')
@@ -22,6 +23,15 @@ def pretty(value: Any) -> str:
     if isinstance(value, str):
         return with_lines(value)
     return _unfolded(json.dumps(previews.plain(values.encode_lossy(value)), ensure_ascii=False, indent=2))
+
+
+def as_cell(value: Any) -> str:
+    """A value in little room: a line for each of its fields, and no brackets or quotes around them."""
+    if not (fields := fields_of(value)):
+        return text_of(value)
+    return "\n".join(
+        f"{name}: {text_of(cell)}" if len(fields) > 1 else text_of(cell) for name, cell in fields.items()
+    )
 
 
 def indented(text: str) -> str:

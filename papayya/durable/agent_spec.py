@@ -122,12 +122,12 @@ class AgentSpec:
         required = [name for name in names if self.signature.parameters[name].default is first.empty]
         if required in ([], [first.name]):
             try:
-                return {first.name: self._convert(first.name, input)}
+                if not (isinstance(input, dict) and self.hints.get(first.name) in (str, int, float, bool)):
+                    return {first.name: self._convert(first.name, input)}
             except InputError:
-                wants_a_cell = self.hints.get(first.name) in (str, int, float, bool)
-                if not (isinstance(input, dict) and (first.name in input or wants_a_cell)):
+                if not (isinstance(input, dict) and first.name in input):
                     raise
-                required = required or ([] if first.name in input else [first.name])
+            required = required or ([] if first.name in input else [first.name])
         # An object whose keys are the parameters' names, such as a row of a file, is spread over them.
         if missing := [name for name in required if not isinstance(input, dict) or name not in input]:
             has = f" (it has {shorten(', '.join(map(str, input)), 200)})" if isinstance(input, dict) else ""

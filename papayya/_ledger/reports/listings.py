@@ -25,14 +25,6 @@ AWAITING_APPROVAL = triage.Slice(has_open_calls=True)
 AWAITING_ANSWER = triage.Slice(has_open_questions=True)
 
 
-def items_of_run(db: sa.Connection, run_id: str, show: str, before: int | None, limit: int) -> list[ItemRow]:
-    """A run's items that pass the filter named `show` and are numbered below `before`, newest first."""
-    wanted = items.c.run_id == run_id, item_rows.unindexed(ITEM_FILTERS[show]), ~items.c.superseded
-    query = sa.select(items).where(*wanted).order_by(items.c.number.desc()).limit(limit)
-    query = query if before is None else query.where(items.c.number < before)
-    return item_rows.fetch(db, query)
-
-
 def replays_of(db: sa.Connection, sources: list[ItemRow]) -> dict[str, ItemRow | None]:
     """For each item that was replayed, the replay whose result replaces its own, or else its first replay."""
     found = {}

@@ -8,6 +8,7 @@ from papayya._statuses import FINISHED, RUN_FINISHED, ItemStatus, RunStatus
 from papayya._util.display_text import dollars, printable
 from papayya.cli.output import advice
 from papayya.cli.output.terminal import brief, moment, print_heading, print_json, print_table, say, shown_cost
+from papayya.client._queries.run_facts import REUSED_EVERY_STEP
 from papayya.client._queries.typed_answers import hint_for
 from papayya.client.ledger_values import RunSummary
 from papayya.client.operator_client import OperatorClient
@@ -60,8 +61,7 @@ def print_run(client: OperatorClient, id: str) -> None:
     print_table([("", key, f"{count:>{width}}", cost) for key, count, cost in facts.lines])
     for note in facts.notes:
         say(note)
-    if summary.replay and summary.status in RUN_FINISHED and client.displays.reused_every_step(id):
-        say("This replay reused every step. It called no model, and a change inside a step had no effect.")
+    if REUSED_EVERY_STEP in facts.notes:
         again = (
             f"{advice.short(run.id)} --outcome any --fresh"
             + f" --app {shlex.quote(run.app or '')}" * bool(run.app)

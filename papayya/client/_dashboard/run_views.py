@@ -9,8 +9,8 @@ from papayya._ledger.reports.figures import RECENT_DAYS, Figures, Totals
 from papayya.client._dashboard.pagination import Page
 from papayya.client._dashboard.query_cache import CachingResource
 from papayya.client._queries import run_facts
-from papayya.client.ledger_values import ItemRow, RunRow
-from papayya.errors import BadArgument, UnknownRun
+from papayya.client.ledger_values import RunRow
+from papayya.errors import UnknownRun
 from papayya.workflows.messages import slots_by_agent
 
 _PAGE_SIZE = 25
@@ -33,10 +33,6 @@ class RunDetail:
     facts: run_facts.RunFacts
     total: Totals
     figures: Figures
-    items: Page[ItemRow]
-    replays: dict[str, ItemRow | None]
-    """The replay of each of those items that has one, by the item's id."""
-    filters: tuple[str, ...] = tuple(listings.ITEM_FILTERS)
 
 
 @dataclass(frozen=True)
@@ -73,15 +69,16 @@ class RunViews(CachingResource):
         recent = None if before else await self._read_cached(figures.figures, None, agent)
         return RunList(runs, summed, singles, recent)
 
-    async def detail(self, id: str, show: str, before: int | None) -> RunDetail:
-        """A run, with a page of its items that pass the filter named `show`."""
+    async def detail(self, id: str) -> RunDetail:
         facts = await self._read_cached(run_facts.read, id, self._settings.task_queue)
-        if show not in listings.ITEM_FILTERS:
-            raise BadArgument(f"There is no filter {show!r}.")
-        items = Page(await self._read(listings.items_of_run, id, show, before, _PAGE_SIZE + 1), _PAGE_SIZE)
-        replays = await self._read(listings.replays_of, items)
-        own_figures = await self._read_cached(figures.figures, id, None)
-        return RunDetail(facts, Totals.of_run(facts.summary), own_figures, items, replays)
+        return RunDetail(
+            facts, Totals.of_run(facts.summary), await self._read_cached(figures.figures, id, None)
+        )
+
+    async def find(self, id: str) -> RunRow:
+        if (run := await self._read(summaries.find, id)) is None:
+            raise UnknownRun(id)
+        return run
 
     async def summary(self, id: str) -> summaries.RunSummary:
         """A run as it is now, never from the cache."""
@@ -93,9 +90,7 @@ class RunViews(CachingResource):
         self, run_id: str | None, agent: str | None, *, is_recent: bool, name: str | None, start: int
     ) -> TenantList:
         """A page of the tenants whose names contain `name`, in any case. `start` counts from 0."""
-        run = None if run_id is None else await self._read(summaries.find, run_id)
-        if run_id is not None and run is None:
-            raise UnknownRun(run_id)
+        run = None if run_id is None else await self.find(run_id)
         found = await self._read_cached(figures.by_tenant, run_id, agent, is_recent)
         highest_nanos = found[0][1].tally.nanos if found else 0
         if name:

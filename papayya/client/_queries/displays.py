@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from papayya._ledger.commands import caller_runs, replays
+from papayya._ledger.commands import caller_runs
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries, triage
 from papayya._ledger.rows import item_rows, run_rows
@@ -66,9 +66,6 @@ class Displays:
         ids = self._read(caller_runs.in_row_order, run_id)
         for start in range(0, len(ids), item_results.PAGE):
             yield from self._read(item_results.read_with_rows, ids[start : start + item_results.PAGE])
-
-    def reused_every_step(self, run_id: str) -> bool:
-        return self._read(replays.reused_every_step, run_id)
 
     def projection(self, run_id: str, rows: int, concurrency: int) -> Projection | None:
         return self._read(project, run_id, rows, concurrency)

@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from papayya._fences import NANOS, Fence
+from papayya._ledger.commands import replays
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import summaries
-from papayya._ledger.rows import item_rows, run_rows
-from papayya._statuses import ItemStatus, RunStatus
+from papayya._ledger.rows import item_rows, reply_rows, run_rows
+from papayya._statuses import RUN_FINISHED, ItemStatus, RunStatus
 from papayya._util.display_text import counted, dollars
 from papayya.client._queries import item_reader
 from papayya.errors import NotFound, UnknownRun
 from papayya.workflows import messages
+
+REUSED_EVERY_STEP = (
+    "This replay reused every step. It called no model, and a change inside a step had no effect."
+)
 
 _ALWAYS_LISTED = ("completed", "degraded", "failed")
 _ORDER = (*_ALWAYS_LISTED, "cancelled", "paused", "quarantine", "detached", "running", "queued")
@@ -51,7 +56,12 @@ def read(db: Connection, id: str, task_queue: str) -> RunFacts:
     ]
     if summary.unstarted:
         lines.append(("not started", summary.unstarted, ""))
-    notes = [*_forecast_notes(summary), *_money_notes(db, summary), *_replay_notes(summary)]
+    notes = [
+        *_forecast_notes(summary),
+        *_money_notes(db, summary),
+        *_reuse_notes(db, summary),
+        *_replay_notes(summary),
+    ]
     if summary.run.callback_status:
         notes.append(f"Callback: {summary.run.callback_status}")
     return RunFacts(
@@ -106,6 +116,16 @@ def _money_notes(db: Connection, summary: summaries.RunSummary) -> Iterator[str]
             yield summary.run.inexact_reason
     if summary.total.unpriced_steps:
         yield why_unpriced(db, summary.run.id)
+
+
+def _reuse_notes(db: Connection, summary: summaries.RunSummary) -> Iterator[str]:
+    count, nanos = reply_rows.reused_by(db, summary.run.id)
+    if count:
+        replies = "1 reply" if count == 1 else f"{count:,} replies"
+        yield f"Reused {replies} from earlier runs{f', which saved {dollars(nanos / NANOS)}' * bool(nanos)}."
+    is_finished_replay = summary.replay is not None and summary.status in RUN_FINISHED
+    if is_finished_replay and replays.reused_every_step(db, summary.run.id):
+        yield REUSED_EVERY_STEP
 
 
 def _replay_notes(summary: summaries.RunSummary) -> Iterator[str]:

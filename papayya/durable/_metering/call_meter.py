@@ -321,6 +321,8 @@ class CallMeter:
             return
         if self.is_checking:
             raise RuntimeError("the item's run has stopped, and makes no more model calls")
+        if hold is not None and hold.request is not None and not hold.request.is_embedding:
+            self.give_up_estimate()  # It was for this very request, which will not be sent.
         if isinstance(answer, FenceViolation):
             attempt.park(answer, during=call)
         await attempt.calls.halt(Scope(call), waiter)

@@ -26,7 +26,7 @@ PARSE_PAGE = """async (path) => {
 }"""
 SCROLLERS = (
     "[document.scrollingElement, document.querySelector('main > pre'), "
-    "[...document.querySelectorAll('.card.flush')].at(-1)]"
+    "document.querySelector('table.results').parentElement]"
 )
 SCROLL = f"{SCROLLERS}.forEach((element) => element.scrollTo(60, 200))"
 OFFSETS = f"{SCROLLERS}.map((element) => element.scrollLeft + element.scrollTop)"
@@ -112,7 +112,7 @@ def test_a_run_is_followed_live_past_its_cap_and_down_to_a_step(project, provide
 
     check_that_a_refresh_keeps_the_persons_place(page)
     page.get_by_role("link", name="Degraded", exact=True).click()
-    expect(page.locator("#items ~ .card tbody tr")).to_have_text(
+    expect(page.locator("table.results tbody tr")).to_have_text(
         [re.compile("big-0.*The model's reply in step “ask” was empty", re.S)]
     )
     page.get_by_role("searchbox").fill("big-1")
@@ -215,8 +215,8 @@ def test_every_page_shows_text_as_text(project, model, page):
     """)
     project.worker()
     named = {"input": MARKUP, "item_id": MARKUP, "partition_key": MARKUP}
-    for agent in (MARKUP, "writer"):
-        client.runs.wait(client.runs.create(agent, [named], name=MARKUP)["id"])
+    runs = (client.runs.create(agent, [named], name=MARKUP)["id"] for agent in (MARKUP, "writer"))
+    compared = {side: client.runs.wait(run)["id"] for side, run in zip("ab", runs, strict=True)}
     (project.folder / "cases.jsonl").write_text(json.dumps({"input": MARKUP, "expected": MARKUP}))
     project.open("free")
     project.cli("chat", "app.py:writer", "--session", MARKUP, input=MARKUP)
@@ -224,18 +224,22 @@ def test_every_page_shows_text_as_text(project, model, page):
 
     url = dashboard(project)
     page.goto(f"{url}/evals")
-    found, showing = ["/", f"/search?{urlencode({'q': MARKUP})}"], {}
+    found, showing = ["/", f"/search?{urlencode({'q': MARKUP})}", f"/diff?{urlencode(compared)}"], {}
     for path in found:
         status, injected, text, links = page.evaluate(PARSE_PAGE, path)
         assert (status, injected, "\u202e" in text) == (200, 0, False), path
         if MARKUP[:20] in text:
             showing.setdefault(path.partition("?")[0], path)
-        found += [link for link in dict.fromkeys(links) if link not in found and "show=" not in link]
+        found += [
+            link
+            for link in dict.fromkeys(links)
+            if link not in found and not re.search("show=|/results", link)
+        ]
     for path in showing.values():  # The `page` fixture fails the test if any of the markup runs.
         page.goto(url + path)
         assert MARKUP[:20] in page.locator("main").text_content()
-    pages = "/ /run /item /search /tenants /agents /inbox /cluster /sessions /session /traces /trace /eval"
-    assert showing.keys() == set(pages.split())
+    pages = "/ /run /diff /item /search /tenants /agents /inbox /cluster /sessions /session /traces /trace"
+    assert showing.keys() == {*pages.split(), "/eval"}
 
 
 def test_a_report_shows_its_regressions(project, model, page):

@@ -147,3 +147,9 @@ def test_a_dry_run_sends_nothing_however_the_request_is_made(sorter, billing, bo
 
 def test_results_are_not_written_among_the_input_files(sorter):
     assert "among the input files" in refusal(sorter, "run", "app.py", "--file", ".", "--out", "out.csv")
+
+
+def test_a_request_that_the_cap_refuses_is_not_counted_as_possibly_billed(sorter, billing):
+    write_rows(sorter, "a")
+    shown = cli(sorter, *RUN, "--budget", "0.0001", expect=3).stdout
+    assert "The cap is $0.000100.\n" in shown and not billing.received

@@ -83,9 +83,12 @@ def test_a_runs_figures_filters_and_pages(http):
         )
 
     def listed(response):
-        return [int(n) for n in re.findall(r"march-key-(\d+)", response.text.partition('id="items"')[2])]
+        table = response.text.partition('class="results"')[2].partition("</table>")[0]
+        return [int(n) for n in re.findall(r"march-key-(\d+)", table)]
 
-    assert listed(run) + listed(next_page(http, run)) == list(range(29))[::-1]
+    assert listed(run) + listed(http.get("/run?id=march&from=25")) == list(range(29))
+    assert 'href="/run?id=march&amp;from=25#items"' in run.text
+    assert listed(http.get("/run?id=march&tenant=bolt")) == [25, 26]
     assert [listed(http.get(f"/run?id=march&show={name}")) for name in ("degraded", "failed")] == [[27], [28]]
     assert http.get("/run?id=march&show=other").status_code == 400
     assert "job none 27 ok, 1 degraded, 1 failed 29 93%" in text(http.get("/agents"))
@@ -157,6 +160,9 @@ def test_every_link_leads_to_a_page_that_shows_odd_text_as_text(http):
     found, showing = ["/", "/search?q=odd"], set()
     for path in found:
         response = http.get(path)
+        if path.startswith("/results?"):
+            assert response.headers["Content-Disposition"].startswith("attachment;")
+            continue
         assert "<img src=x" not in response.text and "\u202e" not in response.text
         showing |= {path.partition("?")[0]} if "<img src=x>" in text(response) else set()
         found += [link for link in dict.fromkeys(links(response)) if link not in found]

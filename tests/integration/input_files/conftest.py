@@ -1,0 +1,1 @@
+from input_reading import read  # noqa: F401
