@@ -7,6 +7,7 @@ for which the tests have their own servers. In expected output, a line of `...` 
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 from manual import ROOT, blocks, read_blocks
@@ -14,7 +15,7 @@ from servers import until
 
 ID = r"[0-9a-f]{8}-[0-9a-f]{4}(?:-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12})?|p[0-9a-f]{8}|\b\d+-[0-9a-f]{6}\b"
 """The id of an item or a run, whole or shortened; of a problem; or of the items that triage counted."""
-VARIES = rf"{ID}|\d+\.\d+s\b|postgresql://\S+|(?:localhost|127\.0\.0\.1):\d+"
+VARIES = rf"{ID}|\d+\.\d+s\b|\d+(?:\.\d)? (?:s|min)\b|postgresql://\S+|(?:localhost|127\.0\.0\.1):\d+"
 
 
 def pattern_for(shown):
@@ -42,7 +43,7 @@ class Reader:
                 for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block.text, re.M):
                     self.check(command, shown, self.run(command))
             elif block.language == "diff":
-                old, new = (line[1:] for line in block.text.splitlines())
+                old, new = ("\n".join(re.findall(rf"^\{mark}(.*)", block.text, re.M)) for mark in "-+")
                 path = self.project.folder / block.file
                 path.write_text(path.read_text().replace(old, new))
             elif block.language != "sh":
@@ -52,6 +53,9 @@ class Reader:
         match shlex.split(re.sub(ID, lambda id: self.actual[id[0]], command)):
             case ["kill", "-9", "$!"]:
                 self.background.crash()
+                return ""
+            case ["cp", source, "."]:
+                shutil.copy(source.replace("/path/to/clone", str(ROOT)), self.project.folder)
                 return ""
             case ["kill", "$!"]:
                 self.background.stop()
