@@ -64,32 +64,31 @@ class DelimitedFile(TextSource):
 
         A file is plain if each line can be a whole row, and some mark is where no spreadsheet would put it.
         """
-        has_stray_mark = has_doubled_mark = is_open = False
-        wrapped_line = None
+        first_line: dict[str, int] = {}
+        is_open = False
         for number, line in enumerate(self._table_lines(), self._header_line):
             cells = line.rstrip("\r\n").split("\t")
             is_part_of_row = len(cells) < self._width and (is_open or '"' in line)
-            if len(cells) > self._width or is_part_of_row:
+            if is_part_of_row or "".join(cells[self._width :]).strip():
                 return True
             is_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
-            if '"' in line and not has_stray_mark:
-                for cell in cells:
-                    cell = cell.lstrip(" ") if self._padded else cell
-                    if '"' not in cell or _KEPT_ZEROS.fullmatch(cell):
-                        continue
-                    inside = cell[1:-1]
-                    is_wrapped = len(cell) > 1 and cell[0] == cell[-1] == '"'
-                    has_stray_mark |= not is_wrapped or '"' in inside.replace('""', "")
-                    has_doubled_mark |= '""' in inside or number == self._header_line
-                    wrapped_line = wrapped_line or number
-        if has_stray_mark:  # With one column, the lines of a quoted cell look like rows.
-            return self._width == 1 and self._has_only_whole_quotes()
-        if wrapped_line and not has_doubled_mark:
-            self.notices.append(
-                f"{self.place(wrapped_line)}: the quotation marks around a cell are dropped. "
-                "If they are part of the text, give --no-quoted."
+            for cell in cells if '"' in line else ():
+                first_line.setdefault(_use_of_marks(cell.lstrip(" ") if self._padded else cell), number)
+            if number == self._header_line and first_line.keys() & {"wrapped", "escaped"}:
+                return True
+        if "broken" in first_line:  # With one column, the lines of a quoted cell look like rows.
+            is_quoted = self._width == 1 and self._has_only_whole_quotes()
+        else:
+            is_quoted = "escaped" in first_line or "inside" not in first_line
+        is_plain_to_see = is_quoted and "escaped" in first_line
+        if not is_plain_to_see and (line_number := first_line.get("wrapped") or first_line.get("escaped")):
+            what = (
+                "dropped. If they are part of the text, give --no-quoted"
+                if is_quoted
+                else "kept as text. To drop them, give --quoted"
             )
-        return True
+            self.notices.append(f"{self.place(line_number)}: the quotation marks around a cell are {what}.")
+        return is_quoted
 
     def _has_only_whole_quotes(self) -> bool:
         """Whether the file has a quoted cell of several lines, and is well formed if it is read that way."""
@@ -98,6 +97,17 @@ class DelimitedFile(TextSource):
             return sum(1 for _ in reader) < reader.line_num
         except csv.Error:
             return False
+
+
+def _use_of_marks(cell: str) -> str:
+    """How a cell has quotation marks. No spreadsheet writes one that is `broken`, and few write `inside`."""
+    if '"' not in cell or _KEPT_ZEROS.fullmatch(cell):
+        return "none"
+    if cell[0] != '"':
+        return "inside"
+    if len(cell) < 2 or cell[-1] != '"' or '"' in cell[1:-1].replace('""', ""):
+        return "broken"
+    return "escaped" if '""' in cell[1:-1] else "wrapped"
 
 
 def _unwrapped(cell: str) -> str:

@@ -34,7 +34,7 @@ def root_of(path: Path) -> Path:
 class FileSet(Source):
     """Each row has the file's name as `file`, and whichever of its text, bytes and path the agent takes."""
 
-    cell_types, unit, id_columns = "json", "file", (NAME_COLUMN,)
+    cell_types, unit = "json", "file"
 
     def __init__(self, path: Path, columns: Columns, encoding: str | None) -> None:
         super().__init__(str(path))
@@ -46,6 +46,8 @@ class FileSet(Source):
         if not self._names:
             raise InputError(f"There are no files in {path}. Check the path.")
         self._parts = _parts_for(columns)
+        self._name_column = "id" if NAME_COLUMN in self._parts else NAME_COLUMN
+        self.id_columns = (self._name_column,)
 
     def __iter__(self) -> Iterator[Row]:
         for number, name in enumerate(self._names):
@@ -66,7 +68,7 @@ class FileSet(Source):
         return str(self._root / str(position))
 
     def _cells(self, name: str) -> dict[str, Any]:
-        path, cells = self._root / name, {NAME_COLUMN: Path(name).as_posix()}
+        path, cells = self._root / name, {self._name_column: Path(name).as_posix()}
         if set(self._parts.values()) <= {"path"}:
             with path.open("rb") as file:  # With this cell, a file that has been edited is run again.
                 cells["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
@@ -76,7 +78,7 @@ class FileSet(Source):
 
     def _part(self, path: Path, part: str) -> Any:
         if part == "path":
-            return str(path)
+            return str(path.resolve())
         data, kind = path.read_bytes(), mimetypes.guess_type(path)[0] or ""
         if part == "bytes":
             return data
@@ -94,12 +96,14 @@ def _parts_for(columns: Columns) -> dict[str, str]:
         return {"message": "text"}
     others = {name: column for name, column in columns.typed.items() if name != NAME_COLUMN}
     parts: dict[str, str] = {
-        name: each.kind for name, each in others.items() if each.kind in ("path", "bytes")
+        name: each.kind for name, each in columns.typed.items() if each.kind in ("path", "bytes")
     }
     parts |= {name: name for name in ("path", "text") if name in others and name not in parts}
     if not parts and others:
         name = next(iter(others))
         return {name: "path" if re.search("path|file_?name", name) else "text"}
+    if not parts and columns.typed:  # The only parameter is `file`, and its name alone could not be opened.
+        return {NAME_COLUMN: "path"}
     return parts if columns.typed else {"text": "text"}
 
 

@@ -188,6 +188,8 @@ class Inputs:
     def _pack(self, position: int | str, cells: Any) -> bytes:
         try:
             stored = pickle.dumps((position, cells))
+        except (pickle.PicklingError, TypeError, AttributeError):  # A frame may hold any object.
+            stored = pickle.dumps((position, {name: _stored_or_mark(cell) for name, cell in cells.items()}))
         except RecursionError:
             problem = f"a row may be nested {values.MAX_DEPTH} deep at most. Flatten it."
             raise InputError(f"{self.source.place(position)}: {problem}") from None
@@ -290,3 +292,15 @@ class Inputs:
             find(self.id_column, "id_column") if self.id_column else None,
             find(options.tenant_column, "tenant_column") if options.tenant_column else None,
         )
+
+
+class LiveObject:
+    """Takes the place of a cell that cannot be stored. It is refused if it is part of an input."""
+
+
+def _stored_or_mark(cell: Any) -> Any:
+    try:
+        pickle.dumps(cell)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return LiveObject()
+    return cell

@@ -112,6 +112,7 @@ runs = sa.Table(
     sa.Column("batch_seconds", sa.Double),
     sa.Column("trial", sa.Text),
     sa.Column("reuses", sa.Text),
+    sa.Column("samples", sa.Text),
     sa.Column("code_digest", sa.Text),
     sa.Column("rows_digest", sa.Text),
     sa.Index("papayya_runs_by_parent", "parent_id"),

@@ -58,3 +58,12 @@ def are_uniform(kinds: Set[str]) -> bool:
     kinds = kinds - {"NoneType"}
     fits = len(kinds) <= 1 or kinds in ({"int", "float"}, {"int", "large int"})
     return fits and "zoned time" not in kinds
+
+
+def survives(cell: Any, stored: Any) -> bool:
+    """Whether a typed column has kept a list or a dict. A dict may have gained other rows' keys, as nulls."""
+    if isinstance(cell, dict) and isinstance(stored, dict):
+        return all(survives(cell.get(key), stored.get(key)) for key in cell.keys() | stored.keys())
+    if isinstance(cell, list) and isinstance(stored, list):
+        return len(cell) == len(stored) and all(map(survives, cell, stored))
+    return bool(cell == stored) and isinstance(cell, bool) == isinstance(stored, bool)

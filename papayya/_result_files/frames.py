@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from papayya._result_files.cells import are_uniform, text_of
+from papayya._result_files.cells import are_uniform, survives, text_of
 from papayya._result_files.tables import JoinedTable
 from papayya._serialization import arrays
 
@@ -40,7 +40,7 @@ def _polars_column(name: str, cells: list[Any], kinds: set[str]) -> Any:
             column = polars.Series(name, cells, dtype=polars.Float64 if "float" in kinds else None)
         except (TypeError, ValueError, OverflowError, polars.exceptions.PolarsError):
             column = None
-        if column is not None and not (kinds & {"list", "dict"} and column.to_list() != cells):
+        if column is not None and (not kinds & {"list", "dict"} or survives(cells, column.to_list())):
             return column
     if name.endswith("cost_usd") and kinds <= {"NoneType"}:
         return polars.Series(name, cells, dtype=polars.Float64)

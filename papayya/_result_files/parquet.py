@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from papayya._result_files.cells import are_uniform, text_of
+from papayya._result_files.cells import are_uniform, survives, text_of
 from papayya._result_files.tables import Table
 from papayya._util.extras import require_extra
 
@@ -39,10 +39,26 @@ def _types_of(arrow: Any, table: Table) -> list[Any]:
     for columns in _batches(table) if any(types) else ():
         for number, column in enumerate(columns):
             types[number] = types[number] and _widened(arrow, types[number], column)
+    types = [None if "struct<>" in str(each) else each for each in types]  # Parquet has no empty structs.
+    nested = [
+        number for number, kinds in enumerate(table.kinds) if kinds & {"list", "dict"} and types[number]
+    ]
+    for columns in _batches(table) if nested else ():
+        for number in nested:
+            types[number] = (
+                types[number] if types[number] and _holds(arrow, types[number], columns[number]) else None
+            )
     for number, name in enumerate(table.names):
         if name.endswith("cost_usd") and table.kinds[number] <= {"NoneType"}:
             types[number] = arrow.float64()
-    return [None if "struct<>" in str(each) else each for each in types]  # Parquet has no empty structs.
+    return types
+
+
+def _holds(arrow: Any, kind: Any, column: tuple[Any, ...]) -> bool:
+    try:
+        return survives(list(column), arrow.array(column, kind).to_pylist())
+    except (arrow.ArrowException, OverflowError, ValueError, TypeError):
+        return False
 
 
 def _widened(arrow: Any, kind: Any, column: tuple[Any, ...]) -> Any:

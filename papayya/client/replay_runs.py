@@ -44,8 +44,7 @@ class ReplayRequest:
             numbers=self.numbers,
             reason=self.reason,
             finished=True,
-            # Otherwise, repeating a replay would go on paying for the items that it cannot mend.
-            with_replays=self.numbers is None and (self.fresh or self.outcome == "any"),
+            with_replays=self.fresh and self.numbers is None,
         )
 
 

@@ -65,7 +65,7 @@ class ClaimedItems:
         with self._reserved(new.id):
             claim = await self._claim_when_free(attempt, new, input, limits)
             checkpoint = attempt.checkpoint if claim.created else await self._load(claim.row)
-            reusable = await self._load_reusable(claim.row)
+            reusable = await self._load_reusable(claim)
             backend = self._add(attempt, claim)
         backend.reports.start_workflow_soon(shown)
         if self.leaving is not None:
@@ -87,7 +87,7 @@ class ClaimedItems:
             row = claim.row
             if row.host_id != self._host_id or row.status != ItemStatus.RUNNING:
                 return None
-            checkpoint, reusable = await self._load(row), await self._load_reusable(row)
+            checkpoint, reusable = await self._load(row), await self._load_reusable(claim)
 
             def opener(attempt: ItemAttempt) -> Future[OpenedItem]:
                 backend = self._add(attempt, claim, on_release)
@@ -202,9 +202,11 @@ class ClaimedItems:
         assert checkpoint is not None
         return checkpoint
 
-    async def _load_reusable(self, row: ItemRow) -> Sequence[TaskEntry]:
+    async def _load_reusable(self, claim: claims.Claim) -> Sequence[TaskEntry]:
         """Read the steps that a replay, or a row that has been in a sample, may take over."""
-        return await self._write(reusable_steps.load, row) if row.reuse_before or row.kept_from else ()
+        row = claim.row
+        may_have_any = row.reuse_before or row.kept_from or (row.parent_id and claim.takes_replies)
+        return await self._write(reusable_steps.load, row) if may_have_any else ()
 
     def _add(
         self, attempt: ItemAttempt, claim: claims.Claim, on_release: Callable[[], None] = lambda: None

@@ -20,8 +20,8 @@ def test_the_public_names():
     root = """
         Client CreditExhausted Item ItemCancelled NonRetriable Papayya PapayyaAPIError PapayyaError PapayyaRun
         RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
-        idempotency_key llm mark_degraded mark_outcome papayya set_price sleep step wait_for ApprovalRejected
-        set_rate_limit
+        idempotency_key llm map_frame mark_degraded mark_outcome papayya set_price sleep step wait_for
+        ApprovalRejected set_rate_limit
         CheckVerdict llm_judge schedule trigger WorkerPlugin
         Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase RawResponsesStreamEvent
         Run RunContext RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail tool

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from papayya._fences import Fence
-from papayya._ledger.commands import replays
 from papayya._ledger.rows import item_rows, run_rows, source_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._ledger.tables import items, lock_name, runs
-from papayya._statuses import OPEN, PARKED, RAN_TO_END, Disposition, ItemStatus
+from papayya._statuses import OPEN, Disposition, ItemStatus
 
 _CANDIDATES, _FINGERPRINTS, _TRIALS = 20, 5000, 5
 
@@ -51,7 +50,11 @@ def is_unfinished(db: sa.Connection, run: RunRow) -> bool:
 def _is_same_request(last: RunRow, new: RunRow) -> bool:
     """Whether a sample, or a run that reuses another, is being asked for again with nothing changed."""
     is_same_size = last.planned == new.planned or not new.trial
-    return is_same_size and (last.code_digest, last.reused_ids[:1]) == (new.code_digest, new.reused_ids[:1])
+    return (
+        is_same_size
+        and last.reused_ids[:1] == new.reused_ids[:1]
+        and not last.has_other_source(new.code_digest)
+    )
 
 
 def trials_before(db: sa.Connection, run: RunRow) -> list[RunRow]:
@@ -62,12 +65,6 @@ def trials_before(db: sa.Connection, run: RunRow) -> list[RunRow]:
     )
     since = runs.c.created_at > (before[0].created_at if before else "")
     return run_rows.newest(db, *own, runs.c.trial.is_not(None), since, limit=_TRIALS)
-
-
-def finished_ids(db: sa.Connection, run_id: str) -> dict[str, str]:
-    """For each item of a run that has stopped, the id of the replay that stands in for it, or its own."""
-    rows = item_rows.search(db, run_id=run_id, statuses=(*RAN_TO_END, *PARKED))
-    return {row.id: replays.current_version(db, row).id for row in rows}
 
 
 def unfinished_elsewhere(db: sa.Connection, agent: str, source: str) -> list[RunRow]:

@@ -14,8 +14,8 @@ from papayya._ledger.reuse_tables import replies
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
-from papayya._ledger.tables import insert_new, items, runs, steps
-from papayya._statuses import Outcome
+from papayya._ledger.tables import insert_new, items, steps
+from papayya._statuses import ItemStatus, Outcome
 
 _COPIED = ("fingerprint", "origin", "is_bad", "cost_nanos", "charge", "body")
 
@@ -53,6 +53,11 @@ def add(db: sa.Connection, row: ItemRow, step: str, new: Sequence[ReplyRow]) -> 
     db.execute(insert_new(db, replies), [{**vars(each), **place} for each in new])
 
 
+def forget(db: sa.Connection, id: str, step: str) -> None:
+    """Delete the replies of a step's earlier execution, which a later one has replaced."""
+    db.execute(replies.delete().filter_by(item=id, step=step))
+
+
 def may_take(db: sa.Connection, row: ItemRow, run: RunRow | None) -> bool:
     """Whether `take` could find anything for an item of this run."""
     root = _root_of(db, row)
@@ -83,19 +88,27 @@ def _candidates(db: sa.Connection, row: ItemRow, root: ItemRow) -> Iterator[sa.S
         at = sa.select(steps.c.outcome).filter_by(item=source, position=row.reuse_before)
         if db.scalar(at) != Outcome.OK:  # Otherwise someone has asked for a good step to be run again.
             yield every.filter_by(item=source).where(_is_blameless(source)).order_by(replies.c.number)
-    if root.kept_from is not None:
-        yield every.filter_by(root_item=root.kept_from).order_by(replies.c.number)
-    if (run := run_rows.get(db, root.run_id)) is not None and run.reuses:
-        original = items.alias("original")
-        owned = every.join(items, items.c.id == replies.c.root_item).outerjoin(
-            original, original.c.id == items.c.replay_root
-        )
-        earlier = owned.where(items.c.run_id.in_(run.reused_ids) | original.c.run_id.in_(run.reused_ids))
-        earlier = earlier.order_by(items.c.number.desc(), replies.c.number)
-        if root.item_id is not None:
-            same_key = sa.select(items.c.id).filter_by(item_id=root.item_id).correlate(None)
-            yield earlier.where(replies.c.root_item.in_(same_key))
-        yield earlier
+    if (run := run_rows.get(db, root.run_id)) is None:
+        return
+    sampled = item_rows.get(db, root.kept_from) if root.kept_from else root
+    if run.reuses:
+        yield _of_runs(run.reused_ids, root.item_id)
+    if run.samples and sampled and (root.kept_from or run.reuses):
+        yield _of_runs([*run.sample_ids], sampled.item_id)
+    if run.reuses:
+        yield _of_runs(run.reused_ids, None)
+
+
+def _of_runs(run_ids: list[str], item_id: str | None) -> sa.Select[*tuple[Any, ...]]:
+    """The replies of these runs and their replays. Those behind the latest completed results come first."""
+    original = items.alias("original")
+    owned = sa.select(replies).join(items, items.c.id == replies.c.root_item)
+    found = owned.outerjoin(original, original.c.id == items.c.replay_root)
+    found = found.where(items.c.run_id.in_(run_ids) | original.c.run_id.in_(run_ids))
+    if item_id is not None:
+        same_key = sa.select(items.c.id).filter_by(item_id=item_id).correlate(None)
+        found = found.where(replies.c.root_item.in_(same_key))
+    return found.order_by(items.c.status != ItemStatus.COMPLETED, items.c.number.desc(), replies.c.number)
 
 
 def _is_blameless(item: str) -> sa.ColumnElement[bool]:
@@ -117,10 +130,9 @@ def _place_of(row: ItemRow, root: ItemRow, step: str) -> dict[str, str]:
 
 def sources_for(db: sa.Connection, run_id: str) -> list[str]:
     """The runs that hold a run's replies: the run itself, and those whose steps it took over."""
-    kept = sa.select(items.c.kept_from).filter_by(run_id=run_id).where(items.c.kept_from.is_not(None))
-    samples = sa.select(items.c.run_id).where(items.c.id.in_(kept.correlate(None))).distinct()
-    replayed = db.scalar(sa.select(runs.c.replayed_from).filter_by(id=run_id))
-    return [run_id, *db.scalars(samples), *(sources_for(db, replayed) if replayed else ())]
+    if (run := run_rows.get(db, run_id)) is None:
+        return [run_id]
+    return [run_id, *run.sample_ids, *(sources_for(db, run.replayed_from) if run.replayed_from else ())]
 
 
 def exist_in(db: sa.Connection, run_ids: Sequence[str]) -> bool:

@@ -80,8 +80,10 @@ class RunRow:
     """How the run's rows were picked, if they are only some of its source's."""
     reuses: str | None = None
     """A JSON list of the runs whose replies its items take. The user named the first of them."""
+    samples: str | None = None
+    """A JSON object with the trials whose work it keeps. For each, it says if the code is still the same."""
     code_digest: str | None = None
-    """A digest of the user's code when the run began."""
+    """What `code_digest` gave when the run began."""
     rows_digest: str | None = None
     """A digest of its source, as the table of source rows has it."""
 
@@ -92,6 +94,15 @@ class RunRow:
     @property
     def reused_ids(self) -> list[str]:
         return list(json.loads(self.reuses or "[]"))
+
+    @property
+    def sample_ids(self) -> dict[str, bool]:
+        return dict(json.loads(self.samples or "{}"))
+
+    def has_other_source(self, code_digest: str | None) -> bool:
+        """Whether the run is known to have begun with other source code than that digest's."""
+        one, other = ((each or "").partition(":")[0] for each in (self.code_digest, code_digest))
+        return bool(one and other) and one != other
 
     def reusing(self, ids: Sequence[str]) -> "RunRow":
         """A copy that takes the replies of these runs too."""

@@ -69,6 +69,8 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         db.execute(_INSERT, {"item": row.id, "position": position, **fields})
     else:
         db.execute(_UPDATE, {"key": row.id, "at": same.position, "position": position, **fields})
+    if step.outcome is not None and any(found.outcome for found in earlier):
+        reply_rows.forget(db, row.id, step.label)
     if step.replies:
         reply_rows.add(db, row, step.label, step.replies)
     if row.item_id is None and step.item_id is not None:

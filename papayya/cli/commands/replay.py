@@ -78,7 +78,7 @@ def _nothing_to_replay(client: OperatorClient, request: ReplayRequest) -> str:
 
     hint = ""
     if again := count(fresh=True):
-        hint = f" To run the {counted(again, 'item')} that a replay did not mend once more, add --fresh."
+        hint = f" To run {counted(again, 'replayed item')} once more, add --fresh."
     elif request.reason and count(reason=None):
         hint = f" To see the reasons: papayya triage --run {advice.short(request.run_id)}"
     elif left := count(outcome="cancelled"):

@@ -81,7 +81,7 @@ def run_rows(agent: AgentSpec, inputs: Inputs, new: RunRow, how: How, sample: in
     _begin(run, stderr=False)
     with TaskProgress("Finding the rows that are done") as progress:
         run.match_rows(progress.update)
-    if run.sampled_rows and not run.choice.continued:
+    if run.sampled and not run.choice.continued:
         say("Rows that were in a sample are kept, unless their model requests have changed.")
     with run.progress.shown(run.size, run.outlook):
         errors = run_until_stopped(run, run.elements(), min(how.concurrency, run.size))

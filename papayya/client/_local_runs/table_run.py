@@ -22,6 +22,7 @@ from papayya.client._local_runs.earlier_items import EarlierItems
 from papayya.client._local_runs.element_ids import Element, id_of_element
 from papayya.client._local_runs.element_queue import ElementQueue
 from papayya.client._local_runs.item_matching import Planned, match_items
+from papayya.client._local_runs.sampled_rows import SampledRows
 from papayya.client._queries import item_results, source_cells
 from papayya.client._queries.item_results import ItemResult
 from papayya.durable._steps.waiter import Waiter, run_sync
@@ -57,10 +58,8 @@ class TableRun(CommandRun):
         fingerprints = (fingerprint for _, _, fingerprint, _ in inputs.identities()) if run.name else None
         super().__init__(agent, replace(run, planned=self.size), is_named=is_named, fingerprints=fingerprints)
         self._states = bytearray(inputs.count + 1)
-        trials = [] if run.trial else self._read(caller_runs.trials_before, self._run)
-        self._sampled = {each.id: self._read(caller_runs.finished_ids, each.id) for each in trials}
+        self.sampled = SampledRows(agent, inputs, self._run)
         self._kept_from: dict[str, str] = {}
-        self.sampled_rows = sum(map(len, self._sampled.values()))
 
     def match_rows(self, progress: Callable[[float], None] = lambda share: None) -> None:
         """Find the rows that the run has finished, and supersede the items of rows that have changed."""
@@ -86,8 +85,12 @@ class TableRun(CommandRun):
 
     def elements(self) -> Iterator[Element]:
         """Yield an element for each row that is left to do. Its value is the row's number."""
-        self._write(run_rows.update, self.id, rows_digest=self.inputs.digest).result()
-        for planned in self._with_cells_saved(self._planned(only=(_NEW, _HAS_ITEM), notes_samples=True)):
+        self._write(
+            run_rows.update, self.id, rows_digest=self.inputs.digest, samples=self.sampled.stored
+        ).result()
+        for planned in self._with_cells_saved(
+            self._planned(only=(_NEW, _HAS_ITEM), notes_samples=not self._run.reuses)
+        ):
             yield Element(planned.id, planned.number, planned.label, None)
 
     def results(self) -> Iterator[tuple[InputRow, ItemResult]]:
@@ -120,11 +123,14 @@ class TableRun(CommandRun):
             if (self._chosen is None or number in self._chosen) and (
                 not only or self._states[number] in only
             ):
-                id = id_of_element(self.id, key, fingerprint, repeat)
-                for sample, finished in self._sampled.items() if notes_samples else ():
-                    if (sampled := id_of_element(sample, key, fingerprint, repeat)) in finished:
-                        self._kept_from.setdefault(id, finished[sampled])
-                yield Planned(number, id, key or str(number))
+                planned = Planned(
+                    number, id_of_element(self.id, key, fingerprint, repeat), key or str(number)
+                )
+                if notes_samples and (
+                    item := self.sampled.find(key or str(number), key, fingerprint, repeat)
+                ):
+                    self._kept_from[planned.id] = item
+                yield planned
 
     def _with_cells_saved(self, planned: Iterator[Planned]) -> Iterator[Planned]:
         """Pass the rows on, each once the ledger has its number and all its cells."""
@@ -158,6 +164,6 @@ def find_finished(agent: AgentSpec, inputs: Inputs, new: RunRow) -> FinishedRun 
         known += read(caller_runs.count_existing, page)
     if not known:
         return None
-    is_changed = last.code_digest not in (None, code_digest(agent))
+    is_changed = last.has_other_source(code_digest(agent))
     has_replies = read(reply_rows.exist_in, read(reply_rows.sources_for, last.id))
     return FinishedRun(read(summaries.summarise, last), inputs.count - known, is_changed, has_replies)

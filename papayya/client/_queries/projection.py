@@ -14,10 +14,13 @@ from sqlalchemy import Connection
 
 from papayya._fences import NANOS
 from papayya._ledger.rows import item_rows, reply_rows
-from papayya._statuses import RAN_TO_END
+from papayya._statuses import RAN_TO_END, ItemStatus
 from papayya.durable._records.step_usage import Charge
 from papayya.models._batches.addresses import BatchAddress
 from papayya.models.prices import BATCH, cost_of
+
+_T_OF_FEW, _T_SERIES = {2: 12.71, 3: 4.3}, (1.96, 2.37, 2.82, 2.56)
+"""The 97.5th percentile of Student's t: for two or three rows, and as a series in 1 / (rows - 1)."""
 
 
 class Estimate(NamedTuple):
@@ -31,7 +34,7 @@ class Estimate(NamedTuple):
 @dataclass(frozen=True)
 class Projection:
     sampled: int
-    """How many of the sample's rows ran to their end."""
+    """How many of the sample's rows the figures come from."""
     live_usd: Estimate | None
     """It is `None` if some call has no price."""
     batch_usd: Estimate | None
@@ -43,26 +46,32 @@ class Projection:
 
 
 def total_from(sample: Sequence[float], population: int) -> Estimate:
-    """Scale a sample up, with a 95% interval that is widened upwards if a few rows are far above the rest."""
+    """Scale a sample up, with a 95% interval.
+
+    Costs have a long tail, which a small sample often misses. So the top of the range allows for one more
+    row, as far above the sample's largest as that is above its smallest.
+    """
     size, mean = len(sample), statistics.fmean(sample)
     if size >= population or size < 2:
         exact = sum(sample) if size >= population else None
         return Estimate(mean * population, exact, exact)
-    spread = statistics.stdev(sample)
-    skew = statistics.fmean(((each - mean) / spread) ** 3 for each in sample) if spread > mean * 1e-9 else 0
-    error = spread / math.sqrt(size) * math.sqrt(1 - size / population)
-    # The first terms of the Cornish-Fisher series: Student's t from the normal, and then the effect of skew.
-    t = {2: 12.71, 3: 4.3}.get(size) or 1.96 + 2.37 / (size - 1) + 2.82 / (size - 1) ** 2 + 2.56 / (
-        size - 1
-    ) ** 3
-    widened = t + max(skew, 0) * (2 * t * t + 1) / (3 * math.sqrt(size))
-    low = max((mean - t * error) * population, sum(sample))
-    return Estimate(mean * population, low, (mean + widened * error) * population)
+    widened = [*sample, 2 * max(sample) - min(sample)]
+    low, high = mean - _margin(sample, population), statistics.fmean(widened) + _margin(widened, population)
+    return Estimate(mean * population, max(low * population, sum(sample)), high * population)
+
+
+def _margin(sample: Sequence[float], population: int) -> float:
+    """Student's t times the standard error of the mean."""
+    size = len(sample)
+    series = sum(term / (size - 1) ** power for power, term in enumerate(_T_SERIES))
+    error = statistics.stdev(sample) * math.sqrt((1 - size / population) / size)
+    return _T_OF_FEW.get(size, series) * error
 
 
 def project(db: Connection, run_id: str, population: int, concurrency: int) -> Projection | None:
-    """Returns `None` if no row of the sample has run to its end."""
-    if not (rows := item_rows.search(db, run_id=run_id, superseded=False, statuses=RAN_TO_END)):
+    """Returns `None` if no row of the sample shows what a row costs, as one that fails for free does not."""
+    ended = item_rows.search(db, run_id=run_id, superseded=False, statuses=RAN_TO_END)
+    if not (rows := [row for row in ended if row.status == ItemStatus.COMPLETED or row.cost_nanos]):
         return None
     charges = collections.defaultdict(list)
     for item, stored in reply_rows.charges_in(db, run_id):

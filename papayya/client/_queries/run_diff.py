@@ -2,7 +2,6 @@
 
 import collections
 from datetime import datetime
-from decimal import Decimal, InvalidOperation
 from typing import Any, TypedDict
 
 import sqlalchemy as sa
@@ -13,8 +12,9 @@ from papayya._input_files.native_values import as_text
 from papayya._ledger.reports import summaries
 from papayya._ledger.rows import reply_rows
 from papayya._ledger.tables import items
-from papayya._result_files.cells import as_json, cell_of, fields_of, text_of
+from papayya._result_files.cells import as_json, fields_of, text_of
 from papayya._statuses import RAN_TO_END, Outcome
+from papayya.client._queries.grading import matches
 from papayya.client._queries.row_pairs import RowResult
 from papayya.client._queries.run_facts import find_run
 from papayya.errors import BadArgument
@@ -137,8 +137,14 @@ class Comparison:
         if not (a.item.status in RAN_TO_END and b.item.status in RAN_TO_END):
             counts["unfinished"] += 1
             return
-        expected = self._expected_for(a, b)
-        correct = [None if expected is None else self._is_right(each, expected) for each in (a, b)]
+        # The second run's label counts for both, since it may have been corrected, unless the input differs.
+        own_a, own_b = self._expected_in(a), self._expected_in(b)
+        expected = own_a if own_b is None else own_b
+        labels = expected if has_same_input or own_a is None else own_a, expected
+        correct = [
+            None if label is None else self._is_right(side, each, label)
+            for side, each, label in zip("ab", (a, b), labels, strict=True)
+        ]
         for run, name, each, is_right in zip(self._runs, "ab", (a, b), correct, strict=True):
             run["outcomes"][each.item.outcome] += 1
             counts.update({f"ms {name}": each.item.active_ms, f"correct {name}": bool(is_right)})
@@ -191,48 +197,31 @@ class Comparison:
             rows=self._rows,
         )
 
-    def _expected_for(self, a: RowResult, b: RowResult) -> Any:
-        """The second run's cell comes first, since a label may have been corrected in between."""
-        for each in (b, a) if self._expected is not None else ():
-            cells = fields_of(each.cells) or {}
-            if (name := find_name(self._expected or "", cells)) is not None:
-                self._counts["has column"] += 1
-                return cells[name] if text_of(as_text(cells[name])).strip() else None
+    def _expected_in(self, result: RowResult) -> Any:
+        if self._expected is None:
+            return None
+        cells = fields_of(result.cells) or {}
+        if (name := find_name(self._expected, cells)) is None:
             self._columns = self._columns or dict.fromkeys(cells)
-        return None
+            return None
+        self._counts["has column"] += 1
+        return cells[name] if text_of(as_text(cells[name])).strip() else None
 
-    def _is_right(self, result: RowResult, expected: Any) -> bool:
+    def _is_right(self, side: str, result: RowResult, expected: Any) -> bool:
         answer = result.output
         if (fields := fields_of(answer)) is not None and (self._field or not isinstance(expected, dict)):
             name = find_name(self._field or self._expected or "", fields)
             if name is None and len(fields) == 1 and not self._field:
                 [name] = fields
-            if name is None and result.item.worked and not self._counts["has field"]:
+            if name is None and result.item.worked and not self._counts[f"has field {side}"]:
                 wanted = self._field or self._expected
                 raise BadArgument(
-                    f"The results have no field {wanted!r}. "
+                    f"The results of run {side.upper()} have no field {wanted!r}. "
                     f"Set the field to grade to one of: {', '.join(fields)}."
                 )
-            self._counts["has field"] += name is not None
+            self._counts[f"has field {side}"] += name is not None
             answer = None if name is None else fields[name]
         return answer is not None and matches(answer, expected)
-
-
-def matches(answer: Any, expected: Any) -> bool:
-    """Whether an answer is the expected one, whatever its case, outer spaces, or way of writing a number."""
-    answer, expected = cell_of(answer), cell_of(expected)
-    one, other = (text_of(as_text(each)).strip().casefold() for each in (answer, expected))
-    if isinstance(answer, list | dict):
-        return "".join(one.split()) == "".join(other.split()) or answer == expected
-    if isinstance(answer, bool) or isinstance(expected, bool):
-        truths = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-        return truths.get(one, one) == truths.get(other, other)
-    try:  # Two texts are compared as text, so that the codes 007 and 7 differ.
-        return one == other or (
-            not (isinstance(answer, str) and isinstance(expected, str)) and Decimal(one) == Decimal(other)
-        )
-    except InvalidOperation:
-        return False
 
 
 def _comparable(output: Any) -> Any:

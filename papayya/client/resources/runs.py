@@ -301,8 +301,8 @@ class AsyncRuns(base.Resource):
     ) -> RunRecord:
         """Submit a new run that replays some of a run's finished items, and return the new run's record.
 
-        Items that were already triaged are left out. But with `fresh` or the outcome `any`, an item that has
-        been replayed is replayed again, from its latest replay. The new run has the same cap.
+        Items that were already triaged are left out. But with `fresh`, an item that has been replayed is
+        replayed again, if its latest replay matches. The new run has the same cap.
         As its items finish, its record counts `recovered`, `still_not_ok`, `newly_broken` and `still_ok`.
 
         Args:

@@ -58,6 +58,8 @@ class CallNotes(Notes):
     """The call ran in another task or thread than its scope's, or overlapped another step there."""
     made_at: float = 0.0
     """Seconds from the start of the attempt to the call. Only concurrent and unrepeatable calls have it."""
+    called_at: str | None = None
+    """When a concurrent call was made. It cannot depend on a step that ended after that."""
     awaited: Awaited | None = None
     """Set if the step's function returned an awaitable."""
     unrepeatable: bool = False

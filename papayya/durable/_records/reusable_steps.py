@@ -2,37 +2,35 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 import sqlalchemy as sa
 
 from papayya._ledger.commands import replays
-from papayya._ledger.rows import item_rows, run_rows
-from papayya._statuses import Outcome
+from papayya._ledger.rows import item_rows, map_rows, run_rows
+from papayya._statuses import ItemStatus, Outcome
 from papayya.durable._records import entries
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.ledger_rows import read_entry
+from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.durable.types import TaskEntry
-
-_MADE_AT_ROUNDING, _ADMISSION_SECONDS = 0.01, 2
 
 
 def load(db: sa.Connection, row: item_rows.ItemRow) -> list[TaskEntry]:
-    source = row.kept_from or row.replayed_from or ""
+    sampled = None if row.replayed_from else _sampled_item(db, row)
+    if (source := sampled.id if sampled else row.replayed_from) is None:
+        return []
     found = [
         (position, outcome, read_entry(text)) for position, outcome, text in replays.steps_of(db, source)
     ]
     steps = [entry for _, _, entry in found]
-    if row.kept_from is not None:
-        chosen = _from_sample(steps, has_same_code=_has_same_code(db, row))
+    if sampled is not None:
+        is_whole = sampled.status == ItemStatus.COMPLETED
+        chosen = _from_sample(steps, is_trusted=is_whole and _has_same_code(db, row, sampled))
     else:
-        chosen = [
-            entry
-            for position, outcome, entry in found
-            if position < row.reuse_before and outcome == Outcome.OK
-        ]
-        later = [(outcome, entry) for position, outcome, entry in found if position >= row.reuse_before]
-        chosen += _good_siblings(later, steps)
+        chosen = [entry for at, outcome, entry in found if at < row.reuse_before and outcome == Outcome.OK]
+        chosen += _good_siblings(
+            [(outcome, entry) for at, outcome, entry in found if at >= row.reuse_before], steps
+        )
     # The ledger's `ok` also covers superseded steps, replies that their agent could not use, and a
     # timeout or a rejection that ended the item.
     good = (each for each in chosen if each.outcome_status == Outcome.OK and entries.can_serve(each))
@@ -47,26 +45,24 @@ def _good_siblings(later: Sequence[tuple[str, TaskEntry]], steps: Sequence[TaskE
     for outcome, entry in later:
         if outcome != Outcome.OK:
             bad.append(entry)
-        elif all(any(_are_siblings(entry, own) for own in _lineage(each, by_key)) for each in bad):
+        elif all(_ran_beside(entry, each, by_key) for each in bad):
             yield entry
 
 
-def _are_siblings(good: TaskEntry, bad: TaskEntry) -> bool:
-    """Whether a step is in another branch than a bad one, so that the bad one's result cannot affect it."""
-    own, other = call_notes(good), call_notes(bad)
-    if good is bad or own.scope != other.scope or not (own.concurrent and other.concurrent):
-        return False
-    was_called_first = own.made_at <= other.made_at + bad.duration_ms / 1000 + _MADE_AT_ROUNDING
-    # `made_at` counts from the start of an attempt, so the clock has to show that both were in the same one.
-    gap = datetime.fromisoformat(good.completed_at) - datetime.fromisoformat(bad.completed_at)
-    is_near = gap.total_seconds() - good.duration_ms / 1000 < _ADMISSION_SECONDS
-    return (own.label == other.label and own.arguments != other.arguments) or (was_called_first and is_near)
+def _ran_beside(good: TaskEntry, bad: TaskEntry, by_key: dict[str | None, TaskEntry]) -> bool:
+    """Whether a step was called before a bad one ended, and does not enclose it, so cannot depend on it."""
+    called_at = call_notes(good).called_at
+    is_earlier = called_at is not None and called_at <= bad.completed_at
+    return is_earlier and not any(each is good for each in _lineage(bad, by_key))
 
 
-def _from_sample(steps: Sequence[TaskEntry], *, has_same_code: bool) -> list[TaskEntry]:
-    """The steps that need not run again to find out whether the row's requests have changed."""
+def _from_sample(steps: Sequence[TaskEntry], *, is_trusted: bool) -> list[TaskEntry]:
+    """The steps that need not run again to find out whether the row's requests have changed.
+
+    `is_trusted` means that the sample's item completed, under the same code as today's.
+    """
     by_key = {call_notes(each).key: each for each in steps}
-    asking = [each for each in steps if each.kind == "llm" or call_notes(each).requests]
+    asking = [each for each in steps if _may_ask(each)]
     enclosing = {id(outer) for each in asking for outer in _lineage(each, by_key)}
     last = max((number for number, each in enumerate(steps) if id(each) in enclosing), default=-1)
 
@@ -74,10 +70,16 @@ def _from_sample(steps: Sequence[TaskEntry], *, has_same_code: bool) -> list[Tas
         notes = call_notes(entry)
         if notes.unrepeatable or (notes.group and notes.variant and entry.kind == "llm"):
             return True  # An agent's model call is reused only if its request is the same.
-        is_independent = notes.group or (number > last and not notes.label.startswith("papayya."))
-        return has_same_code and bool(is_independent) and id(entry) not in enclosing
+        is_independent = notes.group or (number > last and not notes.label.startswith(RESERVED_PREFIX))
+        return is_trusted and bool(is_independent) and id(entry) not in enclosing
 
     return [entry for number, entry in enumerate(steps) if is_kept(number, entry)]
+
+
+def _may_ask(entry: TaskEntry) -> bool:
+    """Whether the step made a request that papayya saw, or stands for child items, which may have."""
+    notes = call_notes(entry)
+    return notes.label == entries.MAP or any("body" in each for each in notes.requests)
 
 
 def _lineage(entry: TaskEntry | None, by_key: dict[str | None, TaskEntry]) -> Iterator[TaskEntry]:
@@ -87,7 +89,19 @@ def _lineage(entry: TaskEntry | None, by_key: dict[str | None, TaskEntry]) -> It
         entry = by_key.get(scope) if (scope := call_notes(entry).scope) else None
 
 
-def _has_same_code(db: sa.Connection, row: item_rows.ItemRow) -> bool:
-    sampled = item_rows.get(db, row.kept_from or "")
-    sample, run = sampled and run_rows.get(db, sampled.run_id), run_rows.get(db, row.run_id)
-    return bool(sample and run and run.code_digest and sample.code_digest == run.code_digest)
+def _sampled_item(db: sa.Connection, row: item_rows.ItemRow) -> item_rows.ItemRow | None:
+    """The item that did this one's work in a sample. A child's is the same child of its parent's."""
+    if row.parent_id is None:
+        return item_rows.get(db, row.kept_from) if row.kept_from else None
+    parent, call = item_rows.get(db, row.parent_id), map_rows.get(db, row.run_id)
+    if parent is None or call is None or (sampled := _sampled_item(db, parent)) is None:
+        return None
+    run_id = map_rows.run_id_for(sampled.id, call.call_key)
+    return item_rows.get(db, map_rows.child_id_for(run_id, row.element_key or ""))
+
+
+def _has_same_code(db: sa.Connection, row: item_rows.ItemRow, sampled: item_rows.ItemRow) -> bool:
+    own, other = (item_rows.get(db, each.root_id) if each.root_id else each for each in (row, sampled))
+    other = item_rows.get(db, other.replay_root) if other and other.replay_root else other
+    run = run_rows.get(db, own.run_id) if own else None
+    return bool(run and other and run.sample_ids.get(other.run_id))

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from papayya._serialization import values
+from papayya._util.clock import timestamp
 from papayya._util.introspection import hints_of, is_async, signature_of
 from papayya._util.threads import running_loop
 from papayya.durable._attempt.active_clock import ActiveClock
@@ -257,6 +259,7 @@ class Call:
     """The number for `TaskEntry.attempt`."""
     made_at: float
     """Seconds from the start of the attempt to the call."""
+    called_at: float = field(default_factory=time.time)
     blocking: bool
     """The caller blocks a thread while it waits."""
 
@@ -312,6 +315,8 @@ class Call:
         )
         made_at = round(self.made_at, 2) if self.concurrent or not self.repeatable else 0
         optional |= given | CallNotes(made_at=made_at, joins=[agent.id for agent in self.nested_agents])
+        if self.concurrent:
+            optional |= CallNotes(called_at=timestamp(self.called_at))
         if self.part is not None:
             part = given.part or self.part.notes(not given.started)
             optional |= CallNotes(group=self.part.group, variant=self.part.variant, part=part)

@@ -212,6 +212,7 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
     with sqlite3.connect(project.folder / ".papayya" / "papayya.db") as db:
         for table in [
             *("batch_bodies", "batch_requests", "batches", "batch_destinations", "delays", "endpoints"),
+            *("replies", "source_rows"),
             *("waits", "events", "maps", "stream_events", "notifications", "unsaved_turns"),
             "vectors",
             "documents",
@@ -233,8 +234,11 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             "child_nanos",
             "child_tokens",
             "streams",
+            "kept_from",
         ]:
             db.execute(f"ALTER TABLE papayya_items DROP COLUMN {column}")
+        for column in ["trial", "reuses", "samples", "code_digest", "rows_digest"]:
+            db.execute(f"ALTER TABLE papayya_runs DROP COLUMN {column}")
         db.executescript("""
             DROP TABLE papayya_approvals;
             DROP INDEX papayya_runs_by_parent;

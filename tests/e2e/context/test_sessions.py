@@ -40,10 +40,10 @@ def test_five_processes_run_one_at_a_time_even_when_one_dies_between_saving_and_
     each_project.write("""
         from papayya.durable._attempt.attempt import ItemAttempt
 
-        def save(attempt, entry, save=ItemAttempt.save):
+        def save(attempt, entry, *replies, save=ItemAttempt.save):
             if entry.label == "papayya.save" and attempt.id == f"{ID}-2-0":
                 die_once("saved")
-            return save(attempt, entry)
+            return save(attempt, entry, *replies)
 
         class Talker(Agent):
             name, model = "talker", "gpt-4o-mini"

@@ -78,6 +78,9 @@ def test_a_reused_reply_that_fails_its_step_is_not_served_again(sorter, billing)
     assert len(billing.answered) == 1 and "Continuing run" in cli(sorter, *command).stdout
     assert sorter.jsonl("out.jsonl")[0]["output"]["size"] == 7
 
+    cli(sorter, *RUN, "--reuse", sorter.client.runs.list(agent=sorter.id)[0]["id"])
+    assert len(billing.answered) == 2  # It took the reply that mended the row, not the one before.
+
 
 def test_a_run_without_replies_cannot_be_reused(sorter):
     sorter.write(APP.replace("size = classify(text)", "size = 1"))
@@ -169,3 +172,22 @@ def test_replaying_one_bad_branch_does_not_buy_its_siblings_again(sorter, billin
     billing.brain = lambda turn: "mended"
     assert "1 recovered" in cli(sorter, "replay", first, "--app", "app.py").stdout
     assert [turn.prompt for turn in billing.answered[12:]] == ["0"]
+
+
+def test_a_step_after_the_bad_one_in_its_own_branch_runs_again(sorter):
+    sorter.write("""
+        @step
+        async def stage(name):
+            did(name)
+            return name != "draft" or os.path.exists("mended.open") or None
+
+        async def chain(): return await stage("draft"), await stage("read")
+
+        @agent(ID)
+        async def both(text: str): return await asyncio.gather(chain(), stage("other"))
+    """)
+    write_rows(sorter, "a")
+    first = run_id(cli(sorter, *RUN))
+    sorter.open("mended")
+    cli(sorter, "replay", first, "--app", "app.py")
+    assert sorter.effects[3:] == ["draft", "read"]

@@ -45,8 +45,10 @@ def test_a_sampled_row_is_asked_again_only_if_its_request_has_changed(sorter, bi
     ]
 
 
-def test_a_step_before_the_request_runs_again_unless_it_must_not(sorter, billing):
-    sorter.write("""
+@pytest.mark.parametrize("call", ["one(text)", "papayya.map(one, [text])[0]"], ids=["own", "child"])
+def test_a_step_before_the_request_runs_again_unless_it_must_not(sorter, billing, call):
+    sorter.write(
+        """
         from model_clients import ask
 
         @step(repeatable=False)
@@ -56,18 +58,49 @@ def test_a_step_before_the_request_runs_again_unless_it_must_not(sorter, billing
 
         @step
         def prompt():
-            return open("prompt.txt").read()
+            return open("prompt").read()
 
-        @agent(ID)
-        def sort(text: str):
+        def one(text):
             charge(text)
             return ask(f"{prompt()}: {text}")
-    """)
+
+        @agent(ID)
+        def sort(text: str): return CALL
+    """.replace("CALL", call)
+    )
     write_rows(sorter, "odd one")
     for prompt, options in (("Sort", ["--sample", "1"]), ("Look twice", [])):
-        (sorter.folder / "prompt.txt").write_text(prompt)
+        (sorter.folder / "prompt").write_text(prompt)
         cli(sorter, *RUN, *options)
     assert sorter.jsonl("out.jsonl")[0]["output"] == "long" and sorter.effects == ["odd one"]
+
+
+@pytest.mark.parametrize("edited", [None, "app.py", "prompt.txt"])
+def test_a_call_that_papayya_cannot_see_is_kept_only_if_nothing_was_edited(sorter, edited):
+    sorter.write("""
+        @llm
+        def unseen(text): return did(text) or "fine"
+
+        @agent(ID)
+        def sort(text: str): return unseen(text)
+    """)
+    write_rows(sorter, "a")
+    cli(sorter, *RUN, "--sample", "1")
+    if edited:
+        with (sorter.folder / edited).open("a") as file:
+            file.write("# An edit.")
+    cli(sorter, *RUN, "--columns", "text")
+    assert sorter.effects == ["a"] * (2 if edited else 1)
+
+
+def test_every_recent_sample_counts_and_a_row_that_fails_for_free_is_not_projected(sorter, billing):
+    write_rows(sorter, "odd one")
+    for app, is_failing in ((APP, 0), (APP.replace("Sort:", "Tidy:"), 0), (APP.replace("ask(", "int("), 1)):
+        sorter.write(app.replace("@llm", "@llm(retries=0)"))
+        assert ("going by" in cli(sorter, *RUN, "--sample", "1", expect=is_failing).stdout) != is_failing
+    sorter.write(APP)
+    cli(sorter, *RUN)
+    assert asked(billing) == ["Sort: odd one", "Tidy: odd one"]
 
 
 def test_an_agent_keeps_its_sampled_turns_and_never_sees_a_column_that_is_held_back(sorter, billing):

@@ -129,7 +129,7 @@ def of_text(document: str): ...
 
 
 @papayya.agent("paths")
-def of_path(image: Path): ...
+def of_path(file: Path): ...
 
 
 class Reader(papayya.Agent):
@@ -165,7 +165,8 @@ def test_a_file_that_is_not_text_is_given_as_a_path_or_an_image(read, folder):
     assert read(None, "docs/*.png", Reader)[0]["message"][0]["image_url"]["url"].startswith("data:image/png;")
     [before] = read(None, "docs/*.png", of_path)
     Path("docs/a.png").write_bytes(b"edited")
-    assert before["image"] == "docs/a.png" and read(None, "docs/*.png", of_path) != [before]
+    assert Path(before["file"]).read_bytes() == b"edited" and read.keys == ["a.png"]
+    assert read(None, "docs/*.png", of_path) != [before]
 
 
 def test_an_agent_is_told_which_columns_its_model_sees(read, capsys):

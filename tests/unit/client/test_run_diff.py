@@ -1,12 +1,14 @@
 """How the rows of two runs are paired and graded."""
 
+import datetime as dt
 import enum
 from decimal import Decimal
 
 import pytest
 
+from papayya.client._queries.grading import matches
 from papayya.client._queries.row_pairs import RowKey, pair_up
-from papayya.client._queries.run_diff import matches
+from papayya.errors import BadArgument
 
 
 def paired(a, b):
@@ -35,7 +37,10 @@ class Size(enum.Enum):
         (Size.SMALL, "Small", "large"),
         (1, "1.0", "one"),
         ("2", 2.0, 3),
-        (Decimal("1.50"), 1.5, "1,5"),
+        (Decimal("1.50"), "1,5", 15),
+        (1234, "1,234", "1.234"),
+        (dt.date(2026, 3, 25), "25.03.2026", "2026-03-26"),
+        ("2026-03-25T09:00", dt.datetime(2026, 3, 25, 9), dt.date(2026, 3, 25)),
         ("007", "007", "7"),
         (True, "yes", "0"),
         (False, 0, "no idea"),
@@ -44,3 +49,8 @@ class Size(enum.Enum):
 )
 def test_an_answer_is_right_however_it_is_written(answer, right, wrong):
     assert matches(answer, right) and not matches(answer, wrong)
+
+
+def test_an_ambiguous_expected_answer_is_refused():
+    with pytest.raises(BadArgument, match="ambiguous"):
+        matches(dt.date(2026, 3, 4), "03/04/2026")

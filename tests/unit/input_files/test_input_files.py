@@ -163,6 +163,16 @@ def test_a_quoted_tsv_from_a_spreadsheet_loses_its_quotes(read, cell, text, line
     assert texts(read(content, "rows.tsv", loose)) == [text, "plain"]
 
 
+def test_an_odd_line_does_not_change_how_a_tsv_is_quoted(read):
+    assert texts(read('id\ttext\n1\t" open\t\n2\tb\n3\tclose "\n', "rows.tsv", loose)) == [
+        '" open',
+        "b",
+        'close "',
+    ]
+    assert texts(read('id\ttext\n1\t"a, ""b"""\n2\t5" disk\n', "rows.tsv", loose)) == ['a, "b"', '5" disk']
+    assert "Check the quotation marks" in read('"id"\t"text"\n"1"\t"a \\"b\\" c"\n', "rows.tsv", loose)
+
+
 def test_a_tsv_that_could_be_either_says_so_and_takes_an_option(read, capsys):
     content = 'id\ttext\n1\t"Whole"\n'
     assert texts(read(content, "rows.tsv", loose)) == ["Whole"] and "--no-quoted" in capsys.readouterr().err

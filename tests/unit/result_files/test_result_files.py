@@ -151,6 +151,7 @@ def test_what_a_spreadsheet_would_round_or_drop_is_written_as_text(written):
         ([[{"a": 1}], []], [[{"a": 1}], []]),
         ([[1, "a"], [{}]], ['[1, "a"]', "[{}]"]),
         ([{}], ["{}"]),
+        ([[True], [1.5]], ["[true]", "[1.5]"]),
     ],
     ids=repr,
 )

@@ -8,7 +8,7 @@ down_revision = "0008"
 
 
 def upgrade() -> None:
-    for name in ("trial", "reuses", "code_digest", "rows_digest"):
+    for name in ("trial", "reuses", "samples", "code_digest", "rows_digest"):
         op.add_column("papayya_runs", sa.Column(name, sa.Text()))
     op.add_column("papayya_items", sa.Column("kept_from", sa.Text()))
     op.create_table(
