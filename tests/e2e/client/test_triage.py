@@ -43,7 +43,8 @@ def test_replaying_the_bad_slice_of_half_a_run_calls_only_for_those_items(each_p
     assert client.runs.wait(id)["status"] == "completed"
     cut.add("row 0")
     report = client.runs.wait(client.runs.replay(id, outcome="any", fresh=True)["id"])
-    assert (report["newly_broken"], report["still_ok"]) == (1, 6)
+    # A fresh replay takes all ten rows, the three that were replayed before included.
+    assert [report[key] for key in ("recovered", "still_not_ok", "newly_broken", "still_ok")] == [0, 1, 1, 8]
 
 
 def test_a_replay_reuses_the_good_steps_before_the_first_bad_one(project):
