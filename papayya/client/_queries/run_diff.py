@@ -77,7 +77,7 @@ class RunDiff(TypedDict):
     """How many rows have completed or failed in both runs. All that follows is about these rows."""
     changed: int
     unfinished: int
-    """How many rows are in both runs, but were left out because they have not ended in both."""
+    """How many rows were left out because one of the runs has yet to start or to end them."""
     only_in_a: int
     only_in_b: int
     changed_inputs: int
@@ -169,7 +169,7 @@ class Comparison:
             self._rows.append(row)
         counts["changed"] += 1
 
-    def result(self, only_in_a: int, only_in_b: int) -> RunDiff:
+    def result(self, only_in_a: int, only_in_b: int, unstarted: int = 0) -> RunDiff:
         counts, is_graded = self._counts, self._expected is not None
         if is_graded and counts["compared"] and not counts["has column"]:
             known = f" Their columns are {', '.join(self._columns)}." if self._columns else ""
@@ -185,7 +185,7 @@ class Comparison:
             b=self._runs[1],
             compared=counts["compared"],
             changed=counts["changed"],
-            unfinished=counts["unfinished"],
+            unfinished=counts["unfinished"] + unstarted,
             only_in_a=only_in_a,
             only_in_b=only_in_b,
             changed_inputs=int(counts["changed_inputs"]),

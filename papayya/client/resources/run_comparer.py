@@ -23,4 +23,7 @@ class RunComparer(Resource):
                 if first.id in found and second.id in found:
                     is_same = first.fingerprint == second.fingerprint
                     comparison.add(found[first.id], found[second.id], has_same_input=is_same)
-        return comparison.result(one["item_count"] - len(pairs), other["item_count"] - len(pairs))
+        left_a, left_b = one["item_count"] - len(pairs), other["item_count"] - len(pairs)
+        # A row that has not started has no key to pair it by, so it may be any that the other run has left.
+        unstarted = min(left_a, left_b, one["item_count"] + other["item_count"] - sum(map(len, keys)))
+        return comparison.result(left_a - unstarted, left_b - unstarted, unstarted)

@@ -191,3 +191,14 @@ def test_a_step_after_the_bad_one_in_its_own_branch_runs_again(sorter):
     sorter.open("mended")
     cli(sorter, "replay", first, "--app", "app.py")
     assert sorter.effects[3:] == ["draft", "read"]
+
+
+def test_rows_that_a_run_has_yet_to_start_are_not_said_to_be_missing_from_it(sorter):
+    write_rows(sorter, *"abcdefghijkl")
+    cli(sorter, *RUN, "--run-id", (whole := f"{sorter.id}-whole"))
+    capped = "--run-id", (paused := f"{sorter.id}-paused"), "--budget", "0.000001", "--concurrency", "1"
+    cli(sorter, *RUN, *capped, expect=3)
+
+    diff = sorter.client.runs.diff(whole, paused)
+
+    assert [diff[name] for name in ("compared", "unfinished", "only_in_a", "only_in_b")] == [0, 12, 0, 0]
