@@ -82,19 +82,23 @@ constraints:
 	build/pins/bin/uv pip compile --quiet --upgrade --no-header --no-annotate pyproject.toml --group frameworks \
 		--output-file tests/e2e/frameworks/constraints.txt
 
-$(VENV)/.base: pyproject.toml constraints.txt
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "papayya needs Python 3.11 or newer: make PYTHON=python3.12")'
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing papayya into $(VENV) ..."
-	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@$(INSTALL) 'pip>=25.1'
 	@$(INSTALL) --editable '.[all]'
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.live: $(VENV)/.%: $(VENV)/.base
-	@$(INSTALL) --group dev --group $*
-	@touch $@
+# The tools and the other frameworks are large, and uv installs them in a fraction of pip's time.
+$(VENV)/.dev $(VENV)/.live: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing papayya and its tools into $(VENV) ..."
+	@$(INSTALL) uv
+	@$(BIN)/uv pip install --quiet --python $(VENV) --constraint constraints.txt --compile-bytecode \
+		--editable '.[all]' --group dev --group $*
+	@touch $(VENV)/.base $@
 
-# The other frameworks are large, and uv installs them in a tenth of pip's time.
 $(FRAMEWORKS)/.ready: $(VENV)/.dev tests/e2e/frameworks/constraints.txt
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(FRAMEWORKS)
 	@$(BIN)/uv pip install --quiet --python $(FRAMEWORKS) --constraint tests/e2e/frameworks/constraints.txt \
