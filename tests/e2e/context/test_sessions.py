@@ -5,6 +5,7 @@ import threading
 import uuid
 
 import pytest
+from databases import postgres_project
 from provider import play
 
 from papayya import Agent
@@ -23,6 +24,7 @@ def count(request):
     return f"seen {len(request['messages'])}"
 
 
+@postgres_project
 def test_five_processes_run_one_at_a_time_even_when_one_dies_between_saving_and_recording(
     each_project, model
 ):

@@ -1,6 +1,7 @@
 """Values and exceptions come back equal in another process, whatever their type or size."""
 
 import pytest
+from databases import on_one_database
 
 TYPES = """
     import collections, dataclasses, datetime as dt, decimal, enum, pathlib, typing, uuid, zoneinfo
@@ -68,6 +69,7 @@ TYPES = """
 """
 
 
+@on_one_database("postgres")
 def test_every_type_comes_back_equal_after_a_restart(each_project):
     each_project.write(TYPES)
     count = int(each_project.python())

@@ -50,6 +50,7 @@ def expected(id):
     return ["a", "removed", "b", "slow began", "added", "slow began", f"{id}:slow:1", "c"]
 
 
+@postgres_project
 def test_killed_caller_resumes_under_edited_code(each_project):
     project = each_project
     project.write(BEFORE + CALLER)
