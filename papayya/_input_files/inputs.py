@@ -237,9 +237,7 @@ class Inputs:
         same = (
             "SELECT number FROM identities WHERE key = (SELECT key FROM identities WHERE number = ?) LIMIT 2"
         )
-        first, second = (
-            self.source.place(self._load(n)[0]) for (n,) in self._store.execute(same, found[0][0])
-        )
+        first, second = (self.place(n) for (n,) in self._store.execute(same, found[0][0]))
         key, *others = (repr(self.row(number).key) for number, _ in found)
         beyond = f" and {found[0][1] - len(found):,} more" * (found[0][1] > len(found))
         raise InputError(

@@ -22,10 +22,10 @@ _Key = tuple[str, str | None]
 class Table:
     """Rows that can be read more than once, and whose columns are known only once all have been seen.
 
-    The rows wait in a temporary file meanwhile.
+    The rows wait in a temporary file meanwhile. `keys` gives the columns, if they are known in advance.
     """
 
-    def __init__(self, rows: Iterable[dict[_Key, Any]]) -> None:
+    def __init__(self, rows: Iterable[dict[_Key, Any]], keys: Sequence[_Key] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It is closed with the table.
         weakref.finalize(self, self._file.close)
         self._kinds: dict[_Key, set[str]] = collections.defaultdict(set)
@@ -35,7 +35,7 @@ class Table:
                 self._kinds[key].add(kind_of(cell))
             pickle.dump(row, self._file)
             self.size += 1
-        self._keys = list(self._kinds)
+        self._keys = list(keys or self._kinds)
         self.names = [name or "" for _, name in self._keys]
 
     @property
@@ -53,10 +53,8 @@ class Table:
 
 
 def plain_table(results: Iterable[Result]) -> Table:
-    table = Table({("own", name): cell_of(each[name]) for name in RESULT_COLUMNS} for each in results)
-    table.names = list(RESULT_COLUMNS)
-    table._keys = [("own", name) for name in RESULT_COLUMNS]
-    return table
+    keys = [("own", name) for name in RESULT_COLUMNS]
+    return Table(({key: cell_of(each[key[1]]) for key in keys} for each in results), keys)
 
 
 class JoinedTable(Table):

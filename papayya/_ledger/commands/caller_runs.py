@@ -53,7 +53,7 @@ def _is_same_request(last: RunRow, new: RunRow) -> bool:
     return (
         is_same_size
         and last.reused_ids[:1] == new.reused_ids[:1]
-        and not last.has_other_source(new.code_digest)
+        and not last.has_other_code(new.code_digest)
     )
 
 

@@ -94,7 +94,7 @@ def _candidates(db: sa.Connection, row: ItemRow, root: ItemRow) -> Iterator[sa.S
     if run.reuses:
         yield _of_runs(run.reused_ids, root.item_id)
     if run.samples and sampled and (root.kept_from or run.reuses):
-        yield _of_runs([*run.sample_ids], sampled.item_id)
+        yield _of_runs([*run.same_code_by_sample], sampled.item_id)
     if run.reuses:
         yield _of_runs(run.reused_ids, None)
 
@@ -132,7 +132,11 @@ def sources_for(db: sa.Connection, run_id: str) -> list[str]:
     """The runs that hold a run's replies: the run itself, and those whose steps it took over."""
     if (run := run_rows.get(db, run_id)) is None:
         return [run_id]
-    return [run_id, *run.sample_ids, *(sources_for(db, run.replayed_from) if run.replayed_from else ())]
+    return [
+        run_id,
+        *run.same_code_by_sample,
+        *(sources_for(db, run.replayed_from) if run.replayed_from else ()),
+    ]
 
 
 def exist_in(db: sa.Connection, run_ids: Sequence[str]) -> bool:

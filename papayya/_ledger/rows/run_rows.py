@@ -77,7 +77,7 @@ class RunRow:
     batch_seconds: float | None = None
     """How long after that time whatever is left is sent live."""
     trial: Literal["sample", "limit"] | None = None
-    """How the run's rows were picked, if they are only some of its source's."""
+    """A trial is a run of only some of a file's rows. This names the option that picked them."""
     reuses: str | None = None
     """A JSON list of the runs whose replies its items take. The user named the first of them."""
     samples: str | None = None
@@ -96,10 +96,10 @@ class RunRow:
         return list(json.loads(self.reuses or "[]"))
 
     @property
-    def sample_ids(self) -> dict[str, bool]:
+    def same_code_by_sample(self) -> dict[str, bool]:
         return dict(json.loads(self.samples or "{}"))
 
-    def has_other_source(self, code_digest: str | None) -> bool:
+    def has_other_code(self, code_digest: str | None) -> bool:
         """Whether the run is known to have begun with other source code than that digest's."""
         one, other = ((each or "").partition(":")[0] for each in (self.code_digest, code_digest))
         return bool(one and other) and one != other

@@ -76,12 +76,14 @@ def command(
     run = dataclasses.replace(new_run(agent, run_id=run_id, budget_usd=budget, **batching), app=app)
     if reuse is not None:
         run = run.reusing([OperatorClient.existing().ids.run(reuse)])
-    how = command_runs.How(is_named=run_id is not None, concurrency=concurrency, out=out, join=join)
+    run_options = command_runs.RunOptions(
+        is_named=run_id is not None, concurrency=concurrency, out=out, join=join
+    )
 
     if file is None:
         value = input_checks.parse(agent, input)
         if not dry_run:
-            return command_runs.run_one(agent, value, run, how)
+            return command_runs.run_one(agent, value, run, run_options)
         rehearsal, what, count = rehearse(agent, value), "this input", 1
     else:
         options = ReadOptions(
@@ -100,7 +102,7 @@ def command(
         if not dry_run:
             run = dataclasses.replace(run, **command_runs.source_fields(file, inputs))
             run = dataclasses.replace(run, trial="sample" if sample else "limit" if limit else None)
-            return command_runs.run_rows(agent, inputs, run, how, sample)
+            return command_runs.run_rows(agent, inputs, run, run_options, sample)
         rehearsal, what, count = rehearse(agent, inputs.row(1).value), inputs.place(1), inputs.count
     trial_text.print_rehearsal(rehearsal, what, count)
     raise Exit(rehearsal.has_failed)
@@ -108,11 +110,7 @@ def command(
 
 def _check_out(out: Path, file: Path | None) -> None:
     result_file.check_writable(out, file)
-    is_beside = file is not None and out.resolve().is_relative_to(root_of(file).resolve())
-    if (
-        file is not None
-        and is_beside
-        and formats.is_file_set(file)
-        and (file.is_dir() or out.match(file.name))
-    ):
+    if file is None or not formats.is_file_set(file):
+        return
+    if out.resolve().is_relative_to(root_of(file).resolve()) and (file.is_dir() or out.match(file.name)):
         raise InputError(f"--out would put {out} among the input files. Choose another folder.")

@@ -31,7 +31,9 @@ from papayya.errors import SetupError
 
 
 @dataclass(frozen=True, kw_only=True)
-class How:
+class RunOptions:
+    """The options of `papayya run` that are not stored with the run."""
+
     is_named: bool
     """Whether the user gave the run's id."""
     concurrency: int
@@ -41,19 +43,20 @@ class How:
 
 def source_fields(file: Path, inputs: Inputs) -> dict[str, Any]:
     """A run's `source` and `name`. Each sheet of a workbook is a source of its own."""
-    sheet = f" ({inputs.source.part})" if inputs.source.part else ""
-    return {
-        "source": f"{file.resolve()}{PART_MARK * bool(sheet)}{inputs.source.part or ''}",
-        "name": f"{file.resolve().name}{sheet}",
-    }
+    path = file.resolve()
+    if sheet := inputs.source.part:
+        return {"source": f"{path}{PART_MARK}{sheet}", "name": f"{path.name} ({sheet})"}
+    return {"source": str(path), "name": path.name}
 
 
-def run_one(agent: AgentSpec, value: Any, new: RunRow, how: How) -> None:
+def run_one(agent: AgentSpec, value: Any, new: RunRow, options: RunOptions) -> None:
     """Standard output is kept for the agent's output, so all else goes to standard error."""
-    run, client = SingleInputRun(agent, value, new, is_named=how.is_named), OperatorClient()
+    run, client = SingleInputRun(agent, value, new, is_named=options.is_named), OperatorClient()
     _begin(run, stderr=True)
     errors = run_until_stopped(run, [run.element], 1)
-    notices = result_file.write(how.out, [(value, run.result())], join=how.join) if how.out else []
+    notices = (
+        result_file.write(options.out, [(value, run.result())], join=options.join) if options.out else []
+    )
     summary = client.displays.run_summary(run.id)
     if item := run.item():
         _print_single(client, *item, summary)
@@ -61,48 +64,48 @@ def run_one(agent: AgentSpec, value: Any, new: RunRow, how: How) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             status_text.print_run(client, run.id)
     url = client.ui_url(item=run.element.id) if item else client.ui_url(run=run.id)
-    _print_end(run, summary, how, notices, stderr=True)
+    _print_end(run, summary, options, notices, stderr=True)
     status_text.print_link(client, url, stderr=True)
     _exit(run, summary, errors)
 
 
-def run_rows(agent: AgentSpec, inputs: Inputs, new: RunRow, how: How, sample: int | None) -> None:
-    is_asked = not (how.is_named or new.trial or new.reuses) and rerun_question.can_ask()
+def run_rows(agent: AgentSpec, inputs: Inputs, new: RunRow, options: RunOptions, sample: int | None) -> None:
+    is_asked = not (options.is_named or new.trial or new.reuses) and rerun_question.can_ask()
     if is_asked and (finished := find_finished(agent, inputs, new)):
         match rerun_question.ask(finished, inputs.count):
             case "new":
-                new, how = replace(new, id=finished.summary.run.id), replace(how, is_named=True)
+                new, options = replace(new, id=finished.summary.run.id), replace(options, is_named=True)
             case "changed":
                 new = new.reusing([finished.summary.run.id])
             case "quit":
                 say("Nothing was run.", stderr=True)
                 raise Exit(1)
-    run, client = TableRun(agent, inputs, new, is_named=how.is_named, sample=sample), OperatorClient()
+    run, client = TableRun(agent, inputs, new, is_named=options.is_named, sample=sample), OperatorClient()
     _begin(run, stderr=False)
     with TaskProgress("Finding the rows that are done") as progress:
         run.match_rows(progress.update)
     if run.sampled and not run.choice.continued:
         say("Rows that were in a sample are kept, unless their model requests have changed.")
     with run.progress.shown(run.size, run.outlook):
-        errors = run_until_stopped(run, run.elements(), min(how.concurrency, run.size))
+        errors = run_until_stopped(run, run.elements(), min(options.concurrency, run.size))
 
     notices = []
-    if how.out is not None:
-        with TaskProgress(f"Writing {how.out}"):
+    if options.out is not None:
+        with TaskProgress(f"Writing {options.out}"):
             rows = ((row.cells, result) for row, result in run.results())
-            notices = result_file.write(how.out, rows, join=how.join)
+            notices = result_file.write(options.out, rows, join=options.join)
     summary = client.displays.run_summary(run.id)
     if new.trial:
         trial_text.print_rows(run.results(), run.size, inputs.used_part)
     status_text.print_run(client, run.id)
-    if sample and (projection := client.displays.projection(run.id, inputs.count, how.concurrency)):
-        trial_text.print_projection(projection, inputs.count, how.concurrency)
+    if sample and (projection := client.displays.projection(run.id, inputs.count, options.concurrency)):
+        trial_text.print_projection(projection, inputs.count, options.concurrency)
     if new.trial and summary.status in RUN_FINISHED:
         run.mark_delivered()  # Whatever became of its rows, the next one is to try the code as it is then.
         notices.append(
             f"To run every row, leave out --{new.trial}. These are kept, unless their requests change."
         )
-    _print_end(run, summary, how, notices, stderr=False)
+    _print_end(run, summary, options, notices, stderr=False)
     status_text.print_link(client, client.ui_url(run=run.id))
     _exit(run, summary, errors)
 
@@ -116,8 +119,10 @@ def _begin(run: CommandRun, *, stderr: bool) -> None:
     _mention_retries()
 
 
-def _print_end(run: CommandRun, summary: RunSummary, how: How, notices: list[str], *, stderr: bool) -> None:
-    written = [f"Results: {how.out}"] if how.out else []
+def _print_end(
+    run: CommandRun, summary: RunSummary, options: RunOptions, notices: list[str], *, stderr: bool
+) -> None:
+    written = [f"Results: {options.out}"] if options.out else []
     for line in ["", *written, *notices, *_next_steps(summary, len(run.dismissed))]:
         say(line, stderr=stderr)
 

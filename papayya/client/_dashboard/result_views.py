@@ -1,7 +1,6 @@
 """Reads for a run's table of results, for its download, and for the page that compares two runs."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,12 +66,8 @@ class ResultViews(CachingResource):
         run, read = await self._read(run_facts.find_run, run_id), self._connections.read
         conditions = await self._read(run_results.conditions, run_id, _checked(wanted))
         ids = await self._read(caller_runs.in_row_order, run_id, *conditions)
-
-        def rows() -> Iterator[tuple[Any, item_results.ItemResult]]:
-            for start in range(0, len(ids), item_results.PAGE):
-                yield from read(item_results.read_with_rows, ids[start : start + item_results.PAGE])
-
-        await result_of(in_thread(lambda: result_file.write(path, rows(), join=True), name="papayya-results"))
+        rows = item_results.with_rows(read, ids)
+        await result_of(in_thread(lambda: result_file.write(path, rows, join=True), name="papayya-results"))
         return run
 
     async def comparable_runs(self, run: RunRow) -> list[RunRow]:

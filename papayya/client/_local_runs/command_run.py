@@ -57,7 +57,7 @@ class CommandRun(LocalRun):
     @property
     def has_code_changed(self) -> bool:
         """Whether the run is being continued under other code than it began with."""
-        return bool(self.choice.continued and self.choice.continued.has_other_source(self._run.code_digest))
+        return bool(self.choice.continued and self.choice.continued.has_other_code(self._run.code_digest))
 
     def wait_for_other_callers(self) -> Iterator[str]:
         """Become the run's only caller. Yield the id of each other caller that has to stop first."""

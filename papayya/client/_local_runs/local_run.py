@@ -25,7 +25,7 @@ from papayya.client._local_runs.earlier_items import EarlierItems, warn_of_legac
 from papayya.client._local_runs.element_ids import Element, ElementIdentifier
 from papayya.client._local_runs.element_queue import ElementQueue
 from papayya.client._local_runs.event_loops import borrowed_loop
-from papayya.client._local_runs.item_matching import Planned, match_items
+from papayya.client._local_runs.item_matcher import Planned, match_items
 from papayya.client._local_runs.progress_bar import ProgressBar
 from papayya.client._local_runs.run_pass import ElementRunner, Parked, RunPass
 from papayya.client.item_factory import host_item

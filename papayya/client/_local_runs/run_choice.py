@@ -104,8 +104,8 @@ def _has_moved(connections: Connections, old: RunRow, new: RunRow) -> bool:
     """Whether the new run's file is the old run's file at a new path.
 
     That is so if only the name of its sheet differs, or if nothing is at the old path now. It is also so
-    if the whole project was copied, with its
-    ledger, and the two files have the same path within their projects.
+    if the whole project was copied, with its ledger, and the two files have the same path within their
+    projects.
     """
     before, now = old.source_path or Path(), new.source_path or Path()
     if before == now or not root_of(before).exists():

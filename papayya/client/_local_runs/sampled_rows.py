@@ -17,6 +17,8 @@ from papayya.worker.connections import Connections
 
 
 class SampledRows:
+    """The rows that `--sample` or `--limit` has run since the last run over the whole file."""
+
     def __init__(self, agent: AgentSpec, inputs: Inputs, run: RunRow) -> None:
         read = Connections.current().read
         trials = [] if run.trial else read(caller_runs.trials_before, run)

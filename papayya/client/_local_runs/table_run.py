@@ -21,7 +21,7 @@ from papayya.client._local_runs.command_run import CommandRun
 from papayya.client._local_runs.earlier_items import EarlierItems
 from papayya.client._local_runs.element_ids import Element, id_of_element
 from papayya.client._local_runs.element_queue import ElementQueue
-from papayya.client._local_runs.item_matching import Planned, match_items
+from papayya.client._local_runs.item_matcher import Planned, match_items
 from papayya.client._local_runs.sampled_rows import SampledRows
 from papayya.client._queries import item_results, source_cells
 from papayya.client._queries.item_results import ItemResult
@@ -120,17 +120,13 @@ class TableRun(CommandRun):
         self, *, only: tuple[int, ...] | None = None, notes_samples: bool = False
     ) -> Iterator[Planned]:
         for number, key, fingerprint, repeat in self.inputs.identities():
-            if (self._chosen is None or number in self._chosen) and (
-                not only or self._states[number] in only
-            ):
-                planned = Planned(
-                    number, id_of_element(self.id, key, fingerprint, repeat), key or str(number)
-                )
-                if notes_samples and (
-                    item := self.sampled.find(key or str(number), key, fingerprint, repeat)
-                ):
-                    self._kept_from[planned.id] = item
-                yield planned
+            is_chosen = self._chosen is None or number in self._chosen
+            if not is_chosen or (only and self._states[number] not in only):
+                continue
+            id, label = id_of_element(self.id, key, fingerprint, repeat), key or str(number)
+            if notes_samples and (item := self.sampled.find(label, key, fingerprint, repeat)):
+                self._kept_from[id] = item
+            yield Planned(number, id, label)
 
     def _with_cells_saved(self, planned: Iterator[Planned]) -> Iterator[Planned]:
         """Pass the rows on, each once the ledger has its number and all its cells."""
@@ -164,6 +160,6 @@ def find_finished(agent: AgentSpec, inputs: Inputs, new: RunRow) -> FinishedRun 
         known += read(caller_runs.count_existing, page)
     if not known:
         return None
-    is_changed = last.has_other_source(code_digest(agent))
+    is_changed = last.has_other_code(code_digest(agent))
     has_replies = read(reply_rows.exist_in, read(reply_rows.sources_for, last.id))
     return FinishedRun(read(summaries.summarise, last), inputs.count - known, is_changed, has_replies)

@@ -63,9 +63,7 @@ class Displays:
 
     def results_with_rows(self, run_id: str) -> Iterator[tuple[Any, item_results.ItemResult]]:
         """Yield each item's row of the run's file, with its result, in the order of the rows."""
-        ids = self._read(caller_runs.in_row_order, run_id)
-        for start in range(0, len(ids), item_results.PAGE):
-            yield from self._read(item_results.read_with_rows, ids[start : start + item_results.PAGE])
+        yield from item_results.with_rows(self._read, self._read(caller_runs.in_row_order, run_id))
 
     def projection(self, run_id: str, rows: int, concurrency: int) -> Projection | None:
         return self._read(project, run_id, rows, concurrency)

@@ -1,6 +1,6 @@
 """Reads the results of items, as `client.runs.results` and the result files give them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict, cast
 
 from sqlalchemy import Connection
@@ -34,9 +34,14 @@ def read(db: Connection, ids: Sequence[str]) -> dict[str, ItemResult]:
     return {id: _result_of(found) for id, found in row_pairs.read(db, ids).items()}
 
 
-def read_with_rows(db: Connection, ids: Sequence[str]) -> list[tuple[Any, ItemResult]]:
-    """Return each item's whole row of its run's file, or else its input, with its result."""
-    return [(found.cells, _result_of(found)) for found in row_pairs.read(db, ids).values()]
+def with_rows(read: Callable[..., Any], ids: Sequence[str]) -> Iterator[tuple[Any, ItemResult]]:
+    """Yield each item's whole row of its run's file, or else its input, with its result.
+
+    `read` is the ledger's blocking read. It is called once for each page of items.
+    """
+    for start in range(0, len(ids), PAGE):
+        for found in read(row_pairs.read, ids[start : start + PAGE]).values():
+            yield found.cells, _result_of(found)
 
 
 def _result_of(found: row_pairs.RowResult) -> ItemResult:

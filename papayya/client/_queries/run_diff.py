@@ -14,7 +14,7 @@ from papayya._ledger.rows import reply_rows
 from papayya._ledger.tables import items
 from papayya._result_files.cells import as_json, fields_of, text_of
 from papayya._statuses import RAN_TO_END, Outcome
-from papayya.client._queries.grading import matches
+from papayya.client._queries.grader import matches
 from papayya.client._queries.row_pairs import RowResult
 from papayya.client._queries.run_facts import find_run
 from papayya.errors import BadArgument

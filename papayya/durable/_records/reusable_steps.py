@@ -104,4 +104,4 @@ def _has_same_code(db: sa.Connection, row: item_rows.ItemRow, sampled: item_rows
     own, other = (item_rows.get(db, each.root_id) if each.root_id else each for each in (row, sampled))
     other = item_rows.get(db, other.replay_root) if other and other.replay_root else other
     run = run_rows.get(db, own.run_id) if own else None
-    return bool(run and other and run.sample_ids.get(other.run_id))
+    return bool(run and other and run.same_code_by_sample.get(other.run_id))

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from papayya.client._queries.grading import matches
+from papayya.client._queries.grader import matches
 from papayya.client._queries.row_pairs import RowKey, pair_up
 from papayya.errors import BadArgument
 

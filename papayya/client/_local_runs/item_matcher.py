@@ -17,6 +17,8 @@ _SCHEMA = """
 
 
 class Planned(NamedTuple):
+    """An element that a run is to have: its place in the input, its item's id, and its `item_id`."""
+
     number: int
     id: str
     label: str | None
