@@ -1,6 +1,8 @@
 """Opens the ledger and runs operations on it."""
 
+import concurrent.futures
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,6 +14,7 @@ from sqlalchemy import Connection
 from papayya._ledger import migrator
 from papayya._ledger.backends.sqlite import SQLite
 from papayya._util.log import logger
+from papayya._util.processes import clean_ups
 from papayya._util.threads import AwaitableFuture, done
 from papayya.errors import SetupError
 
@@ -23,6 +26,20 @@ Access = Literal["read", "write", "lease"]
 
 
 _RETRY_SECONDS = 1.0
+_EXIT_SECONDS = 5
+
+_writes_under_way: set[Future[Any]] = set()
+
+
+def _finish_writes() -> None:
+    """Give the writes that nobody awaits, such as the release of a lock, time to commit before an exit."""
+    with contextlib.suppress(KeyboardInterrupt):
+        concurrent.futures.wait(_writes_under_way.copy(), _EXIT_SECONDS)
+
+
+clean_ups.append(_finish_writes)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_writes_under_way.clear)
 
 
 class DatabaseBackend(Protocol):
@@ -132,6 +149,7 @@ class Ledger:
     def _try(self, work: Callable[[Connection], T], result: Future[T], access: Access, retry: bool) -> None:
         # No closure here refers to itself, so a large argument is freed as soon as it has been written.
         def finish(tried: Future[T]) -> None:
+            _writes_under_way.discard(tried)
             if (error := tried.exception()) is None:
                 self._has_warned = False
                 result.set_result(tried.result())
@@ -144,7 +162,10 @@ class Ledger:
                 remedy = "Check that database, or correct PAPAYYA_DATABASE_URL."
                 result.set_exception(LedgerUnavailable(f"{problem} {remedy}"))
 
-        self._database.run(work, access).add_done_callback(finish)
+        trying = self._database.run(work, access)
+        if access != "read":
+            _writes_under_way.add(trying)
+        trying.add_done_callback(finish)
 
     def _retry(self, again: Callable[[], Any], fault: str, access: Access) -> None:
         if not self._has_warned:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import socket
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,10 @@ import psutil
 
 clean_ups: list[Callable[[], None]] = []
 """The functions that `clean_up` calls."""
+
+# The first finalizer registers `weakref`'s exit function. That must run after ours have stopped papayya's
+# threads, because it fails if another thread uses a finalizer, and `atexit` calls the earliest function last.
+weakref.finalize(object, int).detach()
 
 
 @atexit.register

@@ -1,8 +1,5 @@
 """Runs ledger operations on Postgres, through asyncpg on an event loop of its own."""
 
-import atexit
-import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -11,6 +8,7 @@ import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from papayya._ledger.backends.exit_guard import guard_at_exit
 from papayya._util.threads import BackgroundLoop
 
 T = TypeVar("T")
@@ -25,28 +23,6 @@ _STATEMENT_SECONDS = 60
 _FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "XX", "25006", "42501")
 
 
-class _ExitGuard:
-    """Blocks a loop for good, between two of its callbacks, when the process is about to exit.
-
-    An exiting interpreter ends each daemon thread where it stands. That crashes the process if the thread is
-    in a greenlet, which is how SQLAlchemy runs a query. `atexit` drops its functions' arguments after it has
-    called them all, so every such function can still use the ledger.
-    """
-
-    def __init__(self, background: BackgroundLoop) -> None:
-        self._loop, self._pid = background.loop, os.getpid()
-
-    def __del__(self) -> None:
-        def block() -> None:
-            is_blocked.set()
-            threading.Event().wait()
-
-        if os.getpid() == self._pid:
-            is_blocked = threading.Event()
-            self._loop.call_soon_threadsafe(block)
-            is_blocked.wait(2)
-
-
 class Postgres:
     """A `DatabaseBackend` with a pool of connections, and one more connection for renewing leases."""
 
@@ -54,7 +30,7 @@ class Postgres:
         self.postgres_url: str | None = url
         self.location = "postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0]
         self._background = BackgroundLoop("papayya-postgres")
-        atexit.register(id, _ExitGuard(self._background))  # The call does nothing. It keeps the guard alive.
+        guard_at_exit(self._background.loop)
         shared = self._pool(POOL_SIZE)
         self._engines = {
             "write": shared,
