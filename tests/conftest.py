@@ -1,4 +1,5 @@
 import ast
+import copy
 import gc
 import os
 import uuid
@@ -12,6 +13,7 @@ from provider import Provider
 from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
 
 import papayya
+from papayya import _runtime
 from papayya.durable import FileStore, MemoryStore, SQLiteStore
 from papayya.worker.shutdown import stop_hosts
 
@@ -44,6 +46,14 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     gc.unfreeze()  # Or SDK clients outlive the modules that their finalizers need.
+
+
+@pytest.fixture(autouse=True)
+def own_prices_and_limits(monkeypatch):
+    """What a test gives to `set_price` and `set_rate_limit` ends with the test."""
+    runtime = _runtime.current()
+    for name in ("prices", "rate_limits"):
+        monkeypatch.setattr(runtime, name, copy.deepcopy(getattr(runtime, name)))
 
 
 @pytest.fixture(scope="session")

@@ -12,11 +12,12 @@ import select
 import sys
 import threading
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import billing_protocols
 from billing_batches import Batches, Drop, Refuse
 from limits import TooSoon
+from provider_server import ProviderServer
 
 PRICES = {
     # Dollars per million tokens: input, output, and input that is written to the cache.
@@ -79,12 +80,9 @@ class Turn:
         return self.prompts[-1]
 
 
-class BillingProvider(ThreadingHTTPServer):
-    request_queue_size = 512
-
+class BillingProvider(ProviderServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.brain = lambda turn: Say("Hello.")
         self.project_tier = "default"
         """The tier that OpenAI uses for a request that names none."""

@@ -7,7 +7,9 @@ import select
 import sys
 import threading
 import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from provider_server import ProviderServer
 
 
 def chat(content="Hello.", finish_reason="stop", model="gpt-4o-mini", cached=0, **message):
@@ -127,17 +129,14 @@ def embeddings(request):
     return {"data": data[::-1], "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
-class Provider(ThreadingHTTPServer):
+class Provider(ProviderServer):
     """Gives the replies in `script` in order, and then repeats the last.
 
     Or `answer(prompt)` gives each, or `respond(request)` does.
     """
 
-    request_queue_size = 128
-
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.script = [chat()]
         self.answer = self.respond = None
         self.embed, self.embedded = embeddings, []

@@ -19,10 +19,10 @@ def ask(provider):
 
 
 def test_an_unpriced_call_is_never_free(client, provider, ask):
-    provider.script = [chat(model=f"homegrown-{id(provider)}")]
+    provider.script = [chat(model="homegrown")]
     unpriced, priced = client.item("job"), client.item("job")
     unpriced.llm_step("ask", ask)(**ASK)
-    papayya.set_price(provider.script[0]["model"], input=1, output=10)
+    papayya.set_price("homegrown", input=1, output=10)
     priced.llm_step("ask", ask)(**ASK)
 
     records = [client.items.get(item.complete().run_id) for item in (unpriced, priced)]

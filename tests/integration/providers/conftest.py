@@ -3,8 +3,6 @@ import uuid
 import pytest
 from short_timeouts import set_timings  # noqa: F401
 
-from papayya import _runtime
-
 
 @pytest.fixture
 def id():
@@ -17,6 +15,5 @@ def billing(billing, monkeypatch):
     key = f"key-{uuid.uuid4().hex}"
     for maker in ("OPENAI", "ANTHROPIC"):
         monkeypatch.setenv(f"{maker}_API_KEY", key)
-    monkeypatch.setattr(_runtime.current(), "rate_limits", {})
     billing.brain = lambda turn: f"Re: {turn.prompt}"
     return billing

@@ -120,7 +120,7 @@ def test_anthropics_streams_and_one_that_ends_early(model, ending):
 def ask(provider, request=None, *, stream=False):
     async def main():
         async with openai.AsyncOpenAI(base_url=provider.url, api_key="none") as client:
-            model, asked = OpenAICompatibleModel(f"local-{id(provider)}", client), request or ModelRequest([])
+            model, asked = OpenAICompatibleModel("local", client), request or ModelRequest([])
             return (
                 [d async for d in model.stream_response(asked)] if stream else await model.get_response(asked)
             )
