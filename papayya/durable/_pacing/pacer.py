@@ -54,10 +54,12 @@ class _Report:
     unused: list[Demand] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     blocks: list[tuple[float, float | None]] = field(default_factory=list)
+    """When each pause ends, and when its daily limit resets. Both are by the loop's clock, because this
+    process's estimate of the ledger's clock falls behind after a slow commit."""
     sent: list[Demand] = field(default_factory=list)
     refused: list[tuple[float, Demand]] = field(default_factory=list)
 
-    def apply(self, allowance: Allowance, now: float) -> None:
+    def apply(self, allowance: Allowance, now: float, loop_now: float) -> None:
         allowance.advance(now)
         for demand, is_direct in self.unclaimed:
             allowance.take(demand, is_direct=is_direct)
@@ -65,8 +67,8 @@ class _Report:
             allowance.give_back(demand)
         for observation in self.observations:
             allowance.observe(observation)
-        for block in self.blocks:
-            allowance.block(*block)
+        for until, reset in self.blocks:
+            allowance.block(now + until - loop_now, None if reset is None else now + reset - loop_now)
         allowance.adapt(self.sent, self.refused)
 
 
@@ -82,8 +84,8 @@ class Pacer:
         self._queues = {is_direct: collections.deque[Permit]() for is_direct in (True, False)}
         self._serving: set[bool] = set()
         self._report, self._is_report_due = _Report(), False
-        self._blocked_until = 0.0
-        """It covers the blocks that are not yet in the shared allowance."""
+        self._blocked_until = -math.inf
+        """By the loop's clock. It covers the blocks that are not yet in the shared allowance."""
 
     @property
     def allowance(self) -> Allowance:
@@ -91,7 +93,7 @@ class Pacer:
 
     @property
     def blocked_seconds(self) -> float:
-        return max(self._blocked_until, self.allowance.blocked_until) - self._shared.now()
+        return max(self._blocked_until - self._loop.time(), self.allowance.blocked_until - self._shared.now())
 
     def ask(self, permit: Permit, *, is_repeat: bool = False) -> None:
         """Grant the permit now, or queue it. A request that was refused goes to the front."""
@@ -114,7 +116,7 @@ class Pacer:
 
     def note_answer(self, permit: Permit, readings: dict[str, Reading], refusal: Throttling | None) -> None:
         """Learn from the head of a response."""
-        now = self._shared.now()
+        now = self._loop.time()
         is_explained = any(
             each.remaining is not None and each.remaining - each.rounding < max(permit.demand[quota], 1)
             for quota, each in readings.items()
@@ -138,7 +140,8 @@ class Pacer:
         """Grant a permit without asking the ledger first, if the allowance is far from used up."""
         allowance, report, now = self.allowance, self._report, self._shared.now()
         is_fresh = now - allowance.at < _FRESH_SECONDS
-        if permit.own_limits or now < self._blocked_until or not (is_fresh or permit.is_direct):
+        is_blocked = self._loop.time() < self._blocked_until
+        if permit.own_limits or is_blocked or not (is_fresh or permit.is_direct):
             return False
         amounts, earlier = _total([permit]), report.total_unclaimed
         total = {name: amount + earlier.get(name, 0) for name, amount in amounts.items()}
@@ -248,7 +251,7 @@ class Pacer:
             report, self._report, self._is_report_due = self._report, _Report(), False
 
         def apply(allowance: Allowance, now: float) -> T:
-            report.apply(allowance, now)
+            report.apply(allowance, now, self._loop.time())
             return then(allowance)
 
         return await self._shared.change(apply)

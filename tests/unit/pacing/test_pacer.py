@@ -13,7 +13,7 @@ from papayya.durable._pacing.allowance import Allowance
 from papayya.durable._pacing.pacer import Pacer, Permit
 from papayya.durable._pacing.shared_state import SharedState
 from papayya.models._limits.limit_headers import Quota, read_limits
-from papayya.models._limits.throttling import read_throttling
+from papayya.models._limits.throttling import Throttling, read_throttling
 from papayya.models._protocols.readings import Reply, Request
 
 
@@ -22,16 +22,16 @@ def now():
 
 
 class Ledger:
-    """One row, which takes 10 ms to change."""
+    """One row, which by default takes 10 ms to change."""
 
     def __init__(self):
-        self.stored, self.writes = "{}", 0
+        self.stored, self.writes, self.commit_seconds = "{}", 0, 0.005
 
     async def write_with_retry(self, operation, id, apply):
         await asyncio.sleep(0.005)
         state, result = apply(json.loads(self.stored), 1e9 + now())
         self.stored, self.writes = json.dumps(state), self.writes + 1
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(self.commit_seconds)
         return result
 
 
@@ -197,6 +197,30 @@ def test_no_minute_goes_unused_when_a_provider_counts_by_the_clock():
 
     early, late, refused = simulate(scenario())
     assert early >= 0.9 and late >= 0.9 and refused < 0.1
+
+
+@pytest.mark.parametrize("asker", [0, 1], ids=["the same process", "another process"])
+def test_a_slow_ledger_does_not_shorten_the_wait_that_the_provider_asked_for(asker):
+    async def granted(pacer):
+        changed = asyncio.Event()
+        permit = Permit(demand={Quota.REQUESTS: 1}, own_limits={}, is_direct=False, on_change=changed.set)
+        pacer.ask(permit)
+        while not permit.is_granted:
+            await changed.wait()
+            changed.clear()
+        return permit
+
+    async def scenario():
+        fleet = Fleet(None, processes=2)
+        fleet.ledger.commit_seconds = 1  # The process then believes that the ledger's clock is behind.
+        permit = await granted(fleet.pacers[0])
+        fleet.ledger.commit_seconds, refused_at = 0.005, now()
+        fleet.pacers[0].note_answer(permit, {}, Throttling(seconds=3))
+        await asyncio.sleep(0.1)
+        await granted(fleet.pacers[asker])
+        return now() - refused_at
+
+    assert 3 <= simulate(scenario()) < 3.1
 
 
 def test_a_limit_that_the_program_sets_holds_in_every_minute_across_processes():
