@@ -2,6 +2,7 @@ import ast
 import copy
 import gc
 import os
+import signal
 import uuid
 
 import hypothesis
@@ -36,6 +37,7 @@ def pytest_configure():
         ):
             del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     ast.parse = parse_without_collecting
     gc.set_threshold(20_000)  # By default, collecting garbage takes a tenth of this process's time.
 

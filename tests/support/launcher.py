@@ -10,7 +10,6 @@ import json
 import os
 import runpy
 import select
-import signal
 import sys
 from pathlib import Path
 
@@ -42,7 +41,6 @@ def serve():
 def become(request):
     for number, path in enumerate(request["streams"]):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["env"])

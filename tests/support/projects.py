@@ -158,6 +158,9 @@ class Project:
     def query(self, id):
         return self.handle(id, lambda handle: handle.query("status"))
 
+    def pending_activities(self, id):
+        return self.handle(id, lambda handle: handle.describe()).raw_description.pending_activities
+
     def history(self, id):
         """The workflow's latest run as Temporal's CLI shows it, payloads decoded."""
         shown = self.temporal.cli("workflow", "show", "--workflow-id", id, "--detailed")

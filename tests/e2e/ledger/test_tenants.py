@@ -38,7 +38,7 @@ def test_single_items_are_taken_fairly_too(project):
     project.start("-m", "papayya", "dev")
     ids = [items.create("job", tenant, partition_key=tenant)["id"] for tenant in ["big"] * 40 + ["small"] * 2]
     for id in ids:
-        until(lambda id=id: project.handle(id, lambda h: h.describe()).raw_description.pending_activities)
+        until(lambda id=id: project.pending_activities(id))
     project.worker("--concurrency", "1")
 
     project.wait_for("small", times=2)

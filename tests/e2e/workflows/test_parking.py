@@ -34,7 +34,7 @@ def test_a_long_sleep_frees_its_slot_and_survives_a_restart(project):
     assert project.effects.count("attempt") == 3 and project.effects.count("before 12.0") == 1
     assert (items.get(day)["status"], items.get(day)["reason"]) == ("running", deadline)
     assert project.query(day)["reason"] == deadline
-    assert not project.handle(day, lambda handle: handle.describe()).raw_description.pending_activities
+    assert not project.pending_activities(day)
     assert items.cancel(day)["status"] == "cancelled"
 
 
