@@ -1,4 +1,5 @@
 import ast
+import atexit
 import copy
 import gc
 import os
@@ -47,7 +48,10 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    gc.unfreeze()  # Or SDK clients outlive the modules that their finalizers need.
+    """pytest collects garbage five more times, and xdist interrupts a worker that takes long to exit."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or SDK clients outlive the modules that their finalizers need.
 
 
 @pytest.fixture(autouse=True)

@@ -87,13 +87,7 @@ def test_the_installed_wheel_runs_and_keeps_its_promises_to_earlier_releases(mak
     python = [environment / "bin" / "python", "-P"]
     found = subprocess.check_output([*python, "-c", "import papayya; print(papayya)"], **options)
     assert str(packages) in found
-    moved_classes = ROOT / "tests/unit/serialization/test_moved_classes.py"
-    tests = [
-        ROOT / "tests/upgrades",
-        moved_classes,
-        "-k",
-        "not postgres",
-        "--basetemp",
-        tmp_path / "upgrades",
-    ]
-    subprocess.run([*python, "-m", "pytest", "-p", "no:cacheprovider", *tests], cwd=tmp_path, check=True)
+    tests = [ROOT / "tests/upgrades", ROOT / "tests/unit/serialization/test_moved_classes.py"]
+    chosen = ["-k", "not postgres", "-m", "not live"]  # That includes the tests marked `soak_only`.
+    pytest_options = ["-p", "no:cacheprovider", "--basetemp", tmp_path / "upgrades"]
+    subprocess.run([*python, "-m", "pytest", *pytest_options, *chosen, *tests], cwd=tmp_path, check=True)

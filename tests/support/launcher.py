@@ -4,6 +4,7 @@ It imports papayya once, connects to nothing, and forks for each request. The ch
 program as `python` would, to the interpreter's own exit.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -20,6 +21,7 @@ PRELOADED = """
     alembic.command genai_prices.data jsonschema httpcore2 temporalio.envconfig anyio._backends._asyncio
     openai.resources.chat.chat openai.resources.responses.responses anthropic pydantic.v1 chardet
 """
+TAKEN_APART = {*sys.stdlib_module_names, "__main__", "papayya"}
 
 
 def serve():
@@ -36,6 +38,12 @@ def serve():
             print(pid, flush=True)
         while endings and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             endings.pop(ended[0]).write_text(f"{os.waitstatus_to_exitcode(ended[1])}\n")
+
+
+def spare_libraries(names):
+    """Keep the exit from taking these modules apart, which costs more than most programs' own work."""
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 def become(request):
@@ -57,9 +65,12 @@ def become(request):
 
 
 if __name__ == "__main__":
+    libraries = []
+    atexit.register(spare_libraries, libraries)  # The first to be registered is the last to run.
     for name in PRELOADED.split():
         importlib.import_module(name)
     importlib.import_module("papayya.cli.registry").app_for("")
+    libraries += [name for name in sys.modules if name.partition(".")[0] not in TAKEN_APART]
     gc.freeze()
     gc.set_threshold(20_000)  # As in the tests' own process, this saves the time of most collections.
     become(serve())

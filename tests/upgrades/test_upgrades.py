@@ -46,6 +46,10 @@ def test_its_workflows_replay(release):
     asyncio.run(replay())
 
 
+# `make test` runs this on SQLite from an installed wheel, in tests/e2e/test_package.py.
+@pytest.mark.parametrize(
+    "database_url", ["postgres", pytest.param("sqlite", marks=pytest.mark.soak_only)], indirect=True
+)
 @each_release
 def test_its_ledger_opens_whole_and_its_items_go_on(
     release, make_project, own_temporal, database_url, model, request
