@@ -44,6 +44,8 @@ class ItemState(messages.Message):
     It is set when the host may have died. It is also set when a report is older than `snapshot`, since the
     ledger may then have been restored from a backup.
     """
+    host_timed_out: bool = False
+    """Whether that check is for a host that may have died. This changes only what the item shows."""
     is_overdue: Annotated[bool, Field(alias="overdue")] = False
     """Whether an approval or a wait has reached its deadline."""
 

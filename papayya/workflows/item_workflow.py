@@ -299,7 +299,7 @@ class ItemWorkflow:
 
     def _suspect_host_if_timed_out(self, error: ActivityError) -> None:
         if isinstance(error.cause, TimeoutError):
-            self.state.needs_ledger_check = True
+            self.state.needs_ledger_check = self.state.host_timed_out = True
             if error.cause.type == TimeoutType.SCHEDULE_TO_START:
                 self._missed_pickups += 1
 
@@ -328,7 +328,7 @@ class ItemWorkflow:
         # Clear the flag only if it was set when this activity began. If it was set later, the ledger may
         # have been read before the host timed out, so another check must follow.
         if checks_lease:
-            state.needs_ledger_check = False
+            state.needs_ledger_check = state.host_timed_out = False
         state.is_overdue = False
         self._apply_report(result.report)
 

@@ -45,7 +45,7 @@ def _reason(state: ItemState, agent: str) -> str | None:
     reason = snapshot.reason or (state.wait_reason if snapshot.host else None)
     if snapshot.status == ItemStatus.QUEUED:
         return reason or no_worker_reason(agent)
-    if state.needs_ledger_check:
+    if state.host_timed_out:
         return "its host has stopped answering; checking whether it is alive"
     return (snapshot.error or reason or state.totals.outcome_reason) if state.finished else reason
 

@@ -28,7 +28,7 @@ def test_events_before_during_and_twice_arrive_in_order_once_each(fleet, items, 
 
     assert [each["delivered"] for each in early] == [False] * 3
     assert (parked["status"], [each["name"] for each in parked["waits"]]) == ("running", ["go"])
-    assert fleet.query(id)["pending_waits"][0]["name"] == "go"
+    assert until(lambda: fleet.query(id)["pending_waits"])[0]["name"] == "go"
     # The activity that records the wait is still ending when the ledger shows it.
     until(lambda: not fleet.pending_activities(id), "the workflow to have no activity")
     for _ in range(2):

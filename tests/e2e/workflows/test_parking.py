@@ -124,7 +124,8 @@ def test_quarantine_holds_an_item_after_its_step_in_flight(project):
     assert items.quarantine(id, "looks odd")["status"] == "quarantine"
     project.open("slow")
     until(lambda: re.search(f" quarantine.*item={id}", worker.output))
-    assert (project.effects, project.query(id)["reason"]) == (["slow"], "looks odd")
+    until(lambda: project.query(id)["reason"] == "looks odd", "the workflow to learn of the quarantine")
+    assert project.effects == ["slow"]
     assert items.release(id)["quarantine_disposition"] == "released"
     assert items.wait(id)["output"] == [1, "after"]
     assert project.effects == ["slow", "after"]

@@ -1,4 +1,4 @@
-"""When the item workflow continues as new, and how long it lets a host take to start an activity."""
+"""When the item workflow continues as new, and how it treats a host that is slow or silent."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
-from papayya.workflows import item_workflow
+from papayya.workflows import item_workflow, web_ui
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import ENVELOPE, ItemSnapshot, Report
 
@@ -46,3 +46,15 @@ def test_the_pickup_limit_doubles_after_each_miss_until_the_host_changes(sdk):
     assert [limit_then_miss() for _ in range(7)] == [5, 10, 20, 40, 80, 120, 120]
     item._apply_report(Report(snapshot=ItemSnapshot(revision=1, epoch=1, host="next", pickup_seconds=2)))
     assert [limit_then_miss() for _ in range(2)] == [2, 4]
+
+
+def test_a_host_is_said_to_have_stopped_answering_after_a_timeout_and_not_after_a_late_report(sdk):
+    item, missed = item_workflow.ItemWorkflow([]), ActivityError.__new__(ActivityError)
+    missed.__cause__ = TimeoutError("silent", type=TimeoutType.HEARTBEAT, last_heartbeat_details=[])
+    for revision, status, reason in ((2, "quarantine", "looks odd"), (1, "running", None)):
+        snapshot = ItemSnapshot(revision=revision, epoch=1, host="host", status=status, reason=reason)
+        item._apply_report(Report(snapshot=snapshot))
+
+    assert item.state.needs_ledger_check and web_ui.status(item.state, "job").reason == "looks odd"
+    item._suspect_host_if_timed_out(missed)
+    assert "stopped answering" in web_ui.status(item.state, "job").reason
