@@ -16,6 +16,8 @@ from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
 
 import papayya
 from papayya import _runtime
+from papayya._ledger.open_databases import Database
+from papayya._ledger.tables import agents
 from papayya.durable import FileStore, MemoryStore, SQLiteStore
 from papayya.worker.shutdown import stop_hosts
 
@@ -140,6 +142,8 @@ def hosted_on(request, shared_projects, temporal, tmp_path_factory, monkeypatch)
             url = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
             shared_projects[database] = Project(tmp_path_factory.mktemp(database), temporal, url)
         shared_projects[database].set_env(monkeypatch)
+        # Tests use the same names for agents, so earlier tests' failures could pause this one's.
+        Database().opening().result().write(lambda db: db.execute(agents.delete())).result()
         return shared_projects[database]
 
     return use

@@ -124,7 +124,10 @@ def test_waiting_items_hold_no_thread_or_slot_and_cause_no_work(project, set_tim
     counting = """
 from temporalio.client import WorkflowHandle
 describe = WorkflowHandle.describe
-WorkflowHandle.describe = lambda self, **options: did(f"described {self.id}") and describe(self, **options)
+def counted(self, **options):
+    did(f"{os.getpid()} described {self.id}")
+    return describe(self, **options)
+WorkflowHandle.describe = counted
 """
     project.write(APP + counting)
     workers, client = project.workers(2, "--concurrency", "2"), project.client
@@ -138,11 +141,22 @@ WorkflowHandle.describe = lambda self, **options: did(f"described {self.id}") an
     histories = lambda: [  # noqa: E731
         project.handle(id, lambda handle: handle.describe()).history_length for id in ids[:: count // 10]
     ]
-    until(lambda: histories() == histories())
-    lengths, seen = histories(), len(project.effects)
-    until(lambda: project.effects[seen:].count(f"described {run}") >= 6, "both workers to sweep three times")
+    sweeps = {f"{worker.pid} described {run}" for worker in workers}
 
-    assert set(project.effects[seen:]) == {f"described {run}"}
+    def three_sweeps():
+        seen = len(project.effects)
+        until(
+            lambda: all(project.effects[seen:].count(each) >= 3 for each in sweeps), "both workers to sweep"
+        )
+        return set(project.effects[seen:])
+
+    # A sweep that woke a slow item as it started is followed by a pass over every item, 100 at a time.
+    for _ in range(1 + count // 300):
+        three_sweeps()
+    until(lambda: histories() == histories())
+    lengths = histories()
+
+    assert three_sweeps() == sweeps
     assert histories() == lengths and threads() < before + 10
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda id: client.items.send(id, "go", id), ids))
