@@ -135,6 +135,10 @@ class BudgetClient:
             if answer is BudgetAnswer.REPRICE:
                 await self._reprice_run()
                 continue
+            if wanted.takes_over and hold.beside:
+                # The estimate stands for this very request. If each waiting request kept its own, together
+                # they could pause a run whose cap covers one of them.
+                self._close_unmade(hold.beside)
             if answer is BudgetAnswer.CANCEL:
                 await self._write(record_cancellation, self._row.id, RUN_CANCELLED)
             with contextlib.suppress(TimeoutError):

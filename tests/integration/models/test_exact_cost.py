@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 import uuid
 
@@ -137,6 +138,22 @@ def test_where_the_limit_is_no_bound_the_cap_goes_by_estimates_and_says_so(
     with pytest.raises(papayya.WorkloadPaused, match="budget"):
         papayya.map(job, "abcdefghijkl", agent=id, run_id=id, budget_usd=0.5, concurrency=concurrency)
     assert 0.4 < billing.bill <= 0.5 and why in notes_of(id)
+
+
+def test_steps_that_wait_for_the_cap_do_not_keep_each_other_from_its_last_call(client, billing, id):
+    """Each request may cost $0.30 and costs $0.03, so $0.35 covers two of them in turn."""
+    billing.brain, all_have_estimates = lambda turn: Say("Hello.", tokens=1000), threading.Barrier(4)
+
+    @papayya.llm
+    def answer(text):
+        send = functools.partial(ask, text, model="gpt-5.5", max_tokens=10_000, service_tier="default")
+        first = None if billing.answered else send()
+        all_have_estimates.wait(60)
+        return first or send()
+
+    with pytest.raises(papayya.WorkloadPaused, match="budget"):
+        papayya.map(lambda text: answer(text), "abcd", agent=id, run_id=id, budget_usd=0.35, concurrency=4)
+    assert len(billing.answered) == 2
 
 
 @sqlite_client
