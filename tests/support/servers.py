@@ -70,6 +70,17 @@ class Temporal:
         self.start()
 
     def start(self):
+        """The server exits if one of its ports is taken before it has bound it, and is then started again."""
+
+        def answers():
+            if self.process.poll() is not None:
+                self._launch()
+            return self.cli("workflow", "count", check=False).returncode == 0
+
+        self._launch()
+        until(answers, "Temporal to start")
+
+    def _launch(self):
         command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
         command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
         command += [*self.options, "--sqlite-pragma=journal_mode=WAL"] if self.options else TUNING
@@ -77,7 +88,6 @@ class Temporal:
         env = {**os.environ, **TUNING_ENV, "GOMAXPROCS": "1"}
         with (self.folder / "temporal.log").open("a") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
-        until(lambda: self.cli("workflow", "count", check=False).returncode == 0, "Temporal to start")
 
     def kill(self):
         self.process.kill()
