@@ -4,8 +4,26 @@ import re
 
 from servers import Distance
 
+APP = """
+import sqlalchemy as sa, threading, time
+from papayya.worker.connections import Connections
+
+connections, busy = Connections.current(), threading.Event()
+ledger = connections.run(connections.workflows()).ledger
+
+def query(db):
+    busy.set()
+    while True:
+        db.execute(sa.select(1))
+        time.sleep(0.01)
+
+ledger.read(query)
+busy.wait()
+print("done")
+"""
+
 BUSY = """
-import atexit, threading, weakref
+import threading, weakref
 
 client, busy = papayya.Papayya(), threading.Barrier(5)
 
@@ -26,6 +44,13 @@ print("done")
 
 
 def test_a_query_that_is_under_way_on_postgres_does_not_crash_it(make_project, temporal, postgres):
+    project = make_project(temporal, postgres.new_database())
+    project.write(APP)
+
+    assert project.python() == "done\n"
+
+
+def test_queries_on_other_threads_do_not_break_weakrefs_exit_function(make_project, temporal, postgres):
     project = make_project(temporal, postgres.new_database())
     project.write(BUSY)
 
