@@ -50,7 +50,7 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    """pytest collects garbage five more times, and xdist interrupts a worker that takes long to exit."""
+    """Freeze the heap. pytest's last collections would be slow, and xdist interrupts a slow exit."""
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)  # Or SDK clients outlive the modules that their finalizers need.

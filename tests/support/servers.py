@@ -70,7 +70,7 @@ class Temporal:
         self.start()
 
     def start(self):
-        """The server exits if one of its ports is taken before it has bound it, and is then started again."""
+        """Start the server and wait for it. If it exits, as when a port is taken, start it again."""
 
         def answers():
             if self.process.poll() is not None:
