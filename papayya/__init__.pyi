@@ -82,6 +82,7 @@ from .models.prices import set_price
 from .models.provider_errors import classify_provider_error
 from .models.rate_limits import set_rate_limit
 from .tracing import Span, Trace, TraceExporter, observe
+from .worker.configuration import configure
 from .worker.plugin import WorkerPlugin
 
 __all__ = [
@@ -156,6 +157,7 @@ __all__ = [
     "agent",
     "approval",
     "classify_provider_error",
+    "configure",
     "content",
     "db",
     "durable",

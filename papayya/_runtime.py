@@ -1,7 +1,7 @@
 """The one object that holds what a program has configured in code.
 
-Functions such as `set_price`, `observe` and `project.use` write to it, and the rest of papayya reads
-it through `current()`. What the environment configures is in `_settings`.
+Functions such as `configure`, `set_price`, `observe` and `project.use` write to it, and the rest of papayya
+reads it through `current()`. What the environment configures is in `_settings`.
 """
 
 import contextlib
@@ -42,6 +42,16 @@ class Services:
     """The `Rehearsal` of a dry run. While there is one, no model request is sent."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TemporalSetup:
+    """What `configure` was given for Temporal. It is untyped here, as this module cannot import the SDK."""
+
+    client: Any = None
+    data_converter: Any = None
+    interceptors: tuple[Any, ...] = ()
+    plugins: tuple[Any, ...] = ()
+
+
 @dataclass(kw_only=True, eq=False)
 class Runtime:
     """A process's configuration. A program that configures nothing gets these defaults."""
@@ -56,6 +66,11 @@ class Runtime:
     """What traces, logs and Temporal's history may show, unless a task overrides it."""
     metrics_address: str | None = None
     """Where Prometheus metrics are served. It must be set before the first connection to Temporal."""
+    temporal: TemporalSetup = TemporalSetup()
+    database_url: str | None = field(default=None, repr=False)
+    """The ledger's address, if it was given in code. It overrides the environment's."""
+    is_connected: bool = False
+    """Whether the ledger has been opened for items. The two settings above are then in use, and fixed."""
     _services: list[Services] = field(default_factory=lambda: [Services()])
 
     @functools.cached_property

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from papayya import project
+from papayya import _runtime, project
 from papayya._fences import RateRule
 from papayya._util.options import number_setting
 
@@ -14,35 +14,46 @@ class Settings:
     """One project's settings. Equal settings share one connection within a process."""
 
     home: Path
-    database_url: str = field(repr=False)
+    environment_database_url: str = field(repr=False)
     task_queue: str
     temporal_env: tuple[tuple[str, str], ...] = field(repr=False)
     """The `TEMPORAL_*` variables, which Temporal's SDK interprets."""
+    has_own_server: bool = False
+    """Whether a client named another server or key than the environment does."""
 
     @classmethod
     def load(cls, *, address: str | None = None, api_key: str | None = None) -> "Settings":
         """Read the environment. The arguments override Temporal's address and API key."""
         home = project.locate(os.environ.get("PAPAYYA_HOME") or ".papayya")
         temporal = {name: os.environ[name] for name in os.environ if name.startswith("TEMPORAL_")}
-        if address:
-            temporal["TEMPORAL_ADDRESS"] = address
-        if api_key:
-            temporal["TEMPORAL_API_KEY"] = api_key
+        given = {"TEMPORAL_ADDRESS": address, "TEMPORAL_API_KEY": api_key}
+        own = {name: value for name, value in given.items() if value and value != temporal.get(name)}
         url = os.environ.get("PAPAYYA_DATABASE_URL") or f"sqlite:///{home / 'papayya.db'}"
-        scheme, _, path = url.partition(":///")
-        is_sqlite = path and scheme.partition("+")[0] == "sqlite"
         return cls(
             home=home,
-            database_url=f"sqlite:///{project.locate(path)}" if is_sqlite else url,
+            environment_database_url=located(url),
             task_queue=os.environ.get("PAPAYYA_TASK_QUEUE") or "papayya",
-            temporal_env=tuple(sorted((name, value) for name, value in temporal.items() if value)),
+            temporal_env=tuple(sorted((name, value) for name, value in (temporal | own).items() if value)),
+            has_own_server=bool(own),
         )
+
+    @property
+    def database_url(self) -> str:
+        """The ledger's address. It is looked up on each use, so a client can be made before `configure`."""
+        return _runtime.current().database_url or self.environment_database_url
 
     def make_home(self) -> None:
         """Create the home folder, hidden from git."""
         if not self.home.is_dir():
             self.home.mkdir(parents=True, exist_ok=True)
             (self.home / ".gitignore").write_text("*\n")
+
+
+def located(database_url: str) -> str:
+    """The same address, with an absolute path if it is that of a SQLite file."""
+    scheme, _, path = database_url.partition(":///")
+    is_sqlite = path and scheme.partition("+")[0] == "sqlite"
+    return f"sqlite:///{project.locate(path)}" if is_sqlite else database_url
 
 
 def has_webhook() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -38,6 +38,7 @@ from papayya.workflows.messages import (
 )
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
+    from temporalio import worker
     from temporalio.client import Client, WorkflowExecutionDescription
 
 
@@ -57,6 +58,14 @@ _STOPPED_FROM_OUTSIDE = {
 }
 
 
+@dataclass(frozen=True)
+class WorkerExtensions:
+    """The program's own interceptors and plugins for Temporal's workers, beyond those that its client has."""
+
+    interceptors: Sequence[worker.Interceptor] = ()
+    plugins: Sequence[worker.Plugin] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkflowClient:
     """A Temporal client together with the ledger that its workflows follow. It runs on the hosts' loop."""
@@ -68,6 +77,9 @@ class WorkflowClient:
     """Whether the namespace has papayya's search attributes."""
     metrics: Metrics
     timings: Timings
+    encodes: bool = False
+    """Whether the client has a codec that changes payloads."""
+    worker_extensions: WorkerExtensions = WorkerExtensions()
     permits: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PERMITS))
     """An attempt holds one while it starts or ends its workflow, so that a burst cannot swamp Temporal."""
     _starting_batches: set[str] = field(default_factory=set)
@@ -86,7 +98,8 @@ class WorkflowClient:
             offered=row.offered,
             wake_at=row.wake_at,
             run=_short(row.run_id),
-            item_id=_short(row.item_id),
+            # No codec reaches a search attribute, and an item's key defaults to its first argument.
+            item_id=None if self.encodes else _short(row.item_id),
             tenant=_short(row.partition_key),
             indexed=self.indexed,
             heartbeat_seconds=self.timings.heartbeat_seconds,

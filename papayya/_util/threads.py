@@ -145,6 +145,15 @@ def in_thread(fn: Callable[[], T], *, name: str) -> AwaitableFuture[T]:
     return future
 
 
+def program_context() -> contextvars.Context:
+    """A copy of the current context, without the variables that belong to papayya or to Temporal's SDK."""
+    context = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if not (variable.name.startswith("papayya") or type(value).__module__.startswith("temporalio.")):
+            context.run(variable.set, value)
+    return context
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()

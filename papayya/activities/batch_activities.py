@@ -10,6 +10,7 @@ from papayya._control import operator_actions
 from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.commands import batch_waits, batches, run_notifications
 from papayya._ledger.commands.batches import Backlog
+from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import batch_progress
 from papayya._ledger.rows import endpoint_rows
 from papayya._ledger.rows.endpoint_rows import Delay
@@ -45,6 +46,9 @@ class BatchActivities:
             if (before := await write(batches.review, run_id)) is None:
                 return BatchProgress()
             result = await self._round(before)
+            caller = await self._caller_queue(before) if result.keyless or self._is_routed else None
+            if caller is not None and before.run.host_id != self._host_id:
+                return BatchProgress(seconds=0.001, caller=caller)
             for destination in result.keyless:
                 if row := await write(batch_waits.call_for_key, run_id, destination):
                     await self._signal(row)
@@ -58,8 +62,22 @@ class BatchActivities:
             await self._show(run_id, problem, seconds)
             reason = problem or await self._ledger.read(batch_progress.describe, backlog.run)
         return BatchProgress(
-            seconds=seconds, reason=reason and credentials.shorten(reason, 1000), is_troubled=bool(problem)
+            seconds=seconds,
+            reason=reason and credentials.shorten(reason, 1000),
+            is_troubled=bool(problem),
+            caller=caller,
         )
+
+    @property
+    def _is_routed(self) -> bool:
+        """Whether this activity was sent to this host in particular."""
+        return activity.info().task_queue != self._workflows.task_queue
+
+    async def _caller_queue(self, backlog: Backlog) -> str | None:
+        host = backlog.run.host_id
+        if host is None or not await self._ledger.read(hosts.is_alive, host):
+            return None
+        return messages.host_queue(self._workflows.task_queue, host)
 
     async def _round(self, backlog: Backlog) -> RoundResult:
         id = backlog.run.id

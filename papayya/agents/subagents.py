@@ -18,7 +18,9 @@ from papayya.errors import UserError
 
 _Built = dict[type, AgentDefinition]
 
-_under_construction: contextvars.ContextVar[_Built | None] = contextvars.ContextVar("graph", default=None)
+_under_construction: contextvars.ContextVar[_Built | None] = contextvars.ContextVar(
+    "papayya_graph", default=None
+)
 """While an agent and its subagents are being constructed, the instance that each class has."""
 
 

@@ -1,6 +1,7 @@
 """The `papayya` command. Its modules parse arguments and print, and the client does the work."""
 
 import gc
+import os
 import sys
 
 
@@ -18,6 +19,10 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     try:
+        if os.environ.get("PAPAYYA_CONFIG") and not {"--help", "--version"} & set(sys.argv):
+            from papayya.cli import app_loader
+
+            app_loader.load_configuration(os.environ["PAPAYYA_CONFIG"])
         app(prog_name="papayya")
     except (PapayyaError, RunaError) as error:
         if isinstance(error, CapReached):

@@ -23,6 +23,14 @@ def is_app(name: str) -> bool:
     return name.endswith(".py") or ":" in name or is_module
 
 
+def load_configuration(target: str) -> None:
+    """Import the file or module that `PAPAYYA_CONFIG` names, so that it can call `papayya.configure`."""
+    try:
+        _import(target, "calls papayya.configure")
+    except InputError as error:
+        raise InputError(f"PAPAYYA_CONFIG cannot be loaded. {error}") from error
+
+
 def load_agents(app: str) -> list[AgentSpec]:
     target, _, name = app.rpartition(":")
     if not target or Path(app).is_file() or name.endswith(".py"):
@@ -84,12 +92,10 @@ def _names(agents: list[AgentSpec]) -> str:
     return ", ".join(spec.name for spec in agents)
 
 
-def _import(target: str) -> ModuleType:
+def _import(target: str, purpose: str = "defines the agent") -> ModuleType:
     is_file = target.endswith(".py") or "/" in target
     if is_file and not Path(target).is_file():
-        raise InputError(
-            f"There is no file {target}. Give the path of the Python file that defines the agent."
-        )
+        raise InputError(f"There is no file {target}. Give the path of the Python file that {purpose}.")
     folder = str(Path(target).absolute().parent if is_file else Path.cwd())
     sys.path[:0] = [path for path in dict.fromkeys([folder, str(Path.cwd())]) if path not in sys.path]
     try:

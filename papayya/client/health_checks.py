@@ -65,8 +65,9 @@ def examine(specs: Sequence[AgentSpec]) -> Iterator[Finding]:
         elif (ledger := (yield from _check_ledger(connections))) is not None:
             yield from _check_temporal(connections)
         elif not connections.embedded:
-            options = temporal_connection.temporal_options(client.settings)
-            connections.run(temporal_connection.connect(options, embedded=False))
+            connections.run(
+                temporal_connection.connect(connections.options, connections.setup, embedded=False)
+            )
             yield ok("temporal", connections.address)
     except SETUP_ERRORS as error:
         yield problem("temporal", str(error))

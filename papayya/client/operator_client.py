@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Self
 
+from papayya import _runtime
 from papayya._input_files.inputs import Inputs
 from papayya._ledger.rows import run_rows, source_rows
 from papayya._serialization import digests
@@ -50,8 +51,8 @@ class OperatorClient:
     @property
     def is_unused(self) -> bool:
         """Whether all state would be in the home folder, and that folder has not been made yet."""
-        is_local = self.is_embedded and not os.environ.get("PAPAYYA_DATABASE_URL")
-        return is_local and not self.settings.home.is_dir()
+        has_database = _runtime.current().database_url or os.environ.get("PAPAYYA_DATABASE_URL")
+        return self.is_embedded and not has_database and not self.settings.home.is_dir()
 
     def connect(self) -> None:
         """Open the ledger now. Also start the embedded server, so that its Web UI can be linked to."""

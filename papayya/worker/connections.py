@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import json
@@ -23,9 +24,10 @@ from papayya._ledger.ledger import Ledger, Operation
 from papayya._ledger.limits.capacity import TenantLimits
 from papayya._ledger.open_databases import opening
 from papayya._redaction import credentials
+from papayya._runtime import TemporalSetup
 from papayya._serialization import digests, previews
 from papayya._settings import Settings
-from papayya._util.threads import BackgroundLoop, in_thread, shared_loop, spawn
+from papayya._util.threads import BackgroundLoop, in_thread, program_context, shared_loop, spawn
 from papayya.durable._attempt.attempt import ItemAttempt, Opener
 from papayya.durable._attempt.backend import OpenedItem, encode_input
 from papayya.durable._records import ledger_rows
@@ -54,8 +56,9 @@ class Connections:
     The coroutines here must run on the `background` loop, so pass them to `run` or `call`.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, setup: TemporalSetup | None = None) -> None:
+        """`setup` takes the place of what `configure` was given."""
+        self.settings, self._own_setup = settings, setup
         self._made: dict[str, asyncio.Task[Any]] = {}
 
     @classmethod
@@ -79,7 +82,7 @@ class Connections:
 
     async def call(self, work: Coroutine[Any, Any, T], waiter: Waiter) -> T:
         """Like `run`, for a caller that may be async."""
-        future = self.background.submit(work)
+        future = self._submit(work)
         try:
             return await waiter.result(future)
         except RPCError as error:
@@ -87,25 +90,46 @@ class Connections:
         finally:
             future.cancel()
 
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start the work where the program's interceptors can see its context, such as the current span."""
+        if self.setup == TemporalSetup():
+            return self.background.submit(work)
+        return program_context().run(self.background.submit, work, with_context=True)
+
     def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a read on the ledger, and block until it has answered."""
         return self.run(self.ledger()).read(operation, *args, **kwargs).result()
 
+    @property
+    def setup(self) -> TemporalSetup:
+        return self._own_setup or _runtime.current().temporal
+
     @functools.cached_property
-    def _options(self) -> dict[str, Any]:
+    def _environment_options(self) -> dict[str, Any]:
         return temporal_connection.temporal_options(self.settings)
 
     @property
+    def _uses_ready_client(self) -> bool:
+        return self.setup.client is not None and not self.settings.has_own_server
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `Client.connect`. There are none for a ready client."""
+        return {} if self._uses_ready_client else self._environment_options
+
+    @property
     def embedded(self) -> bool:
-        return "target_host" not in self._options
+        return not self._uses_ready_client and "target_host" not in self.options
 
     @property
     def address(self) -> str:
-        return str(self._options.get("target_host") or ServerFolder(self.settings.home).read().address)
+        if self.embedded:
+            return str(ServerFolder(self.settings.home).read().address)
+        return temporal_connection.destination(self.options, self.setup)[0]
 
     @property
     def namespace(self) -> str:
-        return "default" if self.embedded else str(self._options.get("namespace", "default"))
+        return "default" if self.embedded else temporal_connection.destination(self.options, self.setup)[1]
 
     def ui_url(self, *, item: str | None = None, run: str | None = None) -> str | None:
         """A link into Temporal's Web UI, if its address is known."""
@@ -125,8 +149,12 @@ class Connections:
     async def workflows(self) -> WorkflowClient:
         return await self._once("workflows", self._connect)
 
-    async def host(self) -> Host:
-        return await self._once("host", self._start_host)
+    async def host(self, *, is_worker: bool = False) -> Host:
+        """This process's host. An app may run an item as it is imported, so a caller can become a worker."""
+        host = await self._once("host", functools.partial(self._start_host, is_worker))
+        if is_worker:
+            await host.become_worker()
+        return host
 
     def item_opener(
         self, agent: AgentSpec | None, call_style: str | None, *, identity: Any = None, **fields: Any
@@ -155,7 +183,7 @@ class Connections:
             async def claim() -> OpenedItem:
                 return await (await self.host()).items.claim_for_caller(attempt, row, input, shown, limits)
 
-            return self.background.submit(claim())
+            return self._submit(claim())
 
         return opener
 
@@ -163,27 +191,32 @@ class Connections:
         """Call `make` once, and keep its result. After a failure, the next caller tries again."""
         task = self._made.get(name)
         if task is None or (task.done() and task.exception() is not None):
-            task = self._made[name] = asyncio.ensure_future(make())
+            task = self._made[name] = contextvars.Context().run(asyncio.ensure_future, make())
         result: T = task.result() if task.done() else await asyncio.shield(task)
         return result
 
     async def _open_ledger(self) -> Ledger:
         url = self.settings.database_url
         credentials.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
-        return await opening(url, self.settings)
+        ledger = await opening(url, self.settings)
+        _runtime.current().is_connected = True
+        return ledger
 
     async def _connect(self) -> WorkflowClient:
+        from papayya.worker import codec_check  # It imports Temporal's client.
+
         temporal_connection.refuse_if_forked()
         # This comes first, so that a bad address for metrics is not reported as Temporal being unreachable.
-        metrics = Metrics(temporal_connection.meter())
-        ledger, options = await self.ledger(), self._options
+        metrics = Metrics(temporal_connection.meter(self.setup))
+        ledger, options = await self.ledger(), self.options
         if self.embedded:
             self.settings.make_home()
             options = {"target_host": (await self._use_embedded_server()).address}
         elif ledger.is_sqlite:
             use = ledger.id, Path(ledger.location), self.address, self.namespace, self.settings.task_queue
             await in_thread(lambda: refuse_a_second_copy(*use), name="papayya-open")
-        client = await temporal_connection.connect(options, embedded=self.embedded)
+        client, extensions = await temporal_connection.connect(options, self.setup, embedded=self.embedded)
+        await codec_check.check(client, ledger, self.settings.task_queue)
         indexed = await temporal_connection.register_search_attributes(client)
         if self.embedded:
             spawn(self._keep_embedded_server())
@@ -194,6 +227,8 @@ class Connections:
             indexed=indexed,
             metrics=metrics,
             timings=_runtime.current().timings,
+            encodes=await codec_check.sample_of(client) is not None,
+            worker_extensions=extensions,
         )
 
     async def _use_embedded_server(self) -> ServerState:
@@ -208,10 +243,10 @@ class Connections:
                 with contextlib.suppress(SetupError):
                     await self._use_embedded_server()
 
-    async def _start_host(self) -> Host:
+    async def _start_host(self, is_worker: bool) -> Host:
         from papayya.worker.host import Host
 
         host = Host(await self.workflows())
-        await host.start()
+        await host.start(is_worker=is_worker)
         stop_at_exit(host)
         return host

@@ -31,6 +31,7 @@ from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import message_of
 from papayya.worker._upkeep.lease_renewer import LeaseRenewer
 from papayya.worker.claimed_items import ClaimedItems
+from papayya.worker.shared_queues import SharedQueues, Stop
 from papayya.worker.shutdown import HAND_OVER_SECONDS, STOP_SECONDS, HostFailed
 from papayya.workflows import messages
 from papayya.workflows.batch_workflow import BatchWorkflow
@@ -51,8 +52,8 @@ OfferHandler = Callable[[messages.AttemptInput], Awaitable[messages.Report | Non
 class Host:
     """Holds a lease in the ledger, runs Temporal's workers, and keeps the items that it has claimed.
 
-    It polls the shared task queue, for workflows and for the activities that any process may run. It also
-    polls a queue of its own, for its items' steps. An `ItemWorker` adds the queues of its agents.
+    It polls a task queue of its own, for its items' steps. If `SharedQueues` says so, it also polls for
+    workflows and for the activities that any process may run. An `ItemWorker` adds the queues of its agents.
     """
 
     def __init__(self, workflows: WorkflowClient) -> None:
@@ -64,38 +65,66 @@ class Host:
         """Resolved if an essential task ends, once the host has released its items and its lease."""
         self._renewer = LeaseRenewer(workflows.ledger, self.id, workflows.timings)
         self._notifier = NotificationSender(workflows, webhook) if (webhook := Webhook.load()) else None
+        self._batches = BatchActivities(workflows, self.id)
+        self._shared = SharedQueues(
+            workflows, self.id, self._poll_shared_queue, self._poll_notifications if webhook else None
+        )
         self._offer_handlers: dict[str, OfferHandler] = {}
         self._failure_message: str | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._workers: list[Worker] = []
+        self._workers: dict[Worker, asyncio.Task[None]] = {}
+        self._supervised: set[asyncio.Task[None]] = set()
+        """The tasks that must not end."""
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
+    async def start(self, *, is_worker: bool = False) -> None:
         await self._renewer.start()
-        self._poll_shared_queue()
+        try:
+            await self._shared.start(is_worker=is_worker)
+        except BaseException:
+            await self.stop()
+            raise
         self.poll(
             messages.host_queue(self.workflows.task_queue, self.id),
-            activities=[self.activities.run_step, self.activities.poll_item],
+            activities=[self.activities.run_step, self.activities.poll_item, self._batches.advance_batches],
             max_concurrent_activities=1_000_000,
             activity_task_poller_behavior=_MANY_POLLERS,
         )
         self._tasks.append(self.supervise(self._renewer.keep_renewing(), "the renewal of its lease"))
         self._tasks.append(self.supervise(self.items.watch(), "the watch over its items"))
-        if (notifier := self._notifier) is not None:
-            self._poll_workflows(notifier.task_queue, [NotificationWorkflow], [notifier.send_notification])
-            self._tasks.append(self.supervise(notifier.keep_starting(), "the sending of notifications"))
+        self._tasks.append(self.supervise(self._shared.keep_adjusting(), "the watch for workers"))
 
-    def _poll_shared_queue(self) -> None:
+    async def become_worker(self) -> None:
+        if not self._shared.is_worker:
+            await self._shared.start(is_worker=True)
+
+    def _poll_notifications(self) -> Stop:
+        notifier = self._notifier
+        assert notifier is not None
+        stop = self._poll_workflows(notifier.task_queue, [NotificationWorkflow], [notifier.send_notification])
+        self._tasks.append(
+            starting := self.supervise(notifier.keep_starting(), "the sending of notifications")
+        )
+
+        async def stop_both() -> None:
+            self._tasks.remove(starting)
+            self._supervised.discard(starting)
+            starting.cancel()
+            await stop()
+
+        return stop_both
+
+    def _poll_shared_queue(self) -> Stop:
         items, runs = self.activities, RunActivities(self.workflows)
         callbacks = CallbackSender(self.workflows.ledger)
-        self._poll_workflows(
+        return self._poll_workflows(
             self.workflows.task_queue,
             [ItemWorkflow, RunWorkflow, ScheduleWorkflow, BatchWorkflow],
             [
                 *(items.sync_with_ledger, items.park_item, items.follow_up, self.offer_item),
                 *(runs.feed_run, runs.resume_run, runs.cancel_run, runs.submit_scheduled_item),
                 callbacks.send_callback,
-                BatchActivities(self.workflows, self.id).advance_batches,
+                self._batches.advance_batches,
             ],
             max_concurrent_activities=10_000,
             max_cached_workflows=_CACHED_WORKFLOWS,
@@ -105,9 +134,9 @@ class Host:
 
     def _poll_workflows(
         self, task_queue: str, workflows: list[type], activities: list[Any], **options: Any
-    ) -> None:
+    ) -> Stop:
         breakpoint_hook = sys.breakpointhook
-        self.poll(
+        worker = self.poll(
             task_queue,
             workflows=workflows,
             activities=activities,
@@ -118,9 +147,17 @@ class Host:
             debug_mode=True,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            patch_activation_callback=self._shared.may_patch,
             **options,
         )
         sys.breakpointhook = breakpoint_hook  # Debug mode replaces it, which would affect users' code.
+
+        async def stop() -> None:
+            self._supervised.discard(self._workers[worker])
+            await worker.shutdown()
+            del self._workers[worker]
+
+        return stop
 
     def poll(self, task_queue: str, **options: Any) -> Worker:
         """Start a supervised Temporal worker. `options` are passed to `Worker`."""
@@ -129,17 +166,18 @@ class Host:
         async def fail(error: BaseException) -> None:  # `run` raises only after a shutdown, which can hang.
             self._fail(name, error)
 
+        own = self.workflows.worker_extensions
         worker = Worker(
             self.workflows.temporal,
             task_queue=task_queue,
-            interceptors=[FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
+            interceptors=[*own.interceptors, FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
+            plugins=own.plugins,
             build_id="papayya",  # The default is a hash of every loaded module, which is slow.
             max_heartbeat_throttle_interval=timedelta(seconds=self.workflows.timings.heartbeat_seconds / 4),
             on_fatal_error=fail,
             **options,
         )
-        self._workers.append(worker)
-        self.supervise(worker.run(), name)
+        self._workers[worker] = self.supervise(worker.run(), name)
         return worker
 
     async def serve_agents(self, names: Collection[str], slots: int, on_offer: OfferHandler) -> None:
@@ -173,7 +211,7 @@ class Host:
 
     async def _stop(self) -> None:
         await self.hand_over(Ending(status=AttemptStatus.RELEASED), now=True)
-        if self._notifier is not None:
+        if self._notifier is not None and self._shared.sends_notifications:
             await self._notifier.finish()
         self._stop_tasks()
         retired = self.workflows.ledger.write(hosts.retire, self.id)
@@ -189,10 +227,10 @@ class Host:
 
         def ended(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
-            if error is not None or self.items.leaving is None:
+            if error is not None or (self.items.leaving is None and task in self._supervised):
                 self._fail(name, error)
 
-        task = spawn(work)
+        self._supervised.add(task := spawn(work))
         task.add_done_callback(ended)
         return task
 

@@ -14,7 +14,7 @@ from papayya._redaction.credentials import shorten
 from papayya._statuses import ItemStatus, Outcome
 from papayya._util.introspection import is_async
 from papayya._util.log import logger
-from papayya._util.threads import BackgroundLoop, in_thread, result_of, spawn
+from papayya._util.threads import BackgroundLoop, in_thread, program_context, result_of, spawn
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.activities.expected_errors import expected_error
 from papayya.durable import active_context
@@ -103,7 +103,8 @@ class ItemWorker:
         slots.occupy()
         claimed.attempt.lend_slot = slots.lent
         claimed.attempt.released.add_done_callback(lambda _: _log_ending(claimed))
-        spawn(self._start_when_allowed(agent, claimed))
+        # The body gets what the program's interceptors have put in the context, such as the current span.
+        program_context().run(spawn, self._start_when_allowed(agent, claimed))
         return None
 
     async def _start_when_allowed(self, agent: AgentSpec, backend: TemporalBackend) -> None:
@@ -124,7 +125,7 @@ class ItemWorker:
             return agent.body(item, *agent.arguments(attempt.checkpoint.input_snapshot, call_style))()
 
         def run_on_loop(work: Coroutine[Any, Any, Any]) -> None:
-            task = self._bodies.submit(work)
+            task = program_context().run(self._bodies.submit, work, with_context=True)
             # Once the item is released, the body can do nothing more, whatever it is awaiting.
             attempt.released.add_done_callback(
                 lambda ended: ended.result().status == ItemStatus.COMPLETED or task.cancel()

@@ -5,10 +5,14 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from temporalio.client import Client
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from papayya import _runtime
+from papayya._runtime import TemporalSetup
+from papayya._settings import Settings
 from papayya._util.options import Count, check_value
 from papayya._util.threads import result_of
 from papayya.durable._steps.waiter import Waiter
@@ -17,14 +21,15 @@ from papayya.errors import SetupError, UserError
 from papayya.worker.connections import Connections
 from papayya.worker.host import Host
 from papayya.worker.item_worker import DEFAULT_CONCURRENCY, ItemWorker
+from papayya.worker.temporal_connection import PLUGIN_NAME
 
 
 class WorkerPlugin(SimplePlugin):
     """Runs papayya's agents inside a Temporal worker of your own, for as long as that worker runs.
 
-    papayya connects with its own settings, and polls its own task queue. So your worker's converter,
-    interceptors and limits do not apply to items. If papayya's part fails, it releases its items and shuts
-    your worker down, whose `run` then raises a `PapayyaError`.
+    papayya uses your worker's connection, namespace, data converter and interceptors, and polls its own task
+    queue with its own limits. If papayya's part fails, it releases its items and shuts your worker down,
+    whose `run` then raises a `PapayyaError`.
 
     Args:
         agents: The `Agent` classes and `@agent` functions to run.
@@ -42,32 +47,35 @@ class WorkerPlugin(SimplePlugin):
     """
 
     def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
-        super().__init__("papayya", workflow_runner=_passing_through)
+        super().__init__(PLUGIN_NAME, workflow_runner=_passing_through)
         check_value("concurrency", concurrency, Count)
         self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        """Check that your worker uses papayya's server and namespace, and another task queue.
+        """Have the rest of this process use your worker's client too, unless papayya already has one.
 
-        Temporal calls this. It raises `SetupError` if a check fails.
+        Temporal calls this. It raises `SetupError` if your worker has papayya's task queue, or if papayya
+        already uses another server or namespace.
         """
-        connections, client = Connections.current(), config["client"]
+        connections, client, runtime = Connections.current(), config["client"], _runtime.current()
         target = client.service_client.config.target_host
         if config["task_queue"] == connections.settings.task_queue:
             raise SetupError(
                 f"The task queue {config['task_queue']!r} is papayya's. "
                 "Give your worker another, or set PAPAYYA_TASK_QUEUE."
             )
+        if not runtime.is_connected and runtime.temporal.client is None:
+            runtime.temporal = dataclasses.replace(runtime.temporal, client=client)
+        remedy = "Call papayya.configure(client=...) with your worker's client before papayya is first used."
         if connections.embedded and target.replace("localhost", "127.0.0.1") != connections.address:
-            raise SetupError(f"papayya would start a server of its own. Set TEMPORAL_ADDRESS={target}.")
+            raise SetupError(f"papayya already uses a server of its own. {remedy}")
         if client.namespace != connections.namespace:
-            remedy = f"Set TEMPORAL_NAMESPACE={client.namespace}."
-            raise SetupError(f"papayya would use another namespace. {remedy}")
+            raise SetupError(f"papayya already uses the namespace {connections.namespace!r}. {remedy}")
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """Run the agents beside your worker, and hand their items over when it stops. Temporal calls this."""
-        connections, waiter = Connections.current(), Waiter(is_async=True)
+        connections, waiter = Connections(Settings.load(), _inherited(worker)), Waiter(is_async=True)
         # The plugin has a host of its own, so that direct calls still work after this one has stopped.
         host = Host(await connections.call(connections.workflows(), waiter))
         item_worker = ItemWorker(host, connections.background, self._agents, self._concurrency)
@@ -76,7 +84,7 @@ class WorkerPlugin(SimplePlugin):
             await result_of(host.failure)
             await worker.shutdown()
 
-        await connections.call(host.start(), waiter)
+        await connections.call(host.start(is_worker=True), waiter)
         try:
             await connections.call(item_worker.start(), waiter)
             watch = asyncio.create_task(shut_down_on_failure())
@@ -88,6 +96,19 @@ class WorkerPlugin(SimplePlugin):
         finally:
             await connections.call(host.stop(), waiter)
         host.raise_if_failed()
+
+
+def _inherited(worker: Worker) -> TemporalSetup:
+    """The worker's client and interceptors, with what `configure` adds. Its plugins have already acted."""
+    configured, theirs = _runtime.current().temporal, worker.config(active_config=True)
+    applied = (*worker.client.config()["plugins"], *theirs.get("plugins", ()))
+    client: Any = worker.client.config(active_config=True) | {"plugins": []}
+    return dataclasses.replace(
+        configured,
+        client=Client(**client),
+        interceptors=(*theirs.get("interceptors", ()), *configured.interceptors),
+        plugins=tuple(each for each in configured.plugins if each not in applied),
+    )
 
 
 def _spec(agent: object) -> AgentSpec:

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.common import MetricMeter
-from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya import _runtime
-from papayya._control.workflow_client import RPC_TIMEOUT, ignoring_status
+from papayya._control.workflow_client import RPC_TIMEOUT, WorkerExtensions, ignoring_status
 from papayya._redaction import credentials
+from papayya._runtime import TemporalSetup
 from papayya._settings import Settings
 from papayya._util.log import logger
 from papayya.errors import SetupError
@@ -29,6 +31,9 @@ from papayya.workflows.messages import SEARCH_ATTRIBUTES
 if TYPE_CHECKING:
     from temporalio.client import Client
 
+
+PLUGIN_NAME = "papayya"
+"""The name of `WorkerPlugin`, which papayya's own workers must not inherit from a client."""
 
 _CONNECT_SECONDS = 8
 _EMBEDDED_SECONDS = 30
@@ -73,11 +78,9 @@ def refuse_if_forked() -> None:
 @functools.cache
 def _temporal_runtime() -> tuple[int, Runtime]:
     """The id of the process that created Temporal's runtime, and the runtime."""
-    # The core warns of every activity that outlives its workflow run, which is routine here.
-    quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     address = _runtime.current().metrics_address
     metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
-    telemetry = TelemetryConfig(logging=quiet, metrics=metrics)
+    telemetry = TelemetryConfig(metrics=metrics)
     try:
         return os.getpid(), Runtime(telemetry=telemetry, worker_heartbeat_interval=None)
     except (ValueError, RuntimeError) as error:
@@ -86,36 +89,93 @@ def _temporal_runtime() -> tuple[int, Runtime]:
         ) from None
 
 
-def meter() -> MetricMeter:
-    return _temporal_runtime()[1].metric_meter
+def meter(setup: TemporalSetup) -> MetricMeter:
+    """papayya's counters go where a ready client's metrics go, unless a command has an address for them."""
+    own = _temporal_runtime()[1]
+    if setup.client is None or _runtime.current().metrics_address:
+        return own.metric_meter
+    return (setup.client.service_client.config.runtime or Runtime.default()).metric_meter
 
 
-async def connect(options: dict[str, Any], *, embedded: bool) -> Client:
-    """Connect, and check that the namespace exists. The embedded server gets time to finish starting."""
-    # These are slow to import, and a command that only reads the ledger never needs them.
-    from temporalio.client import Client
+async def connect(
+    options: dict[str, Any], setup: TemporalSetup, *, embedded: bool
+) -> tuple[Client, WorkerExtensions]:
+    """Connect, and check that the namespace exists. The embedded server gets time to finish starting.
 
-    from papayya.workflows.data_converter import DATA_CONVERTER
-
+    Without `options`, the connection is that of the ready client in `setup`.
+    """
     deadline = time.monotonic() + (_EMBEDDED_SECONDS if embedded else 0)
-    address, runtime = options["target_host"], _temporal_runtime()[1]
+    address, namespace = destination(options, setup)
     while True:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                client = await Client.connect(**options, data_converter=DATA_CONVERTER, runtime=runtime)
-                request = DescribeNamespaceRequest(namespace=client.namespace)
-                await client.workflow_service.describe_namespace(request)
-            return client
+                client = await _connected(options, setup)
+                await client.workflow_service.describe_namespace(
+                    DescribeNamespaceRequest(namespace=namespace)
+                )
+            break
         except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
             if time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
             elif isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND:
                 raise SetupError(
-                    f"Temporal at {address} has no namespace {options.get('namespace', 'default')!r}. "
+                    f"Temporal at {address} has no namespace {namespace!r}. "
                     "Create it, or correct TEMPORAL_NAMESPACE."
                 ) from None
             else:
                 raise unreachable(address, error) from None
+    return _extended(client, setup)
+
+
+def destination(options: dict[str, Any], setup: TemporalSetup) -> tuple[str, str]:
+    """The server's address, and the namespace."""
+    if options:
+        return str(options["target_host"]), str(options.get("namespace", "default"))
+    return setup.client.service_client.config.target_host, setup.client.namespace
+
+
+async def _connected(options: dict[str, Any], setup: TemporalSetup) -> Client:
+    """A connected client, to which the plugins in `setup` have been applied."""
+    # It is slow to import, and a command that only reads the ledger never needs it.
+    from temporalio import client
+
+    ready = setup.client.config() if setup.client else {}
+    parts: dict[str, Any] = {
+        "interceptors": _of(client.Interceptor, ready.get("interceptors", ()), setup.interceptors),
+        "plugins": _of(client.Plugin, ready.get("plugins", ()), setup.plugins),
+    }
+    if converter := setup.data_converter or ready.get("data_converter"):
+        parts["data_converter"] = converter
+    if not options:
+        return client.Client(**{**ready, **parts})
+    return await client.Client.connect(**options, **parts, runtime=_temporal_runtime()[1])
+
+
+def _extended(connected: Client, setup: TemporalSetup) -> tuple[Client, WorkerExtensions]:
+    """Adapt the client's converter, which a plugin may have replaced, and find what its workers need."""
+    from temporalio.client import Client
+
+    from papayya.workflows.data_converter import adapted
+
+    config, plugins = connected.config(active_config=True), connected.config()["plugins"]
+    config["data_converter"], config["plugins"] = adapted(config["data_converter"]), []
+    # A caller asks whether a closed workflow has applied a report, which this condition would refuse.
+    config["default_workflow_query_reject_condition"] = None
+    if not (plugins or setup.plugins or setup.interceptors):
+        return Client(**config), WorkerExtensions()
+    from temporalio import worker
+
+    # A worker takes its client's interceptors by itself.
+    interceptors = [
+        each for each in _of(worker.Interceptor, setup.interceptors) if each not in config["interceptors"]
+    ]
+    others = [each for each in _of(worker.Plugin, plugins, setup.plugins) if each.name() != PLUGIN_NAME]
+    return Client(**config), WorkerExtensions(interceptors, others)
+
+
+def _of(kind: type[Any], *groups: Iterable[object]) -> list[Any]:
+    """The members of these groups that are of this kind, each once."""
+    return list({id(each): each for group in groups for each in group if isinstance(each, kind)}.values())
 
 
 def unreachable(address: str, error: Exception) -> SetupError:

@@ -53,7 +53,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from papayya._statuses import ItemStatus
-from papayya.workflows import messages, signals, web_ui
+from papayya.workflows import messages, patches, signals, web_ui
 from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
 from papayya.workflows.fence_interceptor import ItemNotRunning
@@ -166,9 +166,9 @@ class ItemWorkflow:
         state = self.state
         # An old report either came late, or shows that the ledger was restored from a backup.
         # `sync_with_ledger` finds out which.
-        # "settle-old-reports" is a Temporal patch id. Histories from before this check replay without it.
+        # Histories from before this check replay without it.
         is_old = report.snapshot is not None and state.snapshot.is_ahead_of(report.snapshot)
-        if is_old and not state.finished and workflow.patched("settle-old-reports"):
+        if is_old and not state.finished and workflow.patched(patches.SETTLE_OLD_REPORTS):
             state.needs_ledger_check = True
         activities_are_obsolete = state.apply_report(report)
         if activities_are_obsolete:

@@ -343,6 +343,8 @@ class BatchProgress(Message):
     """How long to wait before the next round. With `None`, the workflow ends."""
     reason: str | None = None
     is_troubled: bool = False
+    caller: str | None = None
+    """The task queue of the run's caller, if it has one. That process may be the only one with the key."""
 
 
 class ScheduleInput(Message):

@@ -22,7 +22,7 @@ def test_the_public_names():
         RunResult WorkloadPaused active_item active_run_id agent classify_provider_error durable
         idempotency_key llm map_frame mark_degraded mark_outcome papayya set_price sleep step wait_for
         ApprovalRejected set_rate_limit
-        CheckVerdict llm_judge schedule trigger WorkerPlugin
+        CheckVerdict llm_judge schedule trigger WorkerPlugin configure
         Agent AgentUpdatedStreamEvent Hooks Interruption LoggingHooks MCPServer Phase RawResponsesStreamEvent
         Run RunContext RunItemStreamEvent RunState RunStream StreamEvent approval content guardrail tool
         ConversationItem Model ModelRequest ModelResponse ModelSettings OpenAICompatibleModel StreamDelta

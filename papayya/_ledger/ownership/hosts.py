@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -60,8 +61,8 @@ def is_alive(db: sa.Connection, host_id: str) -> bool:
     return bool(_living(db, hosts.c.id == host_id))
 
 
-def alive(db: sa.Connection) -> list[str]:
-    return list(_living(db))
+def alive(db: sa.Connection, among: sa.Select[Any] | None = None) -> list[str]:
+    return list(_living(db) if among is None else _living(db, hosts.c.id.in_(among)))
 
 
 def served_queues(db: sa.Connection) -> dict[str, int]:

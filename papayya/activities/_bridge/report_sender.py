@@ -22,7 +22,7 @@ from papayya._control.workflow_client import WorkflowClient, stopped_from_outsid
 from papayya._ledger.rows import item_rows
 from papayya._statuses import FINISHED, ItemStatus
 from papayya._util.log import logger
-from papayya._util.threads import resolve, spawn
+from papayya._util.threads import program_context, resolve, spawn
 from papayya.activities._bridge.report_buffer import ReportBuffer
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import AttemptStatus, Ending
@@ -50,6 +50,8 @@ class ReportSender:
     def __init__(self, workflows: WorkflowClient, attempt: ItemAttempt, row: item_rows.ItemRow) -> None:
         self._workflows, self._attempt, self._loop = workflows, attempt, asyncio.get_running_loop()
         self._epoch = row.epoch
+        self._context = program_context()
+        """The context of whoever claimed the item, for the interceptors that see its workflow start."""
         self._row = self._committed_row = row
         self._buffer = ReportBuffer(workflows.snapshot(row, attempt.policy))
         self.closing = False
@@ -236,7 +238,7 @@ class ReportSender:
         return self._must_send or (has_no_carrier and (self._needs_start or self._buffer.is_urgent))
 
     def _start_sending(self) -> None:
-        self._sender = spawn(self._send_until_done()) if self._needs_sending() else None
+        self._sender = self._context.run(spawn, self._send_until_done()) if self._needs_sending() else None
 
     async def _send_until_done(self) -> None:
         try:

@@ -29,7 +29,7 @@ def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_forma
         signal.signal(number, stop)
 
     connections = Connections.current()
-    host = connections.run(connections.host())
+    host = connections.run(connections.host(is_worker=True))
     item_worker = ItemWorker(host, connections.background, agents, concurrency)
     connections.run(item_worker.start())
     gc.freeze()  # Everything imported lives until exit, so full collections need not walk it.
