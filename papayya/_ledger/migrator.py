@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from papayya._ledger.tables import identity
 from papayya.errors import SetupError
 
-HEAD = "0011"
+HEAD = "0012"
 """The newest revision in `migrations/versions`, repeated here so that opening need not load Alembic."""
 
 VERSION_TABLE = "papayya_version"
