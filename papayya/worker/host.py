@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import secrets
 import socket
@@ -46,6 +47,8 @@ _CACHED_WORKFLOWS = 1000
 _MANY_POLLERS = PollerBehaviorSimpleMaximum(32)
 """A task that finds no poll waiting is written to the server's database and read back, which is slow."""
 
+_host_numbers = itertools.count(1)
+
 OfferHandler = Callable[[messages.AttemptInput], Awaitable[messages.Report | None]]
 
 
@@ -59,6 +62,9 @@ class Host:
     def __init__(self, workflows: WorkflowClient) -> None:
         self.workflows = workflows
         self.id = f"{os.getpid()}@{socket.gethostname()}-{secrets.token_hex(3)}"
+        # The default is a hash of every loaded module, which is slow. The SDK lets two workers of one client
+        # poll the same task queue only under different ids.
+        self._build_id = f"papayya-{next(_host_numbers)}"
         self.items = ClaimedItems(workflows, self.id)
         self.activities = ItemActivities(workflows, self.id, self.items.backends)
         self.failure: Future[None] = Future()
@@ -172,7 +178,7 @@ class Host:
             task_queue=task_queue,
             interceptors=[*own.interceptors, FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
             plugins=own.plugins,
-            build_id="papayya",  # The default is a hash of every loaded module, which is slow.
+            build_id=self._build_id,
             max_heartbeat_throttle_interval=timedelta(seconds=self.workflows.timings.heartbeat_seconds / 4),
             on_fatal_error=fail,
             **options,

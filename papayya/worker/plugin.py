@@ -1,6 +1,7 @@
 """Adds papayya's worker to a Temporal worker of your own."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -76,25 +77,26 @@ class WorkerPlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """Run the agents beside your worker, and hand their items over when it stops. Temporal calls this."""
         connections, waiter = Connections(Settings.load(), _inherited(worker)), Waiter(is_async=True)
-        # The plugin has a host of its own, so that direct calls still work after this one has stopped.
-        host = Host(await connections.call(connections.workflows(), waiter))
-        item_worker = ItemWorker(host, connections.background, self._agents, self._concurrency)
-
-        async def shut_down_on_failure() -> None:
-            await result_of(host.failure)
-            await worker.shutdown()
-
-        await connections.call(host.start(is_worker=True), waiter)
-        try:
-            await connections.call(item_worker.start(), waiter)
-            watch = asyncio.create_task(shut_down_on_failure())
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                await super().run_worker(worker, next)
-            finally:
-                watch.cancel()
-                await connections.call(item_worker.stop(), waiter)
-        finally:
-            await connections.call(host.stop(), waiter)
+                # The plugin has a host of its own, so that direct calls still work after it has stopped.
+                host = Host(await connections.call(connections.workflows(), waiter))
+                item_worker = ItemWorker(host, connections.background, self._agents, self._concurrency)
+                await connections.call(host.start(is_worker=True), waiter)
+                stack.push_async_callback(lambda: connections.call(host.stop(), waiter))
+                await connections.call(item_worker.start(), waiter)
+                stack.push_async_callback(lambda: connections.call(item_worker.stop(), waiter))
+            except Exception:
+                # The `shutdown` of a worker that has never run would wait for ever, and hide the error.
+                await asyncio.gather(worker.shutdown(), next(worker), return_exceptions=True)
+                raise
+
+            async def shut_down_on_failure() -> None:
+                await result_of(host.failure)
+                await worker.shutdown()
+
+            stack.callback(asyncio.create_task(shut_down_on_failure()).cancel)
+            await super().run_worker(worker, next)
         host.raise_if_failed()
 
 

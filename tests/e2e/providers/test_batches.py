@@ -214,3 +214,11 @@ def test_a_batch_that_another_key_cannot_see_is_not_sent_again(project, billing)
     project.start(*command).finish()
 
     assert_paid_once_at_half(project, billing, rows)
+
+
+def test_a_command_sends_its_own_batches_beside_workers_that_lack_its_key(project, billing):
+    project.write("@agent\ndef other(text: str): ...")
+    project.worker()
+    project.write(APPS["openai"])
+    project.cli(*write_rows(project, *(rows := texts(2))), "--batch")
+    assert_paid_once_at_half(project, billing, rows)

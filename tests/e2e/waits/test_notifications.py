@@ -96,6 +96,18 @@ def test_a_command_sends_its_notifications_before_it_exits(project, billing, web
     assert webhook.received[1]["text"].startswith("A run of 2 items of child has ended: 2 completed.")
 
 
+def test_a_caller_leaves_notifications_to_the_workers(project, billing, webhook):
+    project.write(APP)
+    project.worker(**webhook.env)
+    (project.folder / "rows.csv").write_text("text\nfine\n")
+    elsewhere = {**webhook.env, "PAPAYYA_WEBHOOK_URL": f"http://127.0.0.1:{billing.server_port}/own"}
+    caller = project.cli("run", "app.py:child", "--file", "rows.csv", **elsewhere)
+
+    assert webhook.next(1)["type"] == "run.ended"
+    [id] = webhook.tried
+    assert f"{caller.pid}@" not in project.history(id)
+
+
 def test_a_webhook_without_a_secret_is_refused_at_the_start(project, billing, webhook):
     project.write(APP)
     url = webhook.env["PAPAYYA_WEBHOOK_URL"]

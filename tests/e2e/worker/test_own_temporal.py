@@ -4,6 +4,7 @@ import asyncio
 import json
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 from servers import free_port
@@ -47,8 +48,81 @@ def test_a_teams_worker_hosts_items_and_calls_them_as_children(project):
     assert "got 40\n" in printed and "ZeroDivisionError" in printed
     assert sorted(item["status"] for item in project.client.items.list()) == ["completed", "failed"]
     assert "Give your worker another" in project.python("app.py", project.temporal.address, "", expect=1)
-    elsewhere = project.python("app.py", project.temporal.address, "team-", expect=1, TEMPORAL_NAMESPACE="x")
-    assert "Set TEMPORAL_NAMESPACE=default" in elsewhere
+    no_ledger = {"expect": 1, "PAPAYYA_DATABASE_URL": "mysql://db"}
+    assert "not a SQLite or Postgres" in project.python(
+        "app.py", project.temporal.address, "team-", **no_ledger
+    )
+
+
+TRACED = """
+    import dataclasses, json
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from temporalio import activity, worker, workflow
+    from temporalio.client import Client
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+    from temporalio.contrib.pydantic import pydantic_data_converter
+    from temporalio.plugin import SimplePlugin
+
+    def trace_id():
+        return str(trace.get_current_span().get_span_context().trace_id)
+
+    @agent
+    def in_thread(text: str):
+        return step(trace_id)()
+
+    @agent
+    async def on_loop(text: str):
+        assert not activity.in_activity()
+        return trace_id()
+
+    @workflow.defn(sandboxed=False)
+    class Order:
+        @workflow.run
+        async def run(self, queue: str) -> list[str]:
+            names = ("in_thread", "on_loop")
+            return [await workflow.execute_child_workflow(name, "text", task_queue=queue) for name in names]
+
+    class Audit(worker.Interceptor):
+        def intercept_activity(self, next):
+            did(activity.info().activity_type)
+            return next
+
+    async def main(way):
+        from codec import Encryption
+
+        trace.set_tracer_provider(TracerProvider())
+        converter = dataclasses.replace(pydantic_data_converter, payload_codec=Encryption(bytes(32)))
+        standard = SimplePlugin("standard", data_converter=converter, interceptors=[TracingInterceptor()])
+        client = await Client.connect(os.environ.pop("TEMPORAL_ADDRESS"), plugins=[standard])
+        queue = os.environ["PAPAYYA_TASK_QUEUE"]
+        if way == "configure":
+            papayya.configure(client=client, interceptors=[Audit()], database_url="sqlite:///own.db")
+            await asyncio.to_thread(in_thread, "text")
+        plugins = [papayya.WorkerPlugin([in_thread, on_loop])]
+        audit = {"interceptors": [Audit()]} if way == "inherit" else {}
+        async with worker.Worker(client, task_queue=ID, workflows=[Order], plugins=plugins, **audit):
+            with trace.get_tracer("team").start_as_current_span("order"):
+                found = await client.execute_workflow(Order.run, queue, id=ID, task_queue=ID)
+                submitted = await papayya.Papayya().aio.items.create("on_loop", "text")
+                found.append(await client.get_workflow_handle(submitted["id"]).result())
+                found.append(await asyncio.to_thread(in_thread, "direct"))
+                print(json.dumps([trace_id(), *found]))
+
+    asyncio.run(main(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("way", ["inherit", "configure"])
+def test_items_use_the_teams_client_and_interceptors_and_join_its_traces(project, way):
+    source = (Path(__file__).parents[3] / "examples/typescript/encryption.py").read_text()
+    (project.folder / "codec.py").write_text(source.partition("converter = ")[0])
+    project.write(TRACED)
+    parent, *inside = json.loads(project.python("app.py", way))
+    assert parent != "0" and inside == [parent] * 4
+    assert "trace_id" in project.effects
+    assert not (project.folder / ".papayya/temporal").exists()
+    assert (project.folder / "own.db").exists() == (way == "configure")
 
 
 @pytest.fixture
