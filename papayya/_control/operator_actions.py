@@ -96,7 +96,7 @@ async def send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisi
 
 
 async def wake_run(workflows: WorkflowClient, id: str, *, with_batches: bool = True) -> None:
-    """Tell a run about a change that is already in the ledger. If that fails, the run's timer finds it."""
+    """Tell a run about a change that is already in the ledger. If that fails, a worker's sweep finds it."""
     with contextlib.suppress(RPCError, LedgerUnavailable):
         await workflows.wake_run(id, with_batches=with_batches)
 

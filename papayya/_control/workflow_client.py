@@ -39,7 +39,7 @@ from papayya.workflows.messages import (
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio import worker
-    from temporalio.client import Client, WorkflowExecutionDescription
+    from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription
 
 
 IN_THE_LEDGER = "(in the ledger)"
@@ -182,7 +182,7 @@ class WorkflowClient:
         }
 
     async def wake_run(self, id: str, *, with_batches: bool = True) -> None:
-        """Have a submitted run look at its items now, rather than when its timer fires. Its batches too."""
+        """Have a submitted run look at its items now. Its batches too."""
         run = await self.ledger.read(run_rows.get, id)
         if run is not None and run.task_queue and not run.delivered:
             await self.signal(id, messages.WAKE, None)
@@ -237,7 +237,7 @@ class WorkflowClient:
         """Whether the workflow with this item's id belongs to another agent or another ledger."""
         if (workflow := await self.describe(row.id)) is None:
             return False
-        owner = await workflow.memo_value("Ledger", self.ledger.id)
+        owner = await ledger_of(workflow) or self.ledger.id
         return (workflow.workflow_type, owner) != (row.agent, self.ledger.id)
 
     async def wait_for_status(self, id: str, is_wanted: Callable[[ItemQueryResult], bool]) -> None:
@@ -269,6 +269,15 @@ def totals_of(row: ItemRow) -> messages.Totals:
 def stopped_from_outside(workflow: WorkflowExecutionDescription | None) -> str | None:
     """The reason to cancel an item or a run, if its workflow was closed in a way that the ledger may miss."""
     return _STOPPED_FROM_OUTSIDE.get(workflow.raw_info.status) if workflow else None
+
+
+async def ledger_of(workflow: WorkflowExecution) -> str | None:
+    """The id of the ledger that a workflow follows, or `None` if papayya did not start the workflow."""
+    try:
+        id: str | None = await workflow.memo_value("Ledger", None)
+    except Exception:  # Another team's codec made the memo, and ours may refuse it in any way.
+        return "unreadable"
+    return id
 
 
 def is_open(workflow: WorkflowExecutionDescription | None) -> bool:

@@ -24,5 +24,10 @@ codec_samples = sa.Table(
     sa.Column("payload", sa.LargeBinary, nullable=False),
 )
 
-# One row, with the oldest format whose version of papayya can use this ledger.
-readers = sa.Table("papayya_readers", metadata, sa.Column("oldest", sa.Text, primary_key=True))
+# For each format that the ledger has had, the oldest format whose version of papayya can still use it.
+readers = sa.Table(
+    "papayya_readers",
+    metadata,
+    sa.Column("format", sa.Text, primary_key=True),
+    sa.Column("oldest", sa.Text, nullable=False),
+)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import os
 import secrets
 import socket
@@ -47,8 +46,6 @@ _CACHED_WORKFLOWS = 1000
 _MANY_POLLERS = PollerBehaviorSimpleMaximum(32)
 """A task that finds no poll waiting is written to the server's database and read back, which is slow."""
 
-_host_numbers = itertools.count(1)
-
 OfferHandler = Callable[[messages.AttemptInput], Awaitable[messages.Report | None]]
 
 
@@ -62,9 +59,6 @@ class Host:
     def __init__(self, workflows: WorkflowClient) -> None:
         self.workflows = workflows
         self.id = f"{os.getpid()}@{socket.gethostname()}-{secrets.token_hex(3)}"
-        # The default is a hash of every loaded module, which is slow. The SDK lets two workers of one client
-        # poll the same task queue only under different ids.
-        self._build_id = f"papayya-{next(_host_numbers)}"
         self.items = ClaimedItems(workflows, self.id)
         self.activities = ItemActivities(workflows, self.id, self.items.backends)
         self.failure: Future[None] = Future()
@@ -178,7 +172,7 @@ class Host:
             task_queue=task_queue,
             interceptors=[*own.interceptors, FenceInterceptor(), MenuInterceptor(), OutageInterceptor()],
             plugins=own.plugins,
-            build_id=self._build_id,
+            build_id="papayya",  # The default is a hash of every loaded module, which is slow.
             max_heartbeat_throttle_interval=timedelta(seconds=self.workflows.timings.heartbeat_seconds / 4),
             on_fatal_error=fail,
             **options,
@@ -222,6 +216,7 @@ class Host:
         self._stop_tasks()
         retired = self.workflows.ledger.write(hosts.retire, self.id)
         await asyncio.gather(retired, *(each.shutdown() for each in self._workers), return_exceptions=True)
+        self._shared.leave()
 
     def _stop_tasks(self) -> None:
         for task in self._tasks:

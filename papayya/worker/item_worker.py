@@ -62,7 +62,7 @@ class ItemWorker:
             queue = messages.agent_queue(workflows.task_queue, name)
             options = {"tuner": slots.tuner(), "activity_task_poller_behavior": polls}
             self._pollers.append(host.poll(queue, activities=[self.claim_item], **options))
-        sweep = sweep_forever(workflows)
+        sweep = sweep_forever(workflows, self._host.id)
         self._tasks.append(host.supervise(sweep, "the check of open items against Temporal"))
 
     async def stop(self) -> None:

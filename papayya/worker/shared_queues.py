@@ -26,6 +26,10 @@ Stop = Callable[[], Coroutine[Any, Any, None]]
 Start = Callable[[], Stop]
 """Starts polling a task queue, and returns the function that stops it."""
 
+_pollers: dict[tuple[object, ...], "SharedQueues"] = {}
+"""Who polls each task queue through each connection. Temporal's SDK allows only one poller for the pair, and
+a `WorkerPlugin` shares its connection with the process's direct calls."""
+
 
 class SharedQueues:
     """`notifications` is `None` in a process that has no webhook."""
@@ -94,7 +98,15 @@ class SharedQueues:
                 await self._set(self._notifications, not any(each.has_webhook for each in workers))
 
     async def _set(self, start: Start, is_wanted: bool) -> None:
-        if is_wanted and start not in self._polling:
+        key = (self._workflows.temporal.service_client, self._member.task_queue, start is self._items)
+        if is_wanted and start not in self._polling and _pollers.setdefault(key, self) is self:
             self._polling[start] = start()
         elif not is_wanted and start in self._polling:
             await self._polling.pop(start)()
+            _pollers.pop(key, None)
+
+    def leave(self) -> None:
+        """Let the other hosts of this process poll. Call it once this host's workers have shut down."""
+        for key, poller in list(_pollers.items()):
+            if poller is self:
+                del _pollers[key]

@@ -22,7 +22,8 @@ from papayya.workflows.item_state import SIGNALS_KEPT
 from papayya.workflows.messages import RunProgress, RunQueryResult, RunWorkflowInput
 
 _CONTINUE_AT_EVENTS = 2000
-_MAX_IDLE_SECONDS = 30
+_SETTLING_SECONDS = 8
+_IDLE_SECONDS = 24 * 3600
 _RETRY_FOREVER = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=5))
 
 
@@ -52,7 +53,11 @@ class RunWorkflow:
         return self.status()
 
     async def _feed_until_finished(self) -> None:
-        """Feed the run. While nothing moves, wait twice as long each time, or until a signal comes."""
+        """Feed the run. Once nothing moves, look again a few times, and then wait for a signal.
+
+        Temporal Cloud bills each timer and activity. So it is a worker's sweep, which costs nothing, that
+        watches the ledger for an idle run, and signals when there is something to do.
+        """
         idle_seconds = 1
         while True:
             self._woken = False
@@ -60,7 +65,9 @@ class RunWorkflow:
             if self._progress.finished:
                 return
             is_moving = self._progress.busy or self._woken
-            idle_seconds = 1 if is_moving else min(idle_seconds * 2, _MAX_IDLE_SECONDS)
+            idle_seconds = 1 if is_moving else idle_seconds * 2
+            if idle_seconds > _SETTLING_SECONDS:
+                idle_seconds = _IDLE_SECONDS
             if not self._progress.busy:
                 with contextlib.suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=idle_seconds)

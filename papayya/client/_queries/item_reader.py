@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.service import RPCError
 
-from papayya._control.workflow_client import is_open
+from papayya._control.workflow_client import is_open, ledger_of
 from papayya._fences import Fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import item_rows, run_rows
@@ -65,7 +65,7 @@ async def _started_outside(connections: Connections, id: str) -> ItemRow | None:
     with contextlib.suppress(SetupError, RPCError, UnicodeError):
         workflow = await (await connections.workflows()).describe(id)
         is_ours = workflow is not None and workflow.task_queue == connections.settings.task_queue
-        if workflow and is_ours and is_open(workflow) and await workflow.memo_value("Ledger", None) is None:
+        if workflow and is_ours and is_open(workflow) and await ledger_of(workflow) is None:
             return ItemRow(id=id, run_id=id, agent=workflow.workflow_type, status=ItemStatus.QUEUED)
     return None
 

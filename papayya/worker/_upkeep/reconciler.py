@@ -14,15 +14,16 @@ from temporalio.service import RPCError
 
 from papayya._control import child_workflows, operator_actions
 from papayya._control.workflow_client import WorkflowClient, is_open, stopped_from_outside
-from papayya._ledger.commands import decisions
+from papayya._ledger.commands import decisions, submissions
 from papayya._ledger.ledger import LedgerUnavailable
-from papayya._ledger.ownership import eviction, hosts
-from papayya._ledger.reports import waiting_work
+from papayya._ledger.ownership import eviction, fleet, hosts
+from papayya._ledger.reports import summaries, waiting_work
 from papayya._ledger.rows import approval_rows, batch_rows, item_rows, run_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
 from papayya._util.log import logger
+from papayya.workflows import messages
 
 if TYPE_CHECKING:  # It is slow to import, and a command that only reads the ledger never needs it.
     from temporalio.client import WorkflowExecutionDescription as Description
@@ -51,8 +52,11 @@ async def reconcile(workflows: WorkflowClient, row: ItemRow) -> tuple[ItemRow, D
     return row, workflow if is_open(workflow) else None
 
 
-async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow) -> None:
-    """Cancel a submitted run whose workflow was stopped, and start a workflow for a run that has none."""
+async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow, *, wakes: bool = False) -> None:
+    """Cancel a submitted run whose workflow was stopped, and start a workflow for a run that has none.
+
+    With `wakes`, also signal an idle workflow if the run has moved on since the workflow last looked.
+    """
     if run.host_id is not None and await workflows.ledger.read(hosts.is_alive, run.host_id):
         return  # A caller is hosting the run, and will start its workflow afterwards.
     workflow = await workflows.describe(run.id)
@@ -62,9 +66,23 @@ async def reconcile_run(workflows: WorkflowClient, run: run_rows.RunRow) -> None
         latest = await workflows.ledger.read(run_rows.get, run.id)
         if latest is not None and not latest.delivered:
             await workflows.start_run(latest)
+    elif wakes and workflow is not None and await _is_behind(workflows, run, workflow):
+        await workflows.wake_run(run.id, with_batches=False)
 
 
-async def sweep_forever(workflows: WorkflowClient) -> None:
+async def _is_behind(workflows: WorkflowClient, run: run_rows.RunRow, workflow: Description) -> bool:
+    raw, read = workflow.raw_description, workflows.ledger.read
+    if raw.pending_activities or raw.HasField("pending_workflow_task"):
+        return False
+    queue = messages.agent_queue(run.task_queue or "", run.agent)
+    if (await read(submissions.plan_admissions, run.id, queue)).active:
+        return True
+    summary = await read(summaries.summary, run.id)
+    shown = await workflow.memo_value("Outcome", messages.RunProgress().state)
+    return summary is not None and (run.cancelled or shown.partition(":")[0] != summary.status)
+
+
+async def sweep_forever(workflows: WorkflowClient, host_id: str) -> None:
     """In each round, send the unsent decisions, and check every open run and one page of open items.
 
     An item that is parked on a wait needs nothing until that wait ends. Such items are checked only in
@@ -77,8 +95,10 @@ async def sweep_forever(workflows: WorkflowClient) -> None:
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
+            # Looking at an idle run reads all of its items, so only one of the workers does it.
+            wakes = all(host_id <= each.host for each in await read(fleet.in_charge, queue))
             for run in await read(run_rows.with_workflows, queue):
-                await _log_errors(run.id, reconcile_run(workflows, run))
+                await _log_errors(run.id, reconcile_run(workflows, run, wakes=wakes))
                 if is_first_round:  # The run may have been waiting for this very worker.
                     await workflows.wake_run(run.id)
             for run_id in await read(batch_rows.runs_with_work, queue):

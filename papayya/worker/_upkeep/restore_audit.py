@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 
 from papayya._control import operator_actions
-from papayya._control.workflow_client import WorkflowClient
+from papayya._control.workflow_client import WorkflowClient, ledger_of
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import OPEN
 from papayya._util.clock import timestamp
@@ -33,7 +33,7 @@ async def audit(workflows: WorkflowClient) -> Audit:
     found, ledger, queue = Audit(), workflows.ledger, workflows.task_queue
     query = f"TaskQueue = {json.dumps(queue)} AND ExecutionStatus = 'Running'"
     async for workflow in workflows.temporal.list_workflows(query, limit=_WORKFLOWS_CHECKED):
-        owner = await workflow.memo_value("Ledger", None)
+        owner = await ledger_of(workflow)
         if owner not in (None, ledger.id):
             found.foreign.append(workflow.id)
         elif owner is not None:

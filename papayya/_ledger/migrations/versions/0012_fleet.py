@@ -22,5 +22,8 @@ def upgrade() -> None:
         sa.Column("task_queue", sa.Text(), primary_key=True),
         sa.Column("payload", sa.LargeBinary(), nullable=False),
     )
-    readers = op.create_table("papayya_readers", sa.Column("oldest", sa.Text(), primary_key=True))
-    op.bulk_insert(readers, [{"oldest": revision}])
+    op.create_table(
+        "papayya_readers",
+        sa.Column("format", sa.Text(), primary_key=True),
+        sa.Column("oldest", sa.Text(), nullable=False),
+    )
