@@ -1,10 +1,13 @@
 PYTHON ?= python3
+NEWEST := 3.15
 VENV := .venv
 BIN := $(VENV)/bin
 FRAMEWORKS := .venv-frameworks
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIN := $(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate
+export FRAMEWORKS_VENV := $(FRAMEWORKS)
 
-.PHONY: demo demo-batch test test-unit test-integration test-e2e soak chaos test-live lint format bench api release-files constraints
+.PHONY: demo demo-batch test test-newest test-unit test-integration test-e2e soak chaos test-live lint format bench api release-files constraints
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/refunds.py
@@ -24,6 +27,10 @@ demo-batch: $(VENV)/.base
 test: $(VENV)/.dev $(FRAMEWORKS)/.ready
 	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+# The same tests on the newest supported Python, in environments of their own.
+test-newest: build/python-$(NEWEST)/bin/python
+	$(MAKE) test PYTHON=$< VENV=build/venv-$(NEWEST) FRAMEWORKS=build/venv-frameworks-$(NEWEST)
 
 test-unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit --numprocesses 2 $(ARGS)
@@ -73,14 +80,18 @@ api: $(VENV)/.dev
 release-files: $(VENV)/.dev
 	PYTHONPATH=tests/support $(BIN)/python tests/upgrades/saving.py
 
-# Pins the newest versions that pyproject.toml allows.
-constraints:
-	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet --upgrade pip
-	build/pins/bin/python -m pip install --quiet --editable '.[all]' --group dev --group live
-	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
-	build/pins/bin/uv pip compile --quiet --upgrade --no-header --no-annotate pyproject.toml --group frameworks \
-		--output-file tests/e2e/frameworks/constraints.txt
+# Pins the newest versions that pyproject.toml allows, for each supported Python.
+constraints: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(PIN) pyproject.toml --extra all --group dev --group live --output-file constraints.txt
+	$(PIN) pyproject.toml --group frameworks --output-file tests/e2e/frameworks/constraints.txt
+
+# The tests are bound by CPU, and conda-forge's Python is compiled with optimisations that pyenv's lacks.
+build/python-%/bin/python:
+	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
+		{ echo "Python $* comes from conda-forge. Install micromamba, mamba or conda." >&2; exit 1; }; \
+	"$$conda" create --prefix "$(CURDIR)/build/python-$*" --yes --quiet --override-channels \
+		--channel conda-forge python=$* > /dev/null
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "papayya needs Python 3.11 or newer: make PYTHON=python3.12")'

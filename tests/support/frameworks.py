@@ -18,7 +18,7 @@ OFFLINE = {
 
 def start(project, *arguments, **env):
     """Run that environment's Python in the project's folder."""
-    python = ROOT / ".venv-frameworks/bin/python"
+    python = ROOT / os.environ.get("FRAMEWORKS_VENV", ".venv-frameworks") / "bin/python"
     if not python.exists():
         reason = "OTHER FRAMEWORKS ARE NOT BEING TESTED: run `make test`, which installs them"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
