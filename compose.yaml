@@ -28,7 +28,8 @@ x-papayya: &papayya
     TEMPORAL_NAMESPACE: papayya
     PAPAYYA_DATABASE_URL: postgresql://papayya:${POSTGRES_PASSWORD}@postgres:5432/papayya
     PAPAYYA_API_KEY: ${PAPAYYA_API_KEY:?Copy .env.example to .env, and fill it in}
-    PAPAYYA_TEMPORAL_UI: ${PAPAYYA_TEMPORAL_UI:-http://localhost:8233}
+    PAPAYYA_TEMPORAL_UI: ${PAPAYYA_TEMPORAL_UI:-http://localhost:${HOST_PORT_TEMPORAL_UI:-18233}}
+    PAPAYYA_DASHBOARD_URL: ${PAPAYYA_DASHBOARD_URL:-http://127.0.0.1:${HOST_PORT_DASHBOARD:-8765}}
     PAPAYYA_LOG_FORMAT: json
   depends_on:
     postgres: {condition: service_healthy}
@@ -37,12 +38,12 @@ x-papayya: &papayya
 services:
   postgres:
     <<: *postgres
-    image: pgvector/pgvector:0.8.1-pg17
+    image: pgvector/pgvector:0.8.7-pg17
     command: [postgres, -c, max_connections=300]
     environment:
       POSTGRES_USER: papayya
       POSTGRES_PASSWORD: *password
-    ports: ["127.0.0.1:5432:5432"]
+    ports: ["127.0.0.1:${HOST_PORT_POSTGRES:-5432}:5432"]
     volumes: ["ledger:/var/lib/postgresql/data"]
 
   temporal-postgres:
@@ -75,7 +76,7 @@ services:
       NUM_HISTORY_SHARDS: 64 # It can never be changed.
       BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /deploy/temporal.yaml
-    ports: ["127.0.0.1:7233:7233"]
+    ports: ["127.0.0.1:${HOST_PORT_TEMPORAL:-17233}:7233"]
     volumes: ["./deploy:/deploy:ro"]
     healthcheck:
       test: [CMD, nc, -z, 127.0.0.1, "7233"]
@@ -100,7 +101,7 @@ services:
     environment:
       TEMPORAL_ADDRESS: temporal:7233
       TEMPORAL_DEFAULT_NAMESPACE: papayya
-    ports: ["127.0.0.1:8233:8080"]
+    ports: ["127.0.0.1:${HOST_PORT_TEMPORAL_UI:-18233}:8080"]
     healthcheck:
       test: [CMD, nc, -z, 127.0.0.1, "8080"]
       interval: 5s
@@ -120,7 +121,7 @@ services:
   api:
     <<: *papayya
     command: [serve, "${APP:-refunds.py}", --host, 0.0.0.0, --port, "8000", --metrics, "0.0.0.0:9464"]
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:${HOST_PORT_API:-8000}:8000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
       interval: 10s
@@ -129,7 +130,7 @@ services:
   dashboard:
     <<: *papayya
     command: [ui, --host, 0.0.0.0, --port, "8765"]
-    ports: ["127.0.0.1:8765:8765"]
+    ports: ["127.0.0.1:${HOST_PORT_DASHBOARD:-8765}:8765"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8765/icon.svg')"]
       interval: 10s

@@ -1,5 +1,8 @@
 # Temporal's dynamic settings.
 
+# Postgres holds ids of 255 bytes. With the default of 1,000, a longer id would fail as a database error.
+limit.maxIDLength:
+  - value: 255
 # Steps follow each other closely, and the default of 20 polls a second delays each.
 history.transferProcessorMaxPollRPS:
   - value: 1000

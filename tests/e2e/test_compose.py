@@ -14,6 +14,7 @@ from servers import Temporal, conda_programs, free_port, until
 from support_agent import KEY, Api, decided
 
 from papayya.worker._dev_server.binary import temporal_binary
+from papayya.worker._dev_server.server_folder import ServerState
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,6 +51,40 @@ def test_it_is_pinned_checked_kept_and_on_loopback(compose, services):
         for volume in service.get("volumes", ()):
             assert volume["type"] == "volume" if "postgres" in name else Path(volume["source"]).exists()
     assert not {"ports", "container_name"} & services["worker"].keys()  # Either would keep it from scaling.
+
+
+def published(services):
+    return {name: int(each["ports"][0]["published"]) for name, each in services.items() if "ports" in each}
+
+
+def test_its_ports_leave_the_embedded_servers_free_and_can_be_set(compose, services):
+    embedded = ServerState()
+    assert not {embedded.port, embedded.ui_port} & set(published(services).values())
+    listed = dict(re.findall(r"^# (HOST_PORT_\w+)=(\d+)$", (ROOT / ".env.example").read_text(), re.M))
+    assert sorted(map(int, listed.values())) == sorted(published(services).values())
+
+    moved = {name: str(int(port) + 1) for name, port in listed.items()}
+    moved = json.loads(compose(POSTGRES_PASSWORD="password", PAPAYYA_API_KEY=KEY, **moved).stdout)["services"]
+    assert published(moved) == {name: port + 1 for name, port in published(services).items()}
+    links = moved["worker"]["environment"]
+    assert links["PAPAYYA_TEMPORAL_UI"] == "http://localhost:18234"
+    assert links["PAPAYYA_DASHBOARD_URL"] == "http://127.0.0.1:8766"
+
+
+def test_its_pgvector_has_the_fixes_for_hnsw_indexes(services):
+    version = re.fullmatch(r"pgvector/pgvector:([\d.]+)-pg17", services["postgres"]["image"])[1]
+    assert tuple(map(int, version.split("."))) >= (0, 8, 6)
+
+
+def test_a_checkout_on_windows_keeps_the_scripts_and_the_binary_files_as_they_are(tmp_path):
+    files = [ROOT / name for name in ("Makefile", ".ci/run", ".env.example", "docs/images/temporal.png")]
+    files += (ROOT / "deploy").iterdir()
+    for file in (ROOT / ".gitattributes", *files):
+        shutil.copy(file, tmp_path)
+    for command in ("init", "add --force .", "checkout-index --all --prefix out/"):
+        git = ["git", "-c", "core.autocrlf=true", *command.split()]
+        subprocess.run(git, cwd=tmp_path, check=True, capture_output=True)
+    assert [file for file in files if (tmp_path / "out" / file.name).read_bytes() != file.read_bytes()] == []
 
 
 def test_the_image_has_what_its_build_needs():
