@@ -3,22 +3,26 @@
 import uuid
 
 from papayya._util.clock import timestamp
+from papayya._util.temporal_names import MAX_NAME_BYTES, size_of
 from papayya.durable._steps.step_call import RESERVED_PREFIX
 from papayya.durable.types import DurableRunConfig, RunCheckpoint
 
 MAX_ID_BYTES = 256
+"""The limit of an id that the ledger keeps. One that names a workflow has `MAX_NAME_BYTES` instead."""
 
 
-def check_id(what: str, value: object, error: type[Exception] = ValueError) -> None:
+def check_id(
+    what: str, value: object, error: type[Exception] = ValueError, *, limit: int = MAX_ID_BYTES
+) -> None:
     """Raise `error` unless the value can be an id. `what` names it in the message."""
     if not isinstance(value, str) or not value.strip():
         raise error(f"{what} must be a non-empty string, not {value!r}.")
-    if len(value.encode("utf-8", "surrogatepass")) > MAX_ID_BYTES:
-        raise error(f"{what} is longer than {MAX_ID_BYTES} bytes: {value[:40]!r}… Use a shorter one.")
+    if size_of(value) > limit:
+        raise error(f"{what} is longer than {limit} bytes: {value[:40]!r}… Use a shorter one.")
 
 
 def check_agent_name(name: object) -> None:
-    check_id("The agent's name", name)
+    check_id("The agent's name", name, limit=MAX_NAME_BYTES)
     if str(name).startswith(RESERVED_PREFIX):
         raise ValueError(
             f"Names that start with {RESERVED_PREFIX!r} are reserved. Rename the agent {name!r}."

@@ -1,0 +1,51 @@
+"""Ids that name workflows have Temporal's limit of 255 bytes."""
+
+import uuid
+
+import pytest
+
+import papayya
+from papayya.client import item_factory
+
+
+def unique(size):
+    """An id of this many bytes, in far fewer characters."""
+    return uuid.uuid4().hex + "語" * 70 + "x" * (size - 242)
+
+
+def test_an_id_or_a_name_over_255_bytes_is_refused_at_once(here):
+    class Support(papayya.Agent):
+        name, model = "support", "gpt-4o-mini"
+
+    client, long = papayya.Papayya(), unique(256)
+    for call in (
+        lambda: client.item("job", run_id=long),
+        lambda: client.item("job", run_id=long * 2),
+        lambda: client.item(long),
+        lambda: client.items.create(long, 1),
+        lambda: client.runs.create(long, [{"input": 1}]),
+        lambda: client.schedules.create(long, "@daily"),
+        lambda: papayya.agent(name=long)(lambda: 1),
+        lambda: Support().run_sync("Hi", run_id=long),
+    ):
+        with pytest.raises(Exception, match=r"longer than 255 bytes.*Use a shorter one"):
+            call()
+    with client.item(unique(255), run_id=(id := unique(255))) as item:
+        item.step("one", lambda: 1)()
+    assert client.items.get(id)["status"] == "completed"
+
+
+def test_an_item_that_was_stored_under_256_bytes_resumes(here, monkeypatch):
+    client, id, ran = papayya.Papayya(), unique(256), []
+
+    def attempt(error=None):
+        with client.item("job", run_id=id, item_id=id, partition_key=id) as item:
+            item.step("one", lambda: ran.append(1) or "done")()
+            if error:
+                raise error
+
+    with monkeypatch.context() as as_before, pytest.raises(KeyError):
+        as_before.setattr(item_factory, "MAX_NAME_BYTES", 256)
+        attempt(KeyError())
+    attempt()
+    assert (client.items.get(id)["status"], ran) == ("completed", [1])
