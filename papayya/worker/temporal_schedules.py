@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Mapping, Sequence
+import json
+from collections.abc import Awaitable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TypeVar
 
 from temporalio import client
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._control.operator_actions import for_each
@@ -15,8 +18,11 @@ from papayya._serialization import digests
 from papayya._util.log import logger
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.cron_schedule import Cron
-from papayya.errors import NotFound
+from papayya.errors import NotFound, SetupError
+from papayya.workflows.data_converter import CODEC_REMEDY
 from papayya.workflows.messages import SCHEDULE_WORKFLOW, ScheduleInput
+
+T = TypeVar("T")
 
 _CATCH_UP = timedelta(minutes=10)
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -52,6 +58,7 @@ def definition(workflows: WorkflowClient, input: ScheduleInput, *, enabled: bool
 async def create(workflows: WorkflowClient, input: ScheduleInput) -> None:
     ledger_id, queue = workflows.ledger.id, workflows.task_queue
     memo = {"Ledger": ledger_id, "Queue": queue, "Agent": input.agent, "InCode": input.in_code}
+    memo[_owner_key(workflows)] = True
     schedule = definition(workflows, input, enabled=True)
     await workflows.temporal.create_schedule(input.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
 
@@ -62,23 +69,49 @@ async def describe(workflows: WorkflowClient, id: str) -> tuple[ScheduleInput, c
         found = await workflows.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
         action = found.schedule.action
         if isinstance(action, client.ScheduleActionStartWorkflow) and action.workflow == SCHEDULE_WORKFLOW:
-            [input] = await workflows.temporal.data_converter.decode(action.args, [ScheduleInput])
+            # The SDK encoded the input in this context, by which a codec may choose its key.
+            context = WorkflowSerializationContext(
+                namespace=workflows.temporal.namespace, workflow_id=action.id
+            )
+            converter = workflows.temporal.data_converter.with_context(context)
+            [input] = await _decoded(id, converter.decode(action.args, [ScheduleInput]))
             return input, found
     raise NotFound(f"There is no schedule {id!r}. `papayya schedules list` shows them all.")
 
 
 async def listing(workflows: WorkflowClient) -> list[tuple[str, str, bool]]:
     """The id and agent of each schedule of this task queue, and whether code declares it."""
-    return [(each.id, memo["Agent"], memo["InCode"]) async for each, memo in _own_schedules(workflows)]
+    memos = {each.id: await _decoded(each.id, each.memo()) for each in await _own_schedules(workflows)}
+    return [(id, memo["Agent"], memo["InCode"]) for id, memo in memos.items()]
 
 
-async def _own_schedules(
-    workflows: WorkflowClient,
-) -> AsyncIterator[tuple[client.ScheduleListDescription, Mapping[str, Any]]]:
-    async for schedule in await workflows.temporal.list_schedules(rpc_timeout=RPC_TIMEOUT):
-        memo = await schedule.memo()
-        if (memo.get("Ledger"), memo.get("Queue")) == (workflows.ledger.id, workflows.task_queue):
-            yield schedule, memo
+def _owner_key(workflows: WorkflowClient) -> str:
+    """A memo's key that marks the schedules of this ledger and task queue. No codec encodes a key."""
+    return f"Owner-{digests.digest([workflows.ledger.id, workflows.task_queue])[:16]}"
+
+
+async def _own_schedules(workflows: WorkflowClient) -> list[client.ScheduleListDescription]:
+    """This task queue's schedules. It decodes nothing, since other teams' memos may need their own codecs."""
+    key, owner = _owner_key(workflows), {"Ledger": workflows.ledger.id, "Queue": workflows.task_queue}
+
+    def is_own(memo: Mapping[str, Payload]) -> bool:
+        # Version 0.1.0 wrote no such key, and its memos are plain JSON.
+        return key in memo or all(
+            name in memo and memo[name].data == json.dumps(value).encode() for name, value in owner.items()
+        )
+
+    found = await workflows.temporal.list_schedules(rpc_timeout=RPC_TIMEOUT)
+    return [each async for each in found if is_own(each.raw_entry.memo.fields)]
+
+
+async def _decoded(id: str, decoding: Awaitable[T]) -> T:
+    try:
+        return await decoding
+    except Exception as error:  # A codec is the user's code, and may raise anything for a key that it lacks.
+        raise SetupError(
+            f"This process cannot decode the schedule {id!r} ({type(error).__name__}). {CODEC_REMEDY} "
+            "If the key is lost, remove the schedule with `temporal schedule delete`."
+        ) from error
 
 
 async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> None:
@@ -104,16 +137,19 @@ async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> Non
                 await create(workflows, input)
     names = {agent.name for agent in agents}
 
-    async def keep_up(found: tuple[client.ScheduleListDescription, Mapping[str, Any]]) -> None:
-        schedule, memo = found
-        with ignoring_status(RPCStatusCode.NOT_FOUND), contextlib.suppress(NotFound):
-            if memo["InCode"] and memo["Agent"] in names and schedule.id not in wanted:
-                await workflows.temporal.get_schedule_handle(schedule.id).delete(rpc_timeout=RPC_TIMEOUT)
-            elif schedule.schedule is None or schedule.schedule.spec.time_zone_name != "UTC":
-                await _plan_for_clock_changes(workflows, schedule.id)
+    async def keep_up(schedule: client.ScheduleListDescription) -> None:
+        try:
+            with ignoring_status(RPCStatusCode.NOT_FOUND), contextlib.suppress(NotFound):
+                memo = await _decoded(schedule.id, schedule.memo())
+                if memo["InCode"] and memo["Agent"] in names and schedule.id not in wanted:
+                    await workflows.temporal.get_schedule_handle(schedule.id).delete(rpc_timeout=RPC_TIMEOUT)
+                elif schedule.schedule is None or schedule.schedule.spec.time_zone_name != "UTC":
+                    await _plan_for_clock_changes(workflows, schedule.id)
+        except SetupError as error:
+            logger.warning("%s", error)
 
     try:
-        await for_each([each async for each in _own_schedules(workflows)] if names else [], keep_up)
+        await for_each(await _own_schedules(workflows) if names else [], keep_up)
     except RPCError as error:
         if error.status != RPCStatusCode.NOT_FOUND:
             logger.warning("Could not bring the stored schedules up to date (%s).", error)

@@ -64,7 +64,7 @@ class AsyncSchedules(Resource):
             agent_id: The agent's name.
             cron: Minute, hour, day, month and weekday, such as `"30 6 * * MON"`.
             timezone: The time zone of that expression, such as `"Europe/Paris"`. The default is UTC.
-            input: Each item's input, of up to 256 KiB. It is kept in Temporal, and is not redacted there.
+            input: Each item's input, of up to 256 KiB. Temporal keeps it unredacted, under your codec if any.
             budget_cents: Each item's budget, in cents.
 
         Raises:
