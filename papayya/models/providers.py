@@ -75,6 +75,13 @@ def name_of(model: object) -> str:
     return name if isinstance(name, str) else type(model).__name__
 
 
+def provider_of(model: object) -> str | None:
+    """The provider whose API a model is called through, or `None` for a model of the user's own."""
+    if isinstance(model, NamedModel):
+        return model.provider.name
+    return "openai" if isinstance(model, OpenAICompatibleModel) else None
+
+
 def accepts_attachments(model: Model) -> bool:
     """Whether the model can be sent images and PDF files in a tool's result.
 

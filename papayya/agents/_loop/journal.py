@@ -32,6 +32,7 @@ from papayya.durable.types import TaskEntry
 from papayya.errors import RunaError, UserError
 from papayya.models._wire import stream_assembly
 from papayya.models.interface import TRY_SECONDS, Usage, counts_of
+from papayya.models.providers import name_of, provider_of
 
 _MAX_ID_CHARACTERS = 2000
 
@@ -230,9 +231,13 @@ class Journal:
         """Make the model calls that one try of a step asks for, such as embeddings, steps of this run."""
         counts: collections.Counter[str] = collections.Counter()
 
-        async def make(label: str, model: str, asked: str, call: metered_calls.ModelCall) -> dict[str, Any]:
+        async def make(
+            label: str, model: object, asked: str, call: metered_calls.ModelCall
+        ) -> dict[str, Any]:
             counts[asked] += 1
-            notes = StepNotes(operation="embeddings") if label == "embed" else StepNotes()
+            notes = StepNotes(provider=provider_of(model))
+            if label == "embed":  # Every embedding goes through OpenAI's API, whichever server answers it.
+                notes = StepNotes(operation="embeddings", provider="openai")
 
             async def run_try() -> dict[str, Any]:
                 nonlocal notes
@@ -243,7 +248,7 @@ class Journal:
             key = key_for(within, asked, counts[asked])
             entry = self.find(key) or await self.step(
                 key,
-                (*place, (new_key(), "llm", model)),
+                (*place, (new_key(), "llm", name_of(model))),
                 label,
                 run_try,
                 notes=lambda: notes,

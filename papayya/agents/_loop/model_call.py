@@ -27,7 +27,7 @@ from papayya.models._wire.attachments import with_markers_only
 from papayya.models._wire.request_cleanup import text_of
 from papayya.models._wire.stream_assembly import ResponseBuilder, as_completion, assistant_item
 from papayya.models.interface import ConversationItem, Model, ModelRequest, ModelResponse, StreamDelta, Usage
-from papayya.models.providers import NamedModel, accepts_attachments, is_built_in, name_of
+from papayya.models.providers import accepts_attachments, is_built_in, name_of, provider_of
 
 _OF_ONE_MODEL = ("provider", "problem", "calls")
 """The notes that a fallback does not take over from the model before it."""
@@ -57,8 +57,8 @@ class ModelCall:
         meter, agent = active_context.meter(), self._conversation.agent
         assert meter is not None
         self.notes = StepNotes.view({k: v for k, v in vars(self.notes).items() if k not in _OF_ONE_MODEL})
-        if isinstance(model, NamedModel):
-            self.notes |= StepNotes(provider=model.provider.name)
+        if provider := provider_of(model):
+            self.notes |= StepNotes(provider=provider)
         corrections: list[ConversationItem] = []
         while True:
             self.response = self._checked(await self._ask_within_window(model, meter, corrections))

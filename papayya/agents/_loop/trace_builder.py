@@ -21,6 +21,7 @@ from papayya.agents.run_result import RunStatus, ToolCall
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._records.transcript import conversation_of, requests_of
 from papayya.durable.types import TaskEntry
+from papayya.models.interface import Usage
 from papayya.tracing import exporters
 from papayya.tracing.spans import Span, Trace
 from papayya.tracing.trace_redaction import redacted
@@ -96,13 +97,16 @@ def _describe(span: Span, entry: TaskEntry) -> None:
         span.attributes["outcome_reason"] = entry.outcome_reason
     if span.type == "llm":
         span.output = {"usage": dataclasses.asdict(usage := usage_in(entry))}
-        if messages := conversation_of(requests_of(entry)):
+        if messages := conversation_of(requests := requests_of(entry)):
             span.output |= {"reply": messages.pop()["text"]} if messages[-1]["role"] == "assistant" else {}
             # A tool's own span has its whole result.
             span.input = [{**m, "text": cut(m["text"], 500)} if m["role"] == "tool" else m for m in messages]
         span.attributes.update(_given(operation=notes.operation, provider=notes.provider))
+        if requests and requests[-1]["model"] not in (None, span.name):  # A fallback was asked.
+            span.attributes["request_model"] = requests[-1]["model"]
         span.attributes["response_model"] = entry.llm_model
         span.attributes.update(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
+        span.attributes.update(_token_details(usage))
         span.attributes.update(cost_usd=entry.cost_usd, stop_reason=entry.llm_stop_reason)
     elif verdict := notes.guardrail:
         span.output = {"tripped": verdict["tripped"]}
@@ -112,8 +116,22 @@ def _describe(span: Span, entry: TaskEntry) -> None:
         span.input, span.output = notes.query, entry.result
     elif call := notes.call:
         span.input, span.output = call["arguments"], _output_of(entry)
-        span.attributes.update(_given(verdict=notes.verdict, by=notes.by), call_id=call["id"])
+        span.attributes.update(
+            _given(verdict=notes.verdict, by=notes.by, target=notes.to), call_id=call["id"]
+        )
+    if raised:
+        span.attributes["error_type"] = raised["classes"][0].removeprefix("builtins:").replace(":", ".")
     _set_error(span, entry.outcome_reason if raised else problem)
+
+
+def _token_details(usage: Usage) -> dict[str, int]:
+    """The counts of cached and reasoning tokens that are not zero."""
+    counts = {
+        "cache_read_tokens": usage.input_tokens_details.cached_tokens,
+        "cache_write_tokens": usage.input_tokens_details.cache_write_tokens,
+        "reasoning_tokens": usage.output_tokens_details.reasoning_tokens,
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def _given(**attributes: str | None) -> dict[str, str]:

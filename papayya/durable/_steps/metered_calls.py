@@ -38,8 +38,8 @@ class Meter:
     """Records metered calls as steps of the `Agent` run that is in progress."""
 
     attempt: ItemAttempt
-    make: Callable[[str, str, str, ModelCall], Awaitable[dict[str, Any]]]
-    """Runs the step, given its label, the model's name, the request's key and the call."""
+    make: Callable[[str, object, str, ModelCall], Awaitable[dict[str, Any]]]
+    """Runs the step, given its label, the model, the request's key and the call."""
 
 
 meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("papayya_meter", default=None)
@@ -72,7 +72,7 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
 
     frame, own = active_context.current(), meter.get()
     if frame is not None and own is not None and own.attempt is frame.attempt:
-        return await own.make(label, name_of(model), key, try_once)
+        return await own.make(label, model, key, try_once)
     if frame is not None and frame.item is not None:
         step = Step(
             label=label,
