@@ -43,10 +43,20 @@ Batch = Annotated[bool, Option("--batch", help="Use the provider's batch API: ha
 _DEADLINE_HELP = "Wait this long for batches, such as 6h, and then send the rest live."
 BatchDeadline = Annotated[str | None, Option(metavar="TIME", help=_DEADLINE_HELP)]
 
+
+def _loaded(app: str | None) -> str | None:
+    """Import the app before the command opens the ledger, since the app may call `papayya.configure`."""
+    if app is not None:
+        from papayya.cli import app_loader
+
+        app_loader.load_agents(app)
+    return app
+
+
 # Replays.
 Fresh = Annotated[bool, Option("--fresh", help="Reuse no recorded step.")]
 _REPLAY_APP_HELP = "Run the replay here, with this code, and not on workers."
-ReplayApp = Annotated[str | None, Option("--app", metavar="APP", help=_REPLAY_APP_HELP)]
+ReplayApp = Annotated[str | None, Option("--app", metavar="APP", help=_REPLAY_APP_HELP, callback=_loaded)]
 
 
 def seconds_in(option: str, text: str) -> int:

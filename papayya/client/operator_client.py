@@ -39,8 +39,8 @@ class OperatorClient:
         """Make a client for a command that only makes sense where something has been run."""
         if (client := cls()).is_unused:
             raise SetupError(
-                f"Nothing has been run here: there is no {client.settings.home}. "
-                "Change to the project's folder, or set PAPAYYA_HOME or PAPAYYA_DATABASE_URL."
+                f"Nothing has been run here: there is no ledger in {client.settings.home}. Change to the "
+                "project's folder, or set PAPAYYA_HOME, PAPAYYA_DATABASE_URL or PAPAYYA_CONFIG."
             )
         return client
 
@@ -50,9 +50,9 @@ class OperatorClient:
 
     @property
     def is_unused(self) -> bool:
-        """Whether all state would be in the home folder, and that folder has not been made yet."""
+        """Whether all state would be in the home folder, and that folder has no ledger yet."""
         has_database = _runtime.current().database_url or os.environ.get("PAPAYYA_DATABASE_URL")
-        return self.is_embedded and not has_database and not self.settings.home.is_dir()
+        return self.is_embedded and not has_database and not (self.settings.home / "papayya.db").exists()
 
     def connect(self) -> None:
         """Open the ledger now. Also start the embedded server, so that its Web UI can be linked to."""

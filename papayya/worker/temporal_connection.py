@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.common import MetricMeter
-from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya import _runtime
@@ -80,13 +81,25 @@ def _temporal_runtime() -> tuple[int, Runtime]:
     """The id of the process that created Temporal's runtime, and the runtime."""
     address = _runtime.current().metrics_address
     metrics = PrometheusConfig(address, counters_total_suffix=True, unit_suffix=True) if address else None
-    telemetry = TelemetryConfig(metrics=metrics)
+    telemetry = TelemetryConfig(logging=_core_logging(), metrics=metrics)
     try:
         return os.getpid(), Runtime(telemetry=telemetry, worker_heartbeat_interval=None)
     except (ValueError, RuntimeError) as error:
         raise SetupError(
             f"Cannot serve metrics at {address!r} ({error}). Give a free address, such as 127.0.0.1:9464."
         ) from None
+
+
+def _core_logging() -> LoggingConfig:
+    """Send the warnings of the SDK's native core to the logger `temporalio.core`.
+
+    One is left out. A step may outlive its workflow run, which continues as new or is cancelled while the
+    step carries on. The result is in the ledger, so it does not matter that Temporal no longer wants it.
+    """
+    log = logging.getLogger("temporalio.core")
+    log.addFilter(lambda record: not record.getMessage().startswith("Activity not found on completion"))
+    forwarding = LogForwardingConfig(log, append_target_to_name=False, prepend_target_on_message=False)
+    return LoggingConfig(LoggingConfig.default.filter, forwarding)
 
 
 def meter(setup: TemporalSetup) -> MetricMeter:

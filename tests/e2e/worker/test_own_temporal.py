@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from servers import free_port
+from servers import free_port, until
 
 from papayya._util.threads import BackgroundLoop
 
@@ -171,3 +171,40 @@ def test_temporals_own_tls_settings_apply(project, tls):
     assert json.loads(project.cli("run", "app.py", "21", **tls).stdout) == 42
     refusal = project.refusal("run", "app.py", "21", **{**tls, "TEMPORAL_TLS_SERVER_NAME": "other.test"})
     assert "certificate" in refusal.lower() and tls["TEMPORAL_API_KEY"] not in refusal
+
+
+def test_commands_use_the_database_that_the_app_configures(make_project):
+    project = make_project()
+    project.write("""
+        papayya.configure(database_url="sqlite:///own.db")
+
+        @agent
+        def divide(n: int):
+            return n / len(os.environ["DIVISOR"])
+    """)
+    project.cli("run", "app.py", "6", "--run-id", "sums", expect=1, DIVISOR="")
+    assert "PAPAYYA_CONFIG" in project.refusal("status", "sums")
+    assert "ZeroDivisionError" in project.cli("triage", PAPAYYA_CONFIG="app").stdout
+    assert "of divide: completed" in project.cli("replay", "sums", "--app", "app.py", DIVISOR="ab").stdout
+    assert not (project.folder / ".papayya/papayya.db").exists()
+
+
+def test_the_warnings_of_temporals_core_are_logged(project):
+    project.write("""
+        from papayya.workflows.item_workflow import ItemWorkflow
+
+        def broken(self, *arguments):
+            raise RuntimeError("a bug in the workflow")
+
+        ItemWorkflow.__init__ = broken
+
+        @agent
+        def echo(text: str):
+            return text
+    """)
+    worker = project.worker("--log-format", "json")
+    project.client.items.create("echo", "Hello")
+    line = until(
+        lambda: next((each for each in worker.output.splitlines() if "temporalio.core" in each), None)
+    )
+    assert json.loads(line)["level"] == "WARNING" and "a bug in the workflow" in line
