@@ -62,6 +62,7 @@ format: $(VENV)/.dev
 bench: $(VENV)/.live
 	$(BIN)/python benchmarks/in_flight.py
 	$(BIN)/python benchmarks/takeover.py
+	$(BIN)/python benchmarks/actions.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reads.py
 	$(BIN)/python benchmarks/large_file.py

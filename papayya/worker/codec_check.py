@@ -33,7 +33,8 @@ async def check(client: Client, ledger: Ledger, task_queue: str) -> None:
         pass
     has = "none" if client.data_converter.payload_codec is None else "another codec or key"
     raise SetupError(
-        f"The task queue {task_queue!r} uses a payload codec, and this process has {has}. {CODEC_REMEDY}"
+        f"The task queue {task_queue!r} uses a payload codec, and this process has {has}. {CODEC_REMEDY} "
+        "If the key is lost, move to another PAPAYYA_TASK_QUEUE."
     )
 
 

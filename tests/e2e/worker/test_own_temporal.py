@@ -204,7 +204,5 @@ def test_the_warnings_of_temporals_core_are_logged(project):
     """)
     worker = project.worker("--log-format", "json")
     project.client.items.create("echo", "Hello")
-    line = until(
-        lambda: next((each for each in worker.output.splitlines() if "temporalio.core" in each), None)
-    )
+    line, *_ = until(lambda: [each for each in worker.output.splitlines() if "temporalio.core" in each])
     assert json.loads(line)["level"] == "WARNING" and "a bug in the workflow" in line
