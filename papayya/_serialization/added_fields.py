@@ -8,7 +8,11 @@ from typing import Any
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ModelSettings": {"extra_body": None, "extra_headers": None},
-    "AgentDefinition": {"output_retries": 0, "continue_with_last_agent": False},
+    "AgentDefinition": {
+        "output_retries": 0,
+        "continue_with_last_agent": False,
+        "require_named_approver": False,
+    },
 }
 _COPIES_OF_SETTINGS = ("_declared", "_resolved")
 

@@ -86,6 +86,7 @@ class _OtherSettings(TypedDict, total=False):
     max_tokens: int | None
     timeout: float | None
     budget_usd: float | None
+    require_named_approver: bool
 
 
 class Agent(AgentDefinition, Generic[TContext, TOutput]):
@@ -140,6 +141,7 @@ class Agent(AgentDefinition, Generic[TContext, TOutput]):
         max_tokens: int | None = UNSET,
         timeout: float | None = UNSET,
         budget_usd: float | None = UNSET,
+        require_named_approver: bool = UNSET,
     ) -> None:
         """Each argument overrides the class attribute of the same name, even when the argument is `None`."""
         given = {setting: value for setting, value in locals().items() if setting != "self"}

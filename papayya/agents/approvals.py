@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from papayya.agents.definition import AgentDefinition
+from papayya.agents.subagents import reachable_agents
 from papayya.errors import WorkloadPaused
 
 
@@ -24,6 +26,11 @@ class Interruption:
 def interruption_data(interruption: Interruption) -> dict[str, str]:
     """Return the interruption as JSON data, in which its agent is a name."""
     return {**vars(interruption), "agent": interruption.agent.name}
+
+
+def requires_named_approver(root: AgentDefinition) -> bool:
+    """Return whether approvals in a run of `root` must name a person. Any agent in the run can require it."""
+    return any(agent.require_named_approver for agent in reachable_agents(root))
 
 
 class ApprovalPending(WorkloadPaused):

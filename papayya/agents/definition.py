@@ -128,6 +128,8 @@ class AgentDefinition:
     """The most seconds that one run may take. Time spent parked or between hosts does not count."""
     budget_usd: float | None = None
     """The run's item pauses, raising `WorkloadPaused`, once it has cost this many dollars."""
+    require_named_approver: bool = False
+    """If `True`, an approval that does not say who made it is refused, for every call in the run's item."""
 
     handoff: ClassVar = _SubagentDescriptor("handoff")
     """List `Billing.handoff` in another agent's `subagents` to let it hand the conversation to `Billing`."""

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import pydantic
 
 from papayya._fences import MAX_REJECTION_CHARACTERS
-from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.approval_rows import StateRuling, names_someone
 from papayya.agents import guardrails
 from papayya.agents._run.run_input import RunInput, checked_history, checked_session
 from papayya.agents._run_context import run_context
 from papayya.agents._run_context.context_types import ContextType
 from papayya.agents._run_context.run_context import RunContext
-from papayya.agents.approvals import Interruption, interruption_data
+from papayya.agents.approvals import Interruption, interruption_data, requires_named_approver
 from papayya.agents.definition import AgentDefinition
 from papayya.agents.guardrails import GuardrailAudit, GuardrailRecord, GuardrailResults
 from papayya.agents.subagents import find_agent, reachable_agents, reachable_guardrails
@@ -72,7 +72,7 @@ class RunState(GuardrailAudit):
     _session_id: str | None
     _session_is_configured: bool
     """Whether the session is in the configured database, so that its id is enough to find it."""
-    _rulings: dict[str, Ruling] = field(default_factory=dict)
+    _rulings: dict[str, StateRuling] = field(default_factory=dict)
     _saved_context: Any = field(default=None, repr=False)
     """The context as JSON gave it, until it has been given its declared type."""
 
@@ -81,20 +81,26 @@ class RunState(GuardrailAudit):
         """The model's message that made the calls."""
         return self.transcript.items[-1]
 
-    def approve(self, interruption: Interruption, *, always: bool = False) -> None:
+    def approve(self, interruption: Interruption, *, always: bool = False, by: str | None = None) -> None:
         """Let a call run when the state is resumed.
 
         Args:
             interruption: One of `pending`.
             always: Also approve the same tool's other calls, now and later in this run.
+            by: Who decided, for the record. An agent with `require_named_approver` needs it.
 
         Raises:
             UserError: The state does not wait on that call.
         """
-        self._decide(interruption, True, always, None)
+        self._decide(interruption, True, always, None, by)
 
     def reject(
-        self, interruption: Interruption, *, always: bool = False, rejection_message: str | None = None
+        self,
+        interruption: Interruption,
+        *,
+        always: bool = False,
+        rejection_message: str | None = None,
+        by: str | None = None,
     ) -> None:
         """Keep a call from running when the state is resumed.
 
@@ -102,6 +108,7 @@ class RunState(GuardrailAudit):
             interruption: One of `pending`.
             always: Also reject the same tool's other calls, now and later in this run.
             rejection_message: What the model reads as the result. The default says that a person refused.
+            by: Who decided, for the record.
 
         Raises:
             UserError: The state does not wait on that call, or the message is too long.
@@ -109,14 +116,20 @@ class RunState(GuardrailAudit):
         most = MAX_REJECTION_CHARACTERS
         if not isinstance(rejection_message, str | None) or len(rejection_message or "") > most:
             raise UserError(f"rejection_message must be text of at most {most:,} characters.")
-        self._decide(interruption, False, always, rejection_message)
+        self._decide(interruption, False, always, rejection_message, by)
 
-    def _decide(self, interruption: Interruption, approve: bool, always: bool, message: str | None) -> None:
+    def _decide(
+        self, interruption: Interruption, approve: bool, always: bool, message: str | None, by: str | None
+    ) -> None:
+        if not isinstance(by, str | None):
+            raise UserError(f"by must be text that names a person, not {by!r}.")
         if not isinstance(interruption, Interruption):
             raise UserError(f"Pass one of the state's `pending` interruptions itself, not {interruption!r}.")
         if (id := interruption.call_id) not in [each.call_id for each in self.pending]:
             raise UserError(f"This state does not wait on {id!r}. Pass one of its `pending`.")
-        self._rulings[id] = Ruling(approve=approve, call_id=id, always=bool(always), message=message)
+        self._rulings[id] = StateRuling(
+            approve=approve, call_id=id, always=bool(always), message=message, by=by
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Return JSON data that `from_json` reads in any process. It omits live objects in the context."""
@@ -131,6 +144,7 @@ class RunState(GuardrailAudit):
             "pending": [interruption_data(each) for each in pending],
             "decisions": [
                 {"call_id": id, "approve": each.approve, "always": each.always, "message": each.message}
+                | ({} if each.by is None else {"by": each.by})
                 for id, each in self._rulings.items()
             ],
             "items": self.transcript.items,
@@ -191,7 +205,7 @@ class RunState(GuardrailAudit):
             _known=stored.known,
             _session_id=stored.session_id,
             _session_is_configured=stored.session_is_configured,
-            _rulings={d.call_id: Ruling(**dict(d)) for d in stored.decisions if d.call_id in waiting},
+            _rulings={d.call_id: StateRuling(**dict(d)) for d in stored.decisions if d.call_id in waiting},
             _saved_context=context,
         )
         state._check_starter(initial_agent)
@@ -221,6 +235,7 @@ class RunState(GuardrailAudit):
     def _input_for(self, agent: AgentDefinition, session: Any) -> RunInput:
         """Return the input to resume with. Raises `UserError` unless the agent and session are the run's."""
         self._check_starter(agent)
+        self._check_approvers(agent)
         self._type_context(agent)
         items, at, paused = self.transcript.items, self.transcript.start, self.run_context
         given = self._session_id if session is None and self._session_is_configured else session
@@ -231,6 +246,12 @@ class RunState(GuardrailAudit):
             had = "no session" if self._session_id is None else f"the session {self._session_id!r}"
             raise UserError(f"This run started with {had}. Resume it with the same.")
         return input
+
+    def _check_approvers(self, agent: AgentDefinition) -> None:
+        unnamed = [id for id, each in self._rulings.items() if each.approve and not names_someone(each.by)]
+        if unnamed and requires_named_approver(agent):
+            problem = f"Call {unnamed[0]!r} still waits, because its agent requires a named approver."
+            raise UserError(f"{problem} Say who, with by.")
 
     def _check_starter(self, agent: AgentDefinition) -> None:
         if agent.name != self._starter:
@@ -251,6 +272,7 @@ class _Decision(pydantic.BaseModel):
     approve: pydantic.StrictBool
     always: pydantic.StrictBool
     message: str | None = pydantic.Field(max_length=MAX_REJECTION_CHARACTERS)
+    by: str | None = None
 
 
 class _Stored(pydantic.BaseModel):

@@ -76,7 +76,7 @@ def _check_budget(dollars: float | None) -> float | None:
     return dollars
 
 
-def _or_login_name(by: str | None) -> str | None:
+def or_login_name(by: str | None) -> str | None:
     with contextlib.suppress(OSError, KeyError):
         return by or getpass.getuser()
     return None
@@ -85,8 +85,10 @@ def _or_login_name(by: str | None) -> str | None:
 # Approvals.
 CallId = Annotated[str | None, Argument(help="Needed once the item has asked more than once.")]
 Always = Annotated[bool, Option("--always", help="The same for the tool's other calls in this run.")]
+
+# Decisions of any kind.
 _BY_HELP = "Who decides, for the record. Default: your login name."
-By = Annotated[str | None, Option(callback=_or_login_name, help=_BY_HELP)]
+By = Annotated[str | None, Option(callback=or_login_name, help=_BY_HELP)]
 
 Full = Annotated[bool, Option("--full", help="Do not shorten the long messages of model calls.")]
 MESSAGE_CHARACTERS = 1000

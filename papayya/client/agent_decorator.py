@@ -46,6 +46,7 @@ class AgentOptions(TypedDict, total=False):
     concurrency_per_key: int | None
     rate_limit: str | None
     agent_version: str | None
+    require_named_approver: bool
 
 
 class _TakesItem(Protocol[P, R_co]):
@@ -87,6 +88,7 @@ def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
         rate_limit: The most starts for one tenant, as `"N/min"` or `"N/sec"`.
         agent_version: Recorded with each item. It defaults to `PAPAYYA_AGENT_VERSION`, then to git's short
             hash, and then to `"unknown"`.
+        require_named_approver: Refuse any approval of the item's calls that does not say who made it.
 
     Raises:
         TypeError: An option is unknown, or the function is a generator.
@@ -104,6 +106,7 @@ def agent(name: Any = None, **options: Unpack[AgentOptions]) -> Any:
         budget_nanos=to_nanos("budget_usd", options.get("budget_usd")),
         pause_after_degraded=options.get("pause_after_degraded"),
         checks=as_checks(options.get("checks")),
+        require_named_approver=options.get("require_named_approver", False),
     )
     per_tenant = TenantLimits(concurrency=options.get("concurrency_per_key"), rate=options.get("rate_limit"))
 
@@ -224,6 +227,8 @@ def _joining(spec: AgentSpec, frame: Frame, id: str) -> AbstractContextManager[N
             "concurrency_per_key and rate_limit do not apply. Set them on the outer agent.",
             stacklevel=1,
         )
+    if spec.limits.require_named_approver:
+        frame.attempt.override_limits(require_named_approver=True)
     return frame.attempt.nested_agent(id, spec.name, spec.limits)
 
 

@@ -20,6 +20,7 @@ class ReplayRequest:
 
     run_id: str
     fresh: bool = False
+    by: str | None = None
 
     # For one item:
     item: str | None = None
@@ -78,7 +79,7 @@ async def add_items(ledger: Ledger, run: RunRow, request: ReplayRequest) -> None
         for row in page:
             per_tenant[row.partition_key] += 1
             queue_positions[row.id] = per_tenant[row.partition_key]
-        await ledger.write(replays.replay_all, run, queue_positions, fresh=request.fresh)
+        await ledger.write(replays.replay_all, run, queue_positions, fresh=request.fresh, by=request.by)
         after = page[-1].number
     if after:  # Someone is dealing with the failures, so they should not pause the agent again.
         await ledger.write(rate_fence.reset, run.agent)

@@ -3,6 +3,7 @@
 In the server's routes, a run is one run of an `Agent`. That is one item in the ledger.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from sqlalchemy import Connection
 
 from papayya._ledger.open_databases import Database
 from papayya._ledger.ownership import eviction, hosts
-from papayya._ledger.rows import approval_rows, item_rows
+from papayya._ledger.rows import approval_rows, item_rows, session_owner_rows
 from papayya._serialization import digests, previews, values
 from papayya.agents._loop.step_notes import usage_in
 from papayya.agents._run.record_groups import ROOT_GROUP
@@ -48,6 +49,15 @@ class ServedRuns(Resource):
         row = await (await Database().open()).read(item_rows.get, id)
         return row.agent if row else None
 
+    async def user_of(self, id: str) -> str | None:
+        """The user that the run with this id was made for, if there is such a run and it has one."""
+        return await (await Database().open()).read(_user_of, id)
+
+    async def claim_session(self, id: str, user_id: str | None, *, is_vouched_for: bool) -> bool:
+        """Whether the user may use the session. If it has no owner yet, it becomes theirs."""
+        ledger = await Database().open()
+        return await ledger.write(session_owner_rows.claim, id, user_id, is_vouched_for=is_vouched_for)
+
     async def find(self, id: str) -> StoredRun | None:
         return await (await Database().open()).read(_find, id)
 
@@ -64,6 +74,12 @@ class ServedRuns(Resource):
         else:
             await self._call(workflows.restart_workflow(row.id))
         return is_new
+
+
+def _user_of(db: Connection, id: str) -> str | None:
+    input = json.loads(item_rows.values_of(db, id).input or "null") if item_rows.get(db, id) else None
+    user_id = input.get("user_id") if isinstance(input, dict) and "message" in input else None
+    return user_id if isinstance(user_id, str) else None
 
 
 def _find(db: Connection, id: str) -> StoredRun | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from papayya._control import operator_actions
 from papayya._ledger.commands.decisions import Decision
-from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.approval_rows import StateRuling
 from papayya.client.item_factory import host_item
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, CallStyle
@@ -33,9 +33,9 @@ class OnTemporal:
             config, self._connections, agent=agent, call_style=style, identity=identity, resuming=resuming
         )
 
-    async def decide(self, id: str, ruling: Ruling) -> None:
+    async def decide(self, id: str, ruling: StateRuling) -> None:
         async def send() -> None:
-            decision = Decision("approve" if ruling.approve else "reject", ruling=ruling)
+            decision = Decision("approve" if ruling.approve else "reject", by=ruling.by, ruling=ruling)
             await operator_actions.apply_decision(await self._connections.workflows(), id, decision)
 
         await self._connections.call(send(), Waiter(is_async=True))

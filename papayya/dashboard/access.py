@@ -1,4 +1,4 @@
-"""Who may see the dashboard, and who may press its buttons."""
+"""The dashboard's security headers, and the cookie of someone who has signed in with the key."""
 
 import hmac
 import time
@@ -30,13 +30,6 @@ def is_local(request: Request) -> bool:
     return is_addressed_to_loopback(request) and not any(name in request.headers for name in _PROXY_HEADERS)
 
 
-def is_from_own_page(request: Request) -> bool:
-    """Whether a form was posted from the dashboard. The browser sets these headers, and no page can."""
-    if (site := request.headers.get("sec-fetch-site")) is not None:
-        return site == "same-origin"
-    return request.headers.get("origin", "").partition("://")[2] == request.headers.get("host", "?")
-
-
 def has_key(request: Request, key: str) -> bool:
     """Whether the request has the key as a bearer token, or a session cookie that has not expired."""
     if given := api_keys.bearer_in(request.headers.get("authorization", "")):
@@ -49,8 +42,12 @@ def has_key(request: Request, key: str) -> bool:
 def set_session_cookie(request: Request, response: Response, key: str) -> None:
     cookie = _cookie(key, str(int(time.time()) + _SIGNED_IN_SECONDS))
     is_secure = request.headers.get("origin", "").startswith("https:")
-    # With Lax, a link from a chat or a ticket opens signed in. `is_from_own_page` protects the buttons.
+    # With Lax, a link from a chat or a ticket opens signed in. `is_from_own_site` protects the buttons.
     response.set_cookie(_COOKIE, cookie, _SIGNED_IN_SECONDS, secure=is_secure, httponly=True, samesite="lax")
+
+
+def delete_session_cookie(response: Response) -> None:
+    response.delete_cookie(_COOKIE, httponly=True)
 
 
 def _cookie(key: str, until: str) -> str:

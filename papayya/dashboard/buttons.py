@@ -19,7 +19,6 @@ from papayya.errors import BadArgument, CapReached, PapayyaAPIError, WrongState
 
 _MAX_PER_PRESS = 500
 """How many of a cluster's items or runs one press handles, where each needs a call of its own."""
-_DECIDED_BY = "dashboard"
 _PAST_TENSE = {
     "resume": "Resumed",
     "replay": "Replayed",
@@ -48,7 +47,7 @@ async def approve(request: PageRequest) -> Notice:
     call = await client.item_views.approval(row.id, request["call"])
     with _refusals_prefixed(f"Did not approve {call.tool} on {_item_name(row)}."):
         edit = _edited_arguments(request, call)
-        await client.items.approve(row.id, call.call_id, arguments=edit, by=_DECIDED_BY)
+        await client.items.approve(row.id, call.call_id, arguments=edit, by=_approver(request, call))
         is_accepted = edit is None or await client.edit_check.is_accepted(row.id, call.call_id)
     arguments = _on_one_line(call.arguments if edit is None else json.dumps(edit, ensure_ascii=False))
     text = f"Approved {call.tool} {arguments}{'' if edit is None else ', as edited,'} on {_item_name(row)}."
@@ -62,7 +61,7 @@ async def reject(request: PageRequest) -> Notice:
     what = f"{call.tool} {_on_one_line(call.arguments)} on {_item_name(row)}"
     with _refusals_prefixed(f"Did not reject {what}."):
         message = request.get("message")
-        await request.client.items.reject(row.id, call.call_id, message=message, by=_DECIDED_BY)
+        await request.client.items.reject(row.id, call.call_id, message=message, by=request.by)
     return Notice(f"Rejected {what}.{await _detached_note(request, row.id)}")
 
 
@@ -74,7 +73,7 @@ async def answer(request: PageRequest) -> Notice:
     ]
     with _refusals_prefixed(f"Did not answer {_item_name(row)}."):
         data = data_from(text, next(iter(schemas), None))
-        await client.items.answer(row.id, data, question_id=question_id, by=_DECIDED_BY)
+        await client.items.answer(row.id, data, question_id=question_id, by=request.by)
     return Notice(f"Answered {_item_name(row)}: {cut(text, 160)}.{await _detached_note(request, row.id)}")
 
 
@@ -85,7 +84,7 @@ async def resume_run(request: PageRequest) -> Notice:
             raise WrongState(
                 f"It has changed. {reasons.explain(run.pause_reason, run.fence) or 'It is not paused.'}"
             )
-        await request.client.runs.resume(run.id, budget_usd=(budget := _budget(request)))
+        await request.client.runs.resume(run.id, budget_usd=(budget := _budget(request)), by=request.by)
     cap = "" if budget is None else f", with a cap of ${budget:,g}"
     again = "" if run.task_queue else " It goes on when the program that ran it is started again."
     return Notice(f"Resumed {_run_name(run)}{cap}.{again}")
@@ -97,12 +96,12 @@ async def cancel_run(request: PageRequest) -> Notice:
         # The button is shown only for a run whose caller left before the end.
         if summary.has_live_caller or summary.run.exhausted:
             raise WrongState(f"It has been continued, and is now {summary.status}.")
-        await request.client.runs.cancel(summary.run.id)
+        await request.client.runs.cancel(summary.run.id, by=request.by)
     return Notice(f"Cancelled {_run_name(summary.run)}.")
 
 
 async def resume_agent(request: PageRequest) -> Notice:
-    resumed = await request.client.agents.resume(request["id"])
+    resumed = await request.client.agents.resume(request["id"], by=request.by)
     return Notice(f"Resumed agent {cut(request['id'], 60)}, and {counted(resumed['resumed_items'], 'item')}.")
 
 
@@ -115,7 +114,7 @@ async def act_on_item(request: PageRequest) -> Notice:
             now = _STATE_WORDS.get(state, state)
             raise WrongState(f"It has changed, and is now {now}. {cut(reasons.reason_of(row), 200)}".strip())
         options = {"budget_usd": _budget(request)} if action == "resume" else {}
-        await getattr(request.client.items, action)(row.id, **options)
+        await getattr(request.client.items, action)(row.id, by=request.by, **options)
     return Notice(f"{_PAST_TENSE[action]} {_item_name(row)}.{await _detached_note(request, row.id)}")
 
 
@@ -134,7 +133,7 @@ async def act_on_cluster(request: PageRequest) -> Notice:
     limit = None if action == "dismiss" or (action == "replay" and is_of_run) else _MAX_PER_PRESS
     options = {"budget_usd": _budget(request)} if action == "resume" else {}
     method = getattr(request.client.triage, _TRIAGE_METHODS.get(action, action))
-    result = await method(id, shown=request["shown"], limit=limit, **options)
+    result = await method(id, shown=request["shown"], limit=limit, by=request.by, **options)
     agent, cause = cut(result["agent"], 60), cut(reasons.reason_of_cluster(row, cluster.tally.items), 160)
     text = f"{_PAST_TENSE[action]} {counted(result['count'], 'item')} of {agent}."
     text += " A worker runs replays." if action == "replay" else ""
@@ -143,6 +142,15 @@ async def act_on_cluster(request: PageRequest) -> Notice:
         return Notice(text)
     why = next(iter(result["refusals"]), "Press again for more.")
     return Notice(f"{text} {result['remaining']:,} left. {why}", "waiting")
+
+
+def _approver(request: PageRequest, call: Approval) -> str:
+    """Whom to record for an approval. Without a hook, a call that needs a name has a field for it."""
+    if request.caller.id is not None or not call.needs_name:
+        return request.by
+    if not (name := (request.get("by") or "").strip()):
+        raise BadArgument("This agent requires a named approver, so fill in your name.")
+    return name
 
 
 def _action(request: PageRequest) -> str:

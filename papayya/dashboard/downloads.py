@@ -1,16 +1,19 @@
-"""Sends a run's results as a file."""
+"""Sends a run's results as a file, or one whole value as text."""
 
 import importlib.util
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from starlette.background import BackgroundTask
-from starlette.responses import FileResponse
+from starlette.responses import FileResponse, PlainTextResponse
 
+from papayya._util import display_text
 from papayya.client.ledger_values import ResultFilter
 from papayya.dashboard.page_request import PageRequest
-from papayya.errors import BadArgument, InputError
+from papayya.dashboard.value_text import pretty
+from papayya.errors import BadArgument, InputError, NotFound
 
 _FORMATS = {
     "csv": ("CSV", "csv"),
@@ -39,3 +42,18 @@ async def results(request: PageRequest) -> FileResponse:
     stem = re.sub(r"[^\w-]+", "-", (run.name or run.agent).partition(".")[0]).strip("-")[:60]
     name = f"{stem or 'run'}-results.{ending}"
     return FileResponse(path, filename=name, background=BackgroundTask(folder.cleanup))
+
+
+async def value(request: PageRequest) -> PlainTextResponse:
+    """The value that the field `part` names, of the item or of one of its steps, at `/value`."""
+    id, part = request["id"], request["part"]
+    if (position := request.number("step")) is not None:
+        steps = await request.client.item_views.steps(id, position - 1, 1)
+        parts = {name: getattr(step, name) for step in steps for name in ("input", "output", "conversation")}
+    else:
+        record: Any = await request.client.items.get(id)
+        parts = {name: record[name] for name in ("input", "output", "traceback")}
+        parts |= {f"call {each['call_id']}": each["arguments"] for each in record["interruptions"]}
+    if part not in parts:
+        raise NotFound(f"Item {id!r} has no such value.")
+    return PlainTextResponse(display_text.readable(pretty(parts[part])))

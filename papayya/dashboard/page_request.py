@@ -16,6 +16,7 @@ from papayya.client._dashboard import (
 from papayya.client._queries.edit_check import EditCheck
 from papayya.client.client import AsyncResources
 from papayya.errors import BadArgument
+from papayya.serve._http.callers import Caller
 
 
 class DashboardClient(AsyncResources):
@@ -42,6 +43,12 @@ class PageRequest:
     client: DashboardClient
     fields: dict[str, str]
     """The fields of the query string and of the posted form. The form's take precedence."""
+    caller: Caller
+
+    @property
+    def by(self) -> str:
+        """Whom to record for a decision. The key alone names nobody."""
+        return self.caller.id or "dashboard"
 
     def __getitem__(self, name: str) -> str:
         """A required field."""

@@ -26,7 +26,8 @@ async def run(request: PageRequest) -> dict[str, Any]:
     detail = await client.run_views.detail(request["id"])
     results = await client.result_views.page(request["id"], wanted, start)
     others = await client.result_views.comparable_runs(detail.facts.summary.run)
-    return {"results": results, "wanted": wanted, "start": start, "others": others, **vars(detail)}
+    shown = {"results": results, "wanted": wanted, "start": start, "others": others}
+    return {**shown, "decisions": await client.runs.decisions(request["id"]), **vars(detail)}
 
 
 async def diff(request: PageRequest) -> dict[str, Any]:
@@ -53,21 +54,6 @@ async def item(request: PageRequest) -> dict[str, Any]:
     steps = await client.item_views.steps(record["id"], request.number("after") or 0, _STEPS_PER_PAGE)
     decisions = await client.items.decisions(record["id"]) if detail.row else []
     return {"item": record, "steps": steps, "decisions": decisions, **vars(detail)}
-
-
-async def value(request: PageRequest) -> Any:
-    """The value that the field `part` names, of the item or of one of its steps. It has no template."""
-    id, part = request["id"], request["part"]
-    if (position := request.number("step")) is not None:
-        steps = await request.client.item_views.steps(id, position - 1, 1)
-        parts = {name: getattr(step, name) for step in steps for name in ("input", "output", "conversation")}
-    else:
-        record: Any = await request.client.items.get(id)
-        parts = {name: record[name] for name in ("input", "output", "traceback")}
-        parts |= {f"call {each['call_id']}": each["arguments"] for each in record["interruptions"]}
-    if part not in parts:
-        raise NotFound(f"Item {id!r} has no such value.")
-    return parts[part]
 
 
 async def search(request: PageRequest) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`Item`, the handle on one unit of work, and the options of its steps."""
 
 import contextlib
+import copy
 import inspect
 import sys
 import weakref
@@ -141,6 +142,11 @@ class Item:
         return self._attempt.id
 
     id = run_id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the values that the item was created with, such as the `event_type` of a trigger."""
+        return copy.deepcopy(self._attempt.checkpoint.metadata or {})
 
     @property
     def completed_tasks(self) -> list[str]:

@@ -17,12 +17,15 @@ class Limits:
     budget_nanos: int | None = None
     pause_after_degraded: int | None = None
     checks: tuple[Check, ...] = ()
+    require_named_approver: bool = False
 
     def __post_init__(self) -> None:
         for option in ("max_steps", "max_duration_seconds"):
             if (limit := getattr(self, option)) is not None and not limit > 0:
                 raise ValueError(f"{option} must be positive, not {limit!r}. Leave it out for no limit.")
         check_value("pause_after_degraded", self.pause_after_degraded, CountOrZero)
+        if not isinstance(given := self.require_named_approver, bool):
+            raise ValueError(f"require_named_approver takes True or False, not {given!r}.")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

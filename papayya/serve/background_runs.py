@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import json
-import uuid
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from papayya import errors
@@ -18,11 +18,17 @@ from papayya.client.served_runs import ServedRuns
 from papayya.client.submission import new_item
 from papayya.durable.types import DurableRunConfig
 from papayya.serve._http.listener import stopping
-from papayya.serve.requested_run import KEEP_ALIVE, KEEP_ALIVE_SECONDS, check_same_request, start_of
+from papayya.serve.requested_run import (
+    KEEP_ALIVE,
+    KEEP_ALIVE_SECONDS,
+    check_same_request,
+    new_run_id,
+    start_of,
+)
 from papayya.serve.schemas import RunRequest
 
 
-async def submit(agent: Agent, request: RunRequest, idempotency_key: str | None) -> str:
+async def submit(agent: Agent, request: RunRequest, idempotency_key: str | None, person: str | None) -> str:
     """Submit the run that a request starts, or apply its decisions. Returns the run's id."""
     settings = Settings.load()
     runs = ServedRuns(settings)
@@ -36,8 +42,7 @@ async def submit(agent: Agent, request: RunRequest, idempotency_key: str | None)
     try:
         input = start_of(agent, request)
         checked_session(request.session_id, request.user_id or None)
-        key = idempotency_key
-        id = await runs.id_for("request", agent.name, key) if key else str(uuid.uuid4())
+        id = await new_run_id(runs, agent, idempotency_key, person)
         item = new_item(
             DurableRunConfig(agent.name, id), input, settings.task_queue, streams=True, direct=True
         )
@@ -50,10 +55,11 @@ async def submit(agent: Agent, request: RunRequest, idempotency_key: str | None)
 
 async def _decide(items: AsyncItems, id: str, request: RunRequest) -> str:
     for each in request.decisions:
-        if each.approve:
-            await items.approve(id, each.call_id, always=each.always)
-        else:
-            await items.reject(id, each.call_id, always=each.always, message=each.rejection_message)
+        decide = items.approve if each.approve else partial(items.reject, message=each.rejection_message)
+        try:
+            await decide(id, each.call_id, always=each.always, by=each.by)
+        except errors.BadArgument as error:
+            raise errors.PapayyaAPIError(422, error.message) from None
     return id
 
 

@@ -45,9 +45,11 @@ async def state_for(request: RunRequest, agent: Agent, runs: ServedRuns) -> RunS
     for decision in request.decisions:
         call = calls[decision.call_id]
         if decision.approve:
-            state.approve(call, always=decision.always)
+            state.approve(call, always=decision.always, by=decision.by)
         else:
-            state.reject(call, always=decision.always, rejection_message=decision.rejection_message)
+            state.reject(
+                call, always=decision.always, rejection_message=decision.rejection_message, by=decision.by
+            )
     return state
 
 

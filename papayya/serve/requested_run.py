@@ -40,7 +40,9 @@ class RequestedRun:
     """Whether the request repeats one whose run has completed, and so only reads its answer again."""
 
     @classmethod
-    async def checked(cls, agent: Agent, request: RunRequest, idempotency_key: str | None) -> Self:
+    async def checked(
+        cls, agent: Agent, request: RunRequest, idempotency_key: str | None, person: str | None
+    ) -> Self:
         """Raise every foreseeable refusal now, since a stream cannot change its status once it starts."""
         runs, message = ServedRuns(Settings.load()), request.message
         if request.background:
@@ -51,7 +53,7 @@ class RequestedRun:
                 call = RunCall(agent, state)
                 return cls(agent, call, state.run_id, is_resumed_by_id=request.state is None)
             start, key = start_of(agent, request), idempotency_key
-            id = await runs.id_for("request", agent.name, key) if key else str(uuid.uuid4())
+            id = await new_run_id(runs, agent, key, person)
             options = RunOptions(run_id=id, user_id=request.user_id or None)
             call = RunCall(
                 agent, start["message"], _context_of(agent, request), None, request.session_id, options
@@ -67,8 +69,8 @@ class RequestedRun:
         runner = Runner(self.call)
         return await self._payload_after(runner, runner.finish())
 
-    async def events(self) -> AsyncIterator[str]:
-        """Run, yielding server-sent events. If the client disconnects, an unfinished run is cancelled."""
+    async def events(self, *, may_cancel: bool) -> AsyncIterator[str]:
+        """Run, yielding server-sent events. If a client that `may_cancel` leaves, the run is cancelled."""
         queue: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
         task = spawn(self._stream_into(queue))
         try:
@@ -82,7 +84,7 @@ class RequestedRun:
                 if event is None:
                     return
         finally:
-            if not self.has_completed:
+            if may_cancel and not self.has_completed:
                 task.cancel()
 
     async def _stream_into(self, queue: asyncio.Queue[dict[str, Any] | None]) -> None:
@@ -122,6 +124,13 @@ class RequestedRun:
         if self.is_resumed_by_id and isinstance(runner.error, errors.DuplicateToolCallError):
             raise paused_runs.already_resumed(self.run_id, "another resume came first")
         return {**run.to_payload(), "agent": self.agent.name}
+
+
+async def new_run_id(runs: ServedRuns, agent: Agent, key: str | None, person: str | None) -> str:
+    """The id of the run that a request starts. Each person's `Idempotency-Key`s are their own."""
+    return (
+        await runs.id_for("request", agent.name, key, *filter(None, [person])) if key else str(uuid.uuid4())
+    )
 
 
 def start_of(agent: Agent, request: RunRequest) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from papayya._fences import MAX_REJECTION_CHARACTERS
 
+MAX_BY_CHARACTERS = 2000
+BY = "With the key: the person to record. Someone who is signed in cannot name another."
+
 
 class Decision(BaseModel):
     """What a person decided about one interruption."""
@@ -23,6 +26,8 @@ class Decision(BaseModel):
     """Whether the decision also applies to the same tool's other calls in this run."""
     rejection_message: str | None = Field(None, max_length=MAX_REJECTION_CHARACTERS)
     """What the model reads as the result of a rejected call."""
+    by: str | None = Field(None, max_length=MAX_BY_CHARACTERS, description=BY)
+    """Who decided. Under an authentication hook, it is the person who is signed in."""
 
 
 class RunRequest(BaseModel):
@@ -105,6 +110,8 @@ class EventRequest(BaseModel):
     """The id of an open question."""
     data: Any = None
     """What `wait_for` returns."""
+    by: str | None = Field(None, max_length=MAX_BY_CHARACTERS, description=BY)
+    """Who sent it."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

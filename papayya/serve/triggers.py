@@ -3,8 +3,11 @@
 import hashlib
 import hmac
 import json
+import re
 import time
 from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote_plus
 
 from papayya._redaction import credentials
 from papayya._settings import Settings
@@ -29,18 +32,25 @@ class TriggerReceiver:
         self._name, self.agent = trigger.name, agent
         self._github_key, self._standard_key = read_secret(trigger.secret_env, f"The trigger {trigger.name}")
 
-    async def receive(self, headers: Mapping[str, str], body: bytes) -> tuple[str, bool]:
-        """Submit an item for the event, unless it has one. Returns the item's id, and whether it is new."""
+    async def receive(self, headers: Mapping[str, str], body: bytes) -> tuple[str, bool] | None:
+        """Submit an item for the event, unless it has one. Returns the item's id, and whether it is new.
+
+        Returns `None` for the ping with which GitHub tries a new webhook.
+        """
         event, settings = self._verified_event_id(headers, body), Settings.load()
         runs = ServedRuns(settings)
         id = await runs.id_for("trigger", self._name, event)
         try:
-            input = json.loads(body) if body.strip() else None
-            if "webhook-signature" not in headers and not isinstance(input, dict):
-                raise ValueError("it must be an object")
+            is_github = not headers.get("webhook-signature")
+            input, event_type = _read_github(headers, body) if is_github else _read_standard(body)
+            if is_github and event_type == "ping":
+                return None
+            if is_github and event_type and self.agent.agent_class and not _has_message(input):
+                input = {"event_type": event_type, **input}  # The model reads only this JSON.
             self.agent.arguments(input, "input")  # This raises if the input does not fit the agent.
             item_id = credentials.shorten(event, 60)
-            config = DurableRunConfig(self.agent.name, id, {"trigger": self._name}, item_id=item_id)
+            metadata = {"trigger": self._name, "event_type": event_type}
+            config = DurableRunConfig(self.agent.name, id, metadata, item_id=item_id)
             item = new_item(config, input, settings.task_queue)
         except (InputError, EncodingError) as error:
             raise PapayyaAPIError(422, str(error)) from None
@@ -64,6 +74,31 @@ class TriggerReceiver:
             if _is_among(f"sha256={digest.hex()}", [headers.get("x-hub-signature-256", "")]):
                 return hashlib.sha256(body).hexdigest()[:32]
         raise PapayyaAPIError(401, _UNSIGNED)
+
+
+def _read_standard(body: bytes) -> tuple[Any, str | None]:
+    """The input and the type of an event in the format of Standard Webhooks."""
+    input = json.loads(body) if body.strip() else None
+    event_type = input.get("type") if isinstance(input, dict) else None
+    return input, event_type if isinstance(event_type, str) else None
+
+
+def _read_github(headers: Mapping[str, str], body: bytes) -> tuple[Any, str | None]:
+    """The input and the type of an event from GitHub, which sends either JSON or a form that holds it."""
+    input = json.loads(unquote_plus(body.decode()[8:]) if body.startswith(b"payload=") else body)
+    if not isinstance(input, dict):
+        raise ValueError("it must be an object")
+    # The signature does not cover the header. So a ping is also known by its body, and only a plain word
+    # is passed on.
+    if {"zen", "hook_id"} <= input.keys():
+        return input, "ping"
+    event_type = headers.get("x-github-event", "")
+    return input, event_type if re.fullmatch(r"[\w.-]{1,64}", event_type, re.ASCII) else None
+
+
+def _has_message(input: dict[str, Any]) -> bool:
+    """Whether an `Agent` takes its message from one key of the input. The other keys are then its context."""
+    return any(key.strip().lower() == "message" for key in input)
 
 
 def _is_among(expected: str, given: list[str]) -> bool:

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 
 from papayya import _runtime
 from papayya._ledger import open_databases
-from papayya._ledger.rows.approval_rows import Approval, Ruling
+from papayya._ledger.rows.approval_rows import Approval, StateRuling
 from papayya._statuses import ApprovalVerdict
 from papayya._util.introspection import is_async
 from papayya._util.threads import done
@@ -138,16 +138,17 @@ class _MemoryItemSource:
             raise ItemBusy(f"Item {attempt.id!r} is being run by another caller. Wait until that returns.")
         return _OfflineBackend(attempt, self._store, requests, self._running).open()
 
-    async def decide(self, id: str, ruling: Ruling) -> None:
+    async def decide(self, id: str, ruling: StateRuling) -> None:
         requests = self._requests[id]
         requests.expire()
         request = requests[ruling.call_id or ""]
         if request.verdict is not None:
             raise WrongState(f"Call {request.call_id!r} was already {request.verdict}.")
         verdict = ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED
+        decided = {"verdict": verdict, "message": ruling.message, "always": ruling.always}
         for each in list(requests.values()):
             if each is request or (ruling.always and each.tool == request.tool and each.verdict is None):
-                requests.change(each.call_id, verdict=verdict, message=ruling.message, always=ruling.always)
+                requests.change(each.call_id, **decided, decided_by=ruling.by)
 
 
 class _OfflineBackend(LocalBackend):

@@ -14,11 +14,11 @@ from papayya._fences import Fence, to_nanos
 from papayya._ledger.commands import waits
 from papayya._ledger.limits import parent_limits, rate_fence
 from papayya._ledger.ownership import leases
-from papayya._ledger.rows import approval_rows, item_rows, map_rows, run_rows, wait_rows
+from papayya._ledger.people_tables import decisions
+from papayya._ledger.rows import approval_rows, decision_rows, item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.rows.item_rows import ItemRow, change_status
-from papayya._ledger.tables import decisions, items, runs
+from papayya._ledger.tables import items, runs
 from papayya._statuses import OPEN, QUARANTINABLE, Action, ItemStatus
-from papayya._util.clock import timestamp
 from papayya.errors import BadArgument, Refusal
 
 RUN_CANCELLED = "its run was cancelled"
@@ -85,8 +85,7 @@ def send_event(
     request_id, row = f"{_RECORDED}{key or uuid.uuid4()}", waits.expire(db, id)
     if (earlier := db.execute(_select_refusal(id, request_id)).first()) is None:
         row = _add_event(db, row, event, request_id)
-        sent = {"item": id, "request_id": request_id, "action": "event", "decided_by": by, "unsent": True}
-        db.execute(decisions.insert().values(**sent, call_id=event.question_id, created_at=timestamp()))
+        decision_rows.add(db, id, "event", by, request_id=request_id, call_id=event.question_id, unsent=True)
     elif earlier.refusal:
         raise BadArgument(earlier.refusal)
     return row, UnsentDecision(id, request_id, "event", None), wait_rows.was_taken(db, id, request_id)
@@ -153,7 +152,8 @@ def _apply_and_record(
     db: sa.Connection, row: ItemRow, decision: Decision, request_id: str, refusal: str | None = None
 ) -> tuple[ItemRow, str | None]:
     """Apply the decision unless it is refused, and record it either way."""
-    call_id = decision.ruling.call_id if decision.ruling else None
+    ruling, event = decision.ruling, decision.event
+    call_id = ruling.call_id if ruling else event.question_id if event else None
     if refusal is None and decision.ruling is not None:
         try:
             call_id = approval_rows.apply_ruling(db, row, decision.ruling, decision.by, request_id)
@@ -167,8 +167,11 @@ def _apply_and_record(
             refusal = error.message
     elif refusal is None and (refusal := refusal_of(db, row, decision.action)) is None:
         row = _apply(db, row, decision)
-    asked = {"item": row.id, "request_id": request_id, "action": decision.action, "decided_by": decision.by}
-    db.execute(decisions.insert().values(**asked, refusal=refusal, call_id=call_id, created_at=timestamp()))
+    said: dict[str, Any] = {"message": decision.reason, "budget_usd": decision.budget_usd}
+    if ruling is not None:
+        said |= {"message": ruling.message, "edit": ruling.edit, "always": ruling.always}
+    result = {"request_id": request_id, "refusal": refusal, "call_id": call_id}
+    decision_rows.add(db, row.id, decision.action, decision.by, **result, **said)
     return row, refusal
 
 
@@ -193,12 +196,6 @@ def consume_verdict(db: sa.Connection, id: str, call_id: str, problem: str | Non
     refusal = approval_rows.edit_refusal(call_id, problem)
     db.execute(decisions.update().filter_by(item=id, request_id=request_id), {"refusal": refusal})
     return leases.sync_with_approvals(db, row, answered=False)
-
-
-def of_item(db: sa.Connection, id: str) -> list[dict[str, Any]]:
-    """Return the item's decisions, oldest first, including those that were refused."""
-    query = sa.select(decisions).where(decisions.c.item == id).order_by(decisions.c.created_at)
-    return [dict(found) for found in db.execute(query).mappings()]
 
 
 def refusal_of_edit(db: sa.Connection, id: str, request: approval_rows.Approval) -> str | None:
@@ -235,9 +232,9 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
         row = item_rows.update(db, row, budget_nanos=to_nanos("budget_usd", decision.budget_usd))
     match decision.action:
         case "cancel":
-            return cancel(db, row, decision.reason or "cancelled by an operator")
+            return cancel(db, row, decision.reason or "cancelled by an operator", by=decision.by)
         case "discard":
-            return cancel(db, row, "discarded", quarantine_disposition="discarded")
+            return cancel(db, row, "discarded", by=decision.by, quarantine_disposition="discarded")
         case "quarantine":
             return change_status(db, row, ItemStatus.QUARANTINE, decision.reason)
         case "release":
@@ -254,14 +251,14 @@ def _apply(db: sa.Connection, row: ItemRow, decision: Decision) -> ItemRow:
     return change_status(db, row, ItemStatus.RUNNING) if row.host_id else leases.requeue(db, row)
 
 
-def cancel(db: sa.Connection, row: ItemRow, reason: str, **fields: Any) -> ItemRow:
+def cancel(db: sa.Connection, row: ItemRow, reason: str, *, by: str | None = None, **fields: Any) -> ItemRow:
     """Cancel a locked item and its descendants. Their cancellations are recorded as unsent decisions."""
     for call in map_rows.of_parent(db, row.id) if row.child_run else ():
         for child in item_rows.search(db, run_id=call.run_id, statuses=OPEN):
             if child.awaits_admission:
-                cancel(db, child, _PARENT_CANCELLED)
+                cancel(db, child, _PARENT_CANCELLED, by=by)
             else:
-                apply_from_client(db, child.id, Decision("cancel", _PARENT_CANCELLED))
+                apply_from_client(db, child.id, Decision("cancel", _PARENT_CANCELLED, by))
         if (run := run_rows.get(db, call.run_id)) and not run.delivered:
             run_rows.update(db, run.id, cancelled=True, delivered=True)
     return item_rows.cancel(db, row, reason, **fields)

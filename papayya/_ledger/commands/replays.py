@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from papayya._ledger.commands import decisions
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports.triage import Slice
-from papayya._ledger.rows import item_rows, map_rows, run_rows, wait_rows
+from papayya._ledger.rows import decision_rows, item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.tables import item_values, items, steps
 from papayya._statuses import FINISHED, OPEN, ItemStatus, Outcome
 from papayya.errors import BadArgument, CallsNotStored, ItemWorked, Refusal, WrongState
@@ -73,6 +73,7 @@ def replay(
     fresh: bool = False,
     force: bool = False,
     direct: bool = True,
+    by: str | None = None,
 ) -> tuple[item_rows.ItemRow, int]:
     """Queue a replay of an item. Returns the new item, and how many steps it may reuse.
 
@@ -120,13 +121,15 @@ def replay(
     item_rows.create(db, row, input)
     _carry_over(db, source, row, chosen)
     if source.status == ItemStatus.QUARANTINE:  # Releasing it later would do its work a second time.
-        source = decisions.cancel(db, source, "replayed", quarantine_disposition="discarded")
+        source = decisions.cancel(db, source, "replayed", by=by, quarantine_disposition="discarded")
     replayed = {"dlq_disposition": "replayed", "replayed_by": row.id, "cluster": None}
     item_rows.update(db, source, **replayed, updated_at=source.updated_at)
     if source.replay_root is not None:  # The original may have failed again since, and is the same work.
         root = items.update().filter_by(id=source.replay_root, status=ItemStatus.FAILED, replayed_by=None)
         db.execute(root, replayed)
     run_rows.mark_undelivered(db, source.run_id)
+    for each in chosen:
+        decision_rows.add(db, each, "replay", by)
     return row, sum(step.outcome == Outcome.OK and step.position < before for step in _latest_steps(db, id))
 
 
@@ -197,14 +200,16 @@ def _carry_over(
                 _carry_over(db, child, copy, chosen)
 
 
-def replay_all(db: sa.Connection, run: run_rows.RunRow, positions: dict[str, int], *, fresh: bool) -> None:
+def replay_all(
+    db: sa.Connection, run: run_rows.RunRow, positions: dict[str, int], *, fresh: bool, by: str | None
+) -> None:
     """Add a replay of each item to a run, at the given queue position. Skips any that cannot be replayed."""
     assert run.task_queue is not None
     add = functools.partial(replay, db, task_queue=run.task_queue, run_id=run.id, force=True, direct=False)
     for id, position in positions.items():
         if item_rows.lock(db, id).dlq_disposition is None:
             with contextlib.suppress(Refusal):
-                add(id, queue_position=position, fresh=fresh)
+                add(id, queue_position=position, fresh=fresh, by=by)
 
 
 def _position_of(db: sa.Connection, id: str, wanted: str | int) -> int:

@@ -8,12 +8,15 @@ import sqlalchemy as sa
 
 from papayya._fences import Fence
 from papayya._ledger.reports.summaries import Tally
-from papayya._ledger.rows import item_rows, wait_rows
+from papayya._ledger.rows import decision_rows, item_rows, wait_rows
 from papayya._ledger.rows.item_rows import HAS_BAD_STEPS, ItemRow
 from papayya._ledger.tables import items
 from papayya._statuses import FINISHED, PARKED, QUARANTINABLE, RAN_TO_END, Disposition, ItemStatus, Outcome
 from papayya._util.options import whole_number
 from papayya.errors import BadArgument, WrongState
+
+_DECISIONS = {"skipped": "dismiss", "acknowledged": "acknowledge"}
+"""The action under which each disposition is recorded among an item's decisions."""
 
 Kind = Literal["dlq", "quarantine", "paused", "approval", "question"]
 """Why an item is in triage. `dlq` means that it failed, or completed with a step that is not ok."""
@@ -233,7 +236,15 @@ def dispose(db: sa.Connection, id: str, disposition: Disposition) -> ItemRow:
     return item_rows.update(db, row, dlq_disposition=disposition, cluster=None, updated_at=row.updated_at)
 
 
-def dispose_all(db: sa.Connection, slice: Slice, disposition: Disposition) -> int:
-    """Take a slice's items out of triage, and return how many there were."""
+def dispose_by(db: sa.Connection, id: str, disposition: Disposition, by: str | None) -> ItemRow:
+    """Do as `dispose` does, and record it as a person's decision."""
+    row = dispose(db, id, disposition)
+    decision_rows.add(db, id, _DECISIONS[disposition], by)
+    return row
+
+
+def dispose_all(db: sa.Connection, slice: Slice, disposition: Disposition, by: str | None) -> int:
+    """Take a slice's items out of triage as a person's decision, and return how many there were."""
+    decision_rows.add_for_all(db, sa.and_(*slice.conditions), _DECISIONS[disposition], by)
     members = items.update().where(*slice.conditions)
     return db.execute(members, {"dlq_disposition": disposition, "cluster": None}).rowcount

@@ -8,10 +8,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._ledger.ownership import hosts
+from papayya._ledger.people_tables import approvals
 from papayya._ledger.rows import item_rows, notification_rows, stream_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.schema_check import schema_problem
-from papayya._ledger.tables import approvals
 from papayya._statuses import FINISHED, ApprovalVerdict, ItemStatus
 from papayya._util.clock import timestamp
 from papayya.errors import BadArgument, NotFound, WrongState
@@ -36,6 +36,8 @@ class Approval:
     parameters: str = "{}"
     """The tool's JSON schema, so that an edit can be checked in a process that lacks the tool."""
     expires_at: float | None = None
+    needs_name: bool = False
+    """An approval that does not say who made it is refused."""
     verdict: ApprovalVerdict | None = None
     always: bool = False
     message: str | None = None
@@ -57,6 +59,22 @@ class Ruling:
     """Give the same answer to the other calls of this tool in the same run of the agent."""
     message: str | None = None
     edit: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StateRuling(Ruling):
+    """A ruling that waits in a `RunState`, where no decision carries the person's name yet."""
+
+    by: str | None = None
+
+
+def names_someone(by: str | None) -> bool:
+    return bool(by and by.strip())
+
+
+def covers(always: Approval, *, needs_name: bool) -> bool:
+    """Whether a decision for `always` also settles a later call of its tool."""
+    return not needs_name or always.verdict != ApprovalVerdict.APPROVED or names_someone(always.decided_by)
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Approval)]
@@ -84,7 +102,8 @@ def add_requests(db: sa.Connection, row: ItemRow, requests: Sequence[Approval]) 
     always = {(each.agent_run, each.tool): each for each in known.values() if each.always}
     for request in requests:
         if request.call_id not in known:
-            if earlier := always.get((request.agent_run, request.tool)):
+            earlier = always.get((request.agent_run, request.tool))
+            if earlier and covers(earlier, needs_name=request.needs_name):
                 shared = {name: getattr(earlier, name) for name in ("verdict", "message", "decided_by")}
                 request = dataclasses.replace(request, **shared)
             position += 1
@@ -164,7 +183,7 @@ def waiting_reason(waiting: Sequence[Approval]) -> str:
     return f"waiting for approval of {', '.join(list(dict.fromkeys(each.tool for each in waiting))[:_SHOWN])}"
 
 
-def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
+def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None) -> Approval:
     """Return the open request that a ruling is for. Raises a `Refusal` if the ruling can have no effect."""
     asked = of_item(db, row.id)
     still_open = ", ".join(each.call_id for each in asked if each.verdict is None and row.approvals)
@@ -187,6 +206,10 @@ def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling) -> Approval:
         raise WrongState(f"{call} is closed, because its item is {row.status}.")
     if ruling.approve and (objection := why_not_approvable(row)):
         raise WrongState(f"{call} cannot be approved. {objection}")
+    if ruling.approve and request.needs_name and not names_someone(by):
+        raise BadArgument(
+            f"{call} still waits, because its agent requires a named approver. Say who, with by."
+        )
     if ruling.edit is not None and (problem := _schema_problem(json.loads(ruling.edit), request.parameters)):
         raise BadArgument(edit_refusal(request.call_id, problem))
     return request
@@ -216,13 +239,15 @@ def _schema_problem(arguments: dict[str, Any], parameters: str) -> str | None:
 
 def apply_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None, request_id: str) -> str:
     """Apply a ruling and return its call's id, or raise as `check_ruling` does."""
-    request = check_ruling(db, row, ruling)
+    request = check_ruling(db, row, ruling, by)
     answer = ApprovalVerdict.APPROVED if ruling.approve else ApprovalVerdict.REJECTED
     verdict = {"verdict": answer, "message": ruling.message, "decided_by": by, "request_id": request_id}
     own = {**verdict, "always": ruling.always, "edit": ruling.edit}
     _close(db, row.id, approvals.c.call_id == request.call_id, own)
     if ruling.always:
         alike = (approvals.c.agent_run == request.agent_run) & (approvals.c.tool == request.tool)
+        if ruling.approve and not names_someone(by):
+            alike &= ~approvals.c.needs_name
         _close(db, row.id, alike, {**verdict, "edit": None})
     return request.call_id
 

@@ -51,8 +51,9 @@ class Decisions:
 
     async def for_all_calls_of(self, tool: str) -> approval_rows.Approval | None:
         """Return the decision that was made on this tool with `always`, if there is one."""
-        requests = (await self.requests()).values()
-        return next((each for each in requests if each.always and each.tool == tool), None)
+        made = (each for each in (await self.requests()).values() if each.always and each.tool == tool)
+        needs_name = self._attempt.limits.require_named_approver
+        return next((each for each in made if approval_rows.covers(each, needs_name=needs_name)), None)
 
     async def apply(self, call_id: str, problem: str | None = None) -> None:
         """Mark a decision as acted on. Given a `problem` with its edited arguments, reopen the request."""
@@ -74,6 +75,7 @@ class Decisions:
             preview=json.dumps(previews.preview(values.encode_lossy(json.loads(call.arguments)), "input")),
             parameters=json.dumps(tool.params_json_schema),
             expires_at=tool.approval_timeout and time.time() + tool.approval_timeout,
+            needs_name=self._attempt.limits.require_named_approver,
         )
 
     async def park(self, calls: Sequence[WaitingCall]) -> NoReturn:

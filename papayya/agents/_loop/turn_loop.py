@@ -28,6 +28,7 @@ from papayya.agents._loop.model_step import call_model, first_key
 from papayya.agents._loop.step_notes import notes_of
 from papayya.agents._loop.tool_step import RequestedCall
 from papayya.agents._setup.output_type import output_type_of
+from papayya.agents.approvals import requires_named_approver
 from papayya.agents.definition import Transfer
 from papayya.agents.guardrails import Guardrails, Phase
 from papayya.agents.stream_events import AgentUpdatedStreamEvent
@@ -45,6 +46,8 @@ async def run(conversation: Conversation) -> Any:
 
     The trace is exported before the item is released, so that it cannot overwrite a later attempt's trace.
     """
+    if requires_named_approver(conversation.first_agent):
+        conversation.journal.attempt.override_limits(require_named_approver=True)
     try:
         return await _converse_recording_failure(conversation)
     except NeedsApproval as needed:

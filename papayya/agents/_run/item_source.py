@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from papayya import _runtime
-from papayya._ledger.rows.approval_rows import Ruling
+from papayya._ledger.rows.approval_rows import StateRuling
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item import Item
 from papayya.durable.types import DurableRunConfig
@@ -33,7 +33,7 @@ class ItemSource(Protocol):
             resuming: The ids of the calls that the resumed `RunState` waits on.
         """
 
-    async def decide(self, id: str, ruling: Ruling) -> None:
+    async def decide(self, id: str, ruling: StateRuling) -> None:
         """Approve or reject one of the item's calls. Raises `PapayyaAPIError` if that has no effect."""
 
 

@@ -173,10 +173,9 @@ def _check_scalars(agent: AgentDefinition, owner: str) -> None:
         agent.model_settings = ModelSettings()
     if not isinstance(agent.model_settings, ModelSettings):
         raise ValueError("model_settings takes a ModelSettings, as in ModelSettings(temperature=0).")
-    if not isinstance(agent.continue_with_last_agent, bool):
-        raise ValueError(
-            f"continue_with_last_agent takes True or False, not {agent.continue_with_last_agent!r}."
-        )
+    for name in ("continue_with_last_agent", "require_named_approver"):
+        if not isinstance(value := getattr(agent, name), bool):
+            raise ValueError(f"{name} takes True or False, not {value!r}.")
     output_type_of(agent.output_type)
     check_hooks(agent.hooks, owner)
     for name in ("max_turns", "max_tokens", "timeout", "output_retries"):

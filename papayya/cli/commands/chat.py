@@ -15,6 +15,7 @@ from papayya import db
 from papayya._settings import Settings
 from papayya._util.display_text import counted, printable, readable
 from papayya.cli import app_loader, arguments
+from papayya.cli.arguments import or_login_name
 from papayya.cli.output import advice, status_text, terminal
 from papayya.cli.output.terminal import say
 from papayya.client.resources.items import Items
@@ -106,10 +107,10 @@ class _Chat:
             try:
                 answer = "y" if call.name in self._allowed else _ask(call)
             except (EOFError, KeyboardInterrupt):
-                Items(Settings.load()).cancel(run.run_id)
+                Items(Settings.load()).cancel(run.run_id, by=or_login_name(None))
                 raise
             self._allowed |= {call.name} if answer == "a" else set()
-            (state.reject if answer == "n" else state.approve)(call)
+            (state.reject if answer == "n" else state.approve)(call, by=or_login_name(None))
         return state
 
 

@@ -88,8 +88,8 @@ def stream(
 
 
 @commands.command()
-def cancel(id: arguments.Id, json: arguments.Json = False) -> None:
+def cancel(id: arguments.Id, by: arguments.By = None, json: arguments.Json = False) -> None:
     """Stop an unfinished item."""
     client = OperatorClient.existing()
-    record = client.items.cancel(client.ids.item(id))
+    record = client.items.cancel(client.ids.item(id), by=by)
     print(as_json(record, indent=2) if json else printable(f"Cancelled {record['id']}."))

@@ -30,6 +30,7 @@ def command(
     concurrency: Annotated[int | None, Option(min=1, max=10**9, help=_CONCURRENCY_HELP)] = None,
     app: arguments.ReplayApp = None,
     wait: arguments.Wait = False,
+    by: arguments.By = None,
     json: arguments.Json = False,
 ) -> None:
     """Run an item, or a run's items that did not work, again under today's code.
@@ -59,14 +60,15 @@ def command(
         run_id = client.items.get(id)["group_id"]
         request = ReplayRequest(run_id=run_id, item=id, from_step=step, force=force, fresh=fresh)
     if app is not None:
-        replay_here(client, [request], app, json=json)
+        replay_here(client, [dataclasses.replace(request, by=by)], app, json=json)
         return
     if is_run:
         run = client.runs.replay(
-            id, tenant=tenant, outcome=outcome, fresh=fresh, reason=reason, concurrency_cap=concurrency
+            id, tenant=tenant, outcome=outcome, fresh=fresh, reason=reason, concurrency_cap=concurrency, by=by
         )
     else:
-        run = client.runs.get(client.items.replay(id, from_step=step, force=force, fresh=fresh)["run_id"])
+        replayed = client.items.replay(id, from_step=step, force=force, fresh=fresh, by=by)
+        run = client.runs.get(replayed["run_id"])
     if not run["item_count"]:
         raise CallsNotStored
     run_follower.report_replays(client, [run], wait=wait, json=json)

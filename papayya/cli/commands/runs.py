@@ -172,10 +172,10 @@ def diff(
 
 
 @commands.command()
-def cancel(id: Id, json: Json = False) -> None:
+def cancel(id: Id, by: arguments.By = None, json: Json = False) -> None:
     """Stop a run's unfinished items."""
     client = OperatorClient.existing()
-    run = client.runs.cancel(client.ids.run(id))
+    run = client.runs.cancel(client.ids.run(id), by=by)
     if json:
         print_json(run)
     else:

@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Context, Exit, Option
 from papayya._statuses import ItemStatus, Outcome
 from papayya._util.display_text import counted, printable
 from papayya.cli import arguments
-from papayya.cli.arguments import Agent, Id, Json, Run, Tenant
+from papayya.cli.arguments import Agent, By, Id, Json, Run, Tenant
 from papayya.cli.hosting.foreground_replay import replay_here
 from papayya.cli.output import run_follower, terminal
 from papayya.cli.output.advice import print_problems, resume_advice, short
@@ -132,6 +132,7 @@ def retry(
     wait: arguments.Wait = False,
     tenant: Tenant = None,
     shown: Shown = None,
+    by: By = None,
 ) -> None:
     """Release what is quarantined, resume what is paused, and replay the rest."""
     client, id, selection = _select(id, run, tenant, shown)
@@ -140,12 +141,12 @@ def retry(
         if targets.kind in ("quarantine", "paused"):
             raise BadParameter("--app and --fresh are for a replay, and this goes on where it stopped")
         if app is not None:
-            replay_here(client, targets.replay_requests(fresh=fresh), app, json=False)
+            replay_here(client, targets.replay_requests(fresh=fresh, by=by), app, json=False)
             return
-        result = client.triage.replay(id, fresh=True, **selection)
+        result = client.triage.replay(id, fresh=True, by=by, **selection)
     else:
         is_for_paused = budget is not None and client.displays.targets(id, selection).kind == "paused"
-        result = client.triage.retry(id, budget_usd=budget if is_for_paused else None, **selection)
+        result = client.triage.retry(id, budget_usd=budget if is_for_paused else None, by=by, **selection)
     _print_refusals(result)
     if result["action"] == "replayed":
         run_follower.report_replays(client, [*map(client.runs.get, result["run_ids"])], wait=wait, json=False)
@@ -158,25 +159,27 @@ def retry(
 
 
 @commands.command()
-def dismiss(id: Target, run: Run = None, tenant: Tenant = None, shown: Shown = None) -> None:
+def dismiss(id: Target, run: Run = None, tenant: Tenant = None, shown: Shown = None, by: By = None) -> None:
     """Discard what is quarantined. Take what failed or is degraded off the list, as skipped."""
     client, id, selection = _select(id, run, tenant, shown)
-    _print_refusals(result := client.triage.dismiss(id, **selection))
+    _print_refusals(result := client.triage.dismiss(id, by=by, **selection))
     _print_count(result)
 
 
 @commands.command()
-def acknowledge(id: Target, run: Run = None, tenant: Tenant = None, shown: Shown = None) -> None:
+def acknowledge(
+    id: Target, run: Run = None, tenant: Tenant = None, shown: Shown = None, by: By = None
+) -> None:
     """Take what failed or is degraded off the list, as acknowledged."""
     client, id, selection = _select(id, run, tenant, shown)
-    _print_count(client.triage.acknowledge(id, **selection))
+    _print_count(client.triage.acknowledge(id, by=by, **selection))
 
 
 @commands.command()
-def quarantine(id: Id, reason: Reason = "quarantined by an operator") -> None:
+def quarantine(id: Id, reason: Reason = "quarantined by an operator", by: By = None) -> None:
     """Hold an unfinished item until it is retried or dismissed."""
     client = OperatorClient.existing()
-    say(f"Quarantined {client.items.quarantine(client.ids.item(id), reason)['id']}.")
+    say(f"Quarantined {client.items.quarantine(client.ids.item(id), reason, by=by)['id']}.")
 
 
 def _select(

@@ -1,15 +1,18 @@
 """Reads for the pages of runs, tenants and agents."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from papayya._ledger.limits import rate_fence
 from papayya._ledger.ownership import hosts
 from papayya._ledger.reports import figures, listings, summaries
 from papayya._ledger.reports.figures import RECENT_DAYS, Figures, Totals
+from papayya._ledger.rows import decision_rows
 from papayya.client._dashboard.pagination import Page
 from papayya.client._dashboard.query_cache import CachingResource
 from papayya.client._queries import run_facts
 from papayya.client.ledger_values import RunRow
+from papayya.durable._records.client_records import decision_record
 from papayya.errors import UnknownRun
 from papayya.workflows.messages import slots_by_agent
 
@@ -56,6 +59,8 @@ class AgentList:
     """How many items the running workers can take at once, by agent."""
     paused: dict[str, str]
     """The rate fence's reason for each agent that it has paused."""
+    decisions: list[dict[str, Any]]
+    """The decisions about whole agents, oldest first. Each is a `DecisionRecord` with an `agent`."""
 
 
 class RunViews(CachingResource):
@@ -103,4 +108,6 @@ class RunViews(CachingResource):
         slots = slots_by_agent(self._settings.task_queue, await self._read(hosts.served_queues))
         found = dict.fromkeys(slots, ("", Totals())) | await self._read_cached(figures.by_agent)
         agents = sorted(found.items(), key=lambda pair: pair[1][0], reverse=True)
-        return AgentList(agents, slots, await self._read(rate_fence.paused_agents))
+        made = await self._read(decision_rows.of_run, None)
+        decisions = [{**decision_record(each), "agent": each["agent"]} for each in made]
+        return AgentList(agents, slots, await self._read(rate_fence.paused_agents), decisions)

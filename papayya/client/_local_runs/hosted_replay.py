@@ -86,5 +86,6 @@ class HostedReplay(LocalRun):
             from_step=self._request.from_step,
             fresh=self._request.fresh,
             force=self._request.force,
+            by=self._request.by,
         ).result()
         self._connections.run(replay_runs.close_source(self._workflows, source))

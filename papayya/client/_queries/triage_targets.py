@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, TypedDict
 
 from sqlalchemy import Connection
@@ -53,16 +54,16 @@ class Targets:
             what = "approval" if self.kind == "approval" else "answer"
             raise WrongState(f"That waits for an {what}. To answer it: papayya status {example}")
 
-    def replay_requests(self, *, fresh: bool) -> list[ReplayRequest]:
+    def replay_requests(self, *, fresh: bool, by: str | None) -> list[ReplayRequest]:
         """A run's finished items are replayed together, so that its cap applies. Others go one by one."""
         self.refuse_approvals()
-        requests = []
+        requests, request = [], partial(ReplayRequest, fresh=fresh, by=by)
         for run_id, own in self.by_run.items():
             if self.cluster and self.kind == "dlq" and run_id not in own:
                 numbers = tuple(own.values())
-                requests += [ReplayRequest(run_id=run_id, cluster=self.cluster, numbers=numbers, fresh=fresh)]
+                requests += [request(run_id=run_id, cluster=self.cluster, numbers=numbers)]
             else:
-                requests += [ReplayRequest(run_id=run_id, item=id, fresh=fresh) for id in own]
+                requests += [request(run_id=run_id, item=id) for id in own]
         return requests
 
 

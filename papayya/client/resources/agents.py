@@ -4,8 +4,8 @@ from typing import TypedDict
 
 from papayya._control import operator_actions
 from papayya._ledger.limits import rate_fence
-from papayya._ledger.rows import item_rows
-from papayya.client.resources.base import Blocking, Resource, blocking
+from papayya._ledger.rows import decision_rows, item_rows
+from papayya.client.resources.base import Blocking, Resource, blocking, checked_by
 from papayya.errors import NotFound
 
 
@@ -19,13 +19,14 @@ class AgentResumed(TypedDict):
 class AsyncAgents(Resource):
     """Acts on all the work of one agent."""
 
-    async def resume(self, agent_id: str) -> AgentResumed:
+    async def resume(self, agent_id: str, *, by: str | None = None) -> AgentResumed:
         """Lift the agent's rate fence, so that the runs and items that it paused go on.
 
         The fence then starts a fresh window, in which earlier failures do not count.
 
         Args:
             agent_id: The agent's name.
+            by: Who decided, for the record.
 
         Raises:
             PapayyaAPIError: 404 if the ledger has no item of this agent.
@@ -33,7 +34,9 @@ class AsyncAgents(Resource):
         if not await self._read(item_rows.search, agent=str(agent_id), limit=1):
             raise NotFound(f"No item of agent {agent_id!r} is in this ledger. Check the name.")
         reason = await self._read(rate_fence.pause_reason, agent_id)
-        resumed = await self._call(operator_actions.resume_agent(await self._workflows(), agent_id))
+        workflows = await self._workflows()
+        await self._write(decision_rows.add_for_run, agent_id, None, "resume", checked_by(by))
+        resumed = await self._call(operator_actions.resume_agent(workflows, agent_id))
         return AgentResumed(agent_id=agent_id, pause_reason=reason, resumed_items=resumed)
 
 

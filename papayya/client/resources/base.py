@@ -115,6 +115,13 @@ def as_bad_request(prefix: str = "") -> Iterator[None]:
         raise BadArgument(f"{prefix}{error}") from None
 
 
+def checked_by(by: object) -> str | None:
+    """Check the argument that says who made a decision."""
+    if not isinstance(by, str | None):
+        raise BadArgument(f"by must be text that names a person, not {by!r}.")
+    return by
+
+
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise BadArgument(f"There is no {what} {value!r}. Use one of {', '.join(choices)}.")

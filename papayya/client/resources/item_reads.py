@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NotRequired, TypedDict
 
-from papayya._ledger.commands import decisions
 from papayya._ledger.reports import triage
-from papayya._ledger.rows import approval_rows, item_rows, map_rows, step_rows, wait_rows
+from papayya._ledger.rows import approval_rows, decision_rows, item_rows, map_rows, step_rows, wait_rows
 from papayya._statuses import ItemStatus
 from papayya._util.clock import timestamp
 from papayya._util.options import CountOrZero, check_value
@@ -155,7 +154,7 @@ class AsyncItemReads(Resource):
 
     async def decisions(self, run_id: str) -> builtins.list[DecisionRecord]:
         """Return each decision or signal that reached an item, oldest first, and any refusal of it."""
-        found = await self._read(decisions.of_item, (await self._row(run_id)).id)
+        found = await self._read(decision_rows.of_item, (await self._row(run_id)).id)
         return [client_records.decision_record(stored) for stored in found]
 
     async def cohort(

@@ -1,5 +1,6 @@
 """`client.items`: submits single items and acts on them. The rest is in `item_reads` and `item_events`."""
 
+import functools
 import json
 from typing import Any, TypedDict
 
@@ -16,7 +17,7 @@ from papayya._util.log import logger
 from papayya._util.options import Count, check_url, check_value
 from papayya.client._queries.item_reader import ItemReading
 from papayya.client.replay_runs import close_source
-from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator
+from papayya.client.resources.base import Blocking, as_bad_request, blocking, blocking_iterator, checked_by
 from papayya.client.resources.item_events import AsyncItemEvents
 from papayya.client.submission import new_item
 from papayya.durable._records import entries, ledger_rows
@@ -105,7 +106,7 @@ class AsyncItems(AsyncItemEvents):
         await self._call(self._submit(row, text, previews.preview(tree, "input")))
         return item_record(row, item_rows.ItemValues(input=text))
 
-    async def cancel(self, run_id: str) -> ItemRecord:
+    async def cancel(self, run_id: str, *, by: str | None = None) -> ItemRecord:
         """Stop an unfinished item, and its children.
 
         Its async steps are interrupted. A sync step in flight runs to its end and is recorded.
@@ -113,14 +114,15 @@ class AsyncItems(AsyncItemEvents):
         Raises:
             PapayyaAPIError: 409 if the item has already finished.
         """
-        return await self._record(await self._decide(run_id, "cancel"))
+        return await self._record(await self._decide(run_id, "cancel", by))
 
-    async def resume(self, run_id: str, *, budget_usd: float | None = None) -> Resumed:
+    async def resume(self, run_id: str, *, budget_usd: float | None = None, by: str | None = None) -> Resumed:
         """Let a paused item go on.
 
         Args:
             run_id: The item's id.
             budget_usd: The item's new budget in dollars, which includes what it has already spent.
+            by: Who decided, for the record.
 
         Raises:
             PapayyaAPIError: 409 if the item is not paused.
@@ -129,7 +131,7 @@ class AsyncItems(AsyncItemEvents):
             to_nanos("budget_usd", budget_usd)
         recorded = await self._read(ledger_rows.load_entries, (await self._row(run_id)).id)
         latest = {entry.label: entry for entry in entries.split(recorded)[0]}
-        row = (await self._decide(run_id, "resume", budget_usd=budget_usd and float(budget_usd))).row
+        row = (await self._decide(run_id, "resume", by, budget_usd=budget_usd and float(budget_usd))).row
         again = sum(not (entries.can_serve(each) or call_notes(each).superseded) for each in latest.values())
         return Resumed(
             run_id=row.id, status=str(row.status), redriven=row.call_style is not None, reexecuting=again
@@ -155,7 +157,7 @@ class AsyncItems(AsyncItemEvents):
 
         Raises:
             PapayyaAPIError: 409 if the call has already been decided, since the first valid decision
-                wins, and 400 if `arguments` do not fit the tool.
+                wins, and 400 if `arguments` do not fit the tool, or the agent requires a `by`.
         """
         fields = {"call_id": call_id, "always": always, "arguments": arguments, "by": by}
         return await self._answer_call(run_id, "approve", fields)
@@ -184,7 +186,7 @@ class AsyncItems(AsyncItemEvents):
         fields = {"call_id": call_id, "always": always, "message": message, "by": by}
         return await self._answer_call(run_id, "reject", fields)
 
-    async def quarantine(self, run_id: str, reason: str) -> ItemRecord:
+    async def quarantine(self, run_id: str, reason: str, *, by: str | None = None) -> ItemRecord:
         """Set an unfinished item aside, with all its state, until it is released or discarded.
 
         Raises:
@@ -192,26 +194,32 @@ class AsyncItems(AsyncItemEvents):
         """
         if not isinstance(reason, str) or not reason.strip():
             raise BadArgument("A quarantine needs a reason. Say why the item is being held.")
-        return await self._record(await self._decide(run_id, "quarantine", reason=reason))
+        return await self._record(await self._decide(run_id, "quarantine", by, reason=reason))
 
-    async def release(self, run_id: str) -> ItemRecord:
+    async def release(self, run_id: str, *, by: str | None = None) -> ItemRecord:
         """Let a quarantined item go on. Any other item is refused with a 409."""
-        return await self._record(await self._decide(run_id, "release"))
+        return await self._record(await self._decide(run_id, "release", by))
 
-    async def discard(self, run_id: str) -> ItemRecord:
+    async def discard(self, run_id: str, *, by: str | None = None) -> ItemRecord:
         """Cancel a quarantined item. Any other item is refused with a 409."""
-        return await self._record(await self._decide(run_id, "discard"))
+        return await self._record(await self._decide(run_id, "discard", by))
 
-    async def dismiss(self, run_id: str) -> ItemRecord:
+    async def dismiss(self, run_id: str, *, by: str | None = None) -> ItemRecord:
         """Take a failed or degraded item out of triage, as `skipped`. Its status does not change."""
-        return await self._dispose(run_id, "skipped")
+        return await self._dispose(run_id, "skipped", by)
 
-    async def acknowledge(self, run_id: str) -> ItemRecord:
+    async def acknowledge(self, run_id: str, *, by: str | None = None) -> ItemRecord:
         """Take a failed or degraded item out of triage, as `acknowledged`. Its status does not change."""
-        return await self._dispose(run_id, "acknowledged")
+        return await self._dispose(run_id, "acknowledged", by)
 
     async def replay(
-        self, run_id: str, *, from_step: str | int | None = None, force: bool = False, fresh: bool = False
+        self,
+        run_id: str,
+        *,
+        from_step: str | int | None = None,
+        force: bool = False,
+        fresh: bool = False,
+        by: str | None = None,
     ) -> Replayed:
         """Submit a new item with the same input as a finished one, for a worker to run under today's code.
 
@@ -225,6 +233,7 @@ class AsyncItems(AsyncItemEvents):
             from_step: The first step to run again: its label, or its position from 1.
             force: Replay an item even if it worked, or was replayed before.
             fresh: Reuse no step.
+            by: Who decided, for the record.
 
         Raises:
             PapayyaAPIError: 409 if the item cannot be replayed, and 400 if it has no such step.
@@ -232,11 +241,9 @@ class AsyncItems(AsyncItemEvents):
         if fresh and from_step is not None:
             raise BadArgument("fresh reuses no step, so it cannot be given with from_step.")
         source, workflows = (await self._find(run_id)).row, await self._workflows()
-        queue = workflows.task_queue
+        replay = functools.partial(replays.replay, task_queue=workflows.task_queue, by=checked_by(by))
         try:
-            row, reused = await self._write(
-                replays.replay, source.id, task_queue=queue, from_step=from_step, fresh=fresh, force=force
-            )
+            row, reused = await self._write(replay, source.id, from_step=from_step, fresh=fresh, force=force)
         except ItemWorked as error:
             raise error.with_remedy("To run it again all the same, use force=True.") from None
         input = (await self._read(item_rows.values_of, row.id)).input or "null"
@@ -256,22 +263,22 @@ class AsyncItems(AsyncItemEvents):
         with as_bad_request(f"Cannot {action}: "):
             ruling = approval_rows.Ruling(**read_ruling(action, fields).model_dump())
         row = (await self._find(key)).row
-        await self._read(approval_rows.check_ruling, row, ruling)
+        await self._read(approval_rows.check_ruling, row, ruling, checked_by(fields["by"]))
         decision = decisions.Decision(action, ruling=ruling, by=fields["by"])
         return await self._record(await self._send(row, decision))
 
-    async def _dispose(self, key: str, disposition: Disposition) -> ItemRecord:
-        row = await self._write(triage.dispose, (await self._row(key)).id, disposition)
+    async def _dispose(self, key: str, disposition: Disposition, by: str | None) -> ItemRecord:
+        row = await self._write(triage.dispose_by, (await self._row(key)).id, disposition, checked_by(by))
         return await self._record(ItemReading(row))
 
-    async def _decide(self, key: str, action: Action, **fields: Any) -> ItemReading:
+    async def _decide(self, key: str, action: Action, by: str | None, **fields: Any) -> ItemReading:
         """Check that the item's status allows the action, and then apply it."""
-        current = await self._find(key)
+        decision, current = decisions.Decision(action, by=checked_by(by), **fields), await self._find(key)
         if refusal := await self._read(decisions.refusal_of, current.row, action):
             raise WrongState(refusal)
         if not current.in_ledger:
             await self._write(item_rows.create, current.row, None)
-        return await self._send(current.row, decisions.Decision(action, **fields))
+        return await self._send(current.row, decision)
 
     async def _send(self, row: item_rows.ItemRow, decision: decisions.Decision) -> ItemReading:
         workflows = await self._workflows()
@@ -297,7 +304,8 @@ class Items(Blocking):
 
     A method's first argument is an item's id, even where it is called `run_id`. Your own `item_id` works
     too, and means the newest item that has it. A refusal raises `PapayyaAPIError`, whose `status` is 400
-    (bad argument), 404 (unknown id) or 409 (wrong state).
+    (bad argument), 404 (unknown id) or 409 (wrong state). Each method that acts on an item takes `by`, the
+    person to record in its `decisions`.
     """
 
     _async_class = AsyncItems

@@ -33,6 +33,7 @@ from papayya.client.resources import base
 from papayya.client.resources.base import as_bad_request, blocking
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.run_comparer import RunComparer
+from papayya.client.resources.run_decisions import RunDecisions
 from papayya.client.resources.run_submitter import RunSubmitter
 from papayya.client.submission import batch_fields
 from papayya.durable._records.client_records import run_record
@@ -60,7 +61,7 @@ class Pruned(TypedDict):
     sessions: int
 
 
-class AsyncRuns(base.Resource):
+class AsyncRuns(RunDecisions):
     """Submits many items as one run, follows it and acts on it. Its methods are those of `client.runs`."""
 
     async def create(
@@ -236,13 +237,16 @@ class AsyncRuns(base.Resource):
         shown = range(2**31 if limit is None else limit)
         return await self._sibling(RunComparer).compare(str(a), str(b), expected, field, shown)
 
-    async def resume(self, run_id: str, *, budget_usd: float | None = None, live: bool = False) -> RunRecord:
+    async def resume(
+        self, run_id: str, *, budget_usd: float | None = None, live: bool = False, by: str | None = None
+    ) -> RunRecord:
         """Lift a run's pause, and resume its paused items.
 
         Args:
             run_id: The run's id.
             budget_usd: The run's new cap in dollars, which includes what it has already spent.
             live: Put no more of its requests in batches. The batches that are out are left to finish.
+            by: Who decided, for the record.
 
         Raises:
             PapayyaAPIError: 409 if nothing is paused, the run was cancelled, or it needs a higher cap.
@@ -251,32 +255,33 @@ class AsyncRuns(base.Resource):
             cap = to_nanos("budget_usd", budget_usd)
         run = await self._find(run_id)
         if await self._is_single(run):
-            await self._sibling(AsyncItems).resume(run.id, budget_usd=budget_usd)
+            await self._sibling(AsyncItems).resume(run.id, budget_usd=budget_usd, by=by)
         else:
-            await self._call(
-                operator_actions.resume_run(await self._workflows(), run.id, cap, goes_live=live)
-            )
+            workflows = await self._workflows()
+            async with self._recorded(run, "resume", by, budget_usd):
+                await self._call(operator_actions.resume_run(workflows, run.id, cap, goes_live=live))
         return await self._record(run.id)
 
-    async def cancel(self, run_id: str) -> RunRecord:
+    async def cancel(self, run_id: str, *, by: str | None = None) -> RunRecord:
         """Stop a run's unfinished items. Those that have finished keep their results.
 
         The run's batches are cancelled too. An item that has its reply from one still finishes, if it needs
-        no further step. Cancelling the run a second time cancels such items as well.
+        no further step. Cancelling the run a second time cancels such items as well. `by` is who decided.
 
         Raises:
             PapayyaAPIError: 409 if the run has already finished.
         """
         run = await self._find(run_id)
         if await self._is_single(run):
-            await self._sibling(AsyncItems).cancel(run.id)
+            await self._sibling(AsyncItems).cancel(run.id, by=by)
             return await self._record(run.id)
         status = (await self._record(run.id))["status"]
         is_collecting = await self._read(run_rows.has_replies_to_collect, run)
         if status in RUN_FINISHED and (run.delivered or not run.cancelled) and not is_collecting:
             raise WrongState(f"Cannot cancel run {run.id!r}: it is already {status}.")
         workflows = await self._workflows()
-        await self._write(run_rows.update, run.id, cancelled=True)
+        async with self._recorded(run, "cancel", by):
+            await self._write(run_rows.update, run.id, cancelled=True)
         if run.task_queue:
             with contextlib.suppress(SetupError):  # Its workflow also ends once it reads the ledger.
                 await self._call(workflows.cancel(run.id))
@@ -298,6 +303,7 @@ class AsyncRuns(base.Resource):
         cluster: str | None = None,
         reason: str | None = None,
         concurrency_cap: int | None = None,
+        by: str | None = None,
     ) -> RunRecord:
         """Submit a new run that replays some of a run's finished items, and return the new run's record.
 
@@ -313,6 +319,7 @@ class AsyncRuns(base.Resource):
             cluster: Only the items of this cluster, as `triage.clusters` names it.
             reason: Only the items whose reason has this text in it, in any case.
             concurrency_cap: The most items in flight at once. It defaults to the run's own.
+            by: Who decided, for the record.
 
         Raises:
             PapayyaAPIError: 409 if items match, but none has a stored call that a worker could repeat.
@@ -328,6 +335,7 @@ class AsyncRuns(base.Resource):
             tenant=tenant,
             cluster=cluster,
             reason=reason,
+            by=base.checked_by(by),
         )
         new_id, _ = await self._sibling(RunSubmitter).replay(asked)
         return await self._record(new_id)
@@ -422,4 +430,5 @@ class Runs(base.Blocking):
     resume = blocking(AsyncRuns.resume)
     cancel = blocking(AsyncRuns.cancel)
     replay = blocking(AsyncRuns.replay)
+    decisions = blocking(AsyncRuns.decisions)
     prune = blocking(AsyncRuns.prune)

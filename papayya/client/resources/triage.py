@@ -14,7 +14,7 @@ from papayya.client._queries import triage_targets
 from papayya.client._queries.triage_targets import Selection, Targets
 from papayya.client.replay_runs import ReplayRequest
 from papayya.client.resources import base
-from papayya.client.resources.base import as_bad_request, blocking
+from papayya.client.resources.base import as_bad_request, blocking, checked_by
 from papayya.client.resources.items import AsyncItems
 from papayya.client.resources.run_submitter import RunSubmitter
 from papayya.client.resources.runs import AsyncRuns
@@ -122,7 +122,12 @@ class AsyncTriage(base.Resource):
         return [cluster_record(cluster) for cluster in await self._read(triage.clusters, slice, limit)]
 
     async def retry(
-        self, id: str, *, budget_usd: float | None = None, **selection: Unpack[Selection]
+        self,
+        id: str,
+        *,
+        budget_usd: float | None = None,
+        by: str | None = None,
+        **selection: Unpack[Selection],
     ) -> TriageResult:
         """Try a cluster's items again: release the quarantined, resume the paused, and replay the rest.
 
@@ -132,6 +137,7 @@ class AsyncTriage(base.Resource):
         Args:
             id: A cluster's id from `clusters`, or one item's id.
             budget_usd: In dollars, the new budget of each paused item, or the new cap of each paused run.
+            by: Who decided, for the record.
             shown: The cluster record's `shown`, to act on exactly the items that the record counted. Give
                 the same `run_id` and `tenant` as you gave to `clusters`.
             run_id: Only the items of this run.
@@ -153,12 +159,12 @@ class AsyncTriage(base.Resource):
         if budget_usd is not None and targets.kind != "paused":
             raise BadArgument("budget_usd is for paused items, and these are not paused. Leave it out.")
         if targets.kind == "quarantine":
-            return await self._run("released", targets, _item_jobs(targets, items.release))
+            return await self._run("released", targets, _item_jobs(targets, items.release, by))
         if targets.kind != "paused":
-            return await self._replay(targets, fresh=False)
+            return await self._replay(targets, fresh=False, by=by)
 
         async def resume_run(run_id: str) -> tuple[str, int]:
-            await self._sibling(AsyncRuns).resume(run_id, budget_usd=budget_usd)
+            await self._sibling(AsyncRuns).resume(run_id, budget_usd=budget_usd, by=by)
             return run_id, len(targets.by_run[run_id])
 
         if targets.example.fence == Fence.CAP:
@@ -166,39 +172,45 @@ class AsyncTriage(base.Resource):
                 raise BadArgument("These items go on only when their whole run does. Leave out limit.")
             jobs: Sequence[_Job] = [partial(resume_run, run_id) for run_id in targets.by_run]
         else:
-            jobs = _item_jobs(targets, partial(items.resume, budget_usd=budget_usd))
+            jobs = _item_jobs(targets, partial(items.resume, budget_usd=budget_usd), by)
         return await self._run("resumed", targets, jobs)
 
-    async def replay(self, id: str, *, fresh: bool = False, **selection: Unpack[Selection]) -> TriageResult:
+    async def replay(
+        self, id: str, *, fresh: bool = False, by: str | None = None, **selection: Unpack[Selection]
+    ) -> TriageResult:
         """Replay a cluster's failed, degraded or quarantined items, on workers.
 
         A run's finished items are replayed as one new run, under the same cap. Replaying a quarantined item
         discards it. `fresh` reuses no recorded step. The other arguments and the errors are as for `retry`.
         """
-        return await self._replay(await self._targets(id, selection), fresh=fresh)
+        return await self._replay(await self._targets(id, selection), fresh=fresh, by=by)
 
-    async def dismiss(self, id: str, **selection: Unpack[Selection]) -> TriageResult:
+    async def dismiss(
+        self, id: str, *, by: str | None = None, **selection: Unpack[Selection]
+    ) -> TriageResult:
         """Give up on a cluster's items: discard the quarantined, and mark the failed or degraded `skipped`.
 
         Paused items are refused, so use `cancel` for them. The arguments and errors are as for `retry`.
         """
         targets = await self._targets(id, selection)
         if targets.kind != "quarantine":
-            return await self._dispose("dismissed", targets, "skipped")
-        jobs = _item_jobs(targets, self._sibling(AsyncItems).discard)
+            return await self._dispose("dismissed", targets, "skipped", by)
+        jobs = _item_jobs(targets, self._sibling(AsyncItems).discard, by)
         return await self._run("discarded", targets, jobs)
 
-    async def acknowledge(self, id: str, **selection: Unpack[Selection]) -> TriageResult:
+    async def acknowledge(
+        self, id: str, *, by: str | None = None, **selection: Unpack[Selection]
+    ) -> TriageResult:
         """Take a cluster's failed or degraded items out of triage, as `acknowledged`.
 
         The arguments and errors are as for `retry`.
         """
-        return await self._dispose("acknowledged", await self._targets(id, selection), "acknowledged")
+        return await self._dispose("acknowledged", await self._targets(id, selection), "acknowledged", by)
 
-    async def cancel(self, id: str, **selection: Unpack[Selection]) -> TriageResult:
+    async def cancel(self, id: str, *, by: str | None = None, **selection: Unpack[Selection]) -> TriageResult:
         """Cancel a cluster's unfinished items. The arguments and errors are as for `retry`."""
         targets = await self._targets(id, selection)
-        jobs = _item_jobs(targets, self._sibling(AsyncItems).cancel)
+        jobs = _item_jobs(targets, self._sibling(AsyncItems).cancel, by)
         return await self._run("cancelled", targets, jobs)
 
     async def _targets(self, id: str, selection: Selection) -> Targets:
@@ -206,25 +218,30 @@ class AsyncTriage(base.Resource):
             check_options("A triage action", selection, Selection)
         return await self._read(triage_targets.find, str(id), selection)
 
-    async def _replay(self, targets: Targets, *, fresh: bool) -> TriageResult:
+    async def _replay(self, targets: Targets, *, fresh: bool, by: str | None) -> TriageResult:
         async def submit(request: ReplayRequest) -> tuple[str, int]:
             if request.item is not None:
-                return (await self._sibling(AsyncItems).replay(request.item, fresh=fresh))["run_id"], 1
+                return (await self._sibling(AsyncItems).replay(request.item, fresh=fresh, by=by))["run_id"], 1
             run_id, size = await self._sibling(RunSubmitter).replay(request)
             if not size:
                 raise CallsNotStored
             return run_id, size
 
-        jobs = [partial(submit, request) for request in targets.replay_requests(fresh=fresh)]
+        jobs = [
+            partial(submit, request) for request in targets.replay_requests(fresh=fresh, by=checked_by(by))
+        ]
         return await self._run("replayed", targets, jobs)
 
-    async def _dispose(self, action: str, targets: Targets, disposition: Disposition) -> TriageResult:
+    async def _dispose(
+        self, action: str, targets: Targets, disposition: Disposition, by: str | None
+    ) -> TriageResult:
+        checked_by(by)
         if targets.cluster is None or targets.kind != "dlq":  # The ledger then says why it refuses one.
-            await self._write(triage.dispose, targets.example.id, disposition)
+            await self._write(triage.dispose_by, targets.example.id, disposition, by)
             return _result(action, targets, 1, [targets.example.run_id])
         numbers = tuple(number for own in targets.by_run.values() for number in own.values())
         members = triage.Slice(cluster=targets.cluster, kind="dlq", numbers=numbers)
-        count = await self._write(triage.dispose_all, members, disposition)
+        count = await self._write(triage.dispose_all, members, disposition, by)
         return _result(action, targets, count, [*targets.by_run])
 
     async def _run(self, action: str, targets: Targets, jobs: Sequence[_Job]) -> TriageResult:
@@ -259,9 +276,9 @@ class AsyncTriage(base.Resource):
         return [triage_row(row) for row in rows[:size]], following
 
 
-def _item_jobs(targets: Targets, act: Callable[[str], Awaitable[object]]) -> list[_Job]:
+def _item_jobs(targets: Targets, act: Callable[..., Awaitable[object]], by: str | None) -> list[_Job]:
     async def job(run_id: str, id: str) -> tuple[str, int]:
-        await act(id)
+        await act(id, by=by)
         return run_id, 1
 
     return [partial(job, run_id, id) for run_id, own in targets.by_run.items() for id in own]

@@ -196,10 +196,15 @@ function catchUp() {
   one("#behind").hidden = true;
 }
 
+// A proxy that signs people in may redirect to its own page, so requests do not follow redirects.
+const isSignedOut = (response) => response.status === 401 || response.type === "opaqueredirect";
+
 async function refresh() {
   const presses = pressesBegun;
   if (!isLive || document.hidden || presses !== pressesEnded) return;
-  const response = await fetch(location.href);
+  const response = await fetch(location.href, { redirect: "manual" });
+  one("#signed-out").hidden = !isSignedOut(response);
+  if (isSignedOut(response)) return;
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   // A page that was read before a press would bring back what the press has dealt with.
@@ -215,13 +220,18 @@ async function keepRefreshing() {
 
 async function send(form) {
   const body = new URLSearchParams(new FormData(form));
-  const request = { method: "POST", headers: { Accept: "application/json" }, body };
+  const request = { method: "POST", headers: { Accept: "application/json" }, body, redirect: "manual" };
   const response = await fetch(form.getAttribute("action"), request).catch(() => null);
-  if (response?.ok) return response.json();
-  const text = response?.status === 401
-    ? "Nothing was done, because you are no longer signed in. Reload the page."
-    : "The dashboard did not confirm that, so it may or may not have been done. Check before you try again.";
-  return { text, tone: "failed" };
+  const failed = (text) => ({ text, tone: "failed" });
+  if (response) one("#signed-out").hidden = !isSignedOut(response);
+  if (response && isSignedOut(response)) {
+    return failed("Nothing was done, because your sign-in had expired. Sign in, and then do it again.");
+  }
+  const notice = await response?.json().catch(() => null);
+  if (notice?.text && notice.tone) return notice;
+  return failed(response?.status === 403
+    ? "Nothing was done, because the request was refused. Your sign-in may have expired."
+    : "The dashboard did not confirm that, so it may or may not have been done. Check before you try again.");
 }
 
 async function press(form, group) {

@@ -1,5 +1,6 @@
 """Makes the dicts in `record_types` from the ledger's rows."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,7 +92,10 @@ def wait_record(wait: Wait) -> WaitRecord:
 
 def decision_record(stored: dict[str, Any]) -> DecisionRecord:
     record: Any = {name: stored.get(name) for name in DecisionRecord.__annotations__}
-    record["by"] = stored["decided_by"]
+    record["by"], record["always"] = stored["decided_by"], bool(record["always"])
+    record["arguments"] = json.loads(stored.get("edit") or "null")
+    if stored.get("name") is not None:
+        record["event"] = {"name": stored["name"], "data": json.loads(stored["data"])}
     return record  # type: ignore[no-any-return]
 
 

@@ -30,12 +30,23 @@ class WaitRecord(TypedDict):
 
 
 class DecisionRecord(TypedDict):
-    """A decision or a signal that reached an item."""
+    """A decision or a signal that reached an item or a run."""
 
     request_id: str
     action: str
     call_id: str | None
     by: str | None
+    """Who decided, or `None` if the decision named nobody."""
+    arguments: dict[str, Any] | None
+    """The arguments that an approval gave in place of the model's."""
+    message: str | None
+    """The message of a rejection, or the reason that another decision gave."""
+    always: bool
+    """Whether an approval or a rejection also covered the tool's other calls."""
+    budget_usd: float | None
+    """The new budget or cap that a resume gave."""
+    event: dict[str, Any] | None
+    """The `name` and `data` of an event or an answer, unless it was refused."""
     refusal: str | None
     """Why the decision had no effect, or `None` if it was applied."""
     created_at: str

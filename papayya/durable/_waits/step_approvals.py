@@ -161,6 +161,7 @@ async def approved(attempt: ItemAttempt, call: Call, given: StepArguments, waite
         preview=json.dumps(previews.preview(values.encode_lossy(shown), "input")),
         parameters=json.dumps(given.model().model_json_schema()),
         expires_at=step.approval_timeout and time.time() + step.approval_timeout,
+        needs_name=attempt.limits.require_named_approver,
     )
     wait = OpenWait(
         reason=waiting_reason([request]), scope=call.scope, call=call, id=call_id, fence=Fence.APPROVAL

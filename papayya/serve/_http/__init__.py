@@ -1,1 +1,1 @@
-"""HTTP plumbing: keys, request bodies, refusals and the listener. The dashboard uses some of it too."""
+"""HTTP plumbing: keys, callers, request bodies, refusals and the listener. The dashboard shares some."""

@@ -21,7 +21,7 @@ stopping = threading.Event()
 """Set once the server is stopping. A response that would never end by itself must end then."""
 
 
-def listen(app: Any, host: str, port: int, ready: Callable[[str], None]) -> None:
+def listen(app: Any, host: str, port: int, ready: Callable[[str], None], *, has_hook: bool) -> None:
     """Serve the ASGI app until SIGINT or SIGTERM. Once it is listening, `ready` is called with its URL."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -33,7 +33,10 @@ def listen(app: Any, host: str, port: int, ready: Callable[[str], None]) -> None
         ) from None
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped.
         signal.signal(number, lambda *_: None)
-    config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
+    # uvicorn would replace the peer's address with X-Forwarded-For, but a hook must see the proxy's own.
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, server_header=False, proxy_headers=not has_hook
+    )
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     _Server(config, lambda: ready(url)).run([listener])
 

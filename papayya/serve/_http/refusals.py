@@ -8,6 +8,7 @@ from papayya._redaction import credentials
 from papayya._util.log import logger
 from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http.bodies import Json
+from papayya.serve._http.callers import HookRefusal
 
 EXPECTED_ERRORS = (PapayyaAPIError, HTTPException, RequestValidationError, SetupError, ClientDisconnect)
 """The errors that `response_for` takes. Any other is a fault of the server's, and a 500."""
@@ -24,6 +25,8 @@ class RunRefusal(PapayyaAPIError):
 def response_for(error: Exception) -> Json:
     if isinstance(error, RunRefusal):
         return Json({"detail": error.message, "run_id": error.run_id}, error.status)
+    if isinstance(error, HookRefusal):
+        return Json({"detail": error.message}, error.status, error.headers)
     if isinstance(error, PapayyaAPIError):  # The client's `BadArgument`, `NotFound` and `WrongState` too.
         headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
         return Json({"detail": error.message}, error.status, headers)

@@ -293,10 +293,13 @@ def test_off_loopback_it_needs_the_key(project, page):
     for key, text in (("wrong", "That is not the key"), (KEY, "Secret plans")):
         expect(page.locator("main")).not_to_contain_text("Secret plans")
         page.get_by_label("The key").fill(key)
-        page.get_by_role("button").click()
+        page.get_by_role("button", name="Sign in").click()
         expect(page.locator("main")).to_contain_text(text)
     assert page.url == f"{url}/?agent=job"
     [cookie] = page.context.cookies()
     assert KEY not in cookie["value"] and cookie["httpOnly"]
     forged = {"Cookie": f"{cookie['name']}=9{cookie['value']}"}
     assert Api(url, None).http.get("/", headers=forged).status_code == 401
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_role("status")).to_have_text("You have signed out.")
+    expect(page.locator("main")).not_to_contain_text("Secret plans")

@@ -9,7 +9,8 @@ APP = """
 @papayya.trigger(name="orders", secret_env="ORDERS_SECRET")
 @agent
 def handle(order: int):
-    return step(did)(f"order {order}")
+    step(did)(f"order {order}")
+    return papayya.active_item().metadata["event_type"]
 """
 
 
@@ -32,11 +33,12 @@ def test_an_event_is_one_run_however_often_it_is_delivered(each_project):
     assert servers[0](body, signed(body)).json() == {"agent": "handle", "run_id": id, "duplicate": True}
 
     other = b'{"order": 8}'
-    more = [(body, signed(body, "event-2")), (other, as_github(other)), (other, as_github(other))]
+    from_github = other, {**as_github(other), "X-GitHub-Event": "issues"}
+    more = [(body, signed(body, "event-2")), from_github, from_github]
     answers = [servers[1](*delivery).json() for delivery in more]
     assert [each["duplicate"] for each in answers] == [False, False, True]
-    for each in answers:
-        each_project.wait_until(each["run_id"], status="completed")
+    types = [each_project.wait_until(each["run_id"], status="completed")["output"] for each in answers]
+    assert types == [None, "issues", "issues"]
     assert sorted(each_project.effects) == ["order 7", "order 7", "order 8"]
 
 

@@ -213,7 +213,7 @@ def test_a_cluster_at_its_runs_cap_is_not_resumed_or_cut_by_a_limit(http):
 
 @pytest.mark.parametrize(("action", "count"), [("dismiss", 3), ("replay", 3), ("cancel", 2)])
 def test_one_press_is_limited_only_where_it_handles_items_one_by_one(http, monkeypatch, action, count):
-    async def act(self, id, *, shown, limit):
+    async def act(self, id, *, shown, limit, by):
         return {"count": limit or 3, "remaining": 0, "agent": "job", "cause": None}
 
     monkeypatch.setattr(buttons, "_MAX_PER_PRESS", 2)
