@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pydantic
 
 from papayya._fences import MAX_REJECTION_CHARACTERS
-from papayya._ledger.rows.approval_rows import StateRuling, names_someone
+from papayya._ledger.rows.approval_rows import NEEDS_NAME, StateRuling, names_someone
 from papayya.agents import guardrails
 from papayya.agents._run.run_input import RunInput, checked_history, checked_session
 from papayya.agents._run_context import run_context
@@ -250,8 +250,7 @@ class RunState(GuardrailAudit):
     def _check_approvers(self, agent: AgentDefinition) -> None:
         unnamed = [id for id, each in self._rulings.items() if each.approve and not names_someone(each.by)]
         if unnamed and requires_named_approver(agent):
-            problem = f"Call {unnamed[0]!r} still waits, because its agent requires a named approver."
-            raise UserError(f"{problem} Say who, with by.")
+            raise UserError(f"Call {unnamed[0]!r} still waits, because {NEEDS_NAME}")
 
     def _check_starter(self, agent: AgentDefinition) -> None:
         if agent.name != self._starter:

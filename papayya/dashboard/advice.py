@@ -53,6 +53,7 @@ _PHRASES = [
         (r"\bTo answer it: papayya status \S+", "Answer it in the Inbox."),
         (r"; `papayya logs` shows it", ""),
         (r", so give (?:a call_id|an id)\.", ". Use the buttons in the Inbox."),
+        (r" Give the person's name in the option 'by'\.", ""),
         # Mistakes in an agent's code or set-up.
         (r"\bRemove inline=True\.", "A developer must change that."),
         (

@@ -13,11 +13,14 @@ async def checked_request(caller: Caller, agent: str, request: RunRequest, *, ha
     """Refuse a request to start or resume a run, or return it with the caller as its user and approver."""
     if request.message is not None:
         return await _checked_start(caller, request, has_hook=has_hook)
+    id = str(request.run_id if request.state is None else request.state.get("run_id"))
     if request.decisions:
         caller.require("approver", to="approve or reject a call")
+        if not await is_own_or(caller, "operator", id):
+            # An old state would restart a run that has stopped since. By its id, only open calls count.
+            request = request.model_copy(update={"state": None, "run_id": id})
     else:
-        id = request.run_id if request.state is None else request.state.get("run_id")
-        await require_own_or(caller, "operator", agent, str(id), to="continue another user's run")
+        await require_own_or(caller, "operator", agent, id, to="continue another user's run")
     named = [each.model_copy(update={"by": caller.name_for("by", each.by)}) for each in request.decisions]
     return request.model_copy(update={"decisions": named})
 

@@ -68,10 +68,8 @@ class TrustedProxy:
     def __call__(self, request: Request) -> Person | None:
         if not (id := _header(request, self._user_header)):
             return None
-        if not self._is_proxy(peer := request.client.host if request.client else ""):
-            logger.warning(
-                "Refused the header %s from %r, which is no trusted proxy.", self._user_header, peer
-            )
+        if doubt := self._doubt_about(request):
+            logger.warning("Refused the header %s. %s", self._user_header, doubt)
             raise HTTPException(403, "This request did not come through the trusted proxy.")
         groups = _header(request, self._groups_header).split(self._separator) if self._groups_header else []
         names = {_EVERYONE, *(f"{_GROUP}{group.strip()}" for group in groups)}
@@ -81,6 +79,18 @@ class TrustedProxy:
             return Person(id, [role for role, who in self._grants if who in names])
         except UserError as error:
             raise HTTPException(400, str(error)) from None
+
+    def _doubt_about(self, request: Request) -> str | None:
+        """Why the request may not be the proxy's, or `None` if it is."""
+        host, port = request.client or ("", None)
+        # uvicorn can replace the peer's address with one from X-Forwarded-For, which any caller can write.
+        # The port is then that header's, or 0.
+        listed = (each.strip() for each in ",".join(request.headers.getlist("x-forwarded-for")).split(","))
+        if port == 0 or any(each.startswith((f"{host}:", f"[{host}]:")) for each in listed):
+            return "X-Forwarded-For hides who connected. Start uvicorn with --no-proxy-headers."
+        if not self._is_proxy(host):
+            return f"It came from {host!r}, which is not among the trusted proxy's addresses."
+        return None
 
     def _is_proxy(self, peer: str) -> bool:
         try:

@@ -68,6 +68,10 @@ class StateRuling(Ruling):
     by: str | None = None
 
 
+NEEDS_NAME = "its agent requires a named approver. Give the person's name in the option 'by'."
+"""The end of the refusal of an approval that names nobody."""
+
+
 def names_someone(by: str | None) -> bool:
     return bool(by and by.strip())
 
@@ -207,9 +211,7 @@ def check_ruling(db: sa.Connection, row: ItemRow, ruling: Ruling, by: str | None
     if ruling.approve and (objection := why_not_approvable(row)):
         raise WrongState(f"{call} cannot be approved. {objection}")
     if ruling.approve and request.needs_name and not names_someone(by):
-        raise BadArgument(
-            f"{call} still waits, because its agent requires a named approver. Say who, with by."
-        )
+        raise BadArgument(f"{call} still waits, because {NEEDS_NAME}")
     if ruling.edit is not None and (problem := _schema_problem(json.loads(ruling.edit), request.parameters)):
         raise BadArgument(edit_refusal(request.call_id, problem))
     return request

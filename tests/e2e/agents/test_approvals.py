@@ -213,6 +213,7 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
         for table in [
             *("batch_bodies", "batch_requests", "batches", "batch_destinations", "delays", "endpoints"),
             *("replies", "source_rows"),
+            *("run_decisions", "session_owners", "members", "codec_samples", "readers"),
             *("waits", "events", "maps", "stream_events", "notifications", "unsaved_turns"),
             "vectors",
             "documents",
@@ -239,6 +240,8 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
             db.execute(f"ALTER TABLE papayya_items DROP COLUMN {column}")
         for column in ["trial", "reuses", "samples", "code_digest", "rows_digest"]:
             db.execute(f"ALTER TABLE papayya_runs DROP COLUMN {column}")
+        for column in ["edit", "message", "always", "budget_usd"]:
+            db.execute(f"ALTER TABLE papayya_decisions DROP COLUMN {column}")
         db.executescript("""
             DROP TABLE papayya_approvals;
             DROP INDEX papayya_runs_by_parent;

@@ -152,7 +152,7 @@ def test_a_session_belongs_to_its_first_user(each_here, serve, model):
 
 def test_a_question_is_answered_by_its_user_or_an_approver(here, serve, model):
     def question():
-        found = items.list(agent="shop", status="paused")
+        found = items.list(agent="shop")
         return next(
             ((each["id"], wait["id"]) for each in found for wait in items.get(each["id"])["waits"]), None
         )
