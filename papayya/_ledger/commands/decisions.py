@@ -5,7 +5,7 @@ Anyone else sends it whole as a Temporal signal, and an activity applies it.
 """
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -139,6 +139,9 @@ def apply_from_signal(
         # the budget, so applying the signal would do something that nobody decided.
         action = decision.action
         malformed = f"This ledger has no record of the decision to {action}, so make the decision again."
+    elif decision.action == "cancel" and row.status == ItemStatus.CANCELLED and malformed is None:
+        # A client cancels the workflow after the item. That is no second decision, so it is not recorded.
+        return row, refusal_of(db, row, "cancel")
     elif decision.action == "event" and decision.event is None:
         malformed = malformed or "Signal 'event' was ignored: it needs a name."
     return _apply_and_record(db, row, decision, request_id, malformed)
@@ -152,6 +155,9 @@ def _apply_and_record(
     db: sa.Connection, row: ItemRow, decision: Decision, request_id: str, refusal: str | None = None
 ) -> tuple[ItemRow, str | None]:
     """Apply the decision unless it is refused, and record it either way."""
+    if decision.reason == RUN_CANCELLED and decision.by is None:
+        # Whichever process first finds that the run is cancelled does this, and not only that person's own.
+        decision = replace(decision, by=decision_rows.who_cancelled(db, row.run_id))
     ruling, event = decision.ruling, decision.event
     call_id = ruling.call_id if ruling else event.question_id if event else None
     if refusal is None and decision.ruling is not None:

@@ -117,7 +117,7 @@ def replay(
         parent_run_id=source.parent_run_id,
         **{name: getattr(source, name) for name in _COPIED},
     )
-    _close_descendants(db, source)
+    _close_descendants(db, source, by)
     item_rows.create(db, row, input)
     _carry_over(db, source, row, chosen)
     if source.status == ItemStatus.QUARANTINE:  # Releasing it later would do its work a second time.
@@ -149,14 +149,16 @@ def _end_of(db: sa.Connection, parent: item_rows.ItemRow, call: map_rows.MapRow)
     return db.scalar(query) or parent.last_position + 1
 
 
-def _close_descendants(db: sa.Connection, source: item_rows.ItemRow) -> None:
+def _close_descendants(db: sa.Connection, source: item_rows.ItemRow, by: str | None) -> None:
     """Cancel the descendants that are still open, as the replay will do their work. Raises `WrongState`."""
     for child in item_rows.search(db, where=map_rows.is_child_of(source.id)) if source.child_run else ():
         if child.status in OPEN and child.host_id is not None and hosts.is_alive(db, child.host_id):
             raise WrongState(f"Child item {child.id!r} is still running. Wait for it, or cancel it.")
-        _close_descendants(db, child)
+        _close_descendants(db, child, by)
         if child.status in OPEN:
-            decisions.apply_from_client(db, child.id, decisions.Decision("cancel", "its parent was replayed"))
+            decisions.apply_from_client(
+                db, child.id, decisions.Decision("cancel", "its parent was replayed", by)
+            )
 
 
 def _carry_over(

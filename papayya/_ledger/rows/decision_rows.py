@@ -55,3 +55,8 @@ def of_run(db: sa.Connection, run_id: str | None) -> list[dict[str, Any]]:
     """Return the decisions about a run, oldest first. Without a `run_id`, return those about agents."""
     query = sa.select(run_decisions).filter_by(run_id=run_id).order_by(run_decisions.c.created_at)
     return [dict(each) for each in db.execute(query).mappings()]
+
+
+def who_cancelled(db: sa.Connection, run_id: str) -> str | None:
+    """Return the person of the first decision to cancel a run, if there is one and it names someone."""
+    return next((each["decided_by"] for each in of_run(db, run_id) if each["action"] == "cancel"), None)

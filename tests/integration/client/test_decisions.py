@@ -58,6 +58,7 @@ def test_the_clients_actions_record_their_person(client):
         client.runs.resume("capped", budget_usd=2, by=7)
     client.triage.retry(cluster("capped"), budget_usd=2, by="ann")
     client.runs.cancel("capped", by="bob")
+    assert decided("capped-0")[-1] == ("cancel", "bob")
     with pytest.raises(papayya.PapayyaAPIError, match="it was cancelled"):
         client.runs.resume("capped", by="cat")
     made = [

@@ -123,6 +123,8 @@ def test_a_run_is_hidden_from_other_users(here, serve):
 
     post(http, "uma", f"{RUNS}/{id}/cancel")
     post(http, "key", f"{RUNS}/{other}/cancel?by=kim")
+    for each in (id, other):  # A workflow reports its cancellation to the ledger before it ends.
+        until(lambda each=each: here.handle(each, lambda handle: handle.describe()).close_time, "its end")
     assert decided(id) + decided(other) == [("cancel", "uma"), ("cancel", "kim")]
 
 
@@ -168,9 +170,8 @@ def test_a_question_is_answered_by_its_user_or_an_approver(here, serve, model):
             refused += [post(http, who, path, name="answer", data="M")]
             refused += [press("vic", "/do/answer", id=id, question=question_id, answer="M")]
             assert post(http, who, path, **answer).status_code == 200
-            assert [each.status_code for each in refused] == [403] * 4 and run.result().json()[
-                "output"
-            ] == "M"
+            assert [each.status_code for each in refused] == [403] * 4
+            assert run.result().json()["output"] == "M"
             assert decided(id, "event") == [("event", who, {"name": "answer", "data": "M"})]
 
 

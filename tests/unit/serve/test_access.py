@@ -3,9 +3,11 @@
 import re
 
 import pytest
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, Request
 from people import ROLES, as_, authenticate, shop
+from starlette.exceptions import HTTPException
 from starlette.testclient import TestClient
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from papayya import UserError
 from papayya.dashboard import create_dashboard, routes
@@ -67,9 +69,8 @@ def test_every_route_of_the_server_has_its_roles():
 
 def test_every_address_of_the_dashboard_has_its_role():
     app = create_dashboard(authenticate=authenticate)
-    assert [route.path for route in app.routes] == [
-        "/{path:path}"
-    ] and routes.BUTTONS.keys() == BUTTONS.keys()
+    assert [route.path for route in app.routes] == ["/{path:path}"]
+    assert routes.BUTTONS.keys() == BUTTONS.keys()
     with TestClient(app) as http:
         for path, names in BUTTONS.items():
             assert let_in(http, "POST", path) == names, path
@@ -150,12 +151,19 @@ def test_a_proxys_headers_give_a_person_only_from_its_address():
     assert shown(bob, ("X-Groups", "zoë,ops2".encode())) == "bob viewer"
     assert shown(("X-User", "group:ops")) == "group:ops viewer"
     assert [shown(), shown(("X-User", " "))] == [401, 401]
-    assert [shown(bob, ("X-Forwarded-For", "10.0.0.7"), peer=each) for each in ("10.0.1.7", "x")] == [
-        403,
-        403,
-    ]
+    for peer in ("10.0.1.7", "x"):
+        assert shown(bob, ("X-Forwarded-For", "10.0.0.7"), peer=peer) == 403
     twice = shown(bob, ("X-Groups", "ops"), ("X-Groups", "staff"))
-    assert [twice, shown(bob, bob), shown((b"X-User", b"\xff")), shown(("X-User", "x" * 300))] == [400] * 4
+    assert [twice, shown(bob, bob), shown(("X-User", "x" * 300))] == [400] * 3
+    with pytest.raises(HTTPException, match="UTF-8"):  # The test client would encode it again.
+        proxy(Request({"type": "http", "headers": [(b"x-user", b"\xff")]}))
+
+
+@pytest.mark.parametrize("claimed", ["10.0.0.7", "10.0.0.7:1", "[::ffff:10.0.0.7]:1"])
+def test_an_address_that_uvicorn_took_from_a_header_is_not_believed(claimed):
+    proxy = TrustedProxy("X-User", roles={"viewer": "*"}, addresses="10.0.0.7")
+    http = TestClient(ProxyHeadersMiddleware(create_app([], authenticate=proxy), "*"))
+    assert http.get("/agents", headers={"X-User": "bob", "X-Forwarded-For": claimed}).status_code == 403
 
 
 @pytest.mark.parametrize(
