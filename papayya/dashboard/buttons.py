@@ -47,7 +47,9 @@ async def approve(request: PageRequest) -> Notice:
     call = await client.item_views.approval(row.id, request["call"])
     with _refusals_prefixed(f"Did not approve {call.tool} on {_item_name(row)}."):
         edit = _edited_arguments(request, call)
-        await client.items.approve(row.id, call.call_id, arguments=edit, by=_approver(request, call))
+        if call.needs_name and request.name is None:
+            raise BadArgument("This agent requires a named approver, so fill in your name.")
+        await client.items.approve(row.id, call.call_id, arguments=edit, by=request.by)
         is_accepted = edit is None or await client.edit_check.is_accepted(row.id, call.call_id)
     arguments = _on_one_line(call.arguments if edit is None else json.dumps(edit, ensure_ascii=False))
     text = f"Approved {call.tool} {arguments}{'' if edit is None else ', as edited,'} on {_item_name(row)}."
@@ -142,15 +144,6 @@ async def act_on_cluster(request: PageRequest) -> Notice:
         return Notice(text)
     why = next(iter(result["refusals"]), "Press again for more.")
     return Notice(f"{text} {result['remaining']:,} left. {why}", "waiting")
-
-
-def _approver(request: PageRequest, call: Approval) -> str:
-    """Whom to record for an approval. Without a hook, a call that needs a name has a field for it."""
-    if request.caller.id is not None or not call.needs_name:
-        return request.by
-    if not (name := (request.get("by") or "").strip()):
-        raise BadArgument("This agent requires a named approver, so fill in your name.")
-    return name
 
 
 def _action(request: PageRequest) -> str:

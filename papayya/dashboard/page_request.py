@@ -46,9 +46,14 @@ class PageRequest:
     caller: Caller
 
     @property
+    def name(self) -> str | None:
+        """The person who is signed in or, since the key names nobody, the name that was typed."""
+        return self.caller.id or self.fields.get("by", "").strip() or None
+
+    @property
     def by(self) -> str:
-        """Whom to record for a decision. The key alone names nobody."""
-        return self.caller.id or "dashboard"
+        """Whom to record for a decision."""
+        return self.name or "dashboard"
 
     def __getitem__(self, name: str) -> str:
         """A required field."""

@@ -36,7 +36,8 @@ async def _checked_start(caller: Caller, request: RunRequest, *, has_hook: bool)
         except UserError as error:
             raise PapayyaAPIError(422, str(error)) from None
         if not await ServedRuns(Settings.load()).claim_session(id, user_id, is_vouched_for=caller.id is None):
-            raise PapayyaAPIError(403, f"The session {id!r} is not this user's. Use another session_id.")
+            remedy = "Use another session_id." if caller.id else "Give its owner's user_id."
+            raise PapayyaAPIError(403, f"The session {id!r} is not this user's. {remedy}")
     return request.model_copy(update={"user_id": user_id})
 
 

@@ -220,6 +220,8 @@ async function keepRefreshing() {
 
 async function send(form) {
   const body = new URLSearchParams(new FormData(form));
+  const name = one("[name=by]", form.closest("[data-key]")); // It is for all the buttons of its card.
+  if (name) body.set("by", name.value);
   const request = { method: "POST", headers: { Accept: "application/json" }, body, redirect: "manual" };
   const response = await fetch(form.getAttribute("action"), request).catch(() => null);
   const failed = (text) => ({ text, tone: "failed" });

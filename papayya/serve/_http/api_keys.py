@@ -24,6 +24,7 @@ def resolve_api_key(*, no_auth: bool) -> str | None:
     if not (key := os.environ.get("PAPAYYA_API_KEY", "").strip()):
         raise MissingAPIKey(
             "PAPAYYA_API_KEY is not set. Set it to a long random text, such as `openssl rand -hex 24` gives. "
+            "Or have people sign in, with --auth or --user-header. "
             "Only `papayya serve --no-auth` lets anyone in."
         )
     return key

@@ -38,8 +38,9 @@ KEY = {"Authorization": "Bearer the-key"}
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("PAPAYYA_HOME", str(tmp_path))
+def home(tmp_path_factory, monkeypatch):
+    """One ledger for all these tests, which write nothing to it."""
+    monkeypatch.setenv("PAPAYYA_HOME", str(tmp_path_factory.getbasetemp() / "access"))
 
 
 def let_in(http, method, path):
