@@ -16,6 +16,7 @@ from papayya.client._dashboard import (
 from papayya.client._queries.edit_check import EditCheck
 from papayya.client.client import AsyncResources
 from papayya.errors import BadArgument
+from papayya.serve._http.callers import Caller
 
 
 class DashboardClient(AsyncResources):
@@ -42,6 +43,17 @@ class PageRequest:
     client: DashboardClient
     fields: dict[str, str]
     """The fields of the query string and of the posted form. The form's take precedence."""
+    caller: Caller
+
+    @property
+    def name(self) -> str | None:
+        """The person who is signed in or, since the key names nobody, the name that was typed."""
+        return self.caller.id or self.fields.get("by", "").strip() or None
+
+    @property
+    def by(self) -> str:
+        """Whom to record for a decision."""
+        return self.name or "dashboard"
 
     def __getitem__(self, name: str) -> str:
         """A required field."""
