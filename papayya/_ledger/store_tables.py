@@ -1,4 +1,4 @@
-"""The tables of sessions, vectors, traces and reports. As with `tables`, each change needs a migration."""
+"""The tables of sessions, vectors, traces, reports and erasure. Each change needs a migration."""
 
 import sqlalchemy as sa
 
@@ -23,6 +23,8 @@ messages = sa.Table(
     sa.Column("item", AnyText, nullable=False),
     sa.Column("agent", AnyText),  # It made the reply, or called the tool.
     sa.Column("trace", sa.Text),  # The trace of the turn that saved the message.
+    sa.Column("user_id", AnyText),  # With `partition_key`, whose the message is once its item is pruned.
+    sa.Column("partition_key", AnyText),
 )
 
 saved_turns = sa.Table(
@@ -129,4 +131,22 @@ reports = sa.Table(
     sa.Column("verdicts", AnyText, nullable=False),  # Whether each input passed: the next report's baseline.
     sa.Column("report", sa.Text, nullable=False),
     sa.Index("papayya_reports_by_agent", "agent", "created_at"),
+)
+
+# The users that an item has run agents for, and what it has written outside its own rows.
+item_links = sa.Table(
+    "papayya_item_links",
+    metadata,
+    sa.Column("item", AnyText, sa.ForeignKey(items.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),  # A digest of the other two, which may be long.
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("target", AnyText, nullable=False),
+)
+
+# The items that an erasure has chosen and not yet deleted. `request` is a digest of whom it is for.
+erasures = sa.Table(
+    "papayya_erasures",
+    metadata,
+    sa.Column("item", AnyText, sa.ForeignKey(items.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("request", sa.Text, primary_key=True),
 )

@@ -12,8 +12,8 @@ from papayya.cli.output.terminal import group
 
 COMMANDS = (
     *("run", "chat", "eval", "worker", "dev", "serve", "ui", "status", "logs", "approve", "reject"),
-    *("answer", "send", "resume", "replay", "doctor", "prune", "triage", "runs", "items", "schedules"),
-    "traces",
+    *("answer", "send", "resume", "replay", "doctor", "prune", "erase", "triage", "runs", "items"),
+    *("schedules", "traces"),
 )
 
 

@@ -8,6 +8,7 @@ import temporalio.client
 
 from papayya._settings import Settings
 from papayya._util.threads import result_of
+from papayya.client._erasure.eraser import AsyncEraser, Eraser
 from papayya.client.item_factory import host_item
 from papayya.client.resources.agents import Agents, AsyncAgents
 from papayya.client.resources.items import AsyncItems, Items
@@ -19,10 +20,11 @@ from papayya.durable.types import CheckpointStore, DurableRunConfig
 from papayya.worker.connections import Connections
 
 
-class AsyncResources:
-    """`client.aio`: the client's resources, with coroutines and async iterators for methods."""
+class AsyncResources(AsyncEraser):
+    """`client.aio`: the client's resources and `erase`, with coroutines and async iterators for methods."""
 
     def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.items = AsyncItems(settings)
         self.runs = AsyncRuns(settings)
         self.triage = AsyncTriage(settings)
@@ -30,11 +32,11 @@ class AsyncResources:
         self.schedules = AsyncSchedules(settings)
 
 
-class Papayya:
+class Papayya(Eraser):
     """The client. It submits work to workers, reads its results, and opens items in this process.
 
     It connects on first use. Its resources `items`, `runs`, `triage`, `agents` and `schedules` have methods
-    that block. The same resources under `aio` have coroutines.
+    that block. The same resources under `aio` have coroutines, and so does `aio.erase`.
 
     Args:
         api_key: Temporal's API key. It defaults to Temporal's own settings.
@@ -51,6 +53,7 @@ class Papayya:
         self, api_key: str | None = None, base_url: str | None = None, *, store: CheckpointStore | None = None
     ) -> None:
         self._settings = Settings.load(address=base_url, api_key=api_key)
+        super().__init__(self._settings)
         self._store = store
         self._opened: weakref.WeakSet[Item] = weakref.WeakSet()
         self.items = Items(self._settings)

@@ -15,6 +15,7 @@ from papayya._ledger.ownership import hosts
 from papayya._ledger.tables import AnyText, lock_name, upsert_row
 from papayya._serialization import digests
 from papayya.context._storage import json_text
+from papayya.durable import item_links
 
 
 class Cache(Protocol):
@@ -82,7 +83,9 @@ class _StoredCache:
             ValueError: `ttl` is not a number.
         """
         row = {"digest": _digest(key), "key": key, "value": json_text.dumps(value, "A stored cache")}
-        await (await self._open()).write(_store, row, _seconds(ttl))
+        ledger = await self._open()
+        store = item_links.tied(ledger, _store, lambda _: {"cache": row["digest"]})
+        await ledger.write(store, row, _seconds(ttl))
 
     async def delete(self, key: str) -> None:
         """Remove the key, if it is there."""
@@ -141,6 +144,12 @@ _TABLES = {
     )
     for dialect, name in (("sqlite", "cache_entries"), ("postgresql", "papayya_cache_entries"))
 }
+
+
+def table_in(db: sa.Connection) -> sa.Table | None:
+    """The table of entries, or `None` if no cache has been used in this database."""
+    table = _TABLES[db.dialect.name]
+    return table if sa.inspect(db).has_table(table.name) else None
 
 
 def _create(db: sa.Connection) -> None:

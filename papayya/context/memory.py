@@ -17,6 +17,7 @@ from papayya._util.options import MustBe, check_value
 from papayya.context._storage import json_text, locks
 from papayya.context._vectors.collection import VectorCollection, check_search, check_store, record_change
 from papayya.context._vectors.embedder import DEFAULT_MODEL, Embedder, floats_of
+from papayya.durable import item_links
 from papayya.durable._steps.metered_calls import MeteredModel
 from papayya.errors import UserError
 from papayya.models._protocols.fields import field
@@ -130,7 +131,7 @@ class Memory:
         """
         if not (isinstance(text, str) and text.strip()):
             raise UserError(f"A memory must be a string that is not blank, not {text!r}.")
-        owner = _owner(user_id)
+        owner = owner_of(user_id)
         needs_json = metadata is not None and self._store is None
         as_json = json_text.dumps(metadata, "metadata") if needs_json else None
         vector = await self._embedder.embed(text)
@@ -144,14 +145,15 @@ class Memory:
             if (hits := await collection.nearest(vector, 1)) and hits[0].distance <= NEAR_DUPLICATE:
                 return hits[0].id
             row = {"text": text, "metadata": as_json, "embedding": vector}
-            return await collection.ledger.write(_add, collection, row)
+            add = item_links.tied(collection.ledger, _add, lambda id: {"memory": id})
+            return await collection.ledger.write(add, collection, row)
 
     async def search(self, query: str, *, user_id: str | None = None, k: int = 5) -> list[MemoryMatch]:
         """Return the user's `k` memories that are nearest to the query, nearest first.
 
         `k` is at most 1,000. Only memories that were stored with the same model and dimensions are found.
         """
-        owner = _owner(user_id)
+        owner = owner_of(user_id)
         if not check_search(query, k):
             return []
         vector = await self._embedder.embed(query)
@@ -166,7 +168,7 @@ class Memory:
         if self._store is not None:
             return await self._store.delete(user_id=user_id, memory_id=memory_id)
         check_value("memory_id", memory_id, _MemoryId, UserError)
-        collection = VectorCollection.of(await self._database.open(), _owner(user_id), self._embedder)
+        collection = VectorCollection.of(await self._database.open(), owner_of(user_id), self._embedder)
         if 0 < memory_id < 2**63:
             await collection.ledger.write(_delete, collection.owner, memory_id)
         return None
@@ -186,7 +188,7 @@ class Memory:
         return facts
 
 
-def _owner(user_id: object) -> list[str | None]:
+def owner_of(user_id: object) -> list[str | None]:
     """The name of a user's collection of vectors."""
     if user_id is not None and not isinstance(user_id, str):
         raise UserError(f"user_id must be a string or None, not {user_id!r}. Pass str(user_id).")

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from papayya._ledger import store_tables, tables
 from papayya._ledger.open_databases import Database
 from papayya._util.options import CountOrZero, check_value
+from papayya.durable import item_links
 from papayya.tracing.spans import Span, SpanStatus, Trace
 
 _COLUMNS = store_tables.traces.c
@@ -52,7 +53,8 @@ def traces() -> TraceStore:
 
 class _Traces:
     async def save(self, trace: Trace) -> None:
-        await (await Database().open()).write(save, row_for(trace))
+        ledger = await Database().open()
+        await ledger.write(item_links.tied(ledger, save), row_for(trace))
 
     async def get(self, trace_id: str) -> Trace | None:
         found = await (await Database().open()).read(_latest, 1, _COLUMNS.id == trace_id)

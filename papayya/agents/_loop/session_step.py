@@ -21,8 +21,15 @@ from papayya.agents._loop.step_notes import StepNotes, notes_of
 from papayya.agents._loop.trace_builder import trace_id
 from papayya.agents._run.run_input import checked_history
 from papayya.context._storage import database_sessions, locks, unsaved_turns
-from papayya.context._storage.database_sessions import Exchange, SQLiteSession, StoredSession, encode_messages
+from papayya.context._storage.database_sessions import (
+    Exchange,
+    Owner,
+    SQLiteSession,
+    StoredSession,
+    encode_messages,
+)
 from papayya.context.sessions import Session
+from papayya.durable import item_links
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable.types import TaskEntry
 from papayya.errors import UnexpectedError, UserError
@@ -66,12 +73,14 @@ async def save(conversation: Conversation, reply: TaskEntry, revision: int) -> N
                 key=key_for(journal.attempt.id, reply_id),
                 first_agent=conversation.first_agent.name,
                 trace=trace_id(journal.attempt.id, journal.group),
+                owner=Owner(conversation.shared.context.user_id, journal.attempt.checkpoint.partition_key),
                 messages=encode_messages(new),
                 agents=_agent_of_each(new, conversation.speakers),
                 compacted=None if compacted is None else (revision, encode_messages(compacted)),
             )
             ledger = await _ledger_of(session)
-            await ledger.write_with_retry(database_sessions.save_exchange, session.session_id, exchange)
+            save_exchange = item_links.tied(ledger, database_sessions.save_exchange)
+            await ledger.write_with_retry(save_exchange, session.session_id, exchange)
         elif not is_there:
             method, items = (session.add_items, new) if compacted is None else (session.set_items, compacted)
             with _user_code.wrap_errors():

@@ -35,7 +35,7 @@ from papayya.agents.run_state import RunState, Transcript
 from papayya.agents.stream_events import EventChannel
 from papayya.agents.subagents import reachable_agents, reachable_guardrails
 from papayya.context._storage.database_sessions import is_in_configured_database
-from papayya.durable import active_context
+from papayya.durable import active_context, item_links
 from papayya.durable._attempt.backend import Ending
 from papayya.durable._attempt.body_runner import run_body
 from papayya.durable._records import failures
@@ -207,12 +207,22 @@ class Runner:
         await attempt.open(Waiter(is_async=True))
         if attempt.limits.budget_nanos is None and limits.budget_nanos is not None:
             attempt.override_limits(budget_nanos=limits.budget_nanos)
+        await self._link_to_item()
         conversation = _new_conversation(self._call, self._input, self._item, self._group, channel, thread)
         self._conversation = conversation
         if not self._joins:
             return await turn_loop.run(conversation)
         async with conversation.journal.as_nested_agent(self._agent.name, limits):
             return await turn_loop.run(conversation)
+
+    async def _link_to_item(self) -> None:
+        """Record the run's user and session, which an enclosing item's input may lack, for erasure."""
+        user, session, item = self._input.user_id, self._input.session_id, self._item.id
+        if (ledger := self._item._attempt.backend.ledger) and (user is not None or session is not None):
+            turn = trace_builder.trace_id(item, self._group)
+            await ledger.write_with_retry(
+                item_links.add, item, {"user": user, "session": session, "turn": turn}
+            )
 
     async def _run_as_item(self, channel: EventChannel | None, thread: int | None) -> Any:
         """Run the turn loop as the body of the run's own item."""

@@ -1,10 +1,9 @@
 """Sessions in papayya's own tables."""
 
 import collections
-import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from papayya._util.clock import timestamp
 from papayya._util.options import CountOrZero, check_value
 from papayya.context._storage import json_text, unsaved_turns
 from papayya.context.sessions import Session, SessionMessage, SessionStore, SessionSummary
+from papayya.durable import active_context, item_links
 from papayya.durable.item_creation import check_id
 from papayya.errors import SessionNotFound, UserError
 from papayya.models._protocols.fields import field
@@ -24,6 +24,13 @@ from papayya.models._wire import request_cleanup
 from papayya.models.interface import ConversationItem
 
 _MESSAGES, _EXCHANGES = tables.messages.c, tables.saved_turns
+
+
+class Owner(NamedTuple):
+    """Whose a message is, as far as that is known. Erasure finds messages by it."""
+
+    user_id: str | None = None
+    partition_key: str | None = None
 
 
 class StoredSession(Session):
@@ -41,20 +48,28 @@ class StoredSession(Session):
     async def add_items(self, items: list[ConversationItem]) -> None:
         """Append messages. Raises `TypeError` unless they are a list of dicts of JSON data."""
         if written := encode_messages(items):
-            await (await self._database.open()).write(_append, self.session_id, written)
+            await self._write(_append, written)
 
     async def set_items(self, items: list[ConversationItem]) -> None:
         """Replace all the messages, atomically."""
-        written = encode_messages(items)
-        await (await self._database.open()).write(_replace, self.session_id, written)
+        await self._write(_replace, encode_messages(items))
 
     async def pop_item(self) -> ConversationItem | None:
         """Remove the newest message and return it, or return `None` if there is none."""
         return await (await self._database.open()).write(_pop, self.session_id)
 
     async def clear_session(self) -> None:
-        """Delete the session and its messages."""
+        """Delete the session and its messages. Its turns' items and traces stay, until `client.erase`."""
         await (await self._database.open()).write(_clear, self.session_id)
+
+    async def _write(
+        self, operation: Callable[[sa.Connection, str, list[str], Owner], None], written: list[str]
+    ) -> None:
+        ledger, frame = await self._database.open(), active_context.current()
+        user_id = None if self.user_id is None else str(self.user_id)
+        owner = Owner(user_id, frame.attempt.checkpoint.partition_key if frame else None)
+        write = item_links.tied(ledger, operation, lambda _: {"session": self.session_id})
+        await ledger.write(write, self.session_id, written, owner)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.session_id!r})"
@@ -131,6 +146,7 @@ class Exchange:
     """It is stored, which makes saving the exchange a second time harmless."""
     first_agent: str
     trace: str
+    owner: Owner
     messages: list[str]
     agents: list[str | None]
     """For each message, the agent that made the reply or called the tool."""
@@ -147,9 +163,10 @@ def save_exchange(db: sa.Connection, id: str, exchange: Exchange) -> None:
     revision, compacted = exchange.compacted or (0, None)
     replaces = compacted is not None and revision == _revision(db, id)
     # They are appended even before a replacement, so that those which it keeps have their origins.
-    _append(db, id, exchange.messages, [_Origin(None, agent, exchange.trace) for agent in exchange.agents])
+    origins = [_Origin(None, agent, exchange.trace, *exchange.owner) for agent in exchange.agents]
+    _insert(db, id, exchange.messages, origins)
     if replaces:
-        _replace(db, id, compacted or [])
+        _replace(db, id, compacted or [], exchange.owner)
     db.execute(insert_new(db, _EXCHANGES), {"session": id, "id": exchange.key, "agent": exchange.first_agent})
 
 
@@ -165,14 +182,20 @@ def _revision(db: sa.Connection, id: str) -> int:
 
 
 class _Origin(NamedTuple):
-    """When a message was first saved, by which agent, and in which turn."""
+    """When a message was first saved, by which agent, in which turn, and for whom."""
 
     created_at: str | None = None
     agent: str | None = None
     trace: str | None = None
+    user_id: str | None = None
+    partition_key: str | None = None
 
 
-def _append(db: sa.Connection, id: str, items: Sequence[str], origins: Sequence[_Origin] = ()) -> None:
+def _append(db: sa.Connection, id: str, items: Sequence[str], owner: Owner) -> None:
+    _insert(db, id, items, [_Origin(**owner._asdict())] * len(items))
+
+
+def _insert(db: sa.Connection, id: str, items: Sequence[str], origins: Sequence[_Origin]) -> None:
     """Add messages and raise the revision, even if there are none."""
     lock_name(db, f"session {id}")
     last, now = _revision(db, id), timestamp()
@@ -180,22 +203,21 @@ def _append(db: sa.Connection, id: str, items: Sequence[str], origins: Sequence[
     rows = [
         {"session": id, "position": last + n, "item": item, **origin._asdict()}
         | {"created_at": origin.created_at or now}
-        for n, (item, origin) in enumerate(itertools.zip_longest(items, origins, fillvalue=_Origin()), 1)
+        for n, (item, origin) in enumerate(zip(items, origins, strict=True), 1)
     ]
     if rows:
         db.execute(tables.messages.insert(), rows)
 
 
-def _replace(db: sa.Connection, id: str, items: Sequence[str]) -> None:
+def _replace(db: sa.Connection, id: str, items: Sequence[str], owner: Owner) -> None:
     """Replace all the messages. One that was already there keeps its origin."""
     lock_name(db, f"session {id}")
     removal = tables.messages.delete().filter_by(session=id).returning(tables.messages)
     earlier = collections.defaultdict(list)
     for row in sorted(db.execute(removal), key=lambda row: row.position):
-        earlier[row.item].append(_Origin(row.created_at, row.agent, row.trace))
-    _append(
-        db, id, items, [earlier[item].pop() if earlier[item] else _Origin() for item in items[::-1]][::-1]
-    )
+        earlier[row.item].append(_Origin(*(getattr(row, name) for name in _Origin._fields)))
+    new = _Origin(**owner._asdict())
+    _insert(db, id, items, [earlier[item].pop() if earlier[item] else new for item in items[::-1]][::-1])
 
 
 def _pop(db: sa.Connection, id: str) -> ConversationItem | None:
@@ -204,7 +226,7 @@ def _pop(db: sa.Connection, id: str) -> ConversationItem | None:
     removal = tables.messages.delete().where(_MESSAGES.session == id, _MESSAGES.position == newest)
     if (text := db.scalar(removal.returning(_MESSAGES.item))) is None:
         return None
-    _append(db, id, [])
+    _insert(db, id, [], [])
     return dict(json.loads(text))
 
 

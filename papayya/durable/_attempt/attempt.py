@@ -128,6 +128,10 @@ class ItemAttempt:
                 self._opened = opened
 
     @property
+    def is_open(self) -> bool:
+        return self._opened is not None
+
+    @property
     def backend(self) -> Backend:
         """The backend. It exists only once the item is open."""
         assert self._opened is not None
