@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from papayya._control import child_workflows, operator_actions
+from papayya._ledger.people_tables import session_owners
 from papayya._ledger.reuse_tables import replies, source_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._serialization import previews, values
@@ -184,15 +185,19 @@ class _Erasure(Resource):
             await operator_actions.wake_run(workflows, run_id, with_batches=False)
 
     async def _delete_stored(self, subject: Subject, found: Inventory) -> None:
-        stored, delete_rows = found.stored, store_removal.delete_rows
+        stored = found.stored
         await self._write_pages(store_removal.delete_memories, stored.memories)
         await self._write_pages(store_removal.delete_spaces, stored.spaces)
         await self._write_pages(store_removal.delete_cache_entries, stored.cache_entries)
         await self._write_pages(store_removal.delete_sessions, stored.sessions)
         shared = (key for key in stored.messages if key[0] in stored.shared_sessions)
         await self._write_pages(store_removal.delete_messages, shared)
-        await self._write_pages(functools.partial(delete_rows, column=replies.c.number), stored.reply_copies)
-        await self._write_pages(functools.partial(delete_rows, column=source_rows.c.item), stored.source_rows)
+        for column, keys in (
+            (session_owners.c.session, stored.disowned_sessions),
+            (replies.c.number, stored.reply_copies),
+            (source_rows.c.item, stored.source_rows),
+        ):
+            await self._write_pages(functools.partial(store_removal.delete_rows, column=column), keys)
         await self._write_pages(item_removal.forget_creators, found.orphans)
         if found.report["eval_cases"]:
             await self._write(report_removal.delete, subject, set(found.item_ids))

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
+from papayya._ledger.people_tables import session_owners
 from papayya._ledger.store_tables import messages
 from papayya.client._erasure.subject import Subject
 from papayya.client._erasure.survey import ItemFacts, grouped, survey
 
-_SESSION_OWNERS = [sa.select(messages.c.session, messages.c.user_id, messages.c.partition_key).distinct()]
-"""Queries for a session's id, a user that it is known to have, and that user's tenant. Either may be null."""
+_SESSION_OWNERS = sa.union(
+    sa.select(messages.c.session, messages.c.user_id, messages.c.partition_key),
+    sa.select(session_owners.c.session, session_owners.c.user_id, sa.null()),
+)
+"""Each session's id, with a user that it is known to have and that user's tenant. Either may be null."""
 
 
 @dataclass
@@ -54,7 +58,7 @@ class _Selector:
         copies = [(each.id, id) for each in every for id in each.sources if id in self._facts]
         self._copies = grouped([*copies, *(pair[::-1] for pair in copies)])
         self._owners: dict[str, list[tuple[set[str], str | None]]] = {}
-        for session, user, tenant in (row for query in _SESSION_OWNERS for row in db.execute(query)):
+        for session, user, tenant in db.execute(_SESSION_OWNERS):
             self._owners.setdefault(session, []).append((set() if user is None else {user}, tenant))
 
     def select(self) -> Selection:

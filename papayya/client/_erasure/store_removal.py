@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._ledger import store_tables
+from papayya._ledger.people_tables import session_owners
 from papayya._ledger.reuse_tables import replies, source_rows
 from papayya._ledger.store_tables import item_links, messages, spaces, traces, unsaved_turns, vectors
 from papayya._ledger.tables import items, lock_name, starts, steps
@@ -33,6 +34,8 @@ class Stored:
     sessions: set[str]
     shared_sessions: set[str]
     """The sessions that keep other people's turns, or turns that were not asked for."""
+    disowned_sessions: set[str]
+    """The sessions that lose the record of their owner. An owner keeps a session that only loses turns."""
     messages: list[tuple[str, int]]
     """The session and the position of each message, including those of whole sessions."""
     traces: set[str]
@@ -58,9 +61,11 @@ def find(db: sa.Connection, subject: Subject, chosen: Selection) -> Stored:
     whole_spaces = _spaces_of(db, chosen.users)
     of_users = among(db, sa.select(vectors.c.id), vectors.c.space, whole_spaces)
     added = among(db, sa.select(vectors.c.id), vectors.c.id, map(int, links.get("memory", ())))
+    owned = among(db, sa.select(session_owners.c.session), session_owners.c.user_id, chosen.users)
     return Stored(
         sessions=sessions,
         shared_sessions=chosen.visited_sessions - sessions,
+        disowned_sessions=chosen.sessions | {id for (id,) in owned},
         messages=doomed,
         traces=own_traces | {id for (id,) in of_sessions},
         memories={id for (id,) in (*of_users, *added)} | _extracted(db, chosen),
