@@ -23,6 +23,7 @@ from papayya._util.threads import in_thread
 from papayya.client._erasure import (
     inventory,
     item_removal,
+    quotations,
     report_removal,
     sqlite_files,
     store_removal,
@@ -198,6 +199,7 @@ class _Erasure(Resource):
             (source_rows.c.item, stored.source_rows),
         ):
             await self._write_pages(functools.partial(store_removal.delete_rows, column=column), keys)
+        await self._write_pages(quotations.delete_history, found.readers)
         await self._write_pages(item_removal.forget_creators, found.orphans)
         if found.report["eval_cases"]:
             await self._write(report_removal.delete, subject, set(found.item_ids))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from papayya._ledger import store_tables
 from papayya._ledger.wait_tables import events
 from papayya._statuses import OPEN
-from papayya.client._erasure import item_removal, report_removal, store_removal
+from papayya.client._erasure import item_removal, quotations, report_removal, store_removal
 from papayya.client._erasure.selection import select
 from papayya.client._erasure.subject import Subject
 from papayya.client._erasure.survey import among
@@ -46,6 +46,8 @@ class Inventory:
     stored: store_removal.Stored
     orphans: set[str]
     """The kept items that an erased item or run has made."""
+    readers: set[str]
+    """The kept items that took a turn on a session which loses turns. Their prompts show those turns."""
     report: Erased
     """It counts nothing in Temporal."""
 
@@ -58,7 +60,10 @@ def take(db: sa.Connection, subject: Subject) -> Inventory:
     chosen = select(db, subject)
     work, stored = item_removal.find(db, chosen.items), store_removal.find(db, subject, chosen)
     gone = chosen.items | {run.id for run in work.runs}
-    orphans = {id for id, each in chosen.facts.items() if each.creator in gone} - chosen.items
+    kept = [each for each in chosen.facts.values() if each.id not in chosen.items]
+    orphans = {each.id for each in kept if each.creator in gone}
+    readers = {each.id for each in kept if each.sessions & chosen.visited_sessions}
+    recallers = quotations.items_that_recalled(db, stored.memories, stored.spaces) - chosen.items
 
     def count(column: sa.Column[str], keys: set[str]) -> int:
         return sum(count for (count,) in among(db, sa.select(sa.func.count(column)), column, keys))
@@ -78,7 +83,7 @@ def take(db: sa.Connection, subject: Subject) -> Inventory:
         schedules=0,
         workflows=0,
         workflows_pending=0,
-        shared_items=sorted({*chosen.shared_items, *orphans, *stored.reply_copies.values()}),
+        shared_items=sorted({*chosen.shared_items, *orphans, *recallers, *stored.reply_copies.values()}),
         shared_sessions=sorted(stored.shared_sessions),
     )
-    return Inventory(work=work, stored=stored, orphans=orphans, report=report)
+    return Inventory(work=work, stored=stored, orphans=orphans, readers=readers, report=report)

@@ -45,11 +45,19 @@ def _shorten(prompt: list[Any], role_of: Callable[[Any], Any], note: Any) -> boo
     return has_history
 
 
-def items_that_recalled(db: sa.Connection, memories: set[int]) -> set[str]:
-    """The items whose searches found one of these memories. A search's result is needed to resume."""
-    found = among(db, sa.select(vectors.c.text), vectors.c.id, memories)
-    if not (texts := [json.dumps(f"- {text}")[1:-1] for (text,) in found]):
+def items_that_recalled(db: sa.Connection, memories: set[int], whole_spaces: set[str]) -> set[str]:
+    """The items whose searches found one of these memories. A search's result is needed to resume.
+
+    The memories in `whole_spaces` are left out, because only their user's items can have found them.
+    """
+    found = among(db, sa.select(vectors.c.text, vectors.c.space), vectors.c.id, memories)
+    if not (lines := {f"- {text}\n" for text, space in found if space not in whole_spaces}):
         return set()
-    searches = db.execute(sa.select(steps.c.item, steps.c.entry).where(steps.c.label.contains("memory")))
-    results = ((item, json.dumps(json.loads(entry).get("result"))) for item, entry in searches)
-    return {item for item, result in results if any(text in result for text in texts)}
+    is_search = steps.c.label.regexp_match(r"(^|/)(search_)?memory(#\d+)?$")
+    recallers = set()
+    for item, entry in db.execute(sa.select(steps.c.item, steps.c.entry).where(is_search)):
+        result = json.loads(entry).get("result")
+        text = "".join(f"{part}\n" for part in (result if isinstance(result, list) else [result]))
+        if any(line in text for line in lines):
+            recallers.add(item)
+    return recallers

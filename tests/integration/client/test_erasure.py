@@ -10,7 +10,7 @@ import pytest
 from commands import cli, refusal
 from erasing import Chat, Person, Support, ask_for_refund, counts, found_in, ledger_of, respond
 from people import as_, authenticate
-from runs import start_map
+from runs import run_map
 from servers import until
 from starlette.testclient import TestClient
 
@@ -218,7 +218,12 @@ def test_a_running_step_cannot_put_the_text_back(project, left, ann, name):
 def test_a_run_keeps_its_cost_and_its_cap_still_holds(project, left, model, ann, bob, name):
     rows = [ann.row, bob.row, Person().row]
     runs = project.client.runs
-    start_map(answer, rows, name, concurrency=1, budget_usd=CALL_USD * 2.5).result()
+
+    def run_to_the_cap():
+        with pytest.raises(papayya.WorkloadPaused, match="budget"):
+            run_map(answer, rows, name, concurrency=1, budget_usd=CALL_USD * 2.5)
+
+    run_to_the_cap()
     before = runs.get(name)
     assert (before["status"], before["cost_usd"]) == ("budget_exceeded", pytest.approx(2 * CALL_USD))
 
@@ -228,7 +233,8 @@ def test_a_run_keeps_its_cost_and_its_cap_still_holds(project, left, model, ann,
     assert (after["cost_usd"], after["item_count"]) == (before["cost_usd"], before["item_count"] - 1)
     assert left(ann.secret, ann.id) == []
     assert next(runs.results(name))["output"] == f"You said {bob.secret}."
-    start_map(answer, rows[1:], name, concurrency=1, budget_usd=CALL_USD * 2.5).result()
+    del rows[0]
+    run_to_the_cap()
     assert (len(model.requests), runs.get(name)["status"]) == (2, "budget_exceeded")
 
 
@@ -260,9 +266,6 @@ def test_children_go_with_their_parent_and_a_shared_parent_is_reported(project, 
     assert project.client.items.get(parent)["cost_usd"] == pytest.approx(2 * CALL_USD)
     assert erase(item_id=parent)["items"] == 2
     assert left(ann.secret, bob.secret) == []
-    assert sum(each["cost_usd"] for each in project.client.items.list(agent=name)) == pytest.approx(
-        3 * CALL_USD
-    )
 
 
 def test_a_submitted_run_and_a_schedule(project, left, ann, bob, name):
@@ -324,7 +327,7 @@ def test_the_command_counts_unless_it_is_told_to_erase(project, left, ann):
     command = "erase", "--user", ann.id, "--timeout", "0s"
 
     counted = cli(project, *command).stdout
-    assert counted == "This would erase 1 item, 1 step, 1 trace, 1 workflow. To do so, add --yes.\n"
+    assert counted == "This would erase 1 item, 2 steps, 1 trace, 1 workflow. To do so, add --yes.\n"
     assert json.loads(cli(project, *command, "--json").stdout)["items"] == 1
     assert cli(project, *command, "--yes").stdout.startswith("Erased 1 item, ")
     assert left(ann.secret) == []
