@@ -115,15 +115,16 @@ class _Erasure(Resource):
         await self._call(self._tell_others(found, cancelled))
         hosted = await self._read(item_removal.hosted, found.item_ids)
         histories = await self._histories(subject, found, schedules)
-        for id in schedules:
-            await self._sibling(AsyncSchedules).delete(id)
         await self._call(workflow_removal.delete(workflows, histories))
+        for id in schedules:
+            await self._call(workflow_removal.delete_schedule(workflows, id))
         await self._delete_stored(subject, found)
+        pending = await self._call(workflow_removal.wait_until_gone(workflows, histories, deadline))
         busy = await self._delete_items(found, hosted)
         # A process that had read an item just before it was cancelled may have started its workflow since.
         late = await self._call(workflow_removal.of_work(workflows, cancelled, [])) - histories
         await self._call(workflow_removal.delete(workflows, late))
-        pending = await self._call(workflow_removal.wait_until_gone(workflows, histories | late, deadline))
+        pending += await self._call(workflow_removal.wait_until_gone(workflows, late, deadline))
         await self._rewrite_files()
         if busy:
             raise ItemBusy(
@@ -131,12 +132,12 @@ class _Erasure(Resource):
                 f"{min(busy)!r}, because a step is still running. Wait for that step to end or stop its "
                 "process, and repeat the erasure."
             )
-        counts = {
+        return found.report | {
+            "open_items": len(cancelled),
             "schedules": len(schedules),
             "workflows": len(histories | late),
             "workflows_pending": pending,
         }
-        return found.report | counts | {"open_items": len(cancelled)}  # type: ignore[return-value]
 
     async def _schedules_of(self, subject: Subject) -> list[str]:
         """The schedules that would submit the user's text again. Their items have no tenant and no key."""

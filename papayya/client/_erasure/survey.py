@@ -44,10 +44,10 @@ class ItemFacts(NamedTuple):
     """It names the subject, perhaps among others."""
 
 
-def pages(things: Iterable[T]) -> Iterator[list[T]]:
+def pages(things: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
     """Split things into lists that are short enough for one statement."""
     listed = list(things)
-    return (listed[start : start + PAGE] for start in range(0, len(listed), PAGE))
+    return (listed[start : start + size] for start in range(0, len(listed), size))
 
 
 def among(

@@ -18,6 +18,7 @@ from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya.client._erasure.subject import Subject
+from papayya.client._erasure.survey import pages
 from papayya.workflows import messages
 
 _IDS_IN_A_QUERY = 50
@@ -47,21 +48,21 @@ async def of_work(
         if run.batch_since is not None:
             queue = run.task_queue or workflows.task_queue
             wanted[messages.batch_workflow_id(run.id)] = _Expected(messages.BATCH_WORKFLOW, queue)
-    found, ids = set[Execution](), list(wanted)
+    found = set[Execution]()
 
     async def consider(workflow: Listed | None) -> None:
         if workflow and workflow.id in wanted and await _is_ours(workflows, workflow, wanted[workflow.id]):
             found.add(Execution(workflow.id, workflow.run_id))
 
     async def look_up(page: Sequence[str]) -> None:
-        for workflow in await _listed(workflows, f"WorkflowId IN ({', '.join(map(_quoted, page))})"):
+        for workflow in await _listed(workflows, _one_of("WorkflowId", page)):
             await consider(workflow)
 
     async def describe(id: str) -> None:
         await consider(await workflows.describe(id))
 
-    await for_each((ids[n : n + _IDS_IN_A_QUERY] for n in range(0, len(ids), _IDS_IN_A_QUERY)), look_up)
-    await for_each(ids, describe)  # The listing lags behind, so it may lack an id's newest history.
+    await for_each(pages(wanted, _IDS_IN_A_QUERY), look_up)
+    await for_each(wanted, describe)  # The listing lags behind, so it may lack an id's newest history.
     return found
 
 
@@ -107,24 +108,35 @@ async def delete(workflows: WorkflowClient, executions: Iterable[Execution]) -> 
     await for_each(executions, delete_one)
 
 
+async def delete_schedule(workflows: WorkflowClient, id: str) -> None:
+    """The schedule may be gone already, if `delete` was given the workflow in which Temporal runs it."""
+    with ignoring_status(RPCStatusCode.NOT_FOUND):
+        await workflows.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT)
+
+
 async def wait_until_gone(workflows: WorkflowClient, executions: Iterable[Execution], deadline: float) -> int:
     """Return how many of these histories Temporal still has, once that is none or the deadline has passed."""
-    left, pause = set(executions), 0.05
+    pending, pause = 0, 0.05
+    for left in pages(executions, _IDS_IN_A_QUERY):
+        while (left := await _remaining(workflows, left)) and time.monotonic() < deadline:
+            await asyncio.sleep(pause := min(pause * 1.5, 1))
+        pending += len(left)
+    return pending
 
-    async def exists(each: Execution) -> bool:
+
+async def _remaining(workflows: WorkflowClient, page: list[Execution]) -> list[Execution]:
+    """Temporal deletes a history apart from its entry in the listing, which has the memo."""
+    listed = {each.run_id for each in await _listed(workflows, _one_of("RunId", (e.run_id for e in page)))}
+    left = [each for each in page if each.run_id in listed]
+
+    async def describe(each: Execution) -> None:
         with ignoring_status(RPCStatusCode.NOT_FOUND):
             handle = workflows.temporal.get_workflow_handle(each.id, run_id=each.run_id)
-            return bool(await handle.describe(rpc_timeout=RPC_TIMEOUT))
-        left.discard(each)
-        return False
+            await handle.describe(rpc_timeout=RPC_TIMEOUT)
+            left.append(each)
 
-    for each in list(left):
-        while await exists(each):
-            if time.monotonic() >= deadline:
-                await for_each(list(left), exists)
-                return len(left)
-            await asyncio.sleep(pause := min(pause * 1.5, 1))
-    return 0
+    await for_each((each for each in page if each.run_id not in listed), describe)
+    return left
 
 
 async def _listed(workflows: WorkflowClient, query: str) -> list[Listed]:
@@ -147,3 +159,7 @@ async def _ledger_of(workflow: Listed) -> str | None:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _one_of(attribute: str, texts: Iterable[str]) -> str:
+    return f"{attribute} IN ({', '.join(map(_quoted, texts))})"
