@@ -120,6 +120,7 @@ class _Erasure(Resource):
             await self._call(workflow_removal.delete_schedule(workflows, id))
         await self._delete_stored(subject, found)
         pending = await self._call(workflow_removal.wait_until_gone(workflows, histories, deadline))
+        await self._delete_refused_starts({*found.item_ids, *(each.id for each in histories)})
         busy = await self._delete_items(found, hosted)
         # A process that had read an item just before it was cancelled may have started its workflow since.
         late = await self._call(workflow_removal.of_work(workflows, cancelled, [])) - histories
@@ -219,12 +220,17 @@ class _Erasure(Resource):
         for page in pages(keys):
             await self._write(operation, page)
 
+    async def _delete_refused_starts(self, ids: set[str]) -> None:
+        if self._connections.embedded and ids:
+            file = ServerFolder(self._settings.home).database
+            await self._in_thread(sqlite_files.delete_refused_starts, file, ids)
+
     async def _rewrite_files(self) -> None:
         """This is done even if nothing was found, since an earlier erasure may have been cut off here."""
-        ledger = await self._call(self._connections.ledger())
-        paths = [Path(ledger.location)] if ledger.is_sqlite else []
+        if (ledger := await self._call(self._connections.ledger())).is_sqlite:
+            await self._in_thread(sqlite_files.rewrite, Path(ledger.location))
         if self._connections.embedded:
-            paths.append(ServerFolder(self._settings.home).database)
-        for path in paths:
-            rewriting = in_thread(functools.partial(sqlite_files.rewrite, path), name="papayya-erase")
-            await self._waiter.result(rewriting)
+            await self._in_thread(sqlite_files.rewrite, ServerFolder(self._settings.home).database)
+
+    async def _in_thread(self, work: Callable[..., None], *arguments: Any) -> None:
+        await self._waiter.result(in_thread(lambda: work(*arguments), name="papayya-erase"))

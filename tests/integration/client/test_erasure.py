@@ -1,21 +1,22 @@
 """What `client.erase` removes from the ledger, and what it leaves. The e2e tests look in Temporal's store."""
 
 import asyncio
+import contextlib
 import json
 import threading
 import uuid
-from datetime import timedelta
 
 import pytest
 from commands import cli, refusal
 from erasing import Chat, Person, Support, ask_for_refund, counts, found_in, ledger_of, respond
-from people import as_, authenticate
-from runs import run_map
+from people import as_
+from runs import run_map, start_map
 from servers import until
 from starlette.testclient import TestClient
 
 import papayya
 from papayya._ledger.ledger import Ledger
+from papayya._ledger.rows import notification_rows
 from papayya._util.threads import in_thread
 from papayya.serve import Person as Caller
 from papayya.serve import create_app
@@ -114,6 +115,18 @@ def test_one_item_takes_its_turn_and_its_memories_with_it(project, left, ann):
     assert (said_in(ann.session), remembered(ann)) == ([kept, f"You said {kept}."], [kept])
 
 
+def test_an_item_that_recalled_an_erased_memory_is_reported(project, left, ann):
+    class Remembering(Chat):
+        memory = "auto"
+
+    Remembering().run_sync(ann.secret, **ann.ids)
+    later = Remembering().run_sync(Person().secret, user_id=ann.id).run_id
+
+    assert erase(item_id=ann.key)["shared_items"] == [later]
+    erase(item_id=later)
+    assert left(ann.secret) == []
+
+
 @pytest.mark.parametrize("by", ["user_id", "session_id"])
 def test_clearing_a_session_leaves_its_text_until_it_is_erased(project, left, ann, by):
     Chat().run_sync(ann.secret, session=ann.session, user_id=ann.id)
@@ -126,13 +139,14 @@ def test_clearing_a_session_leaves_its_text_until_it_is_erased(project, left, an
 
 
 def test_a_shared_session_loses_only_that_users_turns(project, left, ann, bob):
-    for person in (ann, bob):
-        Chat().run_sync(person.secret, session=bob.session, user_id=person.id)
+    runs = [Chat().run_sync(each.secret, session=bob.session, user_id=each.id) for each in (ann, bob)]
 
     assert erase(user_id=ann.id)["shared_sessions"] == [bob.session]
 
     assert left(ann.secret, ann.id) == []
     assert said_in(bob.session) == [bob.secret, f"You said {bob.secret}."]
+    [request] = project.client.items.steps(runs[1].run_id)[0]["requests"]
+    assert [each["text"] for each in request["messages"]] == ["Chat.", "earlier messages, erased", bob.secret]
 
 
 def test_several_ids_narrow_each_other(project, left, ann, bob):
@@ -178,8 +192,11 @@ def test_what_a_function_writes_for_a_user_is_found_without_its_input(project, l
 def test_a_waiting_item_is_cancelled_and_goes_with_its_events_and_notifications(
     project, left, ann, monkeypatch
 ):
+    monkeypatch.setattr(notification_rows, "has_webhook", lambda: True)
     id = Support().run_sync(ann.secret, session=ann.session, user_id=ann.id).run_id
     project.client.items.send(id, "note", ann.secret, by=ann.id)
+
+    assert left("approval.waiting")
 
     report = erase(user_id=ann.id)
 
@@ -285,6 +302,75 @@ def test_a_submitted_run_and_a_schedule(project, left, ann, bob, name):
     with pytest.raises(papayya.PapayyaAPIError, match="no schedule"):
         client.schedules.get(schedules[0])
     client.schedules.delete(schedules[1])
+
+
+def test_a_files_rows_and_the_replies_that_another_run_reused(project, left, model, ann, bob, name, tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("user_id,text,city\n" + "".join(f"{p.id},{p.secret},{p.key}\n" for p in (ann, bob)))
+    (tmp_path / "app.py").write_text(
+        f"import papayya, erasing\n@papayya.agent({name!r})\n"
+        "def answer(text: str): return erasing.Chat().run_sync(text).output"
+    )
+    command = "run", str(tmp_path / "app.py"), "--file", str(rows), "--out"
+    cli(project, *command, str(tmp_path / "1.csv"), "--run-id", name)
+    cli(project, *command, str(tmp_path / "2.csv"), "--run-id", f"{name}-2", "--reuse", name)
+    assert len(model.requests) == 2 and left(ann.key)
+
+    assert erase(user_id=ann.id)["items"] == 2
+
+    assert left(ann.id, ann.secret, ann.key, bob.key) == [bob.key]
+    assert [each["output"] for each in project.client.runs.results(name)] == [f"You said {bob.secret}."]
+
+
+def test_a_run_that_is_under_way_goes_on_without_the_row(project, left, ann, bob, name):
+    began, may_end, seen = threading.Event(), threading.Event(), []
+
+    def work(row):
+        seen.append(row["user_id"])
+        if row["user_id"] == bob.id:
+            began.set()
+            may_end.wait()
+        return answer(row)
+
+    running = start_map(work, [ann.row, bob.row], name, concurrency=1)
+    began.wait()
+    try:
+        erase(user_id=ann.id)
+    finally:
+        may_end.set()
+
+    assert running.result()[1] == f"You said {bob.secret}." and seen == [ann.id, bob.id]
+    assert project.client.runs.get(name)["cost_usd"] == pytest.approx(2 * CALL_USD)
+    assert left(ann.id, ann.secret) == []
+
+
+def test_an_agent_that_is_in_a_tool_is_stopped_and_saves_nothing(project, left, ann):
+    began = threading.Event()
+
+    @papayya.tool
+    async def find_order(note: str) -> str:
+        began.set()
+        await asyncio.Event().wait()
+
+    agent = Support(tools=[find_order])
+    running = in_thread(lambda: agent.run_sync(ann.secret, session=ann.session, **ann.ids), name="run")
+    began.wait()
+
+    with contextlib.suppress(papayya.PapayyaAPIError):  # It does not wait for the host to let go.
+        erase(user_id=ann.id)
+    assert isinstance(running.exception(), papayya.ItemCancelled)
+    erase(user_id=ann.id)
+
+    assert left(*vars(ann).values()) == []
+
+
+def test_a_tenants_rate_limit_forgets_the_tenant(project, left, ann, name):
+    limited = papayya.agent(name, rate_limit="10/min")(lambda text: text)
+    papayya.map(limited, [ann.secret], partition_key=lambda text: ann.tenant)
+
+    erase(partition_key=ann.tenant)
+
+    assert left(ann.tenant, ann.secret) == []
 
 
 def test_an_evaluations_report_loses_the_case(project, left, ann, bob, name):
