@@ -26,9 +26,8 @@ def delete_history(db: sa.Connection, items: list[str]) -> None:
         if sum(_shorten(prompt, lambda message: message[0], ["note", _NOTE]) for prompt in prompts):
             changed = {"entry": json.dumps({**entry, "call": json.dumps(notes)})}
             db.execute(steps.update().filter_by(item=item, position=position), changed)
-    for id, stored in db.execute(
-        sa.select(traces.c.id, traces.c.trace).where(traces.c.item.in_(items))
-    ).all():
+    shown = sa.select(traces.c.id, traces.c.trace).where(traces.c.item.in_(items))
+    for id, stored in db.execute(shown).all():
         trace, note = json.loads(stored), {"role": "note", "text": _NOTE}
         prompts = [span["input"] for span in trace["spans"] if span["type"] == "llm"]
         if sum(_shorten(prompt, _role_of, note) for prompt in prompts if isinstance(prompt, list)):

@@ -119,7 +119,8 @@ async def wait_until_gone(workflows: WorkflowClient, executions: Iterable[Execut
     pending, pause = 0, 0.05
     for left in pages(executions, _IDS_IN_A_QUERY):
         while (left := await _remaining(workflows, left)) and time.monotonic() < deadline:
-            await asyncio.sleep(pause := min(pause * 1.5, 1))
+            pause = min(pause * 1.5, 1)
+            await asyncio.sleep(pause)
         pending += len(left)
     return pending
 

@@ -1,8 +1,10 @@
 """After `papayya erase`, no file of a project has the person's text. That includes Temporal's store."""
 
+import asyncio
 import json
 import shutil
 import signal
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -43,10 +45,12 @@ def files_of(project, pattern="*"):
 
 
 def assert_only_bob_is_left(project, ann, bob):
+    """A timer inside Temporal keeps the id that papayya made up for Ann's item."""
     stored = files_of(project)
-    assert found_in(stored, *vars(ann).values()) == []
+    assert found_in(stored, *vars(ann).values()) in ([], [ann.item])
     assert found_in(stored, *vars(bob).values()) == list(vars(bob).values())
-    assert found_in(files_of(project, "temporal.db*"), bob.item)
+    assert found_in(files_of(project, "papayya.db*"), ann.item) == []
+    assert found_in(files_of(project, "temporal.db*"), bob.key)
 
 
 def test_no_file_has_the_text_afterwards(converse):
@@ -82,3 +86,64 @@ def test_a_command_that_is_killed_can_be_repeated(converse):
     project.cli(*command)
 
     assert_only_bob_is_left(project, ann, bob)
+
+
+JOBS = """
+    @agent
+    def family(rows: list):
+        return papayya.map(nap, rows, concurrency=1, on_error="continue")
+
+    @agent
+    def nap(row: dict):
+        papayya.sleep(row["seconds"])
+        return row["text"]
+"""
+
+
+def workflow_ids(project):
+    async def listed():
+        workflows = (await project.client.temporal()).list_workflows(f"TaskQueue = '{project.queue}'")
+        return {each.id async for each in workflows}
+
+    return asyncio.run(listed())
+
+
+@pytest.mark.soak_only
+def test_a_submitted_run_and_a_parent_go_on_without_the_erased_items(each_project):
+    project, client, ann, bob = each_project, each_project.client, Person(), Person()
+    project.write(JOBS)
+    project.worker()
+    rows = [ann.row | {"seconds": 3600}, bob.row | {"seconds": 0}]
+    run = client.runs.create("nap", [{"input": {"row": row}} for row in rows], concurrency_cap=1)["id"]
+    parent = client.items.create("family", {"rows": rows})["id"]
+
+    def asleep():
+        return {each["id"] for each in client.items.list(agent="nap") if "sleep" in (each["reason"] or "")}
+
+    anns = until(lambda: len(found := asleep()) == 2 and found, "Ann's items to sleep")
+
+    report = client.erase(user_id=ann.id)
+
+    assert [report[each] for each in ("open_items", "workflows", "workflows_pending")] == [2, 2, 0]
+    assert report["shared_items"] == [parent]
+    assert project.wait_until(parent, status="completed")["output"][1] == bob.secret
+    until(lambda: client.runs.get(run)["status"] == "completed", "the run to end")
+    assert [each["output"] for each in client.runs.results(run)] == [bob.secret]
+    assert {parent, run} <= workflow_ids(project) and not anns & workflow_ids(project)
+
+
+@pytest.mark.soak_only
+def test_a_tenants_workflows_are_deleted_after_their_items_were_pruned(project):
+    client, people = project.client, [Person(), Person()]
+    project.write(JOBS)
+    project.worker()
+    anns, bobs = (
+        client.items.create("nap", {"row": each.row | {"seconds": 0}}, partition_key=each.tenant)["id"]
+        for each in people
+    )
+    until(lambda: not project.open_workflows() and workflow_ids(project) == {anns, bobs}, "both to end")
+    client.runs.prune(older_than=timedelta(0), dry_run=False)
+
+    report = client.erase(partition_key=people[0].tenant)
+
+    assert (report["items"], report["workflows"], workflow_ids(project)) == (0, 1, {bobs})

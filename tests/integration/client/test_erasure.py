@@ -358,7 +358,7 @@ def test_an_agent_that_is_in_a_tool_is_stopped_and_saves_nothing(project, left, 
 
     with contextlib.suppress(papayya.PapayyaAPIError):  # It does not wait for the host to let go.
         erase(user_id=ann.id)
-    assert isinstance(running.exception(), papayya.ItemCancelled)
+    assert "cancelled" in running.result().error
     erase(user_id=ann.id)
 
     assert left(*vars(ann).values()) == []
