@@ -10,9 +10,10 @@ import hypothesis
 import pytest
 from ast_guard import parse_without_collecting
 from billing_provider import BillingProvider
+from ledgers import open_ledger, start_firewall  # noqa: F401
 from projects import Project
 from provider import Provider
-from servers import FULL_SIZE, Postgres, Temporal, postgres_programs
+from servers import FULL_SIZE, PgBouncer, Postgres, Temporal, pgbouncer_program, postgres_programs
 
 import papayya
 from papayya import _runtime
@@ -35,7 +36,7 @@ def pytest_configure():
     # No test may reach the developer's own Temporal, database or provider account.
     for name in list(os.environ):
         if (
-            name.startswith(("TEMPORAL_", "PAPAYYA_", "OPENAI_", "ANTHROPIC_"))
+            name.startswith(("TEMPORAL_", "PAPAYYA_", "OPENAI_", "ANTHROPIC_", "PG"))
             and name != "PAPAYYA_TEMPORAL_BIN"
         ):
             del os.environ[name]
@@ -94,6 +95,28 @@ def postgres(postgres_bin, temporal):
     yield server
     stop_hosts()
     server.remove()
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_bin():
+    if program := pgbouncer_program():
+        return program
+    reason = "PGBOUNCER IS NOT BEING TESTED: install it"
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def start_pgbouncer(pgbouncer_bin, postgres):
+    """Call `start_pgbouncer("transaction")`, with any other settings as keywords."""
+    started = []
+
+    def start(mode, **settings):
+        started.append(PgBouncer(pgbouncer_bin, postgres, mode, **settings))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.remove()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

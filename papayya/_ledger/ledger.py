@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
 from sqlalchemy import Connection
 
 from papayya._ledger import migrator
+from papayya._ledger.backends import postgres_address
 from papayya._ledger.backends.sqlite import SQLite
 from papayya._util.log import logger
 from papayya._util.processes import clean_ups
@@ -86,7 +87,7 @@ class Ledger:
         scheme = scheme.partition("+")[0]
         if scheme == "sqlite" and len(rest) > 1 and rest.startswith("/"):
             return cls(SQLite(Path(rest[1:])))
-        if scheme not in ("postgres", "postgresql") or not rest:
+        if not postgres_address.is_postgres(url):
             raise SetupError(
                 "PAPAYYA_DATABASE_URL is not a SQLite or Postgres address. Use sqlite:///relative.db, "
                 "sqlite:////absolute.db or postgresql://user:password@host/database."
@@ -97,7 +98,7 @@ class Ledger:
             raise SetupError(
                 f"PAPAYYA_DATABASE_URL names Postgres, which needs {error.name}. Run `pip install asyncpg`."
             ) from error
-        return cls(Postgres(f"postgresql://{rest}"))
+        return cls(Postgres(url))
 
     def read(self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
         """Run an operation that only reads. In an outage, the future fails with `LedgerUnavailable`."""
@@ -116,7 +117,7 @@ class Ledger:
     def write_lease_with_retry(
         self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> AwaitableFuture[T]:
-        """Like `write_with_retry`. With Postgres it has a connection of its own, and no transaction."""
+        """Like `write_with_retry`. With Postgres it has a connection of its own, and may not be atomic."""
         return self._run(lambda db: operation(db, *args, **kwargs), "lease", retry=True)
 
     def read_inline(self, statement: str, parameters: Sequence[Any]) -> AwaitableFuture[list[Any]]:

@@ -1,4 +1,4 @@
-"""Real servers for the tests: Temporal, and Postgres with pgvector."""
+"""Real servers for the tests: Temporal, Postgres with pgvector, and PgBouncer."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from filelock import FileLock
 
@@ -59,6 +60,29 @@ def postgres_programs():
     installed = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
     fallback = next((Path(initdb).resolve().parent for initdb in installed if initdb), None)
     return conda_programs("postgres", "postgresql", "pgvector") or fallback
+
+
+def pgbouncer_program():
+    """The PgBouncer on this machine, else Debian's, unpacked once so that no service starts; else `None`."""
+    if installed := shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin"):
+        return Path(installed)
+    prefix, ready = TOOLS / "pgbouncer", TOOLS / "pgbouncer.ready"
+    TOOLS.mkdir(exist_ok=True)
+    with FileLock(TOOLS / "pgbouncer.lock"):
+        if not ready.exists():
+            if not shutil.which("apt-get"):
+                return None
+            with tempfile.TemporaryDirectory() as cache:
+                for folder in ("lists", "archives"):
+                    Path(cache, folder, "partial").mkdir(parents=True)
+                apt = ["apt-get", "-qq", f"-oDir::State::Lists={cache}/lists", f"-oDir::Cache={cache}"]
+                apt += ["-oDebug::NoLocking=1", "--download-only", "--no-install-recommends"]
+                subprocess.run([*apt[:5], "update"], check=True)
+                subprocess.run([*apt, "install", "pgbouncer"], check=True)
+                for package in Path(cache, "archives").glob("*.deb"):
+                    subprocess.run(["dpkg", "--extract", package, prefix], check=True)
+            ready.touch()
+    return prefix / "usr/sbin/pgbouncer"
 
 
 class Temporal:
@@ -126,18 +150,105 @@ class Distance:
         later(self.round_trip / 2, writer.close)
 
 
+class Firewall:
+    """A proxy to a port on loopback that can stop forwarding, and tell neither side."""
+
+    def __init__(self, port):
+        self._target, self._links = port, []
+        self.is_down = False
+        """While this is set, new connections are dropped too."""
+        self.drop_at = self.drop_after = None
+        """The first connection that sends these bytes is dropped, just before or after they go through."""
+        self.sent = []
+        """What the clients have sent, with an entry for each round trip."""
+        self._background = shared_loop("distance")
+        self._server = self._background.submit(asyncio.start_server(self._serve, "127.0.0.1", 0)).result()
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    def drop(self):
+        """Drop the connections that are open."""
+        for link in self._links:
+            link.is_dropped = True
+
+    def close(self):
+        for each in (self._server, *(writer for link in self._links for writer in link.writers)):
+            self._background.loop.call_soon_threadsafe(each.close)
+
+    async def _serve(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        link = SimpleNamespace(is_dropped=self.is_down, writers=(writer, far_writer), has_answer=True)
+        self._links.append(link)
+        await asyncio.gather(self._carry(link, reader, far_writer), self._carry(link, far_reader, writer))
+
+    async def _carry(self, link, reader, writer):
+        is_from_client = writer is link.writers[1]
+        with contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                if is_from_client and self.drop_at and self.drop_at in data:
+                    link.is_dropped, self.drop_at = True, None
+                if link.is_dropped:
+                    continue
+                if is_from_client:
+                    self.sent.append(data if link.has_answer else self.sent.pop() + data)
+                link.has_answer = not is_from_client
+                writer.write(data)
+                if is_from_client and self.drop_after and self.drop_after in data:
+                    link.is_dropped, self.drop_after = True, None
+        if not link.is_dropped:
+            writer.close()
+
+
+class PgBouncer:
+    """PgBouncer in front of every database of a server. But for `settings`, it has its stock settings."""
+
+    def __init__(self, program, postgres, mode, **settings):
+        self.port, self._target = free_port(), postgres.port
+        self.folder = Path(tempfile.mkdtemp(prefix="papayya-pgbouncer-"))
+        self.folder.chmod(0o755)
+        (self.folder / "users").write_text('"papayya" "not-for-printing"\n')
+        settings |= {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings |= {"pool_mode": mode, "auth_type": "scram-sha-256", "auth_file": self.folder / "users"}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        libraries = os.pathsep.join(map(str, (TOOLS / "pgbouncer").glob("**/lib/*-linux-*")))
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [program, self.folder / "pgbouncer.ini"],
+                stderr=log,
+                env={"LD_LIBRARY_PATH": libraries},
+                **UNPRIVILEGED,
+            )
+        until(self._is_up, "PgBouncer to start")
+
+    def _is_up(self):
+        log = (self.folder / "log").read_text()
+        assert self.process.poll() is None, log
+        return "process up" in log
+
+    def url(self, direct):
+        return direct.replace(f":{self._target}/", f":{self.port}/")
+
+    def remove(self):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self.folder)
+
+
 class Postgres:
-    def __init__(self, programs):
+    def __init__(self, programs, configure=lambda folder: ""):
+        """`configure` may change the files in the server's folder, and returns more options for it."""
         self.programs, self.port = programs, free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="papayya-postgres-"))
         if UNPRIVILEGED:
             shutil.chown(self.folder, "nobody")
         self._databases = 0
         self._run("initdb", "-D", self.folder, "-U", "papayya", "-A", "trust", "-E", "UTF8", "--no-sync")
+        self._options = configure(self.folder)
         self.start()
 
     def start(self):
-        settings = f"-h 127.0.0.1 -p {self.port} -k '' -c max_connections=400 -c fsync=off"
+        settings = f"-h 127.0.0.1 -p {self.port} -k '' -c max_connections=400 -c fsync=off {self._options}"
         self._run("pg_ctl", "start", "-w", "-D", self.folder, "-l", self.folder / "log", "-o", settings)
 
     def stop(self):

@@ -8,7 +8,10 @@ import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from papayya._ledger.backends import postgres_address
 from papayya._ledger.backends.exit_guard import guard_at_exit
+from papayya._ledger.backends.postgres_connector import Connection, Connector
+from papayya._ledger.backends.postgres_watchdog import Watchdog
 from papayya._util.threads import BackgroundLoop
 
 T = TypeVar("T")
@@ -16,8 +19,13 @@ T = TypeVar("T")
 POOL_SIZE = 8
 _DEADLOCK, _IDLE_TOO_LONG = "40P01", "25P03"
 _UNSENT = (asyncpg.InterfaceError, asyncpg.InternalClientError)
-_CONNECT_SECONDS = 5
-_STATEMENT_SECONDS = 60
+_NO_SCHEMA = "3F000"
+_POOL_SECONDS = 60
+_IDLE_LIMIT = "10s"
+"""A frozen host must not keep its row locks past its lease."""
+_RENEWAL_IDLE_LIMIT = "1s"
+"""A host that freezes in a renewal must free its own row before its standby needs it."""
+_UNCERTAIN = "the connection was lost during a commit, so the change may or may not have been saved"
 # The SQLSTATE prefixes that mean an outage: connection, authorisation, unknown database, deadlock,
 # out of resources, shutting down, system or internal error, read-only, and no privilege.
 _FAULT_STATES = ("08", "28", "3D", "40", "53", "57", "58", "XX", "25006", "42501")
@@ -28,23 +36,25 @@ class Postgres:
 
     def __init__(self, url: str) -> None:
         self.postgres_url: str | None = url
-        self.location = "postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0]
+        address = postgres_address.parse(url)
+        self.location = address.location
+        self._connector = Connector(address)
+        self._watchdog = Watchdog(self._connector)
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
-        shared = self._pool(POOL_SIZE)
-        self._engines = {
-            "write": shared,
-            "read": shared.execution_options(isolation_level="AUTOCOMMIT"),
-            "lease": self._pool(1, isolation_level="AUTOCOMMIT"),
-        }
+        shared = self._pool(min(address.connection_limit or POOL_SIZE, POOL_SIZE))
+        lease = self._pool(1, pooled_idle_limit=_RENEWAL_IDLE_LIMIT)
+        self._engines = {"write": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
-        return self._background.submit(self._run(operation, self._engines[access]))
+        return self._background.submit(self._run(operation, access))
 
     def fault(self, error: BaseException) -> str | None:
         cause = error
         while isinstance(cause, sa.exc.DBAPIError | sa.exc.EmulatedDBAPIException) and cause.__cause__:
             cause = cause.__cause__
+        if getattr(cause, "sqlstate", None) == _NO_SCHEMA:
+            return "no schema on its search path exists and may be used by this role; run CREATE SCHEMA"
         if (
             isinstance(cause, (OSError, sa.exc.TimeoutError, *_UNSENT))
             or str(getattr(cause, "sqlstate", "")).startswith(_FAULT_STATES)
@@ -60,46 +70,52 @@ class Postgres:
 
         return self._background.submit(dispose())
 
-    def _pool(self, size: int, **options: Any) -> AsyncEngine:
-        return create_async_engine(
+    def _pool(self, size: int, **limits: str) -> AsyncEngine:
+        async def connect() -> Connection:
+            db = await self._connector.connect(idle_limit=_IDLE_LIMIT, **limits)
+            self._watchdog.watch(db)  # SQLAlchemy sends some queries of its own before the first checkout.
+            return db
+
+        def on_checkout(db: Any, *_: object) -> None:
+            self._watchdog.watch(db.driver_connection)
+
+        def on_checkin(db: Any, *_: object) -> None:
+            if db is not None:
+                self._watchdog.release(db.driver_connection)
+
+        engine = create_async_engine(
             "postgresql+asyncpg://",
-            async_creator=self._connect,
+            async_creator=connect,
             pool_size=size,
             max_overflow=0,
-            pool_timeout=_STATEMENT_SECONDS,
-            **options,
+            pool_timeout=_POOL_SECONDS,
+            isolation_level="READ COMMITTED",  # The ledger's locking needs it, whatever the server's default.
         )
+        sa.event.listen(engine.sync_engine, "checkout", on_checkout)
+        sa.event.listen(engine.sync_engine, "checkin", on_checkin)
+        return engine
 
-    async def _connect(self) -> Any:
-        try:
-            return await asyncpg.connect(
-                self.postgres_url,
-                timeout=_CONNECT_SECONDS,
-                command_timeout=_STATEMENT_SECONDS,
-                # A frozen host must not keep its row locks past its lease.
-                server_settings={"application_name": "papayya", "idle_in_transaction_session_timeout": "10s"},
-            )
-        except ValueError:
-            # The parser's own message may quote the password.
-            raise OSError("the address is malformed (percent-encode any symbols in the password)") from None
-
-    async def _run(
-        self, operation: Callable[[sa.Connection], T], engine: AsyncEngine, *, again: bool = True
-    ) -> T:
-        async with engine.connect() as db:
+    async def _run(self, operation: Callable[[sa.Connection], T], access: str, *, again: bool = True) -> T:
+        async with self._engines[access].connect() as db:
             is_committing = False
             try:
+                # Through a pooler, the connection's settings hold only inside a transaction.
+                if access != "write" and not self._connector.is_pooled:
+                    await db.execution_options(isolation_level="AUTOCOMMIT")
                 result = await db.run_sync(operation)
-                is_committing = True
+                is_committing = access == "write"
                 await db.commit()
                 return result
             except Exception as error:
                 # A connection that is lost during a commit may have committed, unless its error says not.
-                is_lost = getattr(error, "connection_invalidated", False) and not is_committing
-                if not (again and (is_lost or _is_uncommitted(error))):
+                is_lost = getattr(error, "connection_invalidated", False)
+                is_uncommitted = _is_uncommitted(error) or (is_lost and not is_committing)
+                if is_committing and not is_uncommitted and (is_lost or isinstance(error, TimeoutError)):
+                    raise ConnectionError(_UNCERTAIN) from error
+                if not (again and is_uncommitted):
                     raise
         # Nothing was committed, so it is safe to run again.
-        return await self._run(operation, engine, again=False)
+        return await self._run(operation, access, again=False)
 
 
 def _is_uncommitted(error: BaseException | None) -> bool:

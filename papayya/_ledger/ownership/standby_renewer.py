@@ -4,7 +4,7 @@ No thread of the host can run while one of its steps holds the GIL, so this has 
 The host writes its settings to standard input as one line of JSON, and then a line after each renewal of
 its own. Until those lines stop, this process only sleeps, and has no database driver or connection.
 
-It is run as a script and imports nothing of papayya's, so that it starts in a few milliseconds.
+It is run as a script and imports nothing of papayya's until then, so that it starts in a few milliseconds.
 """
 
 import _thread
@@ -43,29 +43,42 @@ class Standby:
     def _renew_for_host(self) -> None:
         """Renew the lease until the host does so again, unless it is stopped or has been silent too long."""
         import asyncio
+        import dataclasses
+        from pathlib import Path
 
         settings = self._settings
-        sys.path[:] = settings["path"]
-        import asyncpg
+        # An editable install may find papayya by a hook, which this interpreter has not loaded.
+        sys.path[:] = [*settings["path"], str(Path(__file__).parents[3])]
         import psutil
+
+        from papayya._ledger.backends import postgres_address
+        from papayya._ledger.backends.postgres_connector import Connection, Connector
+
+        address = postgres_address.parse(settings["url"])
+        connector = Connector(dataclasses.replace(address, application_name="papayya-standby"))
 
         def deserves_lease() -> bool:
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
             is_within_limit = self._silence < settings["limit"]
             return is_within_limit and psutil.Process(settings["pid"]).status() not in stopped
 
+        async def write(db: Connection) -> None:
+            # Through a pooler, the address's settings hold only inside a transaction.
+            if db.is_pooled:
+                await db.execute("BEGIN;")
+            await db.execute(_RENEW, settings["host"], settings["lease"])
+            if db.is_pooled:
+                await db.execute("COMMIT")
+
         async def renew() -> None:
             db = None
             while self._silence > self._allowed_silence and os.getppid() == self._parent:
                 try:
                     if deserves_lease():
-                        db = db or await asyncpg.connect(
-                            settings["url"],
-                            timeout=_ANSWER_SECONDS,
-                            command_timeout=_ANSWER_SECONDS,
-                            server_settings={"application_name": "papayya-standby"},
-                        )
-                        await db.execute(_RENEW, settings["host"], settings["lease"])
+                        async with asyncio.timeout(_ANSWER_SECONDS):
+                            db = db or await connector.connect(idle_limit=f"{_ANSWER_SECONDS}s")
+                        async with asyncio.timeout(_ANSWER_SECONDS):
+                            await write(db)
                 except Exception:  # The host reports an outage itself. Here, the lease just lapses.
                     if db is not None:
                         db.terminate()

@@ -24,6 +24,19 @@ CANDIDATES = 200
 """The least `hnsw.ef_search`: how many candidates a search of the index considers."""
 
 _OLDEST_EXTENSION = (0, 8)
+_EXTENSION = "FROM pg_extension WHERE extname = 'vector'"
+_SCHEMA = sa.text(
+    f"SELECT extnamespace::regnamespace::text, has_schema_privilege(extnamespace, 'USAGE') {_EXTENSION}"
+)
+_REACH_EXTENSION = sa.literal_column(
+    "(SELECT set_config('search_path', concat_ws(', ', nullif(current_setting('search_path'), ''), "
+    f"extnamespace::regnamespace), true) {_EXTENSION})",
+    sa.Text,
+)
+"""Puts pgvector's schema, and so its types and operators, last on the search path for this transaction."""
+_IS_OWNER = sa.text(
+    "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'papayya_vectors'::regclass"
+)
 
 
 class _PackedVector(sa.TypeDecorator[Vector]):
@@ -60,7 +73,7 @@ async def prepare(ledger: Ledger, dimensions: int) -> None:
 
 def _prepare(db: sa.Connection, dimensions: int, location: str) -> None:
     lock_name(db, "pgvector")
-    installed = sa.text("SELECT extversion FROM pg_extension WHERE extname = 'vector'")
+    installed = sa.text(f"SELECT extversion {_EXTENSION}")
     oldest = ".".join(map(str, _OLDEST_EXTENSION))
     needs = f"Memory and knowledge at {location} need pgvector {oldest} or newer."
     if db.scalar(installed) is None:
@@ -72,17 +85,40 @@ def _prepare(db: sa.Connection, dimensions: int, location: str) -> None:
             raise SetupError(f"{needs} Install it, and as a superuser run: CREATE EXTENSION vector") from None
     if tuple(map(int, db.scalar(installed).split(".")[:2])) < _OLDEST_EXTENSION:
         raise SetupError(f"{needs} Upgrade it, and run: ALTER EXTENSION vector UPDATE")
+    schema, may_use = db.execute(_SCHEMA).one()
+    if not may_use:
+        raise SetupError(
+            f"Memory and knowledge at {location} need pgvector, which is in a schema that this role may not "
+            f"use. As that schema's owner, run: GRANT USAGE ON SCHEMA {schema} TO {_role(db)}"
+        )
+    db.execute(sa.select(_REACH_EXTENSION))
     # `IF NOT EXISTS` would wait for the table's lock even when there is nothing to do.
     if all(column["name"] != "vector" for column in sa.inspect(db).get_columns(vectors.name)):
+        _check_owner(db, location)
         db.exec_driver_sql("ALTER TABLE papayya_vectors ADD COLUMN vector vector")
-    if kind := _indexed_type(dimensions):
+    name = f"papayya_vectors_hnsw_{dimensions}"
+    if (kind := _indexed_type(dimensions)) and not sa.inspect(db).has_index(vectors.name, name):
+        _check_owner(db, location)
         sa.Index(
-            f"papayya_vectors_hnsw_{dimensions}",
+            name,
             sa.cast(vectors.c.embedding, kind).label("indexed"),
             postgresql_using="hnsw",
             postgresql_ops={"indexed": "vector_l2_ops" if isinstance(kind, VECTOR) else "halfvec_l2_ops"},
             postgresql_where=vectors.c.dimensions == dimensions,
-        ).create(db, checkfirst=True)
+        ).create(db)
+
+
+def _check_owner(db: sa.Connection, location: str) -> None:
+    if not db.scalar(_IS_OWNER):
+        raise SetupError(
+            f"Memory and knowledge at {location} need an index for vectors of this size, which only the "
+            "table's owner can add. Use them once as the owner, or run: "
+            f"ALTER TABLE papayya_vectors OWNER TO {_role(db)}"
+        )
+
+
+def _role(db: sa.Connection) -> str:
+    return str(db.scalar(sa.text("SELECT quote_ident(current_user)")))
 
 
 def _indexed_type(dimensions: int) -> VECTOR | HALFVEC | None:
@@ -91,8 +127,9 @@ def _indexed_type(dimensions: int) -> VECTOR | HALFVEC | None:
 
 
 def nearest(db: sa.Connection, collection: str, vector: Vector, k: int) -> Sequence[Any]:
-    """The `k` nearest rows, in the form of `Hit`. It needs a transaction, for its planner settings."""
-    size = db.scalar(sa.select(store_tables.spaces.c.size).filter_by(id=collection)) or 0
+    """The `k` nearest rows, in the form of `Hit`. It needs a transaction, for its settings."""
+    stored_size = sa.select(store_tables.spaces.c.size).filter_by(id=collection).scalar_subquery()
+    size = db.scalar(sa.select(stored_size, _REACH_EXTENSION)) or 0
     floats = floats_of(vector)
     given, dimensions = {"collection": collection, "query": floats, "k": k}, len(floats)
     if size > SCANNED_UP_TO and _indexed_type(dimensions):

@@ -1,0 +1,124 @@
+"""The ledger works through a stock PgBouncer, and direct connections pay nothing for that."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import asyncpg
+import pytest
+from ledgers import sql
+from servers import until
+
+from papayya._ledger.backends import postgres_watchdog
+from papayya._ledger.ledger import LedgerUnavailable
+from papayya._ledger.ownership import hosts, standby_renewer
+from papayya._ledger.tables import lock_name
+from papayya._util.threads import in_thread
+
+both_modes = pytest.mark.parametrize("mode", ["session", "transaction"])
+IDLE_LIMIT = "SHOW idle_in_transaction_session_timeout"
+
+
+@pytest.fixture(scope="module")
+def url(postgres):
+    """An address whose tables are found only if its setting is applied."""
+    url = postgres.new_database()
+    postgres.sql(url, "CREATE SCHEMA ours")
+    return f"{url}?schema=ours"
+
+
+@both_modes
+def test_processes_migrate_at_once_and_share_fewer_sessions(mode, postgres, start_pgbouncer, open_ledger):
+    def add(db):
+        lock_name(db, "counter")
+        sql(db, f"UPDATE counter SET n = {sql(db, 'SELECT n FROM counter') + 1}")
+
+    pooler = start_pgbouncer(mode, **{"default_pool_size": 3} if mode == "transaction" else {})
+    url = pooler.url(postgres.new_database())
+    ledgers = [each.result() for each in [in_thread(lambda: open_ledger(url), name="open") for _ in "ab"]]
+    assert ledgers[0].id == ledgers[1].id
+    ledgers[0].write(sql, "CREATE TABLE counter AS SELECT 0 AS n").result()
+    work = [(each.write(add), each.read(hosts.alive)) for each in ledgers * 20]
+    assert [(write.result(), read.result()) for write, read in work] == [(None, [])] * 40
+    assert ledgers[1].read(sql, "SELECT n FROM counter").result() == 40
+
+
+def test_settings_hold_in_each_transaction_and_reach_no_other_client(url, start_pgbouncer, open_ledger):
+    async def what_a_neighbour_sees():
+        db = await asyncpg.connect(pooled.partition("?")[0], statement_cache_size=0)
+        left = (
+            "SELECT count(*) FROM pg_prepared_statements UNION SELECT count(*) FROM pg_locks WHERE objid > 0"
+        )
+        seen = [await db.fetch(each) for each in (IDLE_LIMIT, "SHOW search_path", left)]
+        await db.close()
+        return [value for rows in seen for (value,) in rows]
+
+    ledger = open_ledger(pooled := start_pgbouncer("transaction", default_pool_size=1).url(url))
+    assert ledger.write(sql, IDLE_LIMIT).result() == "10s"
+    assert ledger.write_lease_with_retry(sql, IDLE_LIMIT).result() == "1s"
+    assert ledger.read(sql, "SELECT current_schema").result() == "ours"
+    ledger.write(lock_name, "anything").result()
+    assert asyncio.run(what_a_neighbour_sees()) == ["0", '"$user", public', 0]
+
+
+@both_modes
+def test_a_transaction_that_is_ended_for_idling_runs_again(mode, url, start_pgbouncer, open_ledger):
+    def stall_once(db):
+        tries.append(sql(db, "SELECT pg_backend_pid()"))
+        if len(tries) == 1:
+            sql(db, "SET LOCAL idle_in_transaction_session_timeout = '50ms'")
+            is_there = f"SELECT 1 FROM pg_stat_activity WHERE pid = {tries[0]}"
+            until(lambda: not direct.read(sql, is_there).result())  # This blocks the ledger's loop.
+
+    tries, direct = [], open_ledger(url)
+    open_ledger(start_pgbouncer(mode).url(url)).write(stall_once).result()
+    assert len(tries) == 2
+
+
+@pytest.mark.parametrize(("mode", "trips"), [(None, [3, 1]), ("transaction", [3, 3])])
+def test_the_round_trips_of_a_write_and_a_read(
+    mode, trips, url, postgres, start_pgbouncer, start_firewall, open_ledger
+):
+    def count(run):
+        run(sql, "SELECT 1").result()
+        firewall.sent.clear()
+        run(sql, "SELECT 1").result()
+        return len(firewall.sent)
+
+    firewall = start_firewall((start_pgbouncer(mode) if mode else postgres).port)
+    ledger = open_ledger(url.replace(f":{postgres.port}/", f":{firewall.port}/"))
+    assert [count(ledger.write), count(ledger.read)] == trips
+    assert ledger.write(sql, IDLE_LIMIT).result() == "10s"
+
+
+def test_the_standby_renews_a_lease(url, start_pgbouncer, open_ledger):
+    ledger = open_ledger(pooled := start_pgbouncer("transaction").url(url))
+    ledger.write(hosts.renew, "stalled", {}).result()
+    ledger.write(sql, "UPDATE papayya_hosts SET lease_until = 0").result()
+    settings = dict(url=pooled, host="stalled", pid=os.getpid(), path=sys.path, lease=1, limit=600)
+    with subprocess.Popen(
+        [sys.executable, "-P", "-S", standby_renewer.__file__], stdin=subprocess.PIPE
+    ) as it:
+        it.stdin.write(json.dumps(settings).encode() + b"\n")
+        it.stdin.flush()
+        until(lambda: ledger.read(sql, "SELECT lease_until FROM papayya_hosts").result(), "a renewal")
+
+
+def test_a_full_session_pool_is_named_and_idle_connections_make_room(
+    url, start_pgbouncer, open_ledger, monkeypatch, caplog
+):
+    monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
+    monkeypatch.setattr(postgres_watchdog, "_ANSWER_TICKS", 8)
+    ledger = open_ledger(pooled := start_pgbouncer("session", default_pool_size=1).url(url))
+    with pytest.raises(LedgerUnavailable, match="a pooler is full"):
+        open_ledger(f"{pooled}&connect_timeout=1")
+    assert ledger.write_lease_with_retry(sql, "SELECT 1").result(30) == 1
+    assert "Enlarge the pool" in caplog.text
+
+
+def test_a_setting_that_the_server_refuses_is_named(url, start_pgbouncer, open_ledger):
+    for each in (url, start_pgbouncer("transaction").url(url)):
+        with pytest.raises(LedgerUnavailable, match=r"refuses a setting in the address: .*work_mum"):
+            open_ledger(f"{each}&options=-c%20work_mum%3D1MB")
