@@ -1,5 +1,6 @@
 """Runs ledger operations on Postgres, through asyncpg on an event loop of its own."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -25,6 +26,8 @@ _IDLE_LIMIT = "10s"
 """A frozen host must not keep its row locks past its lease."""
 _RENEWAL_IDLE_LIMIT = "1s"
 """A host that freezes in a renewal must free its own row before its standby needs it."""
+_LONG_SECONDS = 1
+"""A transaction that has lasted longer may have been ended for idling."""
 _UNCERTAIN = "the connection was lost during a commit, so the change may or may not have been saved"
 # The SQLSTATE prefixes that mean an outage: connection, authorisation, unknown database, deadlock,
 # out of resources, shutting down, system or internal error, read-only, and no privilege.
@@ -43,7 +46,7 @@ class Postgres:
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
         shared = self._pool(min(address.connection_limit or POOL_SIZE, POOL_SIZE))
-        lease = self._pool(1, pooled_idle_limit=_RENEWAL_IDLE_LIMIT)
+        lease = self._pool(1, is_for_lease=True)
         self._engines = {"write": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
@@ -70,18 +73,21 @@ class Postgres:
 
         return self._background.submit(dispose())
 
-    def _pool(self, size: int, **limits: str) -> AsyncEngine:
+    def _pool(self, size: int, *, is_for_lease: bool = False) -> AsyncEngine:
         async def connect() -> Connection:
-            db = await self._connector.connect(idle_limit=_IDLE_LIMIT, **limits)
+            pooled_limit = _RENEWAL_IDLE_LIMIT if is_for_lease else None
+            db = await self._connector.connect(idle_limit=_IDLE_LIMIT, pooled_idle_limit=pooled_limit)
             self._watchdog.watch(db)  # SQLAlchemy sends some queries of its own before the first checkout.
             return db
 
         def on_checkout(db: Any, *_: object) -> None:
+            if db.driver_connection.is_closed():
+                raise sa.exc.DisconnectionError  # The pool opens another in its place.
             self._watchdog.watch(db.driver_connection)
 
         def on_checkin(db: Any, *_: object) -> None:
             if db is not None:
-                self._watchdog.release(db.driver_connection)
+                self._watchdog.release(db.driver_connection, keep_open=is_for_lease)
 
         engine = create_async_engine(
             "postgresql+asyncpg://",
@@ -89,6 +95,7 @@ class Postgres:
             pool_size=size,
             max_overflow=0,
             pool_timeout=_POOL_SECONDS,
+            pool_use_lifo=True,  # The connections that are not needed then stay idle, and can be closed.
             isolation_level="READ COMMITTED",  # The ledger's locking needs it, whatever the server's default.
         )
         sa.event.listen(engine.sync_engine, "checkout", on_checkout)
@@ -97,12 +104,15 @@ class Postgres:
 
     async def _run(self, operation: Callable[[sa.Connection], T], access: str, *, again: bool = True) -> T:
         async with self._engines[access].connect() as db:
-            is_committing = False
+            is_committing, began = False, time.monotonic()
             try:
                 # Through a pooler, the connection's settings hold only inside a transaction.
                 if access != "write" and not self._connector.is_pooled:
                     await db.execution_options(isolation_level="AUTOCOMMIT")
                 result = await db.run_sync(operation)
+                if self._connector.is_pooled and time.monotonic() - began > _LONG_SECONDS:
+                    # A pooler hides why the server hung up, so the failure of a commit would prove nothing.
+                    await db.exec_driver_sql("SELECT 1")
                 is_committing = access == "write"
                 await db.commit()
                 return result

@@ -15,7 +15,6 @@ from urllib.parse import unquote, unquote_plus, urlencode
 from papayya.errors import SetupError
 
 _URL = re.compile(r"(?P<jdbc>jdbc:)?postgres(?:ql)?(?:\+\w+)?://(?P<rest>.+)", re.I | re.S)
-_KEYWORDS = re.compile(r"(host|server|port|dbname|database|user( ?id|name)?|password|service)\s*=", re.I)
 _LIBPQ_PAIR = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|((?:\\.|[^\s\\'])*))(?:\s+|$)")
 _DOTNET_PAIR = re.compile(r"""([\w ]+?)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^;]*?))\s*(?:;\s*|$)""")
 _HOST = re.compile(r"(/.+|\[[^\]]+\]|[^:\[\]/\s]*)(?::(\d*))?")
@@ -29,11 +28,11 @@ _FOR_DRIVER = (
 )
 _SERVER_SETTINGS = (
     *("search_path", "role", "timezone", "jit", "work_mem", "synchronous_commit", "statement_timeout"),
-    *("lock_timeout", "idle_in_transaction_session_timeout", "idle_session_timeout"),
+    *("lock_timeout", "idle_in_transaction_session_timeout", "idle_session_timeout", "plan_cache_mode"),
 )
 _INTERPRETED = (
-    *("host", "port", "password", "service", "options", "application_name", "schema", "pgbouncer"),
-    *("connect_timeout", "command_timeout", "connection_limit", "statement_cache_size"),
+    *("host", "hostaddr", "port", "password", "service", "options", "application_name", "schema"),
+    *("pgbouncer", "connect_timeout", "command_timeout", "connection_limit", "statement_cache_size"),
     *("ssl", "sslaccept", "sslfactory", "trust_server_certificate", "channel_binding", "gssencmode"),
 )
 # These tune another driver or label the address. Keepalives are always on.
@@ -52,7 +51,18 @@ _ALIASES = {
     "socket_timeout": "command_timeout",
     "root_certificate": "sslrootcert",
 }
-_VARIABLES = ("password", "sslmode", "sslrootcert", "channel_binding", "gssencmode", "require_auth")
+_VARIABLES = {
+    "PGPASSWORD": "password",
+    "PGSERVICE": "service",
+    "PGSSLMODE": "sslmode",
+    "PGSSLROOTCERT": "sslrootcert",
+    "PGSSLCRL": "sslcrl",
+    "PGCHANNELBINDING": "channel_binding",
+    "PGGSSENCMODE": "gssencmode",
+    "PGREQUIREAUTH": "require_auth",
+    "PGCONNECT_TIMEOUT": "connect_timeout",
+}
+"""The variables of libpq's that are read here. asyncpg reads others, such as `PGHOST`."""
 
 
 def _squash(name: str) -> str:
@@ -89,14 +99,17 @@ class Address:
 
 
 def is_postgres(text: str) -> bool:
-    return bool(_URL.fullmatch(text.strip()) or _KEYWORDS.match(text.strip()))
+    first_name, equals, _ = text.strip().partition("=")
+    return bool(_URL.fullmatch(text.strip()) or (equals and _squash(first_name) in _NAMES))
 
 
 def parse(text: str) -> Address:
     """Read a URL, or a list of `name=value`. Raises `SetupError` for anything that cannot be honoured."""
     url = _URL.fullmatch(text := text.strip())
     given = _known(_url_pairs(url["rest"]) if url else _keyword_pairs(text))
-    options = {**_from_environment(), **_from_service(given.get("service")), **given}
+    environment = {name: value for key, name in _VARIABLES.items() if (value := os.environ.get(key))}
+    given = _from_service((environment | given).get("service")) | given
+    options = environment | given
     is_jdbc = bool(url and url["jdbc"])
     hosts = _hosts(options)
     if _choice(options, "gssencmode", ("disable", "prefer", "require")) == "require":
@@ -176,11 +189,6 @@ def _known(pairs: list[tuple[str, str]]) -> dict[str, str]:
     return options
 
 
-def _from_environment() -> dict[str, str]:
-    """The variables of libpq's that are checked here. asyncpg reads the others, such as `PGHOST`."""
-    return {name: value for name in _VARIABLES if (value := os.environ.get(f"PG{_squash(name).upper()}"))}
-
-
 def _from_service(name: str | None) -> dict[str, str]:
     if name is None:
         return {}
@@ -195,7 +203,10 @@ def _from_service(name: str | None) -> dict[str, str]:
 
 def _hosts(options: dict[str, str]) -> list[str]:
     """Each host, with its port if it is a TCP host that has one. An empty host is the driver's default."""
-    names, ports = options.get("host", "").split(","), options.get("port", "").split(",")
+    if "host" in options and options.get("hostaddr", options["host"]) != options["host"]:
+        raise _refusal("papayya cannot honour both host and hostaddr. Remove one of them")
+    names = options.get("host", options.get("hostaddr", "")).split(",")
+    ports = options.get("port", "").split(",")
     if len(ports) not in (1, len(names)):
         raise _refusal("its address needs one port, or a port for each host")
     hosts = []
@@ -245,7 +256,7 @@ def _ssl_mode(options: dict[str, str], given: dict[str, str], *, is_jdbc: bool, 
         needs["sslrootcert=system"] = "verify-full"
     if binds_channel:
         needs["channel_binding=require"] = "require"
-    if not mode and any(name in given for name in _FILES):
+    if mode != "disable" and any(name in given for name in _FILES):
         needs["a certificate"] = "require"  # Otherwise asyncpg would not check it, or might not use it.
     if not re.fullmatch(r"(org\.postgresql\.ssl\.\w+)?", options.get("sslfactory", "")):
         raise _refusal("papayya cannot honour a Java class as sslfactory. Use sslmode and sslrootcert")
@@ -263,11 +274,13 @@ def _settle_tls(options: dict[str, str], mode: str) -> None:
         has_root = bool(options["sslrootcert"])
     if mode.startswith("verify") and not has_root:
         raise _refusal(f"sslmode={mode} needs the certificate authority's file. Give it as sslrootcert")
+    if "sslcrl" in options and mode == "require" and not has_root:
+        raise _refusal("sslcrl needs the certificate authority's file. Give it as sslrootcert")
     for name in _FILES:
         if name in options and mode in _SSL_MODES[3:]:
             if not _is_file(options[name]):
                 raise _refusal(f"there is no file {options[name]}. Correct {name}")
-            options[name] = str(Path(options[name]).expanduser())
+            options[name] = str(Path(options[name]).expanduser().absolute())
 
 
 def _is_file(path: str) -> bool:

@@ -3,12 +3,13 @@
 A dropped connection and a slow query look the same to the client. So when a connection in use falls silent,
 the watchdog asks the server, over a new connection, whether it is working on that connection's query.
 
+It also closes idle connections to a pooler. In session mode, each holds a place that others may need.
+
 Time is counted in ticks of the event loop, so that a stall of this process is not taken for silence.
 """
 
 import asyncio
 import contextlib
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ _ANSWER_TICKS = 16
 """How long the server has to let a new connection in, and then to answer it."""
 _GRACE_TICKS = 8
 """How long a reply that the server has already sent may take to arrive."""
+_IDLE_TICKS = 8
+"""How long a connection to a pooler stays open unused."""
 
 _OWN = "right(application_name, 12) = ANY(string_to_array($1, ' '))"
 # A session whose state is hidden, or not tracked, is taken to be working.
@@ -45,7 +48,8 @@ class Watchdog:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
         self._watched: dict[Connection, _Silence] = {}
-        self._idle: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._idle: dict[Connection, int] = {}
+        """The connections to a pooler that are not in use, and for how many ticks."""
         self._has_warned = False
         self._ticker: asyncio.Task[None] | None = None
         self._inquiry: asyncio.Task[None] | None = None
@@ -53,18 +57,21 @@ class Watchdog:
     def watch(self, db: Connection) -> None:
         db.is_in_use = True
         self._watched[db] = _Silence()
-        self._idle.discard(db)
+        self._idle.pop(db, None)
         if self._ticker is None or self._ticker.done():
             self._ticker = spawn(self._tick())
 
-    def release(self, db: Connection) -> None:
+    def release(self, db: Connection, *, keep_open: bool = False) -> None:
         db.is_in_use = False
         self._watched.pop(db, None)
-        self._idle.add(db)
+        if db.is_pooled and not keep_open and not db.is_closed():
+            self._idle[db] = 0
 
     async def _tick(self) -> None:
-        while self._watched:
+        while self._watched or self._idle:
             await asyncio.sleep(TICK_SECONDS)
+            self._idle = {db: ticks + 1 for db, ticks in self._idle.items()}
+            self._close_idle(_IDLE_TICKS)
             for db, silence in list(self._watched.items()):
                 if db.is_closed():
                     self.release(db)
@@ -108,10 +115,14 @@ class Watchdog:
                 with contextlib.suppress(OSError):
                     await self._is_in_time(asyncio.ensure_future(server.fetch(_END, " ".join(dropped))))
 
-    def _make_room(self) -> None:
-        """Close the idle connections, each of which has a place in a full pooler that is in session mode."""
-        for db in list(self._idle):
+    def _close_idle(self, least_ticks: int) -> None:
+        for db in [db for db, ticks in self._idle.items() if ticks >= least_ticks]:
+            del self._idle[db]
             db.terminate()
+
+    def _make_room(self) -> None:
+        """Give up the places in a full pooler that are not in use, and say once that it is full."""
+        self._close_idle(0)
         if not self._has_warned:
             self._has_warned = True
             logger.warning(

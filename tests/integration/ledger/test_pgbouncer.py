@@ -68,7 +68,7 @@ def test_a_transaction_that_is_ended_for_idling_runs_again(mode, url, start_pgbo
     def stall_once(db):
         tries.append(sql(db, "SELECT pg_backend_pid()"))
         if len(tries) == 1:
-            sql(db, "SET LOCAL idle_in_transaction_session_timeout = '50ms'")
+            sql(db, "SET LOCAL idle_in_transaction_session_timeout = '1s'")
             is_there = f"SELECT 1 FROM pg_stat_activity WHERE pid = {tries[0]}"
             until(lambda: not direct.read(sql, is_there).result())  # This blocks the ledger's loop.
 
@@ -106,11 +106,21 @@ def test_the_standby_renews_a_lease(url, start_pgbouncer, open_ledger):
         until(lambda: ledger.read(sql, "SELECT lease_until FROM papayya_hosts").result(), "a renewal")
 
 
+def test_idle_connections_leave_a_session_pool_to_other_processes(url, start_pgbouncer, open_ledger):
+    pooled = start_pgbouncer("session", default_pool_size=2).url(url)
+    first, own_pid = open_ledger(pooled), "SELECT pg_backend_pid()"
+    lease_pid = first.write_lease_with_retry(sql, own_pid).result()
+    second = open_ledger(f"{pooled}&connect_timeout=60")
+    assert lease_pid not in (second.read(sql, own_pid).result(), first.read(sql, own_pid).result())
+    assert first.write_lease_with_retry(sql, own_pid).result() == lease_pid
+
+
 def test_a_full_session_pool_is_named_and_idle_connections_make_room(
     url, start_pgbouncer, open_ledger, monkeypatch, caplog
 ):
     monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
     monkeypatch.setattr(postgres_watchdog, "_ANSWER_TICKS", 8)
+    monkeypatch.setattr(postgres_watchdog, "_IDLE_TICKS", 10_000)
     ledger = open_ledger(pooled := start_pgbouncer("session", default_pool_size=1).url(url))
     with pytest.raises(LedgerUnavailable, match="a pooler is full"):
         open_ledger(f"{pooled}&connect_timeout=1")

@@ -32,6 +32,7 @@ def for_driver(text):
         " postgresql+psycopg2://me@corp:p@ss%2F w@db.test:6543/app?ssl=require\r\n",
         "jdbc:postgresql://db.test:6543/app?user=me@corp&password=p@ss/+w&sslmode=require",
         "host=db.test port=6543 dbname=app user=me@corp password='p@ss/ w' sslmode=require",
+        "sslmode=require hostaddr=db.test port=6543 dbname=app user=me@corp password='p@ss/ w'",
         "Server=db.test;Database=app;Port=6543;User Id=me@corp;Password=p@ss/ w;Ssl Mode=Require;",
     ],
 )
@@ -70,6 +71,7 @@ def test_hosts(text, location):
         (f"{URL}?sslmode=no-verify", "require"),
         (f"{URL}?channel_binding=require", "require"),
         (f"{URL}?sslrootcert=~/system.pem", "require"),
+        (f"{URL}?sslmode=prefer&sslrootcert=~/system.pem", "require"),
         (f"{URL}?sslmode=require&sslrootcert=system", "verify-full"),
         (f"{URL}?sslmode=require&sslaccept=strict", "verify-full"),
         (f"jdbc:{URL}?ssl=true", "verify-full"),
@@ -93,6 +95,8 @@ def test_the_environment_and_a_service_file_are_honoured(monkeypatch, tmp_path):
         b"[ours]\r\nhost=db.test\r\npassword=5%\r\nsslmode=require\r\n"
     )
     assert (parse("service=ours").password, for_driver("service=ours")["sslmode"]) == ("5%", "require")
+    monkeypatch.setenv("PGSERVICE", "ours")
+    assert for_driver("dbname=app") == dict(host="db.test", dbname="app", sslmode="require")
 
 
 def test_other_options():
@@ -119,6 +123,8 @@ def test_other_options():
         (f"{URL}?channel_binding=require&host=/run/pg", "needs a TCP host"),
         (f"{URL}?sslmode=verify-ca", "Give it as sslrootcert"),
         (f"{URL}?sslmode=verify-full&sslrootcert=missing.pem", "no file missing.pem"),
+        (f"{URL}?sslcrl=~/system.pem", "sslcrl needs"),
+        (f"{URL}?hostaddr=127.0.0.1", "both host and hostaddr"),
         (f"{URL}?connect_timeout=soon", "connect_timeout must be a number"),
         (f"{URL}?options=-c%20jit", "-c name=value"),
         ("service=missing", "cannot be read"),
