@@ -1,7 +1,8 @@
 """Runs ledger operations on Postgres, through asyncpg on an event loop of its own."""
 
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from papayya._ledger.backends import postgres_address
 from papayya._ledger.backends.exit_guard import guard_at_exit
+from papayya._ledger.backends.pooler_places import PoolerPlaces
 from papayya._ledger.backends.postgres_connector import Connection, Connector
 from papayya._ledger.backends.postgres_watchdog import Watchdog
 from papayya._util.threads import BackgroundLoop
@@ -45,12 +47,16 @@ class Postgres:
         self._watchdog = Watchdog(self._connector)
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
-        shared = self._pool(min(address.connection_limit or POOL_SIZE, POOL_SIZE))
-        lease = self._pool(1, is_for_lease=True)
+        size = min(address.connection_limit or POOL_SIZE, POOL_SIZE)
+        connect = functools.partial(self._connector.connect, idle_limit=_IDLE_LIMIT)
+        self._places = PoolerPlaces(connect, size, _POOL_SECONDS)
+        shared = self._pool(size, self._places.connect)
+        lease = self._pool(1, functools.partial(connect, pooled_idle_limit=_RENEWAL_IDLE_LIMIT))
         self._engines = {"write": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
-        return self._background.submit(self._run(operation, access))
+        takes_turns = self._connector.is_pooled and access != "lease"
+        return self._background.submit((self._run_in_turn if takes_turns else self._run)(operation, access))
 
     def fault(self, error: BaseException) -> str | None:
         cause = error
@@ -68,26 +74,28 @@ class Postgres:
 
     def close(self) -> Future[None]:
         async def dispose() -> None:
+            self._places.close()
             for access in ("write", "lease"):
                 await self._engines[access].dispose()
 
         return self._background.submit(dispose())
 
-    def _pool(self, size: int, *, is_for_lease: bool = False) -> AsyncEngine:
+    def _pool(self, size: int, open_connection: Callable[[], Awaitable[Connection]]) -> AsyncEngine:
         async def connect() -> Connection:
-            pooled_limit = _RENEWAL_IDLE_LIMIT if is_for_lease else None
-            db = await self._connector.connect(idle_limit=_IDLE_LIMIT, pooled_idle_limit=pooled_limit)
+            db = await open_connection()
             self._watchdog.watch(db)  # SQLAlchemy sends some queries of its own before the first checkout.
             return db
 
         def on_checkout(db: Any, *_: object) -> None:
             if db.driver_connection.is_closed():
                 raise sa.exc.DisconnectionError  # The pool opens another in its place.
+            self._places.note_busy(db.driver_connection)
             self._watchdog.watch(db.driver_connection)
 
         def on_checkin(db: Any, *_: object) -> None:
             if db is not None:
-                self._watchdog.release(db.driver_connection, keep_open=is_for_lease)
+                self._watchdog.release(db.driver_connection)
+                self._places.note_idle(db.driver_connection)
 
         engine = create_async_engine(
             "postgresql+asyncpg://",
@@ -101,6 +109,10 @@ class Postgres:
         sa.event.listen(engine.sync_engine, "checkout", on_checkout)
         sa.event.listen(engine.sync_engine, "checkin", on_checkin)
         return engine
+
+    async def _run_in_turn(self, operation: Callable[[sa.Connection], T], access: str) -> T:
+        async with self._places.turn():
+            return await self._run(operation, access)
 
     async def _run(self, operation: Callable[[sa.Connection], T], access: str, *, again: bool = True) -> T:
         async with self._engines[access].connect() as db:

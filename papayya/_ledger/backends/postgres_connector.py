@@ -18,6 +18,8 @@ import asyncpg
 
 from papayya._ledger.backends.postgres_address import Address
 
+DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
 # These also keep a firewall from forgetting an idle connection. macOS calls the first `TCP_KEEPALIVE`.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 _OUTAGE_SECONDS = 0.5

@@ -3,8 +3,6 @@
 A dropped connection and a slow query look the same to the client. So when a connection in use falls silent,
 the watchdog asks the server, over a new connection, whether it is working on that connection's query.
 
-It also closes idle connections to a pooler. In session mode, each holds a place that others may need.
-
 Time is counted in ticks of the event loop, so that a stall of this process is not taken for silence.
 """
 
@@ -13,9 +11,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-import asyncpg
-
-from papayya._ledger.backends.postgres_connector import Connection, Connector
+from papayya._ledger.backends.postgres_connector import DRIVER_ERRORS, Connection, Connector
 from papayya._util.log import logger
 from papayya._util.threads import spawn
 
@@ -26,8 +22,6 @@ _ANSWER_TICKS = 16
 """How long the server has to let a new connection in, and then to answer it."""
 _GRACE_TICKS = 8
 """How long a reply that the server has already sent may take to arrive."""
-_IDLE_TICKS = 8
-"""How long a connection to a pooler stays open unused."""
 
 _OWN = "right(application_name, 12) = ANY(string_to_array($1, ' '))"
 # A session whose state is hidden, or not tracked, is taken to be working.
@@ -48,8 +42,6 @@ class Watchdog:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
         self._watched: dict[Connection, _Silence] = {}
-        self._idle: dict[Connection, int] = {}
-        """The connections to a pooler that are not in use, and for how many ticks."""
         self._has_warned = False
         self._ticker: asyncio.Task[None] | None = None
         self._inquiry: asyncio.Task[None] | None = None
@@ -57,21 +49,16 @@ class Watchdog:
     def watch(self, db: Connection) -> None:
         db.is_in_use = True
         self._watched[db] = _Silence()
-        self._idle.pop(db, None)
         if self._ticker is None or self._ticker.done():
             self._ticker = spawn(self._tick())
 
-    def release(self, db: Connection, *, keep_open: bool = False) -> None:
+    def release(self, db: Connection) -> None:
         db.is_in_use = False
         self._watched.pop(db, None)
-        if db.is_pooled and not keep_open and not db.is_closed():
-            self._idle[db] = 0
 
     async def _tick(self) -> None:
-        while self._watched or self._idle:
+        while self._watched:
             await asyncio.sleep(TICK_SECONDS)
-            self._idle = {db: ticks + 1 for db, ticks in self._idle.items()}
-            self._close_idle(_IDLE_TICKS)
             for db, silence in list(self._watched.items()):
                 if db.is_closed():
                     self.release(db)
@@ -94,7 +81,7 @@ class Watchdog:
                 self._drop_all(suspects)
         except OSError:
             self._drop_all(suspects)
-        except (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError):
+        except DRIVER_ERRORS:
             _wait_longer(suspects)  # The server is there, but will not say. It may have no place to spare.
         finally:
             if login.done() and not login.cancelled() and not login.exception():
@@ -103,7 +90,7 @@ class Watchdog:
     async def _ask(self, server: Connection, suspects: dict[Connection, _Silence]) -> None:
         asking = asyncio.ensure_future(server.fetch(_WORKING, " ".join(db.tag for db in suspects)))
         if not await self._is_in_time(asking):
-            self._make_room()
+            self._warn_of_queue()
             return
         _wait_longer(suspects)
         working = {name[-12:] for (name,) in asking.result()}
@@ -115,14 +102,7 @@ class Watchdog:
                 with contextlib.suppress(OSError):
                     await self._is_in_time(asyncio.ensure_future(server.fetch(_END, " ".join(dropped))))
 
-    def _close_idle(self, least_ticks: int) -> None:
-        for db in [db for db, ticks in self._idle.items() if ticks >= least_ticks]:
-            del self._idle[db]
-            db.terminate()
-
-    def _make_room(self) -> None:
-        """Give up the places in a full pooler that are not in use, and say once that it is full."""
-        self._close_idle(0)
+    def _warn_of_queue(self) -> None:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -81,16 +81,15 @@ def test_a_long_query_and_a_wait_for_a_lock_are_left_alone(behind, caplog):
     holder = behind.ledger.write(hold)
     is_held.wait()
     behind.ledger.write(sql, ADD).result()
-    assert (long_query.result(), holder.result(), behind.direct.read(sql, COUNT).result()) == (
-        "done",
-        None,
-        2,
-    )
+    holder.result()
+    assert (long_query.result(), behind.direct.read(sql, COUNT).result()) == ("done", 2)
     assert any(b"pg_stat_activity" in each for each in behind.firewall.sent) and not caplog.records
 
 
 @real_times
-@pytest.mark.parametrize("behind", ["direct"], indirect=True)
+@pytest.mark.parametrize(
+    "behind", ["direct", pytest.param("transaction", marks=pytest.mark.soak_only)], indirect=True
+)
 def test_a_server_that_vanishes_fails_every_operation_within_ten_seconds(behind):
     behind.firewall.is_down = True
     behind.firewall.drop()

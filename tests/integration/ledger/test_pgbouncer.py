@@ -11,7 +11,7 @@ import pytest
 from ledgers import sql
 from servers import until
 
-from papayya._ledger.backends import postgres_watchdog
+from papayya._ledger.backends import pooler_places, postgres_watchdog
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.ownership import hosts, standby_renewer
 from papayya._ledger.tables import lock_name
@@ -106,7 +106,24 @@ def test_the_standby_renews_a_lease(url, start_pgbouncer, open_ledger):
         until(lambda: ledger.read(sql, "SELECT lease_until FROM papayya_hosts").result(), "a renewal")
 
 
-def test_idle_connections_leave_a_session_pool_to_other_processes(url, start_pgbouncer, open_ledger):
+def test_operations_take_turns_on_the_places_that_a_session_pool_has(
+    url, start_pgbouncer, open_ledger, monkeypatch
+):
+    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 600)
+    ledger = open_ledger(start_pgbouncer("session", default_pool_size=3).url(url))
+
+    def sessions_used():
+        reads = [ledger.read(sql, "SELECT pg_backend_pid() FROM pg_sleep(0.01)") for _ in range(20)]
+        return len({each.result(30) for each in reads})
+
+    until(lambda: sessions_used() == 3)
+    assert sessions_used() == 3
+
+
+def test_idle_connections_leave_a_session_pool_to_other_processes(
+    url, start_pgbouncer, open_ledger, monkeypatch
+):
+    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 0.1)
     pooled = start_pgbouncer("session", default_pool_size=2).url(url)
     first, own_pid = open_ledger(pooled), "SELECT pg_backend_pid()"
     lease_pid = first.write_lease_with_retry(sql, own_pid).result()
@@ -115,17 +132,17 @@ def test_idle_connections_leave_a_session_pool_to_other_processes(url, start_pgb
     assert first.write_lease_with_retry(sql, own_pid).result() == lease_pid
 
 
-def test_a_full_session_pool_is_named_and_idle_connections_make_room(
-    url, start_pgbouncer, open_ledger, monkeypatch, caplog
-):
+def test_a_full_session_pool_is_named(url, start_pgbouncer, open_ledger, monkeypatch, caplog):
     monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
     monkeypatch.setattr(postgres_watchdog, "_ANSWER_TICKS", 8)
-    monkeypatch.setattr(postgres_watchdog, "_IDLE_TICKS", 10_000)
+    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 600)
     ledger = open_ledger(pooled := start_pgbouncer("session", default_pool_size=1).url(url))
     with pytest.raises(LedgerUnavailable, match="a pooler is full"):
         open_ledger(f"{pooled}&connect_timeout=1")
-    assert ledger.write_lease_with_retry(sql, "SELECT 1").result(30) == 1
-    assert "Enlarge the pool" in caplog.text
+    waiting = ledger.write_lease_with_retry(sql, "SELECT 1")
+    until(lambda: "Enlarge the pool" in caplog.text)
+    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 0)
+    assert ledger.read(sql, "SELECT 1").result() == waiting.result(30) == 1
 
 
 def test_a_setting_that_the_server_refuses_is_named(url, start_pgbouncer, open_ledger):
