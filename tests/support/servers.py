@@ -63,26 +63,8 @@ def postgres_programs():
 
 
 def pgbouncer_program():
-    """The PgBouncer on this machine, else Debian's, unpacked once so that no service starts; else `None`."""
-    if installed := shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin"):
-        return Path(installed)
-    prefix, ready = TOOLS / "pgbouncer", TOOLS / "pgbouncer.ready"
-    TOOLS.mkdir(exist_ok=True)
-    with FileLock(TOOLS / "pgbouncer.lock"):
-        if not ready.exists():
-            if not shutil.which("apt-get"):
-                return None
-            with tempfile.TemporaryDirectory() as cache:
-                for folder in ("lists", "archives"):
-                    Path(cache, folder, "partial").mkdir(parents=True)
-                apt = ["apt-get", "-qq", f"-oDir::State::Lists={cache}/lists", f"-oDir::Cache={cache}"]
-                apt += ["-oDebug::NoLocking=1", "--download-only", "--no-install-recommends"]
-                subprocess.run([*apt[:5], "update"], check=True)
-                subprocess.run([*apt, "install", "pgbouncer"], check=True)
-                for package in Path(cache, "archives").glob("*.deb"):
-                    subprocess.run(["dpkg", "--extract", package, prefix], check=True)
-            ready.touch()
-    return prefix / "usr/sbin/pgbouncer"
+    """The PgBouncer on this machine, or `None`. conda-forge has none, so `.ci/run` installs Debian's."""
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 class Temporal:
@@ -211,13 +193,9 @@ class PgBouncer:
         lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
         lines += [f"{name} = {value}" for name, value in settings.items()]
         (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
-        libraries = os.pathsep.join(map(str, (TOOLS / "pgbouncer").glob("**/lib/*-linux-*")))
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [program, self.folder / "pgbouncer.ini"],
-                stderr=log,
-                env={"LD_LIBRARY_PATH": libraries},
-                **UNPRIVILEGED,
+                [program, self.folder / "pgbouncer.ini"], stderr=log, **UNPRIVILEGED
             )
         until(self._is_up, "PgBouncer to start")
 

@@ -1,8 +1,8 @@
 """Shares a pooler's few places with other processes.
 
 In session mode, a connection holds one of the pooler's places until it closes, and a connection that has no
-place waits for one. So idle connections are closed, and more are opened in the background, while operations
-take turns on the connections that already work.
+place waits for one. So idle connections are closed, but for the last, and more are opened in the background.
+Meanwhile, operations take turns on the connections that already work, and so do not wait for a sign-in.
 """
 
 import asyncio
@@ -67,8 +67,10 @@ class PoolerPlaces:
     def close(self) -> None:
         if self._growth is not None:
             self._growth.cancel()
-        for db in list(self._closings):
-            self._give_up(db)
+        for db in self._open:
+            self.note_busy(db)
+        if self._spare is not None:
+            self._spare.terminate()
 
     def _count(self) -> int:
         self._open = [db for db in self._open if not db.is_closed()]
@@ -80,7 +82,8 @@ class PoolerPlaces:
 
     def _give_up(self, db: Connection) -> None:
         self.note_busy(db)
-        db.terminate()
+        if self._count() > 1:
+            db.terminate()
 
     async def _grow(self) -> None:
         try:

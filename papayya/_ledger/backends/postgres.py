@@ -27,8 +27,8 @@ _POOL_SECONDS = 60
 _IDLE_LIMIT = "10s"
 """A frozen host must not keep its row locks past its lease."""
 _RENEWAL_IDLE_LIMIT = "1s"
-"""A host that freezes in a renewal must free its own row before its standby needs it."""
-_LONG_SECONDS = 1
+"""If a renewal needs a transaction, a host that freezes in it must free its row for its standby."""
+_LONG_SECONDS = 5
 """A transaction that has lasted longer may have been ended for idling."""
 _UNCERTAIN = "the connection was lost during a commit, so the change may or may not have been saved"
 # The SQLSTATE prefixes that mean an outage: connection, authorisation, unknown database, deadlock,
@@ -48,10 +48,10 @@ class Postgres:
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
         size = min(address.connection_limit or POOL_SIZE, POOL_SIZE)
-        connect = functools.partial(self._connector.connect, idle_limit=_IDLE_LIMIT)
-        self._places = PoolerPlaces(connect, size, _POOL_SECONDS)
+        connect = self._connector.connect
+        self._places = PoolerPlaces(functools.partial(connect, _IDLE_LIMIT), size, _POOL_SECONDS)
         shared = self._pool(size, self._places.connect)
-        lease = self._pool(1, functools.partial(connect, pooled_idle_limit=_RENEWAL_IDLE_LIMIT))
+        lease = self._pool(1, functools.partial(connect, _RENEWAL_IDLE_LIMIT))
         self._engines = {"write": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
@@ -118,11 +118,14 @@ class Postgres:
         async with self._engines[access].connect() as db:
             is_committing, began = False, time.monotonic()
             try:
-                # Through a pooler, the connection's settings hold only inside a transaction.
-                if access != "write" and not self._connector.is_pooled:
+                if access != "write" and not self._connector.needs_transactions:
                     await db.execution_options(isolation_level="AUTOCOMMIT")
                 result = await db.run_sync(operation)
-                if self._connector.is_pooled and time.monotonic() - began > _LONG_SECONDS:
+                if (
+                    access == "write"
+                    and self._connector.is_pooled
+                    and time.monotonic() - began > _LONG_SECONDS
+                ):
                     # A pooler hides why the server hung up, so the failure of a commit would prove nothing.
                     await db.exec_driver_sql("SELECT 1")
                 is_committing = access == "write"

@@ -1,6 +1,7 @@
-"""Reads a Postgres address, in the forms that managed services and other tools hand out.
+"""Reads a Postgres address: a URL, or libpq's list of `name=value`.
 
-Every option is applied, refused, or known to make no difference. No error quotes a password.
+An option is for the driver, is interpreted here, is known to make no difference, or else is a setting of the
+server's. No error quotes a password.
 """
 
 import configparser
@@ -10,14 +11,13 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote, unquote_plus, urlencode
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from papayya.errors import SetupError
 
-_URL = re.compile(r"(?P<jdbc>jdbc:)?postgres(?:ql)?(?:\+\w+)?://(?P<rest>.+)", re.I | re.S)
-_LIBPQ_PAIR = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|((?:\\.|[^\s\\'])*))(?:\s+|$)")
-_DOTNET_PAIR = re.compile(r"""([\w ]+?)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^;]*?))\s*(?:;\s*|$)""")
-_HOST = re.compile(r"(/.+|\[[^\]]+\]|[^:\[\]/\s]*)(?::(\d*))?")
+_URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(?P<rest>.+)", re.I | re.S)
+_KEYWORD = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^\\'])*)'|((?:\\.|[^\s\\'])*))(?:\s+|$)")
+_HOST = re.compile(r"(/.+|\[[^\]]+\]|[^:;=\[\]/\s]*)(?::(\d*))?")
 _MALFORMED = "its address is malformed. Percent-encode any symbols in the password, such as / ? & and %"
 
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
@@ -26,31 +26,20 @@ _FOR_DRIVER = (
     *("user", "dbname", "passfile", "target_session_attrs", "krbsrvname", "gsslib", "sslmode", *_FILES),
     *("sslpassword", "sslnegotiation", "ssl_min_protocol_version", "ssl_max_protocol_version"),
 )
-_SERVER_SETTINGS = (
-    *("search_path", "role", "timezone", "jit", "work_mem", "synchronous_commit", "statement_timeout"),
-    *("lock_timeout", "idle_in_transaction_session_timeout", "idle_session_timeout", "plan_cache_mode"),
-)
 _INTERPRETED = (
     *("host", "hostaddr", "port", "password", "service", "options", "application_name", "schema"),
-    *("pgbouncer", "connect_timeout", "command_timeout", "connection_limit", "statement_cache_size"),
-    *("ssl", "sslaccept", "sslfactory", "trust_server_certificate", "channel_binding", "gssencmode"),
+    *("pgbouncer", "connect_timeout", "command_timeout", "connection_limit"),
+    *("ssl", "sslaccept", "channel_binding", "gssencmode"),
 )
-# These tune another driver or label the address. Keepalives are always on.
+# These tune another driver or label the address. Keepalives are always on, and poolers are detected.
 _WITHOUT_EFFECT = (
-    *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_keep_alive"),
-    *("tcp_user_timeout", "pool_timeout", "pooling", "client_encoding", "fallback_application_name"),
-    *("re_write_batched_inserts", "sslcompression", "uselibpqcompat", "supa", "workaround"),
+    *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"),
+    *("client_encoding", "fallback_application_name", "sslcompression", "sslsni", "uselibpqcompat"),
+    *("pool_timeout", "statement_cache_size", "prepared_statement_cache_size", "supa", "workaround"),
 )
-_ALIASES = {
-    **dict.fromkeys(("server", "unix_sock"), "host"),
-    **dict.fromkeys(("username", "user_id"), "user"),
-    **dict.fromkeys(("timeout", "login_timeout"), "connect_timeout"),
-    **dict.fromkeys(("prepared_statement_cache_size", "prepare_threshold"), "statement_cache_size"),
-    "database": "dbname",
-    "current_schema": "search_path",
-    "socket_timeout": "command_timeout",
-    "root_certificate": "sslrootcert",
-}
+_KNOWN = {*_FOR_DRIVER, *_INTERPRETED, *_WITHOUT_EFFECT}
+_ALIASES = {"database": "dbname", "unix_sock": "host"}
+_SECURITY_OPTION = re.compile(r"ssl|gss|require|channel", re.I)
 _VARIABLES = {
     "PGPASSWORD": "password",
     "PGSERVICE": "service",
@@ -63,17 +52,6 @@ _VARIABLES = {
     "PGCONNECT_TIMEOUT": "connect_timeout",
 }
 """The variables of libpq's that are read here. asyncpg reads others, such as `PGHOST`."""
-
-
-def _squash(name: str) -> str:
-    """The same text for `connect_timeout`, `connectTimeout` and `Connect Timeout`."""
-    return re.sub(r"[_ -]", "", name).lower()
-
-
-_NAMES = {
-    **{_squash(name): name for name in (*_FOR_DRIVER, *_SERVER_SETTINGS, *_INTERPRETED, *_WITHOUT_EFFECT)},
-    **{_squash(alias): name for alias, name in _ALIASES.items()},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +77,8 @@ class Address:
 
 
 def is_postgres(text: str) -> bool:
-    first_name, equals, _ = text.strip().partition("=")
-    return bool(_URL.fullmatch(text.strip()) or (equals and _squash(first_name) in _NAMES))
+    first_name = text.partition("=")[0].strip()
+    return bool(_URL.fullmatch(text.strip()) or ("=" in text and first_name in _KNOWN))
 
 
 def parse(text: str) -> Address:
@@ -110,7 +88,6 @@ def parse(text: str) -> Address:
     environment = {name: value for key, name in _VARIABLES.items() if (value := os.environ.get(key))}
     given = _from_service((environment | given).get("service")) | given
     options = environment | given
-    is_jdbc = bool(url and url["jdbc"])
     hosts = _hosts(options)
     if _choice(options, "gssencmode", ("disable", "prefer", "require")) == "require":
         raise _refusal("papayya cannot honour gssencmode=require. Use sslmode=verify-full instead")
@@ -121,7 +98,7 @@ def parse(text: str) -> Address:
         raise _refusal(
             "channel_binding=require needs a TCP host, and a password in the address or PGPASSWORD"
         )
-    _settle_tls(options, _ssl_mode(options, given, is_jdbc=is_jdbc, binds_channel=binds_channel))
+    _settle_tls(options, _ssl_mode(options, given, binds_channel=binds_channel))
     for_driver = {name: options[name] for name in _FOR_DRIVER if name in options}
     routing, settings = _server_settings(options)
     return Address(
@@ -132,7 +109,7 @@ def parse(text: str) -> Address:
         routing=routing,
         settings=settings,
         binds_channel=binds_channel,
-        is_pooled=bool(_flag(options, "pgbouncer")) or options.get("statement_cache_size") == "0",
+        is_pooled=_choice(options, "pgbouncer", ("true", "1", "false", "0")) in ("true", "1"),
         connection_limit=int(_number(options, "connection_limit", 0)) or None,
         connect_seconds=_number(options, "connect_timeout", 5) or None,
         statement_seconds=_number(options, "command_timeout", 60) or None,
@@ -148,45 +125,34 @@ def _url_pairs(rest: str) -> list[tuple[str, str]]:
     authority, _, database = before.partition("/")
     credentials, _, hosts = authority.rpartition("@")
     user, _, password = credentials.partition(":")
-    pairs = [each.partition("=") for each in query.split("&") if each]
+    pairs = parse_qsl(query, keep_blank_values=True)
     # A later @ shows that the password had a / or a ? in it, so that what follows may be part of it.
-    has_stray_at = any("@" in name + value and _squash(name) not in _NAMES for name, _, value in pairs)
-    if "@" in database or has_stray_at or not all(equals for _, equals, _ in pairs):
+    has_stray_at = not credentials and any("@" in name + value for name, value in pairs if name not in _KNOWN)
+    if "@" in database or has_stray_at or not all("=" in each for each in query.split("&") if each):
         raise _refusal(_MALFORMED)
     # SQLAlchemy repeats `host` for each host. Prisma gives a socket as `host`, after a made-up `localhost`.
-    hosts = ",".join(value for name, _, value in pairs if name == "host") or hosts
-    parts = {"host": hosts, "dbname": database, "user": user}
-    return [
-        *((name, unquote(value)) for name, value in parts.items()),
-        *((unquote_plus(name), unquote_plus(value)) for name, _, value in pairs if name != "host"),
-        *([("password", unquote(password))] if password else []),
-    ]
+    hosts = ",".join(value for name, value in pairs if name == "host") or unquote(hosts)
+    parts = {"dbname": database, "user": user, "password": password}
+    return [*pairs, ("host", hosts), *((name, unquote(value)) for name, value in parts.items())]
 
 
 def _keyword_pairs(text: str) -> list[tuple[str, str]]:
-    """Read libpq's `host=h dbname=d`, or .NET's `Server=h;Database=d`."""
-    is_dotnet = bool(re.match(r"[\w ]+=[^;=]*;", text))
-    pattern = _DOTNET_PAIR if is_dotnet else _LIBPQ_PAIR
-    if pattern.sub("", text):
+    if _KEYWORD.sub("", text):
         raise _refusal("its address is malformed. Put quotes around a password that has spaces or symbols")
-    pairs = [(name, "".join(values)) for name, *values in pattern.findall(text)]
-    return pairs if is_dotnet else [(name, re.sub(r"\\(.)", r"\1", value)) for name, value in pairs]
+    return [(name, _unescaped("".join(values))) for name, *values in _KEYWORD.findall(text)]
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)
 
 
 def _known(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """The options that have a value, under their usual names."""
-    options: dict[str, str] = {}
-    for given, value in pairs:
-        if (name := _NAMES.get(_squash(given))) is None:
-            follows_password = "password" in options or "sslpassword" in options
-            which = "an option, after the password," if follows_password else f"the option {given[:40]!r},"
-            raise _refusal(
-                f"its address has {which} that papayya does not know or cannot honour. Correct or remove "
-                "it. A setting of the server's goes in options=-c name=value"
-            )
-        if value:
-            options[name] = value
-    return options
+    for name, _ in pairs:
+        # The server would refuse it too, but only after a connection less safe than the one asked for.
+        if name not in _KNOWN and _SECURITY_OPTION.match(name):
+            raise _refusal(f"papayya does not know the option {name[:40]!r}. Correct or remove it")
+    return {_ALIASES.get(name, name): value for name, value in pairs if value}
 
 
 def _from_service(name: str | None) -> dict[str, str]:
@@ -231,35 +197,24 @@ def _place(host: str, options: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in place.items() if value}
 
 
-def _ssl_mode(options: dict[str, str], given: dict[str, str], *, is_jdbc: bool, binds_channel: bool) -> str:
-    """Combine the options that ask for TLS, in their several dialects, into one `sslmode`."""
-    if _squash(options.get("sslmode", "")) == "noverify":
-        options["sslmode"] = "require"
-    mode = _choice(options, "sslmode", _SSL_MODES)
+def _ssl_mode(options: dict[str, str], given: dict[str, str], *, binds_channel: bool) -> str:
+    """Combine the options that ask for TLS into one `sslmode`. The strictest of them wins."""
+    mode = _choice(options, "sslmode", (*_SSL_MODES, "no-verify"))
+    mode = "require" if mode == "no-verify" else mode
     needs: dict[str, str] = {}
-    if "ssl" in options:
-        # For JDBC, `ssl=true` alone checks the certificate. For libpq it does not.
-        checks = is_jdbc and not mode and not options.get("sslfactory", "").endswith("NonValidatingFactory")
-        meanings = {"true": "verify-full" if checks else "require", "false": "disable"}
-        said = _choice(options, "ssl", (*_SSL_MODES, "true", "1", "false", "0")) or ""
-        said = {"1": "true", "0": "false"}.get(said, said)
-        if (meant := meanings.get(said, said)) in _SSL_MODES[3:]:
+    if said := _choice(options, "ssl", (*_SSL_MODES, "true", "1", "false", "0")):
+        meant = {"true": "require", "1": "require", "false": "disable", "0": "disable"}.get(said, said)
+        if meant in _SSL_MODES[3:]:
             needs[f"ssl={said}"] = meant
-        mode = mode or (None if needs else meant)
+        mode = mode or meant
     if _choice(options, "sslaccept", ("strict", "accept_invalid_certs")) == "strict":
         needs["sslaccept=strict"] = "verify-full"
-    if options.get("sslfactory", "").endswith("DefaultJavaSSLFactory"):
-        needs["sslfactory"] = "verify-full"
-    if _flag(options, "trust_server_certificate") is False and mode == "require":
-        needs["Trust Server Certificate=false"] = "verify-full"
     if options.get("sslrootcert") == "system" and (mode != "disable" or "sslrootcert" in given):
         needs["sslrootcert=system"] = "verify-full"
     if binds_channel:
         needs["channel_binding=require"] = "require"
     if mode != "disable" and any(name in given for name in _FILES):
         needs["a certificate"] = "require"  # Otherwise asyncpg would not check it, or might not use it.
-    if not re.fullmatch(r"(org\.postgresql\.ssl\.\w+)?", options.get("sslfactory", "")):
-        raise _refusal("papayya cannot honour a Java class as sslfactory. Use sslmode and sslrootcert")
     if needs and mode == "disable":
         raise _refusal(f"{next(iter(needs))} needs TLS, which its address also disables. Remove one of them")
     return max([mode or "prefer", *needs.values()], key=_SSL_MODES.index)
@@ -292,9 +247,7 @@ def _is_file(path: str) -> bool:
 def _server_settings(options: dict[str, str]) -> tuple[str, dict[str, str]]:
     """Return what `options` has for a proxy, and all the settings for the server."""
     settings, routing = {}, []
-    words = iter(
-        re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|\S)+", options.get("options", ""))
-    )
+    words = map(_unescaped, re.findall(r"(?:\\.|\S)+", options.get("options", "")))
     for word in words:
         if word.startswith(("-c", "--")):
             name, equals, value = (word[2:] or next(words, "")).partition("=")
@@ -305,20 +258,15 @@ def _server_settings(options: dict[str, str]) -> tuple[str, dict[str, str]]:
             routing.append(word)
     if "schema" in options:
         settings["search_path"] = '"{}"'.format(options["schema"].replace('"', '""'))
-    return " ".join(routing), settings | {name: options[name] for name in _SERVER_SETTINGS if name in options}
+    return " ".join(routing), settings | {name: options[name] for name in options if name not in _KNOWN}
 
 
 def _choice(options: dict[str, str], name: str, allowed: tuple[str, ...]) -> str | None:
     if name not in options:
         return None
-    if choice := next((each for each in allowed if _squash(each) == _squash(options[name])), None):
-        return choice
-    raise _refusal(f"{name} must be one of {', '.join(allowed)}")
-
-
-def _flag(options: dict[str, str], name: str) -> bool | None:
-    choice = _choice(options, name, ("true", "1", "false", "0"))
-    return None if choice is None else choice in ("true", "1")
+    if (choice := options[name].lower()) not in allowed:
+        raise _refusal(f"{name} must be one of {', '.join(allowed)}")
+    return choice
 
 
 def _number(options: dict[str, str], name: str, default: float) -> float:

@@ -1,8 +1,8 @@
 """Opens connections to Postgres, directly or through a pooler such as PgBouncer.
 
 A pooler may give each transaction another of the server's sessions, which other programs also use. So a
-pooled connection keeps nothing in its session: its statements have no names, and its settings are sent with
-each `BEGIN`.
+pooled connection keeps nothing in its session: its statements have no names, and its settings are sent in the
+same message as each `BEGIN`.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Internal
 # These also keep a firewall from forgetting an idle connection. macOS calls the first `TCP_KEEPALIVE`.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 _OUTAGE_SECONDS = 0.5
+_BAD_SETTING = (asyncpg.DataError, asyncpg.SyntaxOrAccessError, asyncpg.CantChangeRuntimeParamError)
 _NEXT_HOST = (OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched)
 
 
@@ -31,8 +32,8 @@ class Connection(asyncpg.Connection):  # type: ignore[misc]
 
     def __init__(self, protocol: Any, transport: asyncio.Transport, *args: Any, **kwargs: Any) -> None:
         super().__init__(protocol, transport, *args, **kwargs)
-        self.tag = secrets.token_hex(6)
-        """Ends the `application_name` of the session that works for this connection."""
+        self.tag = f"/*{secrets.token_hex(6)}*/"
+        """Starts each statement, so that `pg_stat_activity` shows who sent it, even through a pooler."""
         self.is_pooled = self.is_in_use = False
         self.after_begin = ""
         self._counter = _ReceiptCounter(protocol)
@@ -51,12 +52,15 @@ class Connection(asyncpg.Connection):  # type: ignore[misc]
         return self._counter.receipts, self._wire.get_write_buffer_size()
 
     async def execute(self, query: str, *args: Any, **kwargs: Any) -> Any:
-        is_begin = query.startswith("BEGIN")
-        return await super().execute(query + self.after_begin if is_begin else query, *args, **kwargs)
+        settings = self.after_begin if query.startswith("BEGIN") else ""
+        return await super().execute(self.tag + query + settings, *args, **kwargs)
+
+    async def executemany(self, command: str, *args: Any, **kwargs: Any) -> Any:
+        return await super().executemany(self.tag + command, *args, **kwargs)
 
     async def prepare(self, query: str, *, name: str | None = None, **kwargs: Any) -> Any:
         # asyncpg sends a statement that has no name again with each use, in the same round trip.
-        return await super().prepare(query, name="" if self.is_pooled else name, **kwargs)
+        return await super().prepare(self.tag + query, name="" if self.is_pooled else name, **kwargs)
 
     async def close(self, *, timeout: float | None = None) -> None:
         if self.is_in_use:
@@ -95,13 +99,13 @@ class Connector:
         self._outage_until = 0.0
         self._are_settings_checked = False
 
-    async def connect(self, *, idle_limit: str, pooled_idle_limit: str | None = None) -> Connection:
-        """Connect, with the address's settings.
+    @property
+    def needs_transactions(self) -> bool:
+        """Whether even a single statement needs a transaction, for the address's settings to hold."""
+        return self.is_pooled and bool(self.address.settings)
 
-        Args:
-            idle_limit: How long the server lets a transaction stay idle before it frees its locks.
-            pooled_idle_limit: The same through a pooler, if that should differ.
-        """
+    async def connect(self, idle_limit: str) -> Connection:
+        """Connect, with the address's settings. The server ends a transaction that idles for `idle_limit`."""
         if time.monotonic() < self._outage_until:
             raise TimeoutError
         try:
@@ -109,15 +113,11 @@ class Connector:
         except TimeoutError:
             self.note_outage()
             raise
-        # The name may have 63 bytes.
-        name = self.address.application_name.encode("ascii", "replace").decode()[:48]
-        limit = (db.is_pooled and pooled_idle_limit) or idle_limit
-        own = {"application_name": f"{name} {db.tag}", "idle_in_transaction_session_timeout": limit}
-        settings = self.address.settings | own
+        settings = self.address.settings | {"idle_in_transaction_session_timeout": idle_limit}
         try:
             if db.is_pooled:
                 db.after_begin = _set(settings, is_local=True)
-                if self.address.settings and not self._are_settings_checked:
+                if not self._are_settings_checked:
                     await self._apply(db, db.after_begin)
                 return db
             # A pooler makes up the process id that it gives to its client.
@@ -129,7 +129,7 @@ class Connector:
             raise
         db.terminate()  # Its cache of named statements cannot be switched off now.
         self.is_pooled = True
-        return await self.connect(idle_limit=idle_limit, pooled_idle_limit=pooled_idle_limit)
+        return await self.connect(idle_limit)
 
     async def _apply(self, db: Connection, statement: str) -> bool:
         """Run a statement of `_set`'s, and say whether its condition held."""
@@ -139,8 +139,8 @@ class Connector:
         except TimeoutError:
             self.note_outage()
             raise TimeoutError("it let papayya in but ran no query, as when a pooler is full") from None
-        except (asyncpg.DataError, asyncpg.SyntaxOrAccessError, asyncpg.CantChangeRuntimeParamError) as error:
-            raise OSError(f"it refuses a setting in the address: {error}") from None
+        except _BAD_SETTING as error:
+            raise OSError(f"it refuses a setting in the address ({error.message})") from None
         self._are_settings_checked |= is_applied
         return is_applied
 

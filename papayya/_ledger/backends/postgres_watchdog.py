@@ -23,11 +23,17 @@ _ANSWER_TICKS = 16
 _GRACE_TICKS = 8
 """How long a reply that the server has already sent may take to arrive."""
 
-_OWN = "right(application_name, 12) = ANY(string_to_array($1, ' '))"
-# A session whose state is hidden, or not tracked, is taken to be working.
-_IS_WAITING_FOR_CLIENT = "coalesce(state LIKE 'idle%', false) OR coalesce(wait_event_type = 'Client', false)"
-_WORKING = f"SELECT application_name FROM pg_stat_activity WHERE {_OWN} AND NOT ({_IS_WAITING_FOR_CLIENT})"
-_END = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {_OWN}"
+# The tags of the connections that the server is working for. If it tracks no activity, that may be any.
+_WORKING = """
+    SELECT tag FROM regexp_split_to_table($1, ' ') tag, pg_stat_activity
+    WHERE (starts_with(query, tag) AND state NOT LIKE 'idle%' OR state = 'disabled' AND usename = user)
+        AND wait_event_type IS DISTINCT FROM 'Client' AND pid <> pg_backend_pid()
+"""
+# A pooler's idle session holds no lock, and may be about to serve another client.
+_END = """
+    SELECT pg_terminate_backend(pid) FROM regexp_split_to_table($1, ' ') tag, pg_stat_activity
+    WHERE starts_with(query, tag) AND NOT ($2 AND state = 'idle')
+"""
 
 
 @dataclass
@@ -93,14 +99,15 @@ class Watchdog:
             self._warn_of_queue()
             return
         _wait_longer(suspects)
-        working = {name[-12:] for (name,) in asking.result()}
+        working = {tag for (tag,) in asking.result()}
         if abandoned := {db: silence for db, silence in suspects.items() if db.tag not in working}:
             for _ in range(_GRACE_TICKS):
                 await asyncio.sleep(TICK_SECONDS)
             if dropped := self._drop(abandoned):
                 # Otherwise their sessions would keep their locks and their places on the server.
+                ending = server.fetch(_END, " ".join(dropped), server.is_pooled)
                 with contextlib.suppress(OSError):
-                    await self._is_in_time(asyncio.ensure_future(server.fetch(_END, " ".join(dropped))))
+                    await self._is_in_time(asyncio.ensure_future(ending))
 
     def _warn_of_queue(self) -> None:
         if not self._has_warned:

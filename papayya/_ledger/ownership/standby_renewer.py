@@ -63,11 +63,10 @@ class Standby:
             return is_within_limit and psutil.Process(settings["pid"]).status() not in stopped
 
         async def write(db: Connection) -> None:
-            # Through a pooler, the address's settings hold only inside a transaction.
-            if db.is_pooled:
+            if connector.needs_transactions:
                 await db.execute("BEGIN;")
             await db.execute(_RENEW, settings["host"], settings["lease"])
-            if db.is_pooled:
+            if connector.needs_transactions:
                 await db.execute("COMMIT")
 
         async def renew() -> None:
@@ -76,7 +75,7 @@ class Standby:
                 try:
                     if deserves_lease():
                         async with asyncio.timeout(_ANSWER_SECONDS):
-                            db = db or await connector.connect(idle_limit=f"{_ANSWER_SECONDS}s")
+                            db = db or await connector.connect(f"{_ANSWER_SECONDS}s")
                         async with asyncio.timeout(_ANSWER_SECONDS):
                             await write(db)
                 except Exception:  # The host reports an outage itself. Here, the lease just lapses.
