@@ -101,7 +101,7 @@ def postgres(postgres_bin, temporal):
 def pgbouncer_bin():
     if program := pgbouncer_program():
         return program
-    reason = "PGBOUNCER IS NOT BEING TESTED: install it"
+    reason = "PGBOUNCER IS NOT BEING TESTED: install the package pgbouncer"
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 

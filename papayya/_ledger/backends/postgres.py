@@ -1,6 +1,5 @@
 """Runs ledger operations on Postgres, through asyncpg on an event loop of its own."""
 
-import functools
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -48,10 +47,9 @@ class Postgres:
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
         size = min(address.connection_limit or POOL_SIZE, POOL_SIZE)
-        connect = self._connector.connect
-        self._places = PoolerPlaces(functools.partial(connect, _IDLE_LIMIT), size, _POOL_SECONDS)
+        self._places = PoolerPlaces(lambda: self._connector.connect(_IDLE_LIMIT), size, _POOL_SECONDS)
         shared = self._pool(size, self._places.connect)
-        lease = self._pool(1, functools.partial(connect, _RENEWAL_IDLE_LIMIT))
+        lease = self._pool(1, self._connect_for_lease)
         self._engines = {"write": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
@@ -79,6 +77,10 @@ class Postgres:
                 await self._engines[access].dispose()
 
         return self._background.submit(dispose())
+
+    async def _connect_for_lease(self) -> Connection:
+        idle_limit = _RENEWAL_IDLE_LIMIT if self._connector.needs_transactions else _IDLE_LIMIT
+        return await self._connector.connect(idle_limit)
 
     def _pool(self, size: int, open_connection: Callable[[], Awaitable[Connection]]) -> AsyncEngine:
         async def connect() -> Connection:

@@ -125,10 +125,10 @@ def _url_pairs(rest: str) -> list[tuple[str, str]]:
     authority, _, database = before.partition("/")
     credentials, _, hosts = authority.rpartition("@")
     user, _, password = credentials.partition(":")
-    pairs = parse_qsl(query, keep_blank_values=True)
+    pairs, written = parse_qsl(query), [each for each in query.split("&") if each]
     # A later @ shows that the password had a / or a ? in it, so that what follows may be part of it.
-    has_stray_at = not credentials and any("@" in name + value for name, value in pairs if name not in _KNOWN)
-    if "@" in database or has_stray_at or not all("=" in each for each in query.split("&") if each):
+    has_stray_at = any("@" in each and each.partition("=")[0] not in _KNOWN for each in written)
+    if "@" in database or has_stray_at or not all("=" in each for each in written):
         raise _refusal(_MALFORMED)
     # SQLAlchemy repeats `host` for each host. Prisma gives a socket as `host`, after a made-up `localhost`.
     hosts = ",".join(value for name, value in pairs if name == "host") or unquote(hosts)

@@ -42,7 +42,8 @@ def test_a_run_an_approval_a_session_and_a_memory(
 ):
     url, items = postgres.new_database(), 200 if FULL_SIZE else 10
     postgres.sql(url, "CREATE SCHEMA ours; CREATE SCHEMA tools; CREATE EXTENSION vector SCHEMA tools")
-    project = make_project(temporal, start_pgbouncer(mode).url(url) + "?options=-c%20search_path%3Dours")
+    postgres.sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET search_path = ours")
+    project = make_project(temporal, start_pgbouncer(mode).url(url))
     model.respond = play(calls(("pay", {"amount": 2})), echo)
     project.write(APP)
     workers = project.workers(2 if FULL_SIZE else 1)

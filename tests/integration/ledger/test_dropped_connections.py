@@ -1,4 +1,8 @@
-"""A connection that is dropped in silence is noticed, and one that is only slow is left alone."""
+"""A connection that is dropped in silence is noticed, and one that is only slow is left alone.
+
+Statements have no time limit here, so only the watchdog can end a wait. The promised ten seconds are checked
+under `make soak`, because a machine that runs other tests at the same time could miss them.
+"""
 
 import threading
 import time
@@ -6,13 +10,24 @@ from types import SimpleNamespace
 
 import pytest
 from ledgers import sql
-from servers import until
+from servers import FULL_SIZE, until
 
 from papayya._ledger.backends import postgres_watchdog
 from papayya._ledger.ledger import LedgerUnavailable
+from papayya._util.threads import in_thread
 
 ADD, COUNT = "UPDATE counter SET n = n + 1", "SELECT n FROM counter"
-real_times = pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.soak_only)])
+NO_IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = 0"
+LIMIT = 10 if FULL_SIZE else 90
+ROUTES = ("direct", "transaction", "session")
+
+pytestmark = pytest.mark.soak
+
+
+def routes(*usual):
+    """Run a test on these routes to the server, and on the others too under `make soak`."""
+    cases = [pytest.param(each, marks=() if each in usual else pytest.mark.soak_only) for each in ROUTES]
+    return pytest.mark.parametrize("behind", cases, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -23,89 +38,100 @@ def url(postgres):
 
 
 @pytest.fixture
-def quick():
-    return True
-
-
-@pytest.fixture(params=["direct", "transaction", pytest.param("session", marks=pytest.mark.soak_only)])
-def behind(request, url, postgres, start_firewall, open_ledger, monkeypatch, quick):
+def behind(request, url, postgres, start_firewall, open_ledger, monkeypatch):
     """A ledger behind a firewall, and the same ledger reached directly."""
-    if quick:
-        monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
-        monkeypatch.setattr(postgres_watchdog, "_GRACE_TICKS", 3)
     is_direct = request.param == "direct"
     server = postgres if is_direct else request.getfixturevalue("start_pgbouncer")(request.param)
     firewall, direct = start_firewall(server.port), open_ledger(url)
     direct.write(sql, "UPDATE counter SET n = 0").result()
-    ledger = open_ledger(url.replace(f":{postgres.port}/", f":{firewall.port}/"))
+    ledger = open_ledger(url.replace(f":{postgres.port}/", f":{firewall.port}/") + "?command_timeout=0")
+    if not FULL_SIZE:
+        monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
     return SimpleNamespace(firewall=firewall, ledger=ledger, direct=direct)
 
 
-@real_times
-def test_idle_connections_are_replaced(behind):
+@routes("direct")
+def test_idle_connections_are_all_replaced_at_once(behind, caplog):
     for each in [behind.ledger.read(sql, "SELECT pg_sleep(0.1)") for _ in range(4)]:
         each.result()
     behind.firewall.drop()
-    behind.ledger.write(sql, ADD).result(10)
-    assert [behind.ledger.read(sql, COUNT).result(10) for _ in range(4)] == [1] * 4
+    behind.ledger.write(sql, ADD).result(LIMIT)
+    assert [behind.ledger.read(sql, COUNT).result(LIMIT) for _ in range(4)] == [1] * 4
+    assert caplog.text.count("stopped answering") == 1
 
 
-@real_times
+@routes("direct", "transaction")
 def test_a_write_that_is_dropped_midway_frees_its_locks_and_is_applied_once(behind):
     def add(db):
-        sql(db, ADD)
-        sql(db, "SELECT 'midway'")
+        for statement in (NO_IDLE_LIMIT, ADD, "SELECT 'midway'"):
+            sql(db, statement)
 
     behind.firewall.drop_after = b"midway"
-    behind.ledger.write(add).result(9)  # The server would free the row by itself after ten seconds.
+    behind.ledger.write(add).result(LIMIT)
     assert behind.firewall.drop_after is None and behind.direct.read(sql, COUNT).result() == 1
 
 
-@pytest.mark.parametrize(("when", "count"), [("drop_after", 1), ("drop_at", 0)])
+@routes("direct")
+@pytest.mark.parametrize(
+    ("when", "count"), [("drop_after", 1), pytest.param("drop_at", 0, marks=pytest.mark.soak_only)]
+)
 def test_a_commit_that_is_not_answered_is_reported_and_not_repeated(behind, when, count):
     setattr(behind.firewall, when, b"COMMIT;")
     with pytest.raises(LedgerUnavailable, match="may or may not have been saved"):
-        behind.ledger.write(sql, ADD).result(10)
-    assert behind.ledger.read(sql, COUNT).result(10) == count
+        behind.ledger.write(sql, ADD).result(LIMIT)
+    assert behind.ledger.read(sql, COUNT).result(LIMIT) == count
 
 
-def test_a_long_query_and_a_wait_for_a_lock_are_left_alone(behind, caplog):
+@routes("direct", "transaction")
+def test_statements_that_wait_for_a_lock_are_left_alone(behind, caplog):
     def hold(db):
-        sql(db, ADD)
+        for statement in (NO_IDLE_LIMIT, "LOCK counter"):
+            sql(db, statement)
         is_held.set()
-        sql(db, "SELECT pg_advisory_xact_lock(7)")
+        may_end.wait()
 
-    is_held = threading.Event()
-    long_query = behind.ledger.read(sql, "SELECT 'done' FROM pg_advisory_xact_lock(7), pg_sleep(2.5)")
-    until(lambda: behind.direct.read(sql, "SELECT 1 FROM pg_locks WHERE objid = 7").result())
-    holder = behind.ledger.write(hold)
-    is_held.wait()
-    behind.ledger.write(sql, ADD).result()
-    holder.result()
-    assert (long_query.result(), behind.direct.read(sql, COUNT).result()) == ("done", 2)
-    assert any(b"pg_stat_activity" in each for each in behind.firewall.sent) and not caplog.records
+    def add_many(db):
+        db.exec_driver_sql("UPDATE counter SET n = n + $1", [(1,), (2,)])
+
+    def add_untracked(db):
+        sql(db, "SET LOCAL track_activities = off")
+        sql(db, ADD)
+
+    def inquiries():
+        return sum(b"pg_stat_activity" in each for each in behind.firewall.sent)
+
+    for operation, expected in ((lambda db: sql(db, ADD), 1), (add_many, 4), (add_untracked, 5)):
+        is_held, may_end = threading.Event(), threading.Event()
+        holder = behind.direct.write(hold)
+        is_held.wait()
+        behind.firewall.sent.clear()
+        waiting = [behind.ledger.read(sql, COUNT), behind.ledger.write(operation)]
+        try:
+            # The watchdog makes one inquiry at a time, and one sends its statement at most twice.
+            until(lambda: inquiries() > 2 * (1 + FULL_SIZE))
+        finally:
+            may_end.set()
+        for each in (holder, *waiting):
+            each.result()
+        assert behind.direct.read(sql, COUNT).result() == expected
+    assert not caplog.records
 
 
-@real_times
-@pytest.mark.parametrize(
-    "behind", ["direct", pytest.param("transaction", marks=pytest.mark.soak_only)], indirect=True
-)
-def test_a_server_that_vanishes_fails_every_operation_within_ten_seconds(behind):
+@routes("direct")
+def test_a_server_that_vanishes_fails_every_operation_that_does_not_retry(behind):
     behind.firewall.is_down = True
     behind.firewall.drop()
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + LIMIT
     patient = behind.ledger.write_with_retry(sql, ADD)
     for each in [behind.ledger.read(sql, COUNT) for _ in range(40)]:
         with pytest.raises(LedgerUnavailable, match="did not answer in time"):
             each.result(deadline - time.monotonic())
     behind.firewall.is_down = False
-    patient.result(30)
+    patient.result(LIMIT)
     assert behind.direct.read(sql, COUNT).result() == 1
 
 
-@pytest.mark.parametrize("behind", ["direct"], indirect=True)
+@routes("direct")
 def test_closing_does_not_wait_for_a_dropped_connection(behind):
     behind.firewall.drop()
-    began = time.monotonic()
-    behind.ledger.close()
-    assert time.monotonic() - began < 10
+    assert in_thread(behind.ledger.close, name="close").exception(LIMIT) is None

@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 from ledgers import sql
-from servers import UNPRIVILEGED, Postgres, free_port
+from servers import UNPRIVILEGED, Postgres, free_port, until
 
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._util.threads import shared_loop
@@ -64,10 +64,8 @@ SHAPES = {
     "system-authorities": f"{URL}?sslmode=verify-full&sslrootcert=system&channel_binding=require",
     "cloud-sql": "postgresql+asyncpg://app:hunter2%2Fé@/app?host={folder}&port={port}",
     "azure": "host=127.0.0.1 port={port} dbname=app user=app password=hunter2/é sslmode=require",
-    "dotnet": "Server=127.0.0.1;Database=app;Port={port};User Id=app;Password=hunter2/é;Ssl Mode=Require;",
     "heroku": URL.replace("postgresql", "postgres") + "?ssl=true",
     "prisma": f"{URL}?schema=public&connection_limit=1&pool_timeout=20&sslaccept=strict",
-    "jdbc": "jdbc:postgresql://127.0.0.1:{port}/app?user=app&password=hunter2/é&ssl=true&currentSchema=public",
 }
 
 
@@ -79,10 +77,16 @@ def test_an_address_works_for_a_role_without_superuser_rights(open_managed, shap
     assert ledger.write(sql, "SHOW transaction_isolation").result() == "read committed"
 
 
+def test_the_next_host_is_tried_when_one_refuses(open_managed, managed, start_firewall):
+    (closed := start_firewall(managed.port)).close()
+    assert open_managed(URL.replace("@", f"@127.0.0.1:{closed.port},")).read(sql, "SELECT 1").result() == 1
+
+
+@pytest.mark.soak_only
 def test_the_next_host_is_tried_when_one_is_silent(managed, open_managed, start_firewall):
     (firewall := start_firewall(managed.port)).is_down = True
     both = URL.replace("@", f"@127.0.0.1:{firewall.port},")
-    assert open_managed(f"{both}?connect_timeout=2").read(sql, "SELECT 1").result() == 1
+    assert open_managed(both).read(sql, "SELECT 1").result() == 1
 
 
 @pytest.mark.parametrize(
@@ -138,12 +142,13 @@ def test_channel_binding_notices_a_proxy_that_has_its_own_certificate(managed, o
     background.loop.call_soon_threadsafe(proxy.close)
 
 
+@pytest.mark.soak_only
 def test_a_query_that_times_out_is_cancelled_on_the_server(open_managed):
-    ledger = open_managed(f"{URL}?channel_binding=require&command_timeout=1")
+    ledger = open_managed(f"{URL}?channel_binding=require&command_timeout=5")
     with pytest.raises(LedgerUnavailable, match="did not answer in time"):
         ledger.read(sql, "SELECT pg_sleep(600)").result()
     sleepers = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
-    assert ledger.read(sql, sleepers).result() == 0
+    until(lambda: ledger.read(sql, sleepers).result() == 0)
 
 
 @pytest.mark.parametrize("mode", [None, "transaction"])

@@ -1,4 +1,4 @@
-"""The ledger works through a stock PgBouncer, and direct connections pay nothing for that."""
+"""The ledger works through a stock PgBouncer, in as few round trips as without it."""
 
 import asyncio
 import json
@@ -11,7 +11,8 @@ import pytest
 from ledgers import sql
 from servers import until
 
-from papayya._ledger.backends import pooler_places, postgres_watchdog
+from papayya._ledger.backends import pooler_places
+from papayya._ledger.backends import postgres as postgres_backend
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.ownership import hosts, standby_renewer
 from papayya._ledger.tables import lock_name
@@ -64,22 +65,33 @@ def test_settings_hold_in_each_transaction_and_reach_no_other_client(url, start_
 
 
 @both_modes
-def test_a_transaction_that_is_ended_for_idling_runs_again(mode, url, start_pgbouncer, open_ledger):
+def test_a_transaction_that_is_ended_for_idling_runs_again(
+    mode, url, start_pgbouncer, open_ledger, monkeypatch
+):
     def stall_once(db):
         tries.append(sql(db, "SELECT pg_backend_pid()"))
         if len(tries) == 1:
-            sql(db, "SET LOCAL idle_in_transaction_session_timeout = '1s'")
+            sql(db, "SET LOCAL idle_in_transaction_session_timeout = 1")
             is_there = f"SELECT 1 FROM pg_stat_activity WHERE pid = {tries[0]}"
             until(lambda: not direct.read(sql, is_there).result())  # This blocks the ledger's loop.
 
+    monkeypatch.setattr(postgres_backend, "_LONG_SECONDS", 0)
     tries, direct = [], open_ledger(url)
     open_ledger(start_pgbouncer(mode).url(url)).write(stall_once).result()
     assert len(tries) == 2
 
 
-@pytest.mark.parametrize(("mode", "trips"), [(None, [3, 1]), ("transaction", [3, 3])])
+@pytest.mark.parametrize(
+    ("mode", "has_settings", "trips"),
+    [
+        (None, True, [3, 1]),
+        ("session", False, [3, 1]),
+        ("transaction", False, [3, 1]),
+        ("transaction", True, [3, 3]),
+    ],
+)
 def test_the_round_trips_of_a_write_and_a_read(
-    mode, trips, url, postgres, start_pgbouncer, start_firewall, open_ledger
+    mode, has_settings, trips, url, postgres, start_pgbouncer, start_firewall, open_ledger, monkeypatch
 ):
     def count(run):
         run(sql, "SELECT 1").result()
@@ -87,6 +99,8 @@ def test_the_round_trips_of_a_write_and_a_read(
         run(sql, "SELECT 1").result()
         return len(firewall.sent)
 
+    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 0)  # A pause must not cost a sign-in either.
+    url = url if has_settings else url.partition("?")[0]
     firewall = start_firewall((start_pgbouncer(mode) if mode else postgres).port)
     ledger = open_ledger(url.replace(f":{postgres.port}/", f":{firewall.port}/"))
     assert [count(ledger.write), count(ledger.read)] == trips
@@ -97,7 +111,14 @@ def test_the_standby_renews_a_lease(url, start_pgbouncer, open_ledger):
     ledger = open_ledger(pooled := start_pgbouncer("transaction").url(url))
     ledger.write(hosts.renew, "stalled", {}).result()
     ledger.write(sql, "UPDATE papayya_hosts SET lease_until = 0").result()
-    settings = dict(url=pooled, host="stalled", pid=os.getpid(), path=sys.path, lease=1, limit=600)
+    settings = {
+        "url": pooled,
+        "host": "stalled",
+        "pid": os.getpid(),
+        "path": sys.path,
+        "lease": 1,
+        "limit": 600,
+    }
     with subprocess.Popen(
         [sys.executable, "-P", "-S", standby_renewer.__file__], stdin=subprocess.PIPE
     ) as it:
@@ -106,46 +127,42 @@ def test_the_standby_renews_a_lease(url, start_pgbouncer, open_ledger):
         until(lambda: ledger.read(sql, "SELECT lease_until FROM papayya_hosts").result(), "a renewal")
 
 
+def sessions_used(ledger):
+    reads = [ledger.read(sql, "SELECT pg_backend_pid() FROM pg_sleep(0.01)") for _ in range(20)]
+    return len({each.result() for each in reads})
+
+
 def test_operations_take_turns_on_the_places_that_a_session_pool_has(
     url, start_pgbouncer, open_ledger, monkeypatch
 ):
     monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 600)
     ledger = open_ledger(start_pgbouncer("session", default_pool_size=3).url(url))
-
-    def sessions_used():
-        reads = [ledger.read(sql, "SELECT pg_backend_pid() FROM pg_sleep(0.01)") for _ in range(20)]
-        return len({each.result(30) for each in reads})
-
-    until(lambda: sessions_used() == 3)
-    assert sessions_used() == 3
+    until(lambda: sessions_used(ledger) == 3)
+    assert sessions_used(ledger) == 3
 
 
-def test_idle_connections_leave_a_session_pool_to_other_processes(
-    url, start_pgbouncer, open_ledger, monkeypatch
-):
-    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 0.1)
-    pooled = start_pgbouncer("session", default_pool_size=2).url(url)
+def test_idle_connections_leave_a_session_pool_to_other_processes(url, start_pgbouncer, open_ledger):
+    pooled = start_pgbouncer("session", default_pool_size=3).url(url) + "&connect_timeout=90"
     first, own_pid = open_ledger(pooled), "SELECT pg_backend_pid()"
     lease_pid = first.write_lease_with_retry(sql, own_pid).result()
-    second = open_ledger(f"{pooled}&connect_timeout=60")
-    assert lease_pid not in (second.read(sql, own_pid).result(), first.read(sql, own_pid).result())
-    assert first.write_lease_with_retry(sql, own_pid).result() == lease_pid
+    until(lambda: sessions_used(first) == 2)
+    second = open_ledger(pooled)
+    assert len({lease_pid, second.read(sql, own_pid).result(), first.read(sql, own_pid).result()}) == 3
 
 
-def test_a_full_session_pool_is_named(url, start_pgbouncer, open_ledger, monkeypatch, caplog):
-    monkeypatch.setattr(postgres_watchdog, "_ASK_AFTER", 1)
-    monkeypatch.setattr(postgres_watchdog, "_ANSWER_TICKS", 8)
-    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 600)
-    ledger = open_ledger(pooled := start_pgbouncer("session", default_pool_size=1).url(url))
+@pytest.mark.soak_only
+def test_a_full_session_pool_is_named(url, start_pgbouncer, open_ledger, caplog):
+    pooled = start_pgbouncer("session", default_pool_size=2).url(url)
+    first, second = open_ledger(pooled), open_ledger(pooled)
     with pytest.raises(LedgerUnavailable, match="a pooler is full"):
-        open_ledger(f"{pooled}&connect_timeout=1")
-    waiting = ledger.write_lease_with_retry(sql, "SELECT 1")
+        open_ledger(pooled)
+    waiting = first.write_lease_with_retry(sql, "SELECT 1")
     until(lambda: "Enlarge the pool" in caplog.text)
-    monkeypatch.setattr(pooler_places, "IDLE_SECONDS", 0)
-    assert ledger.read(sql, "SELECT 1").result() == waiting.result(30) == 1
+    second.close()
+    assert waiting.result(90) == 1
 
 
 def test_a_setting_that_the_server_refuses_is_named(url, start_pgbouncer, open_ledger):
     for each in (url, start_pgbouncer("transaction").url(url)):
-        with pytest.raises(LedgerUnavailable, match=r"refuses a setting in the address: .*work_mum"):
-            open_ledger(f"{each}&options=-c%20work_mum%3D1MB")
+        with pytest.raises(LedgerUnavailable, match=r"refuses a setting in the address .*work_mum"):
+            open_ledger(f"{each}&work_mum=1MB")

@@ -30,16 +30,20 @@ def for_driver(text):
     [
         "postgres://me%40corp:p%40ss%2F%20w@db.test:6543/app?sslmode=require",
         " postgresql+psycopg2://me@corp:p@ss%2F w@db.test:6543/app?ssl=require\r\n",
-        "jdbc:postgresql://db.test:6543/app?user=me@corp&password=p@ss/+w&sslmode=require",
+        "postgresql://db.test:6543?database=app&user=me@corp&password=p@ss/+w&sslmode=require",
         "host=db.test port=6543 dbname=app user=me@corp password='p@ss/ w' sslmode=require",
         "sslmode=require hostaddr=db.test port=6543 dbname=app user=me@corp password='p@ss/ w'",
-        "Server=db.test;Database=app;Port=6543;User Id=me@corp;Password=p@ss/ w;Ssl Mode=Require;",
     ],
 )
 def test_each_form_gives_the_same_address(text):
     assert is_postgres(text)
     assert (parse(text).location, parse(text).password) == ("postgresql://db.test:6543/app", "p@ss/ w")
-    assert for_driver(text) == dict(host="db.test:6543", user="me@corp", dbname="app", sslmode="require")
+    assert for_driver(text) == {
+        "host": "db.test:6543",
+        "user": "me@corp",
+        "dbname": "app",
+        "sslmode": "require",
+    }
     assert "p@ss" not in repr(parse(text))
 
 
@@ -74,11 +78,6 @@ def test_hosts(text, location):
         (f"{URL}?sslmode=prefer&sslrootcert=~/system.pem", "require"),
         (f"{URL}?sslmode=require&sslrootcert=system", "verify-full"),
         (f"{URL}?sslmode=require&sslaccept=strict", "verify-full"),
-        (f"jdbc:{URL}?ssl=true", "verify-full"),
-        (f"jdbc:{URL}?ssl=true&sslfactory=org.postgresql.ssl.NonValidatingFactory", "require"),
-        (f"jdbc:{URL}?sslmode=require&sslfactory=org.postgresql.ssl.DefaultJavaSSLFactory", "verify-full"),
-        ("Host=db.test;SSL Mode=VerifyFull", "verify-full"),
-        ("Host=db.test;SSL Mode=Require;Trust Server Certificate=false", "verify-full"),
     ],
 )
 def test_the_strictest_request_for_tls_wins(text, mode, authority):
@@ -96,15 +95,25 @@ def test_the_environment_and_a_service_file_are_honoured(monkeypatch, tmp_path):
     )
     assert (parse("service=ours").password, for_driver("service=ours")["sslmode"]) == ("5%", "require")
     monkeypatch.setenv("PGSERVICE", "ours")
-    assert for_driver("dbname=app") == dict(host="db.test", dbname="app", sslmode="require")
+    assert for_driver("dbname=app") == {"host": "db.test", "dbname": "app", "sslmode": "require"}
+
+
+@pytest.mark.parametrize("text", [f"jdbc:{URL}", "Server=db.test;Password=x", "mysql://db.test/app", "host"])
+def test_other_programs_addresses_are_not_taken_for_ours(text):
+    assert not is_postgres(text)
 
 
 def test_other_options():
     address = parse(
         f"{URL}?options=endpoint%3Dep-1%20-c%20work_mem%3D8MB%20--lock-timeout%3D3s&schema=My%20App&jit=off"
-        "&pgbouncer=true&connection_limit=2&connect_timeout=15&socketTimeout=0&ApplicationName=shop&supa=x"
+        "&pgbouncer=true&connection_limit=2&connect_timeout=15&command_timeout=0&application_name=shop&supa=x"
     )
-    assert address.settings == dict(work_mem="8MB", lock_timeout="3s", search_path='"My App"', jit="off")
+    assert address.settings == {
+        "work_mem": "8MB",
+        "lock_timeout": "3s",
+        "search_path": '"My App"',
+        "jit": "off",
+    }
     assert (address.routing, address.application_name, address.is_pooled) == ("endpoint=ep-1", "shop", True)
     assert (address.connection_limit, address.connect_seconds, address.statement_seconds) == (2, 15, None)
 
@@ -116,7 +125,6 @@ def test_other_options():
         (f"{URL}?require_auth=scram-sha-256", "the option 'require_auth'"),
         (f"{URL}?sslidentity=me.p12", "the option 'sslidentity'"),
         (f"{URL}?gssencmode=require", "cannot honour gssencmode"),
-        (f"{URL}?sslfactory=com.corp.Pinning", "Java class"),
         (f"{URL}?sslmode=yes", "sslmode must be one of"),
         (f"{URL}?channel_binding=required", "channel_binding must be one of"),
         (f"{URL}?channel_binding=require&sslmode=disable", "needs TLS"),
@@ -132,9 +140,9 @@ def test_other_options():
         ("postgresql://me:12?hunter2=x@db.test/app", "Percent-encode"),
         ("postgresql://me:a@b?hunter2@db.test/app", "Percent-encode"),
         ("postgresql://me:hunter2", "check the host and the port"),
-        ("jdbc:postgresql://db.test/app?password=a&hunter2=b", "after the password"),
+        ("postgresql://me:a@b?hunter2=x@db.test/app", "Percent-encode"),
         ("host=db.test password=a hunter2", "Put quotes"),
-        ("Host=db.test;Password=a;hunter2=b", "after the password"),
+        ("host=db.test;password=hunter2", "check the host and the port"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_without_the_password(text, says):
