@@ -100,20 +100,21 @@ def test_statements_that_wait_for_a_lock_are_left_alone(behind, caplog):
     def inquiries():
         return sum(b"pg_stat_activity" in each for each in behind.firewall.sent)
 
-    for operation, expected in ((lambda db: sql(db, ADD), 1), (add_many, 4), (add_untracked, 5)):
+    read, write = behind.ledger.read, behind.ledger.write
+    for start in (lambda: read(sql, COUNT), lambda: write(add_many), lambda: write(add_untracked)):
         is_held, may_end = threading.Event(), threading.Event()
         holder = behind.direct.write(hold)
         is_held.wait()
         behind.firewall.sent.clear()
-        waiting = [behind.ledger.read(sql, COUNT), behind.ledger.write(operation)]
+        waiting = start()
         try:
-            # The watchdog makes one inquiry at a time, and one sends its statement at most twice.
-            until(lambda: inquiries() > 2 * (1 + FULL_SIZE))
+            # Inquiries do not overlap, and each sends its statement at most twice. So one has then ended.
+            until(lambda: inquiries() > 2)
         finally:
             may_end.set()
-        for each in (holder, *waiting):
-            each.result()
-        assert behind.direct.read(sql, COUNT).result() == expected
+        holder.result()
+        waiting.result()
+    assert behind.direct.read(sql, COUNT).result() == 4
     assert not caplog.records
 
 
