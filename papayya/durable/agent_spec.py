@@ -130,7 +130,8 @@ class AgentSpec:
             required = required or ([] if first.name in input else [first.name])
         # An object whose keys are the parameters' names, such as a row of a file, is spread over them.
         if missing := [name for name in required if not isinstance(input, dict) or name not in input]:
-            has = f" (it has {shorten(', '.join(map(str, input)), 200)})" if isinstance(input, dict) else ""
+            keys = ", ".join(map(str, input)) if isinstance(input, dict) else ""
+            has = f" (it has {shorten(keys, 200)})" if keys else ""
             raise InputError(
                 f"The input does not fit agent {self.name!r}: it has no {', '.join(missing)}{has}. "
                 f"Give it the keys or columns {', '.join(required)}."
