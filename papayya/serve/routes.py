@@ -25,7 +25,6 @@ from papayya.serve.requested_run import RequestedRun
 from papayya.serve.triggers import TriggerReceiver
 
 MAX_BODY_BYTES = 32 * 2**20
-_NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda self: "<needed without authenticate>"})()
 
 _PROBLEMS = {
     401: "The key, the sign-in or the signature is missing.",
@@ -55,7 +54,7 @@ _By = Annotated[str | None, Query(max_length=schemas.MAX_BY_CHARACTERS, descript
 def create_app(
     agents: Iterable[Any],
     *,
-    api_key: str | None = _NOT_GIVEN,
+    api_key: str | None,
     authenticate: Authenticate | None = None,
     max_body_bytes: int = MAX_BODY_BYTES,
 ) -> FastAPI:
@@ -73,8 +72,8 @@ def create_app(
         max_body_bytes: The largest request body, 32 MiB by default. A larger one gets a 413.
 
     Raises:
-        UserError: Neither `api_key` nor `authenticate` is given, `api_key` is blank, something in
-            `agents` is not an agent, or two agents or two triggers have the same name.
+        UserError: `api_key` is blank, `authenticate` is not callable, something in `agents` is not an
+            agent, or two agents or two triggers have the same name.
         PapayyaError: A trigger's secret is missing from the environment.
 
     Example:
@@ -84,9 +83,7 @@ def create_app(
         app = create_app([Support], api_key=resolve_api_key(no_auth=False))
         ```
     """
-    if api_key is _NOT_GIVEN and authenticate is None:
-        raise UserError("create_app needs api_key or authenticate. To let anyone in, give api_key=None.")
-    gate = Gate(None if api_key is _NOT_GIVEN else api_key, authenticate)
+    gate = Gate(api_key, authenticate)
     builders, receivers, served = _by_name(agents)
     app = FastAPI(
         title="papayya",

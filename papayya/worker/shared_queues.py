@@ -66,7 +66,7 @@ class SharedQueues:
         """Join the task queue. Raises `SetupError` for a caller whose payloads the workers could not read."""
         workflows, queue = self._workflows, self._workflows.task_queue
         self._member = dataclasses.replace(self._member, is_worker=is_worker)
-        workers = [each for each in await workflows.ledger.read(fleet.in_charge, queue) if each.is_worker]
+        workers = (await workflows.ledger.read(fleet.roster, queue)).workers
         if is_worker or not workers:
             if self._member.has_codec:
                 sample = await codec_check.sample_of(workflows.temporal)
@@ -88,8 +88,8 @@ class SharedQueues:
     async def _adjust(self) -> None:
         async with self._lock:
             ledger, me = self._workflows.ledger, self._member
-            in_charge = await ledger.read(fleet.in_charge, me.task_queue)
-            workers = [] if me.is_worker else [each for each in in_charge if each.is_worker]
+            workers, in_charge = await ledger.read(fleet.roster, me.task_queue)
+            workers = [] if me.is_worker else workers
             if not workers and me not in in_charge:  # The row is deleted after a long loss of the lease.
                 await ledger.write(fleet.join, self._member)
             self._usable_patches = PATCHES.intersection(*(each.patches for each in in_charge))

@@ -93,8 +93,8 @@ class PoolerPlaces:
                 await db.execute("SELECT 1", timeout=_PLACE_SECONDS)  # A pooler gives a place to a query.
                 on_failure.pop_all()
             self._spare = db
-            self.note_idle(db)
             self._add(db)
+            self.note_idle(db)
         except (OSError, *DRIVER_ERRORS):  # An operation that has to connect reports the fault.
             await asyncio.sleep(_RETRY_SECONDS)
         finally:

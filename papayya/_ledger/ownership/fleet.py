@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,6 +21,13 @@ class Member:
     patches: frozenset[str]
 
 
+class Roster(NamedTuple):
+    workers: list[Member]
+    """The workers that are up, to which callers leave the shared queues."""
+    in_charge: list[Member]
+    """The hosts that may be given a workflow: the live workers or, with none up, all the live hosts."""
+
+
 def join(db: sa.Connection, member: Member) -> None:
     """Store a host's row, and delete those of hosts that are gone."""
     gone = sa.select(members.c.host).where(members.c.host.not_in(sa.select(tables.hosts.c.id)))
@@ -27,14 +35,20 @@ def join(db: sa.Connection, member: Member) -> None:
     tables.upsert_row(db, members, asdict(member) | {"patches": json.dumps(sorted(member.patches))})
 
 
-def in_charge(db: sa.Connection, task_queue: str) -> list[Member]:
-    """The hosts that run a task queue's workflows: its live workers, or without any, all its live hosts."""
+def roster(db: sa.Connection, task_queue: str) -> Roster:
+    """Read who runs a task queue's workflows.
+
+    A worker that has stopped renewing its lease cannot be relied on, even while its process is alive: it is
+    stalled, or this ledger is a copy of the one that it uses.
+    """
     everyone = sa.select(members).filter_by(task_queue=task_queue)
-    for query in (everyone.filter_by(is_worker=True), everyone):
-        if living := hosts.alive(db, among=query.with_only_columns(members.c.host)):
-            rows = db.execute(query.where(members.c.host.in_(living))).mappings()
-            return [Member(**{**row, "patches": frozenset(json.loads(row["patches"]))}) for row in rows]
-    return []
+    workers = everyone.filter_by(is_worker=True)
+    renewing = hosts.renewing(db, among=workers.with_only_columns(members.c.host))
+    query = workers if renewing else everyone
+    living = hosts.alive(db, among=query.with_only_columns(members.c.host))
+    rows = db.execute(query.where(members.c.host.in_(living))).mappings()
+    in_charge = [Member(**{**row, "patches": frozenset(json.loads(row["patches"]))}) for row in rows]
+    return Roster([each for each in in_charge if each.host in renewing], in_charge)
 
 
 def codec_sample(db: sa.Connection, task_queue: str) -> bytes | None:

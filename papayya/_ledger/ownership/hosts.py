@@ -65,6 +65,11 @@ def alive(db: sa.Connection, among: sa.Select[Any] | None = None) -> list[str]:
     return list(_living(db) if among is None else _living(db, hosts.c.id.in_(among)))
 
 
+def renewing(db: sa.Connection, among: sa.Select[Any]) -> list[str]:
+    """The live hosts whose leases have not run out. That leaves out a stalled host of a SQLite ledger."""
+    return list(_living(db, hosts.c.id.in_(among), hosts.c.lease_until > now(db)))
+
+
 def served_queues(db: sa.Connection) -> dict[str, int]:
     """Count live workers' slots on each agent's queue. Temporal cannot, as a full worker does not poll."""
     slots: collections.Counter[str] = collections.Counter()

@@ -96,7 +96,7 @@ async def sweep_forever(workflows: WorkflowClient, host_id: str) -> None:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
             # Looking at an idle run reads all of its items, so only one of the workers does it.
-            wakes = all(host_id <= each.host for each in await read(fleet.in_charge, queue))
+            wakes = all(host_id <= each.host for each in (await read(fleet.roster, queue)).workers)
             for run in await read(run_rows.with_workflows, queue):
                 await _log_errors(run.id, reconcile_run(workflows, run, wakes=wakes))
                 if is_first_round:  # The run may have been waiting for this very worker.

@@ -212,7 +212,7 @@ def test_a_ledger_from_before_approvals_is_upgraded(project, model):
     with sqlite3.connect(project.folder / ".papayya" / "papayya.db") as db:
         for table in [
             *("batch_bodies", "batch_requests", "batches", "batch_destinations", "delays", "endpoints"),
-            *("replies", "source_rows"),
+            *("replies", "source_rows", "item_links", "erasures"),
             *("run_decisions", "session_owners", "members", "codec_samples", "readers"),
             *("waits", "events", "maps", "stream_events", "notifications", "unsaved_turns"),
             "vectors",

@@ -45,11 +45,11 @@ def files_of(project, pattern="*"):
 
 
 def assert_only_bob_is_left(project, ann, bob):
-    """A timer inside Temporal keeps the id that papayya made up for Ann's item."""
+    """Temporal's internal queues may keep the id of Ann's item, and her tenant's key."""
     stored = files_of(project)
-    assert found_in(stored, *vars(ann).values()) in ([], [ann.item])
+    assert found_in(stored, ann.id, ann.key, ann.session, ann.secret) == []
     assert found_in(stored, *vars(bob).values()) == list(vars(bob).values())
-    assert found_in(files_of(project, "papayya.db*"), ann.item) == []
+    assert found_in(files_of(project, "papayya.db*"), ann.item, ann.tenant) == []
     assert found_in(files_of(project, "temporal.db*"), bob.key)
 
 

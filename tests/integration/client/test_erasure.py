@@ -161,7 +161,9 @@ def test_several_ids_narrow_each_other(project, left, ann, bob):
 
 
 def test_a_session_that_a_hook_gave_to_the_user_has_no_owner_afterwards(project, left, ann):
-    app = create_app([Chat], authenticate=lambda request: Caller(request.headers["x-name"], "user"))
+    app = create_app(
+        [Chat], api_key=None, authenticate=lambda request: Caller(request.headers["x-name"], "user")
+    )
     with TestClient(app) as http:
 
         def post(who):
@@ -358,7 +360,7 @@ def test_an_agent_that_is_in_a_tool_is_stopped_and_saves_nothing(project, left, 
 
     with contextlib.suppress(papayya.PapayyaAPIError):  # It does not wait for the host to let go.
         erase(user_id=ann.id)
-    assert "cancelled" in running.result().error
+    assert running.result().error.endswith("was stopped: erased.")
     erase(user_id=ann.id)
 
     assert left(*vars(ann).values()) == []

@@ -96,10 +96,10 @@ def test_a_refused_item_does_not_stop_the_others(here, name, monkeypatch):
     stuck, *_ = quarantined(client, name, 3)
     id = only_cluster(client, name)["id"]
 
-    async def refuse_one(self, key, action):
+    async def refuse_one(self, key, *decision):
         if key == stuck:
             raise WrongState("It has moved on.")
-        return await decide(self, key, action)
+        return await decide(self, key, *decision)
 
     monkeypatch.setattr(AsyncItems, "_decide", refuse_one)
     result = client.triage.retry(id, limit=2)

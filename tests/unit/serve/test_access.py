@@ -59,7 +59,7 @@ def routes_of(router):
 
 
 def test_every_route_of_the_server_has_its_roles():
-    app = create_app([shop([])], authenticate=authenticate)
+    app = create_app([shop([])], api_key=None, authenticate=authenticate)
     assert set(routes_of(app)) == SERVER.keys() | NEEDS_NO_SIGN_IN
     with TestClient(app) as http:
         for route, names in SERVER.items():
@@ -127,7 +127,7 @@ def test_only_a_person_from_the_hook_gets_in(hook, status, with_key):
 
 
 def test_another_site_cannot_post_with_a_persons_cookies():
-    http = TestClient(create_app([], authenticate=authenticate))
+    http = TestClient(create_app([], api_key=None, authenticate=authenticate))
     for headers, status in (
         ({"Sec-Fetch-Site": "same-site"}, 403),
         ({"Origin": "http://other.example", "Content-Type": "text/plain; application/json"}, 403),
@@ -163,7 +163,7 @@ def test_a_proxys_headers_give_a_person_only_from_its_address():
 @pytest.mark.parametrize("claimed", ["10.0.0.7", "10.0.0.7:1", "[::ffff:10.0.0.7]:1"])
 def test_an_address_that_uvicorn_took_from_a_header_is_not_believed(claimed):
     proxy = TrustedProxy("X-User", roles={"viewer": "*"}, addresses="10.0.0.7")
-    http = TestClient(ProxyHeadersMiddleware(create_app([], authenticate=proxy), "*"))
+    http = TestClient(ProxyHeadersMiddleware(create_app([], api_key=None, authenticate=proxy), "*"))
     assert http.get("/agents", headers={"X-User": "bob", "X-Forwarded-For": claimed}).status_code == 403
 
 
@@ -180,9 +180,7 @@ def test_an_address_that_uvicorn_took_from_a_header_is_not_believed(claimed):
         lambda: TrustedProxy("X-User", roles={"viewer": "group:staff"}),
         lambda: TrustedProxy("X-User", roles={"viewer": "group:"}, groups_header="X-Groups"),
         lambda: TrustedProxy("X-User", roles={"viewer": "*"}, addresses="proxy.example"),
-        lambda: create_app([]),
-        lambda: create_app([], authenticate=None),
-        lambda: create_app([], authenticate=TrustedProxy),
+        lambda: create_app([], api_key=None, authenticate=TrustedProxy),
         lambda: create_dashboard(" "),
         lambda: create_dashboard(sign_out_url="/out"),
         lambda: create_dashboard(authenticate=authenticate, sign_out_url="javascript:alert(1)"),
