@@ -34,6 +34,7 @@ MODULES = [
     "papayya.tracing",
     "papayya.evals",
     "papayya.serve",
+    "papayya.dashboard",
     "papayya.testing",
 ]
 RESOURCES = ("items", "runs", "schedules", "triage", "agents")

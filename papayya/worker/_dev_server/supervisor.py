@@ -23,6 +23,8 @@ IDLE_SECONDS = 10
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL")
 _DYNAMIC_CONFIG = (
     "history.transferProcessorMaxPollRPS=1000",
+    # A closed workflow is deleted only after this has passed, and erasure waits for that.
+    'history.transferProcessorUpdateAckInterval="2s"',
     "system.enableEagerWorkflowStart=true",
     "system.forceSearchAttributesCacheRefreshOnRead=false",
     "matching.enableFairness=true",

@@ -50,7 +50,7 @@ def assert_only_bob_is_left(project, ann, bob):
     assert found_in(stored, ann.id, ann.key, ann.session, ann.secret) == []
     assert found_in(stored, *vars(bob).values()) == list(vars(bob).values())
     assert found_in(files_of(project, "papayya.db*"), ann.item, ann.tenant) == []
-    assert found_in(files_of(project, "temporal.db*"), bob.key)
+    assert found_in(files_of(project, "temporal.db*"), bob.tenant)
 
 
 def test_no_file_has_the_text_afterwards(converse):
@@ -64,13 +64,13 @@ def test_no_file_has_the_text_afterwards(converse):
 
 
 @pytest.mark.soak_only
-@pytest.mark.parametrize("config", ["encryption", ""])
-def test_under_a_codec_whether_or_not_the_command_has_it(converse, config):
+def test_under_a_codec(converse):
     key = {"PAYLOAD_KEY": "ab" * 32}
     project, ann, bob = converse(f"\n    import encryption{APP}", **key)
-    assert found_in(files_of(project, "temporal.db*"), ann.secret, ann.key) == [ann.key]
+    assert found_in(files_of(project, "temporal.db*"), ann.secret, ann.key, ann.id) == []
 
-    project.cli("erase", "--user", ann.id, "--yes", PAPAYYA_CONFIG=config, **key)
+    assert "uses a payload codec" in project.refusal("erase", "--user", ann.id, "--yes")
+    project.cli("erase", "--user", ann.id, "--yes", PAPAYYA_CONFIG="encryption", **key)
 
     assert_only_bob_is_left(project, ann, bob)
 
@@ -91,7 +91,7 @@ def test_a_command_that_is_killed_can_be_repeated(converse):
 JOBS = """
     @agent
     def family(rows: list):
-        return papayya.map(nap, rows, concurrency=1, on_error="continue")
+        return [str(each) for each in papayya.map(nap, rows, concurrency=1, on_error="continue")]
 
     @agent
     def nap(row: dict):
@@ -114,7 +114,7 @@ def test_a_submitted_run_and_a_parent_go_on_without_the_erased_items(each_projec
     project.write(JOBS)
     project.worker()
     rows = [ann.row | {"seconds": 3600}, bob.row | {"seconds": 0}]
-    run = client.runs.create("nap", [{"input": {"row": row}} for row in rows], concurrency_cap=1)["id"]
+    run = client.runs.create("nap", [{"input": row} for row in rows], concurrency_cap=1)["id"]
     parent = client.items.create("family", {"rows": rows})["id"]
 
     def asleep():
@@ -138,7 +138,7 @@ def test_a_tenants_workflows_are_deleted_after_their_items_were_pruned(project):
     project.write(JOBS)
     project.worker()
     anns, bobs = (
-        client.items.create("nap", {"row": each.row | {"seconds": 0}}, partition_key=each.tenant)["id"]
+        client.items.create("nap", each.row | {"seconds": 0}, partition_key=each.tenant)["id"]
         for each in people
     )
     until(lambda: not project.open_workflows() and workflow_ids(project) == {anns, bobs}, "both to end")
