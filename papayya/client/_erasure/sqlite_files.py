@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sqlite3
+import time
 from collections.abc import Iterator, Set
 from pathlib import Path
 
@@ -34,9 +35,12 @@ def rewrite(path: Path) -> None:
     """
     with _opened(path) as db:
         db.execute("VACUUM")
-        is_blocked, *_ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        if is_blocked:
-            raise sqlite3.OperationalError("database is locked")
+        deadline = time.monotonic() + _BUSY_SECONDS
+        # SQLite waits for readers and writers, but gives up at once if another checkpoint is under way.
+        while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            if time.monotonic() > deadline:
+                raise sqlite3.OperationalError("database is locked")
+            time.sleep(0.05)
 
 
 @contextlib.contextmanager

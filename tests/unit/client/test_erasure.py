@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import sqlite3
+import threading
 
 import pytest
 
 import papayya
+from papayya.client._erasure import sqlite_files
 from papayya.client._erasure.subject import owners_of
 
 GO_WITH_THEIR_OWNER = {
@@ -104,3 +106,23 @@ def test_a_bad_argument_is_refused_before_anything_is_opened(arguments, complain
         papayya.Papayya().erase(**arguments)
     assert raised.value.status == 400
     assert not (tmp_path / "home").exists()
+
+
+def test_a_file_is_rewritten_beside_a_writer_that_runs_checkpoints(tmp_path):
+    path, done = tmp_path / "ledger.db", threading.Event()
+    db = sqlite3.connect(path, isolation_level=None, timeout=90, check_same_thread=False)
+    db.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t(x); INSERT INTO t VALUES (zeroblob(5000000))")
+
+    def write():
+        while not done.wait(0.001):
+            db.execute("INSERT INTO t VALUES (1)")
+
+    (writer := threading.Thread(target=write)).start()
+    with contextlib.closing(db):
+        try:
+            for _ in range(8):
+                sqlite_files.rewrite(path)
+        finally:
+            done.set()
+            writer.join()
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
