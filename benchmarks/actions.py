@@ -46,6 +46,7 @@ def free_port() -> int:
 
 
 def counted(port: int) -> Counter[str]:
+    time.sleep(3)  # A workflow ends just after its item, and the server publishes its counters once a second.
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
         found = re.findall(
             r'^action\{.*action_type="(\w+)".*\} (\S+)$', response.read().decode(), re.MULTILINE
@@ -62,19 +63,19 @@ def measure(port: int) -> None:
     def report(title: str, act: Callable[[], object], share: int = ITEMS) -> None:
         before = counted(port)
         act()
-        time.sleep(2)  # The server publishes its counters once a second.
         added = counted(port) - before
         kinds = ", ".join(f"{kind} {count / share:.1f}" for kind, count in added.most_common())
         print(f"{title}: {added.total() / share:.1f} ({kinds})", flush=True)
 
     def run(until: str = "completed", **input: object) -> str:
         id = client.runs.create("job", [{"input": input}] * ITEMS)["id"]
-        while client.runs.get(id)["counts"].get(until) != ITEMS:
+        while (counts := client.runs.get(id)["counts"]).get(until) != ITEMS:
+            assert not counts.get("failed"), counts
             time.sleep(0.5)
         return id
 
     def approve() -> None:
-        paused = client.items.list(run_id=run("paused", asks=True))
+        paused = client.items.list(run_id=run("paused", steps=0, asks=True))
         time.sleep(SETTLING_SECONDS)
         report("a run that is waiting, for two minutes", lambda: time.sleep(120), share=1)
         for item in paused:
@@ -85,7 +86,7 @@ def measure(port: int) -> None:
     run(steps=1)  # The worker starts meanwhile.
     report("an item of one step", lambda: run(steps=1))
     report("an item of five steps", lambda: run(steps=5))
-    report("an item of 50 inline steps", lambda: run(inline=50))
+    report("an item of 50 inline steps", lambda: run(steps=0, inline=50))
     report("an item of one step of a minute", lambda: run(steps=1, seconds=60))
     report("an item of one step that needs approval", approve)
 
