@@ -134,7 +134,7 @@ def tls(tmp_path, temporal):
         command += ["-keyout", f"{name}.key", "-out", f"{name}.pem", *options]
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
 
-    make("ca")
+    make("ca", "-addext", "keyUsage=keyCertSign")  # Python 3.13 and later insist on it.
     leaf = ["-addext", "basicConstraints=CA:FALSE", "-addext", "subjectAltName=DNS:temporal.test"]
     make("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tmp_path / "ca.pem")

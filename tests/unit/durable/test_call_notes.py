@@ -48,7 +48,7 @@ def test_which_entries_keep_their_step_from_running(notes, is_served):
 
 def test_the_stored_notes_are_as_earlier_versions_wrote_them():
     item = Item(DurableRunConfig("job"))
-    item.step("outer", lambda: item.step("inner", abs, repeatable=False)(-1))()
+    item.step("outer", lambda: item.step("inner", lambda x: -x, repeatable=False)(-1))()
     inner, outer = (task.call for task in item.complete().tasks)
     inner.pop("made_at", None)  # It is left out if the call came within 5 ms.
 
