@@ -3,6 +3,7 @@
 import shutil
 
 from continuation_app import APP
+from databases import on_one_database
 from servers import until
 
 COMMAND = ("run", "app.py", "--file", "rows.csv", "--out", "out.jsonl")
@@ -13,6 +14,7 @@ def write_rows(project, *texts):
     (project.folder / "rows.csv").write_text("\n".join(("text", *texts, "")))
 
 
+@on_one_database("sqlite")
 def test_two_commands_that_start_together_share_one_run_and_one_budget(each_project):
     project = each_project
     write_rows(project, "wait", *"abcdef")

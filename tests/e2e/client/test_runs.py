@@ -6,13 +6,14 @@ import threading
 
 import pytest
 from batch_app import rows, serve
-from databases import postgres_project
+from databases import on_one_database, postgres_project
 from provider import chat, error
 from servers import until
 
 import papayya
 
 
+@on_one_database("postgres")
 def test_a_run_goes_through_its_statuses(each_project):
     project, runs = each_project, each_project.client.runs
     project.write("""

@@ -105,6 +105,7 @@ def test_approve_pays_the_edit_and_a_refused_edit_is_kept(project, ask, page):
     assert sorted(project.effects) == ["paid 5", "paid 6"]
 
 
+@pytest.mark.soak_only
 def test_no_button_moves_under_the_pointer(project, model, ask, page):
     def middle(within):
         box = card(page, within).get_by_role("button", name="Approve").bounding_box()

@@ -15,9 +15,10 @@ SCENARIO = Path(__file__).with_name("scenario.py")
 CALLS = 5
 DOLLARS_A_CALL = 0.08
 OTHERS = [
-    pytest.param(name, marks=pytest.mark.soak_only) for name in ("langgraph", "openai_agents", "instructor")
+    pytest.param(name, marks=pytest.mark.soak_only)
+    for name in ("langgraph", "openai_agents", "instructor", "litellm")
 ]
-each_library = pytest.mark.parametrize("library", ["litellm", "pydantic_ai", *OTHERS])
+each_library = pytest.mark.parametrize("library", ["pydantic_ai", *OTHERS])
 
 
 def answer(library, turn, tokens):
@@ -103,6 +104,7 @@ def test_beside_opentelemetry_and_through_httpx_gemini_and_instructor(make_proje
     assert costs == pytest.approx([*billing.charges[:3], 0.00055, 0.00055, sum(billing.charges[3:])])
 
 
+@pytest.mark.soak_only
 def test_tools_that_take_a_context_or_speak_to_their_model(make_project, billing):
     def brain(turn):
         if turn.tools and len(turn.results) < 2:

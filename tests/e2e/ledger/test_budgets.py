@@ -48,6 +48,7 @@ def test_a_cap_holds_across_workers_and_a_kill_and_can_be_raised(each_project, p
     assert run["cost_usd"] == pytest.approx(count * CALL_USD)
 
 
+@pytest.mark.soak_only
 @postgres_project
 def test_an_unpriced_model_under_a_cap_pauses_and_is_priced_on_resume(each_project, provider):
     project, runs = each_project, each_project.client.runs

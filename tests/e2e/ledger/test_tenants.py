@@ -7,6 +7,7 @@ from provider import chat
 from servers import until
 
 
+@pytest.mark.soak_only
 @postgres_project
 def test_one_tenants_thousand_items_do_not_starve_anothers_ten(each_project, provider):
     project, runs = each_project, each_project.client.runs

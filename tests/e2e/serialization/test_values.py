@@ -159,6 +159,7 @@ def test_a_recorded_class_may_be_renamed_changed_or_not_yet_imported(project):
     assert project.effects == ["old", "grown", "lazy"]
 
 
+@on_one_database("postgres")
 def test_five_megabytes_in_every_place(each_project):
     project, items, large = each_project, each_project.client.items, "é" + "x" * 5_000_000
     project.write("""

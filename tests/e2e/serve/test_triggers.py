@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
+from databases import on_one_database
 from webhooks import SECRET, as_github, signed
 
 APP = """
@@ -22,6 +23,7 @@ def receiver(project):
     )
 
 
+@on_one_database("postgres")
 def test_an_event_is_one_run_however_often_it_is_delivered(each_project):
     servers, body = [receiver(each_project) for _ in range(2)], b'{"order": 7}'
     with ThreadPoolExecutor(8) as pool:

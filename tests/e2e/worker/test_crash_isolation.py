@@ -58,6 +58,7 @@ def test_only_the_row_that_kills_its_worker_is_quarantined(project):
     assert calls(project).total() <= 2 * 24 + 9 + 3
 
 
+@pytest.mark.soak_only
 def test_repeating_a_command_gets_past_a_row_that_kills_it(make_project, temporal, postgres):
     project = make_project(temporal, postgres.new_database())
     project.write(POISONED)

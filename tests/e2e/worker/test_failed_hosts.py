@@ -66,6 +66,7 @@ def test_a_worker_records_its_steps_releases_its_items_and_exits(project, fault,
     assert project.effects == ["first 1", "second 1"]
 
 
+@pytest.mark.soak_only
 def test_papayya_run_exits_and_can_be_repeated(project):
     project.write(FAULTS)
     (project.folder / "rows.csv").write_text("n\n1\n2\n")

@@ -42,6 +42,7 @@ def copy(source, target):
         old.backup(new)
 
 
+@pytest.mark.soak_only
 def test_items_and_runs_go_on_from_the_ledger_and_doctor_names_what_is_lost(project):
     project.write(APP)
     project.settings["PAPAYYA_SWEEP_SECONDS"] = "1"

@@ -28,7 +28,7 @@ def runs_of(project, id):
     return project.handle(id, count)
 
 
-@pytest.mark.soak
+@pytest.mark.soak_only
 @pytest.mark.timeout(800)
 def test_an_item_of_many_histories_finishes_in_one_attempt(project):
     steps, least_runs = (5000, 4) if FULL_SIZE else (200, 2)

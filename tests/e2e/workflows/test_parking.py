@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from databases import on_one_database
 from servers import until
 
 import papayya
@@ -131,6 +132,7 @@ def test_quarantine_holds_an_item_after_its_step_in_flight(project):
     assert project.effects == ["slow", "after"]
 
 
+@on_one_database("sqlite")
 def test_decisions_take_effect_with_no_worker_up(each_project):
     project, items = each_project, each_project.client.items
     project.write(QUARANTINABLE)

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from databases import on_one_database
 from servers import Temporal, until
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
@@ -64,6 +65,7 @@ def closed(project, id):
     return until(status, "the workflow to close")
 
 
+@on_one_database("postgres")
 def test_workflow_execute_alone_runs_an_item_and_prints_its_output(each_project):
     project = each_project
     project.write(APP)

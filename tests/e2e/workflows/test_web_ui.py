@@ -39,6 +39,7 @@ def offered_signals(tab):
     return {option.inner_text().split("\n")[0]: option for option in options.all()}
 
 
+@pytest.mark.soak_only
 def test_it_lists_the_signals_and_shows_dollar_signs_as_they_are(make_project, tab):
     project = make_project()
     project.write("""

@@ -55,7 +55,7 @@ def slow(*values):
     ("client", "way", "status", "concurrency"),
     [
         ("postgres", "between steps", 500, 5),
-        ("sqlite", "in a step", 503, 5),
+        slow("sqlite", "in a step", 503, 5),
         slow("sqlite", "agent", 500, 1),
         slow("sqlite", "between steps", 529, 1),
         slow("sqlite", "between steps", 500, 1),

@@ -258,6 +258,7 @@ def overrule_the_operator(patch):
     )
 
 
+@pytest.mark.soak_only
 @pytest.mark.parametrize(
     "plant",
     [ignore_the_epoch, evict_live_hosts, keep_the_revision, count_a_repeated_commit, overrule_the_operator],
