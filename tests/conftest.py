@@ -169,7 +169,9 @@ def hosted_on(request, shared_projects, temporal, tmp_path_factory, monkeypatch)
         Database().opening().result().write(lambda db: db.execute(agents.delete())).result()
         return shared_projects[database]
 
-    return use
+    yield use
+    for project in shared_projects.values():
+        project.close()
 
 
 @pytest.fixture

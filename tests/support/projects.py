@@ -174,3 +174,4 @@ class Project:
             state = "still running" if (code := process.poll()) is None else f"exited with {code}"
             process.crash()
             print(f"--- {process.arguments}, {state}\n{process.output[-3000:]}")
+        self.processes.clear()
