@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,9 +9,13 @@ import time
 import urllib.request
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import papayya
 from papayya.worker._dev_server.binary import temporal_binary
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
+from servers import free_port
 
 ITEMS = 50
 SETTLING_SECONDS = 20
@@ -38,11 +41,6 @@ def pay() -> int:
 def job(steps: int = 0, seconds: float = 0.01, inline: int = 0, asks: bool = False) -> int:
     done = [work(seconds) for _ in range(steps)] + [cheap() for _ in range(inline)]
     return len(done) + (pay() if asks else 0)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def counted(port: int) -> Counter[str]:

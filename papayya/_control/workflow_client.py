@@ -271,12 +271,16 @@ def stopped_from_outside(workflow: WorkflowExecutionDescription | None) -> str |
     return _STOPPED_FROM_OUTSIDE.get(workflow.raw_info.status) if workflow else None
 
 
+UNREADABLE = "unreadable"
+"""What `ledger_of` returns for a workflow whose memo this process's codec cannot decode."""
+
+
 async def ledger_of(workflow: WorkflowExecution) -> str | None:
     """The id of the ledger that a workflow follows, or `None` if papayya did not start the workflow."""
     try:
         id: str | None = await workflow.memo_value("Ledger", None)
     except Exception:  # Another team's codec made the memo, and ours may refuse it in any way.
-        return "unreadable"
+        return UNREADABLE
     return id
 
 

@@ -77,7 +77,7 @@ def _load(auth: str) -> "Authenticate":
     target, _, name = auth.rpartition(":")
     if not (target and name.isidentifier()):
         raise BadParameter("--auth takes a file or a module, and a name in it, such as auth.py:authenticate")
-    hook: Authenticate | None = getattr(app_loader._import(target, "defines the hook"), name, None)
+    hook: Authenticate | None = getattr(app_loader.import_target(target, "defines the hook"), name, None)
     if not callable(hook):
         raise InputError(
             f"{target} has no function {name!r}. Give --auth the name of its authentication hook."

@@ -26,7 +26,7 @@ def is_app(name: str) -> bool:
 def load_configuration(target: str) -> None:
     """Import the file or module that `PAPAYYA_CONFIG` names, so that it can call `papayya.configure`."""
     try:
-        _import(target, "calls papayya.configure")
+        import_target(target, "calls papayya.configure")
     except InputError as error:
         raise InputError(f"PAPAYYA_CONFIG cannot be loaded. {error}") from error
 
@@ -35,7 +35,7 @@ def load_agents(app: str) -> list[AgentSpec]:
     target, _, name = app.rpartition(":")
     if not target or Path(app).is_file() or name.endswith(".py"):
         target, name = app, ""
-    module = _import(target)
+    module = import_target(target)
     found = {attribute: spec for attribute, value in vars(module).items() if (spec := _spec_of(value))}
     agents = list(dict.fromkeys(found.values()))
     if not agents:
@@ -92,7 +92,7 @@ def _names(agents: list[AgentSpec]) -> str:
     return ", ".join(spec.name for spec in agents)
 
 
-def _import(target: str, purpose: str = "defines the agent") -> ModuleType:
+def import_target(target: str, purpose: str = "defines the agent") -> ModuleType:
     is_file = target.endswith(".py") or "/" in target
     if is_file and not Path(target).is_file():
         raise InputError(f"There is no file {target}. Give the path of the Python file that {purpose}.")

@@ -1,7 +1,6 @@
 """Finds and deletes workflows in Temporal. Every coroutine here runs on the connections' loop."""
 
 import asyncio
-import contextlib
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,13 @@ from temporalio.client import WorkflowExecution as Listed
 from temporalio.service import RPCStatusCode
 
 from papayya._control.operator_actions import for_each
-from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, ignoring_status
+from papayya._control.workflow_client import (
+    RPC_TIMEOUT,
+    UNREADABLE,
+    WorkflowClient,
+    ignoring_status,
+    ledger_of,
+)
 from papayya._ledger.rows import item_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
@@ -79,7 +84,7 @@ async def of_pruned_items(workflows: WorkflowClient, subject: Subject) -> set[Ex
     return {
         Execution(each.id, each.run_id)
         for each in await _listed(workflows, query)
-        if await _ledger_of(each) in (None, workflows.ledger.id)
+        if await ledger_of(each) in (None, UNREADABLE, workflows.ledger.id)
         and await workflows.ledger.read(item_rows.get, each.id) is None
     }
 
@@ -147,15 +152,9 @@ async def _listed(workflows: WorkflowClient, query: str) -> list[Listed]:
 async def _is_ours(workflows: WorkflowClient, workflow: Listed, expected: _Expected) -> bool:
     if workflow.workflow_type != expected.type:
         return False
-    ledger = await _ledger_of(workflow)
-    return workflow.task_queue == expected.task_queue if ledger is None else ledger == workflows.ledger.id
-
-
-async def _ledger_of(workflow: Listed) -> str | None:
-    """The id in the workflow's memo, unless it has none or this process lacks the codec to read it."""
-    with contextlib.suppress(Exception):  # A codec of the user's own may raise anything.
-        return await workflow.memo_value("Ledger", None, type_hint=str)
-    return None
+    if (ledger := await ledger_of(workflow)) in (None, UNREADABLE):  # Our own earlier key may have been lost.
+        return workflow.task_queue == expected.task_queue
+    return ledger == workflows.ledger.id
 
 
 def _quoted(text: str) -> str:
