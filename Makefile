@@ -73,6 +73,7 @@ bench: $(VENV)/.live
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/connections.py
+	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/speed.py
 
 api: $(VENV)/.dev

@@ -24,11 +24,12 @@ from papayya.worker._dev_server.supervisor import TUNING, TUNING_ENV
 ROOT = Path(__file__).absolute().parent.parent
 CONTENDERS = ROOT / "benchmarks" / "contenders"
 sys.path.insert(0, str(ROOT / "tests" / "support"))
-from servers import free_port, until  # noqa: E402
+from servers import Distance, Postgres, free_port, postgres_programs, until  # noqa: E402
 
 PEERS = {
     "pydantic-ai": ["pydantic-ai-slim[temporal,openai,dbos]"],
     "openai-agents": ["temporalio-openai-agents", "openai==3.29.0"],  # Its first call fails on 3.76.
+    "curator": ["bespokelabs-curator==0.1.31"],
 }
 
 
@@ -66,14 +67,20 @@ def temporal(kind: str, folder: str) -> Iterator[str]:
         yield address
 
 
-def figure(*arguments: str, server: str | None = None, peer: str | None = None) -> float:
-    """What a contender prints. A module is imported rather than run, for the sake of Temporal's sandbox."""
-    name, *rest = arguments
-    program = (
-        [CONTENDERS / name]
-        if name.endswith(".py")
-        else ["-c", f"import asyncio, {name}; asyncio.run({name}.main())"]
-    )
+@contextlib.contextmanager
+def far_postgres() -> Iterator[str]:
+    """The address of a new database, with 10 ms added to each round trip."""
+    postgres = Postgres(postgres_programs())
+    try:
+        distance = Distance(postgres.port, 0.010)
+        yield postgres.new_database().replace(f":{postgres.port}/", f":{distance.port}/")
+    finally:
+        postgres.remove()
+
+
+@contextlib.contextmanager
+def arena(server: str | None, *, far_ledger: bool = False) -> Iterator[dict]:
+    """Start a model and any other servers. Yields the `cwd` and `env` for a process that uses them."""
     with contextlib.ExitStack() as stack:
         folder, port = (
             stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)),
@@ -92,11 +99,25 @@ def figure(*arguments: str, server: str | None = None, peer: str | None = None) 
         }
         if server:
             env["TEMPORAL_ADDRESS"] = stack.enter_context(temporal(server, folder))
-        result = subprocess.run(
-            [python_of(peer), *program, *rest], cwd=folder, env=env, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-        return float(result.stdout.split()[-1])
+        if far_ledger:
+            env["PAPAYYA_DATABASE_URL"] = stack.enter_context(far_postgres())
+        yield {"cwd": folder, "env": env}
+
+
+def figure(
+    *arguments: str, server: str | None = None, peer: str | None = None, far_ledger: bool = False
+) -> float:
+    """What a contender prints. A module is imported rather than run, for the sake of Temporal's sandbox."""
+    name, *rest = arguments
+    program = (
+        [CONTENDERS / name]
+        if name.endswith(".py")
+        else ["-c", f"import asyncio, {name}; asyncio.run({name}.main())"]
+    )
+    with arena(server, far_ledger=far_ledger) as place:
+        result = subprocess.run([python_of(peer), *program, *rest], capture_output=True, text=True, **place)
+    assert result.returncode == 0, result.stderr
+    return float(result.stdout.split()[-1])
 
 
 def starts_a_second(*arguments: str) -> float:
@@ -120,31 +141,50 @@ class Work:
     """Each with the ratio that is required."""
 
 
+def agent_work(*arguments: str, ratio_to_dbos: float) -> Work:
+    on_temporal = partial(figure, server="tuned")
+    peers = {
+        "OpenAI Agents on Temporal": (
+            partial(on_temporal, "with_openai_agents", *arguments, peer="openai-agents"),
+            1,
+        ),
+        "Pydantic AI on Temporal": (
+            partial(on_temporal, "with_pydantic_ai", *arguments, peer="pydantic-ai"),
+            1,
+        ),
+        "Pydantic AI on DBOS": (
+            partial(figure, "with_dbos.py", *arguments, peer="pydantic-ai"),
+            ratio_to_dbos,
+        ),
+    }
+    return Work("runs/s", partial(on_temporal, "ours.py", *arguments), peers)
+
+
 WORKS = {
     "steps": Work(
         "steps/s",
         partial(figure, "ours.py", "steps", server="tuned"),
-        {"hand-written, same server": (partial(figure, "hand_written.py", server="tuned"), 0.9)},
+        {"hand-written, same server": (partial(figure, "hand_written.py", server="tuned"), 1.5)},
     ),
     "defaults": Work(
         "steps/s",
         partial(figure, "ours.py", "steps"),
         {"hand-written, stock server": (partial(figure, "hand_written.py", server="stock"), 2)},
     ),
-    "agent": Work(
-        "runs/s",
-        partial(figure, "ours.py", "agent", server="tuned"),
+    "agent": agent_work("agent", ratio_to_dbos=1.3),
+    "alone": agent_work("agent", "alone", ratio_to_dbos=0),
+    "rows": Work(
+        "rows/s",
+        partial(figure, "ours.py", "rows", server="tuned"),
         {
-            "OpenAI Agents on Temporal": (
-                partial(figure, "with_openai_agents", server="tuned", peer="openai-agents"),
-                1,
-            ),
-            "Pydantic AI on Temporal": (
-                partial(figure, "with_pydantic_ai", server="tuned", peer="pydantic-ai"),
-                1,
-            ),
-            "Pydantic AI on DBOS": (partial(figure, "with_dbos.py", "agent", peer="pydantic-ai"), 0),
+            "Curator": (partial(figure, "with_curator.py", peer="curator"), 0.45),
+            "a bare asyncio loop": (partial(figure, "bare_loop.py"), 0),
         },
+    ),
+    "capped": Work(
+        "rows/s",
+        partial(figure, "ours.py", "capped", server="tuned", far_ledger=True),
+        {"with no cap": (partial(figure, "ours.py", "uncapped", server="tuned", far_ledger=True), 0.9)},
     ),
     "inline": Work(
         "steps/s",

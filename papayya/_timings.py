@@ -28,6 +28,11 @@ class Timings:
     crash_group_seconds: float = 10
     """After a crash, the longest that an item waits while others are retried in small groups."""
 
+    @property
+    def streak_seconds(self) -> float:
+        """How long one workflow task may go on running steps as local activities. It is 4 by default."""
+        return min(self.heartbeat_seconds, 10) * 0.4
+
     @classmethod
     def load(cls) -> "Timings":
         """Read the times from the environment. Raises `SetupError` for a value that is out of range."""

@@ -1,10 +1,18 @@
 """The load that every contender is put under. It prints one figure."""
 
 import asyncio
+import statistics
+import sys
 import time
 
 STEPS, INLINE_STEPS = 5, 50
 QUESTION, ANSWER = "Fetch twice.", "Fetched 2."
+ROWS, ROWS_AT_ONCE, REPLY = 2000, 200, "Fetched 0."
+
+
+def prompt(seconds: int, row: object) -> str:
+    """A message that the model answers after this many seconds."""
+    return f"{seconds} seconds, row {row}"
 
 
 async def report_rate(run_one, *, count: int, at_once: int, units: int = 1, expected: object = None) -> None:
@@ -30,4 +38,12 @@ async def report_inline_steps(run_one) -> None:
 
 
 async def report_agent_runs(ask) -> None:
-    await report_rate(lambda _: ask(QUESTION), count=150, at_once=25, expected=ANSWER)
+    """With the argument `alone`, it prints the inverse of one run's median time."""
+    if "alone" not in sys.argv:
+        return await report_rate(lambda _: ask(QUESTION), count=150, at_once=25, expected=ANSWER)
+    seconds = []
+    for _ in range(50):
+        started = time.perf_counter()
+        assert await ask(QUESTION) == ANSWER
+        seconds.append(time.perf_counter() - started)
+    return print(1 / statistics.median(seconds[10:]), flush=True)

@@ -1,6 +1,7 @@
-"""papayya. Usage: ours.py steps|inline|agent|batch"""
+"""papayya. Usage: ours.py steps|inline|agent|rows|batch|uncapped|capped"""
 
 import asyncio
+import functools
 import sys
 import time
 
@@ -43,34 +44,50 @@ async def ask(question: str) -> str:
     return (await Fetcher().run(question)).output
 
 
-async def batch(items: int = 1000, at_once: int = 40, calls: int = 3) -> None:
-    """Prints the ideal time as a share of the time taken, which includes starting the server."""
+@functools.cache
+def model():
     import openai
 
-    model = openai.AsyncOpenAI(max_retries=0)
+    return openai.AsyncOpenAI(max_retries=0)
 
-    @papayya.llm
-    async def call(text: str):
-        return await model.chat.completions.create(
-            model="gpt-4o", messages=[{"role": "user", "content": text}]
-        )
 
-    @papayya.agent
-    async def slow(n: int) -> int:
-        for i in range(calls):
-            await call(f"{n} {i}")
-        return n
+@papayya.llm
+async def call(text: str):
+    return await model().chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": text}])
 
+
+@papayya.agent
+async def row(prompts: list[str]) -> str:
+    for text in prompts:
+        reply = await call(text)
+    return reply.choices[0].message.content
+
+
+async def rows_a_second(count: int, at_once: int, *, calls: int = 1, seconds: int = 1, **options) -> float:
+    """The time includes connecting, and starting the embedded server if that is used."""
+    rows = [[load.prompt(seconds, (n, i)) for i in range(calls)] for n in range(count)]
+    model()
     started = time.perf_counter()
-    assert await papayya.map.aio(slow, range(items), concurrency=at_once) == list(range(items))
-    print(2 * calls * items / at_once / (time.perf_counter() - started))
+    assert await papayya.map.aio(row, rows, concurrency=at_once, **options) == [load.REPLY] * count
+    return count / (time.perf_counter() - started)
+
+
+async def report_rows(count: int, at_once: int, **options) -> None:
+    print(await rows_a_second(count, at_once, **options))
+
+
+async def report_share_of_ideal() -> None:
+    print(await rows_a_second(1000, 40, calls=3, seconds=2) / (40 / 6))
 
 
 WORK = {
     "steps": lambda: load.report_steps(steps),
     "inline": lambda: load.report_inline_steps(inline_steps),
     "agent": lambda: load.report_agent_runs(ask),
-    "batch": batch,
+    "rows": lambda: report_rows(load.ROWS, load.ROWS_AT_ONCE),
+    "batch": report_share_of_ideal,
+    "uncapped": lambda: report_rows(1000, 50),
+    "capped": lambda: report_rows(1000, 50, budget_usd=100),
 }
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
-"""The activities of the item workflow."""
+"""The activities of the item workflow, other than its steps."""
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, cast
 
 from temporalio import activity
-from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from papayya._control import child_workflows
@@ -23,14 +21,12 @@ from papayya._redaction.credentials import shorten
 from papayya._serialization import digests, values
 from papayya._statuses import Action, ItemStatus
 from papayya._util.log import logger
-from papayya.activities._bridge.open_steps import ENDED_EARLIER
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.activities.expected_errors import check_ledger, expected_error, missing_from_ledger
 from papayya.activities.heartbeat import heartbeating
-from papayya.durable._attempt.backend import Retry
 from papayya.errors import EncodingError, PapayyaAPIError
 from papayya.workflows import messages
-from papayya.workflows.messages import AttemptInput, Report, StepInput, StepResult, SyncInput, SyncResult
+from papayya.workflows.messages import AttemptInput, Report, SyncInput, SyncResult
 
 Claimer = Callable[[str, str, bool], Awaitable[FenceViolation | None]]
 """Claims an item if it is on offer, and starts its body. Returns the fence that refused it, if one did.
@@ -65,39 +61,14 @@ class ItemActivities:
             refusal = await asyncio.shield(claim(id, str(info.workflow_type), retry_failed))
             if backend := self._backends.get(id):
                 return await backend.reports.first_report()
-            return (await self._report_from_ledger()).model_copy(update={"refusal": refusal})
-
-    @activity.defn(dynamic=True)
-    async def run_step(self, arguments: Sequence[RawValue]) -> StepResult:
-        """Let the body make one try of a step, and return the step's summary with the next report.
-
-        It is dynamic because a step's activity type is its label. So it also receives the `papayya.park`
-        that the fence interceptor sends in place of a step.
-        """
-        input = activity.payload_converter().from_payload(arguments[0].payload, StepInput)
-        if (backend := self._backend(input.epoch)) is None:
-            return ENDED_EARLIER.to_result(await self._report_from_ledger())
-        steps, reports = backend.steps, backend.reports
-        beating = heartbeating(lambda: steps.wait_reason(input.number) or reports.wait_reason)
-        with beating, reports.attached(input.last_request):
-            ended = await steps.run_try(input.number, input.violation)
-            if isinstance(ended, FenceViolation):
-                report = (await reports.next_report(0)).model_copy(update={"refusal": ended})
-                return StepResult(outcome="refused", reason=ended.reason, workflow_report=report)
-            if isinstance(ended, Retry):
-                message, delay = shorten(ended.message, 500), timedelta(seconds=max(ended.delay, 0.001))
-                raise expected_error(message, type=ended.error_type, next_retry_delay=delay)
-            result = ended.to_result(await reports.report_after_step(input.number))
-        if ended.error is None:
-            return result
-        kind, _, message = ended.error.partition(": ")
-        raise expected_error(message or kind, result, type=kind, non_retryable=True)
+            return (await self.report_from_ledger()).model_copy(update={"refusal": refusal})
 
     @activity.defn(name=messages.POLL_ITEM)
     async def poll_item(self, input: AttemptInput) -> Report:
         """Wait until the body has something to report."""
-        if (backend := self._backend(input.epoch)) is None:
-            return await self._report_from_ledger()
+        if (backend := self.backend(input.epoch)) is None:
+            return await self.report_from_ledger()
+        backend.steps.streak.end()
         with heartbeating(lambda: input.wait_reason):
             return await backend.reports.poll(input.last_request, input.wait_reason)
 
@@ -142,12 +113,12 @@ class ItemActivities:
             with heartbeating():
                 await child_workflows.follow_up(self._workflows, row, is_repeat=activity.info().attempt > 1)
 
-    def _backend(self, epoch: int) -> TemporalBackend | None:
+    def backend(self, epoch: int) -> TemporalBackend | None:
         """The backend of this activity's item, if this host is running that attempt at it."""
         backend = self._backends.get(str(activity.info().workflow_id))
         return backend if backend and backend.lease.epoch == epoch else None
 
-    async def _report_from_ledger(self) -> Report:
+    async def report_from_ledger(self) -> Report:
         id = str(activity.info().workflow_id)
         was_here = id in self._backends
         row = await self._ledger.write(item_rows.lock, id)

@@ -19,6 +19,7 @@ from papayya._ledger.rows.item_rows import ItemRow
 from papayya._statuses import ItemStatus
 from papayya._util.log import logger
 from papayya._util.threads import done, result_of, spawn
+from papayya.activities._bridge.quick_steps import QuickSteps
 from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.activities._bridge.temporal_backend import TemporalBackend
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -51,6 +52,7 @@ class ClaimedItems:
         """Unlike `backends`, it also has the attempts that are still being opened or reporting their end."""
         self._isolator = isolator_of(os.getpid())
         self._streams = StreamWriter(workflows.ledger)
+        self.quick_steps = QuickSteps(workflows.timings)
         self._limits_logged: set[str] = set()
 
     async def claim_for_caller(
@@ -226,7 +228,7 @@ class ClaimedItems:
         own_limits = {"max_steps": row.max_steps, "budget_nanos": row.budget_nanos}
         attempt.override_limits(**{name: value for name, value in own_limits.items() if value})
         backend = self.backends[row.id] = TemporalBackend(
-            self._workflows, attempt, row, self._streams, released
+            self._workflows, attempt, row, self._streams, self.quick_steps, released
         )
         self._attempts.add(attempt)
         return backend

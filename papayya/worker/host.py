@@ -21,12 +21,14 @@ from papayya._redaction import credentials
 from papayya._util.log import logger
 from papayya._util.threads import spawn
 from papayya._webhooks import Webhook
+from papayya.activities._bridge.quick_steps import MAX_LOCAL_STEPS
 from papayya.activities.batch_activities import BatchActivities
 from papayya.activities.callback_sender import CallbackSender
 from papayya.activities.expected_errors import OutageInterceptor
 from papayya.activities.item_activities import ItemActivities
 from papayya.activities.notification_sender import NotificationSender
 from papayya.activities.run_activities import RunActivities
+from papayya.activities.step_activities import StepActivities
 from papayya.durable._attempt.backend import AttemptStatus, Ending
 from papayya.errors import message_of
 from papayya.worker._upkeep.lease_renewer import LeaseRenewer
@@ -43,6 +45,7 @@ from papayya.workflows.signal_menu import MenuInterceptor
 
 _CACHED_WORKFLOWS = 1000
 """Parked workflows stay cached, at about 80 kB each. One that has been evicted is replayed when it wakes."""
+_WORKFLOW_TASKS = MAX_LOCAL_STEPS + 100
 _MANY_POLLERS = PollerBehaviorSimpleMaximum(32)
 """A task that finds no poll waiting is written to the server's database and read back, which is slow."""
 
@@ -61,6 +64,7 @@ class Host:
         self.id = f"{os.getpid()}@{socket.gethostname()}-{secrets.token_hex(3)}"
         self.items = ClaimedItems(workflows, self.id)
         self.activities = ItemActivities(workflows, self.id, self.items.backends)
+        self._steps = StepActivities(self.activities, self.items.quick_steps)
         self.failure: Future[None] = Future()
         """Resolved if an essential task ends, once the host has released its items and its lease."""
         self._renewer = LeaseRenewer(workflows.ledger, self.id, workflows.timings)
@@ -86,7 +90,7 @@ class Host:
             raise
         self.poll(
             messages.host_queue(self.workflows.task_queue, self.id),
-            activities=[self.activities.run_step, self.activities.poll_item, self._batches.advance_batches],
+            activities=[self._steps.run_step, self.activities.poll_item, self._batches.advance_batches],
             max_concurrent_activities=1_000_000,
             activity_task_poller_behavior=_MANY_POLLERS,
         )
@@ -117,20 +121,30 @@ class Host:
     def _poll_shared_queue(self) -> Stop:
         items, runs = self.activities, RunActivities(self.workflows)
         callbacks = CallbackSender(self.workflows.ledger)
-        return self._poll_workflows(
+        stop = self._poll_workflows(
             self.workflows.task_queue,
             [ItemWorkflow, RunWorkflow, ScheduleWorkflow, BatchWorkflow],
             [
-                *(items.sync_with_ledger, items.park_item, items.follow_up, self.offer_item),
+                *(items.sync_with_ledger, items.park_item, items.follow_up),
+                *(self.offer_item, self._steps.run_step),
                 *(runs.feed_run, runs.resume_run, runs.cancel_run, runs.submit_scheduled_item),
                 callbacks.send_callback,
                 self._batches.advance_batches,
             ],
             max_concurrent_activities=10_000,
+            max_concurrent_workflow_tasks=_WORKFLOW_TASKS,
+            max_concurrent_local_activities=_WORKFLOW_TASKS,
             max_cached_workflows=_CACHED_WORKFLOWS,
             workflow_task_poller_behavior=_MANY_POLLERS,
             nonsticky_to_sticky_poll_ratio=0.05,  # A frozen host's polls swallow tasks that others could do.
         )
+        self.items.quick_steps.runs_workflows = True
+
+        async def stop_polling() -> None:
+            self.items.quick_steps.runs_workflows = False
+            await stop()
+
+        return stop_polling
 
     def _poll_workflows(
         self, task_queue: str, workflows: list[type], activities: list[Any], **options: Any

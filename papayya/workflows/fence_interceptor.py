@@ -5,14 +5,18 @@ from typing import Any
 
 from temporalio import worker, workflow
 
-from papayya._fences import find_violation
+from papayya._fences import FenceViolation, find_violation
 from papayya._statuses import ItemStatus
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import CLAIM_ITEM, PARK, POLL_ITEM
+from papayya.workflows.messages import CLAIM_ITEM, OFFER_ITEM, PARK, POLL_ITEM, StepInput
 
 
 class ItemNotRunning(Exception):
     """Raised in the workflow in place of scheduling a step, when an operator has stopped the item."""
+
+
+class StepFenced(Exception):
+    """Raised in place of starting a local activity. The step's ordinary activity then parks the item."""
 
 
 class FenceInterceptor(worker.Interceptor):
@@ -44,6 +48,12 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
                 input = _check_step(state, input)
         return super().start_activity(input)
 
+    def start_local_activity(self, input: worker.StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
+        state = getattr(workflow.instance(), "state", None)
+        if isinstance(state, ItemState) and input.activity != OFFER_ITEM and _violation(state, input.args[0]):
+            raise StepFenced
+        return super().start_local_activity(input)
+
 
 def _check_claim(state: ItemState, claim: worker.StartActivityInput) -> worker.StartActivityInput:
     if (violation := state.refusal) is None:
@@ -53,10 +63,15 @@ def _check_claim(state: ItemState, claim: worker.StartActivityInput) -> worker.S
 
 
 def _check_step(state: ItemState, step: worker.StartActivityInput) -> worker.StartActivityInput:
-    if state.snapshot.status != ItemStatus.RUNNING:  # The host may not have noticed yet.
-        raise ItemNotRunning
-    if (violation := find_violation(state.fence_inputs) or state.refusal) is None:
+    if (violation := _violation(state, step.args[0])) is None:
         return step
     arguments = [step.args[0].model_copy(update={"violation": violation})]
     summary = f"before {step.activity}: {violation.reason}"[:150]
     return dataclasses.replace(step, activity=PARK, args=arguments, summary=summary)
+
+
+def _violation(state: ItemState, step: StepInput) -> FenceViolation | None:
+    if state.snapshot.status != ItemStatus.RUNNING:  # The host may not have noticed yet.
+        raise ItemNotRunning
+    was_admitted = any(each.was_admitted and each.number == step.number for each in state.requests)
+    return (None if was_admitted else find_violation(state.fence_inputs)) or state.refusal

@@ -14,19 +14,24 @@ _STEPS_SHOWN = 20
 class ItemDisplay:
     def __init__(self, agent: str) -> None:
         self._agent, self._shown_revision = agent, 0
-        self._recent_steps: collections.deque[str] = collections.deque(maxlen=_STEPS_SHOWN)
+        self._new_steps = collections.deque[tuple[StepRequest, StepResult]](maxlen=_STEPS_SHOWN)
+        self._step_lines = collections.deque[str](maxlen=_STEPS_SHOWN)
 
     def add_step(self, request: StepRequest, result: StepResult) -> None:
-        self._recent_steps.append(web_ui.step_line(request, result))
+        self._new_steps.append((request, result))
 
-    def update(self, state: ItemState) -> None:
-        """Update the details. Search attributes and the memo add to history, so they wait for a revision."""
-        info = workflow.info()
-        workflow.set_current_details(web_ui.details(state, self._agent, self._recent_steps, info.namespace))
+    def update_details(self, state: ItemState) -> None:
+        self._step_lines.extend(web_ui.step_line(*step) for step in self._new_steps)
+        self._new_steps.clear()
+        namespace = workflow.info().namespace
+        workflow.set_current_details(web_ui.details(state, self._agent, self._step_lines, namespace))
+
+    def update_history(self, state: ItemState) -> None:
+        """Update the search attributes and the memo. Each change is an event, so they wait for a revision."""
         if self._shown_revision == state.snapshot.revision:
             return
         self._shown_revision = state.snapshot.revision
-        current = info.typed_search_attributes
+        current = workflow.info().typed_search_attributes
         changed = [pair for pair in web_ui.search_attributes(state) if current.get(pair.key) != pair.value]
         if changed:
             workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in changed])

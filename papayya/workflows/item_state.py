@@ -1,13 +1,21 @@
 """What the item workflow knows, and how reports change it. Nothing here calls Temporal."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import Field
 
 from papayya._fences import FenceInputs, FenceViolation
 from papayya._statuses import ItemStatus
 from papayya.workflows import messages
-from papayya.workflows.messages import Decision, ItemSnapshot, Report, SignalResult, StepRequest, Totals
+from papayya.workflows.messages import (
+    Decision,
+    ItemSnapshot,
+    Report,
+    SignalResult,
+    StepRequest,
+    StepResult,
+    Totals,
+)
 
 SIGNALS_KEPT = 20
 """How many of the latest signals the `status` query lists."""
@@ -34,6 +42,8 @@ class ItemState(messages.Message):
     fence_inputs: Annotated[FenceInputs, Field(alias="gauges")] = FenceInputs()
     refusal: FenceViolation | None = None
     """A refusal from the ledger. The fence interceptor parks the item for it."""
+    host_is_elsewhere: bool = False
+    """Whether a local activity has found that the host is another process than the workflow's."""
 
     # Each of these is a reason to run `sync_with_ledger`.
     decisions: list[Decision] = Field(default_factory=list)
@@ -96,6 +106,7 @@ class ItemState(messages.Message):
         if epoch_is_reused or new.epoch != old.epoch:
             self.epoch_host, self.last_report, self.last_request, self.requests = None, 0, 0, []
             self.wait_reason, self.fence_inputs, self.refusal = None, FenceInputs(), None
+            self.host_is_elsewhere = False
         self.snapshot, self.outside_input, self.epoch_host = new, None, new.host or self.epoch_host
 
     def _apply_progress(self, report: Report) -> None:
@@ -110,8 +121,16 @@ class ItemState(messages.Message):
                 self.last_request = request.number
                 self.requests.append(request)
 
-    def finish_request(self, request: StepRequest) -> None:
+    def apply_result(self, request: StepRequest, result: StepResult) -> bool:
+        """Note how a step's activity ended. Returns whether the step has. If not, it needs another."""
+        request.is_quick = False
+        request.was_admitted |= result.outcome == "running"
+        self.host_is_elsewhere |= result.outcome == "elsewhere"
+        # A step that the ledger refused is scheduled again, so that the interceptor parks the item.
+        if result.workflow_report.refusal or result.outcome in get_args(messages.Handover):
+            return False
         self.requests = [other for other in self.requests if other is not request]
+        return True
 
     def record_signal_result(self, decision: Decision, refusal: str | None) -> None:
         """Note that the ledger has applied a decision, or has refused it."""

@@ -56,7 +56,7 @@ from papayya._statuses import ItemStatus
 from papayya.workflows import messages, patches, signals, web_ui
 from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
-from papayya.workflows.fence_interceptor import ItemNotRunning
+from papayya.workflows.fence_interceptor import ItemNotRunning, StepFenced
 from papayya.workflows.item_display import ItemDisplay
 from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import AttemptInput, Decision, Report, StepInput, StepRequest
@@ -85,6 +85,7 @@ class ItemWorkflow:
         self._agent = workflow.info().workflow_type
         # The background tasks. Each waits for an activity or a timer, and applies the result to `state`.
         self._step_tasks: dict[int, asyncio.Task[None]] = {}  # By request number.
+        self._local_step: asyncio.Task[Any] | None = None  # The latest local activity of a step.
         self._host_task: asyncio.Task[None] | None = None  # It finds a host, or polls the current one.
         self._sync_task: asyncio.Task[None] | None = None
         self._follow_up_task: asyncio.Task[None] | None = None
@@ -110,11 +111,14 @@ class ItemWorkflow:
     async def run(self, arguments: Sequence[RawValue]) -> Any:
         """The main loop: start the tasks that the state calls for, and wait until the state changes."""
         while self._fatal_error is None:
-            self._display.update(self.state)
+            self._display.update_history(self.state)
             if self.state.finished and not (self.state.decisions or self.state.needs_follow_up):
+                self._display.update_details(self.state)
                 return await self._finish()
             self._continue_as_new_if_long()
             self._start_due_tasks()
+            if self._local_step is None or self._local_step.done():  # No query is answered during one.
+                self._display.update_details(self.state)
             self._state_changed = False
             try:
                 await workflow.wait_condition(lambda: self._state_changed)
@@ -255,29 +259,46 @@ class ItemWorkflow:
                 last_request=state.last_request,
             )
             try:
-                activity = self._start_on_host(request.label, input, web_ui.step_summary(request))
+                activity = self._start_step(request, input)
             except ItemNotRunning:
                 return
             self._step_tasks[request.number] = self._start_task(self._await_step(request, activity))
+
+    def _start_step(self, request: StepRequest, input: StepInput) -> asyncio.Task[Any]:
+        state, summary = self.state, web_ui.step_summary(request)
+        # Only one local activity runs at a time. Several may end in other groupings in a replay.
+        is_alone = len(state.requests) == 1 and self._host_task is None
+        is_near = request.is_quick and not state.host_is_elsewhere
+        if is_alone and is_near and workflow.patched(patches.LOCAL_STEPS):
+            with contextlib.suppress(StepFenced):
+                self._local_step = workflow.start_local_activity(
+                    request.label,
+                    input.model_copy(update={"may_wait": self._sync_task is None}),
+                    summary=summary,
+                    start_to_close_timeout=timedelta(seconds=state.snapshot.heartbeat_seconds / 2),
+                    retry_policy=_NO_RETRY,
+                )
+                return self._local_step
+        return self._start_on_host(request.label, input, summary)
 
     async def _await_step(self, request: StepRequest, activity: asyncio.Task[Any]) -> None:
         """Apply a step's result. If its request stays in the state, the main loop schedules it again."""
         try:
             answer = await activity
-        except ActivityError as error:
-            if not (isinstance(error.cause, ApplicationError) and error.cause.details):
+        except FailureError as error:
+            request.is_quick = False
+            cause = error.cause if isinstance(error, ActivityError) else error
+            if not (isinstance(cause, ApplicationError) and cause.details):
                 self._suspect_host_if_timed_out(error)
                 return
             # The step failed for good, and the body handles its exception. The activity fails so that the
             # Web UI shows a failure, and it puts its `StepResult` in the error's details.
-            answer = error.cause.details[0]
+            answer = cause.details[0]
         try:
             result = messages.StepResult.model_validate(answer)
         except ValidationError:
             return  # Someone completed the activity by hand. The step itself is still open.
-        # A step that the ledger refused is scheduled again, so that the interceptor parks the item.
-        if result.workflow_report.refusal is None:
-            self.state.finish_request(request)
+        if self.state.apply_result(request, result):
             self._display.add_step(request, result)
         self._apply_report(result.workflow_report)
 
@@ -297,7 +318,7 @@ class ItemWorkflow:
             retry_policy=_RETRY_UNLESS_SILENT,
         )
 
-    def _suspect_host_if_timed_out(self, error: ActivityError) -> None:
+    def _suspect_host_if_timed_out(self, error: FailureError) -> None:
         if isinstance(error.cause, TimeoutError):
             self.state.needs_ledger_check = self.state.host_timed_out = True
             if error.cause.type == TimeoutType.SCHEDULE_TO_START:

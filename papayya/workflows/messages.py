@@ -168,6 +168,10 @@ class StepRequest(Message):
     kind: str | None = None
     input: Any = None
     """A shortened and redacted copy of the step's arguments, for display."""
+    is_quick: bool = False
+    """Whether the host expects the step to end soon, so that a local activity is worth trying."""
+    was_admitted: bool = False
+    """Whether a local activity has started the step. The item's own fences then have no more say in it."""
 
 
 class Report(Message):
@@ -218,13 +222,22 @@ class StepInput(Message):
     """The highest request number that the workflow has."""
     violation: Annotated[FenceViolation | None, Field(alias="trip")] = None
     """The fence interceptor sets it to have the item parked, in place of running the step."""
+    may_wait: bool = True
+    """If false, a local activity returns only a result that it already has, because a signal is waiting."""
+
+
+Handover = Literal["running", "deferred", "elsewhere"]
+"""Why a local activity leaves its step to an ordinary one: the step has started and is not done, it could not
+start at once, or its host is another process."""
 
 
 class StepSummary(Message):
     """How a step ended, for display. The step's full result is only in the ledger."""
 
+    input: Any = None
+    """The step's input. Temporal keeps no input for a local activity, so its result has a copy."""
     result: Any = None
-    outcome: Outcome | Literal["refused", "unfinished"] | None = None
+    outcome: Outcome | Handover | Literal["refused", "unfinished"] | None = None
     reason: str | None = None
     model: str | None = None
     tokens: int | None = None

@@ -29,9 +29,11 @@ class ReportBuffer:
         self._sent_wait_reason: str | None = None
         self._sent_revision = snapshot.revision
 
-    def add_request(self, label: str, name: str, kind: str | None, input: Any) -> int:
+    def add_request(self, label: str, name: str, kind: str | None, input: Any, *, is_quick: bool) -> int:
         number = self.last_request = self.last_request + 1
-        self._requests[number] = StepRequest(number=number, label=label, name=name, kind=kind, input=input)
+        self._requests[number] = StepRequest(
+            number=number, label=label, name=name, kind=kind, input=input, is_quick=is_quick
+        )
         return number
 
     def remove_request(self, number: int) -> None:
@@ -44,6 +46,10 @@ class ReportBuffer:
         """Resend every request numbered above `last_request`. After a workflow reset, it can go down."""
         self._last_sent = self._last_acknowledged = last_request
         self._sent_wait_reason = wait_reason
+
+    def resend_after(self, last_request: int) -> None:
+        """Like `rewind`, for what a local activity says. Its workflow task may yet fail, and forget that."""
+        self._last_sent = min(self._last_sent, last_request)
 
     def end(self) -> None:
         """Request no more steps, and send the snapshot even if its revision has been sent."""

@@ -62,7 +62,10 @@ class ReportSender:
         self._must_send = self._needs_start = False
         self._shown_input: Any = None
         self._permit_timer: asyncio.TimerHandle | None = None
+        self._handover_timer: asyncio.TimerHandle | None = None
         self._attached_activities = 0
+        self._is_carried_locally = False
+        """Whether the latest activity to come was a local one, whose workflow task is in this process."""
         self._silence_seconds = _MIN_SILENCE_SECONDS
         self._silent_since = self._loop.time()
 
@@ -87,9 +90,9 @@ class ReportSender:
         self._needs_start, self._shown_input = True, shown_input
         self._loop.call_later(_LINGER_SECONDS, start_anyway)
 
-    def request_step(self, label: str, name: str, kind: str | None, input: Any) -> int:
+    def request_step(self, label: str, name: str, kind: str | None, input: Any, *, is_quick: bool) -> int:
         """Ask the workflow to schedule a step. Returns the request's number."""
-        number = self._buffer.add_request(label, name, kind, input)
+        number = self._buffer.add_request(label, name, kind, input, is_quick=is_quick)
         self._flush()
         return number
 
@@ -121,12 +124,16 @@ class ReportSender:
         await self._acquire_permit()
         self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
         self._buffer.end()
+        is_carried = self._carrier is not None and self._is_carried_locally
+        has_more_to_do = self._buffer.snapshot.has_callback or self._buffer.snapshot.needs_follow_up
         self._flush()
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_ENDING_SECONDS):
                 await self._ending_sent.wait()
-                # A caller may exit next, and then no process would be left to run the workflow.
-                if not (self._attempt.on_worker or self._needs_start):
+                # A caller may exit next, and then no process would be left to run the workflow. But an exit
+                # waits for the workflow task of a local activity, and a completed item needs no other.
+                is_last_task = is_carried and row.status == ItemStatus.COMPLETED and not has_more_to_do
+                if not (self._attempt.on_worker or self._needs_start or is_last_task):
                     await self._wait_until_applied()
         self._release_permit()
 
@@ -153,10 +160,12 @@ class ReportSender:
     # Reports that activities carry.
 
     @contextlib.contextmanager
-    def attached(self, last_request: int) -> Iterator[None]:
+    def attached(self, last_request: int, *, is_local: bool = False) -> Iterator[None]:
         """Each activity of the attempt runs in this block. `last_request` acknowledges requests."""
         self._buffer.acknowledge(last_request)
         self._attached_activities += 1
+        self._is_carried_locally = is_local
+        self._end_handover()
         # The workflow is open. A start could arrive after it has ended, and would open a second one.
         self._needs_start = False
         self._release_permit()
@@ -182,27 +191,63 @@ class ReportSender:
             self._buffer.rewind(last_request, wait_reason)
             return await self.next_report(None)
 
-    async def report_after_step(self, number: int) -> Report:
-        """The report that goes with a finished step's result."""
-        report = await self.next_report(_LINGER_SECONDS)
+    async def report_after_step(self, number: int, seconds: float | None = None) -> Report:
+        """The report that goes with a finished step's result. A local activity says how long to wait."""
+        closing_seconds = seconds or _CLOSING_SECONDS
+        report = await self.next_report(seconds or _LINGER_SECONDS, closing_seconds=closing_seconds)
         self._buffer.remove_request(number)
         return report
 
-    async def next_report(self, seconds: float | None, *, with_snapshot: bool = False) -> Report:
+    async def next_report(
+        self, seconds: float | None, *, with_snapshot: bool = False, closing_seconds: float = _CLOSING_SECONDS
+    ) -> Report:
         """Become the carrier, until there is news, the time is up, or another activity takes over."""
         if not self._buffer.has_news:
-            self._wake_carrier()
-            carrier = self._carrier = self._loop.create_future()
-            try:
+            with self._carrying() as carrier:
                 await asyncio.wait([carrier], timeout=seconds)
-                if self.closing:
-                    await asyncio.wait([carrier], timeout=_CLOSING_SECONDS)
-            finally:
-                if self._carrier is carrier:
-                    self._carrier = None
+                if self.closing and not carrier.done():
+                    await asyncio.wait([carrier], timeout=closing_seconds)
+        return self.report_now(with_snapshot=with_snapshot)
+
+    def report_now(self, *, with_snapshot: bool = False) -> Report:
+        """The report for an activity that is about to return."""
         if self._buffer.ended:
             self._ending_sent.set()
         return self._take_report(with_snapshot=with_snapshot)
+
+    def report_before_handover(self) -> Report:
+        """The report of a local activity that leaves its step running.
+
+        No signal is sent until the step's ordinary activity has come. The item's ending could otherwise get
+        there first, and the history would lack the step's result.
+        """
+        self._end_handover()
+        seconds = self._buffer.snapshot.pickup_seconds
+        self._handover_timer = self._loop.call_later(seconds, self._end_handover)
+        return self.report_now()
+
+    def _end_handover(self) -> None:
+        if self._handover_timer is not None:
+            self._handover_timer.cancel()
+            self._handover_timer = None
+            self._flush()
+
+    async def wait_for_news(self, last_request: int, ended: asyncio.Future[Any]) -> None:
+        """For a local activity, be the carrier until there is news or its step's try has ended."""
+        self._buffer.resend_after(last_request)
+        if not (self._buffer.has_news or ended.done()):
+            with self._carrying() as carrier:
+                await asyncio.wait([carrier, ended], return_when=asyncio.FIRST_COMPLETED)
+
+    @contextlib.contextmanager
+    def _carrying(self) -> Iterator[asyncio.Future[None]]:
+        self._wake_carrier()
+        carrier = self._carrier = self._loop.create_future()
+        try:
+            yield carrier
+        finally:
+            if self._carrier is carrier:
+                self._carrier = None
 
     def _wake_carrier(self) -> None:
         if self._carrier is not None:
@@ -234,7 +279,7 @@ class ReportSender:
             self._sender = self._loop.call_later(_BATCH_SECONDS, self._start_sending)
 
     def _needs_sending(self) -> bool:
-        has_no_carrier = self._buffer.has_news and self._carrier is None
+        has_no_carrier = self._buffer.has_news and self._carrier is None and self._handover_timer is None
         return self._must_send or (has_no_carrier and (self._needs_start or self._buffer.is_urgent))
 
     def _start_sending(self) -> None:

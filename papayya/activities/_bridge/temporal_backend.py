@@ -25,6 +25,7 @@ from papayya._util.threads import done, post, resolve, submit
 from papayya.activities._bridge.budget_client import BudgetClient
 from papayya.activities._bridge.ledger_link import TemporalLink
 from papayya.activities._bridge.open_steps import UNFINISHED, EndedStep, OpenSteps
+from papayya.activities._bridge.quick_steps import QuickSteps
 from papayya.activities._bridge.report_sender import ReportSender
 from papayya.activities._bridge.stream_writer import StreamWriter
 from papayya.durable._attempt.attempt import ItemAttempt
@@ -52,6 +53,7 @@ class TemporalBackend:
         attempt: ItemAttempt,
         row: ItemRow,
         streams: StreamWriter,
+        quick: QuickSteps,
         on_release: Callable[[], None],
     ) -> None:
         assert row.host_id is not None
@@ -59,7 +61,7 @@ class TemporalBackend:
         self.lease = leases.Lease(row.id, row.host_id, row.epoch)
         self._budget = BudgetClient(workflows.ledger, row)
         self.reports = ReportSender(workflows, attempt, row)
-        self.steps = OpenSteps(attempt, self.reports, self._budget)
+        self.steps = OpenSteps(attempt, self.reports, self._budget, quick)
         self._write, self._metrics = workflows.ledger.write_with_retry, workflows.metrics
         self._loop, self._on_release = asyncio.get_running_loop(), on_release
         self._streams = streams
