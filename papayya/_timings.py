@@ -29,9 +29,14 @@ class Timings:
     """After a crash, the longest that an item waits while others are retried in small groups."""
 
     @property
+    def workflow_task_seconds(self) -> int:
+        """A frozen host should not be able to keep a workflow task for longer than an activity."""
+        return min(self.heartbeat_seconds, 10)
+
+    @property
     def streak_seconds(self) -> float:
         """How long one workflow task may go on running steps as local activities. It is 4 by default."""
-        return min(self.heartbeat_seconds, 10) * 0.4
+        return 0.4 * self.workflow_task_seconds
 
     @classmethod
     def load(cls) -> "Timings":

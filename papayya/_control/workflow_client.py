@@ -50,7 +50,6 @@ RPC_TIMEOUT = timedelta(seconds=10)
 _PERMITS = 64
 _BATCHES_DELAY_SECONDS = 1
 _FAIRNESS_KEY_BYTES = 64
-_DEFAULT_TASK_SECONDS = 10
 _STOPPED_FROM_OUTSIDE = {
     Status.WORKFLOW_EXECUTION_STATUS_TERMINATED: "its workflow was terminated",
     Status.WORKFLOW_EXECUTION_STATUS_TIMED_OUT: "its workflow timed out",
@@ -134,14 +133,12 @@ class WorkflowClient:
         tenant = state.snapshot.tenant
         if tenant is not None and len(tenant.encode()) > _FAIRNESS_KEY_BYTES:
             tenant = digests.digest(tenant)
-        # A frozen host should not be able to keep a workflow task for longer than an activity.
-        heartbeat = self.timings.heartbeat_seconds
         await self.temporal.start_workflow(
             row.agent,
             args=[input, {messages.ENVELOPE: state.to_wire()}],
             priority=Priority(fairness_key=tenant),
             request_eager_start=eager,
-            task_timeout=timedelta(seconds=heartbeat) if heartbeat < _DEFAULT_TASK_SECONDS else None,
+            task_timeout=timedelta(seconds=self.timings.workflow_task_seconds),
             **self._start_options(row, row.item_id, web_ui.search_attributes(state)),
         )
 

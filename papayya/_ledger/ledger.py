@@ -22,8 +22,8 @@ from papayya.errors import SetupError
 P = ParamSpec("P")
 T = TypeVar("T")
 Operation = Callable[Concatenate[Connection, P], T]
-Access = Literal["read", "write", "lease"]
-"""`lease` is a write that should not queue behind other writes."""
+Access = Literal["read", "write", "statements", "lease"]
+"""`statements` is a write that needs no transaction. `lease` is one that should also not have to queue."""
 
 
 _RETRY_SECONDS = 1.0
@@ -113,6 +113,12 @@ class Ledger:
     ) -> AwaitableFuture[T]:
         """Like `write`, but retries until an outage ends. The operation must be safe to repeat."""
         return self._run(lambda db: operation(db, *args, **kwargs), "write", retry=True)
+
+    def write_statements_with_retry(
+        self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> AwaitableFuture[T]:
+        """Like `write_with_retry`. With Postgres each statement may commit alone, which frees its locks."""
+        return self._run(lambda db: operation(db, *args, **kwargs), "statements", retry=True)
 
     def write_lease_with_retry(
         self, operation: Operation[P, T], *args: P.args, **kwargs: P.kwargs

@@ -275,7 +275,7 @@ class ItemWorkflow:
                     request.label,
                     input.model_copy(update={"may_wait": self._sync_task is None}),
                     summary=summary,
-                    start_to_close_timeout=timedelta(seconds=state.snapshot.heartbeat_seconds / 2),
+                    start_to_close_timeout=0.7 * workflow.info().task_timeout,
                     retry_policy=_NO_RETRY,
                 )
                 return self._local_step

@@ -50,7 +50,7 @@ class Postgres:
         self._places = PoolerPlaces(lambda: self._connector.connect(_IDLE_LIMIT), size, _POOL_SECONDS)
         shared = self._pool(size, self._places.connect)
         lease = self._pool(1, self._connect_for_lease)
-        self._engines = {"write": shared, "read": shared, "lease": lease}
+        self._engines = {"write": shared, "statements": shared, "read": shared, "lease": lease}
 
     def run(self, operation: Callable[[sa.Connection], T], access: str) -> Future[T]:
         takes_turns = self._connector.is_pooled and access != "lease"

@@ -101,8 +101,9 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
 
 def admit(db: sa.Connection, ids: Sequence[str]) -> None:
     """Record that these items' workflows have been started."""
-    for id in sorted(ids):
-        db.execute(items.update().filter_by(id=id), {"queue_position": None, "updated_at": timestamp()})
+    changes = [{"key": id, "queue_position": None, "updated_at": timestamp()} for id in sorted(ids)]
+    if changes:
+        db.execute(items.update().where(items.c.id == sa.bindparam("key")), changes)
 
 
 def cancel_waiting(db: sa.Connection, run_id: str, reason: str) -> bool:

@@ -14,6 +14,8 @@ def record_outcome(db: sa.Connection, agent: str, rule: RateRule, *, worked: boo
     """Add an item to the agent's window. Once the agent is paused, the window is frozen until `reset`."""
     if not rule.window:
         return
+    if worked and (found := db.execute(_GET, {"key": agent}).first()) and found.recent == "0" * rule.window:
+        return  # Nothing changes, so the fleet's items need not queue for the agent's lock.
     if (found := db.execute(_LOCK, {"key": agent}).first()) is None:
         db.execute(insert_new(db, agents), {"name": agent, "recent": ""})
         found = db.execute(_LOCK, {"key": agent}).one()

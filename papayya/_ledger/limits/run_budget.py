@@ -22,6 +22,8 @@ NO_HOST = ""
 
 _MAX_UNCOUNTED = 3
 """How many calls may be lost, while no call's cost is known, before the run pauses."""
+_OPEN_OF_ITEM = (reservations.c.item == sa.bindparam("key")) & ~reservations.c.lost
+_HAS_OPEN = sa.select(sa.exists().where(_OPEN_OF_ITEM))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class Reservation:
     """If false, the call was made without money being set aside, so closing only charges for it."""
     outer_runs: tuple[str, ...] = ()
     """For a child item, the runs of its ancestors, nearest first. The call counts against their caps too."""
+    usual_nanos: int | None = None
+    """If it is set, a call that costs no more changes nothing about its run but the total spent."""
 
     @property
     def parts(self) -> list["Reservation"]:
@@ -278,7 +282,6 @@ def inexact_reason(label: str, unbounded: str) -> str:
 
 def mark_open_calls_lost(db: sa.Connection, row: item_rows.ItemRow) -> None:
     """Mark the item's open reservations as lost, because the attempt that made them is over."""
-    still_open = (reservations.c.item == row.id) & ~reservations.c.lost
-    if item_rows.exist(db, still_open):
+    if db.scalar(_HAS_OPEN, {"key": row.id}):
         run_rows.lock(db, row.run_id)
-        db.execute(reservations.update().where(still_open), {"lost": True})
+        db.execute(reservations.update().where(_OPEN_OF_ITEM), {"key": row.id, "lost": True})

@@ -107,7 +107,7 @@ def _check_caller_may_start(
     starts_work = (
         unstarted or row.status == ItemStatus.FAILED or row.fence in (*_LIFTED_BY_CALLER, Fence.RATE)
     )
-    violation = _check_start_fences(db, row) if starts_work else None
+    violation = _check_start_fences(db, row, run) if starts_work else None
     return violation or capacity.claim_capacity(db, row, limits, None, starting=unstarted)
 
 
@@ -145,7 +145,7 @@ def for_worker(
     run = run_rows.get(db, row.run_id) if row.run_id != row.id else None
     if run is not None and run.cancelled and not _may_finish(db, row, run):
         return Claim(decisions.cancel(db, row, decisions.RUN_CANCELLED))
-    if row.epoch == 0 and (violation := _check_start_fences(db, row)):
+    if row.epoch == 0 and (violation := _check_start_fences(db, row, run)):
         return violation
     run_cap = run.concurrency_cap if run else None
     if full := capacity.claim_capacity(db, row, limits, run_cap, starting=row.epoch == 0):
@@ -159,25 +159,27 @@ def for_worker(
 def park_if_fenced(db: sa.Connection, id: str) -> ItemRow:
     """Pause a queued item, if the fence that refused its claim has not been cleared since."""
     row = item_rows.lock(db, id)
-    if row.run_id != row.id:  # A resume must come wholly before this, or find the item parked.
-        run_rows.lock(db, row.run_id)
+    # A resume must come wholly before this, or find the item parked.
+    run = run_rows.lock(db, row.run_id) if row.run_id != row.id else None
     rate_fence.lock(db, row.agent)
-    if row.status != ItemStatus.QUEUED or (violation := _check_start_fences(db, row)) is None:
+    if row.status != ItemStatus.QUEUED or (violation := _check_start_fences(db, row, run)) is None:
         return row
     parked = {"pause_reason": violation.reason, "fence": violation.fence, "queue_position": None}
     return change_status(db, row, ItemStatus.PAUSED, violation.reason, **parked)
 
 
-def _check_start_fences(db: sa.Connection, row: ItemRow) -> FenceViolation | None:
+def _check_start_fences(
+    db: sa.Connection, row: ItemRow, run: run_rows.RunRow | None
+) -> FenceViolation | None:
     """Return why the item may not start. The agent's rate fence does not apply to a direct item."""
+    if (run.id if run else row.id) != row.run_id:  # A caller may open another run's item.
+        run = run_rows.get(db, row.run_id)
     if row.parent_id is not None:
         violation = parent_limits.obstacle(db, row.run_id, starting=True)
-        violation = violation or run_rows.check_start_fences(db, row.run_id, row.agent)
+        violation = violation or run_rows.check_agent_fence(db, row.run_id, row.agent)
         return violation and parent_limits.held(violation)
-    if not row.direct:
-        return run_rows.check_start_fences(db, row.run_id, row.agent)
-    run = run_rows.get(db, row.run_id)
-    return run.violation if run else None
+    violation = run.violation if run else None
+    return violation if violation or row.direct else run_rows.check_agent_fence(db, row.run_id, row.agent)
 
 
 def _assign(db: sa.Connection, row: ItemRow, host_id: str, **fields: object) -> ItemRow:

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._fences import Fence, FenceViolation, RateRule
-from papayya._ledger.limits import parent_limits, rate_fence, run_budget
+from papayya._ledger.limits import parent_limits, quick_budget, rate_fence, run_budget
 from papayya._ledger.ownership import hosts
 from papayya._ledger.rows import (
     approval_rows,
@@ -114,11 +114,12 @@ def commit_step(
     row = lock_for_lease(db, lease)
     if not lease.covers(row):
         raise LeaseLost
+    row = step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
     for reservation, bill in owed:
-        run_budget.close_reservation(db, reservation, bill)
+        quick_budget.close(db, reservation, bill)
     if row.parent_id is not None and step.unpriced_reason is not None:
         parent_limits.pause_if_budgeted(db, row.run_id, step.unpriced_reason)
-    return step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
+    return row
 
 
 def release(db: sa.Connection, lease: Lease, ending: Release) -> ItemRow:

@@ -240,6 +240,11 @@ def check_start_fences(db: sa.Connection, id: str, agent: str) -> FenceViolation
     """Return why no further item of this run may start. If the agent is paused, this pauses the run too."""
     if (run := get(db, id)) and run.violation:
         return run.violation
+    return check_agent_fence(db, id, agent)
+
+
+def check_agent_fence(db: sa.Connection, id: str, agent: str) -> FenceViolation | None:
+    """If the agent is paused, pause this run too, and return why."""
     if (reason := rate_fence.pause_reason(db, agent)) is None:
         return None
     pause(db, id, Fence.RATE, reason)

@@ -1,5 +1,6 @@
 """Records steps, and keeps their item's totals up to date."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,8 @@ class StepRow:
     """Why a budget cannot count the step, if its unknown cost is to pause the work."""
     replies: Sequence[reply_rows.ReplyRow] = ()
     """What models answered in the step's last try, to be kept for later runs."""
+    new_at: int | None = None
+    """A `last_position` of the item at which it is known to have no row with this label."""
 
 
 _COUNTERS = {Outcome.FAILED: "failed_steps", Outcome.DEGRADED: "degraded_steps"}
@@ -51,16 +54,18 @@ _SAME_LABEL = (
 _OF_LABEL = steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("name")
 _SAME_RECEIPT = sa.select(steps.c.position).where(*_OF_LABEL, steps.c.execution == sa.bindparam("id"))
 _DELETE_RECEIPTS = steps.delete().where(*_OF_LABEL).returning(steps.c.tokens, steps.c.cost_nanos)
+_STORED = [each.name for each in dataclasses.fields(StepRow) if each.name in steps.c]
 _INSERT = steps.insert()
 _UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.position == sa.bindparam("at"))
 
 
 def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> ItemRow:
     """Store a step of a locked item, and return the item with its new totals."""
-    fields = {name: value for name, value in vars(step).items() if name in steps.c}
+    fields = {name: getattr(step, name) for name in _STORED}
     if step.is_receipt:
         return _save_receipt(db, row, step, fields, changes)
-    earlier = db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
+    is_new = step.new_at == row.last_position
+    earlier = [] if is_new else db.execute(_SAME_LABEL, {"key": row.id, "name": step.label}).all()
     same = next((found for found in earlier if found.execution == step.execution), None)
     if same is not None and same.outcome is not None:
         return row if step.outcome is None else _amend(db, row, step, same.position, same.outcome)
@@ -93,9 +98,8 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
 def _save_receipt(
     db: sa.Connection, row: ItemRow, step: StepRow, fields: dict[str, Any], changes: dict[str, Any]
 ) -> ItemRow:
-    if (
-        position := db.scalar(_SAME_RECEIPT, {"key": row.id, "name": step.label, "id": step.execution})
-    ) is not None:
+    same = {"key": row.id, "name": step.label, "id": step.execution}
+    if step.new_at != row.last_position and (position := db.scalar(_SAME_RECEIPT, same)) is not None:
         db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry})
         return row
     db.execute(_INSERT, {"item": row.id, "position": row.last_position + 1, **fields})

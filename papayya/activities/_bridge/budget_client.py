@@ -14,7 +14,7 @@ from papayya._control.operator_actions import record_cancellation
 from papayya._fences import NANOS, FenceViolation
 from papayya._ledger.commands.decisions import RUN_CANCELLED
 from papayya._ledger.ledger import Ledger, LedgerUnavailable
-from papayya._ledger.limits import run_budget
+from papayya._ledger.limits import quick_budget, run_budget
 from papayya._ledger.limits.run_budget import Bill, BudgetAnswer, Reservation
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._util.log import logger
@@ -24,6 +24,7 @@ from papayya.durable._steps.step_call import Call, Hold
 from papayya.models.prices import cost_ceiling
 
 _RECHECK_SECONDS = 0.2
+_TRUST_SECONDS = 1
 _PATIENCE_SECONDS = 30
 """How long a request waits for steps that have shown no request. It may hold a lock that they wait for."""
 _UNSEEN = "is made through a library that papayya cannot see"
@@ -37,6 +38,8 @@ class _RunQueue:
     reservation_closed: asyncio.Event = field(default_factory=asyncio.Event)
     is_visible: dict[str, bool] = field(default_factory=dict)
     """By label, whether every model call so far has shown its request. Such a step needs no estimate."""
+    open_until: float = 0
+    """Until then the run is taken to be capped and not paused, because `quick_budget` has found it so."""
 
 
 _queues: weakref.WeakValueDictionary[tuple[str, str], _RunQueue] = weakref.WeakValueDictionary()
@@ -91,28 +94,50 @@ class BudgetClient:
         if (queue := self._queue) is None:
             return None
         self.close_settled()
-        answer = None if hold.follows_admission else await self._read_run()
+
+        # An unrepeatable step is better refused before it starts than at its request.
+        def will_be_seen() -> bool:
+            return hold.call.repeatable and bool(not hold.is_needed or queue.is_visible.get(hold.label))
+
+        if time.monotonic() < queue.open_until and queue.is_visible.get(hold.label) and will_be_seen():
+            self.is_capped, answer = True, None  # The ledger will be asked about the step's request.
+        else:
+            answer = None if hold.follows_admission else await self._read_run()
         if answer is BudgetAnswer.GO or isinstance(answer, FenceViolation):
             return answer if isinstance(answer, FenceViolation) else None
 
         def is_needed() -> bool:
-            # An unrepeatable step is better refused before it starts than at its request.
-            will_be_seen = hold.call.repeatable and (not hold.is_needed or queue.is_visible.get(hold.label))
             is_cancelled = answer is BudgetAnswer.CANCEL
             return not (gave_up() or hold.is_settled) and bool(
-                hold.request or not will_be_seen or is_cancelled
+                hold.request or not will_be_seen() or is_cancelled
             )
 
-        if not is_needed():
+        if not is_needed() or await self._reserve_quickly(hold, queue, is_needed):
             return None
         self._waiting[hold.call] += 1
         try:
             # Skip the queue if this call blocks others that hold reservations. Waiting would deadlock.
             skips_queue = _blocks_loop(hold) or hold.beside in _reservations or _blocked_by(hold, 0)
+            has_to_wait = queue.lock.locked()  # The call ahead may be finding out what the step costs.
             async with contextlib.nullcontext() if skips_queue else queue.lock:
+                if not is_needed() or (has_to_wait and await self._reserve_quickly(hold, queue, is_needed)):
+                    return None
                 return await self._ask_until_answered(hold, queue, is_needed)
         finally:
             self._waiting -= collections.Counter([hold.call])
+
+    async def _reserve_quickly(self, hold: Hold, queue: _RunQueue, is_needed: Callable[[], bool]) -> bool:
+        """Try `quick_budget`, if the call has nothing to do with any other reservation or run."""
+        if self._row.parent_id is not None or hold.beside in _reservations or _blocked_by(hold, 0):
+            return False
+        write = self._ledger.write_statements_with_retry
+        if (made := await write(quick_budget.reserve, self._reservation_for(hold))) is None:
+            queue.open_until = 0
+            return False
+        _reservations[hold], queue.open_until = made, time.monotonic() + _TRUST_SECONDS
+        if not is_needed():
+            self._close_unmade(hold)
+        return True
 
     async def _ask_until_answered(
         self, hold: Hold, queue: _RunQueue, is_needed: Callable[[], bool]

@@ -65,6 +65,8 @@ class TemporalBackend:
         self._write, self._metrics = workflows.ledger.write_with_retry, workflows.metrics
         self._loop, self._on_release = asyncio.get_running_loop(), on_release
         self._streams = streams
+        # It has the labels of all the item's rows only if there were none before, and no batch adds any.
+        self._saved_labels: set[str] | None = None if row.last_position or attempt.batches else set()
         self.checked_revision = row.revision
         """The revision that the attempt's waits were last told of."""
         self.link = TemporalLink(workflows, attempt, self.lease, self.reports, streams)
@@ -154,10 +156,18 @@ class TemporalBackend:
                 saved.set_exception(error)
 
         step = _step_row(entry, current_policy())
-        step = dataclasses.replace(step, replies=replies) if replies else step
+        step = dataclasses.replace(step, replies=replies, new_at=self._known_new_at(step.label))
         owed = self._budget.take_settled()
         self._write(leases.commit_step, self.lease, step, active_ms, owed).add_done_callback(committed)
         return saved
+
+    def _known_new_at(self, label: str) -> int | None:
+        """The `StepRow.new_at` for a step that is about to be saved, which spares the ledger a query."""
+        position = self.row.last_position  # A rival thread's commit of the label can only come after this.
+        if self._saved_labels is None or label in self._saved_labels:
+            return None
+        self._saved_labels.add(label)
+        return position
 
     def finish(self, call: Call, entry: TaskEntry | None, shown: Any) -> None:
         if entry is not None:
