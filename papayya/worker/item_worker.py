@@ -80,16 +80,21 @@ class ItemWorker:
 
     @activity.defn(name=messages.CLAIM_ITEM)
     async def claim_item(self, input: messages.AttemptInput) -> messages.Report:
+        info = activity.info()
+        waited = info.started_time - info.current_attempt_scheduled_time
+        self._slots[str(info.workflow_type)].note_queue_time(waited.total_seconds())
         return await self._host.activities.claim_item(input, self._claim_and_start)
 
     async def _claim_offered_item(self, input: messages.AttemptInput) -> messages.Report | None:
         """Claim a new item without the queue, if a slot is free and no other item is waiting there."""
         slots = self._slots[str(activity.info().workflow_type)]
-        if not slots.has_spare:
+        # An item on its own may have a person waiting for it, and another worker may be idle.
+        if not await slots.take_for_offer(
+            self._host.workflows.timings.streak_seconds / 2 if input.is_row else 0
+        ):
             return None
-        slots.occupy()
         try:
-            return await self.claim_item(input)
+            return await self._host.activities.claim_item(input, self._claim_and_start)
         finally:
             slots.vacate()
 

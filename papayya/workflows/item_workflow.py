@@ -218,10 +218,11 @@ class ItemWorkflow:
 
         Returns false if the item still needs a host.
         """
+        is_row = self.state.snapshot.run not in (None, workflow.info().workflow_id)
         try:
             answer = await workflow.execute_local_activity(
                 messages.OFFER_ITEM,
-                input,
+                input.model_copy(update={"is_row": is_row}),
                 start_to_close_timeout=timedelta(seconds=_LEDGER_SECONDS),
                 retry_policy=_NO_RETRY,
             )

@@ -210,6 +210,8 @@ class AttemptInput(Message):
     """The highest request number that the workflow has."""
     wait_reason: Annotated[str | None, Field(alias="note")] = None
     """What the workflow believes that the body is waiting for."""
+    is_row: bool = False
+    """Whether the item is one of a run's. Only an offer says."""
 
 
 class StepInput(Message):

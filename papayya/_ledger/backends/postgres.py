@@ -46,7 +46,7 @@ class Postgres:
         self._watchdog = Watchdog(self._connector)
         self._background = BackgroundLoop("papayya-postgres")
         guard_at_exit(self._background.loop)
-        size = min(address.connection_limit or POOL_SIZE, POOL_SIZE)
+        size = address.connection_limit or POOL_SIZE
         self._places = PoolerPlaces(lambda: self._connector.connect(_IDLE_LIMIT), size, _POOL_SECONDS)
         shared = self._pool(size, self._places.connect)
         lease = self._pool(1, self._connect_for_lease)
