@@ -23,7 +23,6 @@ from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ledger import Ledger, Operation
 from papayya._ledger.limits.capacity import TenantLimits
 from papayya._ledger.open_databases import opening
-from papayya._redaction import credentials
 from papayya._runtime import TemporalSetup
 from papayya._serialization import digests, previews
 from papayya._settings import Settings
@@ -196,9 +195,7 @@ class Connections:
         return result
 
     async def _open_ledger(self) -> Ledger:
-        url = self.settings.database_url
-        credentials.hide(url.partition("://")[2].rpartition("@")[0].partition(":")[2])
-        ledger = await opening(url, self.settings)
+        ledger = await opening(self.settings.database_url, self.settings)
         _runtime.current().is_connected = True
         return ledger
 

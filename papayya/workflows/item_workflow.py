@@ -269,12 +269,12 @@ class ItemWorkflow:
         state, summary = self.state, web_ui.step_summary(request)
         # Only one local activity runs at a time. Several may end in other groupings in a replay.
         is_alone = len(state.requests) == 1 and self._host_task is None
-        is_near = request.is_quick and not state.host_is_elsewhere
-        if is_alone and is_near and workflow.patched(patches.LOCAL_STEPS):
+        # No request of version 0.1.0 is quick, so its histories replay.
+        if is_alone and request.is_quick and not state.host_is_elsewhere:
             with contextlib.suppress(StepFenced):
                 self._local_step = workflow.start_local_activity(
                     request.label,
-                    input.model_copy(update={"may_wait": self._sync_task is None}),
+                    input if self._sync_task is None else input.model_copy(update={"may_wait": False}),
                     summary=summary,
                     start_to_close_timeout=0.7 * workflow.info().task_timeout,
                     retry_policy=_NO_RETRY,

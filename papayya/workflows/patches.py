@@ -5,6 +5,5 @@ knows it, so workers can be upgraded one at a time.
 """
 
 SETTLE_OLD_REPORTS = "settle-old-reports"
-LOCAL_STEPS = "local-steps"
 
-PATCHES = frozenset({SETTLE_OLD_REPORTS, LOCAL_STEPS})
+PATCHES = frozenset({SETTLE_OLD_REPORTS})

@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import asyncpg
 import sqlalchemy as sa
@@ -14,6 +15,7 @@ from papayya._ledger.backends.exit_guard import guard_at_exit
 from papayya._ledger.backends.pooler_places import PoolerPlaces
 from papayya._ledger.backends.postgres_connector import Connection, Connector
 from papayya._ledger.backends.postgres_watchdog import Watchdog
+from papayya._redaction import credentials
 from papayya._util.threads import BackgroundLoop
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class Postgres:
     def __init__(self, url: str) -> None:
         self.postgres_url: str | None = url
         address = postgres_address.parse(url)
+        credentials.hide(address.password, quote(address.password or "", safe=""))
         self.location = address.location
         self._connector = Connector(address)
         self._watchdog = Watchdog(self._connector)

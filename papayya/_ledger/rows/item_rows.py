@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from papayya._fences import Fence
+from papayya._ledger.hot_statement import HotStatement
 from papayya._ledger.reports import causes
 from papayya._ledger.rows import notification_rows
 from papayya._ledger.rows.item_row import DETACHED as DETACHED
@@ -42,14 +43,14 @@ HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c
 """Selects the items whose `ItemRow.replay_style` is not `None`."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))
 _LOCK = _GET.with_for_update(key_share=True)
-_LOCK_UNLESS_CHILD = _LOCK.where(items.c.root_id.is_(None))
-_UPDATE = items.update().where(items.c.id == sa.bindparam("key"))
+_LOCK_UNLESS_CHILD = HotStatement(_LOCK.where(items.c.root_id.is_(None)))
+_UPDATE = HotStatement(items.update().where(items.c.id == sa.bindparam("key")))
 _VALUES = [item_values.c[field.name] for field in dataclasses.fields(ItemValues)]
-_INSERT_VALUES = item_values.insert()
-_UPDATE_VALUES = item_values.update().where(item_values.c.item == sa.bindparam("key"))
+_INSERT_VALUES = HotStatement(item_values.insert())
+_UPDATE_VALUES = HotStatement(item_values.update().where(item_values.c.item == sa.bindparam("key")))
 
 
-def to_row(found: sa.Row[*tuple[Any, ...]]) -> ItemRow:
+def to_row(found: Sequence[Any]) -> ItemRow:
     return ItemRow(**dict(zip(_COLUMNS, found, strict=False)))
 
 
@@ -76,7 +77,7 @@ def lock(db: sa.Connection, id: str) -> ItemRow:
 
 def lock_if_exists(db: sa.Connection, id: str) -> ItemRow | None:
     """Like `lock`. A child's root is locked first, so a family's transactions never deadlock each other."""
-    found = db.execute(_LOCK_UNLESS_CHILD, {"key": id}).first()
+    found = next(iter(_LOCK_UNLESS_CHILD.run(db, {"key": id})), None)
     if found is None and (child := get(db, id)) is not None:
         db.execute(_LOCK, {"key": child.root_id})
         found = db.execute(_LOCK, {"key": id}).first()
@@ -87,7 +88,7 @@ def create(db: sa.Connection, row: ItemRow, input: str | None) -> bool:
     """Store a new item. Returns False if its id is taken."""
     if not db.execute(insert_new(db, items), fields_of(row)).rowcount:
         return False
-    db.execute(_INSERT_VALUES, {"item": row.id, "input": input})
+    _INSERT_VALUES.run(db, {"item": row.id, "input": input})
     return True
 
 
@@ -110,7 +111,7 @@ def delete_unstarted(db: sa.Connection, id: str) -> bool:
 def update(db: sa.Connection, row: ItemRow, **fields: Any) -> ItemRow:
     """Write fields other than the status, and return the changed item."""
     fields.setdefault("updated_at", timestamp())
-    db.execute(_UPDATE, {"key": row.id, **fields})
+    _UPDATE.run(db, {"key": row.id, **fields})
     return ItemRow(**{**vars(row), **fields})
 
 
@@ -181,7 +182,7 @@ def _cluster_fields(row: ItemRow) -> dict[str, str]:
 
 def set_result(db: sa.Connection, id: str, result: ItemValues) -> None:
     fields = {name: value for name, value in vars(result).items() if name != "input"}
-    db.execute(_UPDATE_VALUES, {"key": id, **fields})
+    _UPDATE_VALUES.run(db, {"key": id, **fields})
 
 
 def values_of(db: sa.Connection, id: str) -> ItemValues:

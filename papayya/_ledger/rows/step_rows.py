@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from papayya._ledger.hot_statement import HotStatement
 from papayya._ledger.rows import item_rows, reply_rows
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.tables import items, steps
@@ -55,7 +56,7 @@ _OF_LABEL = steps.c.item == sa.bindparam("key"), steps.c.label == sa.bindparam("
 _SAME_RECEIPT = sa.select(steps.c.position).where(*_OF_LABEL, steps.c.execution == sa.bindparam("id"))
 _DELETE_RECEIPTS = steps.delete().where(*_OF_LABEL).returning(steps.c.tokens, steps.c.cost_nanos)
 _STORED = [each.name for each in dataclasses.fields(StepRow) if each.name in steps.c]
-_INSERT = steps.insert()
+_INSERT = HotStatement(steps.insert())
 _UPDATE = steps.update().where(steps.c.item == sa.bindparam("key"), steps.c.position == sa.bindparam("at"))
 
 
@@ -71,7 +72,7 @@ def save(db: sa.Connection, row: ItemRow, step: StepRow, **changes: Any) -> Item
         return row if step.outcome is None else _amend(db, row, step, same.position, same.outcome)
     position = row.last_position + 1
     if same is None:
-        db.execute(_INSERT, {"item": row.id, "position": position, **fields})
+        _INSERT.run(db, {"item": row.id, "position": position, **fields})
     else:
         db.execute(_UPDATE, {"key": row.id, "at": same.position, "position": position, **fields})
     if step.outcome is not None and any(found.outcome for found in earlier):
@@ -102,7 +103,7 @@ def _save_receipt(
     if step.new_at != row.last_position and (position := db.scalar(_SAME_RECEIPT, same)) is not None:
         db.execute(_UPDATE, {"key": row.id, "at": position, "entry": step.entry})
         return row
-    db.execute(_INSERT, {"item": row.id, "position": row.last_position + 1, **fields})
+    _INSERT.run(db, {"item": row.id, "position": row.last_position + 1, **fields})
     return _update_totals(db, row, last_position=row.last_position + 1, **changes, **_totals(row, step, []))
 
 

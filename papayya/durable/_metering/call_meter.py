@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import threading
 import time
@@ -72,7 +73,6 @@ class CallMeter:
         self._waiting, self._waiting_since, self._waited = 0, 0.0, 0.0
         receipts = attempt.records.receipts_of(call.key)
         notes = list(map(call_notes, receipts))
-        self._label = f"{RESERVED_PREFIX}receipts/{uuid.uuid4().hex[:16]}"
         self._labels: set[str] = set()
         """The labels of the receipts that the step's entry is to replace."""
         self._saved: list[Charge] = []
@@ -298,6 +298,10 @@ class CallMeter:
         if not self.is_closed:  # Otherwise the cost is still to be committed, by whoever closed the meter.
             self.attempt.calls.release_if_idle()
         return saved
+
+    @functools.cached_property
+    def _label(self) -> str:
+        return f"{RESERVED_PREFIX}receipts/{uuid.uuid4().hex[:16]}"
 
     @property
     def seconds_waited(self) -> float:
