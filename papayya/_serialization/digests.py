@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+_to_json = json.JSONEncoder(sort_keys=True).encode
+
 
 def fingerprint(
     tree: Any,
@@ -23,31 +25,31 @@ def fingerprint(
         ignore: Picks the strings whose content does not count.
         by_type: Picks the opaque parts that count only by their type.
     """
+    return digest(_canonical(tree, ignore, by_type))
 
-    def canonical(tree: Any) -> Any:
-        if isinstance(tree, str) and ignore(tree):
-            return {"$": "ignored"}
-        if isinstance(tree, list):
-            return [canonical(part) for part in tree]
-        if not isinstance(tree, dict):
-            return tree
-        if "$" not in tree:
-            return {key: canonical(part) for key, part in tree.items()}
-        kind, content = tree["$"], canonical(tree["v"])
-        if kind in ("set", "frozenset", "dict", "Counter"):
-            content = sorted(content, key=digest)
-        if kind in ("model", "dataclass", "namedtuple", "enum"):
-            kind = re.split("[:.]", tree["c"].partition("[")[0])[-1]
-        if "d" in tree and not by_type(tree):
-            content = [content, tree["d"]]
-        return {"$": kind, "v": content}
 
-    return digest(canonical(tree))
+def _canonical(tree: Any, ignore: Callable[[str], bool], by_type: Callable[[dict[str, Any]], bool]) -> Any:
+    if isinstance(tree, str) and ignore(tree):
+        return {"$": "ignored"}
+    if isinstance(tree, list):
+        return [_canonical(part, ignore, by_type) for part in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "$" not in tree:
+        return {key: _canonical(part, ignore, by_type) for key, part in tree.items()}
+    kind, content = tree["$"], _canonical(tree["v"], ignore, by_type)
+    if kind in ("set", "frozenset", "dict", "Counter"):
+        content = sorted(content, key=digest)
+    if kind in ("model", "dataclass", "namedtuple", "enum"):
+        kind = re.split("[:.]", tree["c"].partition("[")[0])[-1]
+    if "d" in tree and not by_type(tree):
+        content = [content, tree["d"]]
+    return {"$": kind, "v": content}
 
 
 def digest(data: Any) -> str:
     """A 128-bit hash of JSON data, in hexadecimal."""
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(_to_json(data).encode(), digest_size=16).hexdigest()
 
 
 def id_for(*traits: Any) -> str:

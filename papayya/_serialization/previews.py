@@ -75,30 +75,32 @@ def snapshot(value: Any) -> Any:
 
 def preview(tree: Any, side: Side) -> Any:
     """An encoded value cut to about 800 characters, redacted by the `observe` policy, credentials hidden."""
-    rules, characters_left = current_policy(), PREVIEW_CHARACTERS
+    rules = current_policy()
+    return _Cutter().cut(rules.clean(plain(tree, brief=True)), 0) if rules.captures(side) else WITHHELD
 
-    def cut(part: Any, depth: int) -> Any:
-        nonlocal characters_left
+
+class _Cutter:
+    characters_left = PREVIEW_CHARACTERS
+
+    def cut(self, part: Any, depth: int) -> Any:
         if isinstance(part, str):
-            text = shorten(part, max(min(characters_left, PREVIEW_CHARACTERS // 2), 20))
-            characters_left -= len(text) + 3
+            text = shorten(part, max(min(self.characters_left, PREVIEW_CHARACTERS // 2), 20))
+            self.characters_left -= len(text) + 3
             return text
         if not isinstance(part, dict | list):
-            characters_left -= len(str(part)) + 1
+            self.characters_left -= len(str(part)) + 1
             return part
-        characters_left -= 3
+        self.characters_left -= 3
         if depth > 8:
             return "…"
         kept: dict[Any, Any] = {}
         for key, inner in part.items() if isinstance(part, dict) else enumerate(part):
-            if characters_left <= 0:
+            if self.characters_left <= 0:
                 kept["…"] = f"… {len(part) - len(kept)} more"
                 break
             if isinstance(key, str):
                 inner = REDACTED if inner and SECRET_NAME.search(key[-40:]) else inner
                 key = shorten(key, 80)
-                characters_left -= len(key) + 3
-            kept[key] = cut(inner, depth + 1)
+                self.characters_left -= len(key) + 3
+            kept[key] = self.cut(inner, depth + 1)
         return kept if isinstance(part, dict) else list(kept.values())
-
-    return cut(rules.clean(plain(tree, brief=True)), 0) if rules.captures(side) else WITHHELD

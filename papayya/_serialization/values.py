@@ -121,9 +121,12 @@ def loads(text: str | None) -> Any:
     return None if text is None else decode(json.loads(text))
 
 
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
 def write(tree: Any, what: str = "The value") -> str:
     """An encoded value as JSON text. Raises `EncodingError` if it is larger than `MAX_BYTES`."""
-    text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
+    text = _to_json(tree)
     if len(text) > MAX_BYTES // 4 and (size := len(text.encode())) > MAX_BYTES:
         raise EncodingError(
             f"{what} takes {size / 2**20:.0f} MiB, over the limit of {MAX_BYTES // 2**20} MiB. "

@@ -53,6 +53,24 @@ REFUSED = object()
 """Takes the place of a result when the attempt stopped before the call could finish."""
 
 
+class _StepTimer:
+    """Calls `expire` once a step has no time left. Waiting, as for its cap, does not count."""
+
+    def __init__(self, seconds_left: Callable[[], float], expire: Callable[[], None]) -> None:
+        self._seconds_left, self._expire = seconds_left, expire
+        with set_within(is_own_timer, True):
+            self._timer = asyncio.get_running_loop().call_later(max(seconds_left(), 0), self._check)
+
+    def _check(self) -> None:
+        if (left := self._seconds_left()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(max(left, 0.01), self._check)
+        else:
+            self._expire()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+
 class Execution:
     """The tries of one call."""
 
@@ -225,24 +243,11 @@ class Execution:
         call.thread = threading.get_ident()
         loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
 
-        timer: asyncio.TimerHandle | None = None
-
         def expire() -> None:
             if call.interrupt is not None and not limit.expired():
                 limit.reschedule(loop.time())
 
-        def check_timeout(seconds: float) -> None:
-            nonlocal timer
-            if (
-                left := seconds - elapsed()
-            ) > 0:  # The step has spent some of the time waiting, as for its cap.
-                timer = loop.call_later(max(left, 0.01), check_timeout, seconds)
-            else:
-                expire()
-
-        if timeout is not None:
-            with set_within(is_own_timer, True):
-                timer = loop.call_later(timeout, check_timeout, timeout)
+        timer = None if timeout is None else _StepTimer(lambda: timeout - elapsed(), expire)
         try:
             async with limit:
                 call.interrupt = functools.partial(post, loop, expire)
