@@ -79,8 +79,7 @@ class StepActivities:
             return _left_open("deferred"), Report()
         self._quick.running += 1
         try:
-            # The workflow task may yet fail, and forget the requests that it has. So none is acknowledged.
-            with backend.reports.attached(0, is_local=True):
+            with backend.reports.attached(input.last_request, is_local=True):
                 return await self._wait_briefly(backend, input)
         finally:
             self._quick.running -= 1

@@ -26,6 +26,7 @@ class ReportBuffer:
         """The highest request number that has been put in a report."""
         self._last_acknowledged = 0
         """The highest request number that the workflow is known to have."""
+        self._known_to_local: int | None = None
         self._sent_wait_reason: str | None = None
         self._sent_revision = snapshot.revision
 
@@ -47,9 +48,20 @@ class ReportBuffer:
         self._last_sent = self._last_acknowledged = last_request
         self._sent_wait_reason = wait_reason
 
-    def resend_after(self, last_request: int) -> None:
-        """Like `rewind`, for what a local activity says. Its workflow task may yet fail, and forget that."""
-        self._last_sent = min(self._last_sent, last_request)
+    def note_activity(self, last_request: int, *, is_local: bool) -> None:
+        """Take in how many requests the workflow had when it scheduled an activity.
+
+        A local activity acknowledges none, because its workflow task may yet fail and forget them. And its
+        result reaches the workflow ahead of any signal that Temporal has accepted during that task.
+        """
+        self._known_to_local = last_request if is_local else None
+        if not is_local:
+            self.acknowledge(last_request)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the latest activity was a local one."""
+        return self._known_to_local is not None
 
     def end(self) -> None:
         """Request no more steps, and send the snapshot even if its revision has been sent."""
@@ -79,7 +91,8 @@ class ReportBuffer:
         self._last_sent, self._sent_wait_reason = self.last_request, self.wait_reason
         self._sent_revision = self.snapshot.revision
         self._last_report += 1
-        unacknowledged = [each for each in self._requests.values() if each.number > self._last_acknowledged]
+        known = min(self._last_acknowledged, self._known_to_local or self._last_acknowledged)
+        unacknowledged = [each for each in self._requests.values() if each.number > known]
         return Report(
             epoch=self._epoch,
             number=self._last_report,

@@ -64,8 +64,6 @@ class ReportSender:
         self._permit_timer: asyncio.TimerHandle | None = None
         self._handover_timer: asyncio.TimerHandle | None = None
         self._attached_activities = 0
-        self._is_carried_locally = False
-        """Whether the latest activity to come was a local one, whose workflow task is in this process."""
         self._silence_seconds = _MIN_SILENCE_SECONDS
         self._silent_since = self._loop.time()
 
@@ -124,7 +122,7 @@ class ReportSender:
         await self._acquire_permit()
         self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
         self._buffer.end()
-        is_carried = self._carrier is not None and self._is_carried_locally
+        is_carried = self._carrier is not None and self._buffer.is_local
         has_more_to_do = self._buffer.snapshot.has_callback or self._buffer.snapshot.needs_follow_up
         self._flush()
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
@@ -162,9 +160,8 @@ class ReportSender:
     @contextlib.contextmanager
     def attached(self, last_request: int, *, is_local: bool = False) -> Iterator[None]:
         """Each activity of the attempt runs in this block. `last_request` acknowledges requests."""
-        self._buffer.acknowledge(last_request)
+        self._buffer.note_activity(last_request, is_local=is_local)
         self._attached_activities += 1
-        self._is_carried_locally = is_local
         self._end_handover()
         # The workflow is open. A start could arrive after it has ended, and would open a second one.
         self._needs_start = False
@@ -234,8 +231,7 @@ class ReportSender:
 
     async def wait_for_news(self, last_request: int, ended: asyncio.Future[Any]) -> None:
         """For a local activity, be the carrier until there is news or its step's try has ended."""
-        self._buffer.resend_after(last_request)
-        if not (self._buffer.has_news or ended.done()):
+        if not (self._buffer.has_news or self._buffer.last_request > last_request or ended.done()):
             with self._carrying() as carrier:
                 await asyncio.wait([carrier, ended], return_when=asyncio.FIRST_COMPLETED)
 

@@ -6,11 +6,13 @@ between them, and delivers nothing until the test tells it to.
 
 import asyncio
 import collections
+import contextvars
 import dataclasses
 import itertools
 import operator
 import uuid
 from concurrent.futures import Future
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,8 +31,10 @@ from papayya._statuses import ItemStatus, Outcome
 from papayya._timings import Timings
 from papayya._util.threads import done
 from papayya.activities._bridge.open_steps import EndedStep, OpenSteps
+from papayya.activities._bridge.quick_steps import QuickSteps
 from papayya.activities._bridge.report_sender import ReportSender
 from papayya.activities.item_activities import ItemActivities
+from papayya.activities.step_activities import StepActivities
 from papayya.workflows import messages
 from papayya.workflows.data_converter import DATA_CONVERTER
 from papayya.workflows.item_workflow import ItemWorkflow
@@ -44,11 +48,14 @@ INFO = SimpleNamespace(
     task_queue="queue",
     attempt=1,
     heartbeat_timeout=None,
+    task_timeout=timedelta(seconds=10),
+    activity_type="work",
     priority=Priority(),
     typed_search_attributes=TypedSearchAttributes.empty,
     get_current_history_length=lambda: 0,
     is_continue_as_new_suggested=lambda: False,
 )
+IS_LOCAL = contextvars.ContextVar("is_local")
 
 
 def raw(*values):
@@ -69,6 +76,7 @@ class Activity:
     input: messages.Message
     result_type: type | None
     result: asyncio.Future
+    is_local: bool = False
     on_host: asyncio.Task | None = None
 
 
@@ -84,6 +92,26 @@ class FakeTemporal:
         """Every signal that was ever sent, delivered or not."""
         self.activities = []
         self.scheduled, self.timed_out = collections.Counter(), collections.Counter()
+        self.shown = set()
+        """The steps whose results the history has."""
+        self.before_streak = None
+        """The workflow's state and `shown`, as they were when its open workflow task began."""
+        self.held_signals = []
+
+    @property
+    def local_activity(self):
+        return next((each for each in self.activities if each.is_local), None)
+
+    def open_workflow(self, arguments):
+        self.workflow = ItemWorkflow(arguments)
+        self.run = asyncio.create_task(self.workflow.run(arguments))
+
+    def end_workflow_task(self):
+        """Unless a local activity keeps it open, the task is over, and the signals that it held up arrive."""
+        if self.local_activity is None:
+            self.before_streak = None
+            while self.held_signals:
+                self.held_signals.pop(0)()
 
     async def start_workflow(self, agent, args, **options):
         arguments = raw(*args)
@@ -92,8 +120,7 @@ class FakeTemporal:
         def start():
             if self.workflow:
                 raise exceptions.WorkflowAlreadyStartedError("item", agent)
-            self.workflow = ItemWorkflow(arguments)
-            self.run = asyncio.create_task(self.workflow.run(arguments))
+            self.open_workflow(arguments)
 
         await self._request(start)
 
@@ -105,8 +132,15 @@ class FakeTemporal:
 
     async def signal(self, name, body, **options):
         arguments = raw(body)
-        self.signals.append(lambda: self.run.done() or self.workflow.signal(name, arguments))
-        await self._request(self.signals[-1])
+
+        def deliver():
+            if self.local_activity:
+                self.held_signals.append(deliver)
+            elif not self.run.done():
+                self.workflow.signal(name, arguments)
+
+        self.signals.append(deliver)
+        await self._request(deliver)
 
     async def _request(self, effect):
         self.requests.append((effect, answer := asyncio.Future()))
@@ -129,9 +163,17 @@ class FakeTemporal:
         self.activities.append(Activity(name, input, result_type, asyncio.Future()))
         return self.activities[-1].result
 
+    def start_local_activity(self, name, input, **options):
+        assert self.local_activity is None
+        self.before_streak = self.before_streak or (self.workflow.state.to_wire(), set(self.shown))
+        self.activities.append(Activity(name, input, None, asyncio.Future(), is_local=True))
+        return self.activities[-1].result
+
     def complete(self, each):
         self.activities.remove(each)
         if not each.result.done():
+            if getattr(each.on_host.result(), "outcome", None) == Outcome.OK:
+                self.shown.add(each.input.number)
             each.result.set_result(over_the_wire(each.on_host.result(), each.result_type))
 
     def time_out(self, each):
@@ -157,6 +199,7 @@ class FakeTemporal:
             info=lambda: INFO,
             payload_converter=lambda: CONVERTER,
             start_activity=self.start_activity,
+            start_local_activity=self.start_local_activity,
             execute_activity=self.start_activity,
             wait_condition=wait_condition,
             patched=lambda name: True,
@@ -174,10 +217,14 @@ class Call:
     depth, blocking = 0, False
 
 
+class Backend(SimpleNamespace):
+    """Unlike its base class, it can be referred to weakly."""
+
+
 class World:
     """One item with a live host. Each method in `MOVES` is something that may happen next."""
 
-    def __init__(self):
+    def __init__(self, is_local):
         self.temporal = FakeTemporal()
         self.row = ItemRow(
             id="item",
@@ -201,10 +248,14 @@ class World:
         attempt.waits = SimpleNamespace(snapshot=list)
         budget = SimpleNamespace(has_run=False, close_call=lambda call: None, is_waiting=lambda call: False)
         self.reports = ReportSender(workflows, attempt, self.row)
-        self.steps = OpenSteps(attempt, self.reports, budget)
+        quick = QuickSteps(Timings())
+        quick.runs_workflows = is_local
+        self.steps = OpenSteps(attempt, self.reports, budget, quick)
         lease = SimpleNamespace(epoch=1)
-        self.backends = {"item": SimpleNamespace(steps=self.steps, reports=self.reports, lease=lease)}
+        self.backends = {"item": Backend(steps=self.steps, reports=self.reports, lease=lease)}
+        self.backend = self.backends["item"]  # The real one, too, lives until its ending has been sent.
         self.activities = ItemActivities(workflows, "host", self.backends)
+        self.step_activities = StepActivities(self.activities, quick)
         self.calls, self.called, self.ending = {}, 0, None
         self.abandoned = []
         """Activities that have timed out, but that the host is still running."""
@@ -263,13 +314,15 @@ class World:
             elif each.name == messages.SYNC_WITH_LEDGER:
                 work = self.activities.sync_with_ledger(input)
             else:
-                work = self.activities.run_step(raw(input))
-            each.on_host = asyncio.create_task(work)
+                work = self.step_activities.run_step(raw(input))
+            context = contextvars.copy_context()
+            context.run(IS_LOCAL.set, each.is_local)
+            each.on_host = asyncio.create_task(work, context=context)
 
     def deliver_result(self, choice):
-        if each := pop(
-            [each for each in self.temporal.activities if each.on_host and each.on_host.done()], choice
-        ):
+        local = self.temporal.local_activity
+        waiting = [local] if local else self.temporal.activities
+        if each := pop([each for each in waiting if each.on_host and each.on_host.done()], choice):
             self.temporal.complete(each)
 
     def pass_time(self, choice):
@@ -291,9 +344,19 @@ class World:
     def drop_activity(self, choice):
         """Time out a step or a poll that has not started, is running, or has a result on its way."""
         on_host = [each for each in self.temporal.activities if each.name != messages.SYNC_WITH_LEDGER]
-        if each := pop(on_host, choice):
+        if not self.temporal.local_activity and (each := pop(on_host, choice)):
             self.temporal.time_out(each)
             self.abandoned += filter(None, [each.on_host])
+
+    def fail_workflow_task(self, choice):
+        """The workflow forgets its whole streak of local activities, and begins it again."""
+        temporal = self.temporal
+        if (each := temporal.local_activity) and len(temporal.activities) == 1:
+            temporal.activities.clear()
+            self.abandoned += filter(None, [each.on_host])
+            state, shown = temporal.before_streak
+            temporal.shown = set(shown)
+            temporal.open_workflow(raw(None, {messages.ENVELOPE: state}))
 
     def cancel_abandoned_activity(self, choice):
         if task := pop(self.abandoned, choice):
@@ -303,11 +366,12 @@ class World:
 
 WORKING = ["finish_step", "deliver_request", "start_activity", "deliver_result", "pass_time"]
 FAILING = ["drop_request", "drop_answer", "deliver_old_signal", "drop_activity", "cancel_abandoned_activity"]
+FAILING += ["fail_workflow_task"]
 MOVES = [*WORKING * 3, *FAILING, "call_step", "call_step", "change_wait_reason", "change_row"]
 
 
-async def play(moves, moves_after_return):
-    world = World()
+async def play(moves, moves_after_return, is_local=False):
+    world = World(is_local)
     temporal = world.temporal
 
     def progress():
@@ -319,7 +383,9 @@ async def play(moves, moves_after_return):
             before = progress()
             getattr(world, move)(choice)
             await virtual_time.advance(0.003)
-            assert all(map(operator.le, before, progress())), "The workflow went back to older news."
+            temporal.end_workflow_task()
+            has_kept_up = all(map(operator.le, before, progress()))
+            assert has_kept_up or move == "fail_workflow_task", "The workflow went back to older news."
 
     async def work_until(condition):
         for move in itertools.islice(itertools.cycle(WORKING), 2000):
@@ -328,7 +394,10 @@ async def play(moves, moves_after_return):
             await make([(move, 1)])
         raise AssertionError("The item is stuck.")
 
-    in_activity = {"info": lambda: INFO, "payload_converter": lambda: CONVERTER, "heartbeat": lambda *_: None}
+    def info():
+        return SimpleNamespace(**vars(INFO), is_local=IS_LOCAL.get(False))
+
+    in_activity = {"info": info, "payload_converter": lambda: CONVERTER, "heartbeat": lambda *_: None}
     with temporal.in_place_of_the_sdk(), mock.patch.multiple(activity, **in_activity):
         await make(moves)
         await work_until(lambda: not world.calls)
@@ -353,6 +422,57 @@ def test_each_step_is_scheduled_once_and_the_workflow_ends_up_to_date(moves, mov
     assert temporal.run.result() == "the output"
     assert (state.snapshot.status, state.snapshot.revision) == ("completed", world.row.revision)
     assert (state.totals.steps, state.totals.tokens) == (world.called, 10 * world.called)
+
+
+@given(some_moves(40, 120), some_moves(0, 15))
+def test_local_activities_leave_the_workflow_up_to_date_too(moves, moves_after_return):
+    world = virtual_time.run(play(moves, moves_after_return, is_local=True))
+    temporal, state = world.temporal, world.temporal.workflow.state
+
+    assert all(times - temporal.timed_out[number] <= 1 for number, times in temporal.scheduled.items())
+    assert temporal.run.result() == "the output"
+    assert (state.snapshot.status, state.snapshot.revision) == ("completed", world.row.revision)
+    assert (state.totals.steps, state.totals.tokens) == (world.called, 10 * world.called)
+
+
+QUICK_STEP = ["start_activity", "finish_step", "call_step", "deliver_result"]
+START = ["call_step", "pass_time", "deliver_request"]
+
+
+def play_locally(moves, moves_after_return=()):
+    numbered = (
+        [each if isinstance(each, tuple) else (each, 0) for each in some]
+        for some in (moves, moves_after_return)
+    )
+    return virtual_time.run(play(*numbered, is_local=True)).temporal
+
+
+def test_quick_steps_need_no_ordinary_activity():
+    temporal = play_locally([*START, *QUICK_STEP * 5, "start_activity", "finish_step"])
+
+    assert (temporal.scheduled, temporal.signals, temporal.shown) == ({}, [], set(range(1, 7)))
+
+
+def test_a_failed_workflow_task_loses_no_result_of_its_streak():
+    again = ["start_activity", "deliver_result"] * 3
+    temporal = play_locally(
+        [*START, *QUICK_STEP * 3, "fail_workflow_task", *again, "start_activity", "finish_step"]
+    )
+
+    assert (temporal.scheduled, temporal.shown) == ({}, {1, 2, 3, 4})
+
+
+def test_a_slow_step_goes_on_under_an_ordinary_activity_which_the_ending_does_not_overtake():
+    slow = ["start_activity", ("pass_time", 2), "deliver_result", "finish_step"]
+    temporal = play_locally([*START, *slow], ["pass_time", "deliver_request"])
+
+    assert (temporal.scheduled, temporal.signals, temporal.shown) == ({1: 1}, [], {1})
+
+
+def test_a_streak_ends_after_a_hundred_steps():
+    temporal = play_locally([*START, *QUICK_STEP * 120, "start_activity", "finish_step"])
+
+    assert (temporal.scheduled, temporal.shown) == ({101: 1}, set(range(1, 122)))
 
 
 def test_steps_one_after_another_need_no_signal():
