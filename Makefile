@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PIN := $(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate
 export FRAMEWORKS_VENV := $(FRAMEWORKS)
 
-.PHONY: demo demo-batch test test-newest test-unit test-integration test-e2e soak chaos test-live lint format bench api release-files constraints
+.PHONY: demo demo-batch test test-newest test-unit test-integration test-e2e soak chaos chaos-large test-network fuzz test-live lint format bench api release-files constraints
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/refunds.py
@@ -45,6 +45,17 @@ soak: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	CHAOS_ITEMS=$(or $(ITEMS),1000) CHAOS_SEED=$(or $(SEED),1) $(BIN)/pytest tests/e2e/chaos -rP --show-capture=stdout $(ARGS)
+
+chaos-large: $(VENV)/.dev
+	CHAOS_ROWS=$(or $(ROWS),98000) $(MAKE) chaos ITEMS=$(or $(ITEMS),2000) ARGS='-k postgres -s $(ARGS)'
+
+# The test's servers and hosts get network namespaces of their own, so this needs Linux, root and iproute2.
+test-network: $(VENV)/.dev
+	PYTHONPATH=tests/support $(BIN)/python -c 'import servers; servers.postgres_programs(); servers.temporal_binary()'
+	unshare --net sh -c 'ip link set lo up && exec $(BIN)/pytest -m network $(ARGS)'
+
+fuzz: $(VENV)/.fuzz
+	PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python tests/fuzz/fuzzing.py $(or $(FOR),60) $(ARGS)
 
 test-live: $(VENV)/.live $(FRAMEWORKS)/.ready
 	$(BIN)/pytest -m live $(ARGS)
@@ -86,7 +97,7 @@ release-files: $(VENV)/.dev
 # Pins the newest versions that pyproject.toml allows, for each supported Python.
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(PIN) pyproject.toml --extra all --group dev --group live --output-file constraints.txt
+	$(PIN) pyproject.toml --extra all --group dev --group live --group fuzz --output-file constraints.txt
 	$(PIN) pyproject.toml --group frameworks --output-file tests/e2e/frameworks/constraints.txt
 
 # The tests are bound by CPU, and conda-forge's Python is compiled with optimisations that pyenv's lacks.
@@ -106,7 +117,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 # The tools and the other frameworks are large, and uv installs them in a fraction of pip's time.
-$(VENV)/.dev $(VENV)/.live: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev $(VENV)/.live $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing papayya and its tools into $(VENV) ..."
 	@$(INSTALL) uv
 	@$(BIN)/uv pip install --quiet --python $(VENV) --constraint constraints.txt --compile-bytecode \
