@@ -57,8 +57,12 @@ class ItemActivities:
         # A workflow that is started from outside under the id of a failed item asks to try it again.
         retry_failed = input.origin.ledger is None and info.attempt == 1
         with heartbeating():
-            # A claim that has begun must finish, even if this activity is cancelled.
-            refusal = await asyncio.shield(claim(id, str(info.workflow_type), retry_failed))
+            try:
+                async with asyncio.timeout(2 * self._workflows.timings.lease_seconds):
+                    # A claim that has begun must finish, even if this activity is cancelled.
+                    refusal = await asyncio.shield(claim(id, str(info.workflow_type), retry_failed))
+            except TimeoutError:  # Temporal tries again, perhaps on a worker that can reach the ledger.
+                raise expected_error("The ledger has not answered this worker's claim.") from None
             if backend := self._backends.get(id):
                 return await backend.reports.first_report()
             return (await self.report_from_ledger()).model_copy(update={"refusal": refusal})

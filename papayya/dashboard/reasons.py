@@ -132,7 +132,10 @@ _STATE_PATTERNS = _patterns(
     (r"batch: (.*)", "The run cannot use the provider's batches: {0}"),
     (r"(\S+) of last (\S+) runs degraded", "{0} of the agent's last {1} items failed or were degraded."),
     (r"waiting: (.*)", "It is waiting, because {0}"),
-    (r"((?:waiting|sleeping|gathering|retrying|held back|set aside|in step|between steps)\b.*)", "It is {0}"),
+    (
+        r"((?:waiting|sleeping|gathering|retrying|running|held back|set aside|in step|between steps)\b.*)",
+        "It is {0}",
+    ),
     (r"(cancelled by .*)", "It was {0}"),
 )
 _STATE_PREFIXES = {

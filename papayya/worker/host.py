@@ -207,6 +207,11 @@ class Host:
         handler = self._offer_handlers.get(str(activity.info().workflow_type))
         return await handler(input) if handler else None
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the host has lost the ledger. It must then leave new items to others."""
+        return self._renewer.is_cut_off
+
     def stop_claiming(self, ending: Ending) -> None:
         """Take no more items, and advertise no more slots."""
         self._renewer.advertise({})

@@ -102,6 +102,8 @@ class ItemWorker:
         items, agent, slots = self._host.items, self._agents[name], self._slots[name]
         if items.leaving is not None:
             raise expected_error("This worker is stopping.")
+        if self._host.is_cut_off:
+            raise expected_error("This worker cannot reach the ledger.")
         claimed = await items.claim_for_worker(id, agent, self._versions[name], retry_failed, slots.vacate)
         if not isinstance(claimed, TemporalBackend):
             return claimed

@@ -56,7 +56,10 @@ def a_file_is_read_or_refused(name, data):
 def a_written_table_is_read_back(data):
     """Whatever text its cells have, a file from Python's own writer is refused or gives that text."""
     cells = data.decode(errors="ignore").replace("\0", "").split("|")
-    rows = [{"id": str(n), "one": one, "two": two} for n, (one, two) in enumerate(zip(cells[::2], cells[1::2], strict=False))]
+    rows = [
+        {"id": str(n), "one": one, "two": two}
+        for n, (one, two) in enumerate(zip(cells[::2], cells[1::2], strict=False))
+    ]
     writer = csv.DictWriter(text := io.StringIO(), ["id", "one", "two"])
     writer.writeheader()
     writer.writerows(rows)
@@ -87,7 +90,13 @@ SHEET = "xl/worksheets/sheet1.xml"
 # Providers' requests and replies.
 
 PROTOCOLS = [chat, responses, messages, gemini, embeddings]
-PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/models/m:generateContent", "/v1/embeddings"]
+PATHS = [
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/models/m:generateContent",
+    "/v1/embeddings",
+]
 
 
 def is_a_price(dollars):
@@ -125,7 +134,11 @@ def provider_seeds():
     """A request, a reply and a stream of each protocol."""
     asked = {"model": "gpt-5.5", "max_tokens": 50, "n": 1, "stream_options": {"include_usage": True}}
     asked |= {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], "input": "Hi"}
-    asked |= {"contents": [{"parts": [{"text": "Hi"}]}], "tools": [{"type": "function"}], "max_output_tokens": 9}
+    asked |= {
+        "contents": [{"parts": [{"text": "Hi"}]}],
+        "tools": [{"type": "function"}],
+        "max_output_tokens": 9,
+    }
     usage = {"promptTokenCount": 3, "candidatesTokenCount": 2, "thoughtsTokenCount": 1, "totalTokenCount": 6}
     candidate = {"content": {"parts": [{"text": "Hi"}]}, "finishReason": "STOP"}
     from_gemini = {"candidates": [candidate], "usageMetadata": usage, "modelVersion": "gemini-2.5-flash"}
@@ -210,14 +223,29 @@ _DOCUMENTS, _STREAMS = provider_seeds()
 _RULING = {"call_id": "a", "always": False, "message": "no", "arguments": {"n": 1}, "by": "Ann"}
 _VALUES = [{name: "1"} for name in MAKERS] + [{"datetime": "2026-03-04T05:06:07+01:00"}, {"time": "05:06"}]
 ALL = {
-    "csv": (functools.partial(a_file_is_read_or_refused, "rows.csv"), [orders.CLEAN.encode(), orders.GERMAN.encode("utf-16"), orders.GERMAN.encode()]),
+    "csv": (
+        functools.partial(a_file_is_read_or_refused, "rows.csv"),
+        [orders.CLEAN.encode(), orders.GERMAN.encode("utf-16"), orders.GERMAN.encode()],
+    ),
     "written-csv": (a_written_table_is_read_back, [b'a,b|say "hi"|two\r\nlines| 1;2\t3']),
     "json": (functools.partial(a_file_is_read_or_refused, "rows.json"), _lines(orders.EXPECTED)),
-    "jsonl": (functools.partial(a_file_is_read_or_refused, "rows.jsonl"), [b"\n".join(_lines(*orders.EXPECTED))]),
+    "jsonl": (
+        functools.partial(a_file_is_read_or_refused, "rows.jsonl"),
+        [b"\n".join(_lines(*orders.EXPECTED))],
+    ),
     "workbook": (a_sheet_is_read_or_refused, [workbook_parts()[SHEET]]),
     "replies": (a_reply_is_passed_on_whole_and_read_alike_however_it_is_cut, _STREAMS + _DOCUMENTS),
     "requests": (a_request_or_a_returned_value_is_always_read, _DOCUMENTS),
-    "signals": (a_signal_becomes_a_decision_that_can_be_sent, _lines(_RULING, {"name": "paid", "data": [1]}, {"budget_usd": 2, "reason": "more"})),
+    "signals": (
+        a_signal_becomes_a_decision_that_can_be_sent,
+        _lines(_RULING, {"name": "paid", "data": [1]}, {"budget_usd": 2, "reason": "more"}),
+    ),
     "values": (a_stored_value_is_loaded_as_it_was, _lines({"all": _VALUES, "$": 1.5}, *_VALUES)),
-    "addresses": (an_address_is_read_or_refused, [b"postgresql://a:b@h:1,[::1]/d?sslmode=require&options=-c%20a=b&connect_timeout=3", b"host=h port=1 password='a b' connection_limit=2"]),
+    "addresses": (
+        an_address_is_read_or_refused,
+        [
+            b"postgresql://a:b@h:1,[::1]/d?sslmode=require&options=-c%20a=b&connect_timeout=3",
+            b"host=h port=1 password='a b' connection_limit=2",
+        ],
+    ),
 }

@@ -161,6 +161,21 @@ class Project:
     def pending_activities(self, id):
         return self.handle(id, lambda handle: handle.describe()).raw_description.pending_activities
 
+    def activities(self, id):
+        """Wait for the workflow's result, and list its activities. A step that had two is listed once."""
+        self.handle(id, lambda handle: handle.result())
+        events = self.handle(id, lambda handle: handle.fetch_history()).events
+        names = []
+        for event in events:
+            marker = event.marker_recorded_event_attributes.details
+            if name := event.activity_task_scheduled_event_attributes.activity_type.name:
+                names.append(name)
+            elif "data" in marker:
+                results = marker["result"].payloads if "result" in marker else ()
+                if not any(b"the next activity with this name" in each.data for each in results):
+                    names.append(json.loads(marker["data"].payloads[0].data)["activity_type"])
+        return names
+
     def history(self, id):
         """The workflow's latest run as Temporal's CLI shows it, payloads decoded."""
         shown = self.temporal.cli("workflow", "show", "--workflow-id", id, "--detailed")

@@ -70,6 +70,8 @@ def pgbouncer_program():
 class Temporal:
     """The dev server, with these options or else those of the embedded one."""
 
+    listens_on = "127.0.0.1"
+
     def __init__(self, folder, *options):
         self.folder, self.options = folder, options
         self.address = f"127.0.0.1:{free_port()}"
@@ -87,7 +89,7 @@ class Temporal:
         until(answers, "Temporal to start")
 
     def _launch(self):
-        command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
+        command = [temporal_binary(), "server", "start-dev", "--headless", "--ip", self.listens_on]
         command += ["--port", self.address.partition(":")[2], "--db-filename", self.folder / "temporal.db"]
         command += [*self.options, "--sqlite-pragma=journal_mode=WAL"] if self.options else TUNING
         # Several servers share the cores, and each takes a fifth less CPU time on one thread.

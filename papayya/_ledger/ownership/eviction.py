@@ -6,6 +6,7 @@ from papayya._fences import Fence
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts, leases
 from papayya._ledger.rows import item_rows
+from papayya._ledger.tables import items
 from papayya._statuses import ItemStatus
 
 
@@ -13,6 +14,12 @@ def evict_dead_host(db: sa.Connection, id: str, asking_host: str | None = None) 
     """Lock the item and `evict` its host, unless that is the host that asks."""
     row = item_rows.lock(db, id)
     return row if row.host_id == asking_host else evict(db, row)
+
+
+def lapsed_hosts(db: sa.Connection) -> set[str]:
+    """The hosts that hold items, but no live lease."""
+    holders = sa.select(items.c.host_id).where(items.c.host_id.is_not(None)).distinct()
+    return set(db.scalars(holders)) - set(hosts.alive(db))
 
 
 def evict(db: sa.Connection, row: item_rows.ItemRow) -> item_rows.ItemRow:

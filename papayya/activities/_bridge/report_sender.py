@@ -40,6 +40,7 @@ _CLOSING_SECONDS = 60
 _MIN_SILENCE_SECONDS = 20
 _MAX_SILENCE_SECONDS = 600
 _WARN_EVERY_SECONDS = 30
+_CUT_OFF = Ending(status=AttemptStatus.RELEASED, reason="its worker cannot reach Temporal")
 
 _last_warning = -math.inf
 
@@ -282,6 +283,7 @@ class ReportSender:
         self._sender = self._context.run(spawn, self._send_until_done()) if self._needs_sending() else None
 
     async def _send_until_done(self) -> None:
+        began = self._loop.time()
         try:
             while self._needs_sending():
                 self._must_send, has_ending = False, self._buffer.ended
@@ -289,9 +291,12 @@ class ReportSender:
                     await self._send()
                 except RPCError as error:
                     _warn_unreachable(error)
-                    self._must_send = True
+                    self._must_send, patience = True, 2 * self._workflows.timings.heartbeat_seconds
+                    if self._attempt.on_worker and self._loop.time() - began > patience:
+                        self._attempt.stop(_CUT_OFF)  # Another worker may be able to reach Temporal.
                     await asyncio.sleep(1)
                 else:
+                    began = self._loop.time()
                     if has_ending:
                         self._ending_sent.set()
         finally:

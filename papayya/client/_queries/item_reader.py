@@ -133,7 +133,9 @@ def _waiting(row: ItemRow, pending: Sequence[PendingActivityInfo], served: Mappi
     if row.host_id is not None:
         names = dict.fromkeys(task.activity_type.name for task in pending)
         steps = [name for name in names if not name.startswith("papayya.")]
-        doing = _heartbeat_note(pending) or (f"in step {', '.join(steps[:5])}" if steps else "between steps")
+        # A poll is pending between steps. Temporal shows nothing of a local activity until it has ended.
+        stepless = "between steps" if pending else "running quick steps"
+        doing = _heartbeat_note(pending) or (f"in step {', '.join(steps[:5])}" if steps else stepless)
         return f"{doing}, on {row.host_id}"
     if row.wake_at > time.time() if row.wake_at is not None else row.fence == Fence.WAIT:
         return None

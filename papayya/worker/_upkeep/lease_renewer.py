@@ -30,6 +30,13 @@ class LeaseRenewer:
         self._slots: Mapping[str, int] = {}
         self._standby: Popen[bytes] | None = None
         self._lock = asyncio.Lock()
+        self._renewing_since: float | None = None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the ledger has not answered a renewal for as long as a lease lasts."""
+        since = self._renewing_since
+        return since is not None and time.monotonic() - since > self._timings.lease_seconds
 
     async def start(self) -> None:
         await self._ledger.write(hosts.renew, self._host_id, {})
@@ -51,7 +58,9 @@ class LeaseRenewer:
 
     async def renew(self) -> None:
         async with self._lock:  # An earlier renewal that is being retried must not overwrite newer slots.
+            self._renewing_since = time.monotonic()
             await self._ledger.write_lease_with_retry(hosts.renew, self._host_id, self._slots)
+            self._renewing_since = None
         self._notify_standby()
 
     def stop_standby(self) -> None:

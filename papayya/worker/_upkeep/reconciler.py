@@ -91,10 +91,16 @@ async def sweep_forever(workflows: WorkflowClient, host_id: str) -> None:
     read, queue = workflows.ledger.read, workflows.task_queue
     open_items = functools.partial(item_rows.search, statuses=OPEN, task_queue=queue, admitted=True)
     before, is_first_round, full_pass_at = None, True, -math.inf
-    is_full_pass = True
+    is_full_pass, lapsed = True, set[str]()
     while True:
         with contextlib.suppress(RPCError, LedgerUnavailable):  # Outages are logged where items wait on them.
             await operator_actions.send_unsent(workflows)
+            # A host that has lost only the ledger still sends heartbeats, so no workflow suspects it. It
+            # gets one round's grace, since every lease has lapsed just after an outage of the ledger itself.
+            lapsed, before_now = await read(eviction.lapsed_hosts), lapsed
+            for host in lapsed & before_now:
+                for row in await read(open_items, host_id=host):
+                    await _log_errors(row.id, _repair_item(workflows, row))
             # Looking at an idle run reads all of its items, so only one of the workers does it.
             wakes = all(host_id <= each.host for each in (await read(fleet.roster, queue)).workers)
             for run in await read(run_rows.with_workflows, queue):

@@ -47,6 +47,9 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
             "each item's third request",
             200,
         )
+        # The steps of a workflow task that is still open would be missing from the history.
+        ids = [item["id"] for item in project.client.items.list()]
+        until(lambda: all(map(project.pending_activities, ids)) or first.poll() is not None)
         first.kill()
         killed.set()
         assert list(asked.values()) == [3, 3], first.communicate()[1]
@@ -68,11 +71,7 @@ def test_killed_in_mid_run_it_repeats_no_finished_call_and_parks_under_its_budge
             "llm": CALLS,
             **({} if library in ("instructor", "litellm") else {"find_order": CALLS - 1}),
         }
-        history = project.handle(item["id"], lambda handle: handle.fetch_history())
-        scheduled = [
-            event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events
-        ]
-        assert scheduled.count("llm") >= CALLS
+        assert project.activities(item["id"]).count("llm") >= CALLS
 
 
 @pytest.mark.soak_only

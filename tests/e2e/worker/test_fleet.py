@@ -29,8 +29,8 @@ NEWER = """
 
     if os.environ.get("IS_NEWER"):
         shared_queues.PATCHES |= {"from-the-future"}
-        update = ItemDisplay.update
-        ItemDisplay.update = lambda self, state: (workflow.patched("from-the-future"), update(self, state))
+        update = ItemDisplay.update_history
+        ItemDisplay.update_history = lambda *given: (workflow.patched("from-the-future"), update(*given))
 """
 
 

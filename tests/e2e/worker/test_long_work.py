@@ -45,7 +45,9 @@ def test_a_worker_that_holds_200_long_items_is_restarted(each_project, how):
     project.open("long")
 
     assert project.client.runs.wait(run_id)["counts"] == {"completed": count}
-    assert sorted(project.effects) == sorted(f"{name} {n}" for n in range(count) for name in ("before", "long", "long"))
+    assert sorted(project.effects) == sorted(
+        f"{name} {n}" for n in range(count) for name in ("before", "long", "long")
+    )
 
 
 def test_a_run_goes_on_after_temporal_has_forgotten_its_finished_items(make_project, tmp_path, request):
@@ -75,7 +77,9 @@ def test_a_run_goes_on_after_temporal_has_forgotten_its_finished_items(make_proj
         await (await client.temporal()).workflow_service.update_namespace(request)
 
     def is_forgotten(name):
-        return temporal.cli("workflow", "describe", "-w", client.items.get(name)["id"], check=False).returncode
+        return temporal.cli(
+            "workflow", "describe", "-w", client.items.get(name)["id"], check=False
+        ).returncode
 
     asyncio.run(shorten_retention())
     temporal.kill()  # Otherwise the server would go on with its cached retention for a while.
@@ -96,7 +100,7 @@ def test_a_run_goes_on_after_temporal_has_forgotten_its_finished_items(make_proj
     replayed = client.items.replay(client.items.get("fails")["id"])
     client.items.approve("waits")
 
-    assert client.items.wait(replayed["id"])["output"] == "fails"
+    assert client.items.wait(replayed["run_id"])["output"] == "fails"
     project.wait_until("waits", status="completed")
     assert sorted(project.effects) == ["fails", "fails", "paid", "waits", "works"]
     until(lambda: project.open_workflows() == 0, "every workflow to close")

@@ -162,4 +162,6 @@ def test_the_only_worker_goes_on_once_its_network_has_healed(project, machine, c
         machine.links[link].heal()
 
     assert outputs(project, ids) == [["far", "far"]] * 10
-    assert sorted(project.effects) == sorted(f"{name} {n} far" for name in ("first", "second") for n in range(10))
+    assert sorted(project.effects) == sorted(
+        f"{name} {n} far" for name in ("first", "second") for n in range(10)
+    )

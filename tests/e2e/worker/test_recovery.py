@@ -249,6 +249,7 @@ def test_restarting_temporal_in_mid_step_repeats_nothing(make_project, own_tempo
     project.worker()
     id = project.client.items.create("job", 1)["run_id"]
     project.wait_for("slow began")
+    until(lambda: [each.activity_type.name for each in project.pending_activities(id)] == ["slow"])
     own_temporal.kill()
     project.open("slow")
     until(lambda: len(project.client.items.steps(id)) == 4, "the step to be recorded while Temporal is down")

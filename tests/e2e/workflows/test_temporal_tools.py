@@ -87,7 +87,7 @@ def test_history_shows_each_steps_input_result_and_cost_but_no_credential(projec
 
     history = project.history(id)
     for shown in (
-        "activityType.name: ask",
+        "activity_type: ask",
         "input.text: why?",
         "result: Answer to why?",
         "cost_usd: 0.00021",

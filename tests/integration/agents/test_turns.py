@@ -47,8 +47,7 @@ def test_a_run_is_a_priced_item_with_a_trace(model, here):
     assert (record["agent"], record["item_id"], record["partition_key"]) == ("helper", "sum", "acme")
     assert (record["outcome"], record["output"], record["tokens"]) == ("ok", "It is 5.", 2200)
     assert record["cost_usd"] == pytest.approx(2 * 0.00021)
-    events = here.handle(run.run_id, lambda handle: handle.fetch_history()).events
-    scheduled = [event.activity_task_scheduled_event_attributes.activity_type.name for event in events]
+    scheduled = here.activities(run.run_id)
     assert [name for name in scheduled if name in ("model", "add")] == ["model", "add", "model"]
 
 

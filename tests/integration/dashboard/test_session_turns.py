@@ -85,7 +85,8 @@ def test_running_queued_and_quarantined_turns_wait_and_say_why(turns, id, model,
             until(lambda: model.requests, "the first turn")
             threads.submit(Talker().run_sync, "B", session=id)
             until(lambda: "waiting for another turn on session" in turns()[-1], "the second turn to wait")
-            assert turns()[0].startswith("waiting talker its item user A It is in step model")
+            first = until(lambda: "It is running quick steps" not in (shown := turns()[0]) and shown)
+            assert first.startswith("waiting talker its item user A It is in step model")
         finally:
             go.set()
     queued = items.create("unserved", {"Message": "C", "session_id": id})["id"]

@@ -244,7 +244,9 @@ class World:
             metrics=None,
             timings=Timings(),
         )
-        attempt = SimpleNamespace(policy=Policy(), fence_inputs=FenceInputs, on_worker=True)
+        attempt = SimpleNamespace(
+            policy=Policy(), fence_inputs=FenceInputs, on_worker=True, stop=lambda ending: None
+        )
         attempt.waits = SimpleNamespace(snapshot=list)
         budget = SimpleNamespace(has_run=False, close_call=lambda call: None, is_waiting=lambda call: False)
         self.reports = ReportSender(workflows, attempt, self.row)
