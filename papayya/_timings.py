@@ -34,7 +34,7 @@ class Timings:
         return min(self.heartbeat_seconds, 10)
 
     @property
-    def streak_seconds(self) -> float:
+    def stretch_seconds(self) -> float:
         """How long one workflow task may go on running steps as local activities. It is 4 by default."""
         return 0.4 * self.workflow_task_seconds
 

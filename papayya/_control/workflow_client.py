@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.common import Priority, SearchAttributePair, TypedSearchAttributes
@@ -41,6 +41,7 @@ if TYPE_CHECKING:  # It is slow to import, and a command that only reads the led
     from temporalio import worker
     from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription
 
+T = TypeVar("T")
 
 IN_THE_LEDGER = "(in the ledger)"
 """What a workflow shows as its input when no preview is at hand."""
@@ -133,7 +134,7 @@ class WorkflowClient:
         tenant = state.snapshot.tenant
         if tenant is not None and len(tenant.encode()) > _FAIRNESS_KEY_BYTES:
             tenant = digests.digest(tenant)
-        await self.temporal.start_workflow(
+        starting = self.temporal.start_workflow(
             row.agent,
             args=[input, {messages.ENVELOPE: state.to_wire()}],
             priority=Priority(fairness_key=tenant),
@@ -141,6 +142,7 @@ class WorkflowClient:
             task_timeout=timedelta(seconds=self.timings.workflow_task_seconds),
             **self._start_options(row, row.item_id, web_ui.search_attributes(state)),
         )
+        await _in_time(starting)
 
     async def ensure_workflow(self, row: ItemRow, input: Any) -> bool:
         """Start the workflow of an item that has no host. Returns false if it already has an open one."""
@@ -164,7 +166,7 @@ class WorkflowClient:
         attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run.id)] if self.indexed else []
         options = self._start_options(run, run.name, attributes)
         with contextlib.suppress(WorkflowAlreadyStartedError):
-            await self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options)
+            await _in_time(self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options))
 
     def _start_options(
         self, row: ItemRow | run_rows.RunRow, name: str | None, attributes: list[SearchAttributePair[str]]
@@ -193,7 +195,7 @@ class WorkflowClient:
         )
         attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run_id)] if self.indexed else []
         with contextlib.suppress(WorkflowAlreadyStartedError):
-            await self.temporal.start_workflow(
+            starting = self.temporal.start_workflow(
                 messages.BATCH_WORKFLOW,
                 input,
                 id=messages.batch_workflow_id(run_id),
@@ -202,6 +204,7 @@ class WorkflowClient:
                 start_signal=messages.WAKE if wake else None,
                 rpc_timeout=RPC_TIMEOUT,
             )
+            await _in_time(starting)
 
     def start_batches_soon(self, run_id: str) -> None:
         """Like `start_batches`, but once for all the calls of a short time."""
@@ -227,7 +230,7 @@ class WorkflowClient:
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         """The latest workflow with this id, open or closed, or `None` if Temporal has none."""
         with ignoring_status(RPCStatusCode.NOT_FOUND):
-            return await self.temporal.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
+            return await _in_time(self.temporal.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT))
         return None
 
     async def has_foreign_workflow(self, row: ItemRow) -> bool:
@@ -295,9 +298,18 @@ def ignoring_status(*statuses: RPCStatusCode) -> Iterator[None]:
             raise
 
 
+async def _in_time(request: Awaitable[T]) -> T:
+    """`rpc_timeout` does not cover reconnecting, which takes minutes when the network drops packets."""
+    try:
+        async with asyncio.timeout(2 * RPC_TIMEOUT.total_seconds()):
+            return await request
+    except TimeoutError:
+        raise RPCError("it did not answer in time", RPCStatusCode.DEADLINE_EXCEEDED, b"") from None
+
+
 async def _found(request: Awaitable[None]) -> bool:
     with ignoring_status(RPCStatusCode.NOT_FOUND):
-        await request
+        await _in_time(request)
         return True
     return False
 

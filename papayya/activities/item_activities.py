@@ -72,7 +72,7 @@ class ItemActivities:
         """Wait until the body has something to report."""
         if (backend := self.backend(input.epoch)) is None:
             return await self.report_from_ledger()
-        backend.steps.streak.end()
+        backend.steps.stretch.end()
         with heartbeating(lambda: input.wait_reason):
             return await backend.reports.poll(input.last_request, input.wait_reason)
 

@@ -58,7 +58,7 @@ class StepActivities:
         if backend is None:
             return ENDED_EARLIER, await self._items.report_from_ledger()
         steps, reports = backend.steps, backend.reports
-        steps.streak.end()
+        steps.stretch.end()
         beating = heartbeating(lambda: steps.wait_reason(input.number) or reports.wait_reason)
         with beating, reports.attached(input.last_request):
             started = await steps.start_try(input.number, input.violation)
@@ -87,7 +87,7 @@ class StepActivities:
     async def _wait_briefly(self, backend: TemporalBackend, input: StepInput) -> _Answer:
         steps, reports, started = backend.steps, backend.reports, None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(steps.streak.extend(activity.info().activity_type)):
+            async with asyncio.timeout(steps.stretch.extend(activity.info().activity_type)):
                 started = await steps.start_try(input.number, None, is_local=True)
                 if isinstance(started, FenceViolation):
                     return _refused(backend, started)
@@ -97,7 +97,7 @@ class StepActivities:
         if not started.done() or isinstance(ended := started.result(), Retry):
             self._left_running[_id_of(input)] = backend
             return _left_open("running"), reports.report_before_handover()
-        answer = ended, await reports.report_after_step(input.number, steps.streak.grace_seconds)
+        answer = ended, await reports.report_after_step(input.number, steps.stretch.grace_seconds)
         self._answers.put(_id_of(input), answer)
         return answer
 

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from papayya.models._protocols.fields import MAX_COUNT
 from papayya.models._protocols.readings import Reply
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ class Listing:
         for provider, name in [*((self.provider, name) for name in own), (_provider(maker, None), flavour)]:
             with contextlib.suppress(ValueError):
                 if provider is not None and reply.usage:
-                    units = dict(vars(provider.extract_usage(body, api_flavor=name)[1]))
+                    extracted = vars(provider.extract_usage(body, api_flavor=name)[1])
+                    units = {unit: n for unit, n in extracted.items() if n is not None and n < MAX_COUNT}
                     break
         counted = {
             "input_tokens": reply.input_tokens,

@@ -5,13 +5,14 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from papayya import _runtime
+from papayya._fences import MAX_DOLLARS
 from papayya._runtime import Price
 from papayya.models import price_list
-from papayya.models._protocols.fields import field
+from papayya.models._protocols.fields import count, field
 from papayya.models._protocols.readings import Reply, Request, Unbounded
 
 BATCH = price_list.BATCH
@@ -57,7 +58,7 @@ def cost_of(reply: Reply, prices: Mapping[str, Mapping[str | None, Price]] | Non
 
     `prices` takes the place of what this process has given to `set_price`.
     """
-    if reply.total_tokens is None:
+    if reply.total_tokens is None or _has_garbled_count(reply.usage):
         return None
     names, tier = [name for name in (reply.model, reply.asked_model) if name], _tier(reply.tier)
     prices = _runtime.current().prices if prices is None else prices
@@ -70,6 +71,12 @@ def cost_of(reply: Reply, prices: Mapping[str, Mapping[str | None, Price]] | Non
         return reported
     listing = next(filter(None, (price_list.find(name, reply.endpoint) for name in names)), None)
     return listing.cost(listing.units(reply), tier) if listing else None
+
+
+def _has_garbled_count(usage: Mapping[str, Any]) -> bool:
+    """Whether a number of tokens is given, but is no count. Taking it for zero would understate the cost."""
+    names = (name for name in usage if str(name).endswith(("_tokens", "TokenCount")))
+    return any(usage[name] is not None and count(usage, name) is None for name in names)
 
 
 def _own_price(own: Mapping[str | None, Price], tier: str | None) -> Price | None:
@@ -100,7 +107,9 @@ def _reported_cost(reply: Reply) -> float | None:
         parts, per_dollar = [usage.get("cost"), upstream], 1
     else:
         parts, per_dollar = [usage.get("cost_in_usd_ticks")], 10**10
-    amounts = [part for part in parts if isinstance(part, int | float) and 0 <= part < math.inf]
+    amounts = [
+        part for part in parts if isinstance(part, int | float) and 0 <= part < MAX_DOLLARS * per_dollar
+    ]
     return sum(amounts) / per_dollar if len(amounts) == len(parts) else None
 
 

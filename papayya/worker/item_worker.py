@@ -90,7 +90,7 @@ class ItemWorker:
         slots = self._slots[str(activity.info().workflow_type)]
         # An item on its own may have a person waiting for it, and another worker may be idle.
         if not await slots.take_for_offer(
-            self._host.workflows.timings.streak_seconds / 2 if input.is_row else 0
+            self._host.workflows.timings.stretch_seconds / 2 if input.is_row else 0
         ):
             return None
         try:

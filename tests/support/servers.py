@@ -244,7 +244,9 @@ class Postgres:
         return f"postgresql://papayya:not-for-printing@127.0.0.1:{self.port}/test{self._databases}"
 
     def sql(self, database, statement):
-        self._run("psql", "-h", "127.0.0.1", "-p", str(self.port), "-U", "papayya", "-c", statement, database)
+        return self._run(
+            "psql", "-h", "127.0.0.1", "-p", str(self.port), "-U", "papayya", "-c", statement, database
+        )
 
     def dump(self, url):
         return self._run("pg_dump", url)

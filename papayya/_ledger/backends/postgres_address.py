@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlencode
 
+from papayya._util.display_text import SURROGATE
 from papayya.errors import SetupError
 
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(?P<rest>.+)", re.I | re.S)
@@ -83,6 +84,8 @@ def is_postgres(text: str) -> bool:
 
 def parse(text: str) -> Address:
     """Read a URL, or a list of `name=value`. Raises `SetupError` for anything that cannot be honoured."""
+    if SURROGATE.search(text):
+        raise _refusal("it has bytes that are not UTF-8. Write them percent-encoded, in a URL")
     url = _URL.fullmatch(text := text.strip())
     given = _known(_url_pairs(url["rest"]) if url else _keyword_pairs(text))
     environment = {name: value for key, name in _VARIABLES.items() if (value := os.environ.get(key))}

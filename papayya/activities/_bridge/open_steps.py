@@ -13,7 +13,7 @@ from papayya._redaction.credentials import shorten
 from papayya._util.recent import Recent
 from papayya._util.threads import resolve, spawn
 from papayya.activities._bridge.budget_client import BudgetClient
-from papayya.activities._bridge.quick_steps import QuickSteps, Streak
+from papayya.activities._bridge.quick_steps import QuickSteps, Stretch
 from papayya.activities._bridge.report_sender import ReportSender
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._attempt.backend import Retry
@@ -65,7 +65,7 @@ class OpenSteps:
         self, attempt: ItemAttempt, reports: ReportSender, budget: BudgetClient, quick: QuickSteps
     ) -> None:
         self._attempt, self._reports, self._budget = attempt, reports, budget
-        self.streak = Streak(quick, reports.row.agent)
+        self.stretch = Stretch(quick, reports.row.agent)
         self._by_call: dict[Call, _OpenStep] = {}
         self._by_number: dict[int, _OpenStep] = {}
         self._ended = Recent[int, EndedStep](16)
@@ -99,7 +99,7 @@ class OpenSteps:
             return
         step.try_ended.set_result(ended)
         if step.started_at is not None:
-            self.streak.note_duration(_label_of(call), time.monotonic() - step.started_at)
+            self.stretch.note_duration(_label_of(call), time.monotonic() - step.started_at)
         del self._by_number[step.number]
         self._ended.put(step.number, ended)
         self._requested_by_depth[call.depth] -= 1
@@ -161,7 +161,7 @@ class OpenSteps:
         call = step.call
         self._requested_by_depth[call.depth] += 1
         label, name = _label_of(call), shorten(call.name, 80)
-        is_quick = self.streak.has_room_for(label)
+        is_quick = self.stretch.has_room_for(label)
         step.number = self._reports.request_step(label, name, call.kind, call.arguments, is_quick=is_quick)
         self._by_number[step.number] = step
 

@@ -2,7 +2,7 @@
 
 A local activity costs no round trip to Temporal's server. But it keeps its workflow task open, and until that
 task ends the workflow sees no signal, answers no query and shows nothing new. So the local activities of one
-workflow task, a *streak*, share a time limit.
+workflow task, a *stretch*, share a time limit.
 """
 
 import time
@@ -12,7 +12,7 @@ from papayya._util.recent import Recent
 
 MAX_LOCAL_STEPS = 400
 """How many may run at once in a process. The workflow tasks of other items need slots too."""
-_STREAK_STEPS = 100
+_STRETCH_STEPS = 100
 """Their results go to the server in one message, whose size is limited."""
 
 
@@ -20,7 +20,7 @@ class QuickSteps:
     """What a host's items share. It runs on the host's loop."""
 
     def __init__(self, timings: Timings) -> None:
-        self.streak_seconds = timings.streak_seconds
+        self.stretch_seconds = timings.stretch_seconds
         self.runs_workflows = False
         """Whether this host polls for workflow tasks. If it does not, no local activity can reach it."""
         self.running = 0
@@ -29,7 +29,7 @@ class QuickSteps:
         """The seconds that each step took last time, by its agent and its label."""
 
 
-class Streak:
+class Stretch:
     """The local activities that an item has had since its last ordinary one."""
 
     def __init__(self, host: QuickSteps, agent: str) -> None:
@@ -40,11 +40,11 @@ class Streak:
     @property
     def grace_seconds(self) -> float:
         """How long a local activity waits for something that should take no time. It is 1 by default."""
-        return self._host.streak_seconds / 4
+        return self._host.stretch_seconds / 4
 
     def has_room_for(self, label: str) -> bool:
         host = self._host
-        has_slot = host.runs_workflows and host.running < MAX_LOCAL_STEPS and self._steps < _STREAK_STEPS
+        has_slot = host.runs_workflows and host.running < MAX_LOCAL_STEPS and self._steps < _STRETCH_STEPS
         return has_slot and self._expected_seconds(label) < self._seconds_left()
 
     def extend(self, label: str) -> float:
@@ -63,4 +63,4 @@ class Streak:
         return self._host.durations.get((self._agent, label)) or 0
 
     def _seconds_left(self) -> float:
-        return self._host.streak_seconds - (0 if self._began is None else time.monotonic() - self._began)
+        return self._host.stretch_seconds - (0 if self._began is None else time.monotonic() - self._began)

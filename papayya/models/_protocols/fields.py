@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+MAX_COUNT = 2**40
+
 
 def field(value: Any, *path: str | int) -> Any:
     """Follow attributes, keys and indexes, giving `None` wherever the path ends early."""
@@ -27,7 +29,7 @@ def field(value: Any, *path: str | int) -> Any:
 def count(value: Any, *path: str) -> int | None:
     """The field, if it is a plausible count."""
     number = field(value, *path)
-    is_plausible = type(number) in (int, float) and 0 <= number < 2**40 and number == int(number)
+    is_plausible = type(number) in (int, float) and 0 <= number < MAX_COUNT and number == int(number)
     return int(number) if is_plausible else None
 
 

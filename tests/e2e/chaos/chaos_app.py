@@ -94,6 +94,18 @@ def pipeline(item: str) -> dict:
     return results
 
 
+@llm
+def ask_briefly(item):
+    tell("began", item, "ask", key=papayya.idempotency_key())
+    messages = [{"role": "system", "content": f"{os.getpid()}"}, {"role": "user", "content": item}]
+    return model.chat.completions.create(model="gpt-4o-mini", messages=messages, max_completion_tokens=100)
+
+
+@agent
+def row(item: str) -> dict:
+    return {"ask": saw(item, "ask", ask_briefly(item).choices[0].message.content)}
+
+
 @agent
 async def fanout(item: str) -> dict:
     async def branch(name):

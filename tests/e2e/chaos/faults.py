@@ -34,7 +34,8 @@ def kill(world, worker):
 
 
 def kill_a_worker(world, random):
-    kill(world, busy_worker(world))
+    worker = busy_worker(world)
+    kill(world, world.workers[0] if worker is world.veteran else worker)
 
 
 def kill_during_a_charge(world, random):
@@ -105,6 +106,8 @@ def take_the_provider_down(world, random):
 def deploy_new_code(world, random):
     world.edit_code()
     for number, worker in enumerate(world.workers):
+        if worker is world.veteran:
+            continue
         world.note("stopped", pid=worker.pid)
         worker.stop()
         world.workers[number] = world.new_worker()

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import itertools
+import mmap
 
 import pytest
 from world import API_KEY
@@ -12,9 +13,11 @@ class Evidence:
     def __init__(self, world):
         self.world = world
         self.items = {item["item_id"]: item for item in world.client.items.list()}
-        self.events = [{**event, "at": at} for at, event in enumerate(world.record)]
-        self.steps = collections.defaultdict(list)
-        for event in self.events:
+        self.events = world.record[:]
+        self.steps, self._by_kind = collections.defaultdict(list), collections.defaultdict(list)
+        for at, event in enumerate(self.events):
+            event["at"] = at
+            self._by_kind[event["event"]].append(event)
             if "step" in event:
                 self.steps[event["item"], event["step"]].append(event)
         self.histories = asyncio.run(self._histories())
@@ -22,6 +25,8 @@ class Evidence:
     async def _histories(self):
         temporal, found = await self.world.client.temporal(), {}
         for name, item in self.items.items():
+            if item["agent"] == "row" and not name.endswith("00"):
+                continue  # One in a hundred will do, since Temporal's whole file is searched for secrets.
             history = await temporal.get_workflow_handle(item["id"]).fetch_history()
             found[name] = b"".join(event.SerializeToString() for event in history.events)
         return found
@@ -29,7 +34,7 @@ class Evidence:
     def of(self, kind, events=None, **equal):
         return [
             e
-            for e in (self.events if events is None else events)
+            for e in (self._by_kind[kind] if events is None else events)
             if e["event"] == kind and e.items() >= equal.items()
         ]
 
@@ -41,17 +46,24 @@ class Evidence:
                 # A worker that is stopping gives up a step that still waits for its turn at the provider.
                 was_waiting = first["step"] == "ask" and not self.of("worked", between)
                 was_given_up = was_waiting and self.of("stopped", pid=first["pid"])
+                # So does an item whose request the cap refuses.
+                raises = (each["at"] for each in self.of("raised"))
+                is_own = not self.of("worked", between, pid=first["pid"]) and first["item"].startswith("row-")
+                was_given_up = was_given_up or (
+                    is_own and any(first["at"] < at < second["at"] for at in raises)
+                )
                 if not ((first["key"] and self.of("errored", between)) or was_given_up):
                     yield first, second
 
     def was_cut_off(self, pid, start, end):
         """A lease can still be taken for a moment after its host is back, until it has been renewed."""
         spells = zip(self.of("lost", pid=pid), self.of("back", pid=pid), strict=True)
-        return any(lost["at"] < end and back["at"] > start - _MOMENT for lost, back in spells)
+        moment = _MOMENT * (10 if self.world.rows else 1)
+        return any(lost["at"] < end and back["at"] > start - moment for lost, back in spells)
 
 
 _MOMENT = 30
-"""In events."""
+"""In events. A large run has ten times as many in a second."""
 
 
 def a_recorded_step_never_runs_again(evidence):
@@ -131,8 +143,11 @@ def credentials_are_nowhere(evidence):
     kept = [path.read_bytes() for path in world.project.folder.rglob("*") if path.is_file()]
     if world.postgres:
         kept.append(world.postgres.dump(world.project.settings["PAPAYYA_DATABASE_URL"]).encode())
+    for path in world.project.temporal.folder.glob("temporal.db*"):
+        with path.open("rb") as file:
+            kept += [mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)] if path.stat().st_size else []
     for secret in (API_KEY, "not-for-printing"):
-        assert not any(secret.encode() in each for each in [*kept, *evidence.histories.values()])
+        assert not any(each.find(secret.encode()) >= 0 for each in [*kept, *evidence.histories.values()])
 
 
 def the_cost_shown_is_the_cost_billed(evidence):
@@ -145,7 +160,7 @@ def the_cost_shown_is_the_cost_billed(evidence):
         billed = sum(each["dollars"] for each in charges[name])
         if item["agent"] != "batched":
             assert item["cost_usd"] <= billed + 1e-9, name
-            if len(charges[name]) == {"pipeline": 1, "fanout": 0, "support": 2}[item["agent"]]:
+            if len(charges[name]) == {"row": 1, "pipeline": 1, "fanout": 0, "support": 2}[item["agent"]]:
                 assert item["cost_usd"] == pytest.approx(billed), name
                 checked += 1
     assert checked > 0.7 * len(evidence.items)

@@ -15,12 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 import faults
 import promises
 import pytest
+from gauges import Gauges
 from servers import Postgres, until
 from world import World
 
 import papayya
 
 ITEMS, SEED = int(os.environ.get("CHAOS_ITEMS", 80)), int(os.environ.get("CHAOS_SEED", 1))
+ROWS = int(os.environ.get("CHAOS_ROWS", 0))
+"""`make chaos-large` adds a run of this many rows of one model call, which lasts through every fault."""
 ROUNDS = max(ITEMS // 300, 1)
 STUCK_SECONDS = 150
 SPARED = "support-3"
@@ -33,7 +36,7 @@ def world(request, make_project, own_temporal):
         postgres = None
         if request.param == "postgres":
             stack.callback((postgres := Postgres(request.getfixturevalue("postgres_bin"))).remove)
-        world = World(make_project(own_temporal, postgres and postgres.new_database()), postgres, SEED)
+        world = World(make_project(own_temporal, postgres and postgres.new_database()), postgres, SEED, ROWS)
         stack.callback(world.close)
         yield world
         (world.project.folder.parent / "record.json").write_text(json.dumps(world.record))
@@ -75,15 +78,35 @@ def advance(world, wanted):
         time.sleep(0.5 * (count < wanted))
 
 
-@pytest.mark.timeout(600 + 3 * ITEMS)
+def advance_large_run(world, wanted, gauges):
+    """Wait until the provider has answered so many rows, and measure the time once they are moving."""
+
+    def wait_for(count):
+        while (before := world.rows_answered) < count:
+            until(lambda before=before: world.rows_answered > before, "another row", STUCK_SECONDS)
+            assert all(worker.poll() is None for worker in world.workers)
+            time.sleep(0.2)
+
+    until(lambda: not world.has_spell, "the provider to recover", STUCK_SECONDS)
+    wait_for(min(world.rows_answered + 200, wanted))
+    gauges.begin_calm()
+    wait_for(wanted)
+    gauges.end_calm()
+
+
+@pytest.mark.timeout(600 + 3 * ITEMS + ROWS // 5)
 def test_every_promise_holds_through_every_fault(world):
     chance, kinds = random.Random(SEED), faults.each_for(world)
     plan = [fault for _ in range(ROUNDS) for fault in chance.sample(kinds, len(kinds))]
-    started = time.monotonic()
+    started, gauges = time.monotonic(), Gauges(world)
+    if ROWS:
+        world.submit_large_run()
     with operated(world):
         for number, fault in enumerate(plan):
             first, last = (n * ITEMS // len(plan) for n in (number, number + 1))
             advance(world, first - (last - first) // 2)
+            if ROWS:
+                advance_large_run(world, number * ROWS // len(plan), gauges)
             if fault is faults.kill_during_a_charge:
                 world.hold_the_next_charge()
             world.submit(range(first, last))
@@ -92,6 +115,9 @@ def test_every_promise_holds_through_every_fault(world):
             world.note("fault", name=fault.__name__)
             fault(world, chance)
         advance(world, ITEMS - 1)
+        if ROWS:
+            advance_large_run(world, ROWS, gauges)
+            until(lambda: all(cap.is_over for cap in world.caps if cap.run == world.large_run), seconds=600)
 
     spared = world.client.items.get(SPARED)
     shown = world.project.query(spared["id"])
@@ -100,13 +126,15 @@ def test_every_promise_holds_through_every_fault(world):
     until(lambda: world.project.open_workflows() == 0, "every workflow to close", STUCK_SECONDS)
 
     evidence = promises.Evidence(world)
-    assert len(evidence.items) == ITEMS
+    assert len(evidence.items) == ITEMS + ROWS
+    if ROWS:
+        gauges.print_disk(ITEMS + ROWS)
     for promise in promises.ALL:
         promise(evidence)
     counts = collections.Counter(event["event"] for event in evidence.events)
     print(
-        f"Seed {SEED}: {ITEMS:,} items and {len(evidence.steps):,} steps through {len(plan)} faults and "
-        f"{counts['errored']} provider errors in {time.monotonic() - started:.0f} s. "
+        f"Seed {SEED}: {ITEMS + ROWS:,} items and {len(evidence.steps):,} steps through {len(plan)} faults "
+        f"and {counts['errored']} provider errors in {time.monotonic() - started:.0f} s. "
         f"{len(list(evidence.repeats()))} steps in flight were repeated, {counts['released']} items were "
         f"released from quarantine, and the cap was raised {counts['raised']} times."
     )

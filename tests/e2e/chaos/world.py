@@ -20,6 +20,8 @@ import papayya
 API_KEY = "an-api-key-that-must-not-leak"
 WORKERS = 3
 PRICE = {"prompt_tokens": 0.15e-6, "completion_tokens": 0.60e-6}
+CAP_USD_A_ROW = 0.00002
+"""About a third of what a row of the large run costs."""
 CAP_USD_AN_ITEM = 0.00008
 """About half of what an item of the capped run costs."""
 
@@ -32,15 +34,25 @@ class Cap:
     billed_usd: float = 0.0
     run: str | None = None
     is_over: bool = False
+    next_look: float = 0
+
+
+class Record(list):
+    """Events in the order they came, each with its time, which helps to explain a failure."""
+
+    def append(self, event):
+        super().append({**event, "time": time.time()})
 
 
 class World:
-    def __init__(self, project, postgres, seed):
-        self.project, self.postgres, self.seed = project, postgres, seed
+    def __init__(self, project, postgres, seed, rows):
+        self.project, self.postgres, self.seed, self.rows = project, postgres, seed, rows
+        self.large_run, self.rows_answered = None, 0
         self.client, self.version = project.client, -1
         self._recorder, self._model = Provider(), Provider()
-        self.record = self._recorder.requests
-        """Events in the order they came. papayya has no part in keeping it."""
+        self.record = self._recorder.requests = Record()
+        """papayya has no part in keeping it."""
+        self._model.requests = collections.deque(maxlen=1)
         self._recorder.respond, self._model.respond = self._hear, self._answer
         self._asked, self._money = collections.Counter(), threading.Lock()
         self.runs, self.caps, self._cap_of = {}, [], {}
@@ -62,9 +74,15 @@ class World:
         )
         self.edit_code()
         self.workers = [self.new_worker() for _ in range(WORKERS)]
+        self.veteran = self.workers[-1] if rows else None
+        """In a large run, one worker is never killed or replaced, so that a leak of memory would show."""
 
     def note(self, event, **fields):
         self.record.append({"event": event, **fields})
+
+    @property
+    def has_spell(self):
+        return time.monotonic() < self._spell_ends or (self.spells_to_come and self.rows_answered < self.rows)
 
     def chance(self, *about):
         """The same for a seed, whatever order things happen in."""
@@ -78,7 +96,14 @@ class World:
         )
 
     def new_worker(self):
-        return self.project.worker("--concurrency", "3")
+        return self.project.worker("--concurrency", "20" if self.rows else "3")
+
+    def submit_large_run(self):
+        cap = Cap(self.rows * CAP_USD_A_ROW)
+        self._cap_of.update((f"row-{n}", cap) for n in range(self.rows))
+        rows = ({"input": f"row-{n}", "item_id": f"row-{n}"} for n in range(self.rows))
+        self.large_run = cap.run = self.client.runs.create("row", rows, budget_cents_cap=100 * cap.usd)["id"]
+        self.caps.append(cap)
 
     def submit(self, numbers):
         """A wave of items, as a run of each agent. Those of `support` and `batched` have caps."""
@@ -125,8 +150,9 @@ class World:
                     getattr(self.client.items, action)(item["id"])
             held = {item["group_id"] for item in waiting if item["pause_reason"] == "budget"}
             for cap in self.caps:
-                if cap.is_over:
+                if cap.is_over or time.monotonic() < cap.next_look:
                     continue
+                cap.next_look = time.monotonic() + 10 * (cap.run == self.large_run)  # It is slow to read.
                 cap.is_over = (run := self.client.runs.get(cap.run))["status"] == "completed"
                 if run["status"] == "budget_exceeded":
                     cap.usd = run["budget_usd"] * 1.5
@@ -142,7 +168,8 @@ class World:
 
     def _hear(self, event):
         with contextlib.suppress(IndexError):
-            if (event["event"], event["step"]) == ("began", "charge") and self._traps.pop():
+            is_spared = self.veteran and self.veteran.pid == event["pid"]
+            if (event["event"], event["step"]) == ("began", "charge") and not is_spared and self._traps.pop():
                 self.charging = event["pid"]
                 until(lambda: not self.charging, seconds=900)
         return {}
@@ -154,7 +181,8 @@ class World:
         if refusal := self._refusal_in_spell(about):
             return refusal
         self._asked[user, name] += 1
-        is_unlucky = self.errors_to_come > 0 or self.chance("error", user, name) < 0.05
+        is_row = user.startswith("row-")
+        is_unlucky = self.errors_to_come > 0 or self.chance("error", user, name) < (0.005 if is_row else 0.05)
         if is_unlucky and self._asked[user, name] <= 2:
             self.errors_to_come -= 1
             self.note("errored", **about)
@@ -174,8 +202,9 @@ class World:
         }
         dollars = sum(PRICE[kind] * tokens for kind, tokens in reply["usage"].items())
         self.note("charged", item=user, pid=about["pid"], dollars=dollars)
-        if name != "ask":
+        if user in self._cap_of:
             with self._money:
+                self.rows_answered += is_row
                 cap = self._cap_of[user]
                 cap.billed_usd += dollars
                 self.note("billed", total=cap.billed_usd, cap=cap.usd)

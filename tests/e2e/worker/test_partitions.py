@@ -122,7 +122,7 @@ def outputs(project, ids, seconds=200):
 def test_another_worker_does_the_work_of_one_that_is_cut_off(project, machine, cut):
     items, far = project.client.items, machine.worker(project, NAME="far")
     held = [items.create("job", n)["run_id"] for n in range(5)]
-    until(lambda: len(project.effects) == 5)
+    until(lambda: len(project.effects) == 5 and all(map(project.pending_activities, held)))
     near = project.worker(NAME="near")
     for link in cut.split():
         machine.links[link].cut()
@@ -151,7 +151,7 @@ def test_another_worker_does_the_work_of_one_that_is_cut_off(project, machine, c
 def test_the_only_worker_goes_on_once_its_network_has_healed(project, machine, cut):
     items, far = project.client.items, machine.worker(project, NAME="far")
     ids = [items.create("job", n)["run_id"] for n in range(5)]
-    until(lambda: len(project.effects) == 5)
+    until(lambda: len(project.effects) == 5 and all(map(project.pending_activities, ids)))
     for link in cut.split():
         machine.links[link].cut()
     project.open("first far")

@@ -94,7 +94,7 @@ class FakeTemporal:
         self.scheduled, self.timed_out = collections.Counter(), collections.Counter()
         self.shown = set()
         """The steps whose results the history has."""
-        self.before_streak = None
+        self.before_stretch = None
         """The workflow's state and `shown`, as they were when its open workflow task began."""
         self.held_signals = []
 
@@ -109,7 +109,7 @@ class FakeTemporal:
     def end_workflow_task(self):
         """Unless a local activity keeps it open, the task is over, and the signals that it held up arrive."""
         if self.local_activity is None:
-            self.before_streak = None
+            self.before_stretch = None
             while self.held_signals:
                 self.held_signals.pop(0)()
 
@@ -165,7 +165,7 @@ class FakeTemporal:
 
     def start_local_activity(self, name, input, **options):
         assert self.local_activity is None
-        self.before_streak = self.before_streak or (self.workflow.state.to_wire(), set(self.shown))
+        self.before_stretch = self.before_stretch or (self.workflow.state.to_wire(), set(self.shown))
         self.activities.append(Activity(name, input, None, asyncio.Future(), is_local=True))
         return self.activities[-1].result
 
@@ -351,12 +351,12 @@ class World:
             self.abandoned += filter(None, [each.on_host])
 
     def fail_workflow_task(self, choice):
-        """The workflow forgets its whole streak of local activities, and begins it again."""
+        """The workflow forgets its whole stretch of local activities, and begins it again."""
         temporal = self.temporal
         if (each := temporal.local_activity) and len(temporal.activities) == 1:
             temporal.activities.clear()
             self.abandoned += filter(None, [each.on_host])
-            state, shown = temporal.before_streak
+            state, shown = temporal.before_stretch
             temporal.shown = set(shown)
             temporal.open_workflow(raw(None, {messages.ENVELOPE: state}))
 
@@ -455,7 +455,7 @@ def test_quick_steps_need_no_ordinary_activity():
     assert (temporal.scheduled, temporal.signals, temporal.shown) == ({}, [], set(range(1, 7)))
 
 
-def test_a_failed_workflow_task_loses_no_result_of_its_streak():
+def test_a_failed_workflow_task_loses_no_result_of_its_stretch():
     again = ["start_activity", "deliver_result"] * 3
     temporal = play_locally(
         [*START, *QUICK_STEP * 3, "fail_workflow_task", *again, "start_activity", "finish_step"]
@@ -471,7 +471,7 @@ def test_a_slow_step_goes_on_under_an_ordinary_activity_which_the_ending_does_no
     assert (temporal.scheduled, temporal.signals, temporal.shown) == ({1: 1}, [], {1})
 
 
-def test_a_streak_ends_after_a_hundred_steps():
+def test_a_stretch_ends_after_a_hundred_steps():
     temporal = play_locally([*START, *QUICK_STEP * 120, "start_activity", "finish_step"])
 
     assert (temporal.scheduled, temporal.shown) == ({101: 1}, set(range(1, 122)))

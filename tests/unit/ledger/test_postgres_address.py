@@ -121,6 +121,7 @@ def test_other_options():
 @pytest.mark.parametrize(
     ("text", "says"),
     [
+        ("host=caf\udce9", "not UTF-8"),
         (f"{URL}?sslmod=require", "the option 'sslmod'"),
         (f"{URL}?require_auth=scram-sha-256", "the option 'require_auth'"),
         (f"{URL}?sslidentity=me.p12", "the option 'sslidentity'"),

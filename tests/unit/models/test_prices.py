@@ -101,6 +101,10 @@ CASES = {
         chat("gpt-audio", prompt_tokens_details={"audio_tokens": 600}),
         600 * 32 + 400 * 2.5 + 100 * 10,
     ),
+    **{
+        f"a count of {garbled}": (OPENAI, chat("gpt-5.5", completion_tokens=garbled), None)
+        for garbled in (-5, 1.5, "100", 2**63)
+    },
     "thoughts": (f"{GEMINI}:generateContent", GEMINI_REPLY, 1000 * 0.3 + 300 * 2.5),
     "Gemini's stream": (
         f"{GEMINI}:streamGenerateContent?alt=sse",
