@@ -52,7 +52,7 @@ chaos-large: $(VENV)/.dev
 # The test's servers and hosts get network namespaces of their own, so this needs Linux, root and iproute2.
 test-network: $(VENV)/.dev
 	PYTHONPATH=tests/support $(BIN)/python -c 'import servers; servers.postgres_programs(); servers.temporal_binary()'
-	unshare --net sh -c 'ip link set lo up && exec $(BIN)/pytest -m network $(ARGS)'
+	unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -m network $(ARGS)
 
 fuzz: $(VENV)/.fuzz
 	PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python tests/fuzz/fuzzing.py $(or $(FOR),60) $(ARGS)

@@ -90,7 +90,7 @@ class MemoryLedger(contextlib.ExitStack):
         claim = self.run(claims.for_caller, new, "null", host_id, limits, ())
         return claim.row if isinstance(claim, claims.Claim) else claim
 
-    def commit(self, lease, label="step", outcome=Outcome.OK, cost_nanos=0, execution=None):
+    def commit(self, lease, label="step", outcome=Outcome.OK, cost_nanos=0, execution=None, new_at=None):
         step = StepRow(
             label=label,
             execution=execution or str(next(self._numbers)),
@@ -101,6 +101,7 @@ class MemoryLedger(contextlib.ExitStack):
             cost_nanos=cost_nanos,
             entry="{}",
             item_id=None,
+            new_at=new_at,
         )
         return self.run(leases.commit_step, lease, step, 0, ())
 

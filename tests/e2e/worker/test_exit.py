@@ -90,3 +90,18 @@ def test_it_leaves_no_lock_for_other_machines_to_wait_out(make_project, temporal
     dump = postgres.dump(url)
     assert "Likes tea." in dump
     assert re.search(r"COPY public.papayya_locks .*\n(.*)", dump)[1] == "\\."
+
+
+def test_a_program_that_exits_at_once_leaves_no_workflow_open(project):
+    project.write("""
+        @agent
+        async def job(n): return await step(asyncio.sleep)(0, n)
+
+        print(asyncio.run(papayya.map.aio(job, range(30), concurrency=30))[-1])
+    """)
+
+    assert project.python() == "29\n"
+    described = (
+        project.handle(each["id"], lambda handle: handle.describe()) for each in project.client.items.list()
+    )
+    assert [each.status.name for each in described] == ["COMPLETED"] * 30

@@ -142,3 +142,10 @@ def test_a_checkpoint_store_accepts_any_status_at_any_time(tmp_path):
         store.set_status("item", status)
         assert store.load("item").status == loaded
     store.close()
+
+
+def test_a_step_that_is_known_to_be_new_is_still_committed_only_once(ledger):
+    lease = lease_of(ledger.call("item"))
+    for _ in range(2):
+        row = ledger.commit(lease, cost_nanos=5, execution="one", new_at=0)
+    assert (row.step_count, row.cost_nanos) == (1, 5) and row == ledger.get("item")
