@@ -26,6 +26,7 @@ from papayya._serialization import digests, previews
 from papayya._statuses import FINISHED, OPEN, ItemStatus
 from papayya._timings import Timings
 from papayya._util.log import logger
+from papayya._util.temporal_names import fitted
 from papayya._util.threads import spawn
 from papayya.workflows import messages, web_ui
 from papayya.workflows.item_state import ItemState
@@ -97,10 +98,10 @@ class WorkflowClient:
             host=row.host_id and messages.host_queue(row.task_queue or self.task_queue, row.host_id),
             offered=row.offered,
             wake_at=row.wake_at,
-            run=_short(row.run_id),
+            run=_attribute(row.run_id),
             # No codec reaches a search attribute, and an item's key defaults to its first argument.
-            item_id=None if self.encodes else _short(row.item_id),
-            tenant=_short(row.partition_key),
+            item_id=None if self.encodes else _attribute(row.item_id),
+            tenant=_attribute(row.partition_key),
             indexed=self.indexed,
             heartbeat_seconds=self.timings.heartbeat_seconds,
             pickup_seconds=self.timings.pickup_seconds,
@@ -163,7 +164,7 @@ class WorkflowClient:
     async def start_run(self, run: run_rows.RunRow) -> None:
         """Start the workflow of a submitted run, unless it has an open one."""
         input = RunWorkflowInput(ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds)
-        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run.id)] if self.indexed else []
+        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run.id))] if self.indexed else []
         options = self._start_options(run, run.name, attributes)
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await _in_time(self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options))
@@ -193,7 +194,7 @@ class WorkflowClient:
         input = BatchWorkflowInput(
             ledger=self.ledger.id, run=run_id, heartbeat_seconds=self.timings.heartbeat_seconds
         )
-        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, run_id)] if self.indexed else []
+        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run_id))] if self.indexed else []
         with contextlib.suppress(WorkflowAlreadyStartedError):
             starting = self.temporal.start_workflow(
                 messages.BATCH_WORKFLOW,
@@ -316,6 +317,11 @@ async def _found(request: Awaitable[None]) -> bool:
 
 def _short(text: str | None, limit: int = 300) -> str | None:
     return None if text is None else shorten(text, limit)
+
+
+def _attribute(text: str | None) -> str | None:
+    """The value for a search attribute."""
+    return None if text is None else fitted(shorten(text))
 
 
 def _workflow_result(id: str, output: str | None, policy: Policy) -> Any:

@@ -22,3 +22,6 @@ class Recent(Generic[K, V]):
 
     def get(self, key: K) -> V | None:
         return self._values.get(key)
+
+    def pop(self, key: K) -> V | None:
+        return self._values.pop(key, None)

@@ -24,6 +24,7 @@ from papayya.workflows.messages import Handover, Report, StepInput, StepResult, 
 _TAKEN_OVER = "the next activity with this name has the step's result"
 
 _StepId = tuple[str | None, int, int]
+"""The workflow's run id, the epoch and the request's number. An item's id may be used again."""
 _Answer = tuple[EndedStep, Report]
 
 
@@ -52,7 +53,7 @@ class StepActivities:
 
     async def _run(self, input: StepInput) -> _Answer:
         """Wait for the try for as long as it takes. If another is due, fail so that Temporal retries."""
-        if answer := self._answers.get(_id_of(input)):
+        if answer := self._earlier_answer(input):
             return answer
         backend = self._left_running.pop(_id_of(input), None) or self._items.backend(input.epoch)
         if backend is None:
@@ -71,7 +72,7 @@ class StepActivities:
 
     async def _run_locally(self, input: StepInput) -> _Answer:
         """Wait a short time for the try. A step that needs longer, or another try, is left running."""
-        if answer := self._answers.get(_id_of(input)):
+        if answer := self._earlier_answer(input):
             return answer
         if (backend := self._items.backend(input.epoch)) is None:
             return _left_open("elsewhere"), Report()
@@ -83,6 +84,10 @@ class StepActivities:
                 return await self._wait_briefly(backend, input)
         finally:
             self._quick.running -= 1
+
+    def _earlier_answer(self, input: StepInput) -> _Answer | None:
+        backend = self._items.backend(input.epoch)  # A ledger that was restored gives out epochs again.
+        return None if backend and backend.steps.is_open(input.number) else self._answers.get(_id_of(input))
 
     async def _wait_briefly(self, backend: TemporalBackend, input: StepInput) -> _Answer:
         steps, reports, started = backend.steps, backend.reports, None
@@ -103,7 +108,7 @@ class StepActivities:
 
 
 def _id_of(input: StepInput) -> _StepId:
-    return activity.info().workflow_id, input.epoch, input.number
+    return activity.info().workflow_run_id, input.epoch, input.number
 
 
 def _refused(backend: TemporalBackend, violation: FenceViolation) -> _Answer:

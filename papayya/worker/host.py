@@ -19,6 +19,7 @@ from papayya._control.workflow_client import WorkflowClient
 from papayya._ledger.ownership import hosts
 from papayya._redaction import credentials
 from papayya._util.log import logger
+from papayya._util.recent import Recent
 from papayya._util.threads import spawn
 from papayya._webhooks import Webhook
 from papayya.activities._bridge.quick_steps import MAX_LOCAL_STEPS
@@ -74,6 +75,8 @@ class Host:
             workflows, self.id, self._poll_shared_queue, self._poll_notifications if webhook else None
         )
         self._offer_handlers: dict[str, OfferHandler] = {}
+        self._accepted_offers = Recent[str | None, messages.Report](1000)
+        """If a workflow's first task fails, it gets the same answer, and goes through the same steps."""
         self._failure_message: str | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._workers: dict[Worker, asyncio.Task[None]] = {}
@@ -204,8 +207,13 @@ class Host:
     @activity.defn(name=messages.OFFER_ITEM)
     async def offer_item(self, input: messages.AttemptInput) -> messages.Report | None:
         """Claim a new item whose first workflow task is running here. Returns `None` to decline."""
-        handler = self._offer_handlers.get(str(activity.info().workflow_type))
-        return await handler(input) if handler else None
+        info = activity.info()
+        if report := self._accepted_offers.pop(info.workflow_run_id):
+            return report
+        handler = self._offer_handlers.get(str(info.workflow_type))
+        if (report := await handler(input) if handler else None) and report.steps:
+            self._accepted_offers.put(info.workflow_run_id, report)
+        return report
 
     @property
     def is_cut_off(self) -> bool:

@@ -17,18 +17,18 @@ An item's life:
    the workflow schedules `claim_item` for any worker that has the agent, after first offering a new item
    to its own process. Each claim begins a new *epoch*: one attempt of the body, from the top.
 2. The body calls a step and waits. Its host reports a request for the step.
-3. The workflow schedules an activity for the step on the host's own task queue. `FenceInterceptor`
-   replaces it with `papayya.park` if a fence has been reached.
+3. The workflow schedules an activity for the step on the host's own task queue. A quick step is first tried
+   as a local activity. `FenceInterceptor` puts `papayya.park` in their place if a fence has been reached.
 4. The activity lets the body run the step. It returns a summary and the next report, which usually has
    the next request. If no step is pending, the workflow schedules `poll_item`, which waits for a report.
 5. The body returns, raises, or *parks* to wait for a person, a timer, an event or its children. The host
    writes that to the ledger, releases the item and reports. A finished item ends the workflow. A parked
    item goes back to 1 when its wait is over. Its next attempt reuses the steps that are recorded.
 
-So while the item has a host, a step or a poll is always outstanding on that host's queue. A timeout of
-that activity is how the workflow learns that the host may have died. It then runs `sync_with_ledger` on
-any process. If the host's lease has expired, the ledger frees the item, which goes back to 1. If not,
-the activities are scheduled again, and they attach to the steps that are still running.
+So between workflow tasks, an item that has a host always has a step or a poll outstanding on that host's
+queue. A timeout of that activity is how the workflow learns that the host may have died. It then runs
+`sync_with_ledger` on any process. If the host's lease has expired, the ledger frees the item, which goes back
+to 1. If not, the activities are scheduled again, and they attach to the steps that are still running.
 
 Operators' signals, cancellation and the deadlines of waits also go through `sync_with_ledger`. The
 workflow never changes the item's status itself: the ledger does, and the workflow follows its report.
@@ -44,15 +44,15 @@ wakes its parent.
 import asyncio
 import contextlib
 from collections.abc import Coroutine, Sequence
-from datetime import timedelta
 from typing import Any
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy
+from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from papayya._statuses import ItemStatus
+from papayya.workflows import item_activity_calls as calls
 from papayya.workflows import messages, patches, signals, web_ui
 from papayya.workflows.callback_delivery import deliver
 from papayya.workflows.data_converter import decode
@@ -62,16 +62,6 @@ from papayya.workflows.item_state import ItemState
 from papayya.workflows.messages import AttemptInput, Decision, Report, StepInput, StepRequest
 
 _CONTINUE_AT_EVENTS = 2000
-_MAX_PICKUP_SECONDS = 120
-_LEDGER_SECONDS = 5
-_UNLIMITED = timedelta(days=3650)
-_NO_RETRY = RetryPolicy(maximum_attempts=1)
-_RETRY_FOREVER = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=3))
-# The host counts a step's tries and sets the delay before each retry. A heartbeat timeout is not
-# retried, because the workflow must first check whether the host's lease has expired.
-_RETRY_UNLESS_SILENT = RetryPolicy(
-    maximum_interval=timedelta(seconds=3), non_retryable_error_types=["TemporalTimeout:Heartbeat"]
-)
 
 
 @workflow.defn(dynamic=True, sandboxed=False)
@@ -199,10 +189,10 @@ class ItemWorkflow:
         if is_new and await self._offer_to_this_process(input):
             return
         if snapshot.host is None:
-            activity = self._start_claim(input)
+            activity = calls.claim(snapshot, input)
         else:
             summary = state.wait_reason or "code between steps"
-            activity = self._start_on_host(messages.POLL_ITEM, input, summary)
+            activity = calls.on_host(snapshot, messages.POLL_ITEM, input, summary, self._missed_pickups)
         try:
             self._apply_report(Report.model_validate(await activity))
         except ActivityError as error:
@@ -218,32 +208,14 @@ class ItemWorkflow:
 
         Returns false if the item still needs a host.
         """
-        is_row = self.state.snapshot.run not in (None, workflow.info().workflow_id)
         try:
-            answer = await workflow.execute_local_activity(
-                messages.OFFER_ITEM,
-                input.model_copy(update={"is_row": is_row}),
-                start_to_close_timeout=timedelta(seconds=_LEDGER_SECONDS),
-                retry_policy=_NO_RETRY,
-            )
+            answer = await calls.offer(self.state.snapshot, input)
         except FailureError:  # `claim_item` will meet the same error, and report it.
             answer = None
         if answer is not None:
             self._apply_report(Report.model_validate(answer))
         # A report that came meanwhile may have cancelled this task, which must then go no further.
         return answer is not None or self._host_task is not asyncio.current_task()
-
-    def _start_claim(self, input: AttemptInput) -> asyncio.Task[Any]:
-        """Schedule `claim_item`, which waits on the agent's queue for as long as no worker is free."""
-        return workflow.start_activity(
-            messages.CLAIM_ITEM,
-            input,
-            task_queue=messages.agent_queue(workflow.info().task_queue, self._agent),
-            summary=f"needs a worker that has {self._agent}"[:150],
-            start_to_close_timeout=_UNLIMITED,
-            heartbeat_timeout=timedelta(seconds=self.state.snapshot.heartbeat_seconds),
-            retry_policy=_RETRY_FOREVER,
-        )
 
     # Running steps on the host.
 
@@ -271,16 +243,11 @@ class ItemWorkflow:
         is_alone = len(state.requests) == 1 and self._host_task is None
         # No request of version 0.1.0 is quick, so its histories replay.
         if is_alone and request.is_quick and not state.host_is_elsewhere:
+            local = input if self._sync_task is None else input.model_copy(update={"may_wait": False})
             with contextlib.suppress(StepFenced):
-                self._local_step = workflow.start_local_activity(
-                    request.label,
-                    input if self._sync_task is None else input.model_copy(update={"may_wait": False}),
-                    summary=summary,
-                    start_to_close_timeout=0.7 * workflow.info().task_timeout,
-                    retry_policy=_NO_RETRY,
-                )
+                self._local_step = calls.local_step(request.label, local, summary)
                 return self._local_step
-        return self._start_on_host(request.label, input, summary)
+        return calls.on_host(state.snapshot, request.label, input, summary, self._missed_pickups)
 
     async def _await_step(self, request: StepRequest, activity: asyncio.Task[Any]) -> None:
         """Apply a step's result. If its request stays in the state, the main loop schedules it again."""
@@ -303,22 +270,6 @@ class ItemWorkflow:
             self._display.add_step(request, result)
         self._apply_report(result.workflow_report)
 
-    def _start_on_host(self, activity: str, input: messages.Message, summary: str) -> asyncio.Task[Any]:
-        """Schedule a step or a poll. It may take any time, but the host must start it and heartbeat."""
-        snapshot = self.state.snapshot
-        # The limit doubles after each miss, so that a host that is only busy gets to start the activity.
-        pickup_seconds = min(snapshot.pickup_seconds * 2**self._missed_pickups, _MAX_PICKUP_SECONDS)
-        return workflow.start_activity(
-            activity,
-            input,
-            task_queue=snapshot.host,
-            summary=summary,
-            schedule_to_start_timeout=timedelta(seconds=pickup_seconds),
-            start_to_close_timeout=_UNLIMITED,
-            heartbeat_timeout=timedelta(seconds=snapshot.heartbeat_seconds),
-            retry_policy=_RETRY_UNLESS_SILENT,
-        )
-
     def _suspect_host_if_timed_out(self, error: FailureError) -> None:
         if isinstance(error.cause, TimeoutError):
             self.state.needs_ledger_check = self.state.host_timed_out = True
@@ -333,15 +284,9 @@ class ItemWorkflow:
         decision, checks_lease = next(iter(state.decisions), None), state.needs_ledger_check
         known = messages.ItemSnapshot(**snapshot.model_dump(include={"revision", "epoch", "status", "host"}))
         summary = "check the host's lease" if checks_lease else "expire"
+        input = messages.SyncInput(origin=self._origin(), decision=decision, known=known)
         try:
-            result: messages.SyncResult = await workflow.execute_activity(
-                messages.SYNC_WITH_LEDGER,
-                messages.SyncInput(origin=self._origin(), decision=decision, known=known),
-                result_type=messages.SyncResult,
-                summary=decision.action if decision else summary,
-                start_to_close_timeout=timedelta(seconds=min(_LEDGER_SECONDS, snapshot.heartbeat_seconds)),
-                retry_policy=_RETRY_FOREVER,
-            )
+            result = await calls.sync_with_ledger(snapshot, input, decision.action if decision else summary)
         except ActivityError as error:
             self._set_fatal_error(error.cause)
             return
@@ -357,13 +302,7 @@ class ItemWorkflow:
     async def _follow_up(self) -> None:
         revision = self.state.snapshot.revision
         with contextlib.suppress(ActivityError):  # It fails only if the item is not in the ledger.
-            await workflow.execute_activity(
-                messages.FOLLOW_UP,
-                self._origin(),
-                start_to_close_timeout=timedelta(hours=1),
-                heartbeat_timeout=timedelta(seconds=self.state.snapshot.heartbeat_seconds),
-                retry_policy=_RETRY_FOREVER,
-            )
+            await calls.follow_up(self.state.snapshot, self._origin())
         self.state.followed_up = revision
 
     def _update_expiry_timer(self) -> None:

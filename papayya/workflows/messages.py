@@ -12,6 +12,7 @@ from temporalio.common import SearchAttributeKey
 
 from papayya._fences import FenceInputs, FenceViolation
 from papayya._statuses import ItemStatus, Outcome, RunStatus
+from papayya._util.temporal_names import fitted
 from papayya.workflows import search_attributes
 
 # Workflow types. The type of an item's workflow is the name of its agent.
@@ -48,7 +49,7 @@ RUN_ATTRIBUTE = SEARCH_ATTRIBUTES[0]
 
 def agent_queue(task_queue: str, agent: str) -> str:
     """The task queue that every worker with this agent polls for items."""
-    return f"{task_queue}/{agent}"
+    return fitted(f"{task_queue}/{agent}")
 
 
 def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
@@ -59,16 +60,16 @@ def slots_by_agent(task_queue: str, slots: Mapping[str, int]) -> dict[str, int]:
 
 def notification_queue(task_queue: str) -> str:
     """The task queue that only the hosts with a webhook poll."""
-    return f"{task_queue}#notifications"
+    return fitted(f"{task_queue}#notifications")
 
 
 def batch_workflow_id(run_id: str) -> str:
-    return f"{BATCH_WORKFLOW}/{run_id}"
+    return fitted(f"{BATCH_WORKFLOW}/{run_id}")
 
 
 def host_queue(task_queue: str, host_id: str) -> str:
     """The task queue that only this host polls, for the steps of the items that it has claimed."""
-    return f"{task_queue}@{host_id}"
+    return fitted(f"{task_queue}@{host_id}")
 
 
 class Message(BaseModel):

@@ -109,6 +109,9 @@ class OpenSteps:
         for call in list(self._by_call):
             self.finish(call, UNFINISHED)
 
+    def is_open(self, number: int) -> bool:
+        return number in self._by_number
+
     def wait_reason(self, number: int) -> str | None:
         if (step := self._by_number.get(number)) is None:
             return None

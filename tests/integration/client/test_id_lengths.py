@@ -6,6 +6,7 @@ import pytest
 
 import papayya
 from papayya.client import item_factory
+from papayya.workflows import messages
 
 
 def unique(size):
@@ -49,3 +50,15 @@ def test_an_item_that_was_stored_under_256_bytes_resumes(here, monkeypatch):
         attempt(KeyError())
     attempt()
     assert (client.items.get(id)["status"], ran) == ("completed", [1])
+
+
+def test_longer_keys_are_shortened_wherever_temporal_sees_them(here):
+    key, agent = unique(256), unique(255)
+    papayya.map(len, ["a"], agent=agent, run_id=key, item_id=lambda _: key, partition_key=lambda _: key)
+    [item] = here.client.items.list(agent=agent)
+    described = here.handle(item["id"], lambda handle: handle.describe())
+    shown = [pair.value for pair in described.typed_search_attributes if str(pair.value)[:32] == key[:32]]
+    names = [messages.agent_queue(here.queue, agent), messages.batch_workflow_id(key)]
+
+    assert (item["item_id"], item["partition_key"], len(shown)) == (key, key, 3)
+    assert all(len(each.encode()) <= 255 and "~" in each for each in shown + names)

@@ -66,3 +66,14 @@ def test_the_interceptor_parks_an_item_between_quick_steps(here, id):
         return "ask" not in ordinary(events)
 
     until(parks_after_a_local_step)  # An earlier test's worker may have the workflows for another second.
+
+
+def test_an_id_that_is_used_again_gets_none_of_its_earlier_steps_results(here, id):
+    def workflow_result(output):
+        with papayya.Papayya().item(id, run_id=id, partition_key=id) as item:
+            item.complete(item.step("work", lambda: output)())
+        return here.handle(id, lambda handle: handle.result())
+
+    assert workflow_result("first") == "first"
+    here.client.erase(partition_key=id, dry_run=False)
+    assert workflow_result("second") == "second"

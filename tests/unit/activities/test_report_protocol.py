@@ -44,6 +44,7 @@ OUTPUT = ItemValues(output='"the output"')
 INFO = SimpleNamespace(
     namespace="default",
     workflow_id="item",
+    workflow_run_id="run",
     workflow_type="job",
     task_queue="queue",
     attempt=1,
@@ -155,7 +156,8 @@ class FakeTemporal:
             has_effect and effect()
         except exceptions.WorkflowAlreadyStartedError as refusal:
             error = error or refusal
-        answer.set_exception(error) if error else answer.set_result(None)
+        if not answer.done():  # The host may have given up waiting.
+            answer.set_exception(error) if error else answer.set_result(None)
 
     def start_activity(self, name, input, result_type=None, **options):
         if isinstance(input, messages.StepInput):
