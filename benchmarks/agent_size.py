@@ -38,6 +38,7 @@ def ledger_bytes(home: str) -> int:
 async def history_bytes(id: str) -> int:
     temporal, total = await papayya.Papayya().temporal(), 0
     run_id = None
+    await temporal.get_workflow_handle(id).result()
     while True:  # Back through any runs that it has continued from.
         events = (await temporal.get_workflow_handle(id, run_id=run_id).fetch_history()).events
         total += sum(event.ByteSize() for event in events)

@@ -6,14 +6,15 @@ from unittest import mock
 import pytest
 from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
-from papayya.workflows import item_workflow, web_ui
+from papayya.workflows import item_activity_calls, item_workflow, web_ui
 from papayya.workflows.item_state import ItemState
-from papayya.workflows.messages import ENVELOPE, ItemSnapshot, Report
+from papayya.workflows.messages import ENVELOPE, ItemSnapshot, Report, StepRequest
 
 
 @pytest.fixture
 def sdk(monkeypatch):
     monkeypatch.setattr(item_workflow, "workflow", sdk := mock.Mock())
+    monkeypatch.setattr(item_activity_calls, "workflow", sdk)
     monkeypatch.setattr(item_workflow, "decode", list)
     return sdk
 
@@ -39,7 +40,7 @@ def test_the_pickup_limit_doubles_after_each_miss_until_the_host_changes(sdk):
     missed.__cause__ = TimeoutError("late", type=TimeoutType.SCHEDULE_TO_START, last_heartbeat_details=[])
 
     def limit_then_miss():
-        item._start_on_host("step", None, "")
+        item._start_step(StepRequest(number=1, label="step", name="step"), None)
         item._suspect_host_if_timed_out(missed)
         return sdk.start_activity.call_args.kwargs["schedule_to_start_timeout"].total_seconds()
 
