@@ -64,6 +64,8 @@ class ReportSender:
         self._shown_input: Any = None
         self._permit_timer: asyncio.TimerHandle | None = None
         self._handover_timer: asyncio.TimerHandle | None = None
+        self._may_have_signals = row.epoch > 1
+        """A signal that is still on its way keeps the workflow from ending in its current task."""
         self._attached_activities = 0
         self._silence_seconds = _MIN_SILENCE_SECONDS
         self._silent_since = self._loop.time()
@@ -124,7 +126,8 @@ class ReportSender:
         self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
         self._buffer.end()
         is_carried = self._carrier is not None and self._buffer.is_local
-        has_more_to_do = self._buffer.snapshot.has_callback or self._buffer.snapshot.needs_follow_up
+        snapshot = self._buffer.snapshot
+        has_more_to_do = snapshot.has_callback or snapshot.needs_follow_up or self._may_have_signals
         self._flush()
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_ENDING_SECONDS):
@@ -305,6 +308,7 @@ class ReportSender:
     async def _send(self) -> None:
         if self._needs_start:
             await self._acquire_permit()
+        self._may_have_signals |= not self._needs_start
         has_ending, last_request = self._buffer.ended, self._buffer.last_request
         report = self._take_report(with_snapshot=True)
         if self._needs_start:
