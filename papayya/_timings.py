@@ -30,7 +30,7 @@ class Timings:
 
     @property
     def workflow_task_seconds(self) -> int:
-        """A frozen host should not be able to keep a workflow task for longer than an activity."""
+        """A workflow task's timeout. A frozen host should not keep one for longer than an activity."""
         return min(self.heartbeat_seconds, 10)
 
     @property

@@ -164,10 +164,12 @@ class WorkflowClient:
     async def start_run(self, run: run_rows.RunRow) -> None:
         """Start the workflow of a submitted run, unless it has an open one."""
         input = RunWorkflowInput(ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds)
-        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run.id))] if self.indexed else []
-        options = self._start_options(run, run.name, attributes)
+        options = self._start_options(run, run.name, self._run_attributes(run.id))
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await _in_time(self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options))
+
+    def _run_attributes(self, run_id: str) -> list[SearchAttributePair[str]]:
+        return [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run_id))] if self.indexed else []
 
     def _start_options(
         self, row: ItemRow | run_rows.RunRow, name: str | None, attributes: list[SearchAttributePair[str]]
@@ -194,7 +196,7 @@ class WorkflowClient:
         input = BatchWorkflowInput(
             ledger=self.ledger.id, run=run_id, heartbeat_seconds=self.timings.heartbeat_seconds
         )
-        attributes = [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run_id))] if self.indexed else []
+        attributes = self._run_attributes(run_id)
         with contextlib.suppress(WorkflowAlreadyStartedError):
             starting = self.temporal.start_workflow(
                 messages.BATCH_WORKFLOW,
@@ -300,7 +302,10 @@ def ignoring_status(*statuses: RPCStatusCode) -> Iterator[None]:
 
 
 async def _in_time(request: Awaitable[T]) -> T:
-    """`rpc_timeout` does not cover reconnecting, which takes minutes when the network drops packets."""
+    """Await a call to Temporal, and raise `RPCError` if it takes too long.
+
+    The call's own `rpc_timeout` does not cover reconnecting, which takes minutes when packets are dropped.
+    """
     try:
         async with asyncio.timeout(2 * RPC_TIMEOUT.total_seconds()):
             return await request

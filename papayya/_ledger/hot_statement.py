@@ -15,7 +15,7 @@ class _Compiled(NamedTuple):
 
 
 class HotStatement:
-    """A statement that is given straight to SQLite's driver, which takes a fifth of the time.
+    """A statement that is given straight to SQLite's driver, to save SQLAlchemy's work on each run.
 
     With Postgres it goes through SQLAlchemy, whose handling of lost connections is needed. Every parameter
     must be given to `run`, so the statement may have no literal and its table no default in Python.

@@ -27,6 +27,7 @@ class ReportBuffer:
         self._last_acknowledged = 0
         """The highest request number that the workflow is known to have."""
         self._known_to_local: int | None = None
+        """If the latest activity was local, the highest request number that the workflow had at its start."""
         self._sent_wait_reason: str | None = None
         self._sent_revision = snapshot.revision
 

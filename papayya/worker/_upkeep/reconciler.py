@@ -97,8 +97,8 @@ async def sweep_forever(workflows: WorkflowClient, host_id: str) -> None:
             await operator_actions.send_unsent(workflows)
             # A host that has lost only the ledger still sends heartbeats, so no workflow suspects it. It
             # gets one round's grace, since every lease has lapsed just after an outage of the ledger itself.
-            lapsed, before_now = await read(eviction.lapsed_hosts), lapsed
-            for host in lapsed & before_now:
+            lapsed, lapsed_last_round = await read(eviction.lapsed_hosts), lapsed
+            for host in lapsed & lapsed_last_round:
                 for row in await read(open_items, host_id=host):
                     await _log_errors(row.id, _repair_item(workflows, row))
             # Looking at an idle run reads all of its items, so only one of the workers does it.

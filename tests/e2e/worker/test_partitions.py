@@ -109,6 +109,12 @@ def project(machine, make_project, tmp_path, postgres_bin, request):
 CUTS = pytest.mark.parametrize("cut", ["ledger", "temporal", "ledger temporal"])
 
 
+def five_items_in_their_first_step(project):
+    ids = [project.client.items.create("job", n)["run_id"] for n in range(5)]
+    until(lambda: len(project.effects) == 5 and all(map(project.pending_activities, ids)))
+    return ids
+
+
 def outputs(project, ids, seconds=200):
     def completed():
         found = [project.client.items.get(id) for id in ids]
@@ -121,8 +127,7 @@ def outputs(project, ids, seconds=200):
 @pytest.mark.timeout(600)
 def test_another_worker_does_the_work_of_one_that_is_cut_off(project, machine, cut):
     items, far = project.client.items, machine.worker(project, NAME="far")
-    held = [items.create("job", n)["run_id"] for n in range(5)]
-    until(lambda: len(project.effects) == 5 and all(map(project.pending_activities, held)))
+    held = five_items_in_their_first_step(project)
     near = project.worker(NAME="near")
     for link in cut.split():
         machine.links[link].cut()
@@ -150,8 +155,7 @@ def test_another_worker_does_the_work_of_one_that_is_cut_off(project, machine, c
 @pytest.mark.timeout(600)
 def test_the_only_worker_goes_on_once_its_network_has_healed(project, machine, cut):
     items, far = project.client.items, machine.worker(project, NAME="far")
-    ids = [items.create("job", n)["run_id"] for n in range(5)]
-    until(lambda: len(project.effects) == 5 and all(map(project.pending_activities, ids)))
+    ids = five_items_in_their_first_step(project)
     for link in cut.split():
         machine.links[link].cut()
     project.open("first far")
