@@ -70,22 +70,13 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# A benchmark that misses its target exits 1. The others still run.
+BENCHMARKS := in_flight takeover actions scale reads large_file agent_size capture streams pacing sessions \
+	search connections fleet speed
 bench: $(VENV)/.live
-	$(BIN)/python benchmarks/in_flight.py
-	$(BIN)/python benchmarks/takeover.py
-	$(BIN)/python benchmarks/actions.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/reads.py
-	$(BIN)/python benchmarks/large_file.py
-	$(BIN)/python benchmarks/agent_size.py
-	$(BIN)/python benchmarks/capture.py
-	$(BIN)/python benchmarks/streams.py
-	$(BIN)/python benchmarks/pacing.py
-	$(BIN)/python benchmarks/sessions.py
-	$(BIN)/python benchmarks/search.py
-	$(BIN)/python benchmarks/connections.py
-	$(BIN)/python benchmarks/fleet.py
-	$(BIN)/python benchmarks/speed.py
+	@missed=; for name in $(BENCHMARKS); do \
+		echo "benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
+	done; test -z "$$missed" || { echo "Failed or missed a target:$$missed" >&2; exit 1; }
 
 api: $(VENV)/.dev
 	$(BIN)/python tests/upgrades/surface.py

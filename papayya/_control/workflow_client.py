@@ -143,7 +143,7 @@ class WorkflowClient:
             task_timeout=timedelta(seconds=self.timings.workflow_task_seconds),
             **self._start_options(row, row.item_id, web_ui.search_attributes(state)),
         )
-        await _in_time(starting)
+        await in_time(starting)
 
     async def ensure_workflow(self, row: ItemRow, input: Any) -> bool:
         """Start the workflow of an item that has no host. Returns false if it already has an open one."""
@@ -166,7 +166,7 @@ class WorkflowClient:
         input = RunWorkflowInput(ledger=self.ledger.id, heartbeat_seconds=self.timings.heartbeat_seconds)
         options = self._start_options(run, run.name, self._run_attributes(run.id))
         with contextlib.suppress(WorkflowAlreadyStartedError):
-            await _in_time(self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options))
+            await in_time(self.temporal.start_workflow(messages.RUN_WORKFLOW, input, **options))
 
     def _run_attributes(self, run_id: str) -> list[SearchAttributePair[str]]:
         return [SearchAttributePair(messages.RUN_ATTRIBUTE, fitted(run_id))] if self.indexed else []
@@ -207,7 +207,7 @@ class WorkflowClient:
                 start_signal=messages.WAKE if wake else None,
                 rpc_timeout=RPC_TIMEOUT,
             )
-            await _in_time(starting)
+            await in_time(starting)
 
     def start_batches_soon(self, run_id: str) -> None:
         """Like `start_batches`, but once for all the calls of a short time."""
@@ -233,7 +233,7 @@ class WorkflowClient:
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         """The latest workflow with this id, open or closed, or `None` if Temporal has none."""
         with ignoring_status(RPCStatusCode.NOT_FOUND):
-            return await _in_time(self.temporal.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT))
+            return await in_time(self.temporal.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT))
         return None
 
     async def has_foreign_workflow(self, row: ItemRow) -> bool:
@@ -301,7 +301,7 @@ def ignoring_status(*statuses: RPCStatusCode) -> Iterator[None]:
             raise
 
 
-async def _in_time(request: Awaitable[T]) -> T:
+async def in_time(request: Awaitable[T]) -> T:
     """Await a call to Temporal, and raise `RPCError` if it takes too long.
 
     The call's own `rpc_timeout` does not cover reconnecting, which takes minutes when packets are dropped.
@@ -315,7 +315,7 @@ async def _in_time(request: Awaitable[T]) -> T:
 
 async def _found(request: Awaitable[None]) -> bool:
     with ignoring_status(RPCStatusCode.NOT_FOUND):
-        await _in_time(request)
+        await in_time(request)
         return True
     return False
 

@@ -14,7 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from papayya._control.operator_actions import for_each
-from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient
+from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, in_time
 from papayya._ledger.ledger import LedgerUnavailable
 from papayya._ledger.rows import notification_rows
 from papayya._ledger.rows.notification_rows import Notification
@@ -54,7 +54,7 @@ class NotificationSender:
     async def _start_workflows(self) -> None:
         async def start(id: str) -> None:
             with contextlib.suppress(WorkflowAlreadyStartedError):
-                await self._workflows.temporal.start_workflow(
+                starting = self._workflows.temporal.start_workflow(
                     messages.NOTIFICATION_WORKFLOW,
                     messages.RunWorkflowInput(ledger=self._ledger.id),
                     id=id,
@@ -62,6 +62,7 @@ class NotificationSender:
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                     rpc_timeout=RPC_TIMEOUT,
                 )
+                await in_time(starting)
 
         while ids := await self._ledger.read(notification_rows.unstarted, _PAGE):
             await for_each(ids, start)

@@ -1,7 +1,6 @@
 """The activity of a step, in its two forms: local and ordinary."""
 
 import asyncio
-import contextlib
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -34,7 +33,10 @@ class StepActivities:
         self._answers = Recent[_StepId, _Answer](1000)
         """Local activities' results. If their workflow task fails, the workflow asks for them again."""
         self._left_running = weakref.WeakValueDictionary[_StepId, TemporalBackend]()
-        """Such a step's attempt may have ended by the time that its ordinary activity comes."""
+        """The attempts of the steps that a local activity has left running.
+
+        The step's ordinary activity finds its attempt here, even if the attempt has ended in the meantime.
+        """
 
     @activity.defn(dynamic=True)
     async def run_step(self, arguments: Sequence[RawValue]) -> StepResult:
@@ -44,8 +46,10 @@ class StepActivities:
         that the fence interceptor sends in place of a step.
         """
         input = activity.payload_converter().from_payload(arguments[0].payload, StepInput)
-        ended, report = await (self._run_locally if activity.info().is_local else self._run)(input)
-        result = ended.to_result(report, input.input if activity.info().is_local else None)
+        is_local = activity.info().is_local
+        run = self._run_locally if is_local else self._run
+        ended, report = self._earlier_answer(input) or await run(input)
+        result = ended.to_result(report, input.input if is_local else None)
         if ended.error is None:
             return result
         kind, _, message = ended.error.partition(": ")
@@ -53,8 +57,6 @@ class StepActivities:
 
     async def _run(self, input: StepInput) -> _Answer:
         """Wait for the try for as long as it takes. If another is due, fail so that Temporal retries."""
-        if answer := self._earlier_answer(input):
-            return answer
         backend = self._left_running.pop(_id_of(input), None) or self._items.backend(input.epoch)
         if backend is None:
             return ENDED_EARLIER, await self._items.report_from_ledger()
@@ -72,8 +74,6 @@ class StepActivities:
 
     async def _run_locally(self, input: StepInput) -> _Answer:
         """Wait a short time for the try. A step that needs longer, or another try, is left running."""
-        if answer := self._earlier_answer(input):
-            return answer
         if (backend := self._items.backend(input.epoch)) is None:
             return _left_open("elsewhere"), Report()
         if not input.may_wait:
@@ -91,12 +91,15 @@ class StepActivities:
 
     async def _wait_briefly(self, backend: TemporalBackend, input: StepInput) -> _Answer:
         steps, reports, started = backend.steps, backend.reports, None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(steps.stretch.extend(activity.info().activity_type)):
+        label = activity.info().activity_type
+        try:
+            async with asyncio.timeout(steps.stretch.extend(label)):
                 started = await steps.start_try(input.number, None, is_local=True)
                 if isinstance(started, FenceViolation):
                     return _refused(backend, started)
                 await reports.wait_for_news(input.last_request, started)
+        except TimeoutError:
+            steps.stretch.note_overrun(label)
         if not isinstance(started, asyncio.Future):
             return _left_open("deferred"), reports.report_now()
         if not started.done() or isinstance(ended := started.result(), Retry):

@@ -13,7 +13,7 @@ from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
 from papayya._control.operator_actions import for_each
-from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, ignoring_status
+from papayya._control.workflow_client import RPC_TIMEOUT, WorkflowClient, ignoring_status, in_time
 from papayya._serialization import digests
 from papayya._util.log import logger
 from papayya.durable.agent_spec import AgentSpec
@@ -60,13 +60,16 @@ async def create(workflows: WorkflowClient, input: ScheduleInput) -> None:
     memo = {"Ledger": ledger_id, "Queue": queue, "Agent": input.agent, "InCode": input.in_code}
     memo[_owner_key(workflows)] = True
     schedule = definition(workflows, input, enabled=True)
-    await workflows.temporal.create_schedule(input.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT)
+    creating = workflows.temporal.create_schedule(
+        input.schedule, schedule, memo=memo, rpc_timeout=RPC_TIMEOUT
+    )
+    await in_time(creating)
 
 
 async def describe(workflows: WorkflowClient, id: str) -> tuple[ScheduleInput, client.ScheduleDescription]:
     """A schedule's settings and Temporal's description. Raises `NotFound` unless it is one of papayya's."""
     with ignoring_status(RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
-        found = await workflows.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
+        found = await in_time(workflows.temporal.get_schedule_handle(id).describe(rpc_timeout=RPC_TIMEOUT))
         action = found.schedule.action
         if isinstance(action, client.ScheduleActionStartWorkflow) and action.workflow == SCHEDULE_WORKFLOW:
             # The SDK encoded the input in this context, by which a codec may choose its key.
@@ -77,6 +80,10 @@ async def describe(workflows: WorkflowClient, id: str) -> tuple[ScheduleInput, c
             [input] = await _decoded(id, converter.decode(action.args, [ScheduleInput]))
             return input, found
     raise NotFound(f"There is no schedule {id!r}. `papayya schedules list` shows them all.")
+
+
+async def delete(workflows: WorkflowClient, id: str) -> None:
+    await in_time(workflows.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT))
 
 
 async def listing(workflows: WorkflowClient) -> list[tuple[str, str, bool]]:
@@ -101,6 +108,7 @@ async def _own_schedules(workflows: WorkflowClient) -> list[client.ScheduleListD
         )
 
     found = await workflows.temporal.list_schedules(rpc_timeout=RPC_TIMEOUT)
+    await in_time(found.fetch_next_page())
     return [each async for each in found if is_own(each.raw_entry.memo.fields)]
 
 
@@ -142,7 +150,7 @@ async def declare(workflows: WorkflowClient, agents: Sequence[AgentSpec]) -> Non
             with ignoring_status(RPCStatusCode.NOT_FOUND), contextlib.suppress(NotFound):
                 memo = await _decoded(schedule.id, schedule.memo())
                 if memo["InCode"] and memo["Agent"] in names and schedule.id not in wanted:
-                    await workflows.temporal.get_schedule_handle(schedule.id).delete(rpc_timeout=RPC_TIMEOUT)
+                    await delete(workflows, schedule.id)
                 elif schedule.schedule is None or schedule.schedule.spec.time_zone_name != "UTC":
                     await _plan_for_clock_changes(workflows, schedule.id)
         except SetupError as error:
@@ -182,7 +190,7 @@ async def _plan_for_clock_changes(workflows: WorkflowClient, id: str) -> None:
 
     if renewed(found.schedule):
         handle = workflows.temporal.get_schedule_handle(id)
-        await handle.update(lambda latest: renewed(latest.description.schedule), rpc_timeout=RPC_TIMEOUT)
+        await in_time(handle.update(lambda now: renewed(now.description.schedule), rpc_timeout=RPC_TIMEOUT))
 
 
 def _comes_from(stored: client.ScheduleSpec, cron: Cron) -> bool:

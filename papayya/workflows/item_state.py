@@ -122,7 +122,7 @@ class ItemState(messages.Message):
                 self.requests.append(request)
 
     def apply_result(self, request: StepRequest, result: StepResult) -> bool:
-        """Note how a step's activity ended. Returns whether the step has. If not, it needs another."""
+        """Apply the result of a step's activity. Returns false if the step needs another activity."""
         request.is_quick = False
         request.was_admitted |= result.outcome == "running"
         self.host_is_elsewhere |= result.outcome == "elsewhere"

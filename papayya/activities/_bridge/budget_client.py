@@ -134,10 +134,15 @@ class BudgetClient:
         if (made := await write(quick_budget.reserve, self._reservation_for(hold))) is None:
             queue.open_until = 0
             return False
-        _reservations[hold], queue.open_until = made, time.monotonic() + _TRUST_SECONDS
+        queue.open_until = time.monotonic() + _TRUST_SECONDS
+        self._keep(hold, made, is_needed)
+        return True
+
+    def _keep(self, hold: Hold, made: Reservation, is_needed: Callable[[], bool]) -> None:
+        """Keep a new reservation for its call, or close it if the call has gone while it was being made."""
+        _reservations[hold] = made
         if not is_needed():
             self._close_unmade(hold)
-        return True
 
     async def _ask_until_answered(
         self, hold: Hold, queue: _RunQueue, is_needed: Callable[[], bool]
@@ -151,11 +156,9 @@ class BudgetClient:
             if isinstance(answer, FenceViolation):
                 return answer
             if answer is BudgetAnswer.GO:
-                _reservations[hold] = wanted
                 if wanted.takes_over and hold.beside:
                     _reservations.pop(hold.beside, None)
-                if not is_needed():
-                    self._close_unmade(hold)
+                self._keep(hold, wanted, is_needed)
                 break
             if answer is BudgetAnswer.REPRICE:
                 await self._reprice_run()

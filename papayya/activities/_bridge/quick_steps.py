@@ -59,6 +59,10 @@ class Stretch:
     def note_duration(self, label: str, seconds: float) -> None:
         self._host.durations.put((self._agent, label), seconds)
 
+    def note_overrun(self, label: str) -> None:
+        """Take a step that has outlasted its local activity for slow, until a call of it ends."""
+        self.note_duration(label, self._host.stretch_seconds)
+
     def _expected_seconds(self, label: str) -> float:
         return self._host.durations.get((self._agent, label)) or 0
 

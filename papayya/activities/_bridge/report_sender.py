@@ -125,19 +125,25 @@ class ReportSender:
         await self._acquire_permit()
         self._row, self._buffer.snapshot = row, self._workflows.snapshot(row, self._attempt.policy, result)
         self._buffer.end()
-        is_carried = self._carrier is not None and self._buffer.is_local
-        snapshot = self._buffer.snapshot
-        has_more_to_do = snapshot.has_callback or snapshot.needs_follow_up or self._may_have_signals
+        is_in_last_task = self._is_in_last_task()
         self._flush()
         with contextlib.suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
             async with asyncio.timeout(_ENDING_SECONDS):
                 await self._ending_sent.wait()
-                # A caller may exit next, and then no process would be left to run the workflow. But an exit
-                # waits for the workflow task of a local activity, and a completed item needs no other.
-                is_last_task = is_carried and row.status == ItemStatus.COMPLETED and not has_more_to_do
-                if not (self._attempt.on_worker or self._needs_start or is_last_task):
+                # A caller may exit next, and then no process would be left to run the workflow.
+                if not (self._attempt.on_worker or self._needs_start or is_in_last_task):
                     await self._wait_until_applied()
         self._release_permit()
+
+    def _is_in_last_task(self) -> bool:
+        """Whether a local activity will carry the ending, and its workflow task will close the workflow.
+
+        A process that exits waits for that task, so the caller need not.
+        """
+        snapshot = self._buffer.snapshot
+        is_carried = self._carrier is not None and self._buffer.is_local
+        has_more_to_do = snapshot.has_callback or snapshot.needs_follow_up or self._may_have_signals
+        return is_carried and snapshot.status == ItemStatus.COMPLETED and not has_more_to_do
 
     async def _wait_until_applied(self) -> None:
         if self.row.status in FINISHED:

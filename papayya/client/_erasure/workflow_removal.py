@@ -17,6 +17,7 @@ from papayya._control.workflow_client import (
     UNREADABLE,
     WorkflowClient,
     ignoring_status,
+    in_time,
     ledger_of,
 )
 from papayya._ledger.rows import item_rows
@@ -100,15 +101,13 @@ async def of_schedule(workflows: WorkflowClient, id: str) -> set[Execution]:
 
 async def delete(workflows: WorkflowClient, executions: Iterable[Execution]) -> None:
     """Ask Temporal to delete histories. It terminates those that are open, and deletes in the background."""
-    temporal = workflows.temporal
+    temporal, service = workflows.temporal, workflows.temporal.workflow_service
 
     async def delete_one(each: Execution) -> None:
         target = WorkflowExecution(workflow_id=each.id, run_id=each.run_id)
         request = DeleteWorkflowExecutionRequest(namespace=temporal.namespace, workflow_execution=target)
         with ignoring_status(RPCStatusCode.NOT_FOUND):
-            await temporal.workflow_service.delete_workflow_execution(
-                request, retry=True, timeout=RPC_TIMEOUT
-            )
+            await in_time(service.delete_workflow_execution(request, retry=True, timeout=RPC_TIMEOUT))
 
     await for_each(executions, delete_one)
 
@@ -116,7 +115,7 @@ async def delete(workflows: WorkflowClient, executions: Iterable[Execution]) -> 
 async def delete_schedule(workflows: WorkflowClient, id: str) -> None:
     """The schedule may be gone already, if `delete` was given the workflow in which Temporal runs it."""
     with ignoring_status(RPCStatusCode.NOT_FOUND):
-        await workflows.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT)
+        await in_time(workflows.temporal.get_schedule_handle(id).delete(rpc_timeout=RPC_TIMEOUT))
 
 
 async def wait_until_gone(workflows: WorkflowClient, executions: Iterable[Execution], deadline: float) -> int:
@@ -138,7 +137,7 @@ async def _remaining(workflows: WorkflowClient, page: list[Execution]) -> list[E
     async def describe(each: Execution) -> None:
         with ignoring_status(RPCStatusCode.NOT_FOUND):
             handle = workflows.temporal.get_workflow_handle(each.id, run_id=each.run_id)
-            await handle.describe(rpc_timeout=RPC_TIMEOUT)
+            await in_time(handle.describe(rpc_timeout=RPC_TIMEOUT))
             left.append(each)
 
     await for_each((each for each in page if each.run_id not in listed), describe)
@@ -146,7 +145,10 @@ async def _remaining(workflows: WorkflowClient, page: list[Execution]) -> list[E
 
 
 async def _listed(workflows: WorkflowClient, query: str) -> list[Listed]:
-    return [each async for each in workflows.temporal.list_workflows(query, rpc_timeout=RPC_TIMEOUT)]
+    listing, found = workflows.temporal.list_workflows(query, rpc_timeout=RPC_TIMEOUT), []
+    while (each := await in_time(anext(listing, None))) is not None:
+        found.append(each)
+    return found
 
 
 async def _is_ours(workflows: WorkflowClient, workflow: Listed, expected: _Expected) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 from temporalio.client import ScheduleUpdate
 from temporalio.service import RPCError, RPCStatusCode
 
-from papayya._control.workflow_client import RPC_TIMEOUT
+from papayya._control.workflow_client import RPC_TIMEOUT, in_time
 from papayya._fences import to_nanos
 from papayya._serialization import values
 from papayya._util.clock import timestamp
@@ -146,7 +146,7 @@ class AsyncSchedules(Resource):
     async def delete(self, schedule_id: str) -> ScheduleRecord:
         """Delete a schedule and return its last record. One from `@schedule` returns when a worker starts."""
         workflows, record = await self._workflows(), await self.get(schedule_id)
-        await self._call(workflows.temporal.get_schedule_handle(record["id"]).delete(rpc_timeout=RPC_TIMEOUT))
+        await self._call(temporal_schedules.delete(workflows, record["id"]))
         return record
 
 
@@ -164,7 +164,7 @@ def _checked(cron: str, timezone: str | None, input: Any, budget_cents: float | 
 
 async def _report_refusal(request: Any) -> None:
     try:
-        await request
+        await in_time(request)
     except RPCError as error:
         if error.status != RPCStatusCode.INVALID_ARGUMENT:
             raise
