@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from billing_provider import BillingProvider
 from projects import Project
 from provider import Provider, calls, chat, echo, play
 from servers import Postgres, Temporal, postgres_programs, until
@@ -41,6 +42,9 @@ def fill(project):
     """Leave an item in each state, and kill their worker."""
     client, worker = project.client, project.worker()
     project.python("app.py", "before")
+    client.runs.wait(client.runs.create("batched", [{"input": "Hello"}], batch=True)["id"])
+    asyncio.run(fire_a_schedule(client))
+    until(lambda: [item["status"] for item in client.items.list(agent="part")].count("completed") == 2)
     capped = client.runs.create("support", [{"input": "Hello"}] * 3, name="capped", budget_cents_cap=0.03)
     client.runs.wait(capped["id"])
     for name in ("approved", "waiting"):
@@ -56,13 +60,21 @@ def fill(project):
     for how, status in (("completed", "completed"), ("degraded", "completed"), ("failed", "failed")):
         project.wait_until(how, status=status)
     project.wait_until("sleeping", reason="sleeping until")
+    finished = [item["id"] for item in client.items.list() if item["status"] in ("completed", "failed")]
+    for id in finished:
+        until(lambda id=id: project.handle(id, lambda handle: handle.describe()).close_time)
+    until(lambda: project.pending_activities(client.items.get("running")["id"]))
     worker.crash()
     client.items.create("job", "queued", item_id="queued")
 
 
+async def fire_a_schedule(client):
+    schedule = client.schedules.create("part", "0 0 29 2 *", input="scheduled")
+    await (await client.temporal()).get_schedule_handle(schedule["id"]).trigger()
+
+
 async def histories(project):
-    temporal = await project.client.temporal()
-    listed = temporal.list_workflows(f"TaskQueue = '{project.queue}'")
+    listed = (await project.client.temporal()).list_workflows()
     return {history.workflow_id: history.to_json_dict() async for history in listed.map_histories()}
 
 
@@ -75,7 +87,16 @@ def main(folder, scratch):
     with contextlib.ExitStack() as stack:
         stack.callback((postgres := Postgres(postgres_programs())).remove)
         (provider := Provider()).respond = answer
-        os.environ.update(OPENAI_BASE_URL=provider.url, OPENAI_API_KEY="a-key-for-the-tests")
+        (webhook := Provider()).respond = lambda notification: {}
+        (batches := BillingProvider()).brain = lambda turn: "Hello."
+        os.environ.update(
+            OPENAI_BASE_URL=provider.url,
+            OPENAI_API_KEY="a-key-for-the-tests",
+            BATCHES_URL=f"{batches.url}/v1",
+            PAPAYYA_BATCH_POLL_SECONDS="1",
+            PAPAYYA_WEBHOOK_URL=webhook.url,
+            PAPAYYA_WEBHOOK_SECRET=f"whsec_{'a' * 32}",
+        )
         for database, url in (("sqlite", None), ("postgres", postgres.new_database())):
             (scratch / database).mkdir()
             stack.callback((temporal := Temporal(scratch / database)).kill)

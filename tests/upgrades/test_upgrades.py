@@ -14,10 +14,13 @@ from servers import until
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
+from papayya.workflows.batch_workflow import BatchWorkflow
 from papayya.workflows.data_converter import DATA_CONVERTER
 from papayya.workflows.fence_interceptor import FenceInterceptor
 from papayya.workflows.item_workflow import ItemWorkflow
+from papayya.workflows.notification_workflow import NotificationWorkflow
 from papayya.workflows.run_workflow import RunWorkflow, ScheduleWorkflow
+from papayya.workflows.signal_menu import MenuInterceptor
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.glob("[0-9]*")), ids=lambda path: path.name)
 
@@ -34,8 +37,8 @@ def test_its_workflows_replay(release):
 
     async def replay():
         replayer = Replayer(
-            workflows=[ItemWorkflow, RunWorkflow, ScheduleWorkflow],
-            interceptors=[FenceInterceptor()],
+            workflows=[ItemWorkflow, RunWorkflow, ScheduleWorkflow, BatchWorkflow, NotificationWorkflow],
+            interceptors=[FenceInterceptor(), MenuInterceptor()],
             workflow_runner=UnsandboxedWorkflowRunner(),
             build_id="papayya",
             data_converter=DATA_CONVERTER,
