@@ -79,7 +79,7 @@ class JoinedTable(Table):
             fields = [("output", None)]
             self._kinds[fields[0]] |= {"dict"} if self._has_whole_outputs else set()
         own: list[_Key] = [("own", name) for name in (*VERDICT_COLUMNS, *(more or ()))]
-        self._keys, self.input_width = [*inputs, *fields, *own], len(inputs)
+        self._keys = [*inputs, *fields, *own]
         used = {name.casefold() for name in (*taken, *(name or "" for _, name in inputs))}
         named = {key: key[1] or "" for key in inputs}
         named |= _free_names({key: key[1] or "" for key in own}, "papayya_", used)
