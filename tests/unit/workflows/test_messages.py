@@ -23,6 +23,9 @@ INPUT_AND_RESULT = {
     messages.RESUME_RUN: (messages.RunWorkflowInput, None),
     messages.CALLBACK: (messages.RunWorkflowInput, None),
     messages.SUBMIT: (messages.ScheduleInput, None),
+    messages.FOLLOW_UP: (messages.Origin, None),
+    messages.NOTIFY: (messages.RunWorkflowInput, None),
+    messages.ADVANCE_BATCHES: (messages.BatchWorkflowInput, messages.BatchProgress),
 }
 
 
@@ -47,6 +50,10 @@ def saved_messages(history):
         elif completed := event.get("activityTaskCompletedEventAttributes"):
             if type := result_types[completed["scheduledEventId"]]:
                 yield type, last(completed["result"])
+        elif "result" in (marker := event.get("markerRecordedEventAttributes", {}).get("details", {})):
+            is_offer = json.loads(last(marker["data"]))["activity_type"] == messages.OFFER_ITEM
+            if "data" in marker["result"]["payloads"][-1]:  # An offer that is declined returns nothing.
+                yield messages.Report if is_offer else messages.StepResult, last(marker["result"])
         elif signal := event.get("workflowExecutionSignaledEventAttributes"):
             if signal["signalName"] == messages.REPORT:
                 yield messages.Report, last(signal["input"])
