@@ -48,14 +48,15 @@ def answer(prompt: str) -> str:
     return f"Thank you for writing in. We have passed your {topic} ticket on, and will answer within a day."
 
 
-def support(messages: list[dict]) -> dict:
+def support(messages: list[dict], tools: list[dict]) -> dict:
     """Play the support agent of refunds.py: look the order up, refund it, then repeat the result."""
     asked = next(each["content"] for each in reversed(messages) if each["role"] == "user")
     if not (number := re.search(r"\d+", asked)):
         return {"content": "Which order is this about?"}
     latest, arguments = messages[-1], {"order": int(number[0])}
     if latest["role"] == "user":
-        name = "find_order"
+        names = {each.get("function", each)["name"] for each in tools}  # The two APIs nest it differently.
+        name = "find_order" if "find_order" in names else "refund"
     elif latest["content"].startswith("{"):
         name, arguments["dollars"] = "refund", json.loads(latest["content"])["paid"]
     else:
@@ -67,7 +68,8 @@ def support(messages: list[dict]) -> dict:
 def complete(request: dict) -> dict:
     """Answer a request for a chat completion."""
     prompt, limit = request["messages"][-1]["content"], request.get("max_completion_tokens", 1000)
-    said = support(request["messages"]) if "tools" in request else {"content": answer(prompt)}
+    tools = request.get("tools")
+    said = support(request["messages"], tools) if tools else {"content": answer(prompt)}
     words = said.get("content", "").split()
     message = {"role": "assistant", **said, "content": " ".join(words[:limit])}
     choice = {"index": 0, "message": message, "finish_reason": "length" if len(words) > limit else "stop"}
