@@ -35,6 +35,9 @@ NEWER = """
 
 
 def events(project, id):
+    project.handle(
+        id, lambda handle: handle.result()
+    )  # A call may return before its last workflow task ends.
     return project.handle(id, lambda handle: handle.fetch_history()).events
 
 

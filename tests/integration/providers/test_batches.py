@@ -128,6 +128,17 @@ def test_each_row_gets_its_own_outcome_and_passing_errors_go_out_again(client, b
 
 
 @sqlite_client
+def test_a_run_says_that_its_batch_is_at_the_provider_only_once_it_is(client, billing, id):
+    reasons = {}
+    billing.batches.on = lambda stage: reasons.setdefault(stage, record_of(id)["reason"])
+
+    run_map(asking("chat"), texts(2), id, batch=True, concurrency=1)
+
+    assert reasons["upload"] == reasons["before create"] == "sending a batch to the provider: 2 requests"
+    assert reasons["poll"] == "waiting for a batch at the provider: 2 requests"
+
+
+@sqlite_client
 @ONE_IN_CI
 def test_a_waiting_item_has_no_host_and_what_expires_goes_out_again(client, billing, id, protocol):
     batches, rows = billing.batches, texts(6)
