@@ -19,6 +19,7 @@ from processes import Process
 from servers import until
 
 import papayya
+from papayya.errors import NotFound
 
 HEADER = """\
 import asyncio, os, sys, time
@@ -161,12 +162,23 @@ class Project:
     def pending_activities(self, id):
         return self.handle(id, lambda handle: handle.describe()).raw_description.pending_activities
 
+    def wait_for_close_if_finished(self, id):
+        """An item finishes in the ledger, and its call returns, a moment before its workflow closes."""
+        with contextlib.suppress(NotFound):  # It is the workflow of a run.
+            if self.client.items.get(id)["status"] in ("completed", "failed", "cancelled"):
+                until(
+                    lambda: self.handle(id, lambda handle: handle.describe()).close_time, "its workflow's end"
+                )
+
+    def events(self, id):
+        self.wait_for_close_if_finished(id)
+        return self.handle(id, lambda handle: handle.fetch_history()).events
+
     def activities(self, id):
         """Wait for the workflow's result, and list its activities. A step that had two is listed once."""
         self.handle(id, lambda handle: handle.result())
-        events = self.handle(id, lambda handle: handle.fetch_history()).events
         names = []
-        for event in events:
+        for event in self.events(id):
             marker = event.marker_recorded_event_attributes.details
             if name := event.activity_task_scheduled_event_attributes.activity_type.name:
                 names.append(name)
@@ -178,6 +190,7 @@ class Project:
 
     def history(self, id):
         """The workflow's latest run as Temporal's CLI shows it, payloads decoded."""
+        self.wait_for_close_if_finished(id)
         shown = self.temporal.cli("workflow", "show", "--workflow-id", id, "--detailed")
         return shown.stdout
 

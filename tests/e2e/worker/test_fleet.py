@@ -34,16 +34,9 @@ NEWER = """
 """
 
 
-def events(project, id):
-    project.handle(
-        id, lambda handle: handle.result()
-    )  # A call may return before its last workflow task ends.
-    return project.handle(id, lambda handle: handle.fetch_history()).events
-
-
 def ran_workflow_tasks(project, id):
     """The ids of the processes that ran a workflow's tasks."""
-    done = (event.workflow_task_completed_event_attributes for event in events(project, id))
+    done = (event.workflow_task_completed_event_attributes for event in project.events(id))
     return {int(each.identity.partition("@")[0]) for each in done if each.identity}
 
 
@@ -79,7 +72,7 @@ def test_a_patch_is_used_only_once_every_worker_knows_it(project):
     def is_patched():
         id = project.client.items.create("double", 2)["id"]
         assert project.client.items.wait(id)["output"] == 4
-        return any(b"from-the-future" in event.SerializeToString() for event in events(project, id))
+        return any(b"from-the-future" in event.SerializeToString() for event in project.events(id))
 
     assert not any(is_patched() for _ in range(8))
     older.terminate()
@@ -161,7 +154,7 @@ def test_an_idle_run_sleeps_for_a_day_and_is_woken_when_its_items_move(project):
     [item] = project.client.items.list(run_id=run)
 
     def sleeps():
-        *_, last = events(project, run)
+        *_, last = project.events(run)
         return last.timer_started_event_attributes.start_to_fire_timeout.seconds == 86_400
 
     project.wait_until(item["id"], reason="waiting for event")
@@ -169,5 +162,5 @@ def test_an_idle_run_sleeps_for_a_day_and_is_woken_when_its_items_move(project):
     # No signal tells the run's workflow of this, as none does when an item's own timer fires.
     project.handle(item["id"], lambda handle: handle.cancel())
     assert project.handle(run, lambda handle: handle.result())["counts"] == {"cancelled": 1}
-    signals = [e for e in events(project, run) if e.HasField("workflow_execution_signaled_event_attributes")]
+    signals = [e for e in project.events(run) if e.HasField("workflow_execution_signaled_event_attributes")]
     assert len(signals) <= 3

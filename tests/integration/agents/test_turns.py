@@ -154,8 +154,7 @@ def test_a_3_mb_result_just_works(model, here):
     run = Helper(tools=[dump]).run_sync("Go")
 
     assert run.output == "3000000" and len(run.tool_calls[0].output) == 3_000_000
-    history = here.handle(run.run_id, lambda handle: handle.fetch_history())
-    assert sum(event.ByteSize() for event in history.events) < 30_000
+    assert sum(event.ByteSize() for event in here.events(run.run_id)) < 30_000
 
 
 @pytest.mark.parametrize("crashes", [False, True])

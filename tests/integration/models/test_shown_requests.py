@@ -65,8 +65,7 @@ def test_the_policy_applies_to_the_record_and_to_temporals_history(client, here,
         assert ask('{"card": "4242"}') == "card=4242"
 
     assert said(client.items.steps(id)[0]["requests"]) == [expected]
-    history = here.handle(id, lambda handle: handle.fetch_history())
-    assert not any(b'4242"' in event.SerializeToString() for event in history.events)
+    assert not any(b'4242"' in event.SerializeToString() for event in here.events(id))
 
 
 @pytest.mark.parametrize("style", ["growing", "new prompt each turn", "sliding window", "one step"])
