@@ -93,12 +93,16 @@ def _temporal_runtime() -> tuple[int, Runtime]:
 def _core_logging() -> LoggingConfig:
     """Send the warnings of the SDK's native core to the logger `temporalio.core`.
 
-    Two are left out. A step may outlive its workflow run, which continues as new or is cancelled while the
-    step carries on. The result is in the ledger, so it does not matter that Temporal no longer wants it.
-    And a workflow task that runs steps as local activities is meant to last for seconds.
+    Three are left out:
+
+    - A step may outlive its workflow run, which continues as new or is cancelled while the step carries on.
+      The result is in the ledger, so it does not matter that Temporal no longer wants it.
+    - A workflow task that runs steps as local activities is meant to last for seconds.
+    - A workflow's first task may arrive just as a caller leaves the workflows to a worker. It times out, and
+      the worker then runs it.
     """
     log = logging.getLogger("temporalio.core")
-    routine = ("Activity not found on completion", "[TMPRL1104]")
+    routine = ("Activity not found on completion", "[TMPRL1104]", "Eager workflow task rejected by worker")
     log.addFilter(lambda record: not record.getMessage().startswith(routine))
     forwarding = LogForwardingConfig(log, append_target_to_name=False, prepend_target_on_message=False)
     return LoggingConfig(LoggingConfig.default.filter, forwarding)
