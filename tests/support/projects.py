@@ -19,6 +19,7 @@ from processes import Process
 from servers import until
 
 import papayya
+from papayya._statuses import FINISHED
 from papayya.errors import NotFound
 
 HEADER = """\
@@ -162,16 +163,17 @@ class Project:
     def pending_activities(self, id):
         return self.handle(id, lambda handle: handle.describe()).raw_description.pending_activities
 
-    def wait_for_close_if_finished(self, id):
+    def wait_for_close(self, id):
+        until(lambda: self.handle(id, lambda handle: handle.describe()).close_time, "the workflow to close")
+
+    def _wait_for_close_if_finished(self, id):
         """An item finishes in the ledger, and its call returns, a moment before its workflow closes."""
-        with contextlib.suppress(NotFound):  # It is the workflow of a run.
-            if self.client.items.get(id)["status"] in ("completed", "failed", "cancelled"):
-                until(
-                    lambda: self.handle(id, lambda handle: handle.describe()).close_time, "its workflow's end"
-                )
+        with contextlib.suppress(NotFound):  # The id may be a run's.
+            if self.client.items.get(id)["status"] in FINISHED:
+                self.wait_for_close(id)
 
     def events(self, id):
-        self.wait_for_close_if_finished(id)
+        self._wait_for_close_if_finished(id)
         return self.handle(id, lambda handle: handle.fetch_history()).events
 
     def activities(self, id):
@@ -190,7 +192,7 @@ class Project:
 
     def history(self, id):
         """The workflow's latest run as Temporal's CLI shows it, payloads decoded."""
-        self.wait_for_close_if_finished(id)
+        self._wait_for_close_if_finished(id)
         shown = self.temporal.cli("workflow", "show", "--workflow-id", id, "--detailed")
         return shown.stdout
 

@@ -62,7 +62,7 @@ def fill(project):
     project.wait_until("sleeping", reason="sleeping until")
     finished = [item["id"] for item in client.items.list() if item["status"] in ("completed", "failed")]
     for id in finished:
-        until(lambda id=id: project.handle(id, lambda handle: handle.describe()).close_time)
+        project.wait_for_close(id)
     until(lambda: project.pending_activities(client.items.get("running")["id"]))
     worker.crash()
     client.items.create("job", "queued", item_id="queued")

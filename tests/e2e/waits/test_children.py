@@ -58,8 +58,7 @@ def test_parents_hold_no_slot_and_cancelling_one_cancels_its_children(fleet, ite
 
     assert {each["status"] for each in items.list(parent_id=ids[0])} == {"cancelled"}
     assert items.wait(ids[1])["output"] == [0, 1, 2]
-    describe = lambda handle: handle.describe()  # noqa: E731
-    until(lambda: fleet.handle(cancelled[-1]["id"], describe).close_time, "the child's workflow to end")
+    fleet.wait_for_close(cancelled[-1]["id"])
 
 
 @pytest.mark.any_database

@@ -56,7 +56,7 @@ def test_longer_keys_are_shortened_wherever_temporal_sees_them(here):
     key, agent = unique(256), unique(255)
     papayya.map(len, ["a"], agent=agent, run_id=key, item_id=lambda _: key, partition_key=lambda _: key)
     [item] = here.client.items.list(agent=agent)
-    here.wait_for_close_if_finished(item["id"])
+    here.wait_for_close(item["id"])
     described = here.handle(item["id"], lambda handle: handle.describe())
     shown = [pair.value for pair in described.typed_search_attributes if str(pair.value)[:32] == key[:32]]
     names = [messages.agent_queue(here.queue, agent), messages.batch_workflow_id(key)]

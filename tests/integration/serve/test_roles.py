@@ -124,7 +124,7 @@ def test_a_run_is_hidden_from_other_users(here, serve):
     post(http, "uma", f"{RUNS}/{id}/cancel")
     post(http, "key", f"{RUNS}/{other}/cancel?by=kim")
     for each in (id, other):  # A workflow reports its cancellation to the ledger before it ends.
-        until(lambda each=each: here.handle(each, lambda handle: handle.describe()).close_time, "its end")
+        here.wait_for_close(each)
     assert decided(id) + decided(other) == [("cancel", "uma"), ("cancel", "kim")]
 
 

@@ -61,7 +61,7 @@ def test_the_interceptor_parks_an_item_between_quick_steps(here, id):
         asked.clear()
         with pytest.raises(papayya.WorkloadPaused, match=r"^budget$") as paused:
             job(1)
-        events = here.handle(paused.value.run_id, lambda handle: handle.fetch_history()).events
+        events = here.events(paused.value.run_id)
         assert asked == [0, 1] and "papayya.park" in ordinary(events)
         return "ask" not in ordinary(events)
 
