@@ -21,7 +21,7 @@ from papayya.durable._capture import http_hook
 from papayya.durable._outcomes.custom_checks import as_checks
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps import step_runner
-from papayya.durable._steps.step_call import STEP_MARK, Step
+from papayya.durable._steps.step_call import GUARD_MARK, STEP_MARK, Step
 from papayya.durable._steps.waiter import Waiter, run_async, run_sync
 from papayya.durable._waits.step_approvals import checked_rule
 from papayya.durable.agent_spec import default_version
@@ -84,7 +84,7 @@ def make_step(label: str | None, fn: Any, options: StepOptions) -> Step:
 
 
 def _fallbacks(step: Step, given: Any) -> list[Callable[..., Any]]:
-    """Check the `fallback` option. A function that is itself a step is unwrapped, to run in this one."""
+    """Check the `fallback` option. A step is unwrapped to run in this one, unless it must guard its calls."""
     if step.kind != "llm":
         raise TypeError(f"Step {step.label!r} has a fallback, which only an LLM step can have. Use @llm.")
     fns: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
@@ -96,7 +96,11 @@ def _fallbacks(step: Step, given: Any) -> list[Callable[..., Any]]:
             )
         if is_async(inspect.unwrap(fn)) != step.wraps_async and name_of(fn) and name_of(step.fn):
             raise TypeError(f"Step {step.label!r} and its fallback must both be async, or both be sync.")
-    return [vars(fn)["__wrapped__"] if getattr(fn, STEP_MARK, None) is fn else fn for fn in fns]
+    return [vars(fn)["__wrapped__"] if _is_unguarded_step(fn) else fn for fn in fns]
+
+
+def _is_unguarded_step(fn: Callable[..., Any]) -> bool:
+    return getattr(fn, STEP_MARK, None) is fn and not vars(fn).get(GUARD_MARK)
 
 
 class Item:
@@ -128,7 +132,10 @@ class Item:
         item = cls.__new__(cls)
         item._attempt, item._frames = attempt, contextlib.ExitStack()
         http_hook.install()
-        weakref.finalize(item, attempt.detach).atexit = False
+        finalizer = weakref.finalize(item, attempt.detach)
+        finalizer.atexit = False
+        # It keeps the attempt alive, and a stopped attempt can refer to the handle through a traceback.
+        attempt.released.add_done_callback(lambda _: finalizer.detach())
         return item
 
     @property

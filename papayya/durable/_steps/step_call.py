@@ -30,7 +30,9 @@ from papayya.models._protocols.readings import Request
 RESERVED_PREFIX = "papayya."
 MAX_LABEL_LENGTH = 500
 STEP_MARK = "_papayya_step"
-"""The attribute by which a step's wrapper refers to itself. Other decorators copy it, and so do not."""
+"""A step's wrapper holds itself here. A decorator around it copies the value, which is not that decorator."""
+GUARD_MARK = "_papayya_guarded"
+"""True on the wrapper of a step that needs approval or is not repeatable."""
 
 is_own_timer = contextvars.ContextVar("papayya_own_timer", default=False)
 """Set while papayya makes a timer that a later attempt makes again, so that it does not prevent parking."""

@@ -17,7 +17,7 @@ from papayya.durable._matching.mismatch_check import check_repeat
 from papayya.durable._records import failures
 from papayya.durable._records.call_notes import call_notes
 from papayya.durable._steps.execution import REFUSED, Execution
-from papayya.durable._steps.step_call import STEP_MARK, Call, Step
+from papayya.durable._steps.step_call import GUARD_MARK, STEP_MARK, Call, Step
 from papayya.durable._steps.waiter import Raised, Waiter, run_async, run_sync
 from papayya.durable._waits.step_approvals import StepArguments, approved, refuse_outside_item
 from papayya.durable.types import TaskEntry
@@ -51,7 +51,7 @@ def wrap(step: Step, find_item: Callable[[], active_context.ItemHandle | None]) 
         return run(functools.partial(execute, item, step, args, kwargs))
 
     wrapper = functools.update_wrapper(call_async if is_async(step.fn) else call, step.fn, updated=())
-    vars(wrapper)[STEP_MARK] = wrapper
+    vars(wrapper).update({STEP_MARK: wrapper, GUARD_MARK: bool(step.needs_approval) or not step.repeatable})
     return wrapper
 
 

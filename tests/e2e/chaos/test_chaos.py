@@ -85,6 +85,7 @@ def advance_large_run(world, wanted, gauges):
         while (before := world.rows_answered) < count:
             until(lambda before=before: world.rows_answered > before, "another row", STUCK_SECONDS)
             assert all(worker.poll() is None for worker in world.workers)
+            gauges.sample_speed()
             time.sleep(0.2)
 
     until(lambda: not world.has_spell, "the provider to recover", STUCK_SECONDS)
@@ -138,3 +139,5 @@ def test_every_promise_holds_through_every_fault(world):
         f"{len(list(evidence.repeats()))} steps in flight were repeated, {counts['released']} items were "
         f"released from quarantine, and the cap was raised {counts['raised']} times."
     )
+    if ROWS >= 50_000:  # In a smaller run, a worker is still filling its caches after the first tenth.
+        assert gauges.worker_megabytes[-1] < 1.15 * gauges.worker_megabytes[0]

@@ -39,6 +39,31 @@ def test_a_long_sleep_frees_its_slot_and_survives_a_restart(project):
     assert items.cancel(day)["status"] == "cancelled"
 
 
+def test_a_worker_keeps_nothing_of_a_parked_item(project):
+    project.write("""
+        import gc, weakref
+
+        class Document: ...
+        documents = weakref.WeakSet()
+
+        @agent
+        async def job(n):
+            documents.add(document := Document())
+            await papayya.sleep.aio(86400)
+
+        @agent
+        def count(n):
+            gc.collect()
+            return {"kept": len(documents)}
+    """)
+    worker, items = project.worker(), project.client.items
+    for n in range(3):
+        items.create("job", n)
+    until(lambda: worker.output.count("sleeping until") == 3, "the items to park")
+
+    until(lambda: items.wait(items.create("count", 0)["run_id"])["output"] == {"kept": 0}, seconds=30)
+
+
 def test_a_body_parks_only_once_nothing_else_in_it_is_going_on(project):
     project.write("""
         @step
