@@ -17,7 +17,7 @@ def read_secret(variable: str, user: str) -> tuple[bytes, bytes]:
     """Read a secret as it is, and as Standard Webhooks use it: they decode one that has their prefix."""
     if not (secret := os.environ.get(variable, "").strip()):
         raise SetupError(f"{user} needs its secret. Set {variable}.")
-    credentials.hide(secret)
+    credentials.hide(secret, lasting=True)
     key = whole = secret.encode(errors="surrogateescape")
     if secret.startswith("whsec_"):
         try:
@@ -50,7 +50,7 @@ class Webhook:
         dashboard = os.environ.get("PAPAYYA_DASHBOARD_URL") or f"http://127.0.0.1:{DASHBOARD_PORT}"
         check_url("PAPAYYA_WEBHOOK_URL", url, SetupError)
         check_url("PAPAYYA_DASHBOARD_URL", dashboard, SetupError)
-        credentials.hide(url)
+        credentials.hide(url, lasting=True)
         return cls(
             url, read_secret("PAPAYYA_WEBHOOK_SECRET", "PAPAYYA_WEBHOOK_URL")[1], dashboard.rstrip("/")
         )

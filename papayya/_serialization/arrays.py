@@ -30,9 +30,13 @@ def is_table(value: Any) -> bool:
     return any(is_instance(value, library, name) for library, name in _TABLE_CLASSES)
 
 
+def _library_of(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
 def is_array_value(value: Any) -> bool:
     """Whether the value's class belongs to NumPy or pandas."""
-    return type(value).__module__.partition(".")[0] in KINDS
+    return _library_of(value) in KINDS
 
 
 def size_of(value: Any) -> int:
@@ -43,7 +47,7 @@ def size_of(value: Any) -> int:
 
 def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
     """The name of the value's library and the value's parts, or `None` if it cannot be taken apart."""
-    library = type(value).__module__.partition(".")[0]
+    library = _library_of(value)
     parts = _numpy_parts(value) if library == NUMPY else _pandas_parts(value) if library == PANDAS else None
     return None if parts is None else (library, parts)
 
@@ -218,7 +222,7 @@ def to_builtin(value: Any) -> Any:
         return value.to_dicts()
     if is_instance(value, "polars", "Series"):
         return value.to_list()
-    is_pandas = type(value).__module__.partition(".")[0] == PANDAS or is_instance(value, PANDAS, "DataFrame")
+    is_pandas = _library_of(value) == PANDAS or is_instance(value, PANDAS, "DataFrame")
     return _pandas_builtin(value) if is_pandas else value
 
 

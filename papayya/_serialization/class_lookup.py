@@ -1,8 +1,9 @@
 """Finds the class that a stored value names, among those already imported. Nothing is imported by name."""
 
+import dataclasses
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, get_args
 
 from papayya._serialization.moved_classes import current_name
@@ -21,9 +22,8 @@ def find_class(name: str, declared: Any = None) -> type | None:
     """The class with this stored name: one in the `declared` type, in its module, or where it moved."""
     name = current_name(name)
     module, _, qualname = name.partition(":")
-    for cls in _classes_in(declared):
-        if cls.__qualname__ == qualname:
-            return cls
+    if namesakes := [cls for cls in _classes_in(declared) if cls.__qualname__ == qualname]:
+        return min(namesakes, key=lambda cls: cls.__module__ != module)
     if known := _found.get(name):
         return known
     target: Any = sys.modules.get(module)
@@ -35,6 +35,37 @@ def find_class(name: str, declared: Any = None) -> type | None:
     if found is not None:
         _found[name] = found
     return found
+
+
+def class_with_fields(cls: Any, stored: Set[str]) -> Any:
+    """The model or dataclass to rebuild from these stored fields: `cls`, or another class with its name.
+
+    A factory such as Pydantic's `create_model` makes many classes with one name. Raises `TypeError` if data
+    would be lost and the result would be incomplete, as when a required field has been renamed.
+    """
+    names, required = _fields_of(cls)
+    is_dropped = not stored <= names and getattr(cls, "model_config", {}).get("extra") != "allow"
+    if not is_dropped and required <= stored:
+        return cls
+    for other in type.__subclasses__(cls.__base__):
+        is_namesake = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
+        if is_namesake and _fields_of(other)[0] == stored:
+            return other
+    if is_dropped and not (required <= stored and names & stored):
+        raise TypeError(f"it has no field {min(stored - names)!r} now")
+    return cls
+
+
+def _fields_of(cls: Any) -> tuple[set[str], set[str]]:
+    """The names of all the fields, and of those without a default."""
+    if dataclasses.is_dataclass(cls):
+        fields = dataclasses.fields(cls)
+        is_required = {
+            each.name: each.default is each.default_factory for each in fields
+        }  # Both are MISSING.
+    else:
+        is_required = {name: each.is_required() for name, each in getattr(cls, "model_fields", {}).items()}
+    return set(is_required), {name for name in is_required if is_required[name]}
 
 
 def _classes_in(annotation: Any) -> Iterator[type]:

@@ -12,6 +12,7 @@ A description is an encoded value (see `values`). A part that is not plain data 
 | `a` | For an object of the user's own class, a digest of each attribute |
 """
 
+import collections
 import contextlib
 import copyreg
 import hashlib
@@ -47,10 +48,15 @@ class Described:
 class Describer:
     """Describes the arguments of one call, or one element of `map`, and lists the objects that it met."""
 
-    def __init__(self, known: Mapping[int, Described] | None = None) -> None:
-        """The objects in `known`, by their `id`, are not read again."""
+    def __init__(self, known: Mapping[int, Described] | None = None, *, is_coarse: bool = False) -> None:
+        """The objects in `known`, by their `id`, are not read again.
+
+        If it `is_coarse`, an object that is met a second time counts only by its type, as in older records.
+        """
         self.objects: list[Described] = []
-        self._known = known or {}
+        self._known, self._is_coarse = known or {}, is_coarse
+        self.has_told_repeats_apart = False
+        """Whether a coarse description would differ."""
 
     def describe(self, value: Any) -> Any:
         """The value's description. Each object in it that is not plain data is added to `objects`."""
@@ -62,7 +68,9 @@ class Describer:
     def describe_object(self, value: Any) -> dict[str, Any]:
         if (described := self._known.get(id(value))) is None:
             described = Described(value)
-            described.tree = tree = _Reader(described.unreadable).read(value)
+            reader = _Reader(described.unreadable, is_coarse=self._is_coarse)
+            described.tree = tree = reader.read(value)
+            self.has_told_repeats_apart |= reader.has_told_repeats_apart
             if "d" in tree:
                 shown = previews.array_preview(value)
                 tree["s"] = f"<{tree['v']} {tree['d'][:6]}>" if shown is None else shown
@@ -91,16 +99,33 @@ def attributes_of(value: Any) -> dict[str, Any]:
 class _Reader:
     """Reads one object, and the objects inside it."""
 
-    def __init__(self, unreadable: list[Any]) -> None:
-        self._unreadable = unreadable
-        self._seen: dict[int, Any] = {}
+    def __init__(self, unreadable: list[Any], *, is_coarse: bool) -> None:
+        self._unreadable, self._is_coarse = unreadable, is_coarse
+        self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
+        """Each object, and its description. That has only its type until the object is read to the end."""
+        self._digests_by_type = collections.defaultdict[type, set[str]](set)
         self._depth = 0
+        self.has_told_repeats_apart = False
 
     def read(self, value: Any) -> dict[str, Any]:
+        alike = self._digests_by_type[type(value)]
+        if id(value) not in self._seen or arrays.is_array_value(value):
+            self._seen[id(value)] = value, values.opaque(value)
+            was_coarse = self._is_coarse
+            # An `Agent` holds each of its settings twice, which tells nothing.
+            self._is_coarse |= any(each.__module__.startswith("papayya.") for each in type(value).__mro__)
+            self._seen[id(value)] = value, (tree := self._read_new(value))
+            self._is_coarse = was_coarse
+            alike.add(tree.get("d", ""))
+            return dict(tree)
+        # Objects may refer to each other. The type says which one this is, unless there are several.
+        if self._is_coarse or len(alike) < 2:
+            return values.opaque(value)
+        self.has_told_repeats_apart = True
+        return dict(self._seen[id(value)][1])
+
+    def _read_new(self, value: Any) -> dict[str, Any]:
         tree = values.opaque(value)
-        if id(value) in self._seen and not arrays.is_array_value(value):  # Objects may refer to each other.
-            return tree
-        self._seen[id(value)] = value
         try:
             content = _content_of(value) if self._depth < _MAX_NESTED_OBJECTS else _UNREADABLE
         except Exception:  # Foreign objects may raise anything.

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from papayya._redaction.active_policy import current_policy
-from papayya._redaction.credentials import SECRET_NAME, shorten
+from papayya._redaction.credentials import HIDDEN_NAME, shorten
 from papayya._redaction.policy import REDACTED, Side
 from papayya._serialization import arrays, values
 from papayya.errors import EncodingError
@@ -29,15 +29,16 @@ def plain(tree: Any, *, brief: bool = False) -> Any:
         return {key: plain(part, brief=brief) for key, part in tree.items()}
     kind, content = tree["$"], tree["v"]
     if kind in ("dict", "OrderedDict", "Counter"):
-        pairs = ((plain(key), plain(part, brief=brief)) for key, part in content)
-        return {key if isinstance(key, str) else json.dumps(key): part for key, part in pairs}
-    if kind == "str":
+        pairs = [[plain(key), plain(part, brief=brief)] for key, part in content]
+        by_text = {key if isinstance(key, str) else json.dumps(key): part for key, part in pairs}
+        return by_text if len(by_text) == len(pairs) else pairs  # Keys such as 1 and "1" would collide.
+    if kind in ("str", "opaque"):
         return values.decode(tree)
     if kind == "timedelta":
         return dt.timedelta(*content).total_seconds()
     if kind in arrays.KINDS:
         return _plain_array(values.decode(tree), brief=brief)
-    return tree.get("s", f"<{content}>") if kind == "opaque" else plain(content, brief=brief)
+    return plain(content, brief=brief)
 
 
 def _plain_array(array: Any, *, brief: bool) -> Any:
@@ -99,7 +100,7 @@ class _Cutter:
                 kept["…"] = f"… {len(part) - len(kept)} more"
                 break
             if isinstance(key, str):
-                inner = REDACTED if inner and SECRET_NAME.search(key[-40:]) else inner
+                inner = REDACTED if inner and HIDDEN_NAME.search(key[-40:]) else inner
                 key = shorten(key, 80)
                 self.characters_left -= len(key) + 3
             kept[key] = self.cut(inner, depth + 1)

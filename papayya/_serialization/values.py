@@ -26,7 +26,7 @@ from pydantic_core import PydanticUndefined
 
 from papayya._serialization import arrays
 from papayya._serialization.added_fields import without_added_defaults
-from papayya._serialization.class_lookup import find_class, name_of
+from papayya._serialization.class_lookup import class_with_fields, find_class, name_of
 from papayya._statuses import Label
 from papayya._util.display_text import SURROGATE
 from papayya._util.log import logger
@@ -39,8 +39,8 @@ SMALL_ARRAY_SIZE = 100_000
 """The array limit for values that are optional to store, such as snapshots and a caller's input. A large
 table that is passed to every call would otherwise be copied into the ledger each time."""
 _ATTRIBUTE_DEPTH = MAX_DEPTH - 20
-"""The depth at which attributes that are not fields start to be encoded. They may point back at their owner,
-so an object at this depth or below has only its fields encoded."""
+"""Attributes that are not fields are encoded as if at this depth. Objects inside them keep only their fields,
+which ends any cycle back to the owner."""
 
 Substitute = Callable[[Any], dict[str, Any]]
 
@@ -166,7 +166,8 @@ def _array_or_opaque(value: Any) -> dict[str, Any]:
 def encode_lossy(value: Any, substitute: Substitute = _array_or_opaque) -> Any:
     """Like `encode`, but it never fails: a part that cannot be encoded becomes an `opaque` placeholder.
 
-    Pass `substitute` to replace such parts in another way. It is also given NumPy and pandas values.
+    A value that contains itself, is too deep or holds too large an array becomes one placeholder as a whole.
+    Pass `substitute` to replace parts in another way. It is also given NumPy and pandas values.
     """
     try:
         return _encode(value, 0, _Rules(substitute=substitute))
@@ -243,7 +244,7 @@ def _encode(value: Any, depth: int, rules: _Rules) -> Any:
         return _tag("dataclass", fields, cls, **({"p": others} if others else {}))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return _tag("namedtuple", inner(value._asdict()), cls)
-    if tree := _encode_other(value, inner):
+    if tree := _encode_other(value, inner, with_attributes=depth < _ATTRIBUTE_DEPTH):
         return tree
     if rules.substitute is not None:
         return rules.substitute(value)
@@ -292,7 +293,7 @@ def _adapter(cls: type) -> pydantic.TypeAdapter[Any] | None:
         return None
 
 
-def _encode_other(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | None:
+def _encode_other(value: Any, inner: Callable[[Any], Any], *, with_attributes: bool) -> dict[str, Any] | None:
     """Encode a subclass of a built-in, or a type that Pydantic knows, such as a path, if it decodes equal."""
     cls: Any = type(value)
     if hasattr(cls, "__next__") or isinstance(value, type):
@@ -311,7 +312,11 @@ def _encode_other(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any] | N
             return None
     except Exception:  # Foreign constructors and comparisons may raise anything.
         return None
-    return _tag("subclass" if base else "typed", inner(bare), cls)
+    tree = _tag("subclass" if base else "typed", inner(bare), cls)
+    attributes = getattr(value, "__dict__", None) if base and with_attributes else None
+    if attributes and attributes is not value and (others := encodable_parts(attributes)):
+        tree["p"] = others
+    return tree
 
 
 def decode(tree: Any, declared: Any = None) -> Any:
@@ -328,6 +333,8 @@ def decode(tree: Any, declared: Any = None) -> Any:
     kind = tree["$"]
     if kind in _READERS:
         return _READERS[kind](tree["v"])
+    if kind == "opaque":
+        return tree.get("s", f"<{tree['v']}>")
     content = decode(tree["v"], declared)
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](content)
@@ -354,13 +361,17 @@ def decode(tree: Any, declared: Any = None) -> Any:
 
 def _rebuild(kind: str, cls: Any, content: Any, tree: dict[str, Any]) -> Any:
     if kind == "model" and issubclass(cls, pydantic.BaseModel):
-        return _rebuild_model(cls, content, tree)
+        return _rebuild_model(class_with_fields(cls, content.keys()), content, tree)
     if kind == "dataclass" and dataclasses.is_dataclass(cls):
-        return _rebuild_dataclass(cls, content, decode(tree.get("p", {})))
+        return _rebuild_dataclass(class_with_fields(cls, content.keys()), content, decode(tree.get("p", {})))
     if kind == "namedtuple" and issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return cls(**{name: content[name] for name in cls._fields if name in content})
-    if (kind == "enum" and issubclass(cls, enum.Enum)) or (kind == "subclass" and issubclass(cls, _BASES)):
+    if kind == "enum" and issubclass(cls, enum.Enum):
         return cls(content)
+    if kind == "subclass" and issubclass(cls, _BASES):
+        value = cls(content)
+        getattr(value, "__dict__", {}).update(decode(tree.get("p", {})))
+        return value
     if adapter := _adapter(cls):
         return adapter.validate_python(content)
     raise TypeError(f"it is not a {kind} now")

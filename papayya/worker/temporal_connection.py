@@ -52,7 +52,7 @@ def temporal_options(settings: Settings) -> dict[str, Any]:
     except (RuntimeError, ValueError) as error:
         message = f"Temporal's settings are invalid ({error}). Check the TEMPORAL_* variables."
         raise SetupError(message) from None
-    credentials.hide(str(options.get("api_key") or ""))
+    credentials.hide(str(options.get("api_key") or ""), lasting=True)
     return options
 
 

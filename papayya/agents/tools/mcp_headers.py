@@ -46,7 +46,7 @@ class HeaderSource:
             else:
                 kind = type(value).__name__
                 raise UserError(f"MCPServer: headers[{name!r}] must be a string or a function, not a {kind}.")
-        credentials.hide_named(self.fixed)
+        credentials.hide_named(self.fixed, lasting=True)
 
     @property
     def functions(self) -> tuple[Hashable, ...]:

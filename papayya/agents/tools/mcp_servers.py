@@ -193,7 +193,7 @@ class MCPServerStdio(ServerBase):
     def __init__(self, declared: MCPServer, command: list[str], env: dict[str, str], cwd: str | None) -> None:
         super().__init__(declared, command[0], [command, env, cwd])
         self._command, self._env, self._cwd = command, env, cwd
-        credentials.hide_named(env)
+        credentials.hide_named(env, lasting=True)
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:

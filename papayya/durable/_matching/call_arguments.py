@@ -47,11 +47,20 @@ class Arguments:
     """Reads a call's arguments before the step runs, since the step may change them."""
 
     def __init__(
-        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], item_id: str, scope: Scope
+        self,
+        step: Step,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        item_id: str,
+        scope: Scope,
+        *,
+        is_coarse: bool = False,
     ) -> None:
         self.item_id, self._scope = item_id, scope
-        if isinstance(step.fn, functools.partial):
-            args, kwargs = (*step.fn.args, *args), {**step.fn.keywords, **kwargs}
+        self._call = step, args, kwargs
+        if isinstance(fn := step.fn, functools.partial):
+            args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
+            fn = fn.func
         self.contexts = list(filter(is_context, (*args, *kwargs.values())))
         """The arguments that are another framework's context objects."""
         args, kwargs = tuple(map(essentials, args)), {name: essentials(v) for name, v in kwargs.items()}
@@ -65,15 +74,17 @@ class Arguments:
         parameters = step.signature.parameters.values() if self._bound and step.signature else ()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
-        describer = Describer()
+        describer = Describer(is_coarse=is_coarse)
         # With a key, the arguments are only shown, so a large one need not be read.
         read = describer.describe if step.key is None else previews.outline
         by_position = [read(value) for value in args]
         by_name = {name: read(value) for name, value in sorted(kwargs.items(), key=lambda pair: pair[0])}
         described = [by_position, list(map(list, by_name.items()))]
         self._arguments = self._identity = described if step.key is None else [values.encode(step.key)]
-        if step.key is None and inspect.ismethod(step.fn) and is_user_object(step.fn.__self__):
-            self._identity = [*described, describer.describe_object(step.fn.__self__)]
+        owner = getattr(fn, "__self__", None) if inspect.ismethod(step.fn if is_coarse else fn) else None
+        if has_owner := step.key is None and is_user_object(owner):
+            self._identity = [*described, describer.describe_object(owner)]
+        self._is_finer = describer.has_told_repeats_apart or (has_owner and fn is not step.fn)
 
         self.fingerprint = self._fingerprint(lambda part: False)
         self.states = ObjectStates(describer.objects)
@@ -83,6 +94,17 @@ class Arguments:
         """True if nothing tells this call from another call of the same step."""
         named = {names[n] if n < len(names) else f"arg{n + 1}": tree for n, tree in enumerate(by_position)}
         self.preview = previews.preview({**named, **{name: by_name[name] for name in kwargs}}, "input")
+
+    def coarse_fingerprint(self) -> str | None:
+        """The call's fingerprint in older records, if it differs.
+
+        They left out the object of a method in a `partial`, and which of several objects was held twice.
+        """
+        return (
+            Arguments(*self._call, self.item_id, self._scope, is_coarse=True).fingerprint
+            if self._is_finer
+            else None
+        )
 
     @property
     def shape(self) -> str:

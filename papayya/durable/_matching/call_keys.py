@@ -1,6 +1,7 @@
 """Chooses the key under which a call finds its record, or stores a new one."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 
 from papayya._serialization.digests import digest
@@ -20,8 +21,8 @@ class CallKeys:
     """A key is a digest of the call's scope, label and arguments, and of how many such calls came before.
 
     If no record has that key, the call may take the key of a record that differs only in incidental
-    attributes (see `call_arguments`), or the key that papayya 0.1.0 made for it. The caller holds the
-    attempt's lock.
+    attributes (see `call_arguments`), or the key that an earlier version made for it. The caller holds
+    the attempt's lock.
     """
 
     def __init__(self, recorded: Iterable[TaskEntry]) -> None:
@@ -37,6 +38,7 @@ class CallKeys:
             self.add(notes)
             if notes.key and not notes.key_format:
                 self._legacy_counts[notes.scope, notes.label] += 1
+        self._has_earlier_records = bool(self._notes)
 
     def add(self, notes: CallNotes) -> None:
         if not notes.key:
@@ -63,6 +65,8 @@ class CallKeys:
         if key not in self._notes:
             if legacy := self._legacy_key(scope, label, arguments):
                 key, notes = legacy, CallNotes()
+            elif coarse := self._coarse_key(scope, label, arguments):
+                key = coarse
             elif notes.shape:
                 key = self._alike_key(scope, label, notes.shape, state) or key
         scope.keys.add(key)
@@ -88,6 +92,14 @@ class CallKeys:
                 "If that attribute does not matter to the result, give the step a key=."
             )
         return None
+
+    def _coarse_key(self, scope: Scope, label: str, arguments: Arguments) -> str | None:
+        """The key of an unclaimed record from before such calls were told apart. They are given in order."""
+        if not self._has_earlier_records or (fingerprint := arguments.coarse_fingerprint()) is None:
+            return None
+        keys = (digest([scope.key, label, fingerprint, number]) for number in itertools.count(1))
+        recorded = itertools.takewhile(self._notes.__contains__, keys)
+        return next((key for key in recorded if key not in scope.keys), None)
 
     def _legacy_key(self, scope: Scope, label: str, arguments: Arguments) -> str | None:
         """The key of this call's record from papayya 0.1.0, which gave some different calls one fingerprint.

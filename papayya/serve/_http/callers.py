@@ -61,7 +61,7 @@ class Gate:
             raise UserError(
                 f"authenticate takes a function of a request, or a TrustedProxy, not {self.hook!r}."
             )
-        credentials.hide(self.key)
+        credentials.hide(self.key, lasting=True)
 
     @property
     def is_open(self) -> bool:

@@ -25,8 +25,40 @@ def test_a_value_is_withheld_if_the_redactor_raises():
 
 
 @pytest.mark.parametrize(
-    "text", ["key sk-{}", "Authorization: Bearer {}", "postgresql://me:{}@db/app", "x" * 285 + " sk-{}"]
+    "text",
+    [
+        "key sk-{}",
+        "Authorization: Bearer {}",
+        "postgresql://me:{}@db/app",
+        "redis://:{}@cache",
+        "x" * 285 + " sk-{}",
+    ],
 )
 def test_shortened_text_shows_no_part_of_a_credential(text):
     shown = credentials.shorten(text.format("qwertyuiop1234567890"))
     assert REDACTED in shown and "qwer" not in shown
+
+
+@pytest.fixture
+def no_secrets(monkeypatch):
+    for name, empty in {"_lasting_secrets": set(), "_passing_secrets": {}, "_known_secrets": ()}.items():
+        monkeypatch.setattr(credentials, name, empty)
+
+
+def test_no_part_of_a_long_secret_is_shown_even_if_another_is_its_start(no_secrets):
+    credentials.hide("qwertyuiop", token := "qwertyuiop" + "z" * 800)
+    assert credentials.shorten(f"bad token {token}").startswith(f"bad token {REDACTED}…")
+
+
+def test_renewed_tokens_are_forgotten_but_a_lasting_secret_is_not(no_secrets):
+    credentials.hide("the-password", lasting=True)
+    for n in range(1001):
+        credentials.hide(f"token-{n:04}")
+    shown = credentials.without_secrets("the-password token-0000 token-1000")
+    assert shown == f"{REDACTED} token-0000 {REDACTED}"
+
+
+@pytest.mark.parametrize("name", ["sessionToken", "Ocp-Apim-Subscription-Key", "AZURE_OPENAI_KEY"])
+def test_a_value_is_hidden_by_its_name(no_secrets, name):
+    credentials.hide_named({name: "qwertyuiop"})
+    assert credentials.shorten("got qwertyuiop") == f"got {REDACTED}"

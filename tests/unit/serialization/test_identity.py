@@ -1,5 +1,6 @@
 """A result goes to the call or the row that it was made for, and never to another."""
 
+import functools
 import io
 import itertools
 import re
@@ -19,6 +20,7 @@ from sqlalchemy import orm
 import papayya
 from papayya import llm, step
 from papayya.durable import DurableRunConfig, Item, MemoryStore
+from papayya.durable._matching.call_arguments import Arguments
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -303,3 +305,43 @@ def test_a_buffer_that_a_generator_fills_again_counts_by_what_it_holds():
         assert (
             papayya.map(lambda row: row["batch"][0], batches(numbers), run_id="run", store=store) == numbers
         )
+
+
+def test_an_object_that_is_held_twice_counts_by_its_content(again):
+    docs = [Doc("a"), Doc("b")]
+
+    def text_of(job):
+        return job.current.text
+
+    for order in (docs, docs[::-1]):
+        jobs, item = [Job(docs, each) for each in order], again()
+        assert [item.step(text_of)(job) for job in jobs] == [each.text for each in order]
+
+
+class Job:
+    def __init__(self, all, current):
+        self.all, self.current = all, current
+
+    def answer(self, prefix):
+        return prefix + self.current
+
+
+def test_the_object_of_a_method_in_a_partial_counts(again):
+    for order in ("ab", "ba"):
+        item = again()
+        calls = [item.step("answer", functools.partial(Job([], each).answer, ">")) for each in order]
+        assert [call() for call in calls] == [f">{each}" for each in order]
+
+
+def test_a_record_from_before_such_calls_were_told_apart_is_still_found(again, monkeypatch, ran):
+    def attempt():
+        item, jobs = again(), [Job([], "a"), Job([], "b")]
+        work = item.step("work", lambda job: ran.append(job) or job.current.current)
+        answers = [item.step("answer", functools.partial(each.answer, ">"))() for each in jobs]
+        return answers + [work(Job(jobs, each)) for each in jobs]
+
+    with monkeypatch.context() as patch:
+        patch.setitem(Arguments.__init__.__kwdefaults__, "is_coarse", True)
+        first = attempt()
+
+    assert attempt() == first == [">a", ">b", "a", "b"] and len(ran) == 2
