@@ -15,8 +15,8 @@ class Recent(Generic[K, V]):
         self._values = collections.OrderedDict[K, V]()
 
     def put(self, key: K, value: V) -> None:
+        self._values.pop(key, None)
         self._values[key] = value
-        self._values.move_to_end(key)
         if len(self._values) > self._limit:
             self._values.popitem(last=False)
 

@@ -11,7 +11,7 @@ from papayya._control.workflow_client import IN_THE_LEDGER, WorkflowClient, stop
 from papayya._fences import to_nanos
 from papayya._ledger.commands import run_notifications, submissions
 from papayya._ledger.reports import summaries
-from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.rows import decision_rows, item_rows, run_rows
 from papayya._redaction import credentials
 from papayya._serialization import digests, previews, values
 from papayya._settings import has_webhook
@@ -50,9 +50,14 @@ class RunActivities:
         """Resume a paused run. Returns the reason if the ledger refuses."""
         id, cap_nanos = await self._find_run(input), to_nanos("budget_usd", input.budget_usd)
         with heartbeating():
+            run = await self._ledger.read(run_rows.get, id)
+            assert run is not None
+            decided = run.agent, id, "resume", input.by, input.budget_usd
+            request_id = await self._ledger.write(decision_rows.add_for_run, *decided)
             try:
                 await operator_actions.resume_run(self._workflows, id, cap_nanos)
             except PapayyaAPIError as error:
+                await self._ledger.write(decision_rows.refuse_for_run, request_id, error.message)
                 return error.message
         return None
 

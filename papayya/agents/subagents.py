@@ -89,6 +89,12 @@ def add_own_tool(agent: AgentDefinition, tool: FunctionTool) -> None:
     agent._own_tools = [*agent._own_tools, tool]
 
 
+def remove_own_tool(agent: AgentDefinition, name: str) -> None:
+    gone = [each for each in agent._own_tools if each.name == name]
+    agent.tools[:] = [each for each in agent.tools if each not in gone]
+    agent._own_tools = [each for each in agent._own_tools if each not in gone]
+
+
 def slug_of(name: str) -> str:
     """Return an agent's name in a form that can be part of a tool's name or a step's label."""
     return re.sub("[^a-z0-9]+", "_", name.lower())

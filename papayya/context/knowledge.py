@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from papayya import project
 from papayya._ledger.open_databases import Database
 from papayya._serialization import digests
 from papayya._util import text_files
+from papayya._util.threads import in_thread
 from papayya.context._knowledge.folder_watcher import FileDigests, FolderWatcher
 from papayya.context._knowledge.index_sync import KnowledgeIndex
 from papayya.context._knowledge.ingestion import Chunk, ChunkBatcher, Ingestion, progress_line
@@ -148,10 +150,10 @@ class Knowledge:
             return 0
         if self._store is None:
             await KnowledgeIndex(await self._database.open(), folder, self._embedder).update(files, ingestion)
-        elif await self._store.version() != self._version(files):
+        elif not await self._is_current(self._store, folder, files):
             name = ["store", str(folder.path)]
             async with locks.acquire(await self._database.open(), name, f"the ingest of {folder.path}"):
-                if await self._store.version() != self._version(files):
+                if not await self._is_current(self._store, folder, files):
                     await self._refill(self._store, folder, files, ingestion)
         ingestion.unreadable = dict(folder.problems)
         return ingestion.chunks
@@ -159,11 +161,21 @@ class Knowledge:
     def _version(self, files: FileDigests) -> str:
         return digests.digest([files, self.model, self.dimensions])
 
+    async def _is_current(self, store: KnowledgeStore, folder: FolderWatcher, files: FileDigests) -> bool:
+        """Whether a user's store has all that can be read. Its version ends with the files that it lacks."""
+        version, *lacking = str(await store.version()).split(" ")
+        if version != self._version(files):
+            return False
+        for path in {sorted(files)[int(number)] for number in lacking} - folder.problems.keys():
+            if await in_thread(partial(folder.read, path), name="papayya-read"):
+                return False
+        return True
+
     async def _search_store(
         self, store: KnowledgeStore, folder: FolderWatcher, files: FileDigests, query: str, k: int
     ) -> list[KnowledgeMatch]:
         while files:
-            if await store.version() != self._version(files):
+            if not await self._is_current(store, folder, files):
                 await self._ingest(folder, files)
             before = await store.version()
             found = await store.search(embedding=floats_of(await self._embedder.embed(query)), k=k)
@@ -187,8 +199,10 @@ class Knowledge:
         with progress_line() as show:
             batcher = ChunkBatcher(folder, self._embedder, ingestion, len(changed), save, show)
             for digest, path in changed.items():
-                embedded[digest], read = [], await batcher.read(path)
-                for position, text in enumerate(read[1] if read else ()):
+                if (read := await batcher.read(path)) is None:
+                    continue
+                embedded[digest] = []
+                for position, text in enumerate(read[1]):
                     await batcher.add(Chunk(path, digest, position, text))
             await batcher.flush()
         self._embedded, ingestion.chunks = embedded, 0
@@ -198,4 +212,5 @@ class Knowledge:
             for text, vector in embedded.get(digest, ()):
                 await store.add(text=text, source=path, embedding=floats_of(vector))
                 ingestion.chunks += 1
-        await store.stamp(self._version(files))
+        lacking = (n for n, path in enumerate(sorted(files)) if files[path] and files[path] not in embedded)
+        await store.stamp(" ".join([self._version(files), *map(str, lacking)]))

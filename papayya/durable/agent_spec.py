@@ -113,6 +113,8 @@ class AgentSpec:
     def _validate(self, input: Any) -> dict[str, Any]:
         """Give an input to the first parameter or, if it is a dict, spread it over the parameters by name."""
         parameters = [p for p in self.signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        if not parameters and isinstance(input, dict):
+            return dict.fromkeys(self.signature.parameters, input)  # It takes `**row`, or nothing.
         if not parameters or (input is None and parameters[0].default is not inspect.Parameter.empty):
             return {}
         first = parameters[0]

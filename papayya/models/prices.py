@@ -1,5 +1,6 @@
 """Works out what a reply cost, and the most that a request can cost."""
 
+import contextlib
 import functools
 import math
 import re
@@ -14,11 +15,13 @@ from papayya._runtime import Price
 from papayya.models import price_list
 from papayya.models._protocols.fields import count, field
 from papayya.models._protocols.readings import Reply, Request, Unbounded
+from papayya.models._provider_names import resolve
 
 BATCH = price_list.BATCH
 
 _PROVIDERS_OWN_TOKENS = 1000
 """A margin for what a provider adds to a prompt, such as its instructions about tools."""
+_VERSION = re.compile(r"[-@][0-9][0-9-]{2,}$")
 _REASONS_BEYOND_LIMIT = re.compile(r"(^|/)grok-(?!.*non-reasoning)", re.I)
 _ALWAYS_SEARCHES = re.compile(r"search|(^|/)sonar|:online$|(^|/)compound", re.I)
 
@@ -36,7 +39,7 @@ def set_price(
         ```
 
     Args:
-        model: The model's name, as its requests or its responses give it.
+        model: The model's name, as its requests or its responses give it, or as `provider:model`.
         input: Dollars per million input tokens.
         output: Dollars per million output tokens.
         cached_input: Dollars per million input tokens that are read from the prompt cache. The default is
@@ -50,7 +53,11 @@ def set_price(
     price = Price(input, output, input if cached_input is None else cached_input)
     if not all(math.isfinite(dollars) and dollars >= 0 for dollars in vars(price).values()):
         raise ValueError(f"Prices for {model!r} must be zero or more dollars per million tokens.")
-    _runtime.current().prices.setdefault(model, {})[_tier(tier)] = price
+    names = {model}
+    with contextlib.suppress(ValueError):  # Requests and responses leave out the provider's name.
+        names.add(resolve(model)[1])
+    for name in names:
+        _runtime.current().prices.setdefault(name, {})[_tier(tier)] = price
 
 
 def cost_of(reply: Reply, prices: Mapping[str, Mapping[str | None, Price]] | None = None) -> float | None:
@@ -139,13 +146,20 @@ def cost_ceiling(request: Request) -> Ceiling:
         return Ceiling(unbounded=why)
     # No token is shorter than a byte. Rounding up lets requests of about one size share a cached price.
     tokens_in = math.ceil(request.size / 100) * 100 + (0 if request.is_embedding else _PROVIDERS_OWN_TOKENS)
-    tokens_out, own = request.reply_limit or 0, _runtime.current().prices.get(model, {})
-    applicable = filter(None, [_own_price(own, BATCH)]) if request.tier == BATCH else own.values()
-    costs = [(tokens_in * max(p.input, p.cached_input) + tokens_out * p.output) / 1e6 for p in applicable]
+    tokens_out, set_prices = request.reply_limit or 0, _runtime.current().prices
+
+    def costs_at(own: Mapping[str | None, Price]) -> list[float]:
+        applicable = filter(None, [_own_price(own, BATCH)]) if request.tier == BATCH else own.values()
+        return [(tokens_in * max(p.input, p.cached_input) + tokens_out * p.output) / 1e6 for p in applicable]
+
+    costs = costs_at(own := set_prices.get(model, {}))
     if None not in own:
         minute = time.time() // 60  # Some prices depend on the time of day.
         listed = _listed_ceiling(model, request.endpoint, request.tier, tokens_in, tokens_out, minute)
         costs = [] if listed is None and _tier(request.tier) not in own else [*costs, listed or 0]
+    if costs:  # The reply may name a dated version of the model, whose own price then applies.
+        versions = [name for name in list(set_prices) if _VERSION.sub("", name) == model]
+        costs += [cost for name in versions for cost in costs_at(set_prices[name])]
     return Ceiling(max(costs)) if costs else Ceiling(unbounded=Unbounded.UNPRICED)
 
 

@@ -5,53 +5,14 @@ import functools
 import os
 import re
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 from typing import Any
 
 from papayya._util.threads import io_loop
 from papayya.errors import UserError
 from papayya.models._anthropic.messages_model import AnthropicModel
-from papayya.models._openai.compatible_model import Api, OpenAICompatibleModel
+from papayya.models._openai.compatible_model import OpenAICompatibleModel
+from papayya.models._provider_names import APIS, resolve
 from papayya.models.interface import TRY_SECONDS, Model, ModelRequest, ModelResponse, StreamDelta
-
-_APIS: dict[str, Api] = {"openai-chat": "chat", "openai-responses": "responses"}
-"""The prefixes that name one of OpenAI's protocols as well as the provider."""
-
-
-@dataclass(frozen=True)
-class Provider:
-    """A company that serves models. A model whose name starts with one of `prefixes` is taken to be its."""
-
-    name: str
-    prefixes: tuple[str, ...]
-    variables: str
-    """The prefix of its `_API_KEY` and `_BASE_URL` environment variables."""
-    base_url: str
-
-
-PROVIDERS = (
-    Provider("anthropic", ("claude",), "ANTHROPIC", "https://api.anthropic.com"),
-    Provider("openai", ("gpt", "o1", "o3", "o4", "chatgpt", "codex"), "OPENAI", "https://api.openai.com/v1"),
-    Provider("google", ("gemini",), "GEMINI", "https://generativelanguage.googleapis.com/v1beta/openai/"),
-    Provider("meta", ("llama",), "LLAMA", "https://api.llama.com/compat/v1/"),
-    Provider("deepseek", ("deepseek",), "DEEPSEEK", "https://api.deepseek.com"),
-    Provider("dashscope", ("qwen",), "DASHSCOPE", "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"),
-)
-
-
-def resolve(name: str) -> tuple[Provider, str]:
-    """The model's provider, and that provider's name for it. Raises `ValueError` if there is none."""
-    named, _, rest = name.partition(":")
-    for provider in PROVIDERS:
-        if rest and ("openai" if named.lower() in _APIS else named.lower()) == provider.name:
-            return provider, rest
-    for provider in PROVIDERS:
-        if name.lower().startswith(provider.prefixes):
-            return provider, name
-    raise ValueError(
-        f"Cannot tell which provider has the model {name!r}. Write provider:model, with one of "
-        f"{', '.join(provider.name for provider in PROVIDERS)}."
-    )
 
 
 def check_model_name(name: str) -> None:
@@ -142,7 +103,7 @@ class NamedModel:
         )
         if _speaks_anthropic(self):
             return AnthropicModel(self.model, client)
-        return OpenAICompatibleModel(self.model, client, api=_APIS.get(self._name.partition(":")[0].lower()))
+        return OpenAICompatibleModel(self.model, client, api=APIS.get(self._name.partition(":")[0].lower()))
 
 
 def read_endpoint(variables: str) -> tuple[str, str]:

@@ -41,6 +41,11 @@ _MAX_REFUSALS = 5
 _BLAMED_REQUEST = re.compile(r"\brequests[.\[](\d+)")
 
 
+def may_pass(error: ProviderError) -> bool:
+    """Whether the same call of the batch API may work later."""
+    return provider_errors.is_transient_status(error.http_status) and error.http_status not in NO_BATCH_API
+
+
 class BatchDriver:
     """`must_stop` is whether the batch is to be cancelled."""
 
@@ -67,10 +72,7 @@ class BatchDriver:
             marker = self._api.newest()
             create = self._api.prepare(self.batch.id, self._requests())
         except ProviderError as error:
-            if (
-                provider_errors.is_transient_status(error.http_status)
-                and error.http_status not in NO_BATCH_API
-            ):
+            if may_pass(error):
                 raise
             return self._turned_down(error)
         self._change(state=BatchState.CREATING, notes={"after": marker, "creator": self._host_id})
@@ -169,9 +171,10 @@ class BatchDriver:
             self._refused_whole(status)
         else:
             results = () if status.lacks_results and not status.files else self._api.results(status)
-            ResultRecorder(self._ledger, self.batch).record(status, results)
-            if not (status.succeeded or status.was_cut_short):
-                self._note_refusal(is_too_large=False)
+            was_outage = ResultRecorder(self._ledger, self.batch).record(status, results)
+            is_unanswered = not (status.succeeded or status.was_cut_short)
+            if is_unanswered and self._note_refusal(is_too_large=False) >= _MAX_REFUSALS and was_outage:
+                self._pause(Fence.BATCH, f"batch: {_MAX_REFUSALS} batches in a row had only errors")
             self._change(state=BatchState.ENDED, notes={})
 
     def _refused_whole(self, status: BatchStatus) -> None:
@@ -205,10 +208,7 @@ class BatchDriver:
         try:
             self._api.clean_up(self.batch.id, self.batch.provider_id)
         except ProviderError as error:
-            if (
-                provider_errors.is_transient_status(error.http_status)
-                and error.http_status not in NO_BATCH_API
-            ):
+            if may_pass(error):
                 raise
             if error.http_status not in NO_BATCH_API:
                 logger.warning(

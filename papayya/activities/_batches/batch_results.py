@@ -35,9 +35,13 @@ def custom_id(batch: Batch, number: int) -> str:
 class ResultRecorder:
     def __init__(self, ledger: Ledger, batch: Batch) -> None:
         self._ledger, self._batch = ledger, batch
+        self._met_outage = False
 
-    def record(self, status: BatchStatus, results: Iterable[BatchResult]) -> None:
-        """Settle every request of the batch. After a crash, it can be called again with the same results."""
+    def record(self, status: BatchStatus, results: Iterable[BatchResult]) -> bool:
+        """Settle every request of the batch. After a crash, it can be called again with the same results.
+
+        Returns whether it met an outage, whose requests go out again without using a retry.
+        """
         batch, succeeded, results = self._batch, set[str](), iter(results)
         # If no request at all was answered, passing errors are an outage, and use up no retry.
         is_outage = status.succeeded == 0 and batch.size >= _OUTAGE_SIZE
@@ -56,6 +60,7 @@ class ResultRecorder:
             logger.warning("Batch %s lacks some of its results. Those requests are sent again.", status.id)
         for requests in self._remaining():
             self._settle([_lost(each) if was_billed else Settlement(each) for each in requests])
+        return self._met_outage
 
     def return_all(self, refusals: dict[int | None, str] | None = None) -> None:
         """Settle a batch that never ran. `refusals` has an error for each line to blame, counting from 1."""
@@ -90,7 +95,10 @@ class ResultRecorder:
         kind = provider_errors.classify_provider_error(ProviderError("", status, text, {}, status))
         if kind == "credit":
             self._ledger.write(batches.pause, request.run_id, Fence.CREDIT, Fence.CREDIT.value).result()
-        if kind == "credit" or status == 429 or (kind == "transient" and is_outage):
+        if kind == "credit" or status == 429:
+            return Settlement(request)
+        if kind == "transient" and is_outage:
+            self._met_outage = True
             return Settlement(request)
         return Settlement(request, error=(status, text), may_pass=kind == "transient")
 

@@ -13,7 +13,7 @@ from papayya._ledger.rows import batch_rows, run_rows
 from papayya._ledger.rows.batch_rows import Batch, Destination
 from papayya._redaction import credentials
 from papayya._statuses import BatchState
-from papayya.activities._batches.batch_driver import NO_BATCH_API, BatchDriver
+from papayya.activities._batches.batch_driver import NO_BATCH_API, BatchDriver, may_pass
 from papayya.durable._records import ledger_rows
 from papayya.errors import message_of
 from papayya.models import provider_errors
@@ -113,12 +113,12 @@ class BatchRound:
         try:
             api.newest()
         except ProviderError as error:
+            if may_pass(error):
+                raise
             if error.status_code in NO_BATCH_API:
                 reason = f"batch: {address.base_url} has no batch API, so nothing was sent there"
-            elif not provider_errors.is_transient_status(error.http_status):
-                reason = f"batch: the provider refused access to its batches ({error})"
             else:
-                raise
+                reason = f"batch: the provider refused access to its batches ({error})"
             self._ledger.write(batches.pause, self._backlog.run.id, Fence.BATCH, reason).result()
             return False
         return True

@@ -18,6 +18,7 @@ from papayya._ledger.limits import quick_budget, run_budget
 from papayya._ledger.limits.run_budget import Bill, BudgetAnswer, Reservation
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._util.log import logger
+from papayya._util.recent import Recent
 from papayya._util.threads import AwaitableFuture, post
 from papayya.durable._records import ledger_rows
 from papayya.durable._steps.step_call import Call, Hold
@@ -46,7 +47,8 @@ _queues: weakref.WeakValueDictionary[tuple[str, str], _RunQueue] = weakref.WeakV
 """By the ids of the ledger and the run."""
 _reservations: dict[Hold, Reservation] = {}
 """This process's open reservations."""
-_inexact_runs: set[str] = set()
+_inexact_runs = Recent[str, bool](1000)
+"""The outermost runs that have been warned about."""
 
 
 @functools.lru_cache(1000)
@@ -211,8 +213,9 @@ class BudgetClient:
             if hold.request is None:
                 self._queue.is_visible[hold.label] = False
             reservation = reservation or self._reservation_for(hold, is_held=False)
-            if reservation.unbounded and bill.nanos is not None and reservation.run_id not in _inexact_runs:
-                _inexact_runs.add(reservation.run_id)
+            outermost = (reservation.run_id, *reservation.outer_runs)[-1]
+            if reservation.unbounded and bill.nanos is not None and not _inexact_runs.get(outermost):
+                _inexact_runs.put(outermost, True)
                 why = run_budget.inexact_reason(hold.label, reservation.unbounded)
                 logger.warning("Run %s: %s", reservation.run_id, why)
         if reservation is not None:

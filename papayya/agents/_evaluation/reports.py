@@ -93,7 +93,7 @@ class Report:
     run_id: str | None = None
     """The id of the run that has an item for each case. `db.evals().get` finds the report by it."""
     cost_usd: float | None = None
-    """The dollars that the agent and the judge cost, without unpriced calls. It is `None` if all are."""
+    """What the priced calls of the agent and the judge cost, in dollars, or `None` if none had a price."""
     created_at: str | None = None
     """When the evaluation finished, in ISO 8601 format and UTC."""
 

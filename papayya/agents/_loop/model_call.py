@@ -23,7 +23,7 @@ from papayya.models._protocols import chat
 from papayya.models._protocols.fields import field
 from papayya.models._protocols.readings import is_unfinished
 from papayya.models._protocols.recognition import read_reply
-from papayya.models._wire.attachments import with_markers_only
+from papayya.models._wire import attachments
 from papayya.models._wire.request_cleanup import text_of
 from papayya.models._wire.stream_assembly import ResponseBuilder, as_completion, assistant_item
 from papayya.models.interface import ConversationItem, Model, ModelRequest, ModelResponse, StreamDelta, Usage
@@ -36,9 +36,7 @@ _ASK_AGAIN = "{problem}\nAnswer again, with only the corrected JSON."
 
 def request_for(model: Model, request: ModelRequest) -> ModelRequest:
     """The request without any attachments that this model cannot be sent."""
-    if accepts_attachments(model):
-        return request
-    return dataclasses.replace(request, input=with_markers_only(request.input))
+    return request if accepts_attachments(model) else attachments.left_out_of(request)
 
 
 class ModelCall:

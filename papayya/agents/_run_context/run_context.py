@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from papayya._serialization import digests, previews, values
 from papayya._serialization.class_lookup import is_library
+from papayya._serialization.identities import attributes_of
 from papayya.models.interface import Usage
 
 TContext = TypeVar("TContext", default=Any)
@@ -85,7 +86,7 @@ _shared_contexts: weakref.WeakKeyDictionary[object, dict[int, SharedContext]] = 
 def shared_context(attempt: object, context: Any) -> SharedContext:
     seen = _shared_contexts.setdefault(attempt, {})
     if id(context) not in seen:
-        trees = _encoded(_fields_of(context) or {"": context})
+        trees = _encoded(_plain_fields_of(context) or {"": context})
         seen.setdefault(id(context), SharedContext(context, digests.fingerprint(trees)))
     return seen[id(context)]
 
@@ -150,6 +151,15 @@ def is_record(cls: type) -> bool:
 
 def _fields_of(context: Any) -> dict[str, Any]:
     """Return the keys or attributes that are tracked. An object of a library's class has none."""
+    fields = _plain_fields_of(context)
+    if isinstance(context, pydantic.BaseModel):
+        return fields | (context.model_extra or {})
+    has_slots = hasattr(type(context), "__slots__") and not isinstance(context, dict | list | set | tuple)
+    return attributes_of(context) | fields if has_slots and is_record(type(context)) else fields
+
+
+def _plain_fields_of(context: Any) -> dict[str, Any]:
+    """Those that stored keys are made from, which leaves out `__slots__` and a model's extra fields."""
     if isinstance(context, dict) and all(isinstance(key, str) for key in list(context)):
         return dict(context)
     if isinstance(context, dict | list | set):
@@ -180,10 +190,17 @@ def _put(context: Any, name: str, value: Any) -> None:
         old.update(value)
     elif isinstance(context, dict):
         context.update(value if name == _WHOLE else {name: value})
+    elif (extra := _extra_fields(context)) is not None and name not in type(context).model_fields:
+        extra[name] = value
     else:
         with contextlib.suppress(AttributeError, TypeError):  # The context's class may have changed.
             object.__setattr__(context, name, value)
 
 
+def _extra_fields(context: Any) -> dict[str, Any] | None:
+    return context.model_extra if isinstance(context, pydantic.BaseModel) else None
+
+
 def _drop(context: Any, name: str) -> None:
+    (_extra_fields(context) or {}).pop(name, None)
     (context if isinstance(context, dict) else getattr(context, "__dict__", {})).pop(name, None)

@@ -10,7 +10,7 @@ import pydantic
 
 from papayya.agents.tools.parameters import portable, problems_of, untitled
 from papayya.errors import ModelBehaviorError, UserError
-from papayya.models._wire.request_cleanup import WRAPPER_KEY
+from papayya.models._wire.request_cleanup import WRAPPER_KEY, top_of
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 
@@ -41,7 +41,7 @@ class OutputType:
 
     def _unwrapped(self, text: str) -> str:
         """Remove the object that the request wraps around a schema which is not itself an object."""
-        if self.schema.get("type") != "object" and "$ref" not in self.schema:
+        if top_of(self.schema).get("type") != "object":
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(data := json.loads(text), dict) and list(data) == [WRAPPER_KEY]:
                     return json.dumps(data[WRAPPER_KEY])

@@ -68,6 +68,7 @@ def refresh(root: AgentDefinition) -> None:
             )
         if now != agent._resolved:
             _resolve(agent)
+            _check_tool_names(agent, type(agent).__name__)
             agent._resolved = snapshot(agent, now)
 
 
@@ -105,6 +106,8 @@ def _resolve(agent: AgentDefinition) -> None:
 def _resolve_search(agent: AgentDefinition, name: str, default: type, methods: tuple[str, ...]) -> None:
     """Resolve `memory` or `knowledge`. An object of the user's own must have these `methods`."""
     value = getattr(agent, name)
+    if value is not None:  # An earlier "llm" has left its tool, and `None` in the setting's place.
+        subagents.remove_own_tool(agent, f"search_{name}")
     if isinstance(value, str) and value in ("auto", "llm"):
         vars(agent)[name] = default() if value == "auto" else None
         if value == "llm":

@@ -10,7 +10,7 @@ import pydantic_core
 from papayya._util.introspection import hints_of, name_of, signature_of
 from papayya.agents import _user_code
 from papayya.agents._run_context.run_context import RunContext
-from papayya.agents.tools.parameters import injected
+from papayya.agents.tools.parameters import injected, portable
 from papayya.errors import UserError
 
 
@@ -52,7 +52,7 @@ class ApprovalRule:
             value = pydantic_core.to_jsonable_python(value, fallback=str)
         if value is None or name not in self._hints:
             return value
-        return pydantic.TypeAdapter(self._hints[name]).validate_python(value)
+        return pydantic.TypeAdapter(portable(self._hints[name])).validate_python(value)
 
 
 def approval(func: Callable[..., Any]) -> ApprovalRule:

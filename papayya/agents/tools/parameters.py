@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 import types
 from collections.abc import Callable
 from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
@@ -137,14 +138,24 @@ def _has_description(hint: Any, default: Any) -> bool:
     return any(isinstance(each, FieldInfo) and each.description for each in given)
 
 
-def portable(hint: Any) -> Any:
+def portable(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     """Replace each `typing.TypedDict` in a hint with a copy that Pydantic accepts before Python 3.12."""
+    if sys.version_info >= (3, 12):
+        return hint
     if typing_extensions.is_typeddict(hint) and type(hint).__module__ == "typing":
+        if hint in enclosing:
+            raise UserError(f"{hint.__name__} contains itself, so import TypedDict from typing_extensions.")
         fields = {
             name: part if name in hint.__required_keys__ else typing_extensions.NotRequired[part]
-            for name, inner in typing_extensions.get_type_hints(hint).items()
-            for part in [portable(inner)]
+            for name, inner in typing_extensions.get_type_hints(hint, include_extras=True).items()
+            for part in [portable(inner, (*enclosing, hint))]
         }
         return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
-    origin, arguments = typing_extensions.get_origin(hint), typing_extensions.get_args(hint)
-    return origin[tuple(map(portable, arguments))] if origin in (list, dict, tuple) else hint
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is None or origin is Literal:
+        return hint
+    count = 1 if origin is Annotated else len(arguments)
+    changed = (*(portable(each, enclosing) for each in arguments[:count]), *arguments[count:])
+    if all(new is old for new, old in zip(changed, arguments, strict=True)):
+        return hint
+    return (Union if origin is types.UnionType else origin)[changed if len(changed) > 1 else changed[0]]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from papayya._util.display_text import dollars
 from papayya._util.log import logger
 from papayya._util.threads import in_thread
 from papayya.context._knowledge.folder_watcher import FolderWatcher
@@ -92,7 +93,7 @@ class ChunkBatcher:
         total.usage.add(usage_in(result))
         cost = cost_of(read_reply(result))
         total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
-        price = "unpriced" if total.cost_usd is None else f"${total.cost_usd:.4f}"
+        price = dollars(total.cost_usd)
         self.show_progress(
             f"Embedding {self.folder.path.name}: file {self._files_read:,} of {self.file_count:,}, "
             f"{total.chunks:,} chunks, {total.usage.total_tokens:,} tokens, {price}"

@@ -16,6 +16,7 @@ from papayya.durable._steps import metered_calls
 from papayya.errors import ModelBehaviorError, UserError, message_of
 from papayya.models import providers
 from papayya.models._protocols.fields import field
+from papayya.models._provider_names import resolve
 from papayya.models._wire.request_cleanup import without_surrogates
 from papayya.models._wire.stream_assembly import BrokenReply
 from papayya.models.provider_errors import classify_provider_error, status_of
@@ -162,8 +163,8 @@ def client_for(model: str) -> Any:
             f"The embedding model {model!r} needs a key. Set OPENAI_API_KEY, or for another server "
             "PAPAYYA_EMBEDDINGS_BASE_URL."
         )
-    credentials.hide(own_key, key)
-    address = url or providers.resolve("gpt")[0].base_url
+    credentials.hide(own_key, key, lasting=True)
+    address = url or resolve("gpt")[0].base_url
     if own_url.rstrip("/") not in ("", address.rstrip("/")):  # It is never sent what is meant for OpenAI.
         return providers.client_for(os.getpid(), "other", own_url, own_key or "none")
     return providers.client_for(os.getpid(), "openai", address, own_key or key or "none")

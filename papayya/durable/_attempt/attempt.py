@@ -118,7 +118,7 @@ class ItemAttempt:
             raise
         with self._lock:
             if not self._opened:
-                recorded = [*opened.checkpoint.started, *opened.checkpoint.tasks]
+                recorded = _oldest_first(opened.checkpoint)
                 self.matcher = StepMatcher(self._lock, self.records, recorded, opened.reusable)
                 self.transcript = Transcript(recorded)
                 if self.batches is not None:
@@ -367,6 +367,13 @@ class ItemAttempt:
             self.released.set_result(ending)
         else:
             opening.add_done_callback(close)
+
+
+def _oldest_first(checkpoint: RunCheckpoint) -> list[TaskEntry]:
+    """The item's entries. A step that ended and then started again has its start after its end."""
+    ended = {entry.label for entry in checkpoint.tasks}
+    first_runs = [entry for entry in checkpoint.started if entry.label not in ended]
+    return [*first_runs, *checkpoint.tasks, *(entry for entry in checkpoint.started if entry.label in ended)]
 
 
 Opener = Callable[[ItemAttempt], Future[OpenedItem]]

@@ -1,12 +1,13 @@
 """Warns when a budget cannot work, because papayya sees none of an agent's model calls."""
 
 from papayya._util.log import logger
+from papayya._util.recent import Recent
 from papayya.durable._attempt.attempt import ItemAttempt
 from papayya.durable._steps.waiter import Waiter
 
 _settled_agents: set[str] = set()
 """The agents that have been warned about, or that have been seen to call a model."""
-_uncapped_runs: set[str] = set()
+_uncapped_runs = Recent[str, bool](1000)
 
 
 async def warn_if_nothing_was_seen(attempt: ItemAttempt, waiter: Waiter) -> None:
@@ -21,10 +22,10 @@ async def warn_if_nothing_was_seen(attempt: ItemAttempt, waiter: Waiter) -> None
         _settled_agents.add(agent)
         return
     if attempt.limits.budget_nanos is None:
-        if run is None or run in _uncapped_runs:
+        if run is None or _uncapped_runs.get(run):
             return
         if not await waiter.result(attempt.backend.has_cap()):
-            _uncapped_runs.add(run)
+            _uncapped_runs.put(run, True)
             return
     if agent not in _settled_agents:
         _settled_agents.add(agent)

@@ -118,12 +118,7 @@ def _row_for(call: HttpCall, meter: CallMeter, address: BatchAddress, size: int)
         operation=address.operation,
         is_stream=request.is_stream,
         wants_usage=call.protocol is not chat or bool(field(call.body, "stream_options", "include_usage")),
-        prices=[
-            (name, tier, vars(price))
-            for name, tiers in own.items()
-            for tier, price in tiers.items()
-            if name.startswith(request.model or "")
-        ],
+        prices=[(name, tier, vars(price)) for name, tiers in own.items() for tier, price in tiers.items()],
     )
     texts = items(call.body, "input") if request.is_embedding else []
     return RequestRow(

@@ -199,9 +199,8 @@ class _CapturedRequest:
                 frame.attempt.keep_failures(frame.scope, [entry.label])
         if transfer is not None and (error is transfer.error or isinstance(error, EncodingError)):
             transfer.hand_over(retry=False)
-        elif (
-            transfer is None and entry and (stored := call_notes(entry).raw_reply)
-        ):  # It broke in mid-stream.
+        elif transfer is None and entry and (stored := call_notes(entry).raw_reply):
+            # It broke in mid-stream.
             raw = RawReply.from_stored(stored)
             self.delivery.put(Head.of(200, {"content-type": raw.content_type}), raw.body)
             if not isinstance(error, ProviderError):

@@ -25,7 +25,7 @@ _SCALARS = (str, bytes, int, float, type(None))
 
 
 def has_degenerate_embedding(result: Any) -> bool:
-    """Whether the result holds an embedding that is all zeros, or all NaN. It imports no library."""
+    """Whether the result holds an embedding that is all zeros, or is named as one and is all NaN."""
     if isinstance(result, _SCALARS):
         return False
     if _has_zero_row(result):

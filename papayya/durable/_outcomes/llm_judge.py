@@ -17,6 +17,7 @@ from papayya.durable._outcomes.inspectors import CheckVerdict
 from papayya.durable._steps.waiter import Waiter, run_sync
 from papayya.models import providers
 from papayya.models._protocols.recognition import read_reply
+from papayya.models._provider_names import resolve
 from papayya.models._wire.stream_assembly import as_completion
 from papayya.models.interface import Model, ModelRequest
 
@@ -88,7 +89,9 @@ class Judge:
         return CheckVerdict("degraded", f"judge:{self.name}") if said[1].lower() == "fail" else None
 
     def _prompt(self, result: Any) -> str:
-        shown = read_reply(result).text or previews.plain(values.encode_lossy(result))
+        reply = read_reply(result)
+        is_reply = reply.total_tokens is not None or reply.stop_reason  # Any dict may have "choices".
+        shown = (is_reply and reply.text) or previews.plain(values.encode_lossy(result))
         output = json.dumps(shown, ensure_ascii=False)
         if len(output) > MAX_JUDGED_CHARACTERS:
             output = f"{output[:MAX_JUDGED_CHARACTERS]}\n(The rest is not shown.)"
@@ -143,7 +146,7 @@ def llm_judge(
     if not 0 < timeout <= 3600:
         raise ValueError(f"timeout must be a positive number of seconds, up to an hour, not {timeout!r}.")
     if isinstance(model, str):
-        providers.resolve(model)
+        resolve(model)
     elif not (callable(model) or isinstance(model, Model)):
         raise TypeError(
             f"model takes a model's name, a Model or a function of the prompt, not {type(model).__name__}."

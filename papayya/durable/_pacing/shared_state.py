@@ -10,6 +10,7 @@ import pydantic
 
 from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import endpoint_rows
+from papayya._util.log import logger
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class SharedState(Generic[S]):
         """The record as this process last saw it. Changing it has no effect on other processes."""
         self._offset = time.time() - loop.time()
         self._lock = asyncio.Lock()
+        self._is_failing = False
 
     def now(self) -> float:
         """The time by the ledger's clock, as well as this process can tell. Any thread may call this."""
@@ -40,13 +42,25 @@ class SharedState(Generic[S]):
             return self._adapter.dump_python(state), (state, now, result)
 
         async with self._lock:
-            if self._ledger is None:
-                self.latest, now, result = on_stored(self._adapter.dump_python(self.latest), self.now())[1]
-            else:
-                write = self._ledger.write_with_retry(endpoint_rows.change, self._id, on_stored)
-                self.latest, now, result = await write
+            changed = await self._change_in_ledger(on_stored)
+            own = self._adapter.dump_python(self.latest) if changed is None else {}
+            self.latest, now, result = changed or on_stored(own, self.now())[1]
             self._offset = now - self._loop.time()
             return result
+
+    async def _change_in_ledger(self, change: Callable[[dict[str, Any], float], tuple[Any, T]]) -> T | None:
+        """Returns `None` without a ledger, or after an error that a retry would not cure."""
+        if self._ledger is None:
+            return None
+        try:
+            changed: T = await self._ledger.write_with_retry(endpoint_rows.change, self._id, change)
+        except Exception as error:  # Requests wait for this, and would otherwise wait for ever.
+            if not self._is_failing:
+                logger.warning("A provider's limits could not be shared through the ledger: %s", error)
+            self._is_failing = True
+            return None
+        self._is_failing = False
+        return changed
 
 
 _adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)

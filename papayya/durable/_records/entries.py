@@ -43,12 +43,17 @@ def add(executions: dict[str, TaskEntry], entry: TaskEntry) -> None:
 
 
 def split(entries: Iterable[TaskEntry]) -> tuple[list[TaskEntry], list[TaskEntry]]:
-    """The entries of steps that have ended, and those of steps that have only started."""
+    """The entries of steps that have ended, and those of steps that have started and not ended since."""
     ended: list[TaskEntry] = []
-    started: list[TaskEntry] = []
-    for entry in entries:
-        (started if call_notes(entry).started else ended).append(entry)
-    return ended, started
+    started: list[tuple[int, TaskEntry]] = []
+    ended_at: dict[str, int] = {}
+    for position, entry in enumerate(entries):
+        if call_notes(entry).started:
+            started.append((position, entry))
+        else:
+            ended.append(entry)
+            ended_at[entry.label] = position
+    return ended, [entry for position, entry in started if position > ended_at.get(entry.label, -1)]
 
 
 def can_serve(entry: TaskEntry | None) -> bool:

@@ -165,6 +165,7 @@ def conversation_of(requests: Sequence[ModelRequestRecord]) -> list[RequestMessa
         if previous is not None and request["model"] != previous["model"]:
             shown.append(RequestMessage(role="note", text=f"asked {request['model']}"))
         is_repeat = previous is not None and previous["messages"][-1:] == request["messages"][-1:]
+        is_repeat &= all(each in shown for each in request["messages"] if each["role"] == "system")
         shown += [] if is_repeat else request["messages"]
         if request["reply"] or (request["reply"] is not None and not request["error"]):
             shown.append(RequestMessage(role="assistant", text=request["reply"] or "(empty)"))

@@ -271,9 +271,10 @@ class Execution:
         problem = None if step.internal else reply_verdicts.bad_reply(meter, reply)
         verdict = self._call.verdict or (OK if step.internal else None)
         if verdict is None:
-            allow_none = result is None and step.returns is type(None)
+            allow_none = step.returns is type(None)
             verdict = inspect_result(result, problem, allow_empty=step.allow_empty, allow_none=allow_none)
         made_good = reply_verdicts.made_good(meter, self._setbacks)
+        exchanges = list(meter.ask)  # A check that calls a model replaces them.
         if not step.internal and step.kind != "guardrail" and (applicable := self._checks()):
             verdict = await self._checker.apply(applicable, result, verdict)
         is_ok = verdict.status == Outcome.OK
@@ -281,7 +282,7 @@ class Execution:
             await self._commit(result, verdict, CallNotes(bad_reply=None if is_ok else problem))
         except EncodingError as error:
             return await self._fail(error)
-        await unseen_calls.pause_if_unbatched(meter, self._waiter)
+        await unseen_calls.pause_if_unbatched(meter, exchanges, self._waiter)
         if is_ok and made_good:
             await self._attempt.save_amended(self._attempt.make_good(made_good), self._waiter)
         if framework_objects.state_of(self._contexts) != self._context_state:

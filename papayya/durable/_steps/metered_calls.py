@@ -55,10 +55,9 @@ async def call_metered(label: str, model: object, asked: Any, call: ModelCall) -
     key = uuid.uuid4().hex if asked is None else digests.digest([name_of(model), asked])
 
     async def try_once() -> dict[str, Any]:
+        seconds = None if active_context.current() else TRY_SECONDS  # A step has its own timeout.
         try:
-            async with asyncio.timeout(
-                None if active_context.current() else TRY_SECONDS
-            ):  # A step has its own.
+            async with asyncio.timeout(seconds):
                 with set_within(is_unrepeatable_request, asked is None):
                     return await call()
         except Exception as error:

@@ -111,7 +111,16 @@ class StepArguments:
         fields = type(given).model_fields.items()
         new = {str(field.alias): getattr(given, name) for name, field in fields if field.alias in changed}
         bound = inspect.BoundArguments(bound.signature, {**bound.arguments, **new})
-        return lambda fn: partial(self._fn if fn is self.step.fn else fn, *bound.args, **bound.kwargs)
+        # A fallback has defaults of its own, so it gets only what the caller gave and the person changed.
+        sparse = signature_of(self.step.fn).bind_partial(*self.args, **self.kwargs)
+        sparse.arguments.update(new)
+
+        def bind(fn: Callable[..., Any]) -> Callable[[], Any]:
+            if fn is self.step.fn:
+                return partial(self._fn, *bound.args, **bound.kwargs)
+            return partial(fn, *sparse.args, **sparse.kwargs)
+
+        return bind
 
     def unchanged(self, fn: Callable[..., Any]) -> Callable[[], Any]:
         return partial(fn, *self.args, **self.kwargs)

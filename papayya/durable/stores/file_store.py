@@ -53,6 +53,8 @@ class FileStore:
             earlier = document["tasks"].get(execution)
             if earlier and call_notes(entries.decode_entry(earlier)).started:
                 del document["tasks"][execution]
+            elif earlier and call_notes(entry).started:
+                return
             if receipts := call_notes(entry).replaced_labels:
                 document["tasks"] = {
                     id: each for id, each in document["tasks"].items() if each["label"] not in receipts

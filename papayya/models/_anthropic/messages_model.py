@@ -1,7 +1,6 @@
 """A model behind Anthropic's Messages API."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import AsyncGenerator, Iterator
@@ -74,7 +73,7 @@ class AnthropicModel:
                 elif _REFUSED_THINKING.search(text):
                     thinking = False
                 else:  # A file may be damaged or too large, or there may be too many. Send only markers.
-                    request = dataclasses.replace(request, input=attachments.with_markers_only(request.input))
+                    request = attachments.left_out_of(request)
                 refused, written = (
                     written,
                     write_body(request, self.model, thinking=thinking, caching=caching),
@@ -82,7 +81,8 @@ class AnthropicModel:
                 if written == refused:
                     raise
             else:
-                if not caching:
+                # If it accepted marks of the user's own, the endpoint can cache, and ours were too many.
+                if not (caching or address in _without_caching or "'cache_control'" in str(written.body)):
                     _without_caching.add(address)
                 return raw.http_response, written.prefix
 

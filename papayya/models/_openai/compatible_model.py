@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import AsyncGenerator
@@ -120,7 +119,7 @@ class OpenAICompatibleModel:
         write = chat_requests.write_body if api == "chat" else responses_requests.write_body
         of_server, of_schema = _quirks[*self._key, api], (*self._key, api, json.dumps(request.output_schema))
         quirks = of_server | _quirks.get(of_schema, set())
-        request = _without_attachments(request) if api == "chat" else request
+        request = attachments.left_out_of(request) if api == "chat" else request
         body = write(request, self.model, self._server, quirks, stream)
         while True:
             try:
@@ -135,7 +134,7 @@ class OpenAICompatibleModel:
                     # A file may be damaged or too large, or there may be too many. Send only markers.
                     is_bad_request = provider_errors.status_of(error) in (400, 413, 422)
                     if is_bad_request and attachments.any_in(request.input):
-                        return await self._send(api, _without_attachments(request), stream)
+                        return await self._send(api, attachments.left_out_of(request), stream)
                     raise
                 quirks, body = quirks | {quirk}, adapted
             else:
@@ -163,7 +162,3 @@ def _needs_other_api(api: Api, error: Exception) -> bool:
     if api == "chat":
         return status in (400, 404) and _USE_RESPONSES.search(text) is not None
     return status in (404, 405, 501) and "model_not_found" not in text
-
-
-def _without_attachments(request: ModelRequest) -> ModelRequest:
-    return dataclasses.replace(request, input=attachments.with_markers_only(request.input))

@@ -1,1 +1,1 @@
-"""What both protocols share in writing requests and reading streams."""
+"""What the providers' protocols share in writing requests and reading streams."""

@@ -4,11 +4,12 @@ The result's text has a marker in the place of each. Its message may also have `
 `{"marker", "media_type", "data"}`. A model that can take one is sent it in the place of its marker.
 """
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from papayya.models.interface import ConversationItem
+from papayya.models.interface import ConversationItem, ModelRequest
 
 Attachment = dict[str, str]
 
@@ -49,6 +50,10 @@ def tool_message(call_id: str, text: str, attached: Sequence[Attachment] = ()) -
     found = Attachments(attached)
     message = {"role": "tool", "tool_call_id": call_id, "content": found.without_data_uris(text)}
     return {**message, KEY: found.sendable} if found.sendable else message
+
+
+def left_out_of(request: ModelRequest) -> ModelRequest:
+    return dataclasses.replace(request, input=with_markers_only(request.input))
 
 
 def with_markers_only(messages: Sequence[ConversationItem]) -> list[ConversationItem]:

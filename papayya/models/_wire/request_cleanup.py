@@ -115,13 +115,17 @@ def inline_refs(schema: Schema) -> Schema:
 def as_object(schema: Schema) -> Schema:
     """An output schema with an object at its top, as providers require. Any other type is wrapped in one."""
     schema = inline_refs(schema)
-    rest = {key: part for key, part in schema.items() if key != "$defs"}
-    definitions = {key: part for key, part in schema.items() if key == "$defs"}
-    if isinstance(rest.get("$ref"), str):
-        rest = schema["$defs"][rest["$ref"].rpartition("/")[2]]
+    rest, definitions = top_of(schema), {key: part for key, part in schema.items() if key == "$defs"}
     if rest.get("type") != "object":
         rest = {"type": "object", "properties": {WRAPPER_KEY: rest}, "required": [WRAPPER_KEY]}
     return {**rest, **definitions}
+
+
+def top_of(schema: Schema) -> Schema:
+    """The schema without its definitions. If it only refers to one of them, it is that one."""
+    if isinstance(schema.get("$ref"), str):
+        return dict(schema["$defs"][schema["$ref"].rpartition("/")[2]])
+    return {key: part for key, part in schema.items() if key != "$defs"}
 
 
 def subschemas(schema: Schema) -> list[Schema]:

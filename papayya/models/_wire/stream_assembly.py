@@ -97,6 +97,8 @@ def as_completion(response: ModelResponse, asked_for: str) -> dict[str, Any]:
             "total_tokens": total,
             "prompt_tokens_details": dict(vars(usage.input_tokens_details)),
         }
+        if reasoning := usage.output_tokens_details.reasoning_tokens:
+            completion["usage"]["completion_tokens_details"] = {"reasoning_tokens": reasoning}
     return completion
 
 

@@ -19,6 +19,7 @@ from servers import until
 
 import papayya
 from papayya import Agent, ModelSettings, tool
+from papayya.activities._batches import batch_driver
 
 BOTH = pytest.mark.parametrize("protocol", ["chat", "messages"])
 ONE_IN_CI = pytest.mark.parametrize(
@@ -300,6 +301,33 @@ def test_rows_that_met_an_empty_account_wait_for_a_top_up(client, billing, id):
 
 
 @sqlite_client
+def test_batches_that_have_only_errors_pause_the_run(client, billing, id, monkeypatch):
+    monkeypatch.setattr(batch_driver, "_MAX_REFUSALS", 2)
+    rows, billing.brain = texts(2), lambda turn: Refuse(500)
+    with pytest.raises(papayya.WorkloadPaused, match="2 batches in a row had only errors"):
+        run_map(ask, rows, id, batch=True)
+
+    billing.brain = lambda turn: f"Re: {turn.prompt}"
+    client.runs.resume(id)
+
+    assert run_map(ask, rows, id, batch=True) == replies(rows)
+
+
+@sqlite_client
+def test_a_price_that_is_set_under_the_name_in_the_reply_applies(client, billing, id):
+    def answer_under_another_name(*arguments, answer=billing.answer, **options):
+        say, response = answer(*arguments, **options)
+        return say, response | {"model": "served-for-free"}
+
+    billing.answer = answer_under_another_name
+    papayya.set_price("served-for-free", input=0, output=0)
+
+    run_map(ask, texts(1), id, batch=True)
+
+    assert (record_of(id)["cost_usd"], record_of(id)["cost_priced"]) == (0, True)
+
+
+@sqlite_client
 def test_an_endpoint_with_no_batch_api_is_refused_before_anything_is_paid(client, billing, id):
     rows, billing.batches.exists = texts(3), False
 
@@ -327,9 +355,13 @@ def test_a_protocol_with_no_batch_api_is_refused_too(client, provider, id):
 
 
 @sqlite_client
-def test_a_call_that_papayya_cannot_see_pauses_the_run(client, id):
+@pytest.mark.parametrize("checks", [[], [lambda reply: None]])
+def test_a_call_that_papayya_cannot_see_pauses_the_run(client, id, checks):
+    hidden = papayya.llm("hidden")(lambda text: chat(text))
+    row = papayya.agent(id, checks=checks)(lambda text: hidden(text))
+
     with pytest.raises(papayya.WorkloadPaused, match="step 'hidden' calls its model through a library"):
-        run_map(papayya.llm("hidden")(lambda text: chat(text)), texts(5), id, batch=True, concurrency=1)
+        papayya.map(row, texts(5), run_id=id, batch=True, concurrency=1)
 
     assert record_of(id)["counts"] == {"completed": 1}
 

@@ -4,11 +4,16 @@ import inspect
 import typing
 from decimal import Decimal
 
+import pydantic
 import pytest
+import typing_extensions
 
 from papayya import Agent, Hooks, MCPServer, ModelSettings, Phase, UserError, approval, guardrail, tool
 from papayya.agents import FunctionTool, Run, RunStream
 from papayya.agents import agent as agent_module
+from papayya.agents._setup.output_type import output_type_of
+from papayya.models._wire.request_cleanup import WRAPPER_KEY
+from papayya.testing import ScriptedModel
 
 
 @tool
@@ -151,3 +156,33 @@ def test_a_subclass_may_list_generic_before_or_after_its_base(base):
     class Last(base[T], typing.Generic[T]): ...
 
     assert [typing.get_origin(cls[int]) for cls in (First, Last)] == [First, Last]
+
+
+class Order(typing.TypedDict):
+    dollars: typing.Annotated[int, pydantic.Field(le=100)]
+
+
+def test_a_typed_dict_keeps_its_constraints_wherever_it_is():
+    @tool
+    def pay(order: Order | None, more: typing.Annotated[list[Order], pydantic.Field(max_length=2)]): ...
+
+    assert "'maximum': 100" in str(pay.params_json_schema)
+
+
+Tree = typing_extensions.TypeAliasType("Tree", "list[Tree]")
+
+
+def test_a_recursive_list_is_taken_out_of_its_wrapper():
+    wrapped = f'{{"{WRAPPER_KEY}": [[], [[]]]}}'
+    assert output_type_of(Tree).parse(wrapped) == [[], [[]]]
+
+
+def test_a_reassigned_setting_is_checked_and_leaves_no_tool_behind(in_memory):
+    agent = Base(model=ScriptedModel("Hi.", "Hi."), memory="llm")
+    agent.memory = "llm"
+    agent.run_sync("Hello")
+    assert [each.name for each in agent.tools] == ["search_memory"]
+
+    agent.tools = [search, search]
+    with pytest.raises(UserError, match="two tools called search"):
+        agent.run_sync("Hello")

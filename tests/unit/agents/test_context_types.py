@@ -12,6 +12,7 @@ import pytest
 from papayya import Agent, Hooks, RunContext, RunState, UserError, approval, tool
 from papayya.agents._run.run_input import read_item_input
 from papayya.agents._run_context.context_types import ContextType
+from papayya.durable import DurableRunConfig, Item, MemoryStore
 from papayya.errors import InputError
 from papayya.testing import ScriptedModel, offline, tool_call
 
@@ -177,3 +178,24 @@ def test_a_state_comes_back_with_its_contexts_class_or_is_refused():
         state.run_context.context.lock = shop.lock
         assert state.run_context.context == shop
         assert Helper(tools=[sell]).run_sync(state).tool_calls[0].output == sell(RunContext(shop))
+
+
+class Slotted:
+    __slots__ = ("seats",)
+
+
+@pytest.mark.parametrize("make", [Slotted, pydantic.create_model("Open", __config__={"extra": "allow"})])
+def test_a_tools_change_to_a_slot_or_an_extra_field_is_there_after_a_restart(make):
+    @tool
+    def add_seats(ctx: RunContext):
+        ctx.context.seats = 5
+        return "Added."
+
+    store, contexts = MemoryStore(), [make(), make()]
+    agent = Helper(model=ScriptedModel(tool_call("add_seats"), "Done."), tools=[add_seats])
+    for context in contexts:
+        with offline(), pytest.raises(KeyboardInterrupt), Item(DurableRunConfig("job", "id", store=store)):
+            agent.run_sync("Add seats", context=context)
+            raise KeyboardInterrupt
+
+    assert [context.seats for context in contexts] == [5, 5]

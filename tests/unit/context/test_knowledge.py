@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pypdf
 import pytest
@@ -119,25 +120,39 @@ def test_a_missing_or_empty_directory_warns(make, folder, model, caplog):
     assert found(make()) == {} and model.embedded == [] and caplog.text.count("There is no knowledge") == 2
 
 
+class Listed(list):
+    stamped = None
+
+    async def add(self, *, text, source, embedding):
+        self.append(KnowledgeMatch(len(self), text, source, 0))
+
+    async def search(self, *, embedding, k):
+        return self[:k]
+
+    async def reset(self):
+        self.clear()
+
+    async def stamp(self, version):
+        self.stamped = version
+
+    async def version(self):
+        return self.stamped
+
+
+def test_a_store_of_the_users_own_gets_a_file_once_it_can_be_read(make, folder, model, monkeypatch):
+    (folder / "a.md").write_text("a")
+    (folder / "b.pdf").write_bytes(pdf("b"))
+    store = Listed()
+    with monkeypatch.context() as patch:
+        patch.setattr(pypdf, "PdfReader", mock.Mock(side_effect=OSError("Too many open files")))
+        assert [found(make(store=store), "x") for _ in range(2)] == [{"a.md": "a"}] * 2
+    assert model.embedded.count(["a"]) == 1
+
+    # Another encoding has another watcher of the folder, as a new process would.
+    assert found(make(store=store, encoding="utf-8"), "x") == {"a.md": "a", "b.pdf": "b"}
+
+
 def test_a_store_of_the_users_own_is_refilled_from_what_was_embedded(make, folder, model):
-    class Listed(list):
-        stamped = None
-
-        async def add(self, *, text, source, embedding):
-            self.append(KnowledgeMatch(len(self), text, source, 0))
-
-        async def search(self, *, embedding, k):
-            return self[:k]
-
-        async def reset(self):
-            self.clear()
-
-        async def stamp(self, version):
-            self.stamped = version
-
-        async def version(self):
-            return self.stamped
-
     for name in "ab":
         (folder / f"{name}.md").write_text(name)
     knowledge = make(store=(store := Listed()))

@@ -7,6 +7,7 @@ import pytest
 from papayya.durable import DurableRunConfig, Item, TaskEntry
 from papayya.durable._records import entries
 from papayya.durable._records.call_notes import CallNotes, call_notes
+from papayya.durable._records.transcript import conversation_of
 
 
 def entry(call):
@@ -72,3 +73,12 @@ def test_the_stored_notes_are_as_earlier_versions_wrote_them():
         },
     ]
     assert json.dumps([inner | {"id": ""}, outer | {"id": ""}]) == json.dumps(written)
+
+
+def test_a_request_with_another_system_prompt_is_shown_as_a_new_one():
+    def request(system):
+        messages = [{"role": "system", "text": system}, {"role": "user", "text": "Hi"}]
+        return {"model": "m", "messages": messages, "reply": "Hello", "error": None}
+
+    shown = conversation_of([request("Be brief"), request("Be brief"), request("Be kind")])
+    assert [each["text"] for each in shown] == ["Be brief", "Hi", "Hello", "Hello", "Be kind", "Hi", "Hello"]

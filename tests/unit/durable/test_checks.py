@@ -85,3 +85,15 @@ def test_sampling_goes_by_the_items_id():
     judge = llm_judge(name="tone", model=lambda prompt: "FAIL", rubric="Is polite")
     first, again = ([checked("text", judge, run_id=f"item-{n}")[0] for n in range(200)] for _ in range(2))
     assert first == again and 20 <= first.count("degraded") <= 60
+
+
+def test_a_judge_sees_the_whole_of_a_dict_that_only_looks_like_a_reply():
+    prompts = []
+    judge = llm_judge(
+        name="fair",
+        model=lambda prompt: prompts.append(prompt) or "PASS",
+        rubric="Is it fair?",
+        sample_rate=1,
+    )
+    checked({"question": "Which?", "choices": [{"text": "This"}, {"text": "That"}]}, judge)
+    assert "Which?" in prompts[0] and "That" in prompts[0]

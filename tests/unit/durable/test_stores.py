@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import sqlite3
 import threading
@@ -144,3 +145,49 @@ def test_a_store_that_drops_call_never_serves_a_step_that_gave_no_result():
     with pytest.raises(papayya.WorkloadPaused):
         four_steps("")
     assert four_steps("fine") == four_steps("other") == ["fine"] * 4
+
+
+def test_a_side_effect_that_is_cut_off_while_it_runs_again_is_quarantined(store):
+    client, ran = papayya.Papayya(store=store), []
+
+    def attempt(error):
+        def pay():
+            ran.append(error)
+            if error:
+                raise error
+
+        with client.item("job", run_id="order") as item:
+            item.step("pay", pay, repeatable=False)()
+
+    for error in (ValueError, KeyboardInterrupt):
+        with pytest.raises(error):
+            attempt(error)
+    with pytest.raises(papayya.WorkloadPaused, match="outcome is unknown"):
+        attempt(None)
+
+    assert ran == [ValueError, KeyboardInterrupt]
+
+
+def test_a_task_that_outlives_its_step_leaves_the_steps_result_alone(store):
+    ran, tasks = [], []
+
+    async def attempt():
+        item, has_ended = Item(DurableRunConfig(agent="job", run_id="order", store=store)), asyncio.Event()
+
+        async def later():
+            await has_ended.wait()
+            await item.step("inner", asyncio.sleep)(0, "slept")
+
+        async def outer():
+            tasks.append(asyncio.create_task(later()))
+            return ran.append("outer") or "done"
+
+        await item.step("outer", outer)()
+        has_ended.set()
+        await asyncio.gather(*tasks)
+        tasks.clear()
+
+    asyncio.run(attempt())
+    asyncio.run(attempt())
+
+    assert ran == ["outer"]

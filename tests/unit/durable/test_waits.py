@@ -1,5 +1,6 @@
 """Waits where nobody can answer them, their arguments, and what an item's stream makes of interruptions."""
 
+import functools
 import socket
 from typing import Literal
 
@@ -12,6 +13,8 @@ import papayya
 from papayya.client._queries.typed_answers import data_from
 from papayya.durable import DurableRunConfig, Item
 from papayya.durable._waits.item_stream import ItemStream
+from papayya.durable._waits.step_approvals import StepArguments
+from papayya.durable.item import make_step
 from papayya.testing import offline
 
 
@@ -119,3 +122,27 @@ def test_a_stream_ends_with_the_recorded_text_whatever_earlier_attempts_left(att
             assert event["text"] == text
         text = {"token": text + event.get("text", ""), "reset": ""}.get(event["type"], text)
     assert text == "".join(final) and [each["type"] for each in stored].count("tool_call") == 1
+
+
+def test_a_fallback_that_needs_approval_does_not_run_without_it():
+    ran = []
+    dear = papayya.llm("dear", needs_approval=True)(lambda prompt: ran.append(prompt))
+
+    @papayya.llm(fallback=dear, retries=0)
+    def cheap(prompt):
+        raise papayya.ServiceUnavailable("down")
+
+    with pytest.raises(papayya.PapayyaError, match="approval"), papayya.Item(DurableRunConfig("job")):
+        cheap("Hello")
+    assert ran == []
+
+
+def test_after_an_edit_a_fallback_keeps_its_own_defaults():
+    def ask(prompt: str, model: str = "big"):
+        return prompt, model
+
+    fallback = functools.partial(ask, model="small")
+    step = make_step("ask", ask, {"kind": "llm", "needs_approval": True, "fallback": fallback})
+    bind = StepArguments(step, ("Hi",), {}).edited('{"prompt": "Hello", "model": "big"}')
+
+    assert (bind(ask)(), bind(fallback)()) == (("Hello", "big"), ("Hello", "small"))

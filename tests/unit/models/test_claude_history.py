@@ -4,7 +4,7 @@ import pytest
 from agent_runs import read_stream
 from billing_provider import Refuse, Say
 
-from papayya import Agent, tool
+from papayya import Agent, ModelSettings, tool
 from papayya.testing import offline
 
 
@@ -117,3 +117,14 @@ def test_a_gateway_that_refuses_caching_is_not_asked_again(billing):
     refusal = Refuse(400, "cache_control: Extra inputs are not permitted")
     billing.brain = lambda turn: refusal if "cache_control" in turn.body else "Hello."
     assert [Desk().run_sync("Go").output for _ in range(2)] == ["Hello."] * 2 and len(billing.refused) == 1
+
+
+def test_one_request_with_too_many_cache_marks_leaves_caching_on(billing):
+    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    refusal = Refuse(400, "A maximum of 4 blocks with cache_control may be provided.")
+    billing.brain = lambda turn: "Hello." if billing.refused else refusal
+
+    Desk(model_settings=ModelSettings(extra_body={"system": system})).run_sync("Go")
+    Desk().run_sync("Go")
+
+    assert "cache_control" in billing.answered[-1].body

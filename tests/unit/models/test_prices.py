@@ -154,3 +154,14 @@ def test_a_ceiling_covers_every_reply_and_the_most_expensive_tier_that_may_apply
 )
 def test_a_request_that_has_no_ceiling_says_why(url, body, why):
     assert ceiling(url, **{"max_tokens": 5, **body}) == (None, why)
+
+
+def test_a_ceiling_covers_the_price_of_a_dated_version_of_the_model():
+    papayya.set_price("gpt-4o-2024-08-06", input=1000, output=1000)
+    assert ceiling(OPENAI, model="gpt-4o", max_tokens=100).dollars == pytest.approx(1.1)
+    assert ceiling(OPENAI, model="gpt-4o-mini", max_tokens=100).dollars < 0.01
+
+
+def test_a_price_may_name_the_models_provider():
+    papayya.set_price("openai:gpt-4o", input=1, output=10)
+    assert cost(OPENAI, chat("gpt-4o")) == 2000

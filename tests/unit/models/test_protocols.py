@@ -12,6 +12,8 @@ from provider import BREAK, Events, calls, chat, chunk, error, events_of, messag
 
 from papayya import Agent, ModelRequest, ModelSettings, OpenAICompatibleModel, UserError, tool
 from papayya.models import ToolSchema
+from papayya.models._wire.stream_assembly import as_completion, as_response
+from papayya.models.interface import ModelResponse, usage_of
 from papayya.testing import offline
 
 
@@ -273,3 +275,10 @@ def test_an_error_inside_a_200(model, body, expected):
 def test_a_wrong_setting_is_refused_by_name(name, value):
     with pytest.raises(UserError, match=f"ModelSettings.{name} must be "):
         ModelSettings(**{name: value})
+
+
+def test_a_stored_response_keeps_its_reasoning_tokens():
+    response = ModelResponse(
+        [{"role": "assistant", "content": "Hi"}], usage_of([1, 10, 8, 18, 2, 0, 5]), "id"
+    )
+    assert as_response(as_completion(response, "gpt-5.5")).usage == response.usage

@@ -276,3 +276,16 @@ def test_another_program_on_the_same_key_is_left_its_share():
 
     used, refused = simulate(scenario())
     assert used >= 0.9 and refused < 0.02
+
+
+def test_requests_go_on_after_a_ledger_error_that_is_not_retried(caplog):
+    async def run():
+        async def fail(*arguments):
+            raise ValueError("the row is damaged")
+
+        fleet = Fleet(OpenAILimits(now, requests=500, tokens=30_000), processes=1)
+        fleet.ledger.write_with_retry = fail
+        await asyncio.wait_for(asyncio.gather(*(fleet.call(fleet.pacers[0]) for _ in range(20))), 600)
+
+    simulate(run())
+    assert caplog.text.count("the row is damaged") == 1
