@@ -40,7 +40,7 @@ test-integration test-e2e: test-%: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q papayya
 	$(BIN)/pytest tests/$* --numprocesses 4 --dist worksteal $(ARGS)
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.dev $(FRAMEWORKS)/.ready
 	SOAK=1 $(BIN)/pytest -m 'soak or soak_only' $(ARGS)
 
 chaos: $(VENV)/.dev

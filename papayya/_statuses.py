@@ -102,7 +102,7 @@ class ApprovalVerdict(Label):
 
 
 class WaitState(Label):
-    """How a wait for an event, or for child items, stands."""
+    """How a wait stands: for an event, for child items or for a request in a provider's batch."""
 
     OPEN = "open"
     ANSWERED = "answered"

@@ -111,7 +111,7 @@ class CapReached(WrongState):
     """The run can be resumed only with a higher cap. The caller says how to give one."""
 
     def __init__(self, run_id: str, cap_usd: float) -> None:
-        super().__init__(f"Run {run_id!r} has reached its cap of ${cap_usd:g}.")
+        super().__init__(f"Run {run_id!r} has reached its cap of ${cap_usd:,.12g}.")
         self.run_id, self.cap_usd = run_id, cap_usd
 
 

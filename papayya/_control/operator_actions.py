@@ -44,8 +44,10 @@ async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[object]]) -
 
 
 def record_cancellation(db: sa.Connection, id: str, reason: str) -> item_rows.ItemRow:
-    """Cancel an item in the ledger, without signalling. The reason is the request's id, so it can repeat."""
-    return decisions.apply_from_signal(db, id, Decision("cancel", reason), reason)[0]
+    """Cancel an item in the ledger, without signalling. It does nothing to a finished item."""
+    if (row := item_rows.lock(db, id)).status not in OPEN:
+        return row
+    return decisions.apply_from_signal(db, id, Decision("cancel", reason), f"{reason} ({row.revision})")[0]
 
 
 async def apply_decision(workflows: WorkflowClient, id: str, decision: Decision) -> item_rows.ItemRow:
@@ -88,7 +90,7 @@ async def send(workflows: WorkflowClient, row: item_rows.ItemRow, signal: decisi
     if signal.action == "cancel":
         is_open = await workflows.cancel(row.id)
     else:
-        call = {} if signal.call_id is None else {"call_id": signal.call_id}
+        call = {} if signal.call_id is None or signal.action == "event" else {"call_id": signal.call_id}
         is_open = await workflows.signal(row.id, signal.action, {"request_id": signal.request_id, **call})
     if not is_open and row.task_queue and row.host_id is None:
         await workflows.restart_workflow(row.id)
@@ -144,9 +146,8 @@ async def cancel_run(workflows: WorkflowClient, id: str, *, keeps_replies: bool 
     await _apply_to_all(workflows, cancel, OPEN, run_id=id, where=which)
     while not await write(submissions.cancel_waiting, id, RUN_CANCELLED):
         pass
-    await _apply_to_all(
-        workflows, cancel, OPEN, run_id=id, where=which
-    )  # More may have been admitted meanwhile.
+    # More may have been admitted meanwhile.
+    await _apply_to_all(workflows, cancel, OPEN, run_id=id, where=which)
     await write(run_rows.update, id, delivered=True)
     if has_batches:
         await wake_run(workflows, id)

@@ -15,7 +15,10 @@ _ACCOUNTANTS_NEGATIVE = re.compile(r"\(([0-9.,]+)\)|([0-9.,]+)-")
 _WIDE_DIGITS = {0xFEE0 + ord(character): character for character in "0123456789.,-"}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{2,3})*,[0-9]{3}")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}($|[T ][0-9]{2}:[0-9]{2}(?!.*[AaPp][Mm]))")
-_DAY_AND_MONTH = re.compile(r"([0-9]{1,2})([/.-]) ?([0-9]{1,2})\2 ?[0-9]{2,4}(?![0-9])")
+_DAY_AND_MONTH = re.compile(
+    r"(?:[A-Za-z]+\.?,? +|[0-9]{1,2}:[0-9:]+ ?(?:[AaPp][Mm])?,? +)*"  # A weekday or a time may come first.
+    r"([0-9]{1,2}) ?([/. -]) ?([0-9]{1,2}) ?\2 ?[0-9]{2,4}(?![0-9:])"
+)
 _MAX_CHARACTERS = 100
 _REWRITTEN = ("integer", "number", "date", "date-time", "boolean", "choice")
 

@@ -55,9 +55,8 @@ class Workbook(Source):
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with warnings.catch_warnings(
-                action="ignore"
-            ):  # openpyxl warns of features that it would not save.
+            # openpyxl warns of features that it would not save.
+            with warnings.catch_warnings(action="ignore"):
                 yield
         except PapayyaError:
             raise

@@ -37,7 +37,7 @@ def text_of(cell: Any) -> str:
 def fields_of(output: Any) -> dict[str, Any] | None:
     """The fields of a dict, a Pydantic model, a dataclass or a named tuple. `None` for any other result."""
     if isinstance(output, pydantic.BaseModel):
-        output = dict(output)
+        output = dict(iter(output))  # `dict` would take a field called `keys` for the method.
     elif dataclasses.is_dataclass(output):
         output = {field.name: getattr(output, field.name, None) for field in dataclasses.fields(output)}
     elif isinstance(output, tuple) and hasattr(output, "_asdict"):

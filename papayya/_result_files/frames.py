@@ -35,12 +35,15 @@ def _pandas_column(cells: list[Any], kinds: set[str]) -> Any:
 def _polars_column(name: str, cells: list[Any], kinds: set[str]) -> Any:
     """Polars needs one type for a column, so cells that it could not hold unchanged become text."""
     polars = sys.modules["polars"]
+    own_errors = polars.exceptions.PolarsError, polars.exceptions.PanicException
     if are_uniform(kinds) and kinds - {"NoneType", "str"}:
         try:
             column = polars.Series(name, cells, dtype=polars.Float64 if "float" in kinds else None)
-        except (TypeError, ValueError, OverflowError, polars.exceptions.PolarsError):
+        except (TypeError, ValueError, OverflowError, RuntimeError, *own_errors):
             column = None
-        if column is not None and (not kinds & {"list", "dict"} or survives(cells, column.to_list())):
+        if column is not None and (
+            not kinds & {"list", "dict", "Decimal"} or survives(cells, column.to_list())
+        ):
             return column
     if name.endswith("cost_usd") and kinds <= {"NoneType"}:
         return polars.Series(name, cells, dtype=polars.Float64)

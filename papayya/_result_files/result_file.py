@@ -1,6 +1,7 @@
 """Writes items' results to a file, in the format that its name ends in."""
 
 import csv
+import decimal
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -86,6 +87,8 @@ def _csv_cell(value: Any) -> str:
     if not isinstance(value, str) and not (text := as_json(value)).startswith('"'):
         return text
     text = text_of(value)
+    if isinstance(value, decimal.Decimal) and value.is_finite():
+        return text
     # A leading apostrophe stops a spreadsheet from running the cell as a formula.
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
     return f"'{text}" if is_formula else text

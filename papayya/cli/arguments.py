@@ -94,7 +94,7 @@ def or_login_name(by: str | None) -> str | None:
 
 # Approvals.
 CallId = Annotated[str | None, Argument(help="Needed once the item has asked more than once.")]
-Always = Annotated[bool, Option("--always", help="The same for the tool's other calls in this run.")]
+Always = Annotated[bool, Option("--always", help="The same for the item's other calls of the tool.")]
 
 # Decisions of any kind.
 _BY_HELP = "Who decides, for the record. Default: your login name."

@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from papayya._input_files import formats
+from papayya._input_files.file_set import root_of
 from papayya._input_files.inputs import Inputs, check_value, columns_for
 from papayya._input_files.source import ReadOptions
+from papayya._result_files import result_file
 from papayya._serialization import values
 from papayya.cli.output.task_progress import TaskProgress
 from papayya.cli.output.terminal import say
@@ -66,7 +68,7 @@ def _fits(agent: AgentSpec, input: Any) -> bool:
 
 
 def column_names(given: list[str] | None) -> tuple[str, ...] | None:
-    """The names in each `--columns`. A comma in a name does no harm if it is left out."""
+    """The names in each `--columns`. A column with a comma in its name matches without the comma."""
     names = tuple(
         dict.fromkeys(name.strip() for each in given or () for name in each.split(",") if name.strip())
     )
@@ -83,3 +85,12 @@ def read_file(path: Path, agent: AgentSpec | None, options: ReadOptions, limit: 
     for notice in filter(None, [*source.notices, inputs.describe_columns()]):
         say(notice, stderr=True, limit=2000)
     return inputs
+
+
+def check_out(out: Path, file: Path | None) -> None:
+    """Refuse an `--out` that cannot be written, or that would replace or join the input."""
+    result_file.check_writable(out, file)
+    if file is None or not formats.is_file_set(file):
+        return
+    if out.resolve().is_relative_to(root_of(file).resolve()) and (file.is_dir() or out.match(file.name)):
+        raise InputError(f"--out would put {out} among the input files. Choose another folder.")

@@ -12,10 +12,13 @@ from papayya._util.display_text import printable, readable
 from papayya.durable import active_context
 
 _FIELDS = ("run", "item", "step")
-_CHATTY = ("alembic", "httpx2", "httpcore2", "mcp", "openai", "anthropic", "uvicorn", "temporalio", "asyncio")
+_HTTP = ("httpx", "httpcore", "httpx2", "httpcore2")
+_CHATTY = ("alembic", *_HTTP, "mcp", "openai", "anthropic", "uvicorn", "temporalio", "asyncio")
 
 Format = Literal["text", "json"]
-FormatOption = Annotated[Format, Option("--log-format", envvar="PAPAYYA_LOG_FORMAT", help="Of the log.")]
+FormatOption = Annotated[
+    Format, Option("--log-format", envvar="PAPAYYA_LOG_FORMAT", help="The log's format.")
+]
 
 
 def start_logging(format: Format) -> None:

@@ -24,9 +24,10 @@ from papayya._util.threads import io_loop
 from papayya.client.operator_client import OperatorClient
 from papayya.durable.agent_spec import AgentSpec
 from papayya.errors import PapayyaError, RunaError
+from papayya.models._provider_names import PROVIDERS
 from papayya.models.interface import Model
 from papayya.models.prices import has_price
-from papayya.models.providers import PROVIDERS, NamedModel, models_in, name_of, read_endpoint
+from papayya.models.providers import NamedModel, models_in, name_of, read_endpoint
 from papayya.models.shutdowns import shutdown_date
 from papayya.worker import temporal_connection
 from papayya.worker._dev_server.binary import temporal_binary

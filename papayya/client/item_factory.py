@@ -18,7 +18,7 @@ from papayya.worker.connections import Connections
 
 
 def describe_item(config: DurableRunConfig, version: str | None) -> RunCheckpoint:
-    """Check and describe a new item. If an item is active, the new one is its child."""
+    """Check and describe a new item. If an item is active, its run is the new one's `parent_run_id`."""
     parent = config.parent_run_id or active_context.spawning_run_id()
     checkpoint = new_checkpoint(dataclasses.replace(config, parent_run_id=parent), version)
     for what, name in (("The agent's name", checkpoint.agent), ("run_id", checkpoint.run_id)):

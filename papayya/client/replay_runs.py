@@ -12,6 +12,7 @@ from papayya._ledger.reports import triage
 from papayya._ledger.rows.item_rows import ItemRow
 from papayya._ledger.rows.run_rows import RunRow
 from papayya._statuses import ItemStatus
+from papayya.errors import BadArgument
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,11 @@ class ReplayRequest:
     reason: str | None = None
     concurrency: int | None = None
     numbers: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tenant", "cluster"):
+            if getattr(self, name) == "":  # An unset shell variable must not select everything.
+                raise BadArgument(f"The {name} is empty. Name one, or leave it out to replay items of any.")
 
     @property
     def slice(self) -> triage.Slice:

@@ -87,7 +87,7 @@ async def resume_run(request: PageRequest) -> Notice:
                 f"It has changed. {reasons.explain(run.pause_reason, run.fence) or 'It is not paused.'}"
             )
         await request.client.runs.resume(run.id, budget_usd=(budget := _budget(request)), by=request.by)
-    cap = "" if budget is None else f", with a cap of ${budget:,g}"
+    cap = "" if budget is None else f", with a cap of ${budget:,.12g}"
     again = "" if run.task_queue else " It goes on when the program that ran it is started again."
     return Notice(f"Resumed {_run_name(run)}{cap}.{again}")
 

@@ -21,7 +21,7 @@ from papayya.agents._run.runner import Runner
 from papayya.agents._run_context.context_types import ContextType
 from papayya.client.served_runs import ServedRuns, StoredRun
 from papayya.serve import paused_runs
-from papayya.serve._http.refusals import RunRefusal
+from papayya.serve._http.refusals import UNAVAILABLE, RunRefusal
 from papayya.serve.schemas import RunRequest
 
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = ": still running\n\n", 15
@@ -109,6 +109,9 @@ class RequestedRun:
             queue.put_nowait({"type": "run", **await self._payload_after(runner, read(runner))})
         except errors.PapayyaAPIError as error:
             fail(error.status, str(error))
+        except errors.SetupError as error:
+            logger.error("%s", error)
+            fail(503, UNAVAILABLE)
         except Exception:
             logger.exception("Run %s met a fault of the server's", self.run_id)
             fail(500, "The server failed. Its log says why.")

@@ -30,7 +30,7 @@ _PROBLEMS = {
     401: "The key, the sign-in or the signature is missing.",
     403: "The key is wrong, the caller lacks the role, or the session is another user's.",
     404: "There is no such agent, run or trigger.",
-    409: "The run is being run, or was resumed, decided, cancelled or replayed; or the key is another's.",
+    409: "The run's state does not allow this, or the idempotency key belongs to another request.",
     413: "The body is too large.",
     422: "The request is malformed.",
     503: "Temporal or the database is unavailable, or the server is stopping.",
@@ -273,7 +273,7 @@ def _by_name(
         spec = None if isinstance(each, Agent) else each if isinstance(each, AgentSpec) else spec_of(each)
         if spec is None and not isinstance(each, Agent):
             raise UserError(f"create_app takes Agent classes and @agent functions, not {each!r}.")
-        if (name := (spec or each).name) in builders:
+        if (name := (spec or each).name) in names:
             raise UserError(f"Two agents are called {name!r}. Give one another name.")
         names.add(name)
         if builder := spec.agent_class if spec else each._fresh_copy:

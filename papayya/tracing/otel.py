@@ -9,6 +9,7 @@ from papayya.tracing import genai_attributes
 from papayya.tracing.spans import Span, SpanRow, Trace
 
 _CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_CONTENT"
+_OLDER_CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
 class OpenTelemetryExporter:
@@ -67,7 +68,11 @@ class OpenTelemetryExporter:
         return sent
 
     def _content(self, span: Span) -> dict[str, Any]:
-        if (os.environ.get(_CAPTURE_CONTENT) or "SPAN_ONLY").upper() not in ("SPAN_ONLY", "SPAN_AND_EVENT"):
+        older = os.environ.get(_OLDER_CAPTURE_CONTENT, "").upper().replace("TRUE", "SPAN_ONLY")
+        if (os.environ.get(_CAPTURE_CONTENT) or older or "SPAN_ONLY").upper() not in (
+            "SPAN_ONLY",
+            "SPAN_AND_EVENT",
+        ):
             return {}
         content = genai_attributes.content_of(span)
         if self._takes_structures:

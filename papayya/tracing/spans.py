@@ -116,7 +116,8 @@ class Trace:
 
         def row(span: Span) -> SpanRow:
             label = "LLM" if span.type == "llm" else span.type.capitalize()
-            name, below = span.name.removeprefix("transfer_to_"), tuple(map(row, children[span.id]))
+            name = span.name.removeprefix("transfer_to_") if span.type == "handoff" else span.name
+            below = tuple(map(row, children[span.id]))
             return SpanRow(span, label, name, _seconds(span.duration), _tokens(span), below)
 
         return tuple(map(row, children[None]))

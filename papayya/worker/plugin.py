@@ -14,7 +14,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from papayya import _runtime
 from papayya._runtime import TemporalSetup
 from papayya._settings import Settings
-from papayya._util.options import Count, check_value
+from papayya._util.options import Concurrency, check_value
 from papayya._util.threads import result_of
 from papayya.durable._steps.waiter import Waiter
 from papayya.durable.agent_spec import AgentSpec, spec_of
@@ -49,8 +49,11 @@ class WorkerPlugin(SimplePlugin):
 
     def __init__(self, agents: Iterable[Any], *, concurrency: int = DEFAULT_CONCURRENCY) -> None:
         super().__init__(PLUGIN_NAME, workflow_runner=_passing_through)
-        check_value("concurrency", concurrency, Count)
-        self._agents, self._concurrency = [_spec(each) for each in agents], concurrency
+        check_value("concurrency", concurrency, Concurrency)
+        self._agents, self._concurrency = [_spec(each) for each in dict.fromkeys(agents)], concurrency
+        names = [each.name for each in self._agents]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise UserError(f"Two agents are called {twice!r}. Give one another name.")
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         """Have the rest of this process use your worker's client too, unless papayya already has one.

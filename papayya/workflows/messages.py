@@ -212,7 +212,7 @@ class AttemptInput(Message):
     wait_reason: Annotated[str | None, Field(alias="note")] = None
     """What the workflow believes that the body is waiting for."""
     is_row: bool = False
-    """Whether the item is one of a run's. Only an offer says."""
+    """Whether the item is one of a run's. It is set only when the item is offered to a worker."""
 
 
 class StepInput(Message):
@@ -321,6 +321,8 @@ class RunWorkflowInput(Message):
     ledger: str | None = None
     budget_usd: float | None = None
     """The new cap, when the run is resumed."""
+    by: str | None = None
+    """Who resumed it."""
     heartbeat_seconds: int = 14
 
 

@@ -82,7 +82,7 @@ class RunWorkflow:
             decision = signals.read_signal(name, decode(arguments), str(workflow.uuid4()), self.signal_menu)
             refusal = decision.malformed
             if refusal is None:
-                input = self._input.model_copy(update={"budget_usd": decision.budget_usd})
+                input = self._input.model_copy(update={"budget_usd": decision.budget_usd, "by": decision.by})
                 with contextlib.suppress(ActivityError):
                     refusal = await self._start_activity(messages.RESUME_RUN, input)
             if refusal is not None:

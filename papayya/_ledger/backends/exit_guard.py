@@ -12,6 +12,7 @@ _PAUSE_SECONDS = 1
 _REACH_SECONDS = 2
 
 
+@functools.cache
 def guard_at_exit(loop: asyncio.AbstractEventLoop) -> None:
     """Block the loop, between two of its callbacks, at the two moments of an exit when it must not run.
 

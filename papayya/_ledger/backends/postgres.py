@@ -16,7 +16,7 @@ from papayya._ledger.backends.pooler_places import PoolerPlaces
 from papayya._ledger.backends.postgres_connector import Connection, Connector
 from papayya._ledger.backends.postgres_watchdog import Watchdog
 from papayya._redaction import credentials
-from papayya._util.threads import BackgroundLoop
+from papayya._util.threads import shared_loop
 
 T = TypeVar("T")
 
@@ -43,11 +43,11 @@ class Postgres:
     def __init__(self, url: str) -> None:
         self.postgres_url: str | None = url
         address = postgres_address.parse(url)
-        credentials.hide(address.password, quote(address.password or "", safe=""))
+        credentials.hide(address.password, quote(address.password or "", safe=""), lasting=True)
         self.location = address.location
         self._connector = Connector(address)
         self._watchdog = Watchdog(self._connector)
-        self._background = BackgroundLoop("papayya-postgres")
+        self._background = shared_loop("papayya-postgres")
         guard_at_exit(self._background.loop)
         size = address.connection_limit or POOL_SIZE
         self._places = PoolerPlaces(lambda: self._connector.connect(_IDLE_LIMIT), size, _POOL_SECONDS)

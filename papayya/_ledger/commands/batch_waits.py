@@ -6,10 +6,9 @@ import sqlalchemy as sa
 
 from papayya._fences import Fence, FenceViolation
 from papayya._ledger.commands import decisions
-from papayya._ledger.commands.waits import lock_own
 from papayya._ledger.limits import run_budget
 from papayya._ledger.ownership import hosts, leases
-from papayya._ledger.ownership.leases import Lease
+from papayya._ledger.ownership.leases import Lease, lock_own
 from papayya._ledger.provider_tables import batch_bodies, batch_requests, destinations
 from papayya._ledger.rows import batch_rows, item_rows, run_rows, wait_rows
 from papayya._ledger.rows.batch_rows import Destination, RequestRow
@@ -126,8 +125,7 @@ def call_for_key(db: sa.Connection, run_id: str, destination: str) -> ItemRow | 
     Nothing is woken while an item of the run is already looking for a host.
     """
     asking = sa.select(batch_requests.c.item).filter_by(run_id=run_id, destination=destination)
-    is_unclaimed = (items.c.status == ItemStatus.QUEUED) | (items.c.pause_reason == item_rows.DETACHED)
-    if item_rows.exist(db, items.c.id.in_(asking) & is_unclaimed):
+    if item_rows.exist(db, items.c.id.in_(asking) & batch_rows.IS_WOKEN):
         return None
     parked = item_rows.search(db, where=items.c.id.in_(asking), fence=Fence.WAIT, superseded=False, limit=1)
     if not parked or (row := item_rows.lock(db, parked[0].id)).fence != Fence.WAIT:

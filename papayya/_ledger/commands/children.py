@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from papayya._fences import Fence, FenceViolation
-from papayya._ledger.commands.waits import lock_own
 from papayya._ledger.limits import parent_limits
 from papayya._ledger.ownership import leases
-from papayya._ledger.ownership.leases import Lease
+from papayya._ledger.ownership.leases import Lease, lock_own
 from papayya._ledger.rows import batch_rows, item_rows, map_rows, run_rows, wait_rows
 from papayya._ledger.rows.item_rows import ADMITTED, ItemRow
 from papayya._ledger.rows.map_rows import MapRow

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -151,14 +152,20 @@ def _end_of(db: sa.Connection, parent: item_rows.ItemRow, call: map_rows.MapRow)
 
 def _close_descendants(db: sa.Connection, source: item_rows.ItemRow, by: str | None) -> None:
     """Cancel the descendants that are still open, as the replay will do their work. Raises `WrongState`."""
-    for child in item_rows.search(db, where=map_rows.is_child_of(source.id)) if source.child_run else ():
-        if child.status in OPEN and child.host_id is not None and hosts.is_alive(db, child.host_id):
+    still_open = list(_open_descendants(db, source))
+    for child in still_open:  # Check them all first: a replay of many items goes on after a refusal.
+        if child.host_id is not None and hosts.is_alive(db, child.host_id):
             raise WrongState(f"Child item {child.id!r} is still running. Wait for it, or cancel it.")
-        _close_descendants(db, child, by)
+    for child in still_open:
+        decisions.apply_from_client(db, child.id, decisions.Decision("cancel", "its parent was replayed", by))
+
+
+def _open_descendants(db: sa.Connection, parent: item_rows.ItemRow) -> Iterator[item_rows.ItemRow]:
+    """Each comes after its own descendants."""
+    for child in item_rows.search(db, where=map_rows.is_child_of(parent.id)) if parent.child_run else ():
+        yield from _open_descendants(db, child)
         if child.status in OPEN:
-            decisions.apply_from_client(
-                db, child.id, decisions.Decision("cancel", "its parent was replayed", by)
-            )
+            yield child
 
 
 def _carry_over(

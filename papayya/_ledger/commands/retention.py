@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from papayya._ledger import store_tables
 from papayya._ledger.ownership import hosts
-from papayya._ledger.tables import item_values, items, runs
+from papayya._ledger.rows import item_rows, run_rows
+from papayya._ledger.tables import item_values, items, runs, starts
 from papayya._ledger.wait_tables import notifications
 from papayya._statuses import FINISHED, OPEN
 from papayya._util.clock import timestamp
@@ -36,8 +37,15 @@ def old_runs(db: sa.Connection, cutoff: float) -> dict[str, int]:
         linked[other].append(one)
     children = sa.select(items.c.parent_run_id, items.c.run_id).where(items.c.parent_run_id.is_not(None))
     for parent, child in db.execute(children.distinct()):
-        if db.scalar(sa.select(sa.exists().where(items.c.run_id == parent))):
+        if item_rows.exist(db, items.c.run_id == parent):
             linked[parent].append(child)  # A parent that resumes would run a deleted child again.
+    for child, parent in db.execute(
+        sa.select(runs.c.id, items.c.run_id).where(items.c.id == runs.c.parent_id)
+    ):
+        linked[child].append(parent)  # A child of `map` counts its cost towards its parent.
+    reusing = runs.c.reuses.is_not(None) | runs.c.samples.is_not(None), ~runs.c.cancelled, ~runs.c.delivered
+    for run in map(run_rows.to_run, db.execute(sa.select(runs).where(*reusing))):
+        linked[run.id] += [*run.reused_ids, *run.same_code_by_sample]  # It would pay for their replies again.
     kept += linked.keys() - found.keys()
     for id in kept:  # The list grows during the loop, as each kept run keeps those linked to it.
         found.pop(id, None)
@@ -57,6 +65,11 @@ def delete_runs(db: sa.Connection, ids: Sequence[str], cutoff: float) -> bool:
         return True
     db.execute(runs.delete().where(runs.c.id.in_(ids), ~sa.exists().where(items.c.run_id == runs.c.id)))
     return False
+
+
+def delete_old_starts(db: sa.Connection) -> None:
+    """Delete the starts that no tenant's rate counts any more. A rate is for a minute at most."""
+    db.execute(starts.delete().where(starts.c.at < hosts.now(db) - 60))
 
 
 def old_rows(

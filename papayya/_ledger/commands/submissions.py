@@ -74,8 +74,7 @@ def plan_admissions(db: sa.Connection, run_id: str, agent_queue: str) -> Admissi
     queued = (items.c.run_id == run_id) & (items.c.status == ItemStatus.QUEUED)
     running = (items.c.run_id == run_id) & (items.c.status == ItemStatus.RUNNING)
     waiting, admitted = queued & ~ADMITTED, queued & ADMITTED
-    is_due = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
-    active = sum(item_rows.count(db, each, is_due) for each in (admitted, running))
+    active = sum(item_rows.count(db, each, item_rows.HAS_NO_WAIT) for each in (admitted, running))
     slots = hosts.served_queues(db).get(agent_queue, 0)
     delay = endpoint_rows.delay_of(db, run_id)
     if run.cancelled or run.fence or not slots or (delay and delay.stops_admission):

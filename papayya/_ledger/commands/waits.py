@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from papayya._ledger.ownership import leases
-from papayya._ledger.ownership.leases import Lease, LeaseLost
+from papayya._ledger.ownership.leases import Lease
 from papayya._ledger.rows import approval_rows, item_rows, wait_rows
 from papayya._ledger.rows.approval_rows import Approval
 from papayya._ledger.rows.item_rows import ItemRow
@@ -23,14 +23,6 @@ class Standing:
     """The data of the event that has answered it, as JSON."""
 
 
-def lock_own(db: sa.Connection, lease: Lease) -> ItemRow:
-    """Lock and return the lease's item. Raises `LeaseLost` if it no longer belongs to that attempt."""
-    row = leases.lock_for_lease(db, lease)
-    if not lease.covers(row):
-        raise LeaseLost
-    return row
-
-
 def check_event(
     db: sa.Connection, lease: Lease, wait: Wait, timeout: float | None, refused: tuple[str, str] | None
 ) -> tuple[ItemRow, Standing]:
@@ -38,7 +30,7 @@ def check_event(
 
     `refused` has the request id of the event that the wait was last given, and why that does not fit.
     """
-    row, has_changed = lock_own(db, lease), False
+    row, has_changed = leases.lock_own(db, lease), False
     if refused and (answer := wait_rows.answer_of(db, row.id, wait.id)) and answer[0] == refused[0]:
         given = wait_rows.get(db, row.id, wait.id) or wait
         wait_rows.refuse(db, row.id, given, wait_rows.refusal_of(wait, refused[1]))
@@ -55,7 +47,7 @@ def check_approval(
     db: sa.Connection, lease: Lease, request: Approval, *, asks: bool
 ) -> tuple[ItemRow, Approval | None]:
     """Return a step's request for approval as it stands. If there is none, `asks` makes one."""
-    row = lock_own(db, lease)
+    row = leases.lock_own(db, lease)
     is_new = asks and approval_rows.get(db, row.id, request.call_id) is None
     if is_new:
         approval_rows.add_requests(db, row, [request])
@@ -67,7 +59,7 @@ def check_approval(
 
 def withdraw(db: sa.Connection, lease: Lease, wait_id: str) -> tuple[ItemRow, None]:
     """Close a wait that the body has left without an answer."""
-    row = lock_own(db, lease)
+    row = leases.lock_own(db, lease)
     wait_rows.withdraw(db, row.id, wait_id)
     if approval_rows.withdraw(db, row.id, wait_id):
         row = leases.sync_with_approvals(db, row, answered=False)
@@ -76,7 +68,7 @@ def withdraw(db: sa.Connection, lease: Lease, wait_id: str) -> tuple[ItemRow, No
 
 def forget(db: sa.Connection, lease: Lease, id: str) -> tuple[ItemRow, None]:
     """Delete a withdrawn wait or an expired request for approval, so that it can be opened again."""
-    row = lock_own(db, lease)
+    row = leases.lock_own(db, lease)
     if (wait := wait_rows.get(db, row.id, id)) and wait.state == WaitState.WITHDRAWN:
         wait_rows.delete(db, row.id, id)
     approval_rows.forget_if_expired(db, row.id, id)

@@ -55,7 +55,7 @@ def reserve(
     depths = {part.run_id: len(each) - n for each in parts for n, part in enumerate(each)}
     locked = [run_rows.lock(db, id) for id in sorted(depths, key=lambda id: (-depths[id], id))]
     paused = {run.id for run in locked if run.parent_id and run.fence and run.fence != Fence.RATE}
-    caps = {run.id: _cap_of(db, run, run.cap_nanos) for run in locked if run.cap_nanos is not None}
+    caps = {run.id: _cap_of(db, run) for run in locked if run.cap_nanos is not None}
     covered, held, rows, full = list[RequestRow](), [], [], set[str]()
     for request, own in zip(wanted, parts, strict=True):
         capped = [(part, caps[part.run_id]) for part in own if part.run_id in caps]
@@ -82,9 +82,9 @@ def reserve(
     return covered, held
 
 
-def _cap_of(db: sa.Connection, run: run_rows.RunRow, cap_nanos: int) -> _Cap:
+def _cap_of(db: sa.Connection, run: run_rows.RunRow) -> _Cap:
     reserved = run_budget.reserved_money(db, run.id)
-    free = cap_nanos - run.spent_nanos - reserved.lost_nanos - reserved.open_nanos
+    free = run_budget.free_nanos(run, reserved)
     return _Cap(run, free, reserved.may_free_up, run_budget.estimates_of(db, run.id))
 
 

@@ -177,7 +177,7 @@ def _row_for(
         known = max(known, _estimate(db, run.id, wanted.label) or 0)
     cost = _estimate(db, run.id) or 0 if known is None else known
     # Calls of unknown cost are made one at a time, so that the first gives an estimate for the rest.
-    if max(cost, 1) <= _free_nanos(run, reserved) and not (known is None and reserved.has_unestimated_call):
+    if max(cost, 1) <= free_nanos(run, reserved) and not (known is None and reserved.has_unestimated_call):
         row = {name: value for name, value in vars(wanted).items() if name in reservations.c}
         return row | {"ceiling_nanos": wanted.ceiling_nanos and known, "stalled": False, "lost": False}
     if reserved.may_free_up:
@@ -188,10 +188,10 @@ def _row_for(
 
 def is_used_up(db: sa.Connection, run: run_rows.RunRow) -> bool:
     """Whether the cap cannot cover another call as expensive as the run's most expensive so far."""
-    return _free_nanos(run, reserved_money(db, run.id)) < (_estimate(db, run.id) or 1)
+    return free_nanos(run, reserved_money(db, run.id)) < (_estimate(db, run.id) or 1)
 
 
-def _free_nanos(run: run_rows.RunRow, reserved: ReservedMoney) -> int:
+def free_nanos(run: run_rows.RunRow, reserved: ReservedMoney) -> int:
     return (run.cap_nanos or 0) - run.spent_nanos - reserved.lost_nanos - reserved.open_nanos
 
 

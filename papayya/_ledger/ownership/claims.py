@@ -73,9 +73,8 @@ def for_caller(
         row = eviction.evict(db, row)
         if row.status == ItemStatus.QUARANTINE:
             return Claim(row)
-    was_lifted = (
-        row.fence in _LIFTED_BY_CALLER and row.run_id == new.run_id
-    )  # Otherwise it was refused above.
+    # A caller whose run is still at such a fence was refused above.
+    was_lifted = row.fence in _LIFTED_BY_CALLER and row.run_id == new.run_id
     if row.status in PARKED and not (row.detached or was_lifted or row.fence in _WAITS_FOR_PERSON):
         raise errors.WorkloadPaused(row.reason or str(row.status), row.id)
     call_style = row.call_style if row.submitted else new.call_style

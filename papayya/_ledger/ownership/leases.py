@@ -100,6 +100,14 @@ def lock_for_lease(db: sa.Connection, lease: Lease) -> ItemRow:
     return row
 
 
+def lock_own(db: sa.Connection, lease: Lease) -> ItemRow:
+    """Lock and return the lease's item. Raises `LeaseLost` if it no longer belongs to that attempt."""
+    row = lock_for_lease(db, lease)
+    if not lease.covers(row):
+        raise LeaseLost
+    return row
+
+
 def commit_step(
     db: sa.Connection,
     lease: Lease,
@@ -111,9 +119,7 @@ def commit_step(
 
     Raises `LeaseLost` if the item no longer belongs to this attempt.
     """
-    row = lock_for_lease(db, lease)
-    if not lease.covers(row):
-        raise LeaseLost
+    row = lock_own(db, lease)
     row = step_rows.save(db, row, step, active_ms=active_ms, crashes=0 if step.outcome else row.crashes)
     for reservation, bill in owed:
         quick_budget.close(db, reservation, bill)

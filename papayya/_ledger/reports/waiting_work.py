@@ -27,8 +27,7 @@ class UnhostedItems:
 
 def unhosted_items(db: sa.Connection, alive: list[str]) -> list[UnhostedItems]:
     """Group the items that are due to run but have no live host, the oldest group first."""
-    has_no_wait = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
-    is_due = has_no_wait | (items.c.wake_at <= hosts.now(db)) | wait_rows.is_overdue(hosts.now(db))
+    is_due = item_rows.HAS_NO_WAIT | (items.c.wake_at <= hosts.now(db)) | wait_rows.is_overdue(hosts.now(db))
     has_no_host = items.c.host_id.is_(None) | items.c.host_id.not_in(alive)
     states = [
         items.c.status == ItemStatus.QUEUED,

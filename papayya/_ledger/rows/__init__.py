@@ -1,1 +1,1 @@
-"""Reads and writes the rows of items, runs, steps and approvals."""
+"""Reads and writes the rows of the ledger, with one module for each kind."""

@@ -93,12 +93,12 @@ IS_NEWS = ~batch_requests.c.is_announced & batch_requests.c.state.in_(
 HAS_REQUEST = sa.exists().where(_OF_ITEM)
 """Selects the items that have a request stored or out."""
 _IS_PAID_FOR = batch_requests.c.state.in_((RequestState.OUT, RequestState.ANSWERED))
-_IS_WOKEN = (items.c.status == ItemStatus.QUEUED) | (items.c.pause_reason == item_rows.DETACHED)
+IS_WOKEN = (items.c.status == ItemStatus.QUEUED) | (items.c.pause_reason == item_rows.DETACHED)
 _HAS_RECEIPT = sa.exists().where(
     steps.c.item == items.c.id, item_rows.starts_with(steps.c.label, RECEIPT_PREFIX)
 )
 MAY_HAVE_REPLY = items.c.host_id.is_(None) & (
-    sa.exists().where(_OF_ITEM, _IS_PAID_FOR) | (sa.func.coalesce(_IS_WOKEN, False) & _HAS_RECEIPT)
+    sa.exists().where(_OF_ITEM, _IS_PAID_FOR) | (sa.func.coalesce(IS_WOKEN, False) & _HAS_RECEIPT)
 )
 """Selects the items that the cancellation of their run leaves open, so that they can finish with a reply."""
 

@@ -85,7 +85,7 @@ class RunRow:
     code_digest: str | None = None
     """What `code_digest` gave when the run began."""
     rows_digest: str | None = None
-    """A digest of its source, as the table of source rows has it."""
+    """A digest of the rows of its file, which tells whether the file has changed."""
 
     @property
     def source_path(self) -> Path | None:

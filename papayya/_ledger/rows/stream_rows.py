@@ -68,7 +68,7 @@ def _row(id: str, position: int, sequence: int, event: dict[str, Any]) -> dict[s
 
 
 def after(db: sa.Connection, id: str, position: int, limit: int | None = None) -> list[tuple[int, Any]]:
-    """Return the events after a position, each with its own."""
+    """Return the events after a position, each with its own position."""
     found = db.execute(_AFTER.limit(limit), {"key": id, "after": position})
     return [(at, json.loads(event)) for at, event in found]
 

@@ -26,7 +26,7 @@ _SHOWN = 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Wait:
-    """A wait for an event or, without a `name`, for the child items of the run whose id it has."""
+    """A wait for an event. Without a `name`, its id is that of a run of children or of a batched request."""
 
     id: str
     name: str | None = None

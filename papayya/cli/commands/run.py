@@ -6,8 +6,6 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Exit, Option
 
-from papayya._input_files import formats
-from papayya._input_files.file_set import root_of
 from papayya._input_files.source import ReadOptions
 from papayya._result_files import result_file
 from papayya.cli import app_loader, arguments, input_checks
@@ -17,7 +15,6 @@ from papayya.client._local_runs.dry_run import rehearse
 from papayya.client._local_runs.local_run import new_run
 from papayya.client.operator_client import OperatorClient
 from papayya.durable.item_creation import check_id
-from papayya.errors import InputError
 
 _BUDGET_HELP = "The run's cap. To raise it, run again with a higher one."
 _SAMPLE_HELP = "Run only N rows, spread over the file, and project the cost and time of them all."
@@ -71,7 +68,7 @@ def command(
         check_id("--run-id", run_id, BadParameter)
     batching = arguments.batch_options(batch, batch_deadline)
     if out is not None:
-        _check_out(out, file)
+        input_checks.check_out(out, file)
     agent = app_loader.load_agent(app)
     run = dataclasses.replace(new_run(agent, run_id=run_id, budget_usd=budget, **batching), app=app)
     if reuse is not None:
@@ -106,11 +103,3 @@ def command(
         rehearsal, what, count = rehearse(agent, inputs.row(1).value), inputs.place(1), inputs.count
     trial_text.print_rehearsal(rehearsal, what, count)
     raise Exit(rehearsal.has_failed)
-
-
-def _check_out(out: Path, file: Path | None) -> None:
-    result_file.check_writable(out, file)
-    if file is None or not formats.is_file_set(file):
-        return
-    if out.resolve().is_relative_to(root_of(file).resolve()) and (file.is_dir() or out.match(file.name)):
-        raise InputError(f"--out would put {out} among the input files. Choose another folder.")

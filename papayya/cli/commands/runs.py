@@ -144,7 +144,7 @@ def export(id: Id, out: Out = None, join: arguments.Join = False) -> None:
     if out is None:
         result_file.write_lines(sys.stdout, rows, join=join)
     else:
-        result_file.check_writable(out, run.source_path)
+        input_checks.check_out(out, run.source_path)
         with TaskProgress(f"Writing {out}"):
             notices = result_file.write(out, rows, join=join)
         for notice in notices:

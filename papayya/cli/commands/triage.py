@@ -188,7 +188,7 @@ def _select(
     """Make a client, and write out in full any id that was given as a prefix."""
     client = OperatorClient.existing()
     if not is_cluster_id(id):
-        return client, client.ids.item(id), Selection(tenant=tenant)
+        return client, client.ids.item(id, run and client.ids.run(run)), Selection(tenant=tenant)
     return client, id, Selection(run_id=run and client.ids.run(run), tenant=tenant, shown=shown)
 
 

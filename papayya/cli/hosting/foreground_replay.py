@@ -1,5 +1,6 @@
 """Runs replays in the foreground, for `--app`, and prints how each one ended."""
 
+import shlex
 from collections.abc import Sequence
 
 from papayya._statuses import RUN_FINISHED
@@ -17,7 +18,7 @@ def replay_here(client: OperatorClient, requests: Sequence[ReplayRequest], app: 
     for request in requests:
         replay = HostedReplay(request, agents, app)
         with replay.progress.shown(count := replay.store(), replay.outlook):
-            run_until_stopped(replay, replay.elements(), min(replay.concurrency, count))
+            errors = run_until_stopped(replay, replay.elements(), min(replay.concurrency, count))
         replay.hand_over()
         ended.append(record := client.runs.get(replay.id))
         if json:
@@ -25,7 +26,9 @@ def replay_here(client: OperatorClient, requests: Sequence[ReplayRequest], app: 
         else:
             status_text.print_run(client, replay.id)
             if record["status"] not in RUN_FINISHED:
-                say(f"What is left of it needs a worker: papayya worker {app}")
+                say(f"What is left of it needs a worker: papayya worker {shlex.quote(app)}")
+        if errors:
+            raise errors[0]
         if replay.interrupted.done():
             break
     run_follower.exit_for_all(ended)

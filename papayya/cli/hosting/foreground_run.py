@@ -13,7 +13,7 @@ from papayya.errors import CreditExhausted, RunCancelled, WorkloadPaused
 
 
 def run_until_stopped(run: LocalRun, elements: Iterable[Element], concurrency: int) -> list[Any]:
-    """Return each element's output or exception. If the whole run pauses or is cancelled, return none.
+    """Run the elements. Return a list with the first `SetupError` that one had, which is usually empty.
 
     The first SIGINT or SIGTERM lets the steps in flight finish. A second one ends the process at once.
     """

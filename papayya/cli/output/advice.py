@@ -71,15 +71,14 @@ def who_continues(is_for_workers: bool) -> str:
 def resume_advice(summary: RunSummary) -> str:
     """Say how to resume a paused run. At its cap, suggest a new cap from what its items have cost so far."""
     run = summary.run
-    command = f"papayya resume {short(run.id)}"
+    command, is_command = f"papayya resume {short(run.id)}", run.app and not run.task_queue
     if run.fence == Fence.CAP and run.cap_nanos:
         finished = [summary.groups[key] for key in ("completed", "degraded") if key in summary.groups]
         each = sum(group.nanos for group in finished) / max(sum(group.items for group in finished), 1)
         likely = 1.2 * each * summary.size
         higher = f"{Decimal(f'{max(likely, 1.5 * run.cap_nanos) / NANOS:.2g}'):f}"
-        again = "repeat its `papayya run` with" if run.source and not run.task_queue else command
+        again = "repeat its `papayya run` with" if is_command else command
         return f"To go on under a higher cap: {again} --budget {higher}"
-    is_command = run.source and not run.task_queue
     if run.fence == Fence.BATCH:
         live = "repeat its command without --batch" if is_command else f"{command} --live"
         again = "repeat it as it is" if is_command else command

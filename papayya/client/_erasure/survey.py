@@ -26,8 +26,6 @@ _NOTHING: frozenset[str] = frozenset()
 
 class ItemFacts(NamedTuple):
     id: str
-    number: int
-    run_id: str
     tenant: str | None
     users: Set[str]
     """Whose the item is. An item that has several users belongs to none of them alone."""
@@ -87,7 +85,7 @@ def _if_it_names_anyone(column: sa.Column[str]) -> sa.Label[str]:
 
 _ITEMS = (
     sa.select(
-        *items.c["id", "number", "run_id", "item_id", "partition_key", "parent_id", "parent_run_id"],
+        *items.c["id", "number", "item_id", "partition_key", "parent_id", "parent_run_id"],
         *items.c["replayed_from", "kept_from"],
         *map(_if_it_names_anyone, (item_values.c.input, source_rows.c.cells, items.c.metadata)),
     )
@@ -130,8 +128,6 @@ def _facts_of(row: Any, subject: Subject, linked_users: Set[str], linked_session
     ids = row.partition_key, sessions, {row.id, row.item_id}
     return ItemFacts(
         id=row.id,
-        number=row.number,
-        run_id=row.run_id,
         tenant=row.partition_key,
         users=users or _NOTHING,
         sessions=sessions or _NOTHING,

@@ -100,10 +100,11 @@ def map_frame(fn: Callable[..., Any], frame: FrameT, **options: Unpack[FrameOpti
     new = new.reusing([client.ids.run(reuse)] if (reuse := options.get("reuse")) else [])
     run = TableRun(agent, inputs, new, is_named=options.get("run_id") is not None)
     _run_to_end(run, options.get("concurrency", 10))
+    table = JoinedTable((({}, result) for _, result in run.results()), taken, {"run_id": run.id})
+    joined = with_columns(frame, table)
     if client.displays.run_summary(run.id).status in RUN_FINISHED:
         run.mark_delivered()
-    table = JoinedTable((({}, result) for _, result in run.results()), taken, {"run_id": run.id})
-    return with_columns(frame, table)  # type: ignore[no-any-return]
+    return joined  # type: ignore[no-any-return]
 
 
 def _run_to_end(run: TableRun, concurrency: int) -> None:

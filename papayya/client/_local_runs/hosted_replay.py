@@ -29,7 +29,13 @@ class HostedReplay(LocalRun):
 
     def __init__(self, request: replay_runs.ReplayRequest, agents: Mapping[str, AgentSpec], app: str) -> None:
         connections = Connections.current()
-        source = connections.read(find_run, request.run_id)
+        run_id = request.run_id
+        if request.item is None:
+            connections.read(replays.check_stored, request.slice)
+        elif (child := connections.read(item_rows.get, request.item)) and child.root_id:
+            root = connections.read(item_rows.get, child.root_id)  # It is what is replayed.
+            run_id = root.run_id if root else run_id
+        source = connections.read(find_run, run_id)
         if source.agent not in agents:
             raise InputError(f"{app} has no agent {source.agent!r}. Give --app the file that defines it.")
         host = connections.run(connections.host())

@@ -1,1 +1,1 @@
-"""Reads that combine the ledger with what Temporal knows."""
+"""The reads behind the client and the commands. Some add what Temporal knows to what the ledger has."""

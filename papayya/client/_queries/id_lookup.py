@@ -34,8 +34,15 @@ class IdLookup:
             raise NotFound(f"There is no run {given!r}. {hint}")
         return id
 
-    def item(self, given: str) -> str:
-        """Return an item's whole id. The run that `papayya run` makes for one input stands for its item."""
+    def item(self, given: str, run_id: str | None = None) -> str:
+        """Return an item's whole id. The run that `papayya run` makes for one input stands for its item.
+
+        With `run_id`, a key such as a row's id is looked for only in that run.
+        """
+        if run_id and (row := self._read(item_rows.find, given, run_id)):
+            return row.id
+        if run_id and self._read(item_rows.find, given):
+            raise NotFound(f"Run {run_id!r} has no item {given!r}.")
         is_run, id = self.identify(given)
         if not is_run:
             return id

@@ -344,7 +344,7 @@ class AsyncRuns(RunDecisions):
         """Delete old finished runs with their items, steps and traces, and old evaluation reports.
 
         Unfinished work, memories, knowledge and each agent's last report are always kept. So is a run that
-        is tied to a kept one, by a replay or as its child.
+        is tied to a kept one by a replay or as its parent or child, or that an unfinished run reuses.
 
         Args:
             older_than: How long ago something must have last changed.
@@ -377,6 +377,7 @@ class AsyncRuns(RunDecisions):
             for rows in others.values():
                 while await self._write(retention.delete_some, *rows):
                     pass
+            await self._write(retention.delete_old_starts)
         return pruned
 
     async def _find(self, id: str) -> run_rows.RunRow:

@@ -10,6 +10,7 @@ from papayya.errors import PapayyaAPIError, SetupError
 from papayya.serve._http.bodies import Json
 from papayya.serve._http.callers import HookRefusal
 
+UNAVAILABLE = "Temporal or the database is unavailable. The server's log says which."
 EXPECTED_ERRORS = (PapayyaAPIError, HTTPException, RequestValidationError, SetupError, ClientDisconnect)
 """The errors that `response_for` takes. Any other is a fault of the server's, and a 500."""
 
@@ -39,4 +40,4 @@ def response_for(error: Exception) -> Json:
         return Json({"detail": credentials.shorten("; ".join(problems), 2000)}, 422)
     if isinstance(error, SetupError):
         logger.error("%s", error)  # The message names addresses, which a caller need not learn.
-    return Json({"detail": "Temporal or the database is unavailable. The server's log says which."}, 503)
+    return Json({"detail": UNAVAILABLE}, 503)

@@ -27,11 +27,14 @@ def test_bad_rows_fail_alone_and_a_provider_gone_quiet_pauses_the_run(each_proje
     assert "its run is paused" in client.items.wait(inputs[-1]["item_id"])["reason"]
 
     provider.answer = chat
-    project.temporal.cli("workflow", "signal", "--workflow-id", id, "--name", "resume")
+    project.temporal.cli(
+        "workflow", "signal", "--workflow-id", id, "--name", "resume", "--input", '{"by": "ann"}'
+    )
     project.wait_until(inputs[-1]["item_id"], status="completed", seconds=200)
     run = client.runs.wait(id)
     records = client.items.list(run_id=id)
     assert (run["status"], run["failed_count"]) == ("partial", 5)
+    assert [(each["action"], each["by"]) for each in client.runs.decisions(id)] == [("resume", "ann")]
     assert sorted(record["item_id"] for record in records) == sorted(row["item_id"] for row in inputs)
     assert all(
         record["status"] == ("failed" if "bad" in record["input"] else "completed") for record in records

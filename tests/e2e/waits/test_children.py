@@ -179,3 +179,11 @@ def test_a_caller_waits_for_its_children_on_workers_and_tries_the_failed_one_aga
     assert sorted(prompts(fleet_model, tag)) == sorted([*words(12), "bad first", "bad"])
     workers = {f"pid {worker.pid}" for worker in fleet.processes[:2]}
     assert set(effects_of(fleet, tag)) == workers
+
+
+@pytest.mark.any_database
+def test_a_run_of_children_is_not_replayed_by_itself(fleet, fleet_model, items, tag):
+    parent = items.wait(start(items, tag, ["bad"], on_error="continue"))
+    [child] = items.list(parent_id=parent["id"])
+
+    assert "Replay that item" in fleet.refusal("replay", child["group_id"], "--app", "app.py")

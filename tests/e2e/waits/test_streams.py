@@ -61,6 +61,20 @@ def text_of(events):
     return text
 
 
+@pytest.mark.any_database
+def test_a_rejection_holds_beside_an_approval_for_always(fleet, fleet_model, api, items):
+    calls = [("refund", {"order": order}) for order in (1, 2)]
+    fleet_model.brain = lambda turn: " | ".join(turn.results) or Say(calls=calls)
+    id = submit(api, message="Refund both")
+    asked = (event["call_id"] for event in follow(api, id) if event["type"] == "approval")
+    always, never = itertools.islice(asked, 2)
+
+    decisions = [{"call_id": always, "approve": True, "always": True}, {"call_id": never, "approve": False}]
+    submit(api, run_id=id, decisions=decisions)
+
+    assert items.wait(id)["output"].count("refunded") == 1
+
+
 def test_a_background_run_is_followed_decided_and_answered_over_http(fleet, fleet_model, api):
     turns = [
         Say(calls=[("whose", {})]),

@@ -181,6 +181,11 @@ def test_a_dry_run_sends_nothing_however_the_request_is_made(sorter, billing, bo
 def test_results_are_not_written_among_the_input_files(sorter):
     assert "among the input files" in refusal(sorter, "run", "app.py", "--file", ".", "--out", "out.csv")
 
+    (sorter.folder / "notes").mkdir()
+    (sorter.folder / "notes/a.txt").write_text("A note")
+    cli(sorter, "run", "app.py", "--file", "notes", "--run-id", sorter.id)
+    assert "among the input files" in refusal(sorter, "runs", "export", sorter.id, "--out", "notes/out.csv")
+
 
 def test_a_request_that_the_cap_refuses_is_not_counted_as_possibly_billed(sorter, billing):
     write_rows(sorter, "a")

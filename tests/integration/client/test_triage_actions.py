@@ -176,3 +176,23 @@ def test_an_option_that_cannot_apply_is_refused_and_a_key_is_found_within_its_ru
     # The command ignores all three.
     options = ("--budget", "1", "--run", f"{name}-a", "--shown", "1-abcdef")
     assert "Replaying 1 item" in cli(here, "triage", "retry", newer, *options).stdout
+
+
+def test_the_command_finds_a_key_only_within_its_run(here, name):
+    for run in "ab":
+        fail(name, 1, run_id=f"{name}-{run}", item_id=lambda n: name)
+    fail(name, 1, run_id=f"{name}-c")
+
+    cli(here, "triage", "dismiss", name, "--run", f"{name}-a")
+
+    items = papayya.Papayya().items
+    dispositions = [items.list(run_id=f"{name}-{run}")[0]["dlq_disposition"] for run in "ab"]
+    assert dispositions == ["skipped", None]
+    assert "has no item" in refusal(here, "triage", "dismiss", name, "--run", f"{name}-c")
+
+
+@sqlite_client
+@pytest.mark.parametrize("option", ["tenant", "cluster"])
+def test_an_empty_filter_does_not_replay_everything(client, name, option):
+    fail(name, 1, run_id=name)
+    assert status_of(client.runs.replay, name, **{option: ""}) == 400

@@ -1,10 +1,12 @@
 """The command that `papayya triage` suggests for each kind of problem."""
 
+import types
+
 import pytest
 
 from papayya._fences import Fence
 from papayya._statuses import ItemStatus
-from papayya.cli.output.advice import remedy
+from papayya.cli.output.advice import remedy, resume_advice
 from papayya.client._queries.displays import Problem
 from papayya.client.ledger_values import Cluster, ItemRow, RunRow, Tally
 
@@ -44,3 +46,11 @@ def test_the_remedy_fits_the_problem(given, says):
 
 def test_the_command_repeats_the_filters_that_the_items_were_counted_under():
     assert "p1 --run march --tenant 'Acme Ltd' --shown" in remedy(problem("failed"), "march", "Acme Ltd")
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"), [({"app": "app.py"}, "repeat its"), ({"source": "frame"}, "resume r")]
+)
+def test_only_a_run_of_a_command_is_resumed_by_repeating_that(fields, says):
+    run = RunRow(id="r", agent="job", fence=Fence.CAP, cap_nanos=10**9, **fields)
+    assert says in resume_advice(types.SimpleNamespace(run=run, groups={}, size=1))

@@ -4,6 +4,7 @@ import pytest
 
 import papayya
 from papayya import agent, llm, step
+from papayya.durable.agent_spec import spec_of
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,8 @@ def test_without_an_item_steps_are_plain_calls(caplog):
     papayya.sleep(0)
     papayya.mark_degraded("nobody is listening")
     assert "no item is active" in caplog.text
+
+
+def test_an_agent_that_takes_only_keywords_gets_all_of_its_input():
+    spec = spec_of(papayya.agent("row")(lambda **row: row))
+    assert spec.arguments({"a": 1}, "input") == ((), {"a": 1})

@@ -75,6 +75,10 @@ def test_an_agent_that_declares_no_columns_gets_them_as_they_are(read):
             "day",
             "2026-04-03",
         ),
+        *(
+            (f"1,a,1,{day}", "either part may be the day", {"dates": "dmy"}, "day", "2026-04-03")
+            for day in ("Fri 03/04/2026", "00:00 03/04/2026", "03 04 2026", "03 / 04 / 2026")
+        ),
         ('1,a,"1,234",', r"line 2: total is '1,234'.*--decimal", {"decimal": ","}, "total", "1.234"),
     ],
 )

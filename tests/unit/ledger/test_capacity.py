@@ -5,9 +5,10 @@ from memory_ledger import LEASE_SECONDS, NO_LIMITS, lease_of
 
 import papayya
 from papayya._fences import Fence
-from papayya._ledger.commands import submissions
+from papayya._ledger.commands import retention, submissions
 from papayya._ledger.limits import capacity
 from papayya._ledger.limits.capacity import TenantLimits
+from papayya._ledger.tables import starts
 from papayya._statuses import ItemStatus
 
 ONE_AT_ONCE, TWO_A_MINUTE = TenantLimits(concurrency=1), TenantLimits(rate="2/min")
@@ -93,3 +94,14 @@ def test_admission_takes_tenants_in_rotation_and_skips_one_that_is_full(ledger):
 def test_a_bad_limit_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         papayya.agent(**options)
+
+
+def test_pruning_forgets_the_starts_of_tenants_that_have_gone(ledger):
+    submit_and_claim(ledger, "a", TWO_A_MINUTE, partition_key="gone")
+    ledger.now += 61
+    ledger.renew("host")
+    submit_and_claim(ledger, "b", TWO_A_MINUTE, partition_key="here")
+
+    ledger.run(retention.delete_old_starts)
+
+    assert [row.tenant for row in ledger.db.execute(starts.select())] == ["here"]

@@ -1,13 +1,16 @@
 """The ledger's errors are `PapayyaAPIError`s with the status that programs expect."""
 
 import pickle
+import threading
 
 import pytest
 from memory_ledger import lease_of
+from servers import free_port
 
 import papayya
 from papayya import errors
 from papayya._ledger.commands import replays
+from papayya._ledger.ledger import Ledger
 from papayya._ledger.rows import item_rows, run_rows
 from papayya._statuses import ItemStatus
 
@@ -61,3 +64,12 @@ def test_a_failed_item_gives_the_type_of_its_error(ledger):
 
 def test_a_busy_item_has_only_its_message_as_its_argument():
     assert errors.ItemBusy("No.").args == ("No.",)
+
+
+def test_failing_to_reach_postgres_leaves_no_thread_behind():
+    def threads_after_a_try():
+        with pytest.raises(errors.SetupError):
+            Ledger.open(f"postgresql://me@127.0.0.1:{free_port()}/none")
+        return sum(each.name == "papayya-postgres" for each in threading.enumerate())
+
+    assert threads_after_a_try() == threads_after_a_try()

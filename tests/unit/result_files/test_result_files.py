@@ -8,11 +8,12 @@ import json
 from decimal import Decimal
 
 import openpyxl
+import polars
 import pyarrow.parquet
 import pydantic
 import pytest
 
-from papayya._result_files import result_file, tables
+from papayya._result_files import frames, result_file, tables
 from papayya.errors import InputError
 
 
@@ -157,3 +158,18 @@ def test_what_a_spreadsheet_would_round_or_drop_is_written_as_text(written):
 )
 def test_a_parquet_column_is_typed_unless_that_would_lose_something(written, cells, expected):
     assert [row["x"] for row in written(".parquet", [(1, result({"x": cell})) for cell in cells])] == expected
+
+
+def test_a_negative_decimal_is_a_number_in_a_csv_file(written):
+    assert written(".csv", [({}, result(Decimal("-1.50")))], join=False)[0]["output"] == "-1.50"
+
+
+def test_a_field_may_be_called_keys(written):
+    output = pydantic.create_model("Song", keys=str)(keys="C, G")
+    assert written(".csv", [({}, result(output))])[0]["keys"] == "C, G"
+
+
+def test_decimals_that_polars_cannot_hold_become_text():
+    cells = [Decimal("1e37"), Decimal("0.0001")]
+    table = tables.JoinedTable([({}, result(cell)) for cell in cells], ["n"])
+    assert list(map(Decimal, frames.with_columns(polars.DataFrame({"n": [1, 2]}), table)["output"])) == cells

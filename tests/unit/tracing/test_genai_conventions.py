@@ -144,6 +144,14 @@ def test_the_conventions_variable_keeps_content_out(model, monkeypatch, setting,
     assert any("marker" in span.to_json() for span in spans_of(Clerk(), "I am marker").values()) == is_sent
 
 
+@offline()
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_the_older_variable_is_obeyed_too(monkeypatch, is_sent):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", str(is_sent).lower())
+    spans = spans_of(Clerk(model=ScriptedModel("Hi.")), "I am marker")
+    assert any("marker" in span.to_json() for span in spans.values()) == is_sent
+
+
 @offline(ScriptedModel("Hi."))
 def test_an_sdk_without_structured_attributes_gets_json_text(monkeypatch):
     monkeypatch.setattr(types, "AttributeValue", str | bool | int | float)

@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from provider import calls, play
 
-from papayya import Agent, UserError, _runtime, observe
-from papayya.testing import ScriptedModel, offline
+from papayya import Agent, UserError, _runtime, observe, tool
+from papayya.testing import ScriptedModel, offline, tool_call
 from papayya.tracing import ConsoleExporter, OpenTelemetryExporter
 
 
@@ -86,3 +86,16 @@ def test_misuse_is_refused():
         pass
     with pytest.raises(TypeError, match="no option 'redacted'"):
         observe(redacted=["ssn"])
+
+
+@offline()
+def test_a_tool_keeps_a_name_that_looks_like_a_handoffs():
+    @tool
+    def transfer_to_savings():
+        return "Done."
+
+    class Banker(Agent):
+        name, tools = "banker", [transfer_to_savings]
+
+    run = Banker(model=ScriptedModel(tool_call("transfer_to_savings"), "Done.")).run_sync("Save")
+    assert "transfer_to_savings" in str(run.trace)

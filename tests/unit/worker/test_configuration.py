@@ -15,6 +15,7 @@ from papayya._ledger.ownership import fleet
 from papayya._settings import Settings
 from papayya.errors import SetupError
 from papayya.worker import codec_check
+from papayya.worker.plugin import WorkerPlugin
 
 
 @pytest.fixture
@@ -90,3 +91,8 @@ def test_a_key_can_be_rotated_and_a_codec_retired(tmp_path):
     start(Keys(None, b"new"))
     start(None)
     ledger.close()
+
+
+def test_a_plugin_refuses_two_agents_with_one_name():
+    with pytest.raises(papayya.UserError, match="Two agents are called 'job'"):
+        WorkerPlugin([papayya.agent("job")(lambda n: n) for _ in range(2)])
