@@ -47,7 +47,8 @@ class Postgres:
         self.location = address.location
         self._connector = Connector(address)
         self._watchdog = Watchdog(self._connector)
-        self._background = shared_loop("papayya-postgres")
+        # A loop runs for ever, so an open that fails and is tried again must get the same one.
+        self._background = shared_loop(f"papayya-postgres {self.location}")
         guard_at_exit(self._background.loop)
         size = address.connection_limit or POOL_SIZE
         self._places = PoolerPlaces(lambda: self._connector.connect(_IDLE_LIMIT), size, _POOL_SECONDS)

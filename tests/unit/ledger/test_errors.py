@@ -67,9 +67,11 @@ def test_a_busy_item_has_only_its_message_as_its_argument():
 
 
 def test_failing_to_reach_postgres_leaves_no_thread_behind():
+    url = f"postgresql://me@127.0.0.1:{free_port()}/none"
+
     def threads_after_a_try():
         with pytest.raises(errors.SetupError):
-            Ledger.open(f"postgresql://me@127.0.0.1:{free_port()}/none")
-        return sum(each.name == "papayya-postgres" for each in threading.enumerate())
+            Ledger.open(url)
+        return sum(each.name.startswith("papayya-postgres") for each in threading.enumerate())
 
     assert threads_after_a_try() == threads_after_a_try()
