@@ -14,6 +14,7 @@ from papayya._input_files.columns import Columns, find_name
 from papayya._input_files.native_values import as_text
 from papayya._input_files.source import ReadOptions, Source
 from papayya._serialization import digests, values
+from papayya._util.message_key import is_message_key
 from papayya._util.scratch import Scratch
 from papayya.durable.agent_spec import AgentSpec
 from papayya.durable.item_creation import check_id
@@ -161,7 +162,7 @@ class Inputs:
         """The agent's names for the columns that it takes. An `Agent`'s model sees `message`, or all."""
         names = [name for _, name in self._layout_for(tuple(self.names)).given]
         if self._columns.is_for_agent_class:
-            return [name for name in names if name.strip().lower() == "message"] or names
+            return [name for name in names if is_message_key(name)] or names
         return [name for name in names if name in self._columns.typed or self._columns.takes_any]
 
     def _read_all(self, limit: int | None) -> Iterator[tuple[int, bytes]]:

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing about items, models or Temporal."""
+"""Small helpers and names that any other part may use."""

@@ -11,6 +11,7 @@ from urllib.parse import unquote_plus
 
 from papayya._redaction import credentials
 from papayya._settings import Settings
+from papayya._util.message_key import is_message_key
 from papayya._util.options import whole_number
 from papayya._webhooks import read_secret, signature
 from papayya.client.served_runs import ServedRuns
@@ -98,7 +99,7 @@ def _read_github(headers: Mapping[str, str], body: bytes) -> tuple[Any, str | No
 
 def _has_message(input: dict[str, Any]) -> bool:
     """Whether an `Agent` takes its message from one key of the input. The other keys are then its context."""
-    return any(key.strip().lower() == "message" for key in input)
+    return any(map(is_message_key, input))
 
 
 def _is_among(expected: str, given: list[str]) -> bool:

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, cast
 
+from papayya._util.message_key import is_message_key
 from papayya.agents import content
 from papayya.agents._json_data import as_text
 from papayya.agents._run_context.context_types import ContextType
@@ -141,7 +142,7 @@ def _with_message_key(input: Any) -> Any:
     """Rename a key such as `Message`, which a spreadsheet's column may have, to `message`."""
     if not isinstance(input, dict) or "message" in input:
         return input
-    return {"message" if str(key).strip().lower() == "message" else key: part for key, part in input.items()}
+    return {"message" if is_message_key(key) else key: part for key, part in input.items()}
 
 
 def _as_message(value: Any) -> str | list[dict[str, Any]]:

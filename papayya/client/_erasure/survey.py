@@ -14,6 +14,7 @@ from papayya._ledger.reuse_tables import source_rows
 from papayya._ledger.store_tables import erasures, item_links, traces, unsaved_turns
 from papayya._ledger.tables import item_values, items
 from papayya._serialization import previews
+from papayya._util.message_key import is_message_key
 from papayya.client._erasure.cost_totals import IS_ERASED
 from papayya.client._erasure.subject import USER_KEY, Subject, owners_of, user_of, users_in
 
@@ -150,5 +151,5 @@ def cells_in(stored: str | None) -> dict[str, Any]:
 
 def _session_of(input: Any) -> set[str]:
     """The session that an `Agent`'s input names. A function's `session_id` may mean anything."""
-    is_turn = isinstance(input, dict) and any(key.strip().lower() == "message" for key in input)
+    is_turn = isinstance(input, dict) and any(map(is_message_key, input))
     return {str(input[_SESSION_KEY])} if is_turn and input.get(_SESSION_KEY) not in (None, "") else set()

@@ -15,6 +15,7 @@ from papayya._ledger.store_tables import unsaved_turns
 from papayya._ledger.tables import insert_new, item_values, items
 from papayya._statuses import FINISHED, OPEN
 from papayya._util.clock import timestamp
+from papayya._util.message_key import is_message_key
 from papayya.models._wire.request_cleanup import text_of
 
 _OPEN_ITEMS_SEARCHED = 2000
@@ -96,6 +97,6 @@ def _turn_in(stored_input: str | None) -> tuple[str | None, str]:
     input = json.loads(stored_input or "null")
     if isinstance(input, dict) and input.get("session_id") is not None:
         for key, message in input.items():
-            if key.strip().lower() == "message":
+            if is_message_key(key):
                 return str(input["session_id"]), text_of(message)
     return None, ""
