@@ -1,6 +1,5 @@
 """Runs a worker in the foreground until a signal stops it, for `papayya worker` and `papayya dev`."""
 
-import gc
 import signal
 import threading
 import time
@@ -8,6 +7,7 @@ import time
 from papayya import _runtime
 from papayya._util.log import logger
 from papayya.cli import app_loader
+from papayya.cli.hosting import worker_memory
 from papayya.cli.log_format import Format, start_logging
 from papayya.cli.output.terminal import print_ready
 from papayya.worker.connections import Connections
@@ -32,7 +32,8 @@ def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_forma
     host = connections.run(connections.host(is_worker=True))
     item_worker = ItemWorker(host, connections.background, agents, concurrency)
     connections.run(item_worker.start())
-    gc.freeze()  # Everything imported lives until exit, so full collections need not walk it.
+    worker_memory.return_large_blocks()
+    collector = worker_memory.Collector()
     facts = {
         "Temporal": connections.address + (" (embedded)" if connections.embedded else ""),
         "Web UI": connections.ui_url(),
@@ -46,6 +47,7 @@ def run_worker(apps: list[str], concurrency: int, metrics: str | None, log_forma
     # This polls, because a signal handler could deadlock by setting an event that its own thread waits on.
     while not (stopping.is_set() or host.failure.done()):
         time.sleep(0.1)
+        collector.collect_if_due()
     if stopping.is_set():
         logger.info("Stopping once the steps in flight are recorded. Interrupt again to stop now.")
         connections.run(item_worker.stop())

@@ -43,6 +43,8 @@ def test_a_worker_keeps_nothing_of_a_parked_item(project):
     project.write("""
         import gc, weakref
 
+        gc.disable()  # Only the worker's own collections are left.
+
         class Document: ...
         documents = weakref.WeakSet()
 
@@ -53,7 +55,6 @@ def test_a_worker_keeps_nothing_of_a_parked_item(project):
 
         @agent
         def count(n):
-            gc.collect()
             return {"kept": len(documents)}
     """)
     worker, items = project.worker(), project.client.items
@@ -61,7 +62,7 @@ def test_a_worker_keeps_nothing_of_a_parked_item(project):
         items.create("job", n)
     until(lambda: worker.output.count("sleeping until") == 3, "the items to park")
 
-    until(lambda: items.wait(items.create("count", 0)["run_id"])["output"] == {"kept": 0}, seconds=30)
+    until(lambda: items.wait(items.create("count", 0)["run_id"])["output"] == {"kept": 0})
 
 
 def test_a_body_parks_only_once_nothing_else_in_it_is_going_on(project):
