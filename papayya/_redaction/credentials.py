@@ -7,25 +7,26 @@ from collections.abc import Mapping
 
 from papayya._redaction.policy import REDACTED
 from papayya._util.display_text import SURROGATE
+from papayya._util.recent import Recent
 
 SECRET_NAME = re.compile(
     r"(api[_-]?key|secret([_-]?(access[_-]?)?key)?|passw(or)?d|authorization|credentials?|cookie"
     r"|private[_-]?key|(^|[_-]|access|auth|refresh)token)$",
     re.I,
 )
-"""It also decides which headers count towards a request's identity, so a change would orphan records."""
+"""Headers with these names are left out of a request's identity. Stored keys depend on this pattern."""
 HIDDEN_NAME = re.compile(
     rf"{SECRET_NAME.pattern}|(session|api|id)token$|(subscription|openai)[_-]?key$", re.I
 )
 """The names whose values are never shown."""
 _SECRET_TEXT = re.compile(r"\bsk-[\w-]{16,}|(?<=Bearer )[\w.~+/=-]{12,}|(?<=:)[^\s/@:]+(?=@[\w.\[-]+[:/])")
 _URL_PASSWORD = re.compile(r"(://[^\s/@:]*:)[^\s/@]+(?=@)")
-_MAX_PASSING_SECRETS = 1000
+_MAX_RECENT_SECRETS = 1000
 
 _lock = threading.Lock()
 _lasting_secrets: set[str] = set()
-_passing_secrets: dict[str, None] = {}
-"""The most recently used are last."""
+"""Those that are given once, such as the database's password. They are never forgotten."""
+_recent_secrets = Recent[str, bool](_MAX_RECENT_SECRETS)
 _known_secrets: tuple[str, ...] = ()
 """Longest first, because one may be the start of another."""
 
@@ -53,14 +54,12 @@ def hide(*secrets: str | None, lasting: bool = False) -> None:
     from_environment = [os.environ[name] for name in os.environ if HIDDEN_NAME.search(name)]
     found = [secret for secret in (*secrets, *from_environment) if secret and len(secret) >= 8]
     with _lock:
-        is_new = not _passing_secrets.keys() >= set(found)
+        is_new = not all(map(_recent_secrets.get, found))
         _lasting_secrets.update(found if lasting else ())
         for secret in found:
-            _passing_secrets[secret] = _passing_secrets.pop(secret, None)
-        while len(_passing_secrets) > _MAX_PASSING_SECRETS:
-            del _passing_secrets[next(iter(_passing_secrets))]
+            _recent_secrets.put(secret, True)
         if is_new:
-            _known_secrets = tuple(sorted({*_lasting_secrets, *_passing_secrets}, key=len, reverse=True))
+            _known_secrets = tuple(sorted({*_lasting_secrets, *_recent_secrets}, key=len, reverse=True))
 
 
 def hide_named(settings: Mapping[str, str], *, lasting: bool = False) -> None:

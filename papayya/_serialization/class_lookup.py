@@ -59,10 +59,10 @@ def class_with_fields(cls: Any, stored: Set[str]) -> Any:
 def _fields_of(cls: Any) -> tuple[set[str], set[str]]:
     """The names of all the fields, and of those without a default."""
     if dataclasses.is_dataclass(cls):
-        fields = dataclasses.fields(cls)
         is_required = {
-            each.name: each.default is each.default_factory for each in fields
-        }  # Both are MISSING.
+            each.name: each.default is dataclasses.MISSING and each.default_factory is dataclasses.MISSING
+            for each in dataclasses.fields(cls)
+        }
     else:
         is_required = {name: each.is_required() for name, each in getattr(cls, "model_fields", {}).items()}
     return set(is_required), {name for name in is_required if is_required[name]}

@@ -2,5 +2,5 @@
 
 
 def is_message_key(key: object) -> bool:
-    """A spreadsheet's column may have it in another case, or with spaces around it."""
+    """Whether the key is `message`, in any case and with any spaces around it, as a column's name may be."""
     return str(key).strip().lower() == "message"

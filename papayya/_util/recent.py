@@ -1,6 +1,7 @@
 """A mapping that forgets its oldest entries."""
 
 import collections
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -19,6 +20,9 @@ class Recent(Generic[K, V]):
         self._values[key] = value
         if len(self._values) > self._limit:
             self._values.popitem(last=False)
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._values)
 
     def get(self, key: K) -> V | None:
         return self._values.get(key)

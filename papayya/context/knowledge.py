@@ -162,7 +162,10 @@ class Knowledge:
         return digests.digest([files, self.model, self.dimensions])
 
     async def _is_current(self, store: KnowledgeStore, folder: FolderWatcher, files: FileDigests) -> bool:
-        """Whether a user's store has all that can be read. Its version ends with the files that it lacks."""
+        """Whether a user's store holds every file that can be read now.
+
+        Its version is a digest, followed by the position in sorted order of each file that could not be read.
+        """
         version, *lacking = str(await store.version()).split(" ")
         if version != self._version(files):
             return False

@@ -54,7 +54,7 @@ async def submit(agent: Agent, request: RunRequest, idempotency_key: str | None,
 
 
 async def _decide(items: AsyncItems, id: str, request: RunRequest) -> str:
-    # One with `always` also answers the tool's other calls, so those that have their own come first.
+    # A decision with `always` also answers the tool's other open calls, so it is applied last.
     for each in sorted(request.decisions, key=lambda each: each.always):
         decide = items.approve if each.approve else partial(items.reject, message=each.rejection_message)
         try:

@@ -161,7 +161,7 @@ def _close_descendants(db: sa.Connection, source: item_rows.ItemRow, by: str | N
 
 
 def _open_descendants(db: sa.Connection, parent: item_rows.ItemRow) -> Iterator[item_rows.ItemRow]:
-    """Each comes after its own descendants."""
+    """The item's descendants that have not finished, with each child before its parent."""
     for child in item_rows.search(db, where=map_rows.is_child_of(parent.id)) if parent.child_run else ():
         yield from _open_descendants(db, child)
         if child.status in OPEN:

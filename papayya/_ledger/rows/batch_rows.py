@@ -94,6 +94,7 @@ HAS_REQUEST = sa.exists().where(_OF_ITEM)
 """Selects the items that have a request stored or out."""
 _IS_PAID_FOR = batch_requests.c.state.in_((RequestState.OUT, RequestState.ANSWERED))
 IS_WOKEN = (items.c.status == ItemStatus.QUEUED) | (items.c.pause_reason == item_rows.DETACHED)
+"""Selects the items that are looking for a host."""
 _HAS_RECEIPT = sa.exists().where(
     steps.c.item == items.c.id, item_rows.starts_with(steps.c.label, RECEIPT_PREFIX)
 )

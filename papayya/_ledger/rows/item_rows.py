@@ -40,6 +40,7 @@ OWN_SPENDING = [
 LEFT_TO_WORKERS = (items.c.pause_reason == DETACHED) & items.c.call_style.is_not(None)
 """Selects the items whose caller has gone, and that a worker with the agent may claim."""
 HAS_NO_WAIT = items.c.wake_at.is_(None) & items.c.fence.is_distinct_from(Fence.WAIT)
+"""Selects the items that are neither asleep nor parked in a wait."""
 HAS_REPLAY_STYLE = items.c.call_style.is_not(None) | ((items.c.run_id != items.c.id) & ~items.c.direct)
 """Selects the items whose `ItemRow.replay_style` is not `None`."""
 _GET = sa.select(items).where(items.c.id == sa.bindparam("key"))

@@ -159,7 +159,7 @@ def _fields_of(context: Any) -> dict[str, Any]:
 
 
 def _plain_fields_of(context: Any) -> dict[str, Any]:
-    """Those that stored keys are made from, which leaves out `__slots__` and a model's extra fields."""
+    """The tracked fields, without `__slots__` and a model's extra fields. Stored keys depend on these."""
     if isinstance(context, dict) and all(isinstance(key, str) for key in list(context)):
         return dict(context)
     if isinstance(context, dict | list | set):

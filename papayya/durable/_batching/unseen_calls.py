@@ -9,7 +9,7 @@ from papayya.durable._steps.waiter import Waiter
 
 
 async def pause_if_unbatched(meter: CallMeter, exchanges: list[Exchange], waiter: Waiter) -> None:
-    """Pause the run if the step, which has just succeeded, made such a call among these. Its item goes on."""
+    """Pause the run if one of a successful step's model calls went unseen. The step's item goes on."""
     batches, ledger = meter.attempt.batches, meter.attempt.backend.ledger
     if batches is None or not batches.use.is_on or ledger is None:
         return

@@ -100,11 +100,9 @@ class Arguments:
 
         They left out the object of a method in a `partial`, and which of several objects was held twice.
         """
-        return (
-            Arguments(*self._call, self.item_id, self._scope, is_coarse=True).fingerprint
-            if self._is_finer
-            else None
-        )
+        if not self._is_finer:
+            return None
+        return Arguments(*self._call, self.item_id, self._scope, is_coarse=True).fingerprint
 
     @property
     def shape(self) -> str:

@@ -42,9 +42,9 @@ class SharedState(Generic[S]):
             return self._adapter.dump_python(state), (state, now, result)
 
         async with self._lock:
-            changed = await self._change_in_ledger(on_stored)
-            own = self._adapter.dump_python(self.latest) if changed is None else {}
-            self.latest, now, result = changed or on_stored(own, self.now())[1]
+            if (changed := await self._change_in_ledger(on_stored)) is None:
+                _, changed = on_stored(self._adapter.dump_python(self.latest), self.now())
+            self.latest, now, result = changed
             self._offset = now - self._loop.time()
             return result
 

@@ -53,6 +53,7 @@ def tool_message(call_id: str, text: str, attached: Sequence[Attachment] = ()) -
 
 
 def left_out_of(request: ModelRequest) -> ModelRequest:
+    """The request without its attachments. Their markers stay in the text."""
     return dataclasses.replace(request, input=with_markers_only(request.input))
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from papayya._redaction import credentials
 from papayya._redaction.policy import REDACTED, Policy
+from papayya._util.recent import Recent
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,8 @@ def test_shortened_text_shows_no_part_of_a_credential(text):
 
 @pytest.fixture
 def no_secrets(monkeypatch):
-    for name, empty in {"_lasting_secrets": set(), "_passing_secrets": {}, "_known_secrets": ()}.items():
+    recent = Recent(credentials._MAX_RECENT_SECRETS)
+    for name, empty in {"_lasting_secrets": set(), "_recent_secrets": recent, "_known_secrets": ()}.items():
         monkeypatch.setattr(credentials, name, empty)
 
 
