@@ -43,6 +43,7 @@ class Described:
     tree: dict[str, Any] = field(default_factory=dict)
     unreadable: list[Any] = field(default_factory=list)
     """The parts whose content cannot be read, such as clients and locks. Only their types are described."""
+    has_told_repeats_apart: bool = False
 
 
 class Describer:
@@ -55,8 +56,11 @@ class Describer:
         """
         self.objects: list[Described] = []
         self._known, self._is_coarse = known or {}, is_coarse
-        self.has_told_repeats_apart = False
+
+    @property
+    def has_told_repeats_apart(self) -> bool:
         """Whether a coarse description would differ."""
+        return any(each.has_told_repeats_apart for each in self.objects)
 
     def describe(self, value: Any) -> Any:
         """The value's description. Each object in it that is not plain data is added to `objects`."""
@@ -70,7 +74,7 @@ class Describer:
             described = Described(value)
             reader = _Reader(described.unreadable, is_coarse=self._is_coarse)
             described.tree = tree = reader.read(value)
-            self.has_told_repeats_apart |= reader.has_told_repeats_apart
+            described.has_told_repeats_apart = reader.has_told_repeats_apart
             if "d" in tree:
                 shown = previews.array_preview(value)
                 tree["s"] = f"<{tree['v']} {tree['d'][:6]}>" if shown is None else shown

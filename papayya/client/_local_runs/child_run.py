@@ -277,6 +277,9 @@ class ChildRun(LocalRun):
 
     # The children's items
 
+    def has_item(self, id: str) -> bool:
+        return map_rows.child_id_for(self.id, id) in self._known
+
     def _as_child(self, element: Element) -> Element:
         id = map_rows.child_id_for(self.id, element.id)
         self._keys[id] = element.id

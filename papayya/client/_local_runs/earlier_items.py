@@ -52,6 +52,10 @@ class EarlierItems:
         if row is not None:
             self._unmatched[row.id] = row
 
+    def awaits_element(self, id: str) -> bool:
+        """Whether the item with this id still counts, and no element has matched it yet."""
+        return id in self._unmatched and id not in self._superseded
+
     @property
     def has_open_items(self) -> bool:
         return self._has_batches and bool(self._open)
@@ -69,7 +73,7 @@ class EarlierItems:
         self._open.discard(element.id)
         if row is None or row.id in self._superseded:
             replaced = self._by_key.pop(element.item_id, [])
-            if (legacy := element.legacy_id) in self._unmatched and legacy not in self._superseded:
+            if (legacy := element.legacy_id) and self.awaits_element(legacy):
                 replaced.append(legacy)
                 warn_of_legacy_elements()
             flags = {id: True for id in replaced if id in self._unmatched}

@@ -37,9 +37,7 @@ class _Content:
         Work on that element may since have changed the shared object. An array is always read again,
         because a generator may refill one buffer for every element.
         """
-        earlier = (each for each in (previous.objects if previous else ()) if each.value is not value)
-        shared = (each for each in earlier if not arrays.is_instance(each.value, "numpy", "ndarray"))
-        describer = Describer({id(each.value): each for each in shared})
+        describer = Describer(_shared(previous.objects if previous else (), value))
         tree = describer.describe(value)
         self._value = value
         self.objects: list[Described] = describer.objects
@@ -47,6 +45,12 @@ class _Content:
         self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
         if self.objects:
             self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
+        coarse = Describer(_shared(previous._coarse_objects if previous else (), value), is_coarse=True)
+        self.coarse_fingerprint = (
+            digests.fingerprint(coarse.describe(value)) if describer.has_told_repeats_apart else None
+        )
+        """The fingerprint in older runs, if it differs. They did not say which object was held twice."""
+        self._coarse_objects: list[Described] = coarse.objects or self.objects
 
     def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
         """Return the unreadable parts that may be all that distinguishes this element from another.
@@ -75,9 +79,18 @@ class ElementIdentifier:
         return element if element.item_id else replace(element, item_id=label)
 
     def of_values(
-        self, given: Iterable[Any], key_of: KeyOf, tenant_of: KeyOf, *, may_continue: bool
+        self,
+        given: Iterable[Any],
+        key_of: KeyOf,
+        tenant_of: KeyOf,
+        *,
+        may_continue: bool,
+        has_item: Callable[[str], bool] = lambda id: False,
     ) -> Iterator[Element]:
-        """Identify elements of any type. One that cannot be recognised gets a new item in each pass."""
+        """Identify elements of any type. One that cannot be recognised gets a new item in each pass.
+
+        `has_item` says whether an earlier pass left an item for an element with that id.
+        """
         previous: _Content | None = None
         for value in given:
             content = _Content(_without_position(value) if key_of else value, previous)
@@ -86,6 +99,10 @@ class ElementIdentifier:
                 previous = _Content(given[1])
             key, tenant = (each(value) if each else None for each in (key_of, tenant_of))
             element = self._element(value, content, key, tenant)
+            if content.coarse_fingerprint:
+                older_id = self._next_id(element.item_id, content.coarse_fingerprint)
+                if has_item(older_id) and not has_item(element.id):
+                    element = replace(element, id=older_id)
             if hidden := content.hidden_parts(previous):
                 element = replace(element, id=str(uuid.uuid4()))
                 if may_continue:
@@ -122,6 +139,15 @@ class ElementIdentifier:
 def id_of_element(run_id: str, key: str | None, fingerprint: str, repeat: int) -> str:
     """The id of an element's item. `repeat` counts the elements with that key and content, from 1."""
     return digests.id_for(digests.digest([run_id, key, fingerprint]), repeat)
+
+
+def _shared(earlier: Iterable[Described], value: Any) -> dict[int, Described]:
+    """The previous element's objects whose descriptions hold for this value too, by their `id`."""
+    return {
+        id(each.value): each
+        for each in earlier
+        if each.value is not value and not arrays.is_instance(each.value, "numpy", "ndarray")
+    }
 
 
 def _is_client(part: Any) -> bool:

@@ -136,6 +136,12 @@ class LocalRun(ElementRunner):
             await match_items(self._ledger, self.id, planned, waiter, are_numbered=not self.identities.keys)
         return await EarlierItems.load(self._ledger, self.id, waiter)
 
+    def has_item(self, id: str) -> bool:
+        """Whether an earlier pass left an item for the element with this id."""
+        if self._ledger is None and self._store is not None:
+            return self._store.load(id) is not None
+        return self._earlier is not None and self._earlier.awaits_element(id)
+
     def plan(self, given: Iterable[tuple[Any, object, object, str | None]]) -> list[Element]:
         """Identify all the run's elements before it runs, from each one's value, key, tenant and label.
 

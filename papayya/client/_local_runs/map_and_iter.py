@@ -275,7 +275,9 @@ def _elements(
     run: LocalRun, items: Iterable[Any], item_id: KeyOf, partition_key: KeyOf, may_continue: bool
 ) -> Iterator[Element]:
     given = items if isinstance(items, Sequence) else builtins.iter(items)
-    return run.identities.of_values(given, item_id, partition_key, may_continue=may_continue)
+    return run.identities.of_values(
+        given, item_id, partition_key, may_continue=may_continue, has_item=run.has_item
+    )
 
 
 def _length(items: Iterable[Any]) -> int | None:

@@ -6,7 +6,8 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from papayya._serialization import digests, identities
+from papayya._serialization import digests
+from papayya._serialization.identities import Describer
 from papayya.durable import active_context
 from papayya.durable._records import entries
 from papayya.durable._steps import step_runner
@@ -36,8 +37,19 @@ async def identify_call(
         return call.key
 
     traits = None if agent.is_declared else _traits_of(agent.fn)
-    identity = [agent.name, digests.fingerprint(identities.describe([traits, first]))]
-    step = Step(label=entries.MAP, fn=own_key, key=identity, inline=True, internal=True, retries=0)
+
+    def identity(describer: Describer) -> list[str]:
+        return [agent.name, digests.fingerprint(describer.describe([traits, first]))]
+
+    step = Step(
+        label=entries.MAP,
+        fn=own_key,
+        key=identity(describer := Describer()),
+        coarse_key=identity(Describer(is_coarse=True)) if describer.has_told_repeats_apart else None,
+        inline=True,
+        internal=True,
+        retries=0,
+    )
     key, entry = await step_runner.execute_for_entry(parent, step, (agent.name,), {}, waiter)
     if isinstance(key, Raised):
         raise key.error

@@ -80,11 +80,13 @@ class Arguments:
         by_position = [read(value) for value in args]
         by_name = {name: read(value) for name, value in sorted(kwargs.items(), key=lambda pair: pair[0])}
         described = [by_position, list(map(list, by_name.items()))]
-        self._arguments = self._identity = described if step.key is None else [values.encode(step.key)]
+        key = step.coarse_key if is_coarse and step.coarse_key else step.key
+        self._arguments = self._identity = described if key is None else [values.encode(key)]
         owner = getattr(fn, "__self__", None) if inspect.ismethod(step.fn if is_coarse else fn) else None
         if has_owner := step.key is None and is_user_object(owner):
             self._identity = [*described, describer.describe_object(owner)]
-        self._is_finer = describer.has_told_repeats_apart or (has_owner and fn is not step.fn)
+        is_bound_in_partial = has_owner and fn is not step.fn
+        self._is_finer = describer.has_told_repeats_apart or is_bound_in_partial or bool(step.coarse_key)
 
         self.fingerprint = self._fingerprint(lambda part: False)
         self.states = ObjectStates(describer.objects)

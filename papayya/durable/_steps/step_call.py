@@ -72,6 +72,8 @@ class Step:
     repeatable: bool = True
     inline: bool = False
     key: Any = None
+    coarse_key: Any = None
+    """The `key` in older records, if it differs. See `Arguments.coarse_fingerprint`."""
     needs_approval: bool | Callable[..., Any] = False
     approval_timeout: float | None = None
     fallbacks: Sequence[Callable[..., Any]] = ()

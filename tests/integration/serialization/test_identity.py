@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import papayya
+from papayya._serialization.identities import Describer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -71,3 +72,50 @@ def test_a_failed_element_whose_shared_object_has_counted_is_resumed(here, ran):
     with pytest.raises(ValueError, match="not yet"):
         run()
     assert (run(), ran) == (["a", "b"], ["a", "b", "b"])
+
+
+def jobs(texts):
+    """Each job holds all the documents, and one of them a second time."""
+    documents = [Slotted(text) for text in texts]
+    return [Slotted([documents, each]) for each in documents]
+
+
+@pytest.fixture
+def upgrade(monkeypatch):
+    """Objects are described as in older records, until this is called."""
+    monkeypatch.setitem(Describer.__init__.__kwdefaults__, "is_coarse", True)
+    return lambda: monkeypatch.setitem(Describer.__init__.__kwdefaults__, "is_coarse", False)
+
+
+def test_an_older_run_of_elements_that_hold_an_object_twice_is_continued(any_store, ran, upgrade):
+    run_id = str(uuid.uuid4())
+
+    def run(count):
+        read = papayya.step(lambda text: ran.append(text) or text, label="read")
+        return papayya.map(
+            lambda job: read(job.text[1].text), jobs("abc")[:count], run_id=run_id, store=any_store
+        )
+
+    assert run(2) == ["a", "b"]
+    upgrade()
+    assert run(3) == run(3) == ran == ["a", "b", "c"]
+
+
+def test_an_older_parent_finds_its_children_that_hold_an_object_twice(here, upgrade):
+    run_id, is_mended = str(uuid.uuid4()), []
+
+    def parent(texts):
+        [setting, _] = jobs("<>")
+        found = papayya.map(lambda job: setting.text[1].text + job.text[1].text, jobs(texts))
+        assert is_mended
+        return found
+
+    with pytest.raises(AssertionError):
+        papayya.map(parent, ["ab"], run_id=run_id)
+    upgrade()
+    is_mended.append(True)
+
+    assert papayya.map(parent, ["ab"], run_id=run_id) == [["<a", "<b"]]
+    items = papayya.Papayya().items
+    [record] = items.list(run_id=run_id)
+    assert len(items.list(parent_id=record["id"])) == 2
