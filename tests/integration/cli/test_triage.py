@@ -69,3 +69,30 @@ def test_a_replay_with_app_runs_only_its_own_items_and_only_on_that_code(project
         f"{other} of {project.id} has 2 items waiting for a worker"
         in cli(project, "triage", "--agent", project.id).stdout
     )
+
+
+FAMILY = """
+    @agent(ID + "-child")
+    def child(n):
+        if not os.path.exists("mended.open"):
+            raise KeyError(n)
+        return n
+
+    @agent(ID)
+    def parent(n):
+        if os.path.exists("unset.open"):
+            raise papayya.errors.SetupError("Install the driver.")
+        return papayya.map(child, [n])
+"""
+
+
+def test_a_replay_with_app_of_a_child_replays_its_parent_and_reports_a_fault_of_setup(project):
+    project.write(FAMILY)
+    cli(project, "run", "app.py:parent", "7", "--run-id", project.id, expect=1)
+    [parent] = project.client.items.list(run_id=project.id)
+    [child] = project.client.items.list(parent_id=parent["id"])
+
+    project.open("mended")
+    assert "1 recovered" in cli(project, "replay", child["id"], "--app", "app.py:parent").stdout
+    project.open("unset")
+    assert "Install the driver." in refusal(project, "replay", parent["id"], "--force", "--app", "app.py")

@@ -139,3 +139,13 @@ def test_calls_that_never_report_a_cost_do_not_go_on_under_a_cap(here, provider,
             parse, "abcdef", agent=str(uuid.uuid4()), budget_usd=1, concurrency=6, on_error="continue"
         )
     assert len(provider.asked) == 3
+
+
+def test_a_cap_that_cannot_be_exact_is_warned_of_once_for_all_child_runs(here, ask, caplog):
+    id = str(uuid.uuid4())
+
+    def parent(texts):
+        return papayya.map(lambda text: papayya.llm(ask, label="ask")(text).id, texts)
+
+    papayya.map(parent, ["ab", "cd", "ef"], run_id=id, budget_usd=1)
+    assert caplog.text.count("may overshoot the cap") == 1

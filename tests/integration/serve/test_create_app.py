@@ -1,6 +1,7 @@
 """`create_app`, in the test's own process."""
 
 import asyncio
+import json
 
 import httpx2
 import pytest
@@ -27,3 +28,20 @@ def test_create_app_builds_an_agent_for_each_request(here, model, monkeypatch):
     for agents, key in (([Greeter], ""), ([Greeter, Greeter()], None), (["greeter"], None), (Greeter, None)):
         with pytest.raises(papayya.UserError):
             create_app(agents, api_key=key)
+
+
+def test_a_stream_reports_a_missing_service_without_its_address(here, model, caplog):
+    class Greeter(papayya.Agent):
+        name, model = "greeter", "gpt-4o-mini"
+
+        def instructions(self, *context):
+            raise papayya.errors.SetupError("Nothing answers at db.internal.")
+
+    async def stream(app):
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as http:
+            return (await http.post("/agents/greeter/runs/stream", json={"message": "Hi"})).text
+
+    text = asyncio.run(stream(create_app([Greeter], api_key=None)))
+    event = json.loads(text.splitlines()[0].removeprefix("data: "))
+    assert (event["type"], event["status"]) == ("error", 503)
+    assert "db.internal" not in text and "db.internal" in caplog.text

@@ -1,9 +1,14 @@
 """How operators' signals are read."""
 
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from papayya._control import operator_actions
+from papayya._ledger.commands.decisions import UnsentDecision
 from papayya.workflows.messages import Decision, Ruling
 from papayya.workflows.signals import ITEM_SIGNALS, RUN_SIGNALS, read_signal
 
@@ -87,3 +92,14 @@ VALUES = st.none() | st.booleans() | st.floats() | st.text(max_size=3) | st.samp
 def test_no_signal_can_fail_the_workflow(name, body):
     decision = read(name, body)
     assert Decision.model_validate(decision.to_wire()) == decision
+
+
+@pytest.mark.parametrize(
+    ("action", "ruling"), [("event", None), ("approve", Ruling(approve=True, call_id="call"))]
+)
+def test_a_decision_that_is_sent_again_is_a_signal_that_can_be_read(action, ruling):
+    workflows = AsyncMock()
+    asyncio.run(operator_actions.send(workflows, Mock(), UnsentDecision("item", "once", action, "call")))
+
+    decision = read(*workflows.signal.call_args.args[1:])
+    assert (decision.request_id, decision.ruling) == ("once", ruling)
