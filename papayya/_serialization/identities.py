@@ -44,6 +44,7 @@ class Described:
     unreadable: list[Any] = field(default_factory=list)
     """The parts whose content cannot be read, such as clients and locks. Only their types are described."""
     has_told_repeats_apart: bool = False
+    """Whether the description says which of several objects of one type is held twice."""
 
 
 class Describer:

@@ -45,12 +45,13 @@ class _Content:
         self.fingerprint = self.legacy_fingerprint = digests.fingerprint(tree)
         if self.objects:
             self.legacy_fingerprint = digests.fingerprint(tree, by_type=lambda part: True)
-        coarse = Describer(_shared(previous._coarse_objects if previous else (), value), is_coarse=True)
-        self.coarse_fingerprint = (
-            digests.fingerprint(coarse.describe(value)) if describer.has_told_repeats_apart else None
-        )
+        self.coarse_fingerprint: str | None = None
         """The fingerprint in older runs, if it differs. They did not say which object was held twice."""
-        self._coarse_objects: list[Described] = coarse.objects or self.objects
+        self._coarse_objects: list[Described] = self.objects
+        if describer.has_told_repeats_apart:
+            coarse = Describer(_shared(previous._coarse_objects if previous else (), value), is_coarse=True)
+            self.coarse_fingerprint = digests.fingerprint(coarse.describe(value))
+            self._coarse_objects = coarse.objects
 
     def hidden_parts(self, neighbour: "_Content | None") -> list[Any]:
         """Return the unreadable parts that may be all that distinguishes this element from another.
@@ -85,11 +86,12 @@ class ElementIdentifier:
         tenant_of: KeyOf,
         *,
         may_continue: bool,
-        has_item: Callable[[str], bool] = lambda id: False,
+        has_item: Callable[[str], bool],
     ) -> Iterator[Element]:
         """Identify elements of any type. One that cannot be recognised gets a new item in each pass.
 
-        `has_item` says whether an earlier pass left an item for an element with that id.
+        `has_item` says whether an earlier pass left an item for an element with that id. An element whose
+        item is stored under its `coarse_fingerprint` keeps that item's id.
         """
         previous: _Content | None = None
         for value in given:

@@ -41,10 +41,11 @@ async def identify_call(
     def identity(describer: Describer) -> list[str]:
         return [agent.name, digests.fingerprint(describer.describe([traits, first]))]
 
+    describer = Describer()
     step = Step(
         label=entries.MAP,
         fn=own_key,
-        key=identity(describer := Describer()),
+        key=identity(describer),
         coarse_key=identity(Describer(is_coarse=True)) if describer.has_told_repeats_apart else None,
         inline=True,
         internal=True,

@@ -74,15 +74,21 @@ def test_a_failed_element_whose_shared_object_has_counted_is_resumed(here, ran):
     assert (run(), ran) == (["a", "b"], ["a", "b", "b"])
 
 
+class Job:
+    """Holds all the documents, and one of them a second time."""
+
+    def __init__(self, documents, own):
+        self.documents, self.own = documents, own
+
+
 def jobs(texts):
-    """Each job holds all the documents, and one of them a second time."""
     documents = [Slotted(text) for text in texts]
-    return [Slotted([documents, each]) for each in documents]
+    return [Job(documents, each) for each in documents]
 
 
 @pytest.fixture
 def upgrade(monkeypatch):
-    """Objects are described as in older records, until this is called."""
+    """Makes papayya write identities in the older, coarse format. Call the result to end that."""
     monkeypatch.setitem(Describer.__init__.__kwdefaults__, "is_coarse", True)
     return lambda: monkeypatch.setitem(Describer.__init__.__kwdefaults__, "is_coarse", False)
 
@@ -93,7 +99,7 @@ def test_an_older_run_of_elements_that_hold_an_object_twice_is_continued(any_sto
     def run(count):
         read = papayya.step(lambda text: ran.append(text) or text, label="read")
         return papayya.map(
-            lambda job: read(job.text[1].text), jobs("abc")[:count], run_id=run_id, store=any_store
+            lambda job: read(job.own.text), jobs("abc")[:count], run_id=run_id, store=any_store
         )
 
     assert run(2) == ["a", "b"]
@@ -106,7 +112,7 @@ def test_an_older_parent_finds_its_children_that_hold_an_object_twice(here, upgr
 
     def parent(texts):
         [setting, _] = jobs("<>")
-        found = papayya.map(lambda job: setting.text[1].text + job.text[1].text, jobs(texts))
+        found = papayya.map(lambda job: setting.own.text + job.own.text, jobs(texts))
         assert is_mended
         return found
 

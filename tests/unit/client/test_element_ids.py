@@ -8,7 +8,9 @@ from papayya.client._local_runs.element_ids import ElementIdentifier
 
 
 def ids(values, key_of=None, run_id="run"):
-    return [each.id for each in ElementIdentifier(run_id).of_values(values, key_of, None, may_continue=True)]
+    identifier = ElementIdentifier(run_id)
+    elements = identifier.of_values(values, key_of, None, may_continue=True, has_item=lambda id: False)
+    return [each.id for each in elements]
 
 
 def test_an_id_follows_the_content_and_the_run_but_not_the_position():
