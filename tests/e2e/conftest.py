@@ -43,5 +43,6 @@ def page(browser):
     )
     page.on("response", lambda answer: answer.status == 500 and faults.append(answer.url))
     yield page
+    page.unroute_all(behavior="wait")  # A handler that outlived its page would fail the next test.
     page.close()
     assert faults == []

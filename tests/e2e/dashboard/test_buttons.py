@@ -11,6 +11,7 @@ from databases import postgres_project
 from pages import card, dashboard, notice, press
 from playwright.sync_api import expect
 from provider import calls, chat, echo, error, play
+from servers import until
 
 from papayya import PapayyaAPIError
 
@@ -108,7 +109,8 @@ def test_approve_pays_the_edit_and_a_refused_edit_is_kept(project, ask, page):
 @pytest.mark.soak_only
 def test_no_button_moves_under_the_pointer(project, model, ask, page):
     def middle(within):
-        box = card(page, within).get_by_role("button", name="Approve").bounding_box()
+        # A button has no box if a refresh replaces it while it is being measured.
+        box = until(card(page, within).get_by_role("button", name="Approve").bounding_box)
         return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
     project.worker()

@@ -30,6 +30,8 @@ SCROLLERS = (
 )
 SCROLL = f"{SCROLLERS}.forEach((element) => element.scrollTo(60, 200))"
 OFFSETS = f"{SCROLLERS}.map((element) => element.scrollLeft + element.scrollTop)"
+# One script finds the element and focuses it. A locator takes two, and a refresh could replace it in between.
+FOCUS = "(selector) => document.querySelector(selector).focus({preventScroll: true})"
 
 
 def check_that_a_refresh_keeps_the_persons_place(page):
@@ -56,10 +58,10 @@ def check_that_a_refresh_keeps_the_persons_place(page):
     page.locator("textarea[name=words]").fill("typed")
     page.evaluate(SCROLL)
     offsets = page.evaluate(OFFSETS)
-    for focused in (page.get_by_role("link", name="Degraded", exact=True), select):
-        focused.evaluate("element => element.focus({preventScroll: true})")
+    for focused in (".tabs a[href*='show=degraded']", "select[name=kind]"):
+        page.evaluate(FOCUS, focused)
         refreshed()
-        expect(focused).to_be_focused()
+        expect(page.locator(focused)).to_be_focused()
     assert page.evaluate(OFFSETS) == offsets and all(offsets)
     assert (select.input_value(), page.locator("textarea[name=words]").input_value()) == ("b", "typed")
     page.unroute_all(behavior="wait")
