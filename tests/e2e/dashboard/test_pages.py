@@ -30,7 +30,8 @@ SCROLLERS = (
 )
 SCROLL = f"{SCROLLERS}.forEach((element) => element.scrollTo(60, 200))"
 OFFSETS = f"{SCROLLERS}.map((element) => element.scrollLeft + element.scrollTop)"
-# One script finds the element and focuses it. A locator takes two, and a refresh could replace it in between.
+# Finds the element and focuses it in one call to the browser. A Playwright locator makes two calls, and the
+# page's refresh could replace the element between them.
 FOCUS = "(selector) => document.querySelector(selector).focus({preventScroll: true})"
 
 
